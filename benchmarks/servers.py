@@ -148,7 +148,7 @@ async def in_front_of(
 
 
 def scripted_engine(seconds_between_tokens: float = 0, *, held: bool = False) -> Starting:
-    port, script = free_port(), ROOT / "tests" / "support" / "load_engine.py"
+    port, script = free_port(), ROOT / "tests" / "support" / "engines" / "load_engine.py"
     return running([sys.executable, "-P", script, port, seconds_between_tokens, *["held"] * held], port)
 
 

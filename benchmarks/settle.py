@@ -14,9 +14,9 @@ from hack.clients import kubectl
 from hack.process import HackError
 from hack.settings import NAMESPACE
 from roundhouse.api.names import Object
-from roundhouse.controller.observer import CHILD_KINDS
-from roundhouse.kube.cache import Cache
+from roundhouse.controller.observe.informers import CHILD_KINDS
 from roundhouse.kube.client import Client
+from roundhouse.kube.informer import Cache
 from roundhouse.kube.kinds import ENDPOINT
 
 _SPECIMEN = "specimen"

@@ -17,9 +17,9 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, POOL_KIND, SYSTEM_NAMESPACE, Object
 from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.environment import resolve
+from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.settings.values import LAST_RESORT
-from roundhouse.tgi.variables import VARIABLES
-from roundhouse.workloads.report import SettingsError
+from roundhouse.workloads.launch.report import SettingsError
 from roundhouse.workloads.revisions import build_revision
 
 _CHART = ROOT / "charts" / "roundhouse"

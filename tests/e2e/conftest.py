@@ -9,7 +9,7 @@ import pytest
 from hack import cluster, install
 from hack.clients import apply, kubectl
 from hack.settings import NAMESPACE, NODE
-from tests.support.space import Space
+from tests.support.cluster.namespace import Space
 
 
 @pytest.fixture(scope="session", autouse=True)

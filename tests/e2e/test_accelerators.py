@@ -8,9 +8,9 @@ import yaml
 from hack.clients import apply, kubectl
 from hack.paths import EXAMPLES
 from hack.settings import NODE
-from tests.support.pairs import PAIRS, spec_of
-from tests.support.rendering import endpoint, roundhouse
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.specs.pairs import PAIRS, spec_of
+from tests.support.specs.rendering import endpoint, roundhouse
 
 
 def check_accepted(space, manifests):

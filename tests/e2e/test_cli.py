@@ -13,7 +13,7 @@ from hack.clients import kubectl
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
 from hack.settings import NAMESPACE, NODE
-from tests.support.gateway_process import environment
+from tests.support.gateway.process import environment
 
 
 def roundhouse(*arguments, **variables):

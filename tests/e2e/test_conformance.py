@@ -18,9 +18,9 @@ from hack import cluster, models
 from hack.clients import kubectl
 from hack.process import wait_until
 from hack.tools import install_debian
-from tests.support.operator import HOME
-from tests.support.space import QUESTION, Space
-from tests.support.tgi_clients import COUNTING, check_inference_client, check_text_generation
+from tests.support.cluster.namespace import QUESTION, Space
+from tests.support.cluster.operator import HOME
+from tests.support.gateway.tgi_clients import COUNTING, check_inference_client, check_text_generation
 
 FOLDER = f"pvc://models/{models.FOLDER}"
 GGUF = f"pvc://models/{models.GGUF}"

@@ -6,8 +6,8 @@ from playwright.async_api import expect
 from hack import cluster
 from hack.clients import apply, kubectl
 from roundhouse.api.names import API_VERSION
-from tests.support.browser import chromium, console_at
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.gateway.browser import chromium, console_at
 
 
 @pytest.fixture

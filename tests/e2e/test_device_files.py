@@ -7,7 +7,7 @@ import pytest
 from hack import cluster, models
 from hack.process import wait_until
 from hack.settings import NODE
-from tests.support.space import Space
+from tests.support.cluster.namespace import Space
 
 # The node shares /dev with the machine, so it first gets a copy of its own. The stand-ins read as zeros.
 PREPARE_NODE = """

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
 
 ON_GPU = {"accelerator": {"type": "nvidia"}}
 

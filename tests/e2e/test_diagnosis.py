@@ -8,9 +8,9 @@ import pytest
 
 from hack import models
 from hack.process import wait_until
-from tests.support.rendering import env
-from tests.support.sources import WEB, start_web
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.cluster.sources import WEB, start_web
+from tests.support.specs.rendering import env
 
 ON_DEVICE = {"accelerator": {"type": "nvidia"}}
 CASES = {

@@ -10,8 +10,8 @@ from hack import cluster
 from hack.kind import Kind
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
-from tests.support.gateway_process import environment
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.gateway.process import environment
 
 
 def roundhouse(*arguments):

@@ -13,9 +13,9 @@ from hack.paths import MODELS, MODELS_ON_NODE
 from hack.process import run, wait_until
 from hack.tools import PROGRAMS, tool
 from roundhouse.api.pods import condition
-from tests.support import faulty_server, stores
-from tests.support.sources import WEB, start_server, start_web
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.cluster.sources import WEB, start_server, start_web
+from tests.support.models import faulty_server, stores
 
 PARTS = ["smol-00001-of-00002.gguf", "smol-00002-of-00002.gguf"]
 

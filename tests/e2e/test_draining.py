@@ -15,12 +15,12 @@ from hack.tools import tool
 from roundhouse.api.names import API_VERSION
 from tests.e2e.test_conformance import SPECS
 from tests.e2e.test_triton import repository
-from tests.support.operator import HOME, OPERATOR, leader
-from tests.support.rendering import Built
-from tests.support.sources import RESTRICTED
-from tests.support.space import SMOL
-from tests.support.streaming_load import CutError, Stream, StreamingLoad
-from tests.support.watching import PodHistory
+from tests.support.cluster.namespace import SMOL
+from tests.support.cluster.operator import HOME, OPERATOR, leader
+from tests.support.cluster.pod_watch import PodHistory
+from tests.support.cluster.sources import RESTRICTED
+from tests.support.cluster.streaming_load import CutError, Stream, StreamingLoad
+from tests.support.specs.rendering import Built
 
 ON_DEVICE = {"accelerator": {"type": "nvidia"}}
 ROOMY = {"options": {"maxModelLen": 4096}}

@@ -3,8 +3,8 @@
 import pytest
 
 from hack import cluster, models
-from tests.support.rendering import roundhouse
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.specs.rendering import roundhouse
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ import json
 
 import yaml
 
-from roundhouse.cli.importing import import_
-from tests.support.tgi_files import DEPLOYMENT, FORMS
+from roundhouse.cli.commands.import_ import import_
+from tests.support.specs.tgi_files import DEPLOYMENT, FORMS
 
 
 def test_each_form_applies(space, tmp_path, capsys):

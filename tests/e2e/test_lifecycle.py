@@ -8,8 +8,8 @@ import pytest
 from hack import cluster
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
-from tests.support.rendering import roundhouse
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.specs.rendering import roundhouse
 
 CHILD_KINDS = "deployments,replicasets,pods,services,networkpolicies,poddisruptionbudgets,controllerrevisions"
 

@@ -4,8 +4,8 @@ import json
 
 from hack import cluster, models
 from hack.process import wait_until
-from tests.support.rendering import roundhouse
-from tests.support.tgi_files import IMAGE
+from tests.support.specs.rendering import roundhouse
+from tests.support.specs.tgi_files import IMAGE
 
 CLIENT = """
 import json

@@ -18,9 +18,15 @@ from hack.settings import NAMESPACE
 from hack.tools import tool
 from roundhouse.api.names import API_VERSION
 from roundhouse.api.pods import is_ready
-from tests.support.operator import HOME
-from tests.support.prometheus import dashboard, dashboard_queries, promtool, rule_groups, scrape_configs
-from tests.support.space import QUESTION
+from tests.support.cluster.namespace import QUESTION
+from tests.support.cluster.operator import HOME
+from tests.support.cluster.prometheus import (
+    dashboard,
+    dashboard_queries,
+    promtool,
+    rule_groups,
+    scrape_configs,
+)
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ import pytest
 from hack import cluster, install
 from hack.clients import get, kubectl
 from hack.process import wait_until
-from tests.support.operator import HOME, OPERATOR, leader, operator_metrics
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.cluster.operator import HOME, OPERATOR, leader, operator_metrics
 
 
 @contextmanager

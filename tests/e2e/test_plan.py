@@ -7,8 +7,8 @@ import yaml
 from hack.clients import kubectl
 from hack.paths import KUBECONFIG
 from hack.settings import NODE
-from tests.support.planning import LLAMA_70B
-from tests.support.rendering import roundhouse
+from tests.support.models.sizing import LLAMA_70B
+from tests.support.specs.rendering import roundhouse
 
 
 def test_a_plan_for_the_clusters_own_devices(space, gpus, monkeypatch):

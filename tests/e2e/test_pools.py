@@ -13,10 +13,10 @@ from hack.process import HackError, wait_until
 from hack.settings import NODE
 from roundhouse.api.names import API_VERSION
 from roundhouse.api.pods import role_of
-from tests.support.operator import leader, metric
-from tests.support.sources import WEB, start_web
-from tests.support.space import SMOL
-from tests.support.watching import GPU, PodHistory
+from tests.support.cluster.namespace import SMOL
+from tests.support.cluster.operator import leader, metric
+from tests.support.cluster.pod_watch import GPU, PodHistory
+from tests.support.cluster.sources import WEB, start_web
 
 CAPITALS = {"france": "Paris", "italy": "Rome", "japan": "Tokyo", "spain": "Madrid"}
 

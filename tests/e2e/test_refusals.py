@@ -8,9 +8,9 @@ import pytest
 from hack.clients import apply, kubectl
 from hack.paths import EXAMPLES
 from hack.process import HackError, wait_until
-from tests.support.bad_specs import BAD_SPECS
-from tests.support.rendering import endpoint
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.specs.bad_specs import BAD_SPECS
+from tests.support.specs.rendering import endpoint
 
 
 @pytest.mark.parametrize(("spec", "path"), BAD_SPECS)

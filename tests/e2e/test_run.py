@@ -8,8 +8,8 @@ import pytest
 from hack import models
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
-from tests.support.gateway_process import environment
-from tests.support.space import SMOL
+from tests.support.cluster.namespace import SMOL
+from tests.support.gateway.process import environment
 
 COMMAND = [sys.executable, "-m", "roundhouse"]
 

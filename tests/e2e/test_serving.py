@@ -6,7 +6,7 @@ import pytest
 
 from hack import cluster, models
 from hack.process import wait_until
-from tests.support.space import QUESTION
+from tests.support.cluster.namespace import QUESTION
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

@@ -11,9 +11,9 @@ from hack import cluster
 from hack.clients import kubectl
 from hack.process import wait_until
 from hack.settings import NAMESPACE
-from tests.support.operator import leader, metric, restart_operator
-from tests.support.space import QUESTION, SMOL
-from tests.support.watching import PodHistory
+from tests.support.cluster.namespace import QUESTION, SMOL
+from tests.support.cluster.operator import leader, metric, restart_operator
+from tests.support.cluster.pod_watch import PodHistory
 
 
 def until_asleep(space, name):

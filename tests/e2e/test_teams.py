@@ -10,8 +10,8 @@ from hack import cluster
 from hack.clients import kubectl
 from hack.process import wait_until
 from tests.e2e.test_cli import roundhouse as run_cli
-from tests.support.operator import HOME
-from tests.support.space import QUESTION, SMOL
+from tests.support.cluster.namespace import QUESTION, SMOL
+from tests.support.cluster.operator import HOME
 
 
 def ask(key, model):

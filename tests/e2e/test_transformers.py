@@ -7,7 +7,7 @@ import pytest
 from hack import cluster, models
 from hack.process import wait_until
 from roundhouse.engines.transformers import VERSION
-from tests.support.rendering import Built, env
+from tests.support.specs.rendering import Built, env
 
 # The command's own parsing and checks, up to where it would load the model.
 _PARSE = """

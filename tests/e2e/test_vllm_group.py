@@ -5,7 +5,7 @@ import pytest
 from hack import models
 from hack.process import wait_until
 from roundhouse.api.pods import role_of
-from tests.support.rendering import env
+from tests.support.specs.rendering import env
 
 SPEC = {
     "model": f"pvc://models/{models.FOLDER}",

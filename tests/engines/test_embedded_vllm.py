@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.rendering import Built, env
-from tests.support.servers import as_started, files_of
+from tests.support.specs.rendering import Built, env
+from tests.support.specs.servers import as_started, files_of
 
 SPEC = {
     "accelerator": {"type": "nvidia", "count": 3},

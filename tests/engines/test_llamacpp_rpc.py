@@ -15,7 +15,7 @@ from hack.paths import EXAMPLES
 from hack.process import run
 from roundhouse.api.downloads import FIRST_GGUF
 from roundhouse.settings.weights import FETCHED_PATH
-from tests.support.rpc_group import Group
+from tests.support.engines.rpc_group import Group
 
 TWO_CPUS = [{"name": "cpu", "pods": 2}]
 ONE_CPU = [{"name": "cpu"}]

@@ -15,8 +15,8 @@ from hack.tools import tool
 from roundhouse.api.downloads import FIRST_GGUF, parse_failure
 from roundhouse.settings.command import FILES_PATH
 from roundhouse.settings.weights import CACHE_PATH
-from tests.support.ollama_registry import Registry
-from tests.support.rendering import Built
+from tests.support.engines.ollama_registry import Registry
+from tests.support.specs.rendering import Built
 
 
 class Pod:

@@ -5,12 +5,12 @@ import pytest
 from hack.paths import EXAMPLES, REQUIREMENTS
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.manifests import read_manifests
-from roundhouse.engines import vllm
+from roundhouse.engines.vllm import server as vllm
 from roundhouse.settings.environment import expand, resolve
 from roundhouse.workloads.revisions import build_revision
-from tests.support.rendering import Built, env
-from tests.support.tgi_configurations import REAL_CASES, spec_of_case
-from tests.support.vllm_worker import as_kubelet, command_line
+from tests.support.engines.vllm_worker import as_kubelet, command_line
+from tests.support.specs.rendering import Built, env
+from tests.support.specs.tgi_configurations import REAL_CASES, spec_of_case
 
 GPUS = {"type": "nvidia", "count": 3}  # the model that stands in has 9 attention heads
 TEMPLATE = "-{{ messages[0].content }} costs $(5)"

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from hack.paths import ROOT
-from tests.support.prometheus import promtool, rule_groups
+from tests.support.cluster.prometheus import promtool, rule_groups
 
 GATEWAY = "roundhouse_gateway"
 CHAT = {"model": "chat@team"}

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from roundhouse.api.demand import DRAINED_PATH
-from roundhouse.workloads.draining import POD_UID, WAIT_SCRIPT
+from roundhouse.workloads.pod.prestop import POD_UID, WAIT_SCRIPT
 
 FIRST, SECOND, SCRAPER = "127.0.1.2", "127.0.2.1", "127.0.0.9"
 GETENT = """#!/bin/bash

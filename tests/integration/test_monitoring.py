@@ -16,7 +16,7 @@ from hack.process import HackError, free_port, wait_until
 from hack.tools import tool
 from roundhouse.api.names import ENDPOINT_LABEL, label_value
 from roundhouse.controller.metrics import EndpointPods, EndpointStates, Metrics, PoolStates
-from tests.support.prometheus import (
+from tests.support.cluster.prometheus import (
     ALL_ON,
     dashboard,
     dashboard_queries,
@@ -26,8 +26,8 @@ from tests.support.prometheus import (
     rendered,
     scrape_configs,
 )
-from tests.support.rendering import Built
-from tests.support.scripted_engine import refusing_socket
+from tests.support.engines.scripted_engine import refusing_socket
+from tests.support.specs.rendering import Built
 
 LONG = "a" * 100
 MANUAL = (ROOT / "docs" / "monitoring.md").read_text()

@@ -7,23 +7,23 @@ import typer
 
 from roundhouse import __version__
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.cli import keys
-from roundhouse.cli.bench import bench
-from roundhouse.cli.chat import chat
-from roundhouse.cli.doctor.command import doctor
-from roundhouse.cli.explain import explain
-from roundhouse.cli.fetch import fetch
-from roundhouse.cli.gateway import gateway
-from roundhouse.cli.importing import import_
-from roundhouse.cli.listings import crds, images
-from roundhouse.cli.loading import load, unload
-from roundhouse.cli.logs import logs
-from roundhouse.cli.operator import operator
-from roundhouse.cli.plan import plan
-from roundhouse.cli.printing import printable
-from roundhouse.cli.ps import ps
-from roundhouse.cli.render import render
-from roundhouse.cli.run import run
+from roundhouse.cli.commands.bench.command import bench
+from roundhouse.cli.commands.chat.command import chat
+from roundhouse.cli.commands.doctor.command import doctor
+from roundhouse.cli.commands.explain import explain
+from roundhouse.cli.commands.fetch import fetch
+from roundhouse.cli.commands.gateway import gateway
+from roundhouse.cli.commands.import_ import import_
+from roundhouse.cli.commands.keys import command as keys
+from roundhouse.cli.commands.listings import crds, images
+from roundhouse.cli.commands.load.command import load, unload
+from roundhouse.cli.commands.logs.command import logs
+from roundhouse.cli.commands.operator import operator
+from roundhouse.cli.commands.plan.command import plan
+from roundhouse.cli.commands.ps import ps
+from roundhouse.cli.commands.render.command import render
+from roundhouse.cli.commands.run.command import run
+from roundhouse.cli.output import printable
 
 # Plain help: rich's table cuts long flags short on a terminal of 80 columns.
 app = typer.Typer(

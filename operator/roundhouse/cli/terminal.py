@@ -4,7 +4,7 @@ import re
 import sys
 from typing import TextIO
 
-from roundhouse.cli.printing import printable
+from roundhouse.cli.output import printable
 
 # Unlike `printable`, this keeps lines, tabs, and the joiners and spaces that scripts and emoji need.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -15,7 +15,7 @@ from roundhouse.api.pods import condition, created, has_ended, is_live, limits
 from roundhouse.api.status import Reason
 from roundhouse.diagnosis.findings import Finding, News, quoted
 from roundhouse.diagnosis.logs import last_words, recognised
-from roundhouse.diagnosis.placement import scheduling_problem, setup_problem
+from roundhouse.diagnosis.scheduling import scheduling_problem, setup_problem
 from roundhouse.diagnosis.signatures import IMPAIRMENTS
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")

@@ -2,7 +2,7 @@
 
 from roundhouse.engines.engine import Engine, is_template_path
 from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
-from roundhouse.engines.vllm_arguments import engine_arguments
+from roundhouse.engines.vllm.arguments import engine_arguments
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import Syntax, compact_json
 from roundhouse.settings.values import Settings

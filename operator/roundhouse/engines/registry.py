@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 
 from roundhouse.api.endpoint import EngineName
-from roundhouse.engines import llamacpp, lmi, ollama, tgi, transformers, triton, vllm
+from roundhouse.engines import lmi, tgi, transformers, triton
 from roundhouse.engines.engine import Engine
+from roundhouse.engines.llamacpp import server as llamacpp
+from roundhouse.engines.ollama import server as ollama
+from roundhouse.engines.vllm import server as vllm
 
 ENGINES: Mapping[EngineName, Engine] = {
     "vllm": vllm.ENGINE,

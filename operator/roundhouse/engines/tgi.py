@@ -7,8 +7,8 @@ from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import Syntax
+from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.settings.values import Settings, TgiMethod
-from roundhouse.tgi.variables import VARIABLES
 
 _IMAGE = "ghcr.io/huggingface/text-generation-inference"
 

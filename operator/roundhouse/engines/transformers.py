@@ -2,7 +2,7 @@
 
 from roundhouse.api.sources import Source
 from roundhouse.engines.engine import Engine, any_address
-from roundhouse.engines.layered import possible_sizes
+from roundhouse.engines.layer_split import possible_sizes
 from roundhouse.engines.traits import CHAT, COMPLETIONS, RESPONSES, TRANSCRIPTIONS, Completions, Traits
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command

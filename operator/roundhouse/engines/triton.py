@@ -13,7 +13,7 @@ from roundhouse.api.sources import Hub, Source, is_gguf_file, last_name
 from roundhouse.api.status import Reason
 from roundhouse.engines.engine import GATEWAY_CHECKS_KEYS, Engine, any_address, is_template_path
 from roundhouse.engines.traits import CHAT, COMPLETIONS, EMBEDDINGS, KSERVE, Traits
-from roundhouse.engines.vllm_arguments import engine_arguments
+from roundhouse.engines.vllm.arguments import engine_arguments
 from roundhouse.settings import parsing
 from roundhouse.settings.command import FILES_PATH, Command
 from roundhouse.settings.flags import Syntax, compact_json

@@ -8,9 +8,9 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
 from roundhouse.engines.registry import ENGINES
 from roundhouse.workloads.labels import common_labels, head_selector
-from roundhouse.workloads.placing import gated
-from roundhouse.workloads.probes import STARTUP_SECONDS
+from roundhouse.workloads.pod.probes import STARTUP_SECONDS
 from roundhouse.workloads.revisions import Revision
+from roundhouse.workloads.scheduling_gate import gated
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,17 @@ from roundhouse.api.names import RESTARTED_AT_ANNOTATION, REVISION_LABEL, SYSTEM
 from roundhouse.api.status import Setting
 from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.environment import Variable
-from roundhouse.workloads import draining, networking
-from roundhouse.workloads.accelerators import hardware_named
-from roundhouse.workloads.devices import devices_of
-from roundhouse.workloads.images import check_pair
-from roundhouse.workloads.launch import configure
-from roundhouse.workloads.layout import are_peers, layout_of
-from roundhouse.workloads.overlay import overlay
-from roundhouse.workloads.pod import pod_template
-from roundhouse.workloads.storage import storage_of
-from roundhouse.workloads.workers import WorkerSet, build_workers, with_group_image
+from roundhouse.workloads.launch.configure import configure
+from roundhouse.workloads.multinode import networking
+from roundhouse.workloads.multinode.topology import are_peers, layout_of
+from roundhouse.workloads.multinode.worker_pods import WorkerSet, build_workers, with_group_image
+from roundhouse.workloads.pod import prestop as draining
+from roundhouse.workloads.pod.accelerators import hardware_named
+from roundhouse.workloads.pod.devices import devices_of
+from roundhouse.workloads.pod.images import check_pair
+from roundhouse.workloads.pod.overlay import overlay
+from roundhouse.workloads.pod.storage import storage_of
+from roundhouse.workloads.pod.template import pod_template
 
 _NOT_IN_PODS = ("replicas", "aliases", "rollout", "scaling", "pool", "routing")
 

@@ -16,8 +16,8 @@ import yaml
 from hack import models
 from hack.process import free_port, wait_until
 from hack.tools import tool
-from tests.support.gateway_process import KEY, environment, running_gateway, until
-from tests.support.scripted_engine import DONE, ScriptedEngine, listener, token, url_of
+from tests.support.engines.scripted_engine import DONE, ScriptedEngine, listener, token, url_of
+from tests.support.gateway.process import KEY, environment, running_gateway, until
 
 USAGE = b'data: {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}\n\n'
 

@@ -6,10 +6,10 @@ import pytest
 from aiohttp import web
 
 from roundhouse.api.errors import RoundhouseError
-from roundhouse.cli import log_reading
-from roundhouse.cli.log_choice import Wanted
+from roundhouse.cli.commands.logs import stream as log_reading
+from roundhouse.cli.commands.logs.select import Wanted
 from roundhouse.kube.client import Client
-from tests.support.scripted_api_server import ScriptedApiServer
+from tests.support.kube.scripted_api_server import ScriptedApiServer
 
 LINES = [f"2026-01-01T00:00:00.00000000{number}Z line {number} é\n".encode() for number in range(3)]
 POD = {

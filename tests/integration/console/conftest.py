@@ -12,11 +12,11 @@ from hack import models
 from hack.process import free_port
 from hack.tools import tool
 from roundhouse.api.names import ENGINE_LABEL
-from tests.support.browser import chromium, console_at
-from tests.support.gateway_cluster import AVAILABLE, ENDPOINTS, scripted_cluster, synced_gateway
-from tests.support.gateway_objects import condition, endpoint, pod, stopping
-from tests.support.gateway_process import KEY, until
-from tests.support.scripted_engine import ScriptedEngine, listener
+from tests.support.engines.scripted_engine import ScriptedEngine, listener
+from tests.support.gateway.browser import chromium, console_at
+from tests.support.gateway.cluster import AVAILABLE, ENDPOINTS, scripted_cluster, synced_gateway
+from tests.support.gateway.objects import condition, endpoint, pod, stopping
+from tests.support.gateway.process import KEY, until
 
 fixture = pytest_asyncio.fixture(loop_scope="session")
 shared_fixture = pytest_asyncio.fixture(scope="package", loop_scope="session")

@@ -7,9 +7,9 @@ import time
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import seconds
-from tests.support.gateway_process import until
-from tests.support.scripted_engine import DONE, token
+from tests.support.engines.scripted_engine import DONE, token
+from tests.support.gateway.browser import seconds
+from tests.support.gateway.process import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
 

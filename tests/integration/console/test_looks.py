@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import PHONE
-from tests.support.gateway_process import KEY
+from tests.support.gateway.browser import PHONE
+from tests.support.gateway.process import KEY
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
 

@@ -5,9 +5,9 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.support.gateway_cluster import AVAILABLE, TOKEN
-from tests.support.gateway_objects import condition, key_secret
-from tests.support.gateway_process import KEY, running_gateway, until
+from tests.support.gateway.cluster import AVAILABLE, TOKEN
+from tests.support.gateway.objects import condition, key_secret
+from tests.support.gateway.process import KEY, running_gateway, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
 

@@ -16,11 +16,17 @@ from hack.tools import tool
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.kube.client import Client
-from roundhouse.kube.executing import Ran, execute
-from tests.support import doctor_samples as samples
-from tests.support.doctor_cluster import DoctorCluster
-from tests.support.gateway_process import HELLO, KEY, environment, running_gateway, until
-from tests.support.scripted_engine import ScriptedEngine, listener, never_answer, refusing_socket, url_of
+from roundhouse.kube.exec import Ran, execute
+from tests.support.doctor import samples
+from tests.support.doctor.cluster import DoctorCluster
+from tests.support.engines.scripted_engine import (
+    ScriptedEngine,
+    listener,
+    never_answer,
+    refusing_socket,
+    url_of,
+)
+from tests.support.gateway.process import HELLO, KEY, environment, running_gateway, until
 
 SHORT = ["--prompt", "Count to twenty.", "--max-tokens", "4"]
 

@@ -11,7 +11,7 @@ import pytest
 from roundhouse.api.downloads import REQUEST_VARIABLE, parse_failure
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.fetch import command, retries
-from tests.support.faulty_server import FaultyServer, Settings
+from tests.support.models.faulty_server import FaultyServer, Settings
 
 _OF_THIS_MACHINE = ("AWS_", "GOOGLE_", "GCE_", "OCI_", "HF_TOKEN", "HF_API", "HF_ENDPOINT", "HUGGING")
 

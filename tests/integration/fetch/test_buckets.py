@@ -12,9 +12,9 @@ from obstore.store import S3Store
 from hack.process import free_port, run, wait_until
 from roundhouse.api.downloads import FIRST_GGUF
 from roundhouse.fetch import buckets
-from tests.support import stores
-from tests.support.faulty_server import FaultyServer, Settings
-from tests.support.model_files import WEIGHTS, gguf, read, sha256, tarball, under
+from tests.support.models import stores
+from tests.support.models.faulty_server import FaultyServer, Settings
+from tests.support.models.files import WEIGHTS, gguf, read, sha256, tarball, under
 
 MODEL, OTHER = gguf(1), gguf(2)
 

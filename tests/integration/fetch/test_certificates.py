@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 from hack.process import run
-from tests.support.faulty_server import FaultyServer, Settings
+from tests.support.models.faulty_server import FaultyServer, Settings
 
 
 @pytest.mark.parametrize(

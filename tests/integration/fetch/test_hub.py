@@ -11,8 +11,8 @@ import pytest
 from hack.process import wait_until
 from roundhouse.api.downloads import FIRST_GGUF, HUB_CACHE
 from roundhouse.fetch.hub import TOKEN_VARIABLES
-from tests.support.faulty_server import FaultyServer, Settings
-from tests.support.model_files import WEIGHTS, gguf, read, sha256, tarball, under, write
+from tests.support.models.faulty_server import FaultyServer, Settings
+from tests.support.models.files import WEIGHTS, gguf, read, sha256, tarball, under, write
 
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
 LARGE = WEIGHTS | {"model.safetensors": gguf()}

@@ -2,7 +2,7 @@
 
 import tarfile
 
-from tests.support.rendering import roundhouse
+from tests.support.specs.rendering import roundhouse
 
 
 def pack(tmp_path, *names):

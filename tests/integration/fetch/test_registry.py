@@ -11,9 +11,9 @@ import pytest
 
 from hack.process import run
 from roundhouse.api.downloads import FIRST_GGUF
-from tests.support import stores
-from tests.support.faulty_server import FaultyServer, Settings
-from tests.support.model_files import WEIGHTS, gguf, read, sha256, tarball, under, write
+from tests.support.models import stores
+from tests.support.models.faulty_server import FaultyServer, Settings
+from tests.support.models.files import WEIGHTS, gguf, read, sha256, tarball, under, write
 
 MODEL = gguf(1)
 LAYER = "application/vnd.oci.image.layer.v1.tar+gzip"

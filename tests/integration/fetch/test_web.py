@@ -12,7 +12,7 @@ import pytest
 from hack.process import free_port, wait_until
 from roundhouse.api.downloads import FIRST_GGUF, REQUEST_VARIABLE, parse_failure
 from roundhouse.fetch import http, progress
-from tests.support.model_files import WEIGHTS, gguf, read, sha256, tarball, under, write
+from tests.support.models.files import WEIGHTS, gguf, read, sha256, tarball, under, write
 
 MODEL, OTHER = gguf(1), gguf(2)
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from tests.support.gateway_process import KEY, running_gateway
-from tests.support.scripted_engine import ScriptedEngine, listener, refusing_socket, url_of
+from tests.support.engines.scripted_engine import ScriptedEngine, listener, refusing_socket, url_of
+from tests.support.gateway.process import KEY, running_gateway
 
 NARROW = {"modelId": "org/narrow", "maxTotalTokens": 100, "maxConcurrentRequests": 1, "maxStopSequences": 1}
 

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.support.gateway_process import HELLO, KEY, request_head
+from tests.support.gateway.process import HELLO, KEY, request_head
 
 
 async def test_models_are_listed_with_engine_and_state(client):

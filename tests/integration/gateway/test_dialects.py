@@ -11,7 +11,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
-from tests.support.gateway_process import HELLO, KEY
+from tests.support.gateway.process import HELLO, KEY
 
 ASKED = {"model": "chat", "messages": HELLO, "max_tokens": 8}
 TRITON = "/models/triton@engines/v2"

@@ -5,9 +5,9 @@ import json
 import openai
 import pytest
 
-from roundhouse.gateway.relay import MAX_REWRITTEN_BYTES
-from tests.support.gateway_process import HELLO
-from tests.support.scripted_engine import DONE, token
+from roundhouse.gateway.proxy.relay import MAX_REWRITTEN_BYTES
+from tests.support.engines.scripted_engine import DONE, token
+from tests.support.gateway.process import HELLO
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 

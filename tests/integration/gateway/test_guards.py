@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.gateway_process import HELLO, KEY, request_head, running_gateway, until
-from tests.support.scripted_engine import DONE, answer_well, listener, token, url_of
+from tests.support.engines.scripted_engine import DONE, answer_well, listener, token, url_of
+from tests.support.gateway.process import HELLO, KEY, request_head, running_gateway, until
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 MEGABYTE = 10**6

@@ -7,9 +7,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hack.paths import ROOT
-from tests.support.gateway_process import HELLO
-from tests.support.prometheus import promtool
-from tests.support.scripted_engine import DONE, answer_well, token
+from tests.support.cluster.prometheus import promtool
+from tests.support.engines.scripted_engine import DONE, answer_well, token
+from tests.support.gateway.process import HELLO
 
 FIRST, BETWEEN = "time_to_first_token_seconds", "time_between_tokens_seconds"
 CHAT = "/v1/chat/completions"

@@ -7,7 +7,8 @@ import subprocess
 import openai
 import pytest
 
-from tests.support.gateway_process import (
+from tests.support.engines.scripted_engine import DONE, answer_well, listener, never_answer, token
+from tests.support.gateway.process import (
     ANY_PORTS,
     COMMAND,
     HELLO,
@@ -17,7 +18,6 @@ from tests.support.gateway_process import (
     running_gateway,
     until,
 )
-from tests.support.scripted_engine import DONE, answer_well, listener, never_answer, token
 
 STREAM = {"model": "chat", "messages": HELLO, "stream": True}
 KEYLESS = 'routes: [{name: chat, engine: vllm, backends: ["http://127.0.0.1:1"]}]'

@@ -12,8 +12,8 @@ from huggingface_hub.errors import ValidationError
 from hack import models
 from hack.process import free_port
 from hack.tools import tool
-from tests.support.gateway_process import KEY, running_gateway, until
-from tests.support.tgi_clients import COUNTING, check_inference_client, check_text_generation
+from tests.support.gateway.process import KEY, running_gateway, until
+from tests.support.gateway.tgi_clients import COUNTING, check_inference_client, check_text_generation
 
 QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 # Takes far longer than a test waits, unless it is cancelled.

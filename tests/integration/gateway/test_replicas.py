@@ -5,8 +5,8 @@ import asyncio
 import openai
 import pytest
 
-from tests.support.gateway_process import HELLO, KEY, until
-from tests.support.scripted_engine import answer_well, never_answer
+from tests.support.engines.scripted_engine import answer_well, never_answer
+from tests.support.gateway.process import HELLO, KEY, until
 
 
 def counts(engines):

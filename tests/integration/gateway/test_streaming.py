@@ -8,8 +8,8 @@ import httpx
 import openai
 import pytest
 
-from tests.support.gateway_process import HELLO, KEY, PATIENCE_SECONDS, request_head, until
-from tests.support.scripted_engine import DONE, answer_well, never_answer, token
+from tests.support.engines.scripted_engine import DONE, answer_well, never_answer, token
+from tests.support.gateway.process import HELLO, KEY, PATIENCE_SECONDS, request_head, until
 
 STREAM = {"model": "chat", "messages": HELLO, "stream": True}
 

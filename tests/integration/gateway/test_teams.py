@@ -7,9 +7,9 @@ import json
 import pytest
 import yaml
 
-from roundhouse.gateway.paths import FORWARDED, TGI_ROUTES, TRITON_ROUTES
-from tests.support.gateway_process import HELLO, KEY, request_head, running_gateway, until
-from tests.support.scripted_engine import DONE, answer_well, never_answer, token, url_of
+from roundhouse.gateway.routes import FORWARDED, TGI_ROUTES, TRITON_ROUTES
+from tests.support.engines.scripted_engine import DONE, answer_well, never_answer, token, url_of
+from tests.support.gateway.process import HELLO, KEY, request_head, running_gateway, until
 
 CHAT = "/v1/chat/completions"
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from tests.support.gateway_process import until
-from tests.support.scripted_engine import DONE, never_answer, token
+from tests.support.engines.scripted_engine import DONE, never_answer, token
+from tests.support.gateway.process import until
 
 ASKED = {"inputs": "Hi", "parameters": {"max_new_tokens": 9, "details": True}}
 

@@ -7,8 +7,8 @@ import json
 import openai
 import pytest
 
-from tests.support.gateway_process import KEY, request_head, until
-from tests.support.scripted_engine import answer_well
+from tests.support.engines.scripted_engine import answer_well
+from tests.support.gateway.process import KEY, request_head, until
 
 LIMIT = 100_000
 SMALL = ("--max-body-bytes", LIMIT, "--body-budget-bytes", 2 * LIMIT)

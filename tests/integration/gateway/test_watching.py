@@ -7,9 +7,9 @@ from functools import partial
 import openai
 import pytest
 
-from tests.support.gateway_objects import condition, endpoint, key_secret, pod, stopping
-from tests.support.gateway_process import HELLO, KEY, running_gateway, until
-from tests.support.scripted_api_server import ScriptedApiServer
+from tests.support.gateway.objects import condition, endpoint, key_secret, pod, stopping
+from tests.support.gateway.process import HELLO, KEY, running_gateway, until
+from tests.support.kube.scripted_api_server import ScriptedApiServer
 
 ENDPOINTS = "inferenceendpoints"
 

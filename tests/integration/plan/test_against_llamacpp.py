@@ -8,8 +8,8 @@ import pytest
 from hack import models
 from hack.process import free_port
 from hack.tools import tool
-from tests.support.planning import planned, write_gguf
-from tests.support.rendering import Built
+from tests.support.models.sizing import planned, write_gguf
+from tests.support.specs.rendering import Built
 
 MIB = 2**20
 _FEED_FORWARD = {"ffn_norm": (64,), "ffn_gate": (64, 128), "ffn_up": (64, 128), "ffn_down": (128, 64)}

@@ -14,13 +14,13 @@ from safetensors.numpy import save
 
 from hack import models
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.capacity.fit.from_gguf import model_of_gguf
-from roundhouse.fetch import headers
 from roundhouse.fetch.hub import TOKEN_VARIABLES
-from tests.support.faulty_server import FaultyServer, Settings
-from tests.support.model_files import under, write
-from tests.support.planning import LLAMA_8B, planned, printed, write_gguf
-from tests.support.rendering import roundhouse
+from roundhouse.sizing.from_gguf import model_of_gguf
+from roundhouse.sizing.readers import headers
+from tests.support.models.faulty_server import FaultyServer, Settings
+from tests.support.models.files import under, write
+from tests.support.models.sizing import LLAMA_8B, planned, printed, write_gguf
+from tests.support.specs.rendering import roundhouse
 
 CONFIG = json.dumps(LLAMA_8B | {"num_hidden_layers": 2}).encode()
 COMMIT = "c" * 40

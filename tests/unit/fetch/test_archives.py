@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from roundhouse.fetch.archives import Unpacker
 from roundhouse.fetch.errors import FetchError
-from tests.support.model_files import gguf, read, tarball, write
+from tests.support.models.files import gguf, read, tarball, write
 
 
 def unpack(folder, *archives, is_layer=False):

@@ -9,8 +9,8 @@ import jinja2
 from aiohttp import web
 
 from roundhouse import __version__
-from roundhouse.gateway.access import Policy
-from roundhouse.gateway.paths import CONSOLE
+from roundhouse.gateway.auth.keys import Policy
+from roundhouse.gateway.routes import CONSOLE
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (

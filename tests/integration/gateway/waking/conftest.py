@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack
 import pytest
 import pytest_asyncio
 
-from tests.support.gateway_cluster import Stage, scripted_cluster, synced_gateway
-from tests.support.gateway_process import KEY
-from tests.support.scripted_engine import ScriptedEngine, listener
+from tests.support.engines.scripted_engine import ScriptedEngine, listener
+from tests.support.gateway.cluster import Stage, scripted_cluster, synced_gateway
+from tests.support.gateway.process import KEY
 
 # The scripted API server runs in the tests' own event loop, so they share one.
 fixture = pytest_asyncio.fixture(loop_scope="session")

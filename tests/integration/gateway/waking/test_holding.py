@@ -14,15 +14,9 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import TextGenerationError
 
 from hack import wheels
-from tests.support.gateway_objects import probed, starting, stopping
-from tests.support.gateway_process import HELLO, KEY, until
-from tests.support.scripted_engine import (
-    DONE,
-    ScriptedEngine,
-    answer_well,
-    refusing_socket,
-    token,
-)
+from tests.support.engines.scripted_engine import DONE, ScriptedEngine, answer_well, refusing_socket, token
+from tests.support.gateway.objects import probed, starting, stopping
+from tests.support.gateway.process import HELLO, KEY, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

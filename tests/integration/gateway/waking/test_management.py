@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.gateway_cluster import AVAILABLE
-from tests.support.gateway_objects import condition, stopping
-from tests.support.gateway_process import KEY, until
-from tests.support.scripted_engine import never_answer, refusing_socket
+from tests.support.engines.scripted_engine import never_answer, refusing_socket
+from tests.support.gateway.cluster import AVAILABLE
+from tests.support.gateway.objects import condition, stopping
+from tests.support.gateway.process import KEY, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

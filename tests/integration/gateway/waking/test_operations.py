@@ -6,10 +6,10 @@ import json
 import httpx
 import pytest
 
-from tests.support.gateway_cluster import TOKEN
-from tests.support.gateway_objects import demand_secret, stopping
-from tests.support.gateway_process import KEY, until
-from tests.support.scripted_engine import DONE, token
+from tests.support.engines.scripted_engine import DONE, token
+from tests.support.gateway.cluster import TOKEN
+from tests.support.gateway.objects import demand_secret, stopping
+from tests.support.gateway.process import KEY, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

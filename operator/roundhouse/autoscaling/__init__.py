@@ -1,0 +1,1 @@
+"""Sums the demand that gateways report, and turns it into a number of replicas."""

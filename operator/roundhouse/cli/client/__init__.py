@@ -1,0 +1,1 @@
+"""Clients for the cluster and the gateway, which the commands share."""

@@ -1,0 +1,1 @@
+"""`roundhouse load` and `roundhouse unload`."""

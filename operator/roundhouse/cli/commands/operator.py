@@ -1,0 +1,43 @@
+"""`roundhouse operator`."""
+
+import logging
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from roundhouse.api.names import SYSTEM_NAMESPACE
+from roundhouse.cli.options import Values, host_and_port
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def operator(
+    values: Values = None,
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", metavar="NS", help="Roundhouse's own, for its Lease and keys.")
+    ] = SYSTEM_NAMESPACE,
+    ops_listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where probes and metrics are served.")
+    ] = "127.0.0.1:9090",
+    log_level: Annotated[
+        LogLevel, typer.Option(case_sensitive=False, help="How much to log.")
+    ] = LogLevel.INFO,
+) -> None:
+    """Turn InferenceEndpoints into pods, and report on them."""
+    from roundhouse.api.config import ClusterConfig, read_config
+
+    address = host_and_port("--ops-listen", ops_listen)
+    config = read_config(values) if values else ClusterConfig()
+    # Libraries stay quiet: at debug level they log whole objects, and a spec may hold a token.
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("roundhouse").setLevel(log_level.upper())
+
+    from roundhouse.controller.main import run
+
+    run(config, namespace, address)

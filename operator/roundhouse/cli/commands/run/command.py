@@ -1,0 +1,73 @@
+"""`roundhouse run`."""
+
+from typing import Annotated
+
+import typer
+
+from roundhouse.api.errors import InputError
+from roundhouse.cli.client.target import GatewayNamespace, Namespace, Target, Url
+from roundhouse.cli.commands.chat.command import MaxTokens, Prompt, System, Temperature
+from roundhouse.cli.options import Context
+
+
+def run(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, or any other form of an endpoint's model.")
+    ],
+    prompt: Prompt = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The endpoint's. By default from MODEL.")
+    ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            "--engine",
+            metavar="ENGINE",
+            help="By default llamacpp for GGUF, ollama for ollama://, else vllm.",
+        ),
+    ] = None,
+    accelerator: Annotated[
+        str | None,
+        typer.Option(metavar="PROFILE", help="Such as nvidia or cpu. By default what the nodes offer."),
+    ] = None,
+    count: Annotated[int | None, typer.Option(metavar="N", min=1, help="Devices. By default 1.")] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(metavar="TOKENS", min=1, help="One request's context.")
+    ] = None,
+    credentials: Annotated[
+        str | None, typer.Option(metavar="SECRET", help="The name of a Secret with HF_TOKEN or AWS_* keys.")
+    ] = None,
+    pool: Annotated[str | None, typer.Option(metavar="NAME", help="An AcceleratorPool to join.")] = None,
+    idle_timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Sleep after this long without a request.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="DURATION", help="How long to wait for the start.")] = "1h",
+    no_chat: Annotated[bool, typer.Option("--no-chat", help="Exit once the endpoint is ready.")] = False,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    gateway_namespace: GatewayNamespace = None,
+    url: Url = None,
+) -> None:
+    """Create an endpoint, show its progress, and chat with it."""
+    import asyncio
+
+    from roundhouse.api.durations import is_duration, seconds_of
+    from roundhouse.cli.commands.chat.session import Manner, question_in, talk
+    from roundhouse.cli.commands.run.spec import Wish
+    from roundhouse.cli.commands.run.wait import start
+
+    if no_chat and prompt:
+        raise InputError("give a PROMPT or --no-chat, not both")
+    if not is_duration(timeout):
+        raise InputError("--timeout takes a duration such as 90s or 10m")
+    wish = Wish.of(model, name, engine, accelerator, count, max_model_len, credentials, pool, idle_timeout)
+    # The context still says where to create the endpoint when a URL says where to chat.
+    target = Target.of(url, None if url else context, gateway_namespace, namespace)
+    manner = Manner(system, max_tokens, temperature)
+    question = "" if no_chat else question_in(prompt or [])
+    started = asyncio.run(start(wish, namespace, context, seconds_of(timeout)))
+    if question != "":
+        talk(started, target, manner, question)

@@ -1,0 +1,1 @@
+"""Reads the cluster and the gateways for the reconcilers."""

@@ -1,0 +1,277 @@
+"""llama.cpp's server. Its images start `llama-server`."""
+
+from pathlib import PurePosixPath
+
+from roundhouse.api.downloads import FIRST_GGUF
+from roundhouse.api.sources import InImage
+from roundhouse.engines.engine import (
+    GATEWAY_CHECKS_KEYS,
+    TOKEN_IN_CREDENTIALS,
+    Engine,
+    any_address,
+    is_template_path,
+)
+from roundhouse.engines.layer_split import ggml_cache_type, possible_sizes
+from roundhouse.engines.llamacpp import rpc as llamacpp_rpc
+from roundhouse.engines.traits import (
+    CHAT,
+    COMPLETIONS,
+    COUNT_TOKENS,
+    EMBEDDINGS,
+    MESSAGES,
+    OPENAI_PARAMETERS,
+    RERANK,
+    RESPONSES,
+    Completions,
+    Traits,
+)
+from roundhouse.settings import parsing
+from roundhouse.settings.command import Command
+from roundhouse.settings.flags import Syntax
+from roundhouse.settings.values import Settings
+
+BUILD = "v1.0.0-b12359-b1b770d"
+
+_CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl")
+_VERBOSITY = {"error": 1, "warn": 2, "info": 3, "debug": 5, "trace": 5}
+_LONGEST_INPUT = 8192
+_LARGEST_CONTEXT = 2**31 - 1
+
+
+def _translate(settings: Settings, command: Command) -> None:
+    if settings.workers:
+        llamacpp_rpc.head(settings, command)
+    _model(settings, command)
+    command.flag(None, "--alias", settings.served_name)
+    command.flag(None, "--host", "0.0.0.0")
+    command.flag(None, "--port", settings.port)
+    command.flag(None, "--metrics")
+    _context(settings, command)
+    _task(settings, command)
+    _adapters(settings, command)
+    _from_tgi(settings, command)
+    _verbosity(settings, command)
+    _cache_type(settings.kv_cache_dtype, command)
+    _devices(settings, command)
+    _layers(settings, command)
+    _template(settings.chat_template, command)
+    if settings.prefix_caching is False:
+        command.flag("prefix_caching", "--no-cache-prompt")
+    else:
+        command.default("prefix_caching", "--cache-prompt")
+    if settings.speculative_tokens:
+        command.flag("speculative_tokens", "--spec-type", "ngram-simple", note="llama.cpp picks the count")
+    else:
+        command.default("speculative_tokens", "--spec-type")
+    command.honoured("trust_remote_code", note="not needed: llama.cpp runs no code from a model")
+    for key in ("tool_parser", "reasoning_parser"):
+        command.honoured(key, note="not needed: llama.cpp takes the format from the chat template")
+    for key in ("dtype", "quantization", "tokenizer"):
+        command.unsupported(key, "the GGUF file decides this; name the file that you want in model")
+    command.unsupported("compiled_model", "name a GGUF file in model")
+    command.unsupported("memory_fraction", "give --fit-target, the MiB to leave free, in args")
+
+
+def _model(settings: Settings, command: Command) -> None:
+    path = PurePosixPath(command.weights.gguf("model", settings.model))
+    if path.name != FIRST_GGUF or settings.workers:  # a head's script follows the link itself
+        command.flag("model", "--model", path)
+        return
+    # llama.cpp finds the other parts by the first one's name, which is known only after the download.
+    script = f'exec /app/llama-server --model "{path.parent}/$(readlink {path})" "$@"'
+    command.program = ["/bin/sh", "-c", script, "llama-server"]
+    command.honoured("model", f"--model {path.parent}/…", "the download picks the file")
+
+
+def _task(settings: Settings, command: Command) -> None:
+    if settings.task not in ("embed", "rerank"):
+        command.option("max_batch_tokens", "--batch-size", settings.max_batch_tokens)
+        command.unsupported("task", "set engine: vllm or transformers to transcribe")
+        return
+    command.flag("task", "--embeddings" if settings.task == "embed" else "--rerank")
+    # An input must fit one physical batch, which is 512 tokens unless it is raised.
+    tokens = settings.max_batch_tokens or min(settings.max_model_len or _LONGEST_INPUT, _LONGEST_INPUT)
+    command.flag("max_batch_tokens", "--batch-size", tokens)
+    command.flag("max_batch_tokens", "--ubatch-size", tokens)
+
+
+def _adapters(settings: Settings, command: Command) -> None:
+    paths = [command.weights.gguf("adapters", source) for _, source in settings.adapters]
+    if any("," in path or ":" in path for path in paths):
+        command.invalid("adapters", "llama.cpp cannot take an adapter's path with a comma or a colon")
+    elif paths:
+        command.flag("adapters", "--lora-scaled", ",".join(f"{path}:0" for path in paths))
+        # Or the base model would go on from a prompt that an adapter computed: a slot drops its cache only
+        # when a request states other scales, and the cache in host memory ignores adapters altogether.
+        command.selectors[""] = {"lora": [{"id": index, "scale": 0} for index in range(len(paths))]}
+        command.flag(None, "--cache-ram", 0)
+    for index, (name, _) in enumerate(settings.adapters):
+        command.selectors[name] = {"lora": [{"id": index, "scale": 1}]}
+
+
+def _context(settings: Settings, command: Command) -> None:
+    command.option("max_batch_size", "--parallel", settings.max_batch_size)
+    if settings.max_model_len is None:
+        return
+    # With --parallel, each slot gets an equal part. Without, one request may fill the whole.
+    slots = settings.max_batch_size or 1
+    if settings.max_model_len * slots > _LARGEST_CONTEXT:
+        command.invalid("max_model_len", f"times the batch size, it must be at most {_LARGEST_CONTEXT}")
+        return
+    note = f"{settings.max_model_len} for each of {slots} slots" if slots > 1 else ""
+    command.flag("max_model_len", "--ctx-size", settings.max_model_len * slots, note=note)
+
+
+def _cache_type(wanted: str | None, command: Command) -> None:
+    if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
+        command.flag("kv_cache_dtype", "--cache-type-k", cache_type)
+        command.flag("kv_cache_dtype", "--cache-type-v", cache_type)
+
+
+def _devices(settings: Settings, command: Command) -> None:
+    if settings.cuda_graphs is False:
+        command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
+    elif settings.cuda_graphs is True:
+        command.honoured("cuda_graphs", note="the engine's default")
+    if settings.workers:
+        for key in ("tensor_parallel", "pipeline_parallel"):
+            command.honoured(key, note="llama.cpp spreads the layers over every device of head and workers")
+        return
+    for key, _ in possible_sizes(settings, command):
+        command.honoured(key, note="llama.cpp spreads the layers over the pod's devices")
+    if settings.devices > 1 and settings.tensor_parallel == 1 and not settings.pipeline_parallel:
+        command.flag("tensor_parallel", "--split-mode", "none", note="one device")
+
+
+def _layers(settings: Settings, command: Command) -> None:
+    devices = llamacpp_rpc.device_count(settings)
+    if not devices:
+        for key in ("gpu_layers", "tensor_split"):
+            command.unsupported(key, "there are no devices; set accelerator")
+        return
+    command.option("gpu_layers", "--gpu-layers", settings.gpu_layers)
+    if split := settings.tensor_split:
+        if len(split) == devices and any(split):
+            command.flag("tensor_split", "--tensor-split", ",".join(f"{share:g}" for share in split))
+        else:
+            order = ": the workers' in their order, then the head's" if settings.workers else ""
+            command.invalid(
+                "tensor_split", f"needs one share for each of {devices} devices, not all 0{order}"
+            )
+
+
+def _template(template: str | None, command: Command) -> None:
+    if template:
+        command.flag("chat_template", "--jinja")  # must come first, or only built-in names are taken
+        is_path = is_template_path(template)
+        command.flag("chat_template", "--chat-template-file" if is_path else "--chat-template", template)
+
+
+def _from_tgi(settings: Settings, command: Command) -> None:
+    if settings.kv_cache_tokens and not settings.max_model_len:
+        command.flag("kv_cache_tokens", "--kv-unified")
+        command.flag("kv_cache_tokens", "--ctx-size", settings.kv_cache_tokens)
+    else:
+        command.unsupported("kv_cache_tokens", "the context length times the batch size decides this")
+    if settings.rope_scaling == "dynamic":
+        for key in ("rope_scaling", "rope_factor"):
+            command.unsupported(key, "llama.cpp has linear and YaRN scaling only")
+    elif settings.rope_scaling or settings.rope_factor:
+        command.flag("rope_scaling" if settings.rope_scaling else "rope_factor", "--rope-scaling", "linear")
+        command.option("rope_factor", "--rope-scale", settings.rope_factor)
+    if settings.flash_attention is False:
+        command.flag("flash_attention", "--flash-attn", "off")
+    if settings.json_logs:
+        command.flag("json_logs", "--log-jsonl")
+    command.honoured("usage_stats", note="not needed: llama.cpp sends none")
+
+
+def _verbosity(settings: Settings, command: Command) -> None:
+    wanted = _VERBOSITY.get(settings.log_level or "")
+    if not settings.workers or (wanted or 0) > llamacpp_rpc.VERBOSITY:
+        command.option("log_level", "--log-verbosity", wanted)
+        return
+    note = "with workers no lower, as the layers' places are read from the log"
+    command.flag("log_level" if wanted else None, "--log-verbosity", llamacpp_rpc.VERBOSITY, note=note)
+
+
+def _slots(text: str) -> int | None:
+    return None if text == "-1" else parsing.count(text)
+
+
+ENGINE = Engine(
+    title="llama.cpp",
+    images={
+        "cpu": f"ghcr.io/ggml-org/llama.cpp:server-{BUILD}",
+        "nvidia": f"ghcr.io/ggml-org/llama.cpp:server-cuda-{BUILD}",
+        "amd": "ghcr.io/ggml-org/llama.cpp:server-rocm-b12063",
+    },
+    port=8080,
+    health_path="/health",
+    traits=Traits(
+        routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK}),
+        completions=Completions(
+            parameters=OPENAI_PARAMETERS
+            | {
+                "repetition_penalty": "repeat_penalty",
+                "top_k": "top_k",
+                "top_n_tokens": "logprobs",
+                "typical_p": "typical_p",
+            },
+            grammars={"json": ("json_schema",)},
+            always={
+                "stream_options": {"include_usage": True},
+                "timings_per_token": True,
+                # TGI's order, and none of the others.
+                "samplers": ["penalties", "temperature", "top_k", "top_p", "typ_p"],
+                "top_k": 0,
+                "top_p": 1,
+                "repeat_penalty": 1,
+            },
+            for_tokens={"logprobs": 1},
+            stops_at_full_context=True,
+        ),
+    ),
+    syntax=Syntax(
+        synonyms={
+            **dict.fromkeys(("-hf", "-hfr", "-hff", "--hf-file", "-mu", "--model-url"), "--hf-repo"),
+            "-m": "--model",
+            **dict.fromkeys(("-ngl", "--n-gpu-layers"), "--gpu-layers"),
+            "-a": "--alias",
+            "-b": "--batch-size",
+            "-c": "--ctx-size",
+            "-ctk": "--cache-type-k",
+            "-ctv": "--cache-type-v",
+            "-dev": "--device",
+            "-hft": "--hf-token",
+            "-np": "--parallel",
+            "-sm": "--split-mode",
+            "-ts": "--tensor-split",
+            "-cram": "--cache-ram",
+            **dict.fromkeys(("-lv", "--verbosity"), "--log-verbosity"),
+            "-fa": "--flash-attn",
+            "-ub": "--ubatch-size",
+            "--embedding": "--embeddings",
+            "--reranking": "--rerank",
+            "--api-key-file": "--api-key",
+            "--chat-template-file": "--chat-template",
+        },
+        settings={
+            "--model": ("model", InImage),
+            "--host": ("host", any_address),
+            "--port": ("port", parsing.port),
+            "--alias": ("served_name", str),
+            "--parallel": ("max_batch_size", _slots),
+        },
+        refused={
+            "--api-key": GATEWAY_CHECKS_KEYS,
+            "--hf-token": TOKEN_IN_CREDENTIALS,
+            "--hf-repo": "name the model in `model`",
+        },
+        takes_equals_sign=False,
+    ),
+    translate=_translate,
+    spreading=llamacpp_rpc.SPREADING,
+    image_variants={llamacpp_rpc.VARIANT: llamacpp_rpc.IMAGES},
+    refused_variables=dict.fromkeys(("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"), GATEWAY_CHECKS_KEYS),
+)

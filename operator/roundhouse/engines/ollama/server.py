@@ -1,0 +1,212 @@
+"""Ollama. Its server starts empty, so ollama.sh pulls or imports the model, loads it and keeps it loaded."""
+
+import re
+from importlib.resources import files
+
+from roundhouse.api.downloads import Want
+from roundhouse.api.names import Object, digest
+from roundhouse.api.sources import Hub, OllamaName, Source, format_source, is_gguf_file, last_name
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.layer_split import ggml_cache_type, possible_sizes
+from roundhouse.engines.traits import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    TRANSCRIPTIONS,
+    Traits,
+)
+from roundhouse.settings.command import Command
+from roundhouse.settings.flags import Syntax, compact_json
+from roundhouse.settings.values import Settings
+from roundhouse.settings.weights import FormatError
+
+VERSION = "0.32.15"
+
+_SCRIPT = files(__package__).joinpath("start.sh").read_text()
+_BASE = "localhost/roundhouse/base"  # the script's name for the weights, before any setting is applied
+_MODEL_NAME = re.compile(r"\w[\w.-]{0,79}", re.ASCII)
+_QUANTIZATIONS = ("q4_K_M", "q4_K_S", "q8_0")
+_CACHE_TYPES = ("f16", "q8_0", "q4_0")
+
+
+def _translate(settings: Settings, command: Command) -> None:
+    name = settings.served_name if _MODEL_NAME.fullmatch(settings.served_name) else "model"
+    command.served_model = name
+    _start(settings, command)
+    _server(settings, command)
+    _task(settings, name, command)
+    recipe = {"model": name, "from": _BASE, "parameters": _parameters(settings, command)}
+    command.file("create.json", compact_json(recipe | _template(settings.chat_template, command)))
+    _cache_type(settings.kv_cache_dtype, command)
+    _devices(settings, command)
+
+    if settings.prefix_caching is False:
+        command.unsupported("prefix_caching", "Ollama always reuses a prompt's start")
+    else:
+        command.honoured("prefix_caching", note="the engine's default")
+    command.honoured("trust_remote_code", note="not needed: Ollama runs no code from a model")
+    for key in ("tool_parser", "reasoning_parser"):
+        command.honoured(key, note="not needed: Ollama takes the format from the model and its template")
+    for key in ("dtype", "tokenizer"):
+        command.unsupported(key, "the model's files decide this; name the tag or file that you want in model")
+    command.unsupported("memory_fraction", "set OLLAMA_GPU_OVERHEAD, the bytes to leave free, in env")
+    command.unsupported(
+        "adapters", "Ollama would reload the model at each change of adapter; set engine: llamacpp or vllm"
+    )
+    command.unsupported("compiled_model", "Ollama runs no compiled models; name the weights in model")
+
+
+def _start(settings: Settings, command: Command) -> None:
+    source, quantization = _source(settings.model, command), _quantization(settings, command)
+    store = command.weights.cache_folder("ollama/" + digest(format_source(settings.model) + quantization, 16))
+    script = command.file("start.sh", _SCRIPT)
+    command.program = ["bash", script, source, store, settings.task, *filter(None, [quantization])]
+    command.ready_check = ["bash", script, "check"]
+
+
+def _source(model: Source, command: Command) -> str:
+    if isinstance(model, OllamaName):
+        if re.search(r":(.*-)?cloud$", model.name, re.IGNORECASE):
+            raise FormatError("model", "a cloud model runs on Ollama's servers; name a tag that has weights")
+        command.file("pull.json", compact_json({"model": model.name}))
+        command.file("copy.json", compact_json({"source": model.name, "destination": _BASE}))
+        command.honoured("model", f"ollama pull {model.name}", "once for each cache")
+        return format_source(model)
+    if isinstance(model, Hub) and "/" not in model.repo:
+        name = model.repo + (f":{model.quant}" if model.quant else "")
+        raise FormatError("model", f"write ollama://{name} for Ollama's library, or org/repo for the hub")
+    is_gguf_repo = isinstance(model, Hub) and (model.quant or "gguf" in model.repo.lower())
+    if is_gguf_file(model) or is_gguf_repo or last_name(model).startswith("sha256-"):
+        path = command.weights.gguf("model", model)
+    else:
+        # Outside the hub, only the script can see whether a folder holds safetensors or GGUF.
+        want: Want = "weights" if isinstance(model, Hub) else "files"
+        path = command.weights.transformers_folder("model", model, want)
+    command.honoured("model", f"ollama create, from {path}", "once for each cache")
+    return path
+
+
+def _quantization(settings: Settings, command: Command) -> str:
+    if (wanted := settings.quantization) is None:
+        return ""
+    known = [
+        method for method in _QUANTIZATIONS if isinstance(wanted, str) and method.lower() == wanted.lower()
+    ]
+    if isinstance(settings.model, OllamaName):
+        command.unsupported("quantization", "the tag decides this, as in ollama://llama3.2:3b-instruct-q8_0")
+    elif not known:
+        command.unsupported("quantization", f"Ollama makes {', '.join(_QUANTIZATIONS)}; or name a GGUF file")
+    else:
+        command.honoured(
+            "quantization", f"ollama create --quantize {known[0]}", "needs 16- or 32-bit weights"
+        )
+        return known[0]
+    return ""
+
+
+def _server(settings: Settings, command: Command) -> None:
+    command.variable(None, "OLLAMA_HOST", f"0.0.0.0:{settings.port}")
+    command.variable(None, "OLLAMA_KEEP_ALIVE", -1)
+    command.variable(None, "OLLAMA_NO_CLOUD", 1)
+    command.variable(None, "OLLAMA_NOPRUNE", 1)  # it would take other pods' blobs for unused
+    command.honoured("usage_stats", note="not needed: Ollama sends none")
+    if settings.log_level in ("debug", "trace"):
+        command.variable("log_level", "OLLAMA_DEBUG", 1 if settings.log_level == "debug" else 2)
+    elif settings.log_level == "info":
+        command.honoured("log_level", note="the engine's default")
+    if settings.flash_attention is False and settings.kv_cache_dtype is None:
+        command.variable("flash_attention", "OLLAMA_FLASH_ATTENTION", 0)
+    else:
+        command.unsupported("flash_attention", "Ollama needs it for another KV cache type")
+    if settings.max_batch_size:
+        command.variable("max_batch_size", "OLLAMA_NUM_PARALLEL", settings.max_batch_size)
+
+
+def _task(settings: Settings, name: str, command: Command) -> None:
+    if settings.task == "rerank":
+        command.unsupported("task", "Ollama does not rerank; set engine: llamacpp or vllm")
+    else:
+        command.honoured("task", note="Ollama serves what the model can do")
+    question = (
+        {"input": "Hi"} if settings.task == "embed" else {"prompt": "Hi", "options": {"num_predict": 1}}
+    )
+    command.file("ask.json", compact_json({"model": name, "stream": False} | question))
+    command.file("load.json", compact_json({"model": name}))
+
+
+def _parameters(settings: Settings, command: Command) -> dict[str, int]:
+    """These outrank both the server's variables and the parameters that a pulled model brings."""
+    if settings.max_model_len:
+        command.variable("max_model_len", "OLLAMA_CONTEXT_LENGTH", settings.max_model_len)
+    wanted = {
+        "max_model_len": ("num_ctx", settings.max_model_len),
+        "max_batch_tokens": ("num_batch", settings.max_batch_tokens),
+        "speculative_tokens": ("draft_num_predict", settings.speculative_tokens),
+        "gpu_layers": ("num_gpu", settings.gpu_layers if settings.devices else None),
+    }
+    for key, (parameter, value) in wanted.items():
+        if value is not None:
+            note = "only a model with draft layers speculates" if key == "speculative_tokens" else ""
+            command.honoured(key, f"PARAMETER {parameter} {value}", note)
+    return {parameter: value for parameter, value in wanted.values() if value is not None}
+
+
+def _template(template: str | None, command: Command) -> Object:
+    if not template:
+        return {}
+    if "{%" in template or "{{" not in template:
+        command.unsupported("chat_template", "Ollama takes the text of a Go template, not Jinja or a file")
+        return {}
+    command.honoured("chat_template", "TEMPLATE")
+    command.variable("chat_template", "OLLAMA_GO_TEMPLATE", 1)  # or it may prefer the model's own
+    return {"template": template}
+
+
+def _cache_type(wanted: str | None, command: Command) -> None:
+    if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
+        command.variable("kv_cache_dtype", "OLLAMA_KV_CACHE_TYPE", cache_type)
+        if cache_type != "f16":
+            command.variable("kv_cache_dtype", "OLLAMA_FLASH_ATTENTION", 1)  # a quantized cache needs it
+
+
+def _devices(settings: Settings, command: Command) -> None:
+    if settings.cuda_graphs is False:
+        command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
+    elif settings.cuda_graphs is True:
+        command.honoured("cuda_graphs", note="the engine's default")
+    else:
+        command.unsupported("cuda_graphs", "Ollama picks the sizes; say true or false")
+    for key, size in possible_sizes(settings, command):
+        if size == 1:
+            command.honoured(key, note="Ollama uses one device if the model fits there")
+        else:
+            command.variable(
+                key, "OLLAMA_SCHED_SPREAD", 1, "Ollama spreads the layers over the pod's devices"
+            )
+    command.unsupported("tensor_split", "Ollama splits by free memory; set engine: llamacpp to choose")
+    if not settings.devices:
+        command.unsupported("gpu_layers", "there are no devices; set accelerator")
+        # The image says `all`, which NVIDIA's runtime obeys where it is a node's default.
+        command.variable(None, "NVIDIA_VISIBLE_DEVICES", "void")
+
+
+ENGINE = Engine(
+    title="Ollama",
+    images={
+        "cpu": f"docker.io/ollama/ollama:{VERSION}",
+        "nvidia": f"docker.io/ollama/ollama:{VERSION}",
+        "amd": f"docker.io/ollama/ollama:{VERSION}-rocm",
+    },
+    port=11434,
+    health_path="/",
+    traits=Traits(
+        routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, TRANSCRIPTIONS}),
+        usage_on_request=frozenset({CHAT}),  # on completions it would add `usage` to every event
+        health_path="/",
+    ),
+    syntax=Syntax(instead_of_flags="set OLLAMA_* variables in env"),
+    translate=_translate,
+    refused_variables={"OLLAMA_MODELS": "Roundhouse keeps the store; set cache to choose where"},
+)

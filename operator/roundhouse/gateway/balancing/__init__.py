@@ -1,0 +1,1 @@
+"""Chooses the endpoint and the replica for a request, and queues it while none has room."""

@@ -1,0 +1,1 @@
+"""Buffers request bodies, and reads or replaces single fields in them."""

@@ -1,0 +1,1 @@
+"""Sends a request to a replica, and relays the response."""

@@ -1,0 +1,240 @@
+"""The headers of GGUF and safetensors files, read without one byte of the tensors behind them."""
+
+import json
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from roundhouse.api.errors import InputError
+from roundhouse.sizing.model import MAX_LAYERS, Tensor
+
+MAX_HEADER_BYTES = 64 * 2**20
+MAX_READS = 256
+MAX_KEYS = 4096
+MAX_TENSORS = 2**16
+MAX_STRINGS = 2**21
+
+_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LONGEST_NAME = 1024
+# The fewest bytes that an entry can take.
+_LEAST_KEY, _LEAST_TENSOR, _LEAST_STRING = 13, 24, 8
+# ggml's types: the name, the values in a block, and its bytes.
+GGML_TYPES = {
+    0: ("F32", 1, 4),
+    1: ("F16", 1, 2),
+    2: ("Q4_0", 32, 18),
+    3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22),
+    7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34),
+    10: ("Q2_K", 256, 84),
+    11: ("Q3_K", 256, 110),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+    16: ("IQ2_XXS", 256, 66),
+    17: ("IQ2_XS", 256, 74),
+    18: ("IQ3_XXS", 256, 98),
+    19: ("IQ1_S", 256, 50),
+    20: ("IQ4_NL", 32, 18),
+    21: ("IQ3_S", 256, 110),
+    22: ("IQ2_S", 256, 82),
+    23: ("IQ4_XS", 256, 136),
+    24: ("I8", 1, 1),
+    25: ("I16", 1, 2),
+    26: ("I32", 1, 4),
+    27: ("I64", 1, 8),
+    28: ("F64", 1, 8),
+    29: ("IQ1_M", 256, 56),
+    30: ("BF16", 1, 2),
+    34: ("TQ1_0", 256, 54),
+    35: ("TQ2_0", 256, 66),
+    39: ("MXFP4", 32, 17),
+    40: ("NVFP4", 64, 36),
+    41: ("Q1_0", 128, 18),
+}
+
+
+@dataclass(frozen=True)
+class Readable:
+    name: str
+    size: int
+    read: Callable[[int, int], bytes]
+    """That many bytes from that offset."""
+
+
+def read_gguf(file: Readable) -> tuple[dict[str, object], list[Tensor]]:
+    """The metadata, without long texts and arrays, and the tensors."""
+    cursor = _Cursor(file)
+    if (magic := cursor.take(4, ahead=20)) != b"GGUF":
+        raise _not_a("GGUF", magic)
+    if (version := cursor.number("I")) not in (2, 3):
+        raise InputError(f"GGUF version {version} cannot be read, only little-endian versions 2 and 3")
+    tensors = _at_most(cursor.number("Q"), MAX_TENSORS, "tensors")
+    keys = _at_most(cursor.number("Q"), MAX_KEYS, "keys")
+    metadata: dict[str, object] = {}
+    for left in reversed(range(keys)):
+        cursor.certain = left * _LEAST_KEY + tensors * _LEAST_TENSOR
+        key = cursor.text()
+        value = cursor.value(cursor.number("I"))
+        if key and value is not None:
+            metadata[key] = value
+    entries = []
+    for left in reversed(range(tensors)):
+        cursor.certain = left * _LEAST_TENSOR
+        name = cursor.text() or ""
+        dimensions = _at_most(cursor.number("I"), 4, "dimensions in a tensor")
+        *sizes, kind, offset = cursor.numbers(f"{dimensions}QIQ")
+        entries.append((offset, name, math.prod(sizes), kind))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+        raise InputError("the header is corrupt: general.alignment is not a power of two")
+    return metadata, _gguf_tensors(sorted(entries), file.size - cursor.offset - -cursor.offset % alignment)
+
+
+def read_safetensors(file: Readable, spend: Callable[[int], None]) -> list[Tensor]:
+    """`spend` is told the header's length before it is read."""
+    cursor = _Cursor(file)
+    start = cursor.take(8)
+    length = int.from_bytes(start, "little")
+    if length >= 2**32:
+        raise _not_a("safetensors", start)
+    cursor.check(length)
+    spend(length)
+    header = parse_json(cursor.take(length))
+    if not isinstance(header, dict):
+        raise InputError("the header is corrupt: it is not a JSON object")
+    header.pop("__metadata__", None)
+    tensors, stored = [], file.size - cursor.offset
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": str(kind), "shape": [*sizes], "data_offsets": [int(first), int(end)]} if (
+                0 <= first <= end
+                and len(sizes) <= 8
+                and all(type(size) is int and 0 <= size < 2**48 for size in sizes)
+                and math.prod(sizes) <= 2 * (end - first)
+            ):
+                _check_stored(end, stored)
+                tensors.append(Tensor(name[:_LONGEST_NAME], math.prod(sizes), end - first, kind[:16]))
+            case _:
+                raise InputError("the header is corrupt: a tensor's type, shape or offsets are wrong")
+    if sum(tensor.size for tensor in tensors) > stored:
+        raise InputError("the header is corrupt: tensors overlap")
+    return tensors
+
+
+def parse_json(content: bytes | str) -> object:
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON at line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise InputError(
+            "not valid JSON: it is not text, is nested too deeply, or has too long a number"
+        ) from None
+
+
+def _gguf_tensors(entries: list[tuple[int, str, int, int]], stored: int) -> list[Tensor]:
+    tensors = []
+    ends = [*(entry[0] for entry in entries[1:]), stored]
+    for (offset, name, elements, number), end in zip(entries, ends, strict=False):
+        if number in GGML_TYPES:
+            kind, values, block = GGML_TYPES[number]
+            size = elements // values * block
+        else:  # a newer type takes the room that it has
+            kind, size = f"ggml type {number}", max(end - offset, elements // 8)
+        _check_stored(offset + size, stored)
+        if offset + size > end:
+            raise InputError("the header is corrupt: tensors overlap")
+        tensors.append(Tensor(name, elements, size, kind))
+    return tensors
+
+
+def _check_stored(end: int, stored: int) -> None:
+    if end > stored:
+        raise InputError("it is cut short or corrupt: a tensor ends after the file does; download it again")
+
+
+def _at_most(count: int, limit: int, what: str) -> int:
+    if count > limit:
+        raise InputError(f"the header is corrupt, or has more than the limit of {limit:,} {what}")
+    return count
+
+
+def _not_a(kind: str, start: bytes) -> InputError:
+    if b"version ".startswith(start):
+        return InputError("it is a Git LFS pointer, not the file; run `git lfs pull`")
+    return InputError(f"it is not a {kind} file{'; it looks like a web page' if start[:1] == b'<' else ''}")
+
+
+class _Cursor:
+    """GGUF does not state its header's length, so this reads ahead only as far as the header must go."""
+
+    def __init__(self, file: Readable) -> None:
+        self.offset = 0
+        self.certain = 0
+        """Bytes of header that must follow the entry that is being read."""
+        self._file = file
+        self._buffer = b""
+        self._start = self._reads = self._strings = 0
+
+    def check(self, length: int) -> None:
+        if self.offset + length > self._file.size:
+            raise InputError(
+                "it is cut short or corrupt: the header ends after the file does; download it again"
+            )
+        _at_most(self.offset + length, MAX_HEADER_BYTES, "bytes")
+
+    def take(self, length: int, ahead: int = 0) -> bytes:
+        first = self.offset - self._start
+        if first + length > len(self._buffer):
+            self.check(length)
+            self._reads = _at_most(self._reads + 1, MAX_READS, "reads")
+            kept = self._buffer[first:]
+            end = min(self.offset + length + ahead + self.certain, self._file.size, MAX_HEADER_BYTES)
+            start = self.offset + len(kept)
+            self._buffer = kept + (self._file.read(start, end - start) if end > start else b"")
+            self._start, first = self.offset, 0
+        self.offset += length
+        return self._buffer[first : first + length]
+
+    def skip(self, length: int) -> None:
+        self.check(length)
+        self.offset += length
+
+    def numbers(self, form: str) -> tuple[int, ...]:
+        return struct.unpack(f"<{form}", self.take(struct.calcsize(f"<{form}")))
+
+    def number(self, form: str) -> int:
+        return self.numbers(form)[0]
+
+    def text(self) -> str | None:
+        if (length := self.number("Q")) <= _LONGEST_NAME:
+            return self.take(length).decode(errors="replace")
+        self.skip(length)
+        return None
+
+    def value(self, kind: int) -> object:
+        if kind == _STRING:
+            return self.text()
+        if kind != _ARRAY:
+            return self.number(self._form(kind))
+        kind, count = self.numbers("IQ")
+        if kind == _STRING:
+            self._strings = _at_most(self._strings + count, MAX_STRINGS, "strings")
+            for left in reversed(range(count)):
+                length = int.from_bytes(self.take(8, ahead=left * _LEAST_STRING), "little")
+                self.offset += length
+            self.check(0)
+        elif count <= MAX_LAYERS:
+            return list(self.numbers(f"{count}{self._form(kind)}"))
+        else:
+            self.skip(count * struct.calcsize(f"<{self._form(kind)}"))
+        return None
+
+    def _form(self, kind: int) -> str:
+        if kind not in _SCALARS:
+            raise InputError(f"the header is corrupt: a value has the unknown type {kind}")
+        return _SCALARS[kind]

@@ -1,0 +1,127 @@
+"""A source's files, to read in exact ranges: on this machine, on the hub, or at an address."""
+
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub
+
+from roundhouse.api.downloads import Want
+from roundhouse.api.errors import InputError
+from roundhouse.api.sources import Hub, Remote
+from roundhouse.api.status import Reason
+from roundhouse.fetch.errors import FetchError, TransientError
+from roundhouse.fetch.gguf import is_gguf, named_parts
+from roundhouse.fetch.http import Http, extent
+from roundhouse.fetch.hub import HubRepository
+from roundhouse.fetch.origin import File
+from roundhouse.fetch.retries import retrying
+from roundhouse.fetch.web import Web
+from roundhouse.sizing.readers.headers import Readable
+
+MAX_FILES = 20_000
+SILENCE_SECONDS = 20
+DEADLINE_SECONDS = 300
+
+
+def on_disk(path: Path) -> list[Readable]:
+    if not path.is_dir():
+        names = named_parts(path.name) if is_gguf(path.name) else [path.name]
+        if missing := [name for name in names if not path.with_name(name).is_file()]:
+            raise InputError(f"{missing[0]} is missing; put all the parts in one folder")
+        return [_local(path.with_name(name), name) for name in names]
+    files: list[Readable] = []
+    seen = 0
+    for parent, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        if (seen := seen + 1 + len(names)) > MAX_FILES:
+            raise InputError(
+                f"it has more than the limit of {MAX_FILES:,} files; name the model's own folder"
+            )
+        paths = (Path(parent, name) for name in names)
+        files += [_local(each, each.relative_to(path).as_posix()) for each in paths if each.is_file()]
+    return files
+
+
+def on_hub(source: Hub, want: Want) -> list[Readable]:
+    return _Repository(source, want, Path()).readables()
+
+
+def on_web(source: Remote, want: Want) -> list[Readable]:
+    return _Address(source, want).readables()
+
+
+def _local(path: Path, name: str) -> Readable:
+    def read(offset: int, length: int) -> bytes:
+        with path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            content = file.read(length)
+        if len(content) != length:
+            raise InputError("it changed while it was read; try again")
+        return content
+
+    return Readable(name, path.stat().st_size, read)
+
+
+class _Repository(HubRepository):
+    def readables(self) -> list[Readable]:
+        listing, ranges = self.listing(SILENCE_SECONDS), _Ranges.starting_now(self._http)
+        url = partial(huggingface_hub.hf_hub_url, revision=listing.revision, endpoint=self._api.endpoint)
+        return [ranges.readable(file, url(self._source.repo, file.name)) for file in listing.files]
+
+
+class _Address(Web):
+    def readables(self) -> list[Readable]:
+        self._urls: dict[str, str] = {}
+        files, ranges = self.listing(SILENCE_SECONDS).files, _Ranges.starting_now(self._http)
+        return [ranges.readable(file, self._urls[file.name]) for file in files]
+
+    def _file(self, name: str, url: str, digest: str | None, timeout: float) -> File:
+        self._urls[name] = url
+        return super()._file(name, url, digest, timeout)
+
+
+@dataclass(frozen=True)
+class _Ranges:
+    http: Http
+    deadline: float
+
+    @classmethod
+    def starting_now(cls, http: Http) -> "_Ranges":
+        return cls(http, time.monotonic() + DEADLINE_SECONDS)
+
+    def readable(self, file: File, url: str) -> Readable:
+        if (size := file.size) is None:
+            raise _no_ranges()
+        return Readable(
+            file.name, size, lambda start, length: retrying(partial(self._read, url, size, start, length))
+        )
+
+    def _read(self, url: str, size: int, start: int, length: int) -> bytes:
+        content = bytearray()
+        with self.http.get(
+            url, {"Range": f"bytes={start}-{start + length - 1}"}, SILENCE_SECONDS
+        ) as response:
+            is_whole = length == size
+            if not is_whole and (response.status_code != 206 or extent(response)[0] != start):
+                raise _no_ranges()
+            if extent(response)[1] not in (None, size):
+                raise FetchError(Reason.DOWNLOAD_FAILED, "it changed while it was read; try again")
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) > length:
+                    raise _no_ranges()
+                if time.monotonic() > self.deadline:
+                    raise FetchError(
+                        Reason.DOWNLOAD_FAILED, f"reading took over {DEADLINE_SECONDS} s; try again"
+                    )
+        if len(content) < length:
+            raise TransientError("the server sent less than was asked for")
+        return bytes(content)
+
+
+def _no_ranges() -> FetchError:
+    message = "the server cannot send a part of a file; download it, and name the copy"
+    return FetchError(Reason.DOWNLOAD_FAILED, message)

@@ -1,0 +1,131 @@
+"""One namespace of the test cluster, driven through kubectl as a user would."""
+
+import json
+
+import httpx
+
+from hack import cluster, install, models
+from hack.clients import apply, get, kubectl
+from hack.process import HackError, wait_until
+from roundhouse.api.names import ENDPOINT_LABEL, label_value
+from roundhouse.api.pods import condition, is_live
+from tests.support.specs.rendering import endpoint
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+SMOL = {
+    "engine": "llamacpp",
+    "model": f"pvc://models/{models.GGUF}",
+    "options": {"maxModelLen": 512},
+    "args": ["--threads", "1"],
+}
+
+
+class Space:
+    def __init__(self, name):
+        self.name = name
+
+    def __enter__(self):
+        kubectl("create", "namespace", self.name)
+        self.enforce("restricted")
+        cluster.create_models_claim(self.name)
+        return self
+
+    def __exit__(self, *_):
+        # Pods at once, to free their devices for the next test. One that is just starting misses SIGTERM.
+        self.kubectl("delete", "inferenceendpoints,deployments,replicasets,statefulsets", "--all")
+        self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0")
+        kubectl("delete", "namespace", self.name, "--wait=false")
+
+    def enforce(self, level):
+        kubectl("label", "--overwrite", "namespace", self.name, f"pod-security.kubernetes.io/enforce={level}")
+
+    def kubectl(self, *arguments, stdin=None):
+        return kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
+
+    def get(self, *arguments):
+        return get(f"--namespace={self.name}", *arguments)
+
+    def find(self, kind, name):
+        text = self.kubectl("get", kind, name, "--ignore-not-found", "--output=json")
+        return json.loads(text) if text.strip() else None
+
+    def create(self, kind, name, api_version="v1", **fields):
+        metadata = {"name": name, "namespace": self.name} | fields.pop("metadata", {})
+        apply({"apiVersion": api_version, "kind": kind, "metadata": metadata} | fields)
+
+    def apply(self, name, **spec):
+        apply(endpoint(name, self.name, **spec))
+
+    def serve(self, name, **changes):
+        """Applies the small model on llama.cpp, and waits until it answers."""
+        self.apply(name, **SMOL | changes)
+        self.wait_ready(name)
+
+    def patch(self, kind, name, patch, how="merge"):
+        self.kubectl("patch", kind, name, f"--type={how}", f"--patch={json.dumps(patch)}")
+
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        self.kubectl("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
+
+    def status(self, name):
+        return self.get("ie", name).get("status", {})
+
+    def pods(self, name):
+        pods = self.get("pods", f"--selector={ENDPOINT_LABEL}={label_value(name)}")["items"]
+        return [pod for pod in pods if is_live(pod)]
+
+    def pod_ids(self, name):
+        return {pod["metadata"]["uid"] for pod in self.pods(name)}
+
+    def events(self, name):
+        selector = f"--field-selector=involvedObject.kind=InferenceEndpoint,involvedObject.name={name}"
+        return self.get("events", selector)["items"]
+
+    def wait_ready(self, name, seconds=120):
+        try:
+            self.kubectl("wait", "--for=condition=Ready", f"ie/{name}", f"--timeout={seconds}s")
+        except HackError as error:
+            raise HackError(f"{error}\n{self.status(name)}\n{cluster.describe_pods(self.name)}") from None
+        self.wait_routed(name)
+
+    def wait_routed(self, name):
+        """Each gateway learns of a pod by itself, a moment before or after the operator."""
+        url = f"{cluster.GATEWAY_URL}/v1/models/{name}@{self.name}"
+        headers = {"Authorization": f"Bearer {install.admin_key()}"}
+        wait_until(
+            lambda: all(httpx.get(url, headers=headers, trust_env=False).is_success for _ in range(4)),
+            f"the gateway to list {name}",
+            30,
+        )
+
+    def wait_for(self, name, kind, status, reason=None, seconds=90):
+        """The condition, once it speaks of the current spec and is as expected."""
+
+        def found():
+            item = self.get("ie", name)
+            seen = condition(item, kind)
+            is_current = seen.get("observedGeneration") == item["metadata"]["generation"]
+            return is_current and seen["status"] == str(status) and reason in (None, seen["reason"])
+
+        try:
+            wait_until(found, f"{name} to have {kind}={status} {reason or ''}", seconds)
+        except HackError as error:
+            raise HackError(f"{error}\n{self.status(name)}") from None
+        return condition(self.get("ie", name), kind)
+
+    def wait_settled(self, name):
+        self.wait_for(name, "Progressing", False)
+
+    def ask(self, client, name, **options):
+        answer = client.chat.completions.create(
+            model=f"{name}@{self.name}", messages=QUESTION, temperature=0, max_tokens=16, **options
+        )
+        return answer.choices[0].message.content
+
+    def engine_get(self, name, path):
+        """Asks the engine itself, from the node."""
+        (pod,) = self.pods(name)
+        url = f"http://{pod['status']['podIP']}:{pod['spec']['containers'][0]['ports'][0]['containerPort']}{path}"
+        return json.loads(cluster.run_inside("curl", "--silent", "--fail", "--noproxy", "*", url))

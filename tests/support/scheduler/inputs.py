@@ -1,0 +1,53 @@
+"""Short ways to write a pool's members."""
+
+from roundhouse.scheduler.inputs import Member, Node, Part, Pod, Rules
+from roundhouse.scheduler.schedule import decide
+from roundhouse.scheduler.state import Ledger
+
+NOW = 10_000
+EVERY_NODE = frozenset("abc")
+
+
+def member(name, devices=1, nodes=EVERY_NODE, wanted=1, **fields):
+    return Member(name, (Part("head", devices, frozenset(nodes)),), wanted, **fields)
+
+
+def waiter(name, devices=1, since=NOW, **fields):
+    return member(name, devices, waiting_since=since, **fields)
+
+
+def running(name, node="a", devices=1, ready_since=0, **fields):
+    return Pod(name, "head", devices, node, is_bound=True, ready_since=ready_since, **fields)
+
+
+def gated(name, devices=1):
+    return Pod(name, "head", devices)
+
+
+def holder(name, devices=1, node="a", ready_since=0, **fields):
+    return member(name, devices, pods=(running(f"{name}-0", node, devices, ready_since),), **fields)
+
+
+class Lab:
+    """A pool that carries its ledger from one decision to the next."""
+
+    def __init__(self, rules=None, **devices):
+        self.rules = rules or Rules()
+        self.nodes = [Node(name, count) for name, count in devices.items()]
+        self.ledger = Ledger()
+
+    def decide(self, *members, now=NOW):
+        self.members = members
+        self.decision = decide(self.rules, self.nodes, members, self.ledger, now)
+        self.ledger = self.decision.ledger
+        return self.decision
+
+    def victims(self, *members, now=NOW):
+        return [each.victim for each in self.decide(*members, now=now).evictions]
+
+    @property
+    def places(self):
+        found = {}
+        for grant in self.ledger.grants:
+            found.setdefault(grant.member, []).extend(seat.node for seat in grant.seats)
+        return found

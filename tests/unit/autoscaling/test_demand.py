@@ -1,0 +1,78 @@
+"""Demand over several gateways, and the replicas that follow from it."""
+
+import math
+import random
+
+import pytest
+from pydantic import ValidationError
+
+from roundhouse.api.demand import Usage
+from roundhouse.api.durations import seconds_of, worded
+from roundhouse.api.endpoint import Spec
+from roundhouse.autoscaling.demand import UNHEARD_SECONDS, Demand, DemandBook
+from roundhouse.autoscaling.replicas import awake_replicas
+
+
+def spec(replicas=1, **scaling):
+    return Spec.model_validate({"model": "a/b", "replicas": replicas, "scaling": scaling})
+
+
+def test_gateways_add_up_and_their_ages_become_times():
+    book = DemandBook(0)
+    book.heard("a", {"m": Usage(in_flight=2, waiting=1, waited_seconds=5)}, True, 100)
+    book.heard("b", {"m": Usage(waiting=3, waited_seconds=1, idle_seconds=50)}, True, 101)
+    demand = book.of("m")
+    assert (demand.in_flight, demand.waiting, demand.waiting_since, demand.last_used) == (2, 4, 95, 101)
+    assert book.heard("b", {}, False, 102) == {}
+    assert book.of("other") == Demand()
+
+
+def test_a_silent_gateway_is_unknown_and_not_zero_for_a_stated_time():
+    book = DemandBook(0)
+    book.heard("a", {"m": Usage(in_flight=1, unload=True)}, True, 10)
+    for now in (20, 19 + UNHEARD_SECONDS):
+        book.missed("a", now)
+        assert (book.of("m").in_flight, book.of("m").unload, book.of("m").is_complete) == (1, False, False)
+    book.missed("a", 20 + UNHEARD_SECONDS)
+    assert (book.of("m").in_flight, book.of("m").is_complete) == (0, True)
+    assert book.of("m").last_used == 20 + UNHEARD_SECONDS
+
+
+def test_a_restarted_gateway_replaces_what_it_said():
+    book = DemandBook(0)
+    book.heard("a", {"m": Usage(waiting=1)}, True, 10)
+    book.missed("a", 11)
+    assert book.heard("a", {}, True, 12).keys() == {"m"}
+    assert (book.of("m").waiting, book.of("m").is_complete) == (0, True)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_replicas_rise_at_once_and_fall_after_the_quiet_window(seed):
+    rng = random.Random(seed)
+    least, most, target = rng.randint(1, 3), rng.randint(1, 8), rng.randint(1, 5)
+    settings = spec(least, maxReplicas=most, targetConcurrency=target, scaleDownDelay="10s")
+    book, totals, replicas = DemandBook(-100), [], least
+    for now in range(200):
+        totals.append(rng.choice([0, 0, totals[-1] if totals else 0, rng.randint(0, 30)]))
+        book.heard("a", {"m": Usage(in_flight=totals[-1])}, False, now)
+        replicas = awake_replicas(settings, replicas, book.of("m"), now)
+        assert replicas == max(least, min(most, math.ceil(max(totals[-11:]) / target)))
+        assert len(book.of("m").peaks) <= 30
+
+
+@pytest.mark.parametrize("demand", [Demand(is_complete=False), Demand(watched_since=950)])
+def test_no_pod_goes_on_a_window_that_was_not_all_seen(demand):
+    assert awake_replicas(spec(maxReplicas=5), 4, demand, 1000) == 4
+    assert awake_replicas(spec(maxReplicas=2), 4, demand, 1000) == 2
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("1h30m", 5400), ("1.5m", 90), ("1500ms", 1.5)])
+def test_durations(text, seconds):
+    assert seconds_of(spec(idleTimeout=text).scaling.idle_timeout) == seconds
+    assert seconds_of(worded(seconds)) == round(seconds)
+
+
+@pytest.mark.parametrize("text", [300, "300", "5 min", "1d", "-1s", "0s", "", "10m\n"])
+def test_what_is_no_timeout_is_refused(text):
+    with pytest.raises(ValidationError, match="must be"):
+        spec(idleTimeout=text)

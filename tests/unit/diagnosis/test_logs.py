@@ -1,0 +1,223 @@
+"""From what engines log to a reason, evidence and a fix. The lines are written here in the engines' forms."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from roundhouse.api.status import Reason
+from roundhouse.diagnosis.logs import last_words, recognised
+from roundhouse.diagnosis.signatures import FAILURES, IMPAIRMENTS
+from tests.support.controller.world import READY, World, container
+
+POD = {"spec": {"containers": [{"name": "engine"}]}}
+CORE = "\x1b[1;36m(EngineCore_DP0 pid=71)\x1b[0;0m ERROR 01-02 03:04:05 [core.py:708] "
+WRAPPER = "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above."
+
+CASES = {
+    "ContextTooLong": [
+        (
+            f"{CORE}ValueError: To serve one request with the model's max seq len (131072), 16.0 GiB KV "
+            "cache is needed, which is larger than the available KV cache memory (1.5 GiB). Based on the "
+            "available memory, the estimated maximum model length is 12000.",
+            "options.maxModelLen to 12000 or less",
+        ),
+        ("maximum number of tokens that can be stored in KV cache (3664). Try", "to 3664 or less"),
+        (
+            "(99999) is greater than the derived max_model_len (max_position_embeddings=8192.0 or",
+            "to 8192 or",
+        ),
+        ("RuntimeError: Not enough memory to handle `max_total_tokens=9000`", "options.maxModelLen"),
+        ("cudaMalloc failed: out of memory\nfailed to allocate buffer for kv cache", "options.maxModelLen"),
+    ],
+    "DeviceOutOfMemory": [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.96 GiB.", "device's memory"),
+        ("error loading model: unable to allocate CUDA0 buffer", "accelerator.count"),
+        (
+            "CUDA out of memory. Tried to allocate\nNot enough memory to handle 4096 prefill tokens",
+            "below 4096",
+        ),
+        ("ValueError: No available memory for the cache blocks.", "options.memoryFraction"),
+    ],
+    "HostOutOfMemory": [
+        ("error loading model: unable to allocate CPU_REPACK buffer", "resources.limits.memory"),
+        ("model requires more system memory (9.1 GiB) than is available (3.0 GiB)", "host's memory"),
+        ("Shard process was signaled to shutdown with signal 9", "resources.limits.memory"),
+    ],
+    "DeviceMemoryInUse": [
+        ("Free memory on device cuda:0 (3.1/79.2 GiB) on startup is less than desired", "Another process"),
+    ],
+    "SharedMemoryTooSmall": [
+        ("NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)", "/dev/shm"),
+        ("Failed to increase the shared memory pool size for key 'k'. No space left on device", "/dev/shm"),
+    ],
+    "DiskFull": [("OSError: [Errno 28] No space left on device", "cache.size")],
+    "NoDeviceVisible": [
+        ("RuntimeError: No CUDA GPUs are available", "accelerator.type"),
+        ("instance group m_0 of model m has kind KIND_GPU but no GPUs are available", "accelerator.type"),
+        ("device_id 3 is not available", "accelerator.devices"),
+    ],
+    "DriverMismatch": [
+        ("The NVIDIA driver on your system is too old (found version 12020).", "driver"),
+        ("requirement error: unsatisfied condition: cuda>=12.8, please update your driver", "driver"),
+        ("Error 803: system has unsupported display driver / cuda driver combination", "LD_LIBRARY_PATH"),
+    ],
+    "UnsupportedDevice": [
+        ("CUDA error: no kernel image is available for execution on the device", "image"),
+        ("Bfloat16 is only supported on GPUs with compute capability of at least 8.0.", "options.dtype"),
+        ("The quantization method fp8 is not supported for the current GPU.", "quantization"),
+    ],
+    "DeviceFault": [("CUDA error: uncorrectable ECC error encountered", "Cordon")],
+    "BadParallelism": [
+        (
+            "Total number of attention heads (9) must be divisible by tensor parallel size (2).",
+            "divisor of 9",
+        ),
+        ("`sharded` is true but only found 1 CUDA devices", "accelerator.count"),
+    ],
+    "CompileFailed": [("Compiler exitcode: 1", "options.compiledModel")],
+    "AccessDenied": [
+        ("OSError: You are trying to access a gated repo.\nWe couldn't connect to x", "HF_TOKEN")
+    ],
+    "ModelNotFound": [
+        ("0.00.008.524 E gguf_init_from_file: failed to open GGUF file '/m/a.gguf' (No such file)", "model"),
+        ("404 Client Error. Revision Not Found for url: https://hub.example.com/a?sig=1", "revision"),
+    ],
+    "DownloadFailed": [("OSError: We couldn't connect to 'https://hub.example.com'", "may pass")],
+    "ModelCorrupt": [
+        ("invalid magic characters: '<htm', expected 'GGUF'", "web page"),
+        ("tensor 'blk.6.ffn_up.weight' data is not within the file bounds", "cut off"),
+    ],
+    "WrongFormat": [("illegal split file idx: 2 (file: b.gguf)", "first part")],
+    "UnsupportedArchitecture": [("error loading model: unknown model architecture: 'novel'", "image")],
+    "RemoteCodeNeeded": [("a/b contains custom code which must be executed to", "options.trustRemoteCode")],
+    "BadChatTemplate": [("init: chat template parsing error: Unexpected token", "options.chatTemplate")],
+    "WrongImage": [
+        ("error: invalid argument: --rpc", "RPC"),
+        ("RPC server version mismatch: 3.0.0", "one image"),
+    ],
+    "BadArgument": [("vllm: error: unrecognized arguments: --bogus", "args")],
+    "ContainerConfig": [("VLLM_PORT 'tcp://10.0.0.1:80' appears to be a URI.", "enableServiceLinks")],
+    "WorkerUnreachable": [("/src/ggml-rpc.cpp:547: Failed to connect to 10.0.0.2:50052", "workers")],
+    "ProbeFailed": [("loading\nContainer engine failed startup probe, will be restarted", "cache")],
+}
+HEALTHY = """\
+INFO 01-02 03:04:05 [gpu_worker.py:391] Free memory on device (78.6/79.2 GiB) on startup. Desired GPU memory
+INFO 01-02 03:04:06 [kv_cache_utils.py:1087] GPU KV cache size: 450,000 tokens
+UserWarning: Not enough free disk space to download the file.
+NCCL WARN unhandled system error
+ggml_cuda_init: found 1 CUDA devices
+time=2030-01-02T03:04:05Z level=INFO msg="inference compute" id=GPU-1 library=CUDA
+srv  llama_server: model loaded
+"""
+
+
+@pytest.mark.parametrize(
+    ("reason", "line", "fix"), [(reason, *case) for reason, cases in CASES.items() for case in cases]
+)
+def test_a_cause_is_found_between_healthy_lines_and_wrappers(reason, line, fix):
+    finding = recognised(f"{HEALTHY}{line}\n{WRAPPER}\n".replace("\n", "\r\n"), POD)
+    assert (finding.reason, fix in finding.message) == (reason, True)
+    assert not re.search(r"\x1b|pid=|03:04|0\.00\.008|sig=", finding.message)
+
+
+def test_no_fragment_is_shadowed_by_another_reasons():
+    for signature in FAILURES:
+        for fragment in signature.fragments:
+            assert recognised(fragment.replace("…", "x"), POD).reason == signature.reason, fragment
+    assert {signature.reason for signature in FAILURES} == CASES.keys()
+
+
+def test_a_healthy_log_and_a_tracebacks_source_raise_nothing():
+    source = '(APIServer pid=1)     raise ValueError("No available memory for the cache blocks.")\n'
+    assert [recognised(HEALTHY + source, POD, table) for table in (FAILURES, IMPAIRMENTS)] == [None, None]
+
+
+def test_an_unknown_failure_shows_its_last_telling_lines_alike_each_time():
+    log = f'{CORE}Traceback (most recent call last):\n{CORE}  File "a.py", line 1\n{CORE}    b()\n'
+    log += f"{CORE}KeyError: <Thing at 0x7f00aa11bb22>\n\n{WRAPPER}\n"
+    again = log.replace("71", "95").replace("03:04", "09:09").replace("7f00", "7e11")
+    assert last_words(log, POD) == last_words(again, POD) == "KeyError: <Thing at 0x…>"
+
+
+def test_no_secret_is_quoted():
+    engine = {
+        "args": ["--api-key", "swordfish", "--hf-token=marlin"],
+        "env": [{"name": "A_PASS", "value": "tuna"}],
+    }
+    pod = {"spec": {"containers": [engine]}}
+    line = (
+        f"error: unrecognized arguments: swordfish marlin tuna hf_{'a' * 30} Zq81mVx0pLr7TtY2cWn54Hsd --bogus"
+    )
+    for said in (recognised(line, pod).message, last_words(line, pod)):
+        assert "arguments: (hidden) (hidden) (hidden) (hidden) (hidden) --bogus" in said
+
+
+def crashed(world, log, **fields):
+    ended = {"terminated": {"exitCode": 1, "message": WRAPPER, **fields}}
+    world.logs[f"pod-{len(world.pods)}"] = log
+    return world.add_pod(container(state=ended)), ended
+
+
+def test_it_holds_through_a_crash_loop_names_the_flag_that_wins_and_clears():
+    world = World(args=["--max_model_len=99999"])
+    pod, ended = crashed(world, CASES["ContextTooLong"][0][0])
+    first = world.condition("Degraded")
+    assert first["message"].endswith("to 12000 or less, and remove --max-model-len from args")
+    for state in ({"waiting": {"reason": "CrashLoopBackOff"}}, {"running": {}}):
+        pod["status"] = container(state=state, lastState=ended, restartCount=1)
+        world.reconcile()
+        assert world.condition("Degraded") == first
+    pod["status"] = READY
+    world.reconcile()
+    assert world.summary() == ("Ready", "Serving", {"Ready", "Available"})
+
+
+def test_the_kernels_word_outranks_the_logs():
+    world = World()
+    crashed(world, "CUDA out of memory. Tried to allocate", reason="OOMKilled")
+    assert world.summary()[1] == "HostOutOfMemory"
+
+
+def test_a_pod_that_answers_without_its_device_is_degraded():
+    world = World(engine="llamacpp")
+    world.logs["pod-0"] = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
+    world.add_pod(READY)
+    assert world.summary() == ("Ready", "Serving", {"Ready", "Available", "Degraded"})
+    assert world.condition("Degraded")["reason"] == "RunningOnCpu"
+
+
+def test_an_eviction_for_disk_says_so():
+    world = World()
+    world.add_pod({"phase": "Failed", "reason": "Evicted", "message": "low on resource: ephemeral-storage."})
+    assert world.summary()[1] == "DiskFull"
+
+
+def test_the_manual_has_every_reason():
+    docs = Path(__file__).parents[3] / "docs"
+    manual = (docs / "troubleshooting.md").read_text() + (docs / "endpoints.md").read_text()
+    assert [reason for reason in Reason if f"`{reason}`" not in manual] == []
+
+
+def test_what_an_engine_logged_and_survived_is_not_its_cause():
+    log = "Error retrieving safetensors: Repo id must be in the form 'a'\n429 Too Many Requests\n"
+    log += "default chat template is no longer allowed\n" + HEALTHY * 3
+    assert recognised(log, POD) is None
+    assert recognised(f"{log}CUDA out of memory. Tried to allocate", POD).reason == "DeviceOutOfMemory"
+
+
+def test_a_secret_flags_words_and_control_characters_are_left_out():
+    said = recognised("error: unrecognized arguments: --api-key a-b c --x\x07\x00 1", POD).message
+    assert "arguments: --api-key (hidden) --x 1." in said
+
+
+def test_a_container_that_could_not_start_has_not_served():
+    world = World()
+    ended = {
+        "exitCode": 128,
+        "startedAt": "1970-01-01T00:00:00Z",
+        "message": "unsatisfied condition: cuda>=13",
+    }
+    unready = {"type": "Ready", "status": "False", "lastTransitionTime": "2030-01-01T00:00:01Z"}
+    world.add_pod(container(state={"terminated": ended}) | {"conditions": [unready]})
+    assert world.summary()[:2] == ("Failed", "DriverMismatch")

@@ -1,0 +1,198 @@
+import pytest
+
+from roundhouse.api import names
+from roundhouse.gateway.discovery.parse import Verdict, model_of
+from roundhouse.gateway.discovery.table import Backend, Model, Pod
+from tests.support.gateway.objects import condition, endpoint, pod, starting
+
+CRASHED = "EngineCrashed", "The engine exited with 1."
+
+
+def test_a_ready_pod_is_a_backend_known_by_its_uid():
+    backend = Backend("uid-chat-1", "http://192.0.2.1:8000", "vllm", "served")
+    ready = endpoint(aliases=["gpt"], conditions=[condition("Ready", "True")])
+    assert model_of(ready, [pod(address="192.0.2.1")]) == Model(
+        *("chat", "team", "vllm", "Ready", ("gpt",), (backend,)),
+        created=1767225600,
+        wake_seconds=600,
+        pods=(Pod("uid-chat-1", "chat-1", "node-1", ready=True, stopping=False),),
+    )
+
+
+def test_an_ipv6_address_gets_brackets():
+    assert model_of(endpoint(), [pod(address="2001:db8::1")]).backends[0].url == "http://[2001:db8::1]:8000"
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("metadata", {"deletionTimestamp": "2026-01-01T00:00:00Z"}),
+        ("status", {"phase": "Failed", "reason": "Evicted"}),
+        ("status", {"podIP": None}),
+        ("status", {"conditions": [condition("Ready", "False")]}),
+        ("status", {"conditions": [condition("Ready", "Unknown")]}),
+        ("status", {"conditions": [condition("ContainersReady", "True")]}),
+        ("status", {"conditions": None}),
+        ("spec", {"containers": [{"name": "engine"}]}),
+        ("spec", {"containers": [{"name": "sidecar", "ports": [{"name": "http", "containerPort": 1}]}]}),
+    ],
+)
+def test_a_pod_that_cannot_answer_is_left_out(part, change):
+    unfit = pod("unfit")
+    unfit[part].update(change)
+    assert [backend.id for backend in model_of(endpoint(), [unfit, pod("fit")]).backends] == ["uid-fit"]
+
+
+def test_the_engines_own_port_is_found_among_others():
+    crowded = pod()
+    crowded["spec"]["containers"][0]["ports"].insert(0, {"containerPort": 1})
+    crowded["spec"]["containers"].insert(0, {"name": "mesh", "ports": [{"name": "http", "containerPort": 2}]})
+    assert model_of(endpoint(), [crowded]).backends[0].url.endswith(":8000")
+
+
+def test_each_pod_of_a_rollout_keeps_its_own_engine_and_served_name():
+    new = pod("new", served="new-name")
+    new["metadata"]["labels"][names.ENGINE_LABEL] = "llamacpp"
+    backends = model_of(endpoint(engine="llamacpp"), [pod("old", served="old-name"), new]).backends
+    assert [(each.engine, each.served_model) for each in backends] == [
+        ("llamacpp", "new-name"),
+        ("vllm", "old-name"),
+    ]
+
+
+def test_older_pods_serve_while_the_spec_is_invalid():
+    conditions = [
+        condition("Configured", "False"),
+        condition("Ready", "False"),
+        condition("Degraded", "True"),
+    ]
+    assert len(model_of(endpoint(phase="Failed", conditions=conditions), [pod()]).backends) == 1
+
+
+def test_an_alias_cannot_name_another_namespace():
+    assert model_of(endpoint(aliases=["chat@other", "gpt"]), []).aliases == ("gpt",)
+
+
+def test_an_endpoint_without_status_is_pending():
+    new = endpoint()
+    del new["status"]
+    model = model_of(new, [])
+    assert (model.state, model.stuck) == ("Pending", False)
+    assert "not reported" in model.diagnosis
+
+
+@pytest.mark.parametrize(
+    ("given", "diagnosis", "stuck"),
+    [
+        (
+            endpoint(phase="Loading", conditions=[condition("Available", "False", "Loading", "Reading.")]),
+            "Loading: Reading.",
+            False,
+        ),
+        (
+            endpoint(
+                phase="Failed",
+                conditions=[condition("Ready", "False", "Other"), condition("Available", "False", *CRASHED)],
+            ),
+            "EngineCrashed: The engine exited with 1.",
+            True,
+        ),
+        (
+            endpoint(conditions=[condition("Available", "True"), condition("Degraded", "True", *CRASHED)]),
+            "EngineCrashed: The engine exited with 1.",
+            False,
+        ),
+        (endpoint(phase="Sleeping", conditions=[condition("Available", "True")]), "It is asleep.", False),
+        (endpoint(phase="Stopped", replicas=0), "Stopped: its spec.replicas is 0.", True),
+        (endpoint(conditions=[condition("Degraded", "False", "Healthy")]), "", False),
+    ],
+)
+def test_diagnosis(given, diagnosis, stuck):
+    model = model_of(given, [])
+    assert (model.diagnosis, model.stuck) == (diagnosis, stuck)
+
+
+def test_adapters_come_from_the_spec_and_their_fields_from_each_pod():
+    adapters = [{"name": "sql", "model": "org/sql"}, {"name": "sql@other", "model": "org/sql"}]
+    model = model_of(endpoint(adapters=adapters), [pod(adapters={"sql": {"lora": [1]}})])
+    assert (model.adapters, model.backends[0].selectors) == (("sql",), {"sql": {"lora": b"[1]"}})
+
+
+@pytest.mark.parametrize(
+    "annotation", ["", "{", "[]", '{"sql": "sql"}', '{"sql": {}}', '{"sql": {"x":' + "[" * 100_000], ids=len
+)
+def test_a_pod_with_unusable_selectors_serves_no_adapter(annotation):
+    odd = pod()
+    odd["metadata"]["annotations"][names.ADAPTERS_ANNOTATION] = annotation
+    assert model_of(endpoint(), [odd]).backends[0].selectors == {}
+
+
+@pytest.mark.parametrize(
+    ("phase", "available", "degraded", "observed", "stuck"),
+    [
+        ("Failed", "False", "EngineCrashed", 2, True),
+        ("Failed", "False", "EngineCrashed", 1, False),
+        ("Failed", "True", "EngineCrashed", 2, False),
+        ("Loading", "False", "EngineCrashed", 2, False),
+        ("Pending", "False", "ClaimUnbound", 2, True),
+        ("Pending", "False", "QuotaExceeded", 2, True),
+        ("Pending", "True", "QuotaExceeded", 2, False),
+        ("Pending", "False", "InsufficientDevices", 2, False),
+        ("Stopped", "False", "", 1, False),
+    ],
+)
+def test_when_waiting_is_useless(phase, available, degraded, observed, stuck):
+    conditions = [condition("Available", available), condition("Degraded", "True", degraded)]
+    given = endpoint(phase=phase, conditions=conditions)
+    given["metadata"]["generation"], given["status"]["observedGeneration"] = 2, observed
+    assert model_of(given, []).stuck == stuck
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [("1m30s", 90), ("soon", 600), (None, 600)])
+def test_the_wake_timeout(timeout, seconds):
+    assert model_of(endpoint(scaling={"wakeTimeout": timeout}), []).wake_seconds == seconds
+
+
+@pytest.mark.parametrize(
+    ("verdict", "counts"),
+    [(None, (0, 1)), (Verdict.ANSWERS, (1, 0)), (Verdict.STARTED, (0, 0)), (Verdict.LEAVING, (0, 0))],
+)
+def test_a_starting_pod_is_probed_until_there_is_a_verdict(verdict, counts):
+    model = model_of(endpoint(), [starting()], {"uid-chat-1": verdict} if verdict else {})
+    assert (len(model.backends), len(model.starting)) == counts
+    assert {each.probe_url for each in model.backends + model.starting} <= {"http://127.0.0.1:8000/health"}
+
+
+GET = {"path": "/health", "port": "http"}
+CRASH_LOOP = {"name": "engine", "state": {"waiting": {}}, "lastState": {"terminated": {}}}
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("metadata", {"deletionTimestamp": "2026-01-01T00:00:00Z"}),
+        ("status", {"podIP": None}),
+        ("status", {"containerStatuses": [{"name": "engine", "state": {"terminated": {}}}]}),
+        ("status", {"containerStatuses": [CRASH_LOOP]}),
+        ("spec", {"readinessGates": [{"conditionType": "example.com/warm"}]}),
+        ("spec", {"initContainers": [{"name": "mesh", "restartPolicy": "Always"}]}),
+        ("spec", {"containers": [*starting()["spec"]["containers"], {"name": "mesh"}]}),
+        ("spec", {"hostNetwork": True}),
+        ("engine", {"readinessProbe": {"exec": {"command": ["true"]}}}),
+        ("engine", {"readinessProbe": {"httpGet": GET | {"host": "elsewhere.example"}}}),
+        ("engine", {"readinessProbe": {"httpGet": GET | {"scheme": "HTTPS"}}}),
+        ("engine", {"readinessProbe": {"httpGet": GET | {"port": "missing"}}}),
+        ("engine", {"startupProbe": {"exec": {"command": ["true"]}}}),
+        ("engine", {"lifecycle": {"postStart": {"exec": {"command": ["warm-up"]}}}}),
+    ],
+)
+def test_pods_that_are_left_to_the_kubelet(part, change):
+    given = starting()
+    (given["spec"]["containers"][0] if part == "engine" else given[part]).update(change)
+    assert not model_of(endpoint(), [given]).starting
+
+
+def test_a_probes_path_cannot_name_another_host():
+    given = starting()
+    given["spec"]["containers"][0]["readinessProbe"]["httpGet"] = {"path": "@other/", "port": 81}
+    assert model_of(endpoint(), [given]).starting[0].probe_url == "http://127.0.0.1:81/@other/"

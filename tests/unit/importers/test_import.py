@@ -1,0 +1,399 @@
+import contextlib
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hack.paths import ROOT
+from roundhouse.api.documents import MAX_BYTES
+from roundhouse.api.errors import InputError
+from roundhouse.cli.commands.import_ import import_
+from roundhouse.importers import shell
+from roundhouse.importers.endpoint import Choices, import_servers
+from roundhouse.importers.expansion import Scope
+from roundhouse.importers.formats import read_servers
+from roundhouse.settings.tgi.variables import VARIABLES
+from tests.support.specs import tgi_files
+from tests.support.specs.rendering import Built, roundhouse
+from tests.support.specs.tgi_files import FORMS, IMAGE, SETTINGS, TOKEN
+
+RUN = f"docker run --gpus 1 {IMAGE} --model-id a/b"
+QUICK = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+
+
+class Result:
+    def __init__(self, out, err):
+        self.everything, self.notes = out + err, err
+        self.objects = list(yaml.safe_load_all(out))
+        self.name, self.spec = self.objects[0]["metadata"]["name"], self.objects[0]["spec"]
+        self.env = {
+            each["name"]: each.get("value", each.get("valueFrom")) for each in self.spec.get("env", ())
+        }
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(text, **options):
+        (tmp_path / "in").write_bytes(text.encode())
+        import_(str(tmp_path / "in"), **options)
+        return Result(*capsys.readouterr())
+
+    return run
+
+
+def deployment(pod=None, **container):
+    template = {
+        "metadata": {"labels": {"app": "old"}},
+        "spec": {"containers": [{"image": IMAGE} | container]},
+    }
+    template["spec"] |= pod or {}
+    metadata = {"name": "old", "namespace": "lab"}
+    return json.dumps(
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"template": template}}
+    )
+
+
+def with_options(options):
+    return RUN.replace("--gpus 1", options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")], ids=["lf", "crlf"]
+)
+def test_each_form_gives_the_same_server(run, form, saved):
+    result = run(saved(FORMS[form]), engine="vllm")
+    assert result.env.items() >= SETTINGS.items()
+    assert result.env.keys() - SETTINGS.keys() <= {"HF_TOKEN", "ORG"}
+    assert result.spec["accelerator"] == {"type": "nvidia", "count": 2}
+    assert result.env["HF_TOKEN"] == {"secretKeyRef": {"name": f"{result.name}-secrets", "key": "HF_TOKEN"}}
+    assert TOKEN not in result.everything
+    assert f"create secret generic {result.name}-secrets" in result.notes
+    assert "MAX_TOTAL_TOKENS becomes --max-model-len 4096" in result.notes
+    built = Built(**{"model": None} | result.spec)
+    assert (built.flag("--max-model-len"), built.flag("--tensor-parallel-size")) == ("4096", "2")
+
+
+def test_the_command_reads_standard_input_and_keeps_notes_apart():
+    done = roundhouse("import", "-", "--set", "m=a/b", "--name", "mine", stdin=RUN.replace("a/b", "$m"))
+    assert done.returncode == 0, done.stderr
+    result = Result(done.stdout, done.stderr)
+    assert (result.name, result.spec["engine"], result.env) == ("mine", "tgi", {"MODEL_ID": "a/b"})
+    assert done.stderr.startswith("note: mine: ")
+    refused = roundhouse("import", "-", stdin=RUN.replace("a/b", "$m"))
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert refused.stderr.startswith("error: standard input: MODEL_ID depends on $m")
+
+
+def test_an_engine_is_named_as_in_the_other_commands(run):
+    assert run(RUN, engine="Llama.cpp").spec["engine"] == "llamacpp"
+
+
+def test_a_deployment_keeps_its_placement_resources_and_cache(run):
+    spec = run(tgi_files.DEPLOYMENT).spec
+    assert (spec["replicas"], spec["cache"]) == (3, {"claimName": "downloads"})
+    assert spec["resources"] == {"requests": {"cpu": "0.5"}, "limits": {"memory": "24Gi"}}
+    assert spec["nodeSelector"] == {"pool": "gpu", "spot": "true"}
+    assert spec["tolerations"][0]["tolerationSeconds"] == 30
+    spread = {
+        "topologyKey": "zone",
+        "labelSelector": {"matchLabels": {"roundhouse.dev/endpoint": "chat-endpoint"}},
+    }
+    rules = {"requiredDuringSchedulingIgnoredDuringExecution": [spread]}
+    assert spec["podTemplate"] == {"spec": {"affinity": {"podAntiAffinity": rules}}}
+    assert run(tgi_files.STATEFUL_SET).spec["cache"] == {"size": "80Gi", "storageClassName": "fast"}
+    assert run(tgi_files.COMPOSE).spec["resources"] == {"limits": {"memory": "24Gi"}}
+
+
+def test_the_service_takes_the_old_name_and_the_endpoint_another(run):
+    result = run(tgi_files.DEPLOYMENT, service=True)
+    assert (result.name, result.spec["aliases"]) == ("chat-endpoint", ["chat", "chat-api"])
+    (service,) = result.objects[1:]
+    assert service["metadata"] == {"name": "chat-api"}
+    assert service["spec"]["externalName"] == "roundhouse-gateway.roundhouse-system.svc.cluster.local"
+    assert "clients use port 8080" in result.notes
+    assert "gateway.auth.openModels" in result.notes
+    for text in (tgi_files.DOCKER_RUN, RUN):
+        result = run(text, service=True, name="chat")
+        assert [each["metadata"]["name"] for each in result.objects] == ["chat-endpoint", "chat"]
+        assert result.spec["aliases"] == ["chat"]
+
+
+def test_several_servers_become_several_endpoints(run):
+    names = [each["metadata"]["name"] for each in run(f"{RUN}\n{RUN} --num-shard 1\n").objects]
+    assert names == ["b", "b-2"]
+    with pytest.raises(InputError, match="2 TGI servers"):
+        run(f"{RUN}\n{RUN}\n", name="one")
+
+
+def test_every_flag_of_the_launcher_becomes_its_variable(run):
+    for name, row in VARIABLES.items():
+        if row.flag_kind and name not in ("MODEL_ID", "HUGGINGFACE_HUB_CACHE"):
+            value = "" if row.flag_kind == "switch" else row.example
+            result = run(f"{RUN} --{name.lower().replace('_', '-')} {value}")
+            assert result.env[name] == (value or "true") or "secretKeyRef" in result.env[name], name
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{RUN} --quantize", {"QUANTIZE": "true"}),
+        (f"{RUN} --sharded False -p 81", {"SHARDED": "false", "PORT": "81"}),
+        (f"{RUN} '--revision v1' --trust-remote-code=True", {"REVISION": "v1", "TRUST_REMOTE_CODE": "true"}),
+        (f"{RUN} --cors-allow-origin a --cors-allow-origin b", {"CORS_ALLOW_ORIGIN": "a,b"}),
+        (f"{RUN} \\ \n  # --quantize awq \\\n\n  --dtype float16", {"DTYPE": "float16"}),
+        (f"$ {RUN} `\n  --dtype float16", {"DTYPE": "float16"}),
+        (
+            f'more=(--dtype float16\n --revision "v1")\n{RUN} "${{more[@]}}" "$@"',
+            {"DTYPE": "float16", "REVISION": "v1"},
+        ),
+        (f"more='--dtype float16'\n{RUN} $more", {"DTYPE": "float16"}),
+        (f': "${{d:=float16}}"\n{RUN} --dtype $d ${{q:+--quantize $q}}', {"DTYPE": "float16"}),
+        (f"cat <<EOF\nit's {RUN}\nEOF\necho {RUN}\n{RUN}", {}),
+        ("DTYPE=float16 " + with_options("-e DTYPE -e HF_MODEL_ID=c/d"), {"DTYPE": "float16"}),
+        (with_options("--env='A=$(B) $$' -eB=c"), {"A": "$$(B) $$$$", "B": "c"}),
+        (with_options("-e http_proxy=$proxy -p $p:80 -v $v:/data --name $n") + " --port $p", {}),
+        ("docker run -d $image --model-id a/b --quantize ''", {}),
+        (
+            "MODEL_ID=a/b\nCUDA_GRAPHS=1,\\\n  2\nX='$a'\nY=${X}",
+            {"CUDA_GRAPHS": "1,2", "X": "$$a", "Y": "$$a"},
+        ),
+        ("MODEL_ID: a/b\nUSAGE_STATS: off\nREVISION: 1.10", {"USAGE_STATS": "off", "REVISION": "1.10"}),
+        ('// chat\n[{"MODEL_ID": "a/b", "A": "é"}, {"CopyCount": 2.0}]', {"A": "é"}),
+        (deployment(args=["--model-id a/b", "--revision=0123"]), {"REVISION": "0123"}),
+    ],
+)
+def test_ways_to_write_a_setting(run, text, expected):
+    result = run(text)
+    assert result.env == {"MODEL_ID": "a/b"} | expected
+    assert len(result.objects) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--gpus all", {"type": "nvidia"}),
+        ("--gpus=4", {"type": "nvidia", "count": 4}),
+        ("--gpus device=3", {"type": "nvidia", "count": 1}),
+        ("--gpus '\"device=1,2\",capabilities=compute'", {"type": "nvidia", "count": 2}),
+        ("--gpus all -e NUM_SHARD=2", {"type": "nvidia", "count": 2}),
+        (
+            "--runtime nvidia -e NVIDIA_VISIBLE_DEVICES=all -e CUDA_VISIBLE_DEVICES=4,5,6",
+            {"type": "nvidia", "count": 3},
+        ),
+        ("--device /dev/kfd --device=/dev/dri", {"type": "amd"}),
+        ("--runtime=habana -e HABANA_VISIBLE_DEVICES=0,1", {"type": "gaudi", "count": 2}),
+        ("--rm", None),
+    ],
+)
+def test_devices(run, options, expected):
+    result = run(with_options(options))
+    assert result.spec.get("accelerator") == expected
+    assert not [name for name in result.env if "VISIBLE" in name]
+    assert ("how many GPUs" in result.notes) == bool(expected and "count" not in expected)
+
+
+def test_a_model_on_a_volume_becomes_its_source(run):
+    def mounted(volume, *more):
+        mounts = [{"name": "w", "mountPath": "/data", "subPath": "team"}]
+        pod = {"volumes": [{"name": "w"} | volume]}
+        return run(deployment(pod, args=["--model-id", "/data/llama/", *more], volumeMounts=mounts))
+
+    claim = {"persistentVolumeClaim": {"claimName": "weights"}}
+    assert mounted(claim).spec["model"] == "pvc://weights/team/llama"
+    assert not mounted(claim).spec.keys() & {"cache", "env"}
+    assert mounted({"hostPath": {"path": "/srv"}}).spec["model"] == "host:///srv/team/llama"
+    for result in (
+        mounted({"nfs": {"server": "s", "path": "/"}}),
+        mounted(claim, "--lora-adapters", "x=/data/x"),
+    ):
+        assert result.env["MODEL_ID"] == "/data/llama/"
+        mounts = Built(**{"model": None} | result.spec).container["volumeMounts"]
+        assert {"name": "imported-1", "mountPath": "/data", "subPath": "team", "readOnly": True} in mounts
+    assert (
+        "warning: old-endpoint: the volume w at /data is not carried over" in mounted({"emptyDir": {}}).notes
+    )
+
+    local = RUN.replace("a/b", "/m/x")
+    assert (
+        run(local.replace("--gpus 1", "--mount type=bind,src=/srv,dst=/m")).spec["model"] == "host:///srv/x"
+    )
+    assert "pvc://CLAIM/PATH" in run(local.replace("--gpus 1", "-v $PWD:/m")).notes
+    packed = {"ModelDataUrl": "s3://b/model.tar.gz", "Environment": {"HF_MODEL_ID": "/opt/ml/model"}}
+    assert run(json.dumps(packed)).spec["model"] == "s3://b/model.tar.gz"
+
+
+def test_what_only_the_cluster_knows_stays_a_reference(run):
+    token = {"secretKeyRef": {"name": "hub", "key": "token"}}
+    result = run(
+        deployment(
+            envFrom=[{"configMapRef": {"name": "absent"}}],
+            env=[{"name": "HF_TOKEN", "valueFrom": token}],
+            args=["--model-id", "$(MODEL_ID)", "--num-shard", "$(GPUS)"],
+        )
+    )
+    assert result.env == {"HF_TOKEN": token, "NUM_SHARD": "$(GPUS)"}
+    assert "ConfigMap absent is not in the file" in result.notes
+    config_maps = {"absent": {"MODEL_ID": "a/b", "GPUS": "2"}}
+    assert Built(config_maps=config_maps, model=None, **result.spec).env["NUM_SHARD"] == "2"
+
+
+def test_an_env_file_is_read_only_from_beside_the_file(run, tmp_path, tmp_path_factory):
+    (tmp_path / "vars").write_text("DTYPE=float16\r\nREVISION=old\r\n")
+    result = run(with_options("-e REVISION=new --env-file vars"))
+    assert result.env == {"DTYPE": "float16", "REVISION": "new", "MODEL_ID": "a/b"}
+    elsewhere = tmp_path_factory.mktemp("elsewhere") / "vars"
+    elsewhere.write_text("DTYPE=float16")
+    result = run(with_options(f"--env-file {elsewhere}"))
+    assert result.env == {"MODEL_ID": "a/b"}
+    assert "was not read" in result.notes
+
+
+def test_a_setting_that_blocks_is_the_last_word_and_the_endpoint_is_printed(run):
+    result = run(f"{RUN} --quantize bitsandbytes --quantise awq", engine="vllm")
+    assert result.env["QUANTIZE"] == "bitsandbytes"
+    assert re.match(r"warning: b: WILL NOT START on vLLM .*QUANTIZE", result.notes.splitlines()[-1])
+    assert "--quantise is left out: TGI has no such flag; did you mean --quantize?" in result.notes
+    assert "WILL NOT START" not in run(f"{RUN} --quantize bitsandbytes").notes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{RUN} --api-key {TOKEN}",
+        f"{RUN} --ngrok-authtoken={TOKEN}",
+        f"{RUN} --hf-token {TOKEN}",
+        f"{RUN} --trust-remote-code {TOKEN}",
+        f"{RUN} --api-key '{TOKEN}",
+        with_options(f"-e HTTPS_PROXY=http://me:{TOKEN}@proxy:3128"),
+        with_options(f"-e HF_TOKEN={TOKEN} -e DTYPE={TOKEN} -v /{TOKEN}:/x"),
+        with_options(f"-e HF_TOKEN={TOKEN}").replace("a/b", TOKEN),
+        f"my_token={TOKEN}\n" + with_options("-e HEADER=x$my_token"),
+        f"MODEL_ID=a/b\nHF_TOKEN {TOKEN}",
+        f"MODEL_ID=a/b\nAPI_KEY=${TOKEN}",
+        f'{{"HF_MODEL_ID": "a/b", "HF_TOKEN": "{TOKEN}" "x"}}',
+        f"env = {{'HF_MODEL_ID': 'a/b', 'HF_TOKEN': '{TOKEN}}}",
+        deployment(
+            env=[{"name": "API_KEY", "value": TOKEN}], args=["--model-id=a/b", "--api-key=$(API_KEY)"]
+        ),
+    ],
+)
+def test_a_secret_is_in_no_output_note_or_error(run, text):
+    try:
+        printed = run(text, engine="vllm").everything
+    except InputError as error:
+        printed = str(error)
+    assert printed
+    assert "swordfish" not in printed
+
+
+def test_nothing_is_executed(run, tmp_path):
+    touch = f"touch {tmp_path}/ran"
+    assert run(f"{touch}\nx=$({touch})\n" + with_options(f"-v `{touch}`:/data -e HF_TOKEN=$({touch})")).env
+    assert run(f"open('{tmp_path}/ran', 'w')\nenv = {{'HF_MODEL_ID': 'a/b'}}").env
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{RUN} --dtype $x",
+        f"x=$(cat dtype)\n{RUN} --dtype $x",
+        f"x=<your type>\n{RUN} --dtype $x",
+        f"if true; then x=bfloat16; fi\n{RUN} --dtype $x",
+        f"x=a\n[ -f y ] && x=b\n{RUN} --dtype $x",
+        "MODEL_ID=a/b\nDTYPE=${x:?needed}",
+        f"services: {{a: {{image: '{IMAGE}', command: '--model-id a/b --dtype ${{x}}'}}}}",
+        deployment(args=["--model-id=a/b", "--dtype=$(x)"]),
+        "x = choose()\nenv = {'HF_MODEL_ID': 'a/b', 'DTYPE': x}",
+    ],
+)
+def test_an_undefined_variable_is_named_and_can_be_given(run, text, monkeypatch):
+    monkeypatch.setenv("x", "bfloat16")
+    with pytest.raises(InputError, match=r"DTYPE depends on \$x, .* add --set x=VALUE"):
+        run(text)
+    assert run(text, assignments=["x=float16"]).env["DTYPE"] == "float16"
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
+REFUSALS = {
+    "empty": ("", "empty"),
+    "comments": ("# nothing\n---\n", "empty"),
+    "prose": ("Dear all,\nit's done.", "holds no TGI server"),
+    "other-env": ("DATABASE=x", "holds no TGI server"),
+    "other-run": ("docker run -e PORT=1 nginx", "holds no TGI server"),
+    "embeddings": ("docker run hf/text-embeddings-inference --model-id a/b", "holds no TGI server"),
+    "other-deployment": (deployment(image="nginx"), "holds no TGI server"),
+    "lmi": ('{"HF_MODEL_ID": "a/b", "OPTION_DTYPE": "fp16"}', "holds no TGI server"),
+    "helm-values": (f"image: {{repository: '{IMAGE}'}}\nmodel: a/b", "helm template"),
+    "helm-template": ("kind: Deployment\nmetadata:\n  name: {{ .Release.Name }}", "helm template"),
+    "no-model": (f"docker run {IMAGE}", "names no model"),
+    "no-value": (f"{RUN} --dtype --port 1", "--dtype needs a value"),
+    "no-backslash": (f"{RUN}\n  --dtype float16", "line 2: begins with a flag"),
+    "hidden-options": (with_options("$options"), "--set options=VALUE"),
+    "hidden-flags": (f"{RUN} $more", "--set more=VALUE"),
+    "hidden-model": (with_options("-v $w:/m").replace("a/b", "/m"), "--set w=VALUE"),
+    "computed": (f"{RUN} --num-shard $(nproc)", "nothing is executed"),
+    "wrong-type": (deployment(env={"MODEL_ID": "a/b"}), "env must be a list"),
+    "large": ("#" * MAX_BYTES + "\n" + RUN, "larger than the limit"),
+    "large-env": ("MODEL_ID=a/b\n" * 30_000, "limit of 256 KiB"),
+    "wide-env": ("MODEL_ID=a" + " " * 100_000 + "b", "spaces in a row"),
+    "many": (f"{RUN}\n" * 65, "limit of 64 TGI servers"),
+    "deep": ("[" * 70 + "]" * 70, "nested deeper"),
+    "aliases": (LAUGHS, "aliases written out"),
+    "deep-shell": (RUN + " " + "${a:-" * 5000 + "}" * 5000, "nested deeper"),
+    "doubling-shell": ("a=xx\n" + "a=$a$a\n" * 60 + RUN, "expand past the limit"),
+    "doubling-env": ("MODEL_ID=xx\n" + "MODEL_ID=$MODEL_ID$MODEL_ID\n" * 60, "expand past the limit"),
+    "doubling-pod": (
+        deployment(env=[{"name": "A", "value": "xx"}] + [{"name": "A", "value": "$(A)$(A)"}] * 60),
+        "expand past the limit",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_refusals_name_the_file_and_the_cause(run, tmp_path, case):
+    text, cause = REFUSALS[case]
+    with pytest.raises(InputError) as error:
+        run(text)
+    assert str(error.value).startswith(str(tmp_path / "in"))
+    assert cause in str(error.value)
+
+
+@QUICK
+@given(st.lists(st.text(st.characters(exclude_characters="\0"), max_size=8), max_size=5))
+def test_quoted_words_come_back_unchanged(words):
+    (command,) = shell.commands(shlex.join(["run", *words]), Scope({}))
+    assert command.words == ["run", *words]
+
+
+def test_words_are_split_as_a_real_shell_splits_them():
+    words = r"""$a "$a" x$a"y" '$a' $e "$e" ${e:-d} ${e-d} ${a:+z} "\$a\b" a\ b a#b c\
+d"""
+    start = "a=' 1  2'; e=\n"
+    real = subprocess.run(["sh", "-c", f"{start}printf '%s\\n' {words}"], capture_output=True, text=True)
+    (command,) = shell.commands(f"{start}run {words}", Scope({}))
+    assert command.words[1:] == real.stdout.splitlines()
+
+
+@QUICK
+@given(st.sampled_from(list(FORMS.values())), st.data())
+def test_a_damaged_file_is_imported_or_refused(text, data):
+    start = data.draw(st.integers(0, len(text)))
+    damage = data.draw(st.text("$(){}[]\"'`\\<>&|#=:-, \nx1", max_size=3))
+    damaged = text[:start] + damage + text[start + data.draw(st.integers(0, 12)) :]
+    with contextlib.suppress(InputError):
+        scope = Scope({})
+        for each in import_servers(read_servers(damaged, "in", scope, lambda path: None), scope, Choices()):
+            assert "\\u0000" not in json.dumps([each.objects, [note.text for note in each.notes]])
+
+
+def test_the_guide_shows_what_import_prints(run):
+    guide = (ROOT / "docs" / "migrating.md").read_text()
+    script = re.search(r"```sh\n(# start-tgi\.sh\n.*?)```", guide, re.S)[1]
+    assert run(script).objects == [yaml.safe_load(re.search(r"```yaml\n(apiVersion.*?)```", guide, re.S)[1])]

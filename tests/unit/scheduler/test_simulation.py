@@ -1,0 +1,95 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from roundhouse.scheduler import admission
+from roundhouse.scheduler import preemption as victims
+from roundhouse.scheduler import schedule as planner
+from roundhouse.scheduler import status as records
+from roundhouse.scheduler import sync as upkeep
+from tests.support.scheduler.history import BrokenPromiseError, History
+
+
+def run(seeds):
+    tally = Counter()
+    for seed in seeds:
+        tally += History(seed).run().tally
+    return tally
+
+
+def test_promises_hold_in_random_histories():
+    tally = run(range(200))
+    assert min(tally[each] for each in ("starts", "evictions", "disruptions", "restarts")) > 200
+    assert tally["back-offs"] > 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(200, 4200, 1000))
+def test_promises_hold_in_thousands_more(first):
+    assert run(range(first, first + 1000))["evictions"] > 1000
+
+
+def release_before_the_drain(patch):
+    patch.setattr(planner, "stalled_grants", lambda books: [])
+
+
+def reserve_nothing(patch):
+    patch.setattr(admission.Reservations, "leave", lambda self, room: room)
+    serve = admission._serve
+    patch.setattr(admission, "_serve", lambda *given: serve(*given[:3], admission.Reservations()))
+
+
+def overlook(**fields):
+    def fault(patch):
+        serve = planner.serve_queue
+
+        def blind(books):
+            members = books.members
+            books.members = {name: replace(member, **fields) for name, member in members.items()}
+            reservations = serve(books)
+            books.members = members
+            return reservations
+
+        patch.setattr(planner, "serve_queue", blind)
+
+    return fault
+
+
+def evict_at_once(patch):
+    patch.setattr(victims, "_evictable_at", lambda books, member, grant, ready: ready or float("inf"))
+
+
+def evict_at_every_retry(patch):
+    patch.setattr(upkeep, "EVICTION_BACKOFF", (0, 0))
+
+
+def store_no_pods(patch):
+    fields = records._seat_fields
+    patch.setattr(records, "_seat_fields", lambda seat: fields(seat) | {"pod": None})
+
+
+@pytest.mark.parametrize(
+    ("fault", "promise"),
+    [
+        (release_before_the_drain, "overcommit"),
+        (reserve_nothing, "starvation"),
+        (overlook(pinned=False), "pinned"),
+        (overlook(priority=0), "priority"),
+        (evict_at_once, "residency"),
+        (evict_at_every_retry, "swaps"),
+        (store_no_pods, "restart"),
+    ],
+)
+@pytest.mark.slow
+def test_a_faulty_planner_is_caught(monkeypatch, fault, promise):
+    fault(monkeypatch)
+    broken = set()
+    for seed in range(1000):
+        try:
+            History(seed).run()
+        except BrokenPromiseError as error:
+            broken.add(str(error).partition(":")[0])
+        if promise in broken:
+            break
+    assert promise in broken

@@ -1,0 +1,148 @@
+"""TGI's variables on every engine, and `roundhouse explain`."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from roundhouse.engines.registry import ENGINES
+from roundhouse.settings.tgi.variables import VARIABLES
+from roundhouse.workloads.launch.report import SettingsError
+from tests.support.specs.pairs import spec_of
+from tests.support.specs.rendering import Built, endpoint, env, roundhouse
+from tests.support.specs.tgi_configurations import REAL_CASES, spec_of_case
+
+NVIDIA = {"type": "nvidia"}
+
+
+@pytest.mark.parametrize(("variables", "gpus", "flags", "reported"), REAL_CASES)
+def test_real_configurations(variables, gpus, flags, reported):
+    built = Built(**spec_of_case(variables, gpus))
+    assert built.args[0] == variables.get("MODEL_ID", variables.get("HF_MODEL_ID"))
+    assert {flag: built.flag(flag) if flag in built.args else None for flag in flags} == flags
+    assert [name for name in variables if built.outcome(name) == "unsupported"] == reported
+
+
+@pytest.mark.parametrize("variable", [{"QUANTIZE": "bitsandbytes-nf4"}, {"HF_MODEL_QUANTIZE": "true"}])
+def test_a_quantization_at_load_is_never_dropped(variable):
+    with pytest.raises(SettingsError, match="QUANTIZE: vLLM has nothing like"):
+        Built(env=env(**variable))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_variable_has_an_outcome_and_does_not_leak(engine):
+    for name, row in VARIABLES.items():
+        try:
+            built = Built(**spec_of(engine, "nvidia"), env=env(**{name: row.example}))
+        except SettingsError as error:
+            (setting,) = (each for each in error.report if each.name == name)
+        else:
+            setting = built.settings[name]
+            assert engine == "tgi" or name not in built.env
+        assert setting.result or setting.note or (engine, setting.outcome) == ("tgi", "passed"), name
+        assert setting.outcome != "invalid", name
+
+
+def test_tgi_gets_each_with_its_meaning():
+    given = {
+        "ENABLE_CUDA_GRAPHS": "false",
+        "JSON_OUTPUT": "1",
+        "MAX_BEST_OF": "3",
+        "ROPE_FACTOR": "",
+        "SM_NUM_GPUS": "2",
+    }
+    built = Built(engine="tgi", accelerator=NVIDIA, env=env(**given))
+    wanted = {
+        "CUDA_GRAPHS": "0",
+        "JSON_OUTPUT": "true",
+        "MAX_BEST_OF": "3",
+        "ROPE_FACTOR": None,
+        "NUM_SHARD": "2",
+    }
+    assert {name: built.env.get(name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("graphs", "eager"), [("true", "false"), ("True", "false"), ("1", "false"), ("false", "true")]
+)
+def test_lmi_is_eager_when_graphs_are_off(graphs, eager):
+    assert (
+        Built(engine="lmi", accelerator=NVIDIA, env=env(ENABLE_CUDA_GRAPHS=graphs)).env[
+            "OPTION_ENFORCE_EAGER"
+        ]
+        == eager
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "token"),
+    [
+        ({"HUGGING_FACE_HUB_TOKEN": "old"}, "old"),
+        ({"HF_TOKEN": "new", "HUGGING_FACE_HUB_TOKEN": "old"}, "new"),
+        ({"HF_API_TOKEN": "api", "HF_TOKEN": "new"}, "api"),
+        ({"HF_TOKEN": "new", "HF_API_TOKEN": ""}, "new"),
+    ],
+)
+def test_older_names_for_the_token(variables, token):
+    built = Built(env=env(**variables))
+    assert {name: value for name, value in built.env.items() if "TOKEN" in name} == {"HF_TOKEN": token}
+
+
+def test_limits_go_to_the_gateway():
+    def limits(**spec):
+        annotations = Built(**spec).revision.pod["metadata"]["annotations"]
+        return json.loads(annotations["roundhouse.dev/limits"])
+
+    variables = env(MAX_CONCURRENT_REQUESTS="5", MAX_TOTAL_TOKENS="100")
+    assert limits(env=variables) == {"modelId": "org/repo", "maxTotalTokens": 100, "maxConcurrentRequests": 5}
+    assert "maxTotalTokens" not in limits(env=variables, args=["--max-model-len", "8k"])
+
+
+def test_a_near_miss_is_a_warning():
+    built = Built(env=env(MAX_TOTAL_TOKEN="1", num_shard="1", MAX_NEW_TOKENS="1", HOST="x"))
+    assert built.revision.warnings == [
+        "MAX_TOTAL_TOKEN: not a TGI name; did you mean MAX_TOTAL_TOKENS?",
+        "num_shard: not a TGI name; did you mean NUM_SHARD?",
+    ]
+
+
+@given(
+    st.sets(st.sampled_from(["envFrom", "env", "options", "args"]), min_size=1),
+    st.sampled_from(["vllm", "llamacpp"]),
+)
+def test_the_highest_level_wins(levels, engine):
+    flag = {"vllm": "--max-num-seqs", "llamacpp": "--parallel"}[engine]
+    ways = {
+        "envFrom": [{"configMapRef": {"name": "map"}}],
+        "env": env(MAX_BATCH_SIZE="2"),
+        "options": {"maxBatchSize": 3},
+        "args": [flag, "4"],
+    }
+    built = Built(
+        engine=engine,
+        config_maps={"map": {"MAX_BATCH_SIZE": "1"}},
+        **{level: ways[level] for level in levels},
+    )
+    assert built.flag(flag) == str(max(list(ways).index(level) + 1 for level in levels))
+
+
+def test_explain():
+    text = json.dumps(
+        endpoint(env=env(MODEL_ID="a/b", QUANTIZE="eetq", NOTE="[red]\x1b[2J", HF_TOKEN="hunter2"))
+    )
+    as_json, as_table = (roundhouse("explain", "-", *more, stdin=text) for more in (["-o", "json"], []))
+    rows = json.loads(as_json.stdout)
+    assert rows[0] == {
+        "name": "MODEL_ID",
+        "value": "a/b",
+        "outcome": "translated",
+        "result": "a/b",
+        "note": "",
+    }
+    assert [row["outcome"] for row in rows[1:]] == ["unsupported", "passed", "passed"]
+    assert (as_json.returncode, "would not start: QUANTIZE" in as_json.stderr) == (0, True)
+    assert "[red]" in as_table.stdout
+    assert "\x1b" not in as_table.stdout
+    assert "hunter2" not in as_json.stdout + as_table.stdout
+    assert roundhouse("explain", "absent.yaml").returncode == 2
