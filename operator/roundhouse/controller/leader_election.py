@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from roundhouse.api.names import Object
+from roundhouse.controller import clock
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.kinds import LEASE
 
@@ -48,7 +48,7 @@ class Lease:
 
     async def _try(self) -> bool:
         began = asyncio.get_running_loop().time()
-        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+        now = f"{clock.now():%Y-%m-%dT%H:%M:%S.%fZ}"
         claim: Object = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": DURATION_SECONDS,

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any, cast
@@ -15,6 +14,7 @@ from aiohttp import web
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import GROUP, VERSION
+from roundhouse.controller import clock
 from roundhouse.controller.admin_key import ensure_admin_key
 from roundhouse.controller.allocation.board import Board
 from roundhouse.controller.apply import Writer
@@ -54,7 +54,8 @@ async def _run(config: ClusterConfig, namespace: str, ops_address: tuple[str, in
         for number in (signal.SIGTERM, signal.SIGINT):  # until kopf takes them over
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         parts = (stop.wait(), operator.observer.run(), operator.lead(), operator.run_kopf(stop))
-        tasks = [asyncio.create_task(part) for part in parts]
+        watches = [cache.run() for cache in operator.observer.custom_resources]
+        tasks = [asyncio.create_task(part) for part in (*parts, *watches)]
         ended, running = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in running:
             task.cancel()
@@ -139,7 +140,7 @@ class _Operator:
 
     def _jobs(self) -> list[Coroutine[None, None, None]]:
         """With a new board each time, as another operator may have led in between."""
-        board = Board(self._queue.add, self._pool_queue.add, time.time())
+        board = Board(self._queue.add, self._pool_queue.add, clock.timestamp())
         shared = (self.observer, self._writer, board)
         endpoints = Reconciler(*shared, self._queue, self._config, self._namespace, self.metrics)
         pools = PoolReconciler(*shared, self._pool_queue, self._config, self.metrics)

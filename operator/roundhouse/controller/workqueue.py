@@ -1,9 +1,10 @@
 """A work queue that merges duplicates, never hands one key to two workers, and backs off."""
 
 import asyncio
-import time
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from roundhouse.controller import clock
 
 FIRST_DELAY_SECONDS = 0.25
 LONGEST_DELAY_SECONDS = 15
@@ -34,7 +35,7 @@ class WorkQueue(Generic[K]):
         if earlier := self._alarms.pop(key, None):
             earlier.cancel()
         if epoch_seconds is not None:
-            delay = max(epoch_seconds - time.time(), 0) + _ALARM_MARGIN_SECONDS
+            delay = max(epoch_seconds - clock.timestamp(), 0) + _ALARM_MARGIN_SECONDS
             self._alarms[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
     async def take(self) -> K:

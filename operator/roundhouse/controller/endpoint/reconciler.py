@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
@@ -13,6 +12,7 @@ from roundhouse.api.names import GROUP_LABEL, Object
 from roundhouse.api.pods import is_ready, label_of, revision_of
 from roundhouse.api.status import Reason
 from roundhouse.autoscaling.replicas import target_concurrency
+from roundhouse.controller import clock
 from roundhouse.controller.allocation.board import Board
 from roundhouse.controller.apply import Memory, NameClashError, Writer
 from roundhouse.controller.endpoint.decide.events import events_of, restart_events
@@ -65,7 +65,7 @@ class Reconciler:
         try:
             endpoint = Endpoint.model_validate(raw)
         except ValidationError as error:
-            await self._report(raw, status_of_unreadable(raw, describe(error), datetime.now(UTC)), [])
+            await self._report(raw, status_of_unreadable(raw, describe(error), clock.now()), [])
             return True
         memory = self._memories.get(key)
         if memory is None or memory.uid != raw["metadata"]["uid"]:
@@ -75,21 +75,21 @@ class Reconciler:
         await self._observer.read_logs(key)
         seen = self._observer.observe(endpoint, config_maps, memory.rejected)
         seen = replace(seen, answer=self._board.answer_to(key))
-        planned = plan(seen, self._config, self._home, datetime.now(UTC))
+        planned = plan(seen, self._config, self._home, clock.now())
         is_asking = self._follow_up(key, endpoint, planned)
         refused = await self._carry_out(planned, seen, memory)
         self._time_wake(key, seen, planned, memory)
         if not refused:
-            await self._writer.post_events(restart_events(raw, planned.losses, datetime.now(UTC)))
+            await self._writer.post_events(restart_events(raw, planned.losses, clock.now()))
         if is_asking and not refused:
             # The pool's answer brings the next pass, which a status would only delay.
-            self._queue.add_at(key, datetime.now(UTC).timestamp() + _ANSWER_SECONDS)
+            self._queue.add_at(key, clock.timestamp() + _ANSWER_SECONDS)
             return True
 
         await self._observer.read_logs(key)
         seen = self._observer.observe(endpoint, config_maps, memory.rejected)  # with what was just written
-        seen = await self._observer.with_news(seen, datetime.now(UTC))
-        status = status_of(seen, planned, refused, self._config, self._home, datetime.now(UTC))
+        seen = await self._observer.with_news(seen, clock.now())
+        status = status_of(seen, planned, refused, self._config, self._home, clock.now())
         await self._report(raw, status, planned.revision.warnings if planned.revision else [])
         return refused is None
 
@@ -110,7 +110,7 @@ class Reconciler:
         elif not planned.scale.size.replicas:
             memory.wake_began = None
         elif memory.wake_began and any(map(is_ready, seen.pods)):
-            self._metrics.wake_seconds.labels(*key).observe(datetime.now(UTC).timestamp() - memory.wake_began)
+            self._metrics.wake_seconds.labels(*key).observe(clock.timestamp() - memory.wake_began)
             memory.wake_began = None
 
     async def _carry_out(self, planned: Plan, seen: Observed, memory: Memory) -> Finding | None:
@@ -161,7 +161,7 @@ class Reconciler:
         if status == endpoint.get("status"):
             return
         await self._writer.patch_status(endpoint, status)
-        await self._writer.post_events(events_of(endpoint, status, warnings, datetime.now(UTC)))
+        await self._writer.post_events(events_of(endpoint, status, warnings, clock.now()))
 
 
 def _is_invalid(error: ApiError) -> bool:

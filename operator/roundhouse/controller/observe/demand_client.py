@@ -4,7 +4,6 @@ import asyncio
 import base64
 import logging
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,6 +14,7 @@ from roundhouse.api import demand as wire
 from roundhouse.api.names import Object, component_selector
 from roundhouse.api.pods import has_ended
 from roundhouse.autoscaling.demand import Demand, DemandBook
+from roundhouse.controller import clock
 from roundhouse.kube import kinds
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.informer import Cache
@@ -31,7 +31,7 @@ _COMPLAIN_AFTER_TRIES = 60
 class Gateways:
     def __init__(self, client: Client, home: str, on_change: Callable[[str, Demand], None]) -> None:
         """`on_change` takes a model's full name and its demand before the change."""
-        self.book = DemandBook(time.time())
+        self.book = DemandBook(clock.timestamp())
         self._client = client
         self._home = home
         self._on_change = on_change
@@ -56,9 +56,9 @@ class Gateways:
                 running = {_identity(pod) for pod in self._pods if _has_address(pod)}
                 for gateway in followed.keys() - running:
                     followed.pop(gateway).cancel()
-                    self._tell(self.book.ended(str(gateway), time.time()))
+                    self._tell(self.book.ended(str(gateway), clock.timestamp()))
                 for gateway in running - followed.keys():
-                    self.book.expect(str(gateway), time.time())
+                    self.book.expect(str(gateway), clock.timestamp())
                     followed[gateway] = tasks.create_task(self._follow(http, str(gateway), gateway[1]))
                 self._following.set()
                 await self._changed.wait()
@@ -86,7 +86,7 @@ class Gateways:
                     failures, is_first = 0, True
                     async for line in answer.aiter_lines():
                         report = msgspec.json.decode(line, type=wire.Report)
-                        self._tell(self.book.heard(gateway, report, is_first, time.time()))
+                        self._tell(self.book.heard(gateway, report, is_first, clock.timestamp()))
                         is_first = False
             except (httpx.HTTPError, msgspec.DecodeError, ApiError) as error:
                 failures += 1
@@ -94,7 +94,7 @@ class Gateways:
                     # Not httpx's own words, which may quote the header.
                     cause = error if isinstance(error, ApiError) else type(error).__name__
                     log.warning("no demand from %s (%s): its requests wake no model", url, cause)
-            self._tell(self.book.missed(gateway, time.time()))
+            self._tell(self.book.missed(gateway, clock.timestamp()))
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _shared_token(self) -> str:

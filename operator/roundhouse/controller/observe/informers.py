@@ -91,14 +91,16 @@ class Observer:
         self.pools = Cache(client, kinds.POOL, on_change=self._pool_changed)
         self.hardware = HardwareWatch(client, self._hardware_changed)
         self.gateways = Gateways(client, home, self._demand_changed)
-        self._caches = [self.endpoints, self._config_maps, *self.labelled.values()]
-        self._caches += [self.pools] if config.has_pools else []
+        self.custom_resources = [self.endpoints, self.pools] if config.has_pools else [self.endpoints]
+        self._built_in = [self._config_maps, *self.labelled.values()]
+        self._caches = [*self.custom_resources, *self._built_in]
 
     async def run(self) -> None:
+        """Watch the gateways and Kubernetes' built-in kinds. The caller fills `custom_resources`."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.hardware.run())
             tasks.create_task(self.gateways.run())
-            for cache in self._caches:
+            for cache in self._built_in:
                 tasks.create_task(cache.run())
 
     def is_synced(self) -> bool:

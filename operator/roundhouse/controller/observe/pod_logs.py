@@ -1,7 +1,7 @@
 """The logs for diagnosis: the end of a run that failed, and the start of one that may lack its device."""
 
+import asyncio
 import math
-import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,9 +42,9 @@ class LogReader:
         wanted = [(pod, run) for pod in sorted(filter(is_live, pods), key=created) if (run := _run_of(pod))]
         for pod, run in sorted(wanted, key=lambda each: not each[1].ended)[:_MOST_PODS]:
             text, good_until = before.get(run, ("", 0))
-            if time.monotonic() >= good_until:
+            if asyncio.get_running_loop().time() >= good_until:
                 text = await self._fetch(pod, run)
-                good_until = math.inf if text else time.monotonic() + _RETRY_SECONDS
+                good_until = math.inf if text else asyncio.get_running_loop().time() + _RETRY_SECONDS
             after[run] = text, good_until
         if after:
             self._read[endpoint] = after

@@ -1,10 +1,8 @@
 """One pass over one pool: observe, decide, write the decision down, and only then act on it."""
 
 import logging
-import time
 from collections import Counter
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
@@ -15,6 +13,7 @@ from roundhouse.api.errors import SpecError
 from roundhouse.api.names import Object
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
+from roundhouse.controller import clock
 from roundhouse.controller.allocation.board import Board
 from roundhouse.controller.allocation.messages import Answer
 from roundhouse.controller.apply import Writer
@@ -66,7 +65,7 @@ class PoolReconciler:
             log.warning("pool %s: %s", name, describe(error))
             return True
         applicants = self._observer.applicants(pool, self._board)
-        now = time.time()
+        now = clock.timestamp()
         if self._board.is_filling(now) and any(each.claim is None for each in applicants):
             self._queue.add_at(name, now + 1)
             return True
@@ -140,7 +139,7 @@ class PoolReconciler:
             await self._writer.patch_pod(pod, {"metadata": {"annotations": _GOES_FIRST}})
 
     async def _announce(self, pool: Object, status: Object, decision: Decision) -> None:
-        now = datetime.now(UTC)
+        now = clock.now()
         events = condition_events(pool, status, now)
         for eviction in decision.evictions:
             name, _, namespace = eviction.victim.partition("@")
