@@ -33,6 +33,7 @@ PROGRAMS: Mapping[str, Sequence[str]] = {
     "nginx": ["nginx=1.31.1"],
     "ollama": ["ollama ==0.24.0 cpu*"],
     "prometheus": ["prometheus=2.34.0"],
+    "shellcheck": ["shellcheck=0.11.0"],
 }
 
 
