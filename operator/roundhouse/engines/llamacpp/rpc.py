@@ -44,7 +44,7 @@ def head(settings: Settings, command: Command) -> None:
             f"workers: llama.cpp takes at most {MOST_DEVICES} devices, but head and workers have {count}"
         )
         raise SpecError(Reason.INVALID_SPEC, message)
-    script = command.file("head.sh", _HEAD_SCRIPT)
+    script = command.file("llamacpp_head.sh", _HEAD_SCRIPT)
     counts = ",".join(map(str, _devices_by_worker(settings)))
     command.program = ["bash", "-p", script, str(settings.devices), counts]
     addresses = (f"{host}:{PORT}" for pods in settings.workers for host in pods.hosts)
@@ -55,7 +55,7 @@ def head(settings: Settings, command: Command) -> None:
 
 
 def _worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
-    command.program = ["bash", "-p", command.file("worker.sh", _WORKER_SCRIPT), str(pods.devices)]
+    command.program = ["bash", "-p", command.file("llamacpp_worker.sh", _WORKER_SCRIPT), str(pods.devices)]
     command.flag(None, "--host", "0.0.0.0")
     command.flag(None, "--port", PORT)
     if pods.keeps_cache:

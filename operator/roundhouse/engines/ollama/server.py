@@ -61,7 +61,7 @@ def _translate(settings: Settings, command: Command) -> None:
 def _start(settings: Settings, command: Command) -> None:
     source, quantization = _source(settings.model, command), _quantization(settings, command)
     store = command.weights.cache_folder("ollama/" + digest(format_source(settings.model) + quantization, 16))
-    script = command.file("start.sh", _SCRIPT)
+    script = command.file("ollama.sh", _SCRIPT)
     command.program = ["bash", script, source, store, settings.task, *filter(None, [quantization])]
     command.ready_check = ["bash", script, "check"]
 
