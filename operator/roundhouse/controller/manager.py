@@ -1,0 +1,144 @@
+"""Wires the operator's parts together: informers, work queues, reconcilers and leader election."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from roundhouse.api.config import ClusterConfig
+from roundhouse.controller import clock
+from roundhouse.controller.admin_key import ensure_admin_key
+from roundhouse.controller.allocation.board import Board
+from roundhouse.controller.apply import Writer
+from roundhouse.controller.endpoint.reconciler import Reconciler
+from roundhouse.controller.leader_election import Lease
+from roundhouse.controller.metrics import EndpointPods, EndpointStates, Metrics, PoolStates
+from roundhouse.controller.observe.informers import Observer
+from roundhouse.controller.pool.reconciler import PoolReconciler
+from roundhouse.controller.workqueue import K, WorkQueue
+from roundhouse.diagnosis.findings import quoted
+from roundhouse.kube.client import ApiError, Client
+from roundhouse.kube.informer import Key, key_of
+
+log = logging.getLogger(__name__)
+
+ENDPOINT_WORKERS = 8
+POOL_WORKERS = 2
+RESYNC_SECONDS = 300
+
+
+class Manager:
+    """One operator: it observes the cluster at all times, and reconciles while it is the leader.
+
+    The caller keeps the informers in `observer.custom_resources` current. `identity` is the name
+    under which this operator holds the Lease.
+    """
+
+    def __init__(self, client: Client, config: ClusterConfig, system_namespace: str, identity: str) -> None:
+        self._client = client
+        self._config = config
+        self._system_namespace = system_namespace
+        self._endpoint_queue: WorkQueue[Key] = WorkQueue()
+        self._pool_queue: WorkQueue[str] = WorkQueue()
+        self._lease = Lease(client, system_namespace, identity)
+        self.observer = Observer(
+            client, config, system_namespace, self._endpoint_queue.add, self._pool_queue.add
+        )
+        self.metrics = Metrics()
+        self.metrics.unheard_gateways.set_function(lambda: self.observer.gateways.book.unheard)
+        self.metrics.queue_depth.set_function(lambda: len(self._endpoint_queue))
+
+        informers_by_kind = dict(self.observer.labelled)
+        for informer in (self.observer.endpoints, self.observer.pools):
+            informers_by_kind[informer.kind.name] = informer
+        self._writer = Writer(client, informers_by_kind, self.metrics)
+
+    def not_ready_reason(self) -> str | None:
+        """Return why the readiness probe must fail, or None once every informer has synced."""
+        return None if self.observer.is_synced() else "not synced yet"
+
+    async def run(self) -> None:
+        """Run until cancelled or until a task fails. Then stop all work and release the Lease."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.observer.run())
+                tasks.create_task(self._lead_or_stand_by())
+        finally:
+            await self._lease.release()
+
+    async def _lead_or_stand_by(self) -> None:
+        """Lead whenever this operator can get the Lease. A standby keeps its informers current."""
+        await self.observer.until_synced()
+        await self.observer.gateways.until_heard()
+        while True:
+            await self._lease.acquire()
+            log.info("this operator is now the active one")
+            await self._lead()
+            log.warning("lost the Lease; standing by")
+
+    async def _lead(self) -> None:
+        """Reconcile and export the endpoints' metrics until the Lease is lost."""
+        collectors = (
+            EndpointStates(self.observer.endpoints),
+            EndpointPods(self.observer.endpoints, self.observer.labelled["Pod"]),
+            PoolStates(self.observer.pools),
+        )
+        self.metrics.leader.set(1)
+        for collector in collectors:
+            self.metrics.registry.register(collector)
+        async with asyncio.TaskGroup() as group:
+            tasks = self._start_leader_tasks(group)
+            await self._lease.keep()
+            for task in tasks:
+                task.cancel()
+        for collector in collectors:
+            self.metrics.registry.unregister(collector)
+        self.metrics.leader.set(0)
+
+    def _start_leader_tasks(self, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
+        """Start the workers with new reconcilers, since another operator may have led in between."""
+        board = Board(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
+        endpoints = Reconciler(
+            self.observer,
+            self._writer,
+            board,
+            self._endpoint_queue,
+            self._config,
+            self._system_namespace,
+            self.metrics,
+        )
+        pools = PoolReconciler(
+            self.observer, self._writer, board, self._pool_queue, self._config, self.metrics
+        )
+        jobs = [ensure_admin_key(self._client, self._system_namespace), self._resync()]
+        for _ in range(ENDPOINT_WORKERS):
+            jobs.append(self._work(self._endpoint_queue, endpoints.reconcile, "/".join))
+        for _ in range(POOL_WORKERS):
+            jobs.append(self._work(self._pool_queue, pools.reconcile, "pool {}".format))
+        return [group.create_task(job) for job in jobs]
+
+    async def _resync(self) -> None:
+        """Queue every endpoint and pool at once, and again every `RESYNC_SECONDS`."""
+        while True:
+            for endpoint in self.observer.endpoints:
+                self._endpoint_queue.add(key_of(endpoint))
+            for pool in self.observer.pools:
+                self._pool_queue.add(pool["metadata"]["name"])
+            await asyncio.sleep(RESYNC_SECONDS)
+
+    async def _work(
+        self, queue: WorkQueue[K], reconcile: Callable[[K], Awaitable[bool]], describe: Callable[[K], str]
+    ) -> None:
+        """Reconcile one queued key after another. A key that fails or returns False is retried."""
+        while True:
+            key = await queue.take()
+            result = "error"
+            try:
+                with self.metrics.pass_seconds.time():
+                    result = "success" if await reconcile(key) else "refused"
+            except ApiError as error:
+                log.warning("%s: %s; trying again", describe(key), quoted(str(error)))
+            except Exception:  # one endpoint must not stop the others
+                log.exception("%s: the pass failed; trying again", describe(key))
+            finally:
+                self.metrics.passes.labels(result).inc()
+                queue.done(key, retry=result != "success")
