@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 Object = dict[str, Any]
 """A Kubernetes object, or a part of one, as the API server's JSON has it."""
@@ -58,6 +59,31 @@ _LONGEST_NAME = 63
 _LONGEST_SET_NAME = 52  # its pods get a label with the name and a hash
 _GROUP_ROOM = len(f"-g{MOST_GROUPS - 1}")
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
+
+
+@dataclass(frozen=True, slots=True)
+class FullName:
+    """An endpoint's name with its namespace, which `str()` writes as `name@namespace`.
+
+    The namespace is empty where a user gave a bare name, and `str()` then gives the bare name back.
+    """
+
+    name: str
+    namespace: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Split `name@namespace` or `name` at the first `@`. Neither part is validated."""
+        name, _, namespace = text.partition("@")
+        return cls(name, namespace)
+
+    @classmethod
+    def of(cls, item: Object) -> Self:
+        """Return the full name of a namespaced Kubernetes object."""
+        return cls(item["metadata"]["name"], item["metadata"]["namespace"])
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.namespace}" if self.namespace else self.name
 
 
 def digest(text: str, length: int = 8) -> str:

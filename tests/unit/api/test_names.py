@@ -4,8 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from roundhouse.api.names import child_name, label_value
-from roundhouse.api.sources import Hub, InImage, OnClaim, parse_source
+from roundhouse.api.names import FullName, child_name, label_value
 
 labels = st.from_regex(r"[a-z0-9]([-a-z0-9]{0,60}[a-z0-9])?", fullmatch=True)
 object_names = st.lists(labels, min_size=1, max_size=4).map(".".join)
@@ -34,39 +33,8 @@ def test_child_names_never_change():
 
 
 @pytest.mark.parametrize(
-    ("text", "source"),
-    [
-        ("gpt2", Hub("gpt2")),
-        (" org/repo@refs/pr/4\n", Hub("org/repo", "refs/pr/4")),
-        ("org/repo-GGUF:Q4_K_M", Hub("org/repo-GGUF", quant="Q4_K_M")),
-        ("hf://org/repo@v1/sub/a.gguf", Hub("org/repo", "v1", "sub/a.gguf")),
-        ("HF://org/repo@refs/pr/4/a.gguf", Hub("org/repo", "refs/pr/4", "a.gguf")),
-        ("hf://org/repo/", Hub("org/repo")),
-        ("pvc://claim", OnClaim("claim", "")),
-        ("pvc://claim//a/./b/", OnClaim("claim", "a/b")),
-        ("file:///models/a", InImage("/models/a")),
-        ("/opt/ml/model", InImage("/opt/ml/model")),
-    ],
+    ("text", "full_name"), [("llama@team", FullName("llama", "team")), ("llama", FullName("llama"))]
 )
-def test_sources(text, source):
-    assert parse_source(text) == source
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "--flag",
-        "a b",
-        "a/b/c",
-        "ftp://user:hunter2@x/y",
-        "pvc://",
-        "pvc://c/../x",
-        "hf://org",
-        "file://",
-        "a\nb",
-    ],
-)
-def test_bad_sources_are_refused_without_being_quoted(text):
-    with pytest.raises(ValueError, match=r"must be|cannot") as error:
-        parse_source(text)
-    assert "hunter2" not in str(error.value)
+def test_a_full_name_is_parsed_and_written_back(text, full_name):
+    assert FullName.parse(text) == full_name
+    assert f"{full_name}" == text

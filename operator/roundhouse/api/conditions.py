@@ -1,0 +1,41 @@
+"""Builds the conditions of a status, for endpoints and pools alike."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from roundhouse.api.names import Object
+from roundhouse.api.status import Condition, Reason
+from roundhouse.api.timestamps import format_timestamp
+
+
+@dataclass(frozen=True)
+class ConditionBuilder:
+    """Builds the conditions of one status update."""
+
+    previous_status: Object
+    """The status that is being replaced, as the API server has it."""
+    generation: int
+    """The generation of the spec that the conditions speak of."""
+    now: datetime | float
+
+    def build(self, condition_type: str, holds: bool, reason: Reason, message: str) -> Condition:
+        """Return the condition. Its transition time changes only when it goes from true to false or back."""
+        status: Literal["True", "False"] = "True" if holds else "False"
+        since = self._previous_transition_time(condition_type, status)
+        return Condition(
+            type=condition_type,
+            status=status,
+            reason=str(reason),
+            message=message,
+            observed_generation=self.generation,
+            last_transition_time=since or format_timestamp(self.now),
+        )
+
+    def _previous_transition_time(self, condition_type: str, status: str) -> str | None:
+        # A status that someone edited by hand may have any shape.
+        previous = self.previous_status.get("conditions")
+        for each in previous if isinstance(previous, list) else ():
+            if isinstance(each, dict) and each.get("type") == condition_type and each.get("status") == status:
+                return each.get("lastTransitionTime")
+        return None
