@@ -9,7 +9,7 @@ HACK := $(BIN)/python -m hack
 VENV := .venv/.installed
 CACHE = $(shell $(BIN)/python -c 'from hack.paths import CACHE; print(CACHE)')
 
-.PHONY: help demo up down unit lint test test-slow bench soak generate lock image image-transformers image-llamacpp-rpc
+.PHONY: help demo up down unit lint test test-heavy test-slow bench soak generate lock image image-transformers image-llamacpp-rpc
 .NOTPARALLEL:
 
 help: ## List these commands
@@ -25,19 +25,23 @@ down: $(VENV) ## Stop the cluster
 	@$(HACK) down
 
 unit: $(VENV) ## The fast tests
-	$(BIN)/pytest tests/unit -m "not slow" $(ARGS)
+	$(BIN)/pytest tests/unit -m "not slow" --numprocesses=2 $(ARGS)
 
-lint: $(VENV) ## Style, types, import rules and the workflow
+lint: $(VENV) ## Style, types, import rules, shell scripts and the workflows
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --cache-dir "$(CACHE)/mypy"
 	$(BIN)/lint-imports
+	$(HACK) tool shellcheck .ci/run $(shell find operator -name '*.sh')
 	$(HACK) tool actionlint $(wildcard .github/workflows/*.yaml)
 
-test: lint ## Lint, then every test that is not marked slow, in a cluster
-	$(HACK) test $(SUITE) -m "not slow" $(ARGS)
+test: lint ## Lint, then every test that is marked neither heavy nor slow, in a cluster
+	$(HACK) test $(SUITE) -m "not heavy and not slow" $(ARGS)
 
-test-slow: $(VENV) ## The tests that are marked slow
+test-heavy: $(VENV) ## The heavier engine tests, which CI runs after `make test`
+	$(HACK) test $(SUITE) -m "heavy and not slow" $(ARGS)
+
+test-slow: $(VENV) ## Larger sizes and more cases of what CI tests
 	$(HACK) test $(SUITE) -m slow $(ARGS)
 
 bench: $(VENV) ## The benchmarks, each beside its peer (ARGS=wake picks one, ARGS=--help lists them)

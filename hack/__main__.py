@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,10 +9,10 @@ from typing import Annotated
 import typer
 import yaml
 
-from hack import builders, cluster, demo, models, wheels
+from hack import builders, cluster, demo, suite, wheels
 from hack.images import IMAGES, LLAMACPP_RPC_DOCKERFILE, LLAMACPP_RPC_FOR_CUDA, TRANSFORMERS_DOCKERFILE
 from hack.install import DEFAULT_ENGINES, ENGINES, install
-from hack.paths import REQUIREMENTS, ROOT
+from hack.paths import REQUIREMENTS
 from hack.process import HackError, say
 from hack.tools import PROGRAMS, tool
 
@@ -109,18 +108,7 @@ def run_tool(program: str, arguments: _Words = None) -> None:
 def run_tests(arguments: _Words = None) -> None:
     """Run pytest beside a cluster. One that this started is taken down, whatever happens."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    started = cluster.ensure_up()
-    try:
-        # Now, so that no test's time limit has to cover a download.
-        cluster.load_images(*IMAGES)
-        builders.programs_of(IMAGES["llamacpp-rpc"])
-        models.directory()
-        wheels.vllm_parser_python()
-        status = subprocess.run([sys.executable, "-m", "pytest", *(arguments or ())], cwd=ROOT).returncode
-    finally:
-        if started:
-            cluster.down()
-    raise typer.Exit(status)
+    raise typer.Exit(suite.run_suite(arguments or []))
 
 
 @app.command()

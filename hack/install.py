@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -51,7 +52,11 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def install(
-    engines: Sequence[str] = DEFAULT_ENGINES, values: Mapping[str, Any] | None = None, *, wait: bool = True
+    engines: Sequence[str] = DEFAULT_ENGINES,
+    values: Mapping[str, Any] | None = None,
+    *,
+    wait: bool = True,
+    chart: Path = CHART,
 ) -> None:
     """Install or upgrade the release from the checkout as it is now. Earlier calls' values are dropped.
 
@@ -64,7 +69,7 @@ def install(
     references = {name: cluster.image_reference(name) for name in ENGINES}
     with step("Installing the chart"):
         helm(
-            *("upgrade", "--install", RELEASE, CHART, f"--namespace={NAMESPACE}", "--create-namespace"),
+            *("upgrade", "--install", RELEASE, chart, f"--namespace={NAMESPACE}", "--create-namespace"),
             # Tests scale and patch the chart's objects, which makes kubectl an owner of those fields.
             *("--force-conflicts", "--values=-"),
             stdin=json.dumps(merged(development_values(product, references), values or {})),

@@ -1,5 +1,8 @@
+"""Settings for all tests, and which tests may run at the same time (see docs/development.md)."""
+
 import signal
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # A shell's background job ignores Ctrl-C, and so would every program that a test starts and interrupts.
@@ -9,3 +12,45 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# The longest groups start first, so that the workers finish together.
+FIRST_GROUPS = ["disruptive", "devices", "tests/e2e/test_conformance.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stage", choices=["1", "2"], help="Run only one of the stages in hack/suite.py.")
+
+
+def is_disruptive(item):
+    """Whether the test changes something that every other cluster test relies on."""
+    return "reinstall" in item.fixturenames or item.get_closest_marker("disruptive") is not None
+
+
+def stage_of(item):
+    uses_cluster = item.nodeid.startswith("tests/e2e/")
+    return "2" if uses_cluster and not is_disruptive(item) else "1"
+
+
+def group_of(item):
+    """The tests of one group run one after another, on one worker."""
+    if is_disruptive(item):
+        return "disruptive"
+    if "gpus" in item.fixturenames:  # the node has one count of devices
+        return "devices"
+    return item.nodeid.partition("::")[0]
+
+
+def start_order(item):
+    group = group_of(item)
+    return FIRST_GROUPS.index(group) if group in FIRST_GROUPS else len(FIRST_GROUPS)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    stage = config.getoption("stage")
+    if stage is None:
+        return
+    config.hook.pytest_deselected(items=[item for item in items if stage_of(item) != stage])
+    items[:] = sorted((item for item in items if stage_of(item) == stage), key=start_order)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))

@@ -4,12 +4,15 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
@@ -21,9 +24,13 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # the upgrade test builds the released commit
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - name: Make room for the engines' images
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
-      - run: make test
+      - if: github.event_name == 'push' || github.event_name == 'pull_request'
+        run: make test test-heavy
+      - if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        run: make test-slow

@@ -7,7 +7,9 @@ import openai
 import pytest
 
 from hack import cluster, install
+from hack.cache import exclusive
 from hack.clients import apply, kubectl
+from hack.paths import STATE
 from hack.settings import NAMESPACE, NODE
 from tests.support.cluster.namespace import Space
 
@@ -16,7 +18,8 @@ from tests.support.cluster.namespace import Space
 def roundhouse():
     started_here = cluster.ensure_up()
     try:
-        install.install(install.ENGINES)
+        with exclusive("install", STATE):  # each worker comes here, and Helm takes one at a time
+            install.install(install.ENGINES)
         kubectl(
             "label", "--overwrite", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
         )

@@ -194,7 +194,7 @@ def test_a_streams_tokens_are_counted_without_the_client_asking(served, client):
 
     def entries():
         lines = kubectl(
-            "logs", HOME, "--selector=app.kubernetes.io/component=gateway", "--tail=20"
+            "logs", HOME, "--selector=app.kubernetes.io/component=gateway", "--since=1m", "--tail=-1"
         ).splitlines()
         return [json.loads(line) for line in lines if request_id in line]
 

@@ -37,7 +37,8 @@ CASES = {
 
 
 @pytest.mark.slow
-def test_each_failure_has_its_reason_and_fix_within_30_seconds(space, client):
+def test_each_failure_has_its_reason_and_fix_within_30_seconds(space, client, gpus):
+    gpus(0)
     start_web(space, models.directory(), statuses=[403] * 1000)
     space.create("ConfigMap", "bad", data={"model.gguf": "<html>Not a model</html>"})
     mounted = {"name": "engine", "volumeMounts": [{"name": "bad", "mountPath": "/opt/bad"}]}

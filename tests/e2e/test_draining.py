@@ -129,6 +129,7 @@ def test_a_stream_is_cut_without_the_hook_after_the_timeout_and_by_a_failed_prob
 
 
 @pytest.mark.slow
+@pytest.mark.disruptive
 def test_every_disruption_at_once_loses_nothing(space, load, gpus, request):
     gpus(5)
     head = {"apiVersion": API_VERSION, "kind": "AcceleratorPool", "metadata": {"name": space.name}}
@@ -187,6 +188,7 @@ def is_busy(pod):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", [*SPECS, "triton"])
+@pytest.mark.disruptive
 def test_an_engine_exits_within_three_seconds_despite_an_idle_connection(space, client, engine):
     spec = SPECS.get(engine) or {"model": "file:///srv/repository", "podTemplate": repository()}
     space.apply("model", **SMOL if engine == "llamacpp" else {"engine": engine} | spec)

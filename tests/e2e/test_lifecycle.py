@@ -3,11 +3,13 @@
 import json
 import time
 
+import openai
 import pytest
 
 from hack import cluster
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
+from hack.settings import NAMESPACE
 from tests.support.cluster.namespace import SMOL
 from tests.support.specs.rendering import roundhouse
 
@@ -115,11 +117,12 @@ def test_scale_restart_and_delete(space, client):
     assert "finalizers" not in space.get("ie", "model")["metadata"]
     space.kubectl("delete", "ie/model", "--timeout=10s")
     wait_until(lambda: not space.get(CHILD_KINDS)["items"], "the children to go", 60)
-    assert "model" not in [model.id for model in client.models.list()]
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve(f"model@{space.name}")
 
 
-@pytest.mark.slow
-def test_settled_endpoints_cause_no_writes(space):
+@pytest.mark.parametrize("seconds", [6, pytest.param(60, marks=pytest.mark.slow)])
+def test_settled_endpoints_cause_no_writes(space, seconds):
     # With much that the API server rewrites or fills in, and with endpoints that are stuck.
     sidecar = {"name": "engine", "env": [{"name": "EMPTY", "value": ""}], "stdin": False}
     space.serve(
@@ -138,7 +141,8 @@ def test_settled_endpoints_cause_no_writes(space):
     time.sleep(3)
 
     earlier = len(cluster.writes())
-    space.kubectl("annotate", "ie", "--all", "example.com/poke=1")  # causes a pass over each
-    time.sleep(60)
+    space.kubectl("annotate", "ie", "--all", "example.com/poke=1")  # makes the operator reconcile each
+    time.sleep(seconds)
     writes = [write for write in cluster.writes()[earlier:] if "roundhouse-operator" in write.user]
-    assert {write.resource for write in writes} == {"leases"}
+    own = [write for write in writes if write.namespace in (space.name, NAMESPACE)]
+    assert {write.resource for write in own} == {"leases"}

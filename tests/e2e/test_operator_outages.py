@@ -34,6 +34,7 @@ def steady_requests(space, client, name):
 
 
 @pytest.mark.slow
+@pytest.mark.disruptive
 def test_changes_made_while_the_operator_is_dead_are_picked_up(space, client):
     space.serve("steady")
     space.serve("edited")

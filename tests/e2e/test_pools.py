@@ -206,6 +206,7 @@ def test_an_elastic_pool_leaves_a_pod_for_the_node_autoscaler(space, pool, gpus)
 
 
 @pytest.mark.slow
+@pytest.mark.disruptive
 def test_a_pod_goes_to_the_node_that_was_granted(space, pool, gpus):
     """The second node has no kubelet. It is emptier, so the scheduler alone would choose it."""
     gpus(1)

@@ -66,6 +66,7 @@ def test_a_new_endpoint_without_room_sleeps_untried(space, client, gpus):
 
 
 @pytest.mark.slow
+@pytest.mark.disruptive
 def test_a_restart_of_the_operator_neither_wakes_nor_stops(space, client, admin_key):
     space.serve("asleep")
     command(space, admin_key, "asleep", "unload")
@@ -84,6 +85,7 @@ def test_a_restart_of_the_operator_neither_wakes_nor_stops(space, client, admin_
 
 
 @pytest.mark.slow
+@pytest.mark.disruptive
 def test_a_replaced_token_is_taken_up(space, client):
     space.serve("dozy", scaling={"idleTimeout": "1s"})
     until_asleep(space, "dozy")

@@ -203,7 +203,6 @@ CASES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("alert", CASES)
 def test_alert_fires_only_when_it_should(alert, tmp_path):
     severity, cases = CASES[alert][0], list(CASES[alert][1])

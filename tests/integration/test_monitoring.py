@@ -80,7 +80,6 @@ def test_thresholds_are_the_same_in_the_rules_the_schema_and_the_manual():
         rendered({"monitoring": {"alerts": {"thresholds": {"firstTokenSecs": 1}}}})
 
 
-@pytest.mark.slow
 def test_dashboard_queries_parse(tmp_path):
     queries = dashboard_queries(".+@.+")
     rules = [{"record": f"query:{index}", "expr": query} for index, (_, query) in enumerate(queries)]
@@ -125,7 +124,6 @@ def metrics():
     return metrics
 
 
-@pytest.mark.slow
 def test_the_operators_metrics_pass_promtool(metrics):
     promtool("check", "metrics", stdin=metrics.render().decode())
 
@@ -160,7 +158,6 @@ def discovered(name, example, host="10.0.0.1", is_ready=True):
     return {"targets": [f"{host}:{port['containerPort']}"], "labels": labels}
 
 
-@pytest.mark.slow
 def test_each_engine_is_scraped_where_it_has_metrics(tmp_path):
     ports = {"vllm-nvidia": 8000, "tgi-nvidia": 8080, "llamacpp-nvidia": 8080, "triton-repository": 8002}
     ports |= {"triton-vllm": 8000, "triton-tensorrt-llm": 8000}

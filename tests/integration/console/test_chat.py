@@ -11,7 +11,7 @@ from tests.support.engines.scripted_engine import DONE, token
 from tests.support.gateway.browser import seconds
 from tests.support.gateway.process import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 FRANCE = "What is the capital of France?"
 

@@ -8,7 +8,7 @@ from playwright.async_api import expect
 from tests.support.gateway.browser import PHONE
 from tests.support.gateway.process import KEY
 
-pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKGROUND = "getComputedStyle(document.body).backgroundColor"

@@ -9,7 +9,7 @@ from tests.support.gateway.cluster import AVAILABLE, TOKEN
 from tests.support.gateway.objects import condition, key_secret
 from tests.support.gateway.process import KEY, running_gateway, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="session")]
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 async def test_a_key_sees_only_its_own_and_loses_that_when_revoked(scene, visit):

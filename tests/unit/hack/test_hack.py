@@ -13,7 +13,7 @@ import yaml
 from typer.testing import CliRunner
 
 from hack import __main__ as commands
-from hack import builders, cluster, models, wheels
+from hack import builders, cluster, models, suite, wheels
 from hack.cache import cached, content_key
 from hack.cluster import Write, parse_write
 from hack.demo import Endpoint, Progress, progress_of, read_example
@@ -188,6 +188,13 @@ def test_a_failed_suite_fails_the_command_and_stops_only_a_cluster_that_it_start
     result = CliRunner().invoke(commands.app, ["test", "--no-such-option"])
     assert result.exit_code == pytest.ExitCode.USAGE_ERROR
     assert stops == (["down"] if started else [])
+
+
+@pytest.mark.parametrize(
+    ("stages", "overall"), [([0, 0], 0), ([1, 0], 1), ([0, 1], 1), ([5, 0], 0), ([5, 1], 1), ([5, 5], 5)]
+)
+def test_any_failed_stage_fails_the_suite_and_so_does_running_no_test(stages, overall):
+    assert suite.overall_status(stages) == overall
 
 
 def test_cgroups_are_found_under_either_version():

@@ -1,0 +1,61 @@
+"""Runs the test suite on several workers, beside a cluster."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import pytest
+
+from hack import builders, cluster, models, wheels
+from hack.images import IMAGES
+from hack.paths import ROOT
+from hack.process import say
+
+# Most tests wait for a pod or a process, so two cores keep three workers busy.
+WORKERS = 3
+
+# tests/conftest.py puts each test in one of these stages.
+STAGES = {
+    "1": "tests without a cluster, beside those that need the cluster to themselves",
+    "2": "tests that share the cluster",
+}
+
+
+def run_suite(arguments: Sequence[str]) -> int:
+    """Run pytest with these arguments, once for each stage, and return the exit status.
+
+    A cluster that this function started is taken down, whatever happens.
+    """
+    started = cluster.ensure_up()
+    try:
+        _build_everything()
+        statuses = [_run_stage(stage, arguments) for stage in STAGES]
+    finally:
+        if started:
+            cluster.down()
+    return overall_status(statuses)
+
+
+def overall_status(statuses: Sequence[int]) -> int:
+    """Return the first failure among the stages. An empty stage is a failure only if all are empty."""
+    of_stages_with_tests = [status for status in statuses if status != pytest.ExitCode.NO_TESTS_COLLECTED]
+    if not of_stages_with_tests:
+        return pytest.ExitCode.NO_TESTS_COLLECTED
+    return next(
+        (status for status in of_stages_with_tests if status != pytest.ExitCode.OK), pytest.ExitCode.OK
+    )
+
+
+def _build_everything() -> None:
+    """Build and download ahead, so that no test's time limit has to cover that."""
+    cluster.load_images(*IMAGES)
+    builders.programs_of(IMAGES["llamacpp-rpc"])
+    models.directory()
+    wheels.vllm_parser_python()
+
+
+def _run_stage(stage: str, arguments: Sequence[str]) -> int:
+    say(f"==> Stage {stage}: {STAGES[stage]}")
+    parallel = [f"--numprocesses={WORKERS}", "--dist=loadgroup", "--no-loadscope-reorder"]
+    command = [sys.executable, "-m", "pytest", f"--stage={stage}", *parallel, *arguments]
+    return subprocess.run(command, cwd=ROOT).returncode
