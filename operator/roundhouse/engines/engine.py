@@ -7,6 +7,9 @@ from typing import Any, Self
 
 from roundhouse.api.config import Family
 from roundhouse.api.sources import Hub, InImage, Source, parse_source
+from roundhouse.engines.formats import ModelFormat
+from roundhouse.engines.metrics import EngineMetrics
+from roundhouse.engines.placement import LayerPlacement
 from roundhouse.engines.traits import Traits
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import Syntax
@@ -55,9 +58,21 @@ class Engine:
     """With it, the engine goes on with its requests after SIGTERM."""
     needs_root: bool = False
     """Its image works only as root, on a writable root file system."""
-    metrics_port: int | None = None
-    """Where it has its metrics, if not beside its routes."""
+    metrics: EngineMetrics | None = None
+    """None if the engine serves no metrics unless it is asked to. Its pods are then not scraped."""
     spreading: Spreading | None = None
+    falls_back_to_cpu: bool = False
+    """The engine runs on the CPU when it finds no device, so a ready pod's log must be checked for that."""
+    parse_placement: Callable[[str], LayerPlacement | None] | None = None
+    """Reads where the layers went from the start of a head's log. It returns None if the log does not say."""
+    default_for: ModelFormat | None = None
+    """The format of the models that get this engine when the user names none."""
+    suggested_cpu_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables that `roundhouse run` writes into the spec of an endpoint on the CPU."""
+
+    @property
+    def metrics_port(self) -> int | None:
+        return self.metrics.port if self.metrics else None
 
     def with_workers(self) -> Self:
         more = self.spreading

@@ -3,6 +3,7 @@
 from roundhouse.api.downloads import HUB_CACHE
 from roundhouse.api.sources import Hub
 from roundhouse.engines.engine import GATEWAY_CHECKS_KEYS, Engine, any_address, model_in_args
+from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
@@ -204,4 +205,9 @@ ENGINE = Engine(
     },
     reads_tgi_variables=True,
     needs_root=True,  # its Python lives under /root, and its router writes a tokenizer into the image
+    metrics=EngineMetrics(
+        running_requests="tgi_batch_current_size",
+        waiting_requests="tgi_queue_size",
+        queue_seconds="tgi_request_queue_duration",
+    ),
 )

@@ -12,6 +12,7 @@ from roundhouse.api.errors import SpecError
 from roundhouse.api.sources import Hub, Source, is_gguf_file, last_name
 from roundhouse.api.status import Reason
 from roundhouse.engines.engine import GATEWAY_CHECKS_KEYS, Engine, any_address, is_template_path
+from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.traits import CHAT, COMPLETIONS, EMBEDDINGS, KSERVE, Traits
 from roundhouse.engines.vllm.arguments import engine_arguments
 from roundhouse.settings import parsing
@@ -93,6 +94,7 @@ def _repository(settings: Settings, command: Command) -> None:
 
     folder = command.weights.folder("model", model, "files")
     command.program = ["/bin/sh", "-c", _START, folder]
+    command.health_path = "/v2/health/ready"
     command.flag("model", "--model-repository", folder)
     command.flag(None, "--http-port", settings.port)
     command.flag(None, "--allow-grpc", "false")  # the gateway speaks HTTP
@@ -200,7 +202,6 @@ def _compiled_in(settings: Settings, command: Command) -> None:
 
 def _frontend(settings: Settings, command: Command, repository: str, tokenizer: str, answer: int) -> None:
     """`answer` is the limit for a request that has none; the frontend's own is 16 tokens."""
-    command.health_path = "/health/ready"
     command.flag(None, "--model-repository", repository)
     command.flag(None, "--openai-port", settings.port)
     command.flag("tokenizer", "--tokenizer", tokenizer)
@@ -235,8 +236,7 @@ ENGINE = Engine(
         "trtllm": {"nvidia": f"{_IMAGE}-trtllm-python-py3"},
     },
     port=8000,
-    metrics_port=8002,
-    health_path="/v2/health/ready",
+    health_path="/health/ready",
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, KSERVE}),
         fixed_model_name=True,
@@ -256,4 +256,8 @@ ENGINE = Engine(
         },
     ),
     translate=_translate,
+    metrics=EngineMetrics(
+        port=8002, own_port_only_without_files=True, waiting_requests="nv_inference_pending_request_count"
+    ),
+    falls_back_to_cpu=True,
 )

@@ -5,32 +5,9 @@ import struct
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
-
-@dataclass(frozen=True)
-class Share:
-    layers: int
-    mebibytes: int
-    """Of weights."""
-
-
-@dataclass(frozen=True)
-class DeviceShare(Share):
-    device: str
-    host: str
-    """The worker pod's name, and empty for a device of the head."""
-
-
-@dataclass(frozen=True)
-class Placement:
-    layers: int
-    """The output layer counts as one."""
-    cpu: Share
-    """What stays on the head's CPU. The input embeddings always do."""
-    devices: list[DeviceShare]
-
+from roundhouse.engines.placement import DeviceShare, LayerPlacement, LayerShare
 
 _REHEARSING, _REHEARSED = "getting device memory data", "fitting params to free memory took"
 _WORKER = re.compile(r"^roundhouse: worker (\S+) is at (\S+)$", re.MULTILINE)
@@ -42,7 +19,7 @@ _OFFLOADED = re.compile(r"offloaded (\d{1,4})/(\d{1,4}) layers")
 _BUFFER = re.compile(r" (\w+)(?:\[(\S+)\])? model buffer size = +(\d+\.\d+) MiB")
 
 
-def parse_placement(log: str) -> Placement | None:
+def parse_placement(log: str) -> LayerPlacement | None:
     """From the start of a head's log. None if that does not say, as under a lower verbosity."""
     # To see what fits, llama.cpp first rehearses the load, and a higher verbosity shows that too.
     start = log.find(_REHEARSED) if _REHEARSING in log else 0
@@ -63,9 +40,9 @@ def parse_placement(log: str) -> Placement | None:
 
     weights = _weights(after, [(name, where) for name, where, _ in devices])
     hosts = {address: host for host, address in _WORKER.findall(before)}
-    return Placement(
+    return LayerPlacement(
         layers=total,
-        cpu=Share(total - on_devices, round(weights.get("", 0))),
+        cpu=LayerShare(total - on_devices, round(weights.get("", 0))),
         devices=[
             DeviceShare(layers[index], round(weights.get(name, 0)), name, hosts.get(where, ""))
             for index, (name, where, _) in enumerate(devices)

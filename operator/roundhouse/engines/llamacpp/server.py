@@ -11,8 +11,11 @@ from roundhouse.engines.engine import (
     any_address,
     is_template_path,
 )
+from roundhouse.engines.formats import ModelFormat
 from roundhouse.engines.layer_split import ggml_cache_type, possible_sizes
 from roundhouse.engines.llamacpp import rpc as llamacpp_rpc
+from roundhouse.engines.llamacpp.layers import parse_placement
+from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.traits import (
     CHAT,
     COMPLETIONS,
@@ -274,4 +277,13 @@ ENGINE = Engine(
     spreading=llamacpp_rpc.SPREADING,
     image_variants={llamacpp_rpc.VARIANT: llamacpp_rpc.IMAGES},
     refused_variables=dict.fromkeys(("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"), GATEWAY_CHECKS_KEYS),
+    metrics=EngineMetrics(
+        running_requests="llamacpp:requests_processing",
+        waiting_requests="llamacpp:requests_deferred",
+        prefill_seconds="llamacpp:prompt_seconds_total",
+        prefill_tokens="llamacpp:prompt_tokens_total",
+    ),
+    falls_back_to_cpu=True,
+    parse_placement=parse_placement,
+    default_for=ModelFormat.GGUF,
 )

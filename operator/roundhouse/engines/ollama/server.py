@@ -7,6 +7,7 @@ from roundhouse.api.downloads import Want
 from roundhouse.api.names import Object, digest
 from roundhouse.api.sources import Hub, OllamaName, Source, format_source, is_gguf_file, last_name
 from roundhouse.engines.engine import Engine
+from roundhouse.engines.formats import ModelFormat
 from roundhouse.engines.layer_split import ggml_cache_type, possible_sizes
 from roundhouse.engines.traits import (
     CHAT,
@@ -209,4 +210,6 @@ ENGINE = Engine(
     syntax=Syntax(instead_of_flags="set OLLAMA_* variables in env"),
     translate=_translate,
     refused_variables={"OLLAMA_MODELS": "Roundhouse keeps the store; set cache to choose where"},
+    falls_back_to_cpu=True,
+    default_for=ModelFormat.OLLAMA_LIBRARY,
 )

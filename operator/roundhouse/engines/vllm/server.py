@@ -8,6 +8,8 @@ from roundhouse.engines.engine import (
     any_address,
     model_in_args,
 )
+from roundhouse.engines.formats import ModelFormat
+from roundhouse.engines.metrics import DashboardPanel, EngineMetrics
 from roundhouse.engines.traits import (
     CHAT,
     COMPLETIONS,
@@ -139,6 +141,27 @@ def _switches(settings: Settings, command: Command) -> None:
         command.default("speculative_tokens", "--speculative-config")
 
 
+_METRICS = EngineMetrics(
+    running_requests="vllm:num_requests_running",
+    waiting_requests="vllm:num_requests_waiting",
+    queue_seconds="vllm:request_queue_time_seconds",
+    panels=(
+        DashboardPanel(
+            title="Queue time in vLLM",
+            unit="s",
+            legend="{{model}} p90",
+            query="histogram_quantile(0.9, sum by (model, le) (\n"
+            '  rate(vllm:request_queue_time_seconds_bucket{model=~"$model"}[$__rate_interval])))',
+        ),
+        DashboardPanel(
+            title="KV cache in use in vLLM",
+            unit="percentunit",
+            legend="{{model}}",
+            query='max by (model) (vllm:kv_cache_usage_perc{model=~"$model"})',
+        ),
+    ),
+)
+
 ENGINE = Engine(
     title="vLLM",
     images={
@@ -215,4 +238,8 @@ ENGINE = Engine(
     finishing_flag="--shutdown-timeout",
     refused_variables={"VLLM_API_KEY": GATEWAY_CHECKS_KEYS},
     spreading=vllm_group.SPREADING,
+    metrics=_METRICS,
+    default_for=ModelFormat.TRANSFORMERS,
+    # In GiB. Left alone, vLLM on a CPU sizes its cache by the whole node's memory.
+    suggested_cpu_env={"VLLM_CPU_KVCACHE_SPACE": "4"},
 )

@@ -1,6 +1,7 @@
 """Reading a head's log. tests/engines does it with real ones."""
 
-from roundhouse.engines.llamacpp.layers import DeviceShare, Placement, Share, parse_placement
+from roundhouse.engines.llamacpp.layers import parse_placement
+from roundhouse.engines.placement import DeviceShare, LayerPlacement, LayerShare
 
 # In the forms of llama.cpp's source, for what tests/engines cannot bring about: CUDA, experts, a draft model.
 LOG = """\
@@ -23,7 +24,7 @@ I load_tensors:        CUDA0 model buffer size =   500.00 MiB
 
 def test_experts_on_the_cpu_count_as_its_weights():
     devices = [DeviceShare(5, 10000, "RPC0", "w-g0-0"), DeviceShare(56, 21000, "CUDA0", "")]
-    assert parse_placement(LOG) == Placement(61, Share(0, 50401), devices)
+    assert parse_placement(LOG) == LayerPlacement(61, LayerShare(0, 50401), devices)
 
 
 def test_a_log_that_is_cut_anywhere_gives_a_placement_or_none():
