@@ -1,0 +1,344 @@
+"""Typed, read-only views of the Kubernetes objects that Roundhouse reads.
+
+Call `parse` once, where an object comes in, and pass the result on. It tolerates missing and null fields.
+Objects that Roundhouse writes stay dicts.
+
+The types are msgspec Structs because those are several times cheaper to build than frozen dataclasses,
+and the operator parses an endpoint's pods and children in every reconcile.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any, Self
+
+from msgspec import Struct
+
+from roundhouse.api.names import ENGINE_CONTAINER, GROUP_LABEL, REVISION_LABEL, ROLE_LABEL, Object
+from roundhouse.api.timestamps import parse_timestamp
+
+_OVERDUE_AFTER = timedelta(minutes=1)
+
+
+class ObjectCondition(Struct, frozen=True):
+    """One entry of `status.conditions`. The defaults stand for a condition that the object lacks."""
+
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: str = ""
+
+    @classmethod
+    def parse(cls, raw: Object) -> Self:
+        return cls(
+            type=raw.get("type") or "",
+            status=raw.get("status") or "",
+            reason=raw.get("reason") or "",
+            message=raw.get("message") or "",
+            last_transition_time=raw.get("lastTransitionTime") or "",
+        )
+
+    @property
+    def is_true(self) -> bool:
+        return self.status == "True"
+
+
+NO_CONDITION = ObjectCondition()
+
+
+def parse_conditions(status: Object) -> dict[str, ObjectCondition]:
+    """Return the conditions in an object's `status`, by type."""
+    conditions = map(ObjectCondition.parse, status.get("conditions") or ())
+    return {condition.type: condition for condition in conditions}
+
+
+class KubeObject(Struct, frozen=True, kw_only=True):
+    """An object of any kind: its metadata and its conditions."""
+
+    raw: Object
+    """The JSON that was parsed (not a copy), for a write or for a field that has no attribute here."""
+    kind: str
+    name: str
+    namespace: str
+    uid: str
+    generation: int
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    creation_timestamp: str
+    deletion_timestamp: str | None
+    """For a pod that is terminating, the end of its grace period."""
+    conditions: Mapping[str, ObjectCondition]
+
+    @classmethod
+    def parse(cls, raw: Object) -> Self:
+        metadata = raw.get("metadata") or {}
+        status = raw.get("status") or {}
+        return cls(
+            raw=raw,
+            kind=raw.get("kind") or "",
+            name=metadata.get("name") or "",
+            namespace=metadata.get("namespace") or "",
+            uid=metadata.get("uid") or "",
+            generation=metadata.get("generation") or 0,
+            labels=metadata.get("labels") or {},
+            annotations=metadata.get("annotations") or {},
+            creation_timestamp=metadata.get("creationTimestamp") or "",
+            deletion_timestamp=metadata.get("deletionTimestamp"),
+            conditions=parse_conditions(status),
+            **cls._own_fields(raw.get("spec") or {}, status),
+        )
+
+    @staticmethod
+    def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        """Return the values of the fields that a subclass adds."""
+        return {}
+
+    def condition(self, condition_type: str) -> ObjectCondition:
+        """Return the condition of this type, or an empty one if the object has none."""
+        return self.conditions.get(condition_type, NO_CONDITION)
+
+    def label(self, key: str) -> str:
+        """Return the label's value, or "" if the label is missing."""
+        return self.labels.get(key, "")
+
+    def int_label(self, key: str) -> int:
+        """Return the label's value as a number, or 0 if the label is missing or is not a number."""
+        value = self.label(key)
+        return int(value) if value.isdecimal() else 0
+
+    @property
+    def revision(self) -> str:
+        """The id of the endpoint's revision that the object was made from."""
+        return self.label(REVISION_LABEL)
+
+    @property
+    def group(self) -> int:
+        """The number of the object's group.
+
+        A head from before the endpoint had workers has no group label. It counts as part of group 0,
+        which therefore waits for that head to go.
+        """
+        return self.int_label(GROUP_LABEL)
+
+    @property
+    def is_terminating(self) -> bool:
+        return self.deletion_timestamp is not None
+
+    def age_seconds(self, now: datetime) -> float:
+        return (now - datetime.fromisoformat(self.creation_timestamp)).total_seconds()
+
+
+def creation_order(item: KubeObject) -> tuple[str, str]:
+    """Return a sort key that puts the oldest object first, and breaks ties by name."""
+    return item.creation_timestamp, item.name
+
+
+class Waiting(Struct, frozen=True):
+    """Why a container is not running yet, or not running again."""
+
+    reason: str
+    message: str
+
+    @classmethod
+    def parse(cls, raw: Object) -> Self:
+        return cls(reason=raw.get("reason") or "", message=raw.get("message") or "")
+
+
+class Termination(Struct, frozen=True):
+    """How one run of a container ended."""
+
+    exit_code: int
+    reason: str
+    message: str
+    started_at: str
+    finished_at: str
+
+    @classmethod
+    def parse(cls, raw: Object) -> Self:
+        return cls(
+            exit_code=raw.get("exitCode") or 0,
+            reason=raw.get("reason") or "",
+            message=raw.get("message") or "",
+            started_at=raw.get("startedAt") or "",
+            finished_at=raw.get("finishedAt") or "",
+        )
+
+
+class ContainerStatus(Struct, frozen=True):
+    """What the kubelet reports about one container."""
+
+    name: str
+    image: str
+    is_ready: bool
+    is_started: bool
+    """Whether the current run has passed its startup probe."""
+    restart_count: int
+    is_running: bool
+    waiting: Waiting | None
+    terminated: Termination | None
+    previous_termination: Termination | None
+    """How the run before the current state ended (`lastState.terminated`)."""
+
+    @classmethod
+    def parse(cls, raw: Object) -> Self:
+        state = raw.get("state") or {}
+        waiting = state.get("waiting")
+        terminated = state.get("terminated")
+        previous = (raw.get("lastState") or {}).get("terminated")
+        return cls(
+            name=raw.get("name") or "",
+            image=raw.get("image") or "",
+            is_ready=bool(raw.get("ready")),
+            is_started=bool(raw.get("started")),
+            restart_count=raw.get("restartCount") or 0,
+            is_running="running" in state,
+            waiting=None if waiting is None else Waiting.parse(waiting),
+            terminated=None if terminated is None else Termination.parse(terminated),
+            previous_termination=Termination.parse(previous) if previous else None,
+        )
+
+    @property
+    def last_termination(self) -> Termination | None:
+        """How the latest finished run ended, even if the container has been restarted since."""
+        return self.terminated or self.previous_termination
+
+
+class Pod(KubeObject, frozen=True, kw_only=True):
+    """A pod, with the states of its containers."""
+
+    spec: Object
+    node_name: str | None
+    phase: str
+    reason: str
+    """Why the pod as a whole failed, such as `Evicted`."""
+    message: str
+    ip: str | None
+    start_time: str | None
+    """When a kubelet accepted the pod."""
+    init_container_statuses: tuple[ContainerStatus, ...]
+    container_statuses: tuple[ContainerStatus, ...]
+
+    @staticmethod
+    def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        init_containers = status.get("initContainerStatuses") or ()
+        containers = status.get("containerStatuses") or ()
+        return {
+            "spec": spec,
+            "node_name": spec.get("nodeName"),
+            "phase": status.get("phase") or "",
+            "reason": status.get("reason") or "",
+            "message": status.get("message") or "",
+            "ip": status.get("podIP"),
+            "start_time": status.get("startTime"),
+            "init_container_statuses": tuple(map(ContainerStatus.parse, init_containers)),
+            "container_statuses": tuple(map(ContainerStatus.parse, containers)),
+        }
+
+    @property
+    def role(self) -> str:
+        """Whether the pod is a head, a worker or a prefetch Job's pod: one of the `*_ROLE` values."""
+        return self.label(ROLE_LABEL)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("Failed", "Succeeded")
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the pod is starting or running: it has not ended and is not terminating."""
+        return not self.is_terminating and not self.has_ended
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the pod is live and Ready. A terminating pod never counts as ready."""
+        return self.is_live and self.condition("Ready").is_true
+
+    @property
+    def ready_since(self) -> float | None:
+        """When the pod became ready, in seconds since the epoch, or None if it is not ready."""
+        if not self.is_ready:
+            return None
+        return parse_timestamp(self.condition("Ready").last_transition_time or self.creation_timestamp)
+
+    def is_overdue(self, now: datetime) -> bool:
+        """Return whether the pod still exists more than a minute after its grace period ended."""
+        if self.deletion_timestamp is None:
+            return False
+        return now - datetime.fromisoformat(self.deletion_timestamp) > _OVERDUE_AFTER
+
+    @property
+    def all_container_statuses(self) -> tuple[ContainerStatus, ...]:
+        """The statuses of the init containers, followed by those of the other containers."""
+        return self.init_container_statuses + self.container_statuses
+
+    @property
+    def engine_status(self) -> ContainerStatus | None:
+        """The status of the engine's container, or None until the kubelet has reported it."""
+        return next((status for status in self.container_statuses if status.name == ENGINE_CONTAINER), None)
+
+    @property
+    def engine_restarts(self) -> int:
+        engine = self.engine_status
+        return engine.restart_count if engine else 0
+
+    def limits(self, container_name: str) -> Mapping[str, str]:
+        """Return the resource limits of the container or init container with this name."""
+        for container in (*(self.spec.get("initContainers") or ()), *(self.spec.get("containers") or ())):
+            if container["name"] == container_name:
+                return container.get("resources", {}).get("limits") or {}
+        return {}
+
+    @property
+    def host_paths(self) -> list[str]:
+        """The paths on the node that the pod mounts."""
+        volumes = self.spec.get("volumes") or ()
+        return [volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume]
+
+
+class Workload(KubeObject, frozen=True, kw_only=True):
+    """A Deployment or a StatefulSet."""
+
+    replicas: int
+    updated_replicas: int
+    """How many pods were made from the current template."""
+    observed_generation: int
+    is_paused: bool
+    template: Object
+
+    @staticmethod
+    def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        return {
+            "replicas": spec.get("replicas") or 0,
+            "updated_replicas": status.get("updatedReplicas") or 0,
+            "observed_generation": status.get("observedGeneration") or 0,
+            "is_paused": bool(spec.get("paused")),
+            "template": spec.get("template") or {},
+        }
+
+    @property
+    def is_status_current(self) -> bool:
+        """Whether Kubernetes' controller for this object has acted on the latest spec."""
+        return self.observed_generation >= self.generation
+
+    @property
+    def template_revision(self) -> str:
+        """The id of the revision in the pod template, which may be older than the object's own label."""
+        return KubeObject.parse(self.template).revision
+
+
+class KubeEvent(Struct, frozen=True):
+    """A Kubernetes Event."""
+
+    reason: str
+    message: str
+    last_timestamp: str
+    resource_version: int
+
+    @classmethod
+    def parse(cls, raw: Object) -> Self:
+        return cls(
+            reason=raw.get("reason") or "",
+            message=raw.get("message") or "",
+            last_timestamp=raw.get("lastTimestamp") or "",
+            resource_version=int((raw.get("metadata") or {}).get("resourceVersion") or 0),
+        )
