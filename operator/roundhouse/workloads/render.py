@@ -1,0 +1,40 @@
+"""All children of an endpoint at once, for `roundhouse render`.
+
+The operator calls the same builders, but starts groups step by step and decides the replica count itself.
+"""
+
+from roundhouse.api.config import ClusterConfig
+from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.names import Object
+from roundhouse.workloads.children import Size, deployment, surroundings
+from roundhouse.workloads.multinode.objects import (
+    Group,
+    group_policy,
+    head_deployment,
+    worker_sets,
+    workers_service,
+)
+from roundhouse.workloads.revisions import Revision
+
+
+def render_children(
+    endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str
+) -> list[Object]:
+    """Return the endpoint's children as they are with `spec.replicas` running, without its revisions.
+
+    They are in the order in which to apply them: whatever makes pods comes after its NetworkPolicy.
+    """
+    replicas = endpoint.spec.replicas
+    objects = surroundings(endpoint, revision, config, system_namespace, replicas)
+    if not revision.workers:
+        return [*objects, deployment(endpoint, revision, Size(replicas))]
+
+    objects.append(workers_service(endpoint))
+    is_running = replicas > 0
+    # A stopped endpoint keeps the objects of its first group, scaled to zero.
+    for number in range(max(replicas, 1)):
+        group = Group(number, revision, members="starting" if is_running else "")
+        objects.append(group_policy(endpoint, group, config))
+        objects += worker_sets(endpoint, group, is_running, labels={})
+        objects.append(head_deployment(endpoint, group, labels={}))
+    return objects
