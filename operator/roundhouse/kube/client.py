@@ -2,14 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import orjson
+import msgspec
 import yaml
 from kubernetes.aio import client as kubernetes_client
 from kubernetes.aio import config as kubernetes_config
@@ -20,6 +20,8 @@ from roundhouse.api.names import Object
 JSON = "application/json"
 TEXT_TIMEOUT = aiohttp.ClientTimeout(total=3)
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+_WATCH_GRACE_SECONDS = 15
+_READ_BUFFER_BYTES = 2**21  # as in the package's own session; a watch event may be twice as long
 
 
 class ApiError(RoundhouseError):
@@ -31,12 +33,14 @@ class ApiError(RoundhouseError):
 
 
 class Client:
+    """A connection to the API server. Every failed request raises an `ApiError`."""
+
     def __init__(self, api: Any) -> None:
         self._api = api
 
     @classmethod
     async def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> Self:
-        """Logs in as the pod's service account, or outside a cluster as kubectl would."""
+        """Log in as the pod's service account, or outside a cluster as kubectl would."""
         configuration = kubernetes_client.Configuration()
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not kubeconfig and not context:
@@ -45,20 +49,42 @@ class Client:
                 await kubernetes_config.load_kube_config(
                     kubeconfig, context, client_configuration=configuration, persist_config=False
                 )
-        except (kubernetes_config.ConfigException, OSError, TypeError) as error:  # the last for an empty file
+        except (kubernetes_config.ConfigException, OSError, TypeError) as error:  # TypeError: an empty file
             raise RoundhouseError(f"no Kubernetes cluster is configured: {error}") from None
         except yaml.YAMLError:  # its message quotes the file, which holds credentials
             raise RoundhouseError(
                 "the kubeconfig is not valid YAML; `kubectl config view` says where"
             ) from None
-        configuration.connection_pool_maxsize = 0  # each watch holds a connection
-        # aiohttp would read the proxy variables and ~/.netrc for every request, each in a thread.
-        configuration.client_session_kwargs = {"trust_env": False}
-        configuration.proxy = configuration.proxy or _proxy_for(configuration.host)
-        return cls(kubernetes_client.ApiClient(configuration))
+        configuration.proxy = configuration.proxy or _proxy_from_environment(configuration.host)
+        api = kubernetes_client.ApiClient(configuration)
+        api.rest_client.pool_manager = _new_session(api)
+        return cls(api)
 
     async def close(self) -> None:
         await self._api.close()
+
+    @property
+    def server(self) -> str:
+        """The API server's URL."""
+        return str(self._api.configuration.host)
+
+    def new_session(self, middlewares: Sequence[aiohttp.ClientMiddlewareType]) -> aiohttp.ClientSession:
+        """Return an HTTP session with this client's login, for a library that sends its own requests.
+
+        Each request passes through `middlewares`, and then gets the credentials that are current at that
+        time, since a service account's token is rotated. The caller closes the session.
+        """
+
+        async def log_in(
+            request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+        ) -> aiohttp.ClientResponse:
+            _, headers = await self._url_and_headers("GET", "", {}, {})
+            headers.pop("User-Agent", None)  # the library names itself
+            request.headers.update(headers)
+            request.server_hostname = self._api.configuration.tls_server_name
+            return await send(request)
+
+        return _new_session(self._api, [*middlewares, log_in])
 
     async def call(
         self,
@@ -70,18 +96,21 @@ class Client:
         content_type: str = JSON,
         accept: str = JSON,
     ) -> Object:
-        with _unreachable_as_api_error():
+        """Send a request with `body` as JSON, and return the decoded response."""
+        with unreachable_as_api_error():
             headers = {"Content-Type": content_type, "Accept": accept}
             response = await self._send(method, path, body, query or {}, headers, CALL_TIMEOUT)
-            answer: Object = orjson.loads(await response.read())
-            return answer
+            decoded: Object = msgspec.json.decode(await response.read())
+            return decoded
 
     async def text(self, path: str, query: Mapping[str, str]) -> str:
-        with _unreachable_as_api_error():
+        """Get a plain-text response, such as a pod's log, with a short timeout."""
+        with unreachable_as_api_error():
             response = await self._send("GET", path, None, query, {}, TEXT_TIMEOUT)
             return await response.text("utf-8", errors="replace")
 
     async def find(self, path: str) -> Object | None:
+        """Get the object at `path`, or None if it does not exist."""
         try:
             return await self.call("GET", path)
         except ApiError as error:
@@ -92,13 +121,16 @@ class Client:
     async def watch(
         self, path: str, query: Mapping[str, str], seconds: int, accept: str = JSON
     ) -> AsyncGenerator[Object, None]:
-        """Events until the server ends the watch after `seconds`. A connection that outlasts that is dead."""
-        timeout = aiohttp.ClientTimeout(total=seconds + 15, sock_connect=5)
+        """Yield watch events until the server ends the watch after `seconds`.
+
+        A connection that stays open much longer than that is dead, and raises an `ApiError`.
+        """
+        timeout = aiohttp.ClientTimeout(total=seconds + _WATCH_GRACE_SECONDS, sock_connect=5)
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        with _unreachable_as_api_error():
+        with unreachable_as_api_error():
             async with await self._send("GET", path, None, query, {"Accept": accept}, timeout) as response:
                 async for line in response.content:
-                    event = orjson.loads(line)
+                    event = msgspec.json.decode(line)
                     if event["type"] == "ERROR":
                         raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
                     yield event
@@ -106,28 +138,29 @@ class Client:
     async def websocket(
         self, path: str, query: Mapping[str, str], protocol: str
     ) -> aiohttp.ClientWebSocketResponse:
-        """The package's own WebSocket client ignores the kubeconfig's `proxy-url` and `tls-server-name`."""
-        url, headers = await self._addressed("GET", path, query, {})
-        rest, configuration = self._api.rest_client, self._api.configuration
-        rest.pool_manager = session = rest.pool_manager or rest._create_pool_manager()
-        with _unreachable_as_api_error():
+        """Open a WebSocket to the API server, as exec and port-forward need.
+
+        The package's own WebSocket client ignores the kubeconfig's `proxy-url` and `tls-server-name`.
+        """
+        url, headers = await self._url_and_headers("GET", path, query, {})
+        session: aiohttp.ClientSession = self._api.rest_client.pool_manager
+        with unreachable_as_api_error():
             try:
                 async with asyncio.timeout(CALL_TIMEOUT.total):
-                    socket: aiohttp.ClientWebSocketResponse = await session.ws_connect(
+                    return await session.ws_connect(
                         url,
                         headers=headers,
                         protocols=[protocol],
-                        proxy=configuration.proxy,
-                        server_hostname=configuration.tls_server_name,
+                        server_hostname=self._api.configuration.tls_server_name,
                         timeout=aiohttp.ClientWSTimeout(ws_close=1),
                     )
             except aiohttp.WSServerHandshakeError as error:
                 raise ApiError(error.status, f"the API server answered {error.status}") from None
-            return socket
 
-    async def _addressed(
+    async def _url_and_headers(
         self, method: str, path: str, query: Mapping[str, str], headers: dict[str, str]
     ) -> tuple[str, dict[str, str]]:
+        """Return the request's whole URL, and its headers with the current credentials added."""
         _, url, headers, _, _ = await self._api.param_serialize(
             method,
             path,
@@ -146,25 +179,50 @@ class Client:
         headers: dict[str, str],
         timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
-        url, headers = await self._addressed(method, path, query, headers)
-        answer = await self._api.call_api(method, url, headers, body, None, _request_timeout=timeout)
-        response: aiohttp.ClientResponse = answer.response
-        if response.status >= 400:
-            text = await response.text()
-            is_status = response.content_type == JSON
-            raise ApiError(response.status, orjson.loads(text).get("message", text) if is_status else text)
+        """Send a request, and return the successful response with its body still unread."""
+        url, headers = await self._url_and_headers(method, path, query, headers)
+        wrapped = await self._api.call_api(method, url, headers, body, None, _request_timeout=timeout)
+        response: aiohttp.ClientResponse = wrapped.response
+        await raise_for_status(response)
         return response
 
 
-def _proxy_for(server: str) -> str | None:
-    url = urlsplit(server)
-    proxy = None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+async def raise_for_status(response: aiohttp.ClientResponse) -> None:
+    """Raise an `ApiError` with the API server's own message if the response is a refusal."""
+    if response.status < 400:
+        return
+    message = await response.text()
+    if response.content_type == JSON:
+        message = msgspec.json.decode(message).get("message", message)
+    raise ApiError(response.status, message)
 
 
 @contextmanager
-def _unreachable_as_api_error() -> Iterator[None]:
+def unreachable_as_api_error() -> Iterator[None]:
+    """Turn a failed connection, a timeout or a garbled response into an `ApiError` with status 0."""
     try:
         yield
-    except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+    except (aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(0, f"cannot reach the API server: {error or type(error).__name__}") from error
+
+
+def _new_session(api: Any, middlewares: Sequence[aiohttp.ClientMiddlewareType] = ()) -> aiohttp.ClientSession:
+    """Return an HTTP session with the TLS settings and the proxy of the package's client `api`."""
+    return aiohttp.ClientSession(
+        # No limit on connections, since each watch holds one.
+        connector=aiohttp.TCPConnector(limit=0, ssl=api.rest_client.ssl_context),
+        proxy=api.configuration.proxy or None,
+        # Otherwise aiohttp reads the proxy variables and ~/.netrc for every request, each in a thread.
+        trust_env=False,
+        read_bufsize=_READ_BUFFER_BYTES,
+        middlewares=middlewares,
+    )
+
+
+def _proxy_from_environment(server: str) -> str | None:
+    """Return the proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` name for the server's URL, if any."""
+    url = urlsplit(server)
+    if proxy_bypass(url.hostname or ""):
+        return None
+    proxy = getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy

@@ -1,4 +1,4 @@
-"""A list-and-watch copy of one kind. Each relist replaces the contents, so no deletion is missed."""
+"""The informer: a local copy of the objects of one kind, kept current by listing and watching."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
+from typing import NamedTuple
 
 from roundhouse.api.names import ENDPOINT_LABEL, Object
 from roundhouse.kube.client import JSON, ApiError, Client
@@ -14,29 +15,53 @@ from roundhouse.kube.kinds import Kind
 log = logging.getLogger(__name__)
 
 Key = tuple[str, str]
-"""Namespace and name."""
+"""An object's namespace and name. The namespace of a cluster-scoped object is empty."""
 
 OnChange = Callable[[Object | None, Object | None], None]
-"""Takes the object before and after a change, once the cache holds the change. None is absence."""
+"""Called with the object before and after a change, once the informer holds the change.
 
+None means that the object did not exist before, or does not exist after.
+"""
+
+ALL_NAMESPACES = ""
 PAGE_SIZE = 500
-WATCH_SECONDS = (60, 120)
-LONGEST_RETRY_SECONDS = 5
-_METADATA = "application/json;as={};g=meta.k8s.io;v=v1"
+MIN_WATCH_SECONDS = 60
+MAX_WATCH_SECONDS = 120
+FIRST_RETRY_SECONDS = 0.2
+MAX_RETRY_SECONDS = 5
+MISSING_KIND_RETRY_SECONDS = 120
+_METADATA_ONLY = "application/json;as={};g=meta.k8s.io;v=v1"
 
 
 def key_of(item: Object) -> Key:
     return item["metadata"].get("namespace", ""), item["metadata"]["name"]
 
 
-def _version_of(item: Object) -> int:
-    return int(item["metadata"]["resourceVersion"])
+def retry_delay(failures: int) -> float:
+    """Return the seconds to wait before listing again, given the number of earlier failures in a row."""
+    delay = min(FIRST_RETRY_SECONDS * 2.0 ** min(failures, 10), MAX_RETRY_SECONDS)
+    return delay * random.uniform(0.5, 1)
+
+
+def log_watch_error(kind: Kind, error: ApiError) -> None:
+    """Warn of a failed list or watch, unless the failure is routine."""
+    has_expired = error.status == 410
+    if not has_expired and not _is_not_installed(kind, error):
+        log.warning("watching %s: %s", kind.plural, error)
+
+
+class _Change(NamedTuple):
+    version: int
+    item: Object | None
+    """None if the object was deleted."""
 
 
 class Cache:
-    """Objects of `kind` in `namespaces` (all when empty) that match the label `selector`.
+    """An informer for the objects of `kind` in `namespaces` (all if empty) that match the label `selector`.
 
-    `keep` cuts each down to what is needed, which includes its name, namespace and resourceVersion.
+    `run` lists and watches. Where another library holds the watch, call `apply_event` and `relist` instead.
+    `keep` cuts each object down to the fields that are needed. It must keep the name, the namespace and
+    the resourceVersion.
     """
 
     def __init__(
@@ -52,15 +77,20 @@ class Cache:
     ) -> None:
         self.kind = kind
         self.synced = asyncio.Event()
+        """Set once every scope has been listed."""
+        self.scopes = set(namespaces) or {ALL_NAMESPACES}
+        """The namespaces that are listed and watched, each by itself."""
         self._client = client
-        self._scopes = set(namespaces) or {""}
         self._query = {"labelSelector": selector} if selector else {}
         self._on_change = on_change
         self._metadata_only = metadata_only
         self._keep = keep
         self._items: dict[Key, Object] = {}
         self._by_endpoint: defaultdict[Key, dict[str, Object]] = defaultdict(dict)
-        self._seen_up_to: dict[str, int] = {}
+        # These three are by scope.
+        self._list_versions: dict[str, int] = {}
+        self._latest_versions: defaultdict[str, int] = defaultdict(int)
+        self._changes_during_list: dict[str, dict[Key, _Change]] = {}
 
     def __iter__(self) -> Iterator[Object]:
         return iter(self._items.values())
@@ -72,109 +102,177 @@ class Cache:
         return self._items.get((namespace, name))
 
     def of_endpoint(self, namespace: str, label: str) -> list[Object]:
-        """The objects whose endpoint label has this value."""
+        """Return the objects in the namespace whose endpoint label has the value `label`."""
         return list(self._by_endpoint.get((namespace, label), {}).values())
 
     def remember(self, written: Object) -> None:
-        """Takes in the answer to a write, so that the next pass does not act on the state before it."""
-        namespace = key_of(written)[0]
-        if _version_of(written) > self._seen_up_to.get(namespace if namespace in self._scopes else "", 0):
-            self._update(written)
+        """Store the API server's response to a write, so that the next reconcile sees the write."""
+        key = key_of(written)
+        is_behind_watch = _version_of(written) <= self._latest_versions[self._scope_of(key)]
+        if is_behind_watch and key not in self._items:
+            return  # the watch has reported the write, and then the object's deletion
+        self._apply(key, _Change(_version_of(written), self._trim(written)))
+
+    def apply_event(self, item: Object, *, deleted: bool) -> None:
+        """Store an object that a watch reported, or remove it. A late or repeated event changes nothing."""
+        key = key_of(item)
+        version = _version_of(item)
+        scope = self._scope_of(key)
+        self._latest_versions[scope] = max(self._latest_versions[scope], version)
+        self._apply(key, _Change(version, None if deleted else self._trim(item)))
 
     async def run(self) -> None:
-        """Keeps the cache current until cancelled. While the API server is away, the contents stay."""
+        """List and watch until cancelled. While the API server is away, the stored objects stay."""
         async with asyncio.TaskGroup() as tasks:
-            for scope in self._scopes:
-                tasks.create_task(self._follow(scope))
+            for scope in self.scopes:
+                tasks.create_task(self._list_and_watch(scope))
 
-    async def _follow(self, scope: str) -> None:
+    async def relist(self, scope: str) -> bool:
+        """Replace the scope's objects with a new list, which finds the deletions that a watch missed.
+
+        Returns False if the kind is optional and the cluster lacks it. The scope then counts as synced.
+        """
+        changes: dict[Key, _Change] = {}
+        self._changes_during_list[scope] = changes
+        try:
+            listed, version = await self._list(scope)
+        except ApiError as error:
+            if not _is_not_installed(self.kind, error):
+                raise
+            self._mark_listed(scope, 0)
+            return False
+        finally:
+            del self._changes_during_list[scope]
+
+        # An event or a write may have overtaken the list while the list was on its way here.
+        for key, change in changes.items():
+            if change.version <= version:
+                continue
+            if change.item is None:
+                listed.pop(key, None)
+            else:
+                listed[key] = change.item
+        self._replace(scope, listed)
+        self._mark_listed(scope, version)
+        deletions = [change.version for change in changes.values() if change.item is None]
+        self._latest_versions[scope] = max([version, *deletions])
+        return True
+
+    async def _list_and_watch(self, scope: str) -> None:
+        """List the scope and watch from there. After any failure, begin again with a list."""
         failures = 0
         while True:
             try:
-                await self._relist(scope)
+                if not await self.relist(scope):
+                    await asyncio.sleep(MISSING_KIND_RETRY_SECONDS)
+                    continue
+                version = self._list_versions[scope]
                 while True:
-                    await self._watch(scope)
+                    version = await self._watch(scope, version)
                     failures = 0
             except ApiError as error:
-                if error.status == 404 and self.kind.optional:
-                    self._listed(scope, 0)
-                    await asyncio.sleep(WATCH_SECONDS[1])
-                    continue
-                if error.status != 410:  # an expired watch is routine
-                    log.warning("watching %s: %s", self.kind.plural, error)
-                await asyncio.sleep(min(0.2 * 2**failures, LONGEST_RETRY_SECONDS) * random.uniform(0.5, 1))
-                failures = min(failures + 1, 10)
+                log_watch_error(self.kind, error)
+                await asyncio.sleep(retry_delay(failures))
+                failures += 1
 
-    async def _relist(self, scope: str) -> None:
+    async def _list(self, scope: str) -> tuple[dict[Key, Object], int]:
+        """Return the scope's objects, read page by page, and the resourceVersion of the list."""
         listed: dict[Key, Object] = {}
         query = {**self._query, "limit": str(PAGE_SIZE)}
+        accept = self._accept_header("PartialObjectMetadataList")
         while True:
-            page = await self._client.call(
-                "GET", self.kind.path(scope), query=query, accept=self._accept("PartialObjectMetadataList")
-            )
-            listed.update((key_of(item), self._slimmed(item)) for item in page["items"] or ())
+            page = await self._client.call("GET", self.kind.path(scope), query=query, accept=accept)
+            for item in page["items"] or ():
+                listed[key_of(item)] = self._trim(item)
             if not page["metadata"].get("continue"):
-                break
+                return listed, _version_of(page)
             query["continue"] = page["metadata"]["continue"]
-        for key in [key for key in self._items if scope in ("", key[0]) and key not in listed]:
-            self._set(key, None)
-        for key, item in listed.items():
-            # Not `_update`: after the cluster is restored from a backup, versions go backwards.
-            if key not in self._items or _version_of(self._items[key]) != _version_of(item):
-                self._set(key, item)
-        self._listed(scope, _version_of(page))
 
-    def _listed(self, scope: str, version: int) -> None:
-        self._seen_up_to[scope] = version
-        if self._seen_up_to.keys() == self._scopes:
-            self.synced.set()
-
-    async def _watch(self, scope: str) -> None:
-        query = {**self._query, "resourceVersion": str(self._seen_up_to[scope])}
+    async def _watch(self, scope: str, version: int) -> int:
+        """Apply the events after `version` until the watch times out. Returns the version to resume from."""
         events = self._client.watch(
             self.kind.path(scope),
-            query,
-            random.randint(*WATCH_SECONDS),
-            self._accept("PartialObjectMetadata"),
+            {**self._query, "resourceVersion": str(version)},
+            random.randint(MIN_WATCH_SECONDS, MAX_WATCH_SECONDS),
+            self._accept_header("PartialObjectMetadata"),
         )
         async with aclosing(events):
             async for event in events:
-                item = event["object"]
-                self._seen_up_to[scope] = _version_of(item)
+                version = _version_of(event["object"])
                 if event["type"] != "BOOKMARK":
-                    self._update(item, deleted=event["type"] == "DELETED")
+                    self.apply_event(event["object"], deleted=event["type"] == "DELETED")
+        return version
 
-    def _update(self, item: Object, deleted: bool = False) -> None:
-        known = self._items.get(key_of(item))
-        if deleted:
-            if known and _version_of(known) <= _version_of(item):
-                self._set(key_of(item), None)
-        elif not known or _version_of(known) < _version_of(item):
-            self._set(key_of(item), self._slimmed(item))
+    def _replace(self, scope: str, listed: dict[Key, Object]) -> None:
+        """Make the scope hold exactly the listed objects."""
+        for key in list(self._items):
+            if self._scope_of(key) == scope and key not in listed:
+                self._set(key, None)
+        for key, item in listed.items():
+            # Also take a lower version: after the cluster is restored from a backup, versions go backwards.
+            if key not in self._items or _version_of(self._items[key]) != _version_of(item):
+                self._set(key, item)
+
+    def _mark_listed(self, scope: str, version: int) -> None:
+        self._list_versions[scope] = version
+        if self._list_versions.keys() == self.scopes:
+            self.synced.set()
+
+    def _apply(self, key: Key, change: _Change) -> None:
+        """Apply one change, unless the latest list or the stored object already includes it."""
+        scope = self._scope_of(key)
+        pending = self._changes_during_list.get(scope)
+        if pending is not None and (key not in pending or pending[key].version <= change.version):
+            pending[key] = change
+        if change.version <= self._list_versions.get(scope, 0):
+            return
+        stored = self._items.get(key)
+        if change.item is None:
+            if stored and _version_of(stored) <= change.version:
+                self._set(key, None)
+        elif not stored or _version_of(stored) < change.version:
+            self._set(key, change.item)
 
     def _set(self, key: Key, after: Object | None) -> None:
+        """Store the object, or remove it for None. Then update the index by endpoint and call `on_change`."""
+        _, name = key
         before = self._items.pop(key, None)
-        if before and (owner := _endpoint_of(before)):
-            del self._by_endpoint[owner][key[1]]
-            if not self._by_endpoint[owner]:
-                del self._by_endpoint[owner]
+        if before and (endpoint := _endpoint_of(before)):
+            del self._by_endpoint[endpoint][name]
+            if not self._by_endpoint[endpoint]:
+                del self._by_endpoint[endpoint]
         if after:
             self._items[key] = after
-            if owner := _endpoint_of(after):
-                self._by_endpoint[owner][key[1]] = after
+            if endpoint := _endpoint_of(after):
+                self._by_endpoint[endpoint][name] = after
         self._on_change(before, after)
 
-    def _slimmed(self, item: Object) -> Object:
+    def _trim(self, item: Object) -> Object:
+        """Return the object as it is stored: without bulky metadata, and cut down by `keep`."""
         metadata = item["metadata"]
         metadata.pop("managedFields", None)
         metadata.get("annotations", {}).pop("kubectl.kubernetes.io/last-applied-configuration", None)
-        head = {"apiVersion": self.kind.api_version, "kind": self.kind.name}  # lists leave them out
-        return self._keep(item | head)
+        type_fields = {"apiVersion": self.kind.api_version, "kind": self.kind.name}  # lists leave them out
+        return self._keep(item | type_fields)
 
-    def _accept(self, partial_kind: str) -> str:
-        return _METADATA.format(partial_kind) if self._metadata_only else JSON
+    def _scope_of(self, key: Key) -> str:
+        namespace, _ = key
+        return namespace if namespace in self.scopes else ALL_NAMESPACES
+
+    def _accept_header(self, metadata_kind: str) -> str:
+        return _METADATA_ONLY.format(metadata_kind) if self._metadata_only else JSON
+
+
+def _is_not_installed(kind: Kind, error: ApiError) -> bool:
+    """Return whether the error only says that the cluster lacks an optional kind."""
+    return kind.optional and error.status == 404
+
+
+def _version_of(item: Object) -> int:
+    return int(item["metadata"]["resourceVersion"])
 
 
 def _endpoint_of(item: Object) -> Key | None:
+    """Return the object's namespace and the value of its endpoint label, or None without that label."""
     label = item["metadata"].get("labels", {}).get(ENDPOINT_LABEL)
     return (key_of(item)[0], label) if label else None

@@ -1,0 +1,154 @@
+"""Covers the gaps in kopf's watch of Roundhouse's own resources.
+
+After a gap, kopf lists the objects again and reports those that exist. It reports neither the objects that
+were deleted during the gap nor the list itself. So `GapFiller` sees each of kopf's HTTP requests, and makes
+the informer list again whenever kopf has listed.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+import aiohttp
+from yarl import URL
+
+from roundhouse.api.names import API_VERSION, GROUP
+from roundhouse.kube.client import CALL_TIMEOUT, ApiError, raise_for_status, unreachable_as_api_error
+from roundhouse.kube.informer import Cache, log_watch_error, retry_delay
+from roundhouse.kube.kinds import ENDPOINT
+
+POLL_SECONDS = 2
+_DISCOVERY_RETRY_SECONDS = 1
+
+
+class GapFiller:
+    """Lists the custom resources for their informers: at the start, and after each gap in kopf's watch."""
+
+    def __init__(self, server: str, informers: Iterable[Cache]) -> None:
+        self._path_prefix = URL(server).path.rstrip("/")
+        self._watches_by_path = {
+            informer.kind.path(scope): _Watch(informer, scope)
+            for informer in informers
+            for scope in informer.scopes
+        }
+        self._discoveries: set[asyncio.Task[aiohttp.ClientResponse]] = set()
+
+    async def run(self) -> None:
+        """List whenever a list is needed, until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for watch in self._watches_by_path.values():
+                    tasks.create_task(watch.relist_after_gaps())
+        finally:
+            # kopf does not cancel its discovery requests when it stops, and would wait for them.
+            for discovery in self._discoveries:
+                discovery.cancel()
+
+    async def intercept(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Send one of kopf's requests, as an aiohttp middleware. A failed list or watch raises `ApiError`."""
+        path = request.url.path.removeprefix(self._path_prefix)
+        if watch := self._watches_by_path.get(path):
+            return await watch.send_request(request, send)
+        discovery = asyncio.create_task(_discover(path, request, send))
+        self._discoveries.add(discovery)
+        discovery.add_done_callback(self._discoveries.discard)
+        return await discovery
+
+
+class _Watch:
+    """kopf's watch of one kind in one namespace, or in all namespaces."""
+
+    def __init__(self, informer: Cache, scope: str) -> None:
+        self._informer = informer
+        self._scope = scope
+        self._needs_relist = asyncio.Event()
+        self._has_kopf_listed = False
+        self._failures = 0
+
+    async def send_request(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Send kopf's list or watch request. A failure is logged, and raised after a back-off."""
+        try:
+            response = await _send(request, send)
+        except ApiError as error:
+            log_watch_error(self._informer.kind, error)
+            self._failures += 1
+            await asyncio.sleep(retry_delay(self._failures - 1))
+            raise
+        if _is_watch(request):
+            self._failures = 0
+        else:
+            # The informer's list comes after kopf's, and kopf watches from its own. So no change is missed.
+            self._has_kopf_listed = True
+            self._needs_relist.set()
+        return response
+
+    async def relist_after_gaps(self) -> None:
+        """Make the informer list at once, and again after each of kopf's lists.
+
+        Until kopf has listed, the informer polls. kopf looks for CRDs only at its start, so polling serves
+        the pools' CRD, if that is installed later, until the operator restarts.
+        """
+        while True:
+            self._needs_relist.clear()
+            await self._relist()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if self._has_kopf_listed else POLL_SECONDS):
+                    await self._needs_relist.wait()
+
+    async def _relist(self) -> None:
+        """Make the informer list, and retry until that succeeds."""
+        failures = 0
+        while True:
+            try:
+                await self._informer.relist(self._scope)
+            except ApiError as error:
+                log_watch_error(self._informer.kind, error)
+                await asyncio.sleep(retry_delay(failures))
+                failures += 1
+            else:
+                return
+
+
+async def _discover(
+    path: str, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Repeat one of kopf's discovery requests until it succeeds and does not lack the endpoints' CRD.
+
+    kopf discovers the API only once, and would never watch a kind that was missing then. Nothing is logged
+    here, since the informer's own list already warns of a missing CRD or an unreachable server.
+    """
+    while True:
+        with suppress(ApiError), unreachable_as_api_error():
+            response = await _send(request, send)
+            if not await _lacks_endpoints(path, response):
+                return response
+        await asyncio.sleep(_DISCOVERY_RETRY_SECONDS)
+
+
+async def _lacks_endpoints(path: str, response: aiohttp.ClientResponse) -> bool:
+    """Return whether the discovery document at `path` should lead to InferenceEndpoints, but does not."""
+    document = await response.json()
+    if path == "/apis":
+        return all(group["name"] != GROUP for group in document["groups"])
+    if path == f"/apis/{API_VERSION}":
+        return all(resource["name"] != ENDPOINT.plural for resource in document["resources"])
+    return False
+
+
+async def _send(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """Send the request, and read the whole response unless it is a watch. Any failure raises `ApiError`."""
+    with unreachable_as_api_error():
+        async with asyncio.timeout(CALL_TIMEOUT.total):
+            response = await send(request)
+            await raise_for_status(response)
+            if not _is_watch(request):
+                await response.read()
+            return response
+
+
+def _is_watch(request: aiohttp.ClientRequest) -> bool:
+    return "watch" in request.url.query
