@@ -113,6 +113,15 @@ class Cache:
             return  # the watch has reported the write, and then the object's deletion
         self._apply(key, _Change(_version_of(written), self._trim(written)))
 
+    def forget(self, item: Object) -> None:
+        """Remove an object that the caller knows has gone, without waiting for the watch to say so.
+
+        A new object of the same name stays. Do not call this for an object that is only terminating.
+        """
+        stored = self._items.get(key_of(item))
+        if stored and stored["metadata"]["uid"] == item["metadata"]["uid"]:
+            self._set(key_of(item), None)
+
     def apply_event(self, item: Object, *, deleted: bool) -> None:
         """Store an object that a watch reported, or remove it. A late or repeated event changes nothing."""
         key = key_of(item)
