@@ -74,6 +74,9 @@ class ObjectStore:
             if namespace in ("", own_namespace) and matches_labels(item, selector)
         ]
 
+    def everything(self):
+        return [item for of_kind in self._objects.values() for item in of_kind.values()]
+
     def create(self, item):
         item = with_defaults(copy_of(item))
         uid = digest(f"uid {next(self._serial_numbers)}", 32)
@@ -119,6 +122,15 @@ class ObjectStore:
                 "deletionGracePeriodSeconds": grace_seconds,
             }
             self._commit(live, live | {"metadata": metadata | deletion})
+
+    def record_event(self, item, reason, message):
+        """Add a warning Event about the object, as one of Kubernetes' own components would."""
+        namespace, name = key_of(item)
+        about = {"kind": item["kind"], "name": name, "uid": item["metadata"]["uid"]}
+        head = {"apiVersion": "v1", "kind": "Event"}
+        head["metadata"] = {"generateName": f"{name}-", "namespace": namespace}
+        details = {"type": "Warning", "reason": reason, "message": message}
+        self.create(head | details | {"involvedObject": about, "lastTimestamp": rfc3339(clock.timestamp())})
 
     def delay_deletion(self, item):
         """Keep the object, once someone deletes it, until `finish_deletion`."""

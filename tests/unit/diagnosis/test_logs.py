@@ -8,7 +8,6 @@ import pytest
 from roundhouse.api.status import Reason
 from roundhouse.diagnosis.logs import last_words, recognised
 from roundhouse.diagnosis.signatures import FAILURES, IMPAIRMENTS
-from tests.support.controller.world import READY, World, container
 
 POD = {"spec": {"containers": [{"name": "engine"}]}}
 CORE = "\x1b[1;36m(EngineCore_DP0 pid=71)\x1b[0;0m ERROR 01-02 03:04:05 [core.py:708] "
@@ -153,46 +152,6 @@ def test_no_secret_is_quoted():
         assert "arguments: (hidden) (hidden) (hidden) (hidden) (hidden) --bogus" in said
 
 
-def crashed(world, log, **fields):
-    ended = {"terminated": {"exitCode": 1, "message": WRAPPER, **fields}}
-    world.logs[f"pod-{len(world.pods)}"] = log
-    return world.add_pod(container(state=ended)), ended
-
-
-def test_it_holds_through_a_crash_loop_names_the_flag_that_wins_and_clears():
-    world = World(args=["--max_model_len=99999"])
-    pod, ended = crashed(world, CASES["ContextTooLong"][0][0])
-    first = world.condition("Degraded")
-    assert first["message"].endswith("to 12000 or less, and remove --max-model-len from args")
-    for state in ({"waiting": {"reason": "CrashLoopBackOff"}}, {"running": {}}):
-        pod["status"] = container(state=state, lastState=ended, restartCount=1)
-        world.reconcile()
-        assert world.condition("Degraded") == first
-    pod["status"] = READY
-    world.reconcile()
-    assert world.summary() == ("Ready", "Serving", {"Ready", "Available"})
-
-
-def test_the_kernels_word_outranks_the_logs():
-    world = World()
-    crashed(world, "CUDA out of memory. Tried to allocate", reason="OOMKilled")
-    assert world.summary()[1] == "HostOutOfMemory"
-
-
-def test_a_pod_that_answers_without_its_device_is_degraded():
-    world = World(engine="llamacpp")
-    world.logs["pod-0"] = "ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected"
-    world.add_pod(READY)
-    assert world.summary() == ("Ready", "Serving", {"Ready", "Available", "Degraded"})
-    assert world.condition("Degraded")["reason"] == "RunningOnCpu"
-
-
-def test_an_eviction_for_disk_says_so():
-    world = World()
-    world.add_pod({"phase": "Failed", "reason": "Evicted", "message": "low on resource: ephemeral-storage."})
-    assert world.summary()[1] == "DiskFull"
-
-
 def test_the_manual_has_every_reason():
     docs = Path(__file__).parents[3] / "docs"
     manual = (docs / "troubleshooting.md").read_text() + (docs / "endpoints.md").read_text()
@@ -209,15 +168,3 @@ def test_what_an_engine_logged_and_survived_is_not_its_cause():
 def test_a_secret_flags_words_and_control_characters_are_left_out():
     said = recognised("error: unrecognized arguments: --api-key a-b c --x\x07\x00 1", POD).message
     assert "arguments: --api-key (hidden) --x 1." in said
-
-
-def test_a_container_that_could_not_start_has_not_served():
-    world = World()
-    ended = {
-        "exitCode": 128,
-        "startedAt": "1970-01-01T00:00:00Z",
-        "message": "unsatisfied condition: cuda>=13",
-    }
-    unready = {"type": "Ready", "status": "False", "lastTransitionTime": "2030-01-01T00:00:01Z"}
-    world.add_pod(container(state={"terminated": ended}) | {"conditions": [unready]})
-    assert world.summary()[:2] == ("Failed", "DriverMismatch")

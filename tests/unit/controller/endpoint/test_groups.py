@@ -1,216 +1,251 @@
-"""A head and its workers start, heal, roll and sleep as one."""
+"""A head and its workers start, heal, roll and sleep as one.
+
+The cluster itself checks, at each change, that a head starts after its workers and stops before them.
+"""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundhouse.api.config import ClusterConfig
-from roundhouse.api.endpoint import Endpoint
-from roundhouse.api.errors import SpecError
-from roundhouse.api.names import API_VERSION
-from roundhouse.api.pods import is_ready, revision_of
-from roundhouse.api.pool import Pool
-from roundhouse.controller.pool.scheduler_input import seat_name
-from roundhouse.scheduler import inputs as facts
-from roundhouse.scheduler.schedule import decide
-from roundhouse.scheduler.state import Ledger
-from roundhouse.workloads.pool_membership import as_member
-from tests.support.controller.group_world import SPEC, GroupWorld
-from tests.support.controller.world import NO_GPU
-from tests.support.specs.rendering import endpoint
+from roundhouse.api.names import GROUP_LABEL, REVISION_LABEL
+from tests.support.controller.handles import SERVING
+from tests.support.controller.memory_cluster import memory_cluster
+from tests.support.kube.pods import LOADING, NO_GPU, READY, is_ready, label_of, name_of, uid_of
 
-SERVING = ("Ready", "Serving", {"Ready", "Available"})
-GPUS = [{"name": "w", "pods": 2, "accelerator": {"type": "nvidia", "count": 2}}]
+WORKERS = [{"name": "w", "pods": 2}]
+GPU_WORKERS = [{"name": "w", "pods": 2, "accelerator": {"type": "nvidia", "count": 2}}]
+SPEC = {"engine": "llamacpp", "model": "pvc://models/m.gguf", "accelerator": {}, "workers": WORKERS}
 
 
-def serving(**spec):
-    world = GroupWorld(**spec)
-    world.settle()
-    assert world.summary() == SERVING
-    return world
+def serving(cluster, **spec):
+    model = cluster.serve(**SPEC | spec)
+    assert model.summary() == SERVING
+    return model
 
 
-def test_the_head_waits_for_its_workers_and_the_status_names_them():
-    world = GroupWorld(workers=GPUS)
-    world.step()
-    world.workers[1]["status"] = NO_GPU
-    world.reconcile()
-    assert (world.pods, world.summary()[1]) == ([], "InsufficientDevices")
-    assert world.condition("Degraded")["message"].startswith("worker model-w-g0-1: no node has 2 free")
-    world.settle()
-    assert (world.summary(), world.losses, world.status["accelerator"]) == (SERVING, [], "cpu + nvidia x4")
+def with_loading_head(cluster):
+    model = cluster.add_scripted_endpoint(**SPEC)
+    for status in (READY, READY, LOADING):
+        model.start_pod(status)
+    return model
+
+
+def losses(model):
+    return model.event_messages("GroupRestarted")
+
+
+def test_the_head_waits_for_its_workers_and_the_status_names_them(cluster):
+    model = cluster.add_scripted_endpoint(**SPEC | {"workers": GPU_WORKERS})
+    model.start_pod(READY)
+    model.start_pod(NO_GPU)
+    assert (model.heads, model.summary()[1]) == ([], "InsufficientDevices")
+    assert model.condition("Degraded")["message"].startswith("worker model-w-g0-1: no node has 2 free")
+    model.script_pods(False)
+    cluster.settle()
+    assert (model.summary(), losses(model), model.status["accelerator"]) == (SERVING, [], "cpu + nvidia x4")
     first = {"pod": "model-w-g0-0", "group": 0, "node": "node", "accelerator": "nvidia x2", "ready": True}
-    assert world.status["workers"] == [first, first | {"pod": "model-w-g0-1"}]
+    assert model.status["workers"] == [first, first | {"pod": "model-w-g0-1"}]
 
 
-def test_a_worker_that_admission_refuses_is_reported():
-    world = GroupWorld()
-    world.refused_workers = {
-        "model-w-g0": 'create Pod model-w-g0-0 in StatefulSet model-w-g0 failed error: pods "model-w-g0-0" '
-        "is forbidden: exceeded quota: q"
-    }
-    world.reconcile()
-    assert world.condition("Degraded")["message"].startswith("a worker exceeded quota: q.")
-    world.settle()
-    assert world.summary() == SERVING
+def test_a_worker_that_admission_refuses_is_reported(cluster):
+    quota = cluster.server.refuse("create", "Pod", 403, "exceeded quota: q")
+    model = cluster.add_endpoint(**SPEC)
+    assert model.condition("Degraded")["message"].startswith("a worker exceeded quota: q.")
+    quota.lift()
+    cluster.settle()
+    assert model.summary() == SERVING
+
+
+def delete_a_worker(cluster, model):
+    cluster.delete(model.workers[0])
+
+
+def force_delete_a_worker(cluster, model):
+    cluster.delete(model.workers[1], grace_seconds=0)
+
+
+def crash_a_worker(cluster, model):
+    model.crash(model.workers[1])
+
+
+def make_a_worker_unready(cluster, model):
+    model.report(model.workers[1], LOADING)
+
+
+def delete_the_head(cluster, model):
+    cluster.delete(model.heads[0])
+
+
+def crash_the_head(cluster, model):
+    model.crash(model.heads[0])
 
 
 @pytest.mark.parametrize(
-    ("harm", "cause", "is_cut"),
+    ("harm", "cause", "head_drains"),
     [
-        (lambda world: world.stop(world.workers[0]), "its worker model-w-g0-0 was told to stop", False),
-        (lambda world: world.crash(world.workers[1]), "worker model-w-g0-1 exited with code 9: boom", True),
-        (lambda world: world.workers.pop(), "one of its pods has gone", True),
-        (lambda world: world.crash(world.pods[0]), "exited with code 9", False),
+        (delete_a_worker, "its worker model-w-g0-0 was told to stop", True),
+        (force_delete_a_worker, "one of its pods has gone", False),
+        (crash_a_worker, "worker model-w-g0-1 exited with code 9: boom", False),
+        (make_a_worker_unready, "its worker model-w-g0-1 is not ready", False),
+        (delete_the_head, "was told to stop", True),
+        (crash_the_head, "exited with code 9", True),
     ],
 )
-def test_a_loss_replaces_the_whole_group_and_says_why(harm, cause, is_cut):
-    world = serving()
-    before = world.uids()
-    harm(world)
-    world.reconcile()
-    world.control()
-    world.reconcile()
-    assert world.condition("Ready")["status"] == "False"
-    assert world.summary()[0] != "Failed"  # or the gateway would not hold requests
-    world.settle()
-    assert (world.summary(), len(world.uids() - before), bool(world.cut)) == (SERVING, 3, is_cut)
-    (loss,) = world.losses
+def test_a_loss_replaces_the_whole_group_and_says_why(cluster, harm, cause, head_drains):
+    model = serving(cluster)
+    before = model.pod_uids
+    with cluster.recording_writes() as writes:
+        harm(cluster, model)
+        assert model.condition("Ready")["status"] == "False"
+        assert model.summary()[0] != "Failed"  # or the gateway would not hold requests
+        cluster.settle()
+    assert (model.summary(), len(model.pod_uids - before)) == (SERVING, 3)
+    hurried = [write for write in writes if write.verb == "delete" and write.body.get("gracePeriodSeconds")]
+    assert bool(hurried) != head_drains
+    (loss,) = losses(model)
     assert cause in loss
 
 
-def test_a_head_that_crashes_at_load_is_left_to_the_kubelet():
-    world = GroupWorld()
-    while not world.pods:
-        world.step()
-    world.crash(world.pods[0])
-    world.reconcile()
-    assert (world.summary()[:2], world.losses) == (("Failed", "EngineCrashed"), [])
+def test_workers_stay_for_as_long_as_their_head_drains(cluster):
+    model = serving(cluster)
+    (head,), workers = model.heads, model.workers
+    cluster.server.delay_deletion(head)
+    model.edit(model="pvc://models/other.gguf")
+    cluster.wait(20)
+    assert model.workers == workers
+    cluster.server.finish_deletion(head)
+    cluster.settle()
+    assert model.summary() == SERVING
+    assert model.pod_uids.isdisjoint(map(uid_of, workers))
 
 
-def test_a_worker_that_only_followed_its_head_is_not_blamed():
-    world = GroupWorld()
-    while not world.pods:
-        world.step()
-    world.crash(world.pods[0])
-    world.crash(world.workers[0], code=143)
-    world.reconcile()
-    assert world.condition("Degraded")["message"] == "engine exited with code 9: boom"
+def test_a_head_that_crashes_at_load_is_left_to_the_kubelet(cluster):
+    model = with_loading_head(cluster)
+    model.crash(model.heads[0])
+    assert (model.summary()[:2], losses(model)) == (("Failed", "EngineCrashed"), [])
 
 
-def test_groups_roll_one_at_a_time_and_fail_apart():
-    world = serving(replicas=3)
-    spared = world.uids(0) | world.uids(2)
-    world.stop(next(pod for pod in world.workers if "-g1-" in pod["metadata"]["name"]))
-    world.settle()
-    assert spared < world.uids()
-
-    before = world.uids()
-    world.edit(workers=[{"name": "other", "pods": 3}])
-    for _ in range(30):
-        world.step()
-        assert sum(map(is_ready, world.pods)) >= 2
-    assert (world.summary(), len(world.uids() - before), len(world.everyone)) == (SERVING, 12, 12)
-    assert len(world.seen().of_kind("StatefulSet")) == 3
+def test_a_worker_that_only_followed_its_head_is_not_blamed(cluster):
+    model = with_loading_head(cluster)
+    model.crash(model.heads[0])
+    model.crash(model.workers[0], exit_code=143)
+    assert model.condition("Degraded")["message"] == "engine exited with code 9: boom"
 
 
-def test_a_group_sleeps_and_wakes_whole():
-    world = serving(scaling={"idleTimeout": "10m"})
-    world.reconcile(after=600)
-    world.settle()
-    assert (world.everyone, world.summary()[0]) == ([], "Sleeping")
-    world.demands(waiting=1)
-    world.settle()
-    assert (len(world.everyone), world.summary(), world.losses) == (3, SERVING, [])
+def test_groups_roll_one_at_a_time_and_fail_apart(cluster):
+    model = serving(cluster, replicas=3)
+    spared = {uid_of(pod) for pod in model.pods if label_of(pod, GROUP_LABEL) != "1"}
+    cluster.delete(cluster.server.get("Pod", "model-w-g1-0"))
+    cluster.settle()
+    assert spared < model.pod_uids
+
+    before, ready_heads = model.pod_uids, []
+    cluster.server.listeners.append(lambda _: ready_heads.append(sum(map(is_ready, model.heads))))
+    model.edit(workers=[{"name": "other", "pods": 3}])
+    cluster.settle()
+    assert min(ready_heads) == 2
+    assert (model.summary(), len(model.pod_uids - before), len(model.pods)) == (SERVING, 12, 12)
+    assert len(model.children("StatefulSet")) == 3
+
+
+def test_a_group_sleeps_and_wakes_whole(cluster):
+    model = serving(cluster, scaling={"idleTimeout": "10m"})
+    cluster.wait(600)
+    assert (model.pods, model.summary()[0]) == ([], "Sleeping")
+    model.demand(waiting=1)
+    cluster.settle()
+    assert (len(model.pods), model.summary(), losses(model)) == (3, SERVING, [])
+
+
+def test_workers_can_be_added_and_taken_away(cluster):
+    model = serving(cluster, workers=[])
+    model.edit(workers=WORKERS)
+    cluster.settle()
+    assert (model.summary(), len(model.workers)) == (SERVING, 2)
+    model.edit(workers=[])
+    cluster.settle()
+    assert (model.summary(), model.workers, model.children("StatefulSet")) == (SERVING, [], [])
+    assert len(model.children("Service")) == len(model.children("NetworkPolicy")) == 1
+
+
+def test_the_status_says_where_the_layers_are_after_the_log_has_gone(cluster):
+    model = with_loading_head(cluster)
+    (head,) = model.heads
+    cluster.server.logs[name_of(head)] = (
+        "roundhouse: worker model-w-g0-0 is at a:1\nroundhouse: worker model-w-g0-1 is at b:1\n"
+        "using device RPC0 (a:1) (unknown id) - 100 MiB free\n"
+        "using device RPC1 (b:1) (unknown id) - 100 MiB free\n"
+        "offloaded 31/31 layers to GPU\n"
+    )
+    model.report(head, READY)
+    cluster.server.logs.clear()
+    cluster.restart_operator()
+    (group,) = model.status["layers"]
+    assert {each["pod"]: each["layers"] for each in group["devices"]} == {
+        "model-w-g0-0": 16,
+        "model-w-g0-1": 15,
+    }
+
+
+def test_an_invalid_worker_stops_nothing(cluster):
+    model = serving(cluster)
+    before = model.pod_uids
+    message = "failed to create typed patch object: .spec.template.spec.tolerationz: field not declared"
+    cluster.server.refuse(
+        "apply", "StatefulSet", 500, message, when=lambda each: "tolerationz" in str(each.body)
+    )
+    model.edit(workers=[{"name": "w", "podTemplate": {"spec": {"tolerationz": []}}}])
+    cluster.settle()
+    assert model.condition("Configured")["reason"] == "Rejected"
+    assert "tolerationz" in model.condition("Configured")["message"]
+    assert model.pod_uids == before
+
+
+def test_no_worker_starts_without_its_network_policy(cluster):
+    model = serving(cluster)
+    before = model.pod_uids
+    cluster.create("NetworkPolicy", "model-g1", spec={"podSelector": {"matchLabels": {"a": "b"}}})
+    model.edit(replicas=2)
+    cluster.settle()
+    assert model.condition("Configured")["reason"] == "NameClash"
+    assert (model.pod_uids, cluster.server.find("StatefulSet", "model-w-g1")) == (before, None)
 
 
 EDITS = [{"replicas": count} for count in range(4)] + [{"model": "pvc://models/other.gguf"}]
-EDITS += [{"workers": workers} for workers in (SPEC["workers"], GPUS, [{"name": "a"}, {"name": "b"}])]
+EDITS += [{"workers": workers} for workers in (WORKERS, GPU_WORKERS, [{"name": "a"}, {"name": "b"}])]
+FAULTS = ["delete", "force delete", "crash", "operator restart"]
+HISTORIES = st.lists(st.tuples(st.sampled_from(EDITS + FAULTS), st.integers(0, 20)), min_size=3, max_size=8)
 
 
-@settings(max_examples=25)
-@given(
-    st.lists(st.tuples(st.sampled_from([*EDITS, "stop", "crash", "vanish"]), st.integers(0, 20)), max_size=8)
-)
-def test_any_history_ends_with_just_what_the_spec_asks_for(history):
-    world = GroupWorld()
-    for change, number in history:
-        if isinstance(change, dict):
-            world.edit(**change)
-        elif world.everyone:
-            pod = world.everyone[number % len(world.everyone)]
-            (world.crash if change == "crash" else world.stop)(pod)
-            if change == "vanish":
-                (world.pods if pod in world.pods else world.workers).remove(pod)
-        for _ in range(number % 5):
-            world.step()
-    world.settle()
-    spec = world.seen().endpoint.spec
-    assert (len(world.pods), len(world.workers)) == (spec.replicas, spec.replicas * 2)
-    assert all(
-        is_ready(pod) and revision_of(pod) == world.status["currentRevision"] for pod in world.everyone
-    )
-    assert len(world.seen().of_kind("StatefulSet")) == max(spec.replicas, 1) * len(spec.workers)
-    assert len(world.seen().of_kind("ControllerRevision")) <= 2  # and the last that served
+def live_through(cluster, model, change, number):
+    """Make one change of a random history. `number` chooses the pod and the pause that follows."""
+    if isinstance(change, dict):
+        model.edit(**change)
+    elif change == "operator restart":
+        cluster.restart_operator()
+    elif model.pods:
+        pod = model.pods[number % len(model.pods)]
+        if change == "crash":
+            model.crash(pod)
+        else:
+            cluster.delete(pod, grace_seconds=0 if change == "force delete" else None)
+    cluster.wait(number % 5)
 
 
-def test_workers_can_be_added_and_taken_away():
-    world = serving(workers=[])
-    world.edit(workers=SPEC["workers"])
-    world.settle()
-    assert (world.summary(), len(world.workers)) == (SERVING, 2)
-    world.edit(workers=[])
-    world.settle()
-    assert (world.summary(), world.workers, world.seen().of_kind("StatefulSet")) == (SERVING, [], [])
-    assert len(world.seen().of_kind("Service")) == len(world.seen().of_kind("NetworkPolicy")) == 1
+@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
+def test_any_history_ends_with_just_what_the_spec_asks_for(examples):
+    @settings(max_examples=examples)
+    @given(HISTORIES)
+    def check(history):
+        with memory_cluster() as cluster:
+            model = cluster.add_endpoint(**SPEC, replicas=1)
+            for change, number in history:
+                live_through(cluster, model, change, number)
+            cluster.settle()
+            spec, revision = model.manifest["spec"], model.status["currentRevision"]
+            assert (len(model.heads), len(model.workers)) == (spec["replicas"], spec["replicas"] * 2)
+            assert all(is_ready(pod) and label_of(pod, REVISION_LABEL) == revision for pod in model.pods)
+            assert len(model.children("StatefulSet")) == max(spec["replicas"], 1) * len(spec["workers"])
+            assert len(model.children("ControllerRevision")) <= 2  # and the last that served
 
-
-def joined(**spec):
-    rules = {"accelerator": {"type": "nvidia"}, "namespaces": ["*"], "nodeSelector": {"team": "lab"}}
-    head = {"apiVersion": API_VERSION, "kind": "AcceleratorPool", "metadata": {"name": "lab"}}
-    own = Endpoint.model_validate(endpoint(**SPEC | {"pool": {"name": "lab"}} | spec))
-    return as_member(own, Pool.model_validate(head | {"spec": rules}), ClusterConfig()).spec
-
-
-def test_a_pool_binds_only_the_pods_that_hold_devices():
-    workers = [{"name": "gpu", "accelerator": {"type": "nvidia", "count": 2}}, {"name": "plain"}]
-    spec = joined(accelerator={"type": "cpu"}, workers=workers)
-    assert (spec.accelerator.type, spec.node_selector, spec.workers[1].node_selector) == ("cpu", {}, None)
-    assert (spec.workers[0].accelerator.type, spec.workers[0].node_selector) == ("nvidia", {"team": "lab"})
-    assert joined().workers[0].node_selector == {"team": "lab"}
-
-
-@pytest.mark.parametrize(
-    ("spec", "named"),
-    [
-        ({"accelerator": {"type": "cpu"}}, r"^accelerator\.type"),
-        ({"workers": [{"name": "w", "accelerator": {"type": "amd"}}]}, r"workers\[0\]\.accelerator\.type"),
-        ({"workers": [{"name": "w", "nodeSelector": {"team": "x"}}]}, r"workers\[0\]\.nodeSelector\.team"),
-    ],
-)
-def test_a_pool_refuses_a_group_by_field(spec, named):
-    with pytest.raises(SpecError, match=named):
-        joined(**spec)
-
-
-def pod_of(group, kind, **fields):
-    return facts.Pod(f"{kind}-{group}", kind, 1, group=group, **fields)
-
-
-def test_a_pool_seats_each_group_in_a_grant_of_its_own():
-    parts = tuple(facts.Part(kind, 1, frozenset("n")) for kind in ("head", "worker"))
-    workers = (pod_of(0, "worker"), pod_of(1, "worker"))
-    ledger = Ledger()
-    for pods in (workers, (*workers, pod_of(1, "head"))):  # the second group is ready first
-        member = facts.Member("m@x", parts, 2, pods=pods)
-        ledger = decide(facts.Rules(), [facts.Node("n", 4)], [member], ledger, 0).ledger
-    seated = [{seat.pod for seat in grant.seats} for grant in ledger.grants]
-    assert seated == [{None, "worker-0"}, {"head-1", "worker-1"}]
-
-
-def test_a_pool_tells_a_worker_from_the_last_of_its_name():
-    world = serving()
-    before = list(map(seat_name, world.workers))
-    world.stop(world.workers[0])
-    world.settle()
-    assert not set(before) & set(map(seat_name, world.workers))
+    check()

@@ -1,135 +1,133 @@
-"""A revision that never served gives way, once, to the last that did."""
+"""A revision that never served is rolled back, once, to the last revision that did."""
 
 import pytest
 
-from tests.support.controller.world import LOADING, NO_GPU, READY, World, container
-from tests.unit.controller.endpoint.test_sleep import serving_member
+from tests.support.kube.pods import LOADING, NO_GPU, READY, container
 
 BAD_FLAG = container(state={"terminated": {"exitCode": 2, "message": "error: unrecognized arguments: --x"}})
 NO_IMAGE = container(state={"waiting": {"reason": "ErrImagePull"}})
-BACK = ("Failed", "RolledBack", {"Available", "Degraded"})
+ROLLED_BACK = ("Failed", "RolledBack", {"Available", "Degraded"})
 
 
-def edited(world=None):
-    if world is None:
-        world = World()
-        world.add_pod(READY)
-    world.good = world.status["currentRevision"]
-    world.edit(args=["--x"])
-    world.pods.clear()
-    return world
+def edited(cluster, **spec):
+    """Return an endpoint whose new revision has a pending pod, and the id of the revision that served."""
+    model = cluster.add_scripted_endpoint(**spec)
+    model.start_pod(READY)
+    good = model.status["currentRevision"]
+    model.edit(args=["--x"])
+    return model, good
 
 
-def holds_requests(world):
-    return world.condition("Available")["status"] == "True"
+def holds_requests(model):
+    return model.condition("Available")["status"] == "True"
 
 
-def test_a_certain_cause_rolls_back_at_once_and_the_next_edit_rolls_out():
-    world = edited()
-    world.add_pod(BAD_FLAG)
-    assert (world.status["currentRevision"], holds_requests(world)) == (world.good, True)
-    assert ("Warning", "RolledBack") in world.events
-    world.pods.clear()
-    world.add_pod(READY)
-    world.edit(aliases=["other"])
-    world.reconcile(after=86400)
-    assert (world.summary(), world.condition("Degraded")["reason"]) == (BACK, "BadArgument")
+def test_a_certain_cause_rolls_back_at_once_and_the_next_edit_rolls_out(cluster):
+    model, good = edited(cluster)
+    model.start_pod(BAD_FLAG)
+    assert (model.status["currentRevision"], holds_requests(model)) == (good, True)
+    assert ("Warning", "RolledBack") in model.events
+    model.start_pod(READY)
+    model.edit(aliases=["other"])
+    cluster.skip(86400)
+    assert (model.summary(), model.condition("Degraded")["reason"]) == (ROLLED_BACK, "BadArgument")
 
-    world.edit(args=["--y"])
-    world.pods.clear()
-    world.add_pod(READY)
-    assert (world.summary()[1], "rollback" in world.status) == ("Serving", False)
-    assert world.status["currentRevision"] != world.good
+    model.edit(args=["--y"])
+    model.start_pod(READY)
+    assert (model.summary()[1], "rollback" in model.status) == ("Serving", False)
+    assert model.status["currentRevision"] != good
 
 
-def test_undoing_the_edit_restarts_nothing():
-    world = edited()
-    world.add_pod(BAD_FLAG)
-    world.pods.clear()
-    world.add_pod(READY)
-    world.edit(args=[])
-    assert (world.summary()[1], world.status["currentRevision"]) == ("Serving", world.good)
+def test_undoing_the_edit_restarts_nothing(cluster):
+    model, good = edited(cluster)
+    model.start_pod(BAD_FLAG)
+    pod = model.start_pod(READY)
+    model.edit(args=[])
+    assert (model.summary()[1], model.status["currentRevision"], model.pods) == ("Serving", good, [pod])
 
 
-@pytest.mark.parametrize("is_member", [False, True])
-def test_a_cause_that_may_pass_is_given_time_while_requests_are_held(is_member):
-    world = edited(serving_member()[0] if is_member else None)
-    world.demands(waiting=1)
-    world.add_pod(NO_IMAGE)
-    world.reconcile(after=29)
-    assert (world.replicas, world.summary()[1], holds_requests(world)) == (1, "ImagePullFailed", True)
-    assert world.plan.trial.recheck_at == world.now.timestamp() + 1
-    world.reconcile()
-    assert (world.replicas, world.status["currentRevision"], holds_requests(world)) == (1, world.good, True)
+@pytest.mark.parametrize("spec", [{}, {"pool": {"name": "lab"}}])
+def test_a_cause_that_may_pass_is_given_time_while_requests_are_held(cluster, spec):
+    cluster.add_pool()
+    model, good = edited(cluster, **spec)
+    model.demand(waiting=1)
+    model.start_pod(NO_IMAGE)
+    cluster.wait(28)
+    assert (model.replicas, model.summary()[1], holds_requests(model)) == (1, "ImagePullFailed", True)
+    cluster.wait()
+    assert (model.replicas, model.status["currentRevision"], holds_requests(model)) == (1, good, True)
 
 
 @pytest.mark.parametrize(
     "status", [NO_GPU, LOADING, {"phase": "Failed", "reason": "UnexpectedAdmissionError"}]
 )
-def test_waiting_and_a_broken_node_are_not_the_revisions_fault(status):
-    world = edited()
-    world.add_pod(status)
-    world.reconcile(after=86400)
-    assert "rollback" not in world.status
+def test_waiting_and_a_broken_node_are_not_the_revisions_fault(cluster, status):
+    model, _ = edited(cluster)
+    model.start_pod(status)
+    cluster.skip(86400)
+    assert "rollback" not in model.status
 
 
-def test_a_revision_that_has_served_or_is_the_first_stays():
-    for world in (World(), edited()):
-        if world.status.get("lastServedRevision"):
-            world.add_pod(READY)
-            world.pods.clear()
-        world.add_pod(BAD_FLAG)
-        world.reconcile(after=86400)
-        assert world.summary()[:2] == ("Failed", "BadArgument")
+def test_the_first_revision_stays(cluster):
+    model = cluster.add_scripted_endpoint()
+    model.start_pod(BAD_FLAG)
+    cluster.skip(86400)
+    assert model.summary()[:2] == ("Failed", "BadArgument")
 
 
-def test_if_the_old_one_fails_too_that_is_said_and_nothing_flaps():
-    world = edited()
-    world.add_pod(BAD_FLAG)
-    world.pods.clear()
-    world.add_pod(NO_IMAGE)
-    world.reconcile(after=86400)
-    assert (world.status["currentRevision"], holds_requests(world)) == (world.good, False)
-    assert world.condition("Degraded")["reason"] == "ImagePullFailed"
+def test_a_revision_that_has_served_stays(cluster):
+    model, _ = edited(cluster)
+    cluster.delete(model.start_pod(READY))
+    model.start_pod(BAD_FLAG)
+    cluster.skip(86400)
+    assert model.summary()[:2] == ("Failed", "BadArgument")
 
 
-def test_one_crash_does_not_doom_a_long_load():
-    world, ended = edited(), {"terminated": {"exitCode": 1}}
-    pod = world.add_pod(container(state={"running": {}}, lastState=ended, restartCount=1))
-    world.reconcile(after=3600)
-    assert ("rollback" in world.status, holds_requests(world)) == (False, True)
-    pod["status"] = container(state=ended, restartCount=1)
-    world.reconcile()
-    assert world.status["rollback"]["reason"] == "EngineCrashed"
+def test_if_the_old_revision_fails_too_that_is_said_and_nothing_flaps(cluster):
+    model, good = edited(cluster)
+    model.start_pod(BAD_FLAG)
+    model.start_pod(NO_IMAGE)
+    cluster.skip(86400)
+    assert (model.status["currentRevision"], holds_requests(model)) == (good, False)
+    assert model.condition("Degraded")["reason"] == "ImagePullFailed"
 
 
-def test_a_rollback_outlasts_a_lost_status_a_passing_error_and_a_wait_for_the_device():
-    world = edited()
-    world.add_pod(BAD_FLAG)
-    world.pods.clear()
-    del world.raw["status"]["rollback"]
-    world.add_pod(NO_GPU)
-    assert (world.status["currentRevision"], holds_requests(world)) == (world.good, True)
-    world.edit(routing={"fallback": "model"})
-    world.edit(routing={})
-    assert (world.status["currentRevision"], world.summary()[1]) == (world.good, "RolledBack")
+def test_one_crash_does_not_doom_a_long_load(cluster):
+    model, _ = edited(cluster)
+    ended = {"terminated": {"exitCode": 1}}
+    pod = model.start_pod(container(state={"running": {}}, lastState=ended, restartCount=1))
+    cluster.skip(3600)
+    assert ("rollback" in model.status, holds_requests(model)) == (False, True)
+    model.report(pod, container(state=ended, restartCount=1))
+    assert model.status["rollback"]["reason"] == "EngineCrashed"
+
+
+def test_a_rollback_outlasts_a_lost_status_a_passing_error_and_a_wait_for_the_device(cluster):
+    model, good = edited(cluster)
+    model.start_pod(BAD_FLAG)
+    without_rollback = {field: value for field, value in model.status.items() if field != "rollback"}
+    cluster.server.set_status(model.manifest, without_rollback)
+    model.start_pod(NO_GPU)
+    assert (model.status["currentRevision"], holds_requests(model)) == (good, True)
+    model.edit(routing={"fallback": "model"})
+    model.edit(routing={})
+    assert (model.status["currentRevision"], model.summary()[1]) == (good, "RolledBack")
 
 
 @pytest.mark.parametrize("earlier", ["a wait for a device", "another edit's failure"])
-def test_time_spent_on_an_earlier_trouble_is_not_counted_against_a_cause(earlier):
-    world = edited()
+def test_time_spent_on_an_earlier_trouble_is_not_counted_against_a_cause(cluster, earlier):
+    model, _ = edited(cluster)
     if earlier == "a wait for a device":
-        pod = world.add_pod(NO_GPU)
-        world.reconcile(after=3600)
-        placed = {"type": "PodScheduled", "status": "True", "lastTransitionTime": world.now.isoformat()}
-        pod["status"] = NO_IMAGE | {"conditions": [placed]}
-        world.reconcile(after=0)
+        pod = model.start_pod(NO_GPU)
+        cluster.skip(3600)
+        placed = {"type": "PodScheduled", "status": "True", "lastTransitionTime": cluster.now}
+        model.report(pod, NO_IMAGE | {"conditions": [placed]})
     else:
-        world.add_pod(NO_IMAGE)
-        world.reconcile(after=25)
-        world.edit(args=["--y"])
-        world.add_pod(NO_IMAGE)
-    world.reconcile(after=29)
-    assert "rollback" not in world.status
-    world.reconcile()
-    assert world.status["rollback"]["reason"] == "ImagePullFailed"
+        model.start_pod(NO_IMAGE)
+        cluster.wait(25)
+        model.edit(args=["--y"])
+        model.start_pod(NO_IMAGE)
+    cluster.wait(28)
+    assert "rollback" not in model.status
+    cluster.wait()
+    assert model.status["rollback"]["reason"] == "ImagePullFailed"

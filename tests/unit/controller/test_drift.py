@@ -1,0 +1,26 @@
+"""Whether a live object still says what the operator applied."""
+
+import pytest
+
+from roundhouse.controller.drift import matches, stamped
+
+
+@pytest.mark.parametrize(
+    ("desired", "live", "same"),
+    [
+        ({"a": 1}, {"a": 1, "default": 2}, True),
+        ({"value": "", "stdin": False}, {}, True),
+        ({"automountServiceAccountToken": False}, {}, False),
+        ({"replicas": 0}, {"replicas": 1}, False),
+        ({"limits": {"cpu": "0.5", "memory": "1024Mi"}}, {"limits": {"cpu": "500m", "memory": "1Gi"}}, True),
+        ({"value": "0.5"}, {"value": "500m"}, False),
+        ({"env": [{"name": "A"}]}, {"env": [{"name": "A"}, {"name": "B"}]}, False),
+        ({"selector": {"a": "1"}}, {"selector": {"a": "1", "b": "2"}}, False),
+    ],
+)
+def test_drift(desired, live, same):
+    assert matches(desired, live) is same
+
+
+def test_a_dropped_field_counts_as_a_difference():
+    assert not matches(stamped({"metadata": {}, "spec": {}}), stamped({"metadata": {}, "spec": {"a": 1}}))
