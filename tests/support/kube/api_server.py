@@ -184,7 +184,8 @@ class ApiServer(ObjectStore):
         options = request.body or {}
         check_preconditions(live, options.get("preconditions", {}))
         self.delete(live, options.get("gracePeriodSeconds"))
-        return live
+        lingering = self.find(request.kind, request.name, request.namespace)
+        return lingering or {"apiVersion": "v1", "kind": "Status", "status": "Success", "metadata": {}}
 
     def _update(self, request, item):
         if request.subresource != "status":
@@ -201,5 +202,14 @@ class ApiServer(ObjectStore):
         namespace = {"namespace": request.namespace} if request.namespace else {}
         head = {"apiVersion": request.api_version, "kind": request.kind}
         item = item | head | {"metadata": item["metadata"] | namespace}
-        webhook = self.mutating_webhooks.get(request.kind)
-        return webhook(item) if webhook else item
+        if webhook := self.mutating_webhooks.get(request.kind):
+            item = webhook(item)
+        _check_strategy(item)
+        return item
+
+
+def _check_strategy(item):
+    """Refuse the one invalid object that an apply can make out of two valid ones."""
+    strategy = item.get("spec", {}).get("strategy", {})
+    if strategy.get("type") == "Recreate" and "rollingUpdate" in strategy:
+        raise ApiError(422, "Deployment is invalid: spec.strategy.rollingUpdate: Forbidden with Recreate")

@@ -49,11 +49,9 @@ class Controllers:
             self._removed_uids.add(uid_of(change.before))
 
     def _collect_garbage(self):
-        if not self._removed_uids:
-            return
-        removed, self._removed_uids = self._removed_uids, set()
         for item in self._server.everything():
-            if any(owner["uid"] in removed for owner in item["metadata"].get("ownerReferences", ())):
+            owners = item["metadata"].get("ownerReferences", ())
+            if any(owner["uid"] in self._removed_uids for owner in owners):
                 self._server.delete(item)
 
     def _sync_deployment(self, deployment):
