@@ -1,1 +1,4 @@
-"""The console: one page and its files. They hold no data, which the page asks for with the user's key."""
+"""The web console: one page and its static files.
+
+The files hold no data and need no key. The page fetches its data from the gateway with the user's key.
+"""

@@ -1,4 +1,4 @@
-"""Serve the console from memory. A path is looked up, and never joined to a folder."""
+"""Serves the console's files from memory. A request's path is only a dict key, never a path on disk."""
 
 import hashlib
 from dataclasses import dataclass
@@ -12,33 +12,35 @@ from roundhouse import __version__
 from roundhouse.gateway.auth.keys import Policy
 from roundhouse.gateway.routes import CONSOLE
 
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_POLICY = (
+_CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # The browser then refuses to parse any string as markup, whatever a script does with a model's words.
+    # The browser then refuses to parse any string as markup, whatever a script does with model output.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
 _HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
+    "Content-Security-Policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",  # asked again each time, so an upgrade leaves no stale script
+    "Cache-Control": "no-cache",  # revalidated on each load, so an upgrade leaves no stale script
 }
 
 
 @dataclass(frozen=True, slots=True)
-class _File:
+class _StaticFile:
     body: bytes
     content_type: str
-    tag: str
+    etag: str
 
 
 class Console:
+    """The console's files by URL path. The page is rendered once, for the gateway's access policy."""
+
     def __init__(self, policy: Policy) -> None:
         package = files(__package__)
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -48,21 +50,23 @@ class Console:
             keys_required=policy.keys_required,
             has_open_models=bool(policy.open_models),
         )
-        self._files = {"/": _file("page.html", page.encode())} | {
-            f"{CONSOLE.path}/{each.name}": _file(each.name, each.read_bytes())
-            for each in (package / "static").iterdir()
-            if PurePath(each.name).suffix in _TYPES
-        }
+        self._files = {"/": _static_file("page.html", page.encode())}
+        for path in (package / "static").iterdir():
+            if PurePath(path.name).suffix in _CONTENT_TYPES:
+                self._files[f"{CONSOLE.path}/{path.name}"] = _static_file(path.name, path.read_bytes())
 
     def answer(self, request: web.BaseRequest) -> web.Response | None:
-        """None if the request is not for the console."""
-        if request.method not in ("GET", "HEAD") or not (file := self._files.get(request.rel_url.raw_path)):
+        """Return the file that the request asks for, or None if the request is not for the console."""
+        file = self._files.get(request.rel_url.raw_path)
+        if file is None or request.method not in ("GET", "HEAD"):
             return None
-        headers = _HEADERS | {"ETag": f'"{file.tag}"'}
-        if any(each.value == file.tag for each in request.if_none_match or ()):
+        headers = _HEADERS | {"ETag": f'"{file.etag}"'}
+        if any(cached.value == file.etag for cached in request.if_none_match or ()):
             return web.Response(status=304, headers=headers)
         return web.Response(body=file.body, content_type=file.content_type, charset="utf-8", headers=headers)
 
 
-def _file(name: str, body: bytes) -> _File:
-    return _File(body, _TYPES[PurePath(name).suffix], hashlib.sha256(body).hexdigest()[:16])
+def _static_file(name: str, body: bytes) -> _StaticFile:
+    return _StaticFile(
+        body, _CONTENT_TYPES[PurePath(name).suffix], etag=hashlib.sha256(body).hexdigest()[:16]
+    )

@@ -1,19 +1,19 @@
-// One model's answer to one question: wake it, stream the text, and time both.
+// Shows one model's answer to one question: wakes the model, streams the text, and times both.
 
 import { fromTemplate, setText } from "./dom.js";
-import { speedOf } from "./facts.js";
-import { duration, secondsSince } from "./wording.js";
+import { tokensPerSecond } from "./listings.js";
+import { duration, secondsSince } from "./format.js";
 
-// The wake has a request of its own, so that the answer's figures are those of a loaded model.
-const WAKER = { messages: [{ role: "user", content: "Hi" }], max_tokens: 1 };
+// A sleeping model is woken by a request of its own, so that the answer's timings are those of a loaded model.
+const WAKE_REQUEST = { messages: [{ role: "user", content: "Hi" }], max_tokens: 1 };
 
 export class Answer {
-  #live;
+  #store;
   #view = fromTemplate("answer");
   root = this.#view.root;
 
-  constructor(live, choice) {
-    this.#live = live;
+  constructor(store, choice) {
+    this.#store = store;
     this.choice = choice;
     this.root.setAttribute("aria-label", `Answer of ${choice.label}`);
     setText(this.#view.name, choice.label);
@@ -25,16 +25,17 @@ export class Answer {
     return this.#view.text.textContent;
   }
 
-  get spoken() {
+  /** The whole answer as one string, for screen readers. */
+  get announcement() {
     return `${this.choice.label}: ${this.text} ${this.#view.ending.textContent}`;
   }
 
-  /** As last listed. */
+  /** The endpoint as the latest poll described it. */
   get endpoint() {
-    return this.#live.find(this.choice.endpoint.id) ?? this.choice.endpoint;
+    return this.#store.find(this.choice.endpoint.id) ?? this.choice.endpoint;
   }
 
-  /** A failure is shown in the answer, and not thrown. */
+  /** Wakes the model if need be, and streams its answer. A failure is shown in the card, and is not thrown. */
   async run(request, signal) {
     const { progress, ending } = this.#view;
     this.root.setAttribute("aria-busy", true);
@@ -50,62 +51,69 @@ export class Answer {
     this.root.setAttribute("aria-busy", false);
   }
 
+  /** Sends a one-token request, and shows the start's progress until that request ends. */
   async #wake(signal) {
     const start = performance.now();
     const awake = new AbortController();
-    this.#live.watch(() => {
+    this.#store.watch(() => {
       const { state, reason, message } = this.endpoint;
       const step = state !== "Sleeping" && reason ? ` · ${reason}: ${message}` : "";
       setText(this.#view.progress, `Waking for ${Math.round(secondsSince(start))} s${step}`);
     }, awake.signal);
     try {
-      const { endpoint, chunks } = await this.#live.gateway.chat({ ...WAKER, model: this.choice.id }, signal);
+      const { endpoint, chunks } = await this.#store.gateway.chat({ ...WAKE_REQUEST, model: this.choice.id }, signal);
       while (!(await chunks.next()).done);
-      if (endpoint === this.endpoint.id) this.#figure("wake", duration(secondsSince(start)));
+      if (endpoint === this.endpoint.id) this.#showMetric("wake", duration(secondsSince(start)));
     } finally {
       awake.abort();
     }
   }
 
+  /** Sends the chat request, appends the text as it arrives, and shows the timings. */
   async #stream(request, signal) {
     const view = this.#view;
     const [text, reasoning] = [view.text, view.reasoning].map((each) => each.appendChild(new Text()));
-    let [firstAt, lastAt, pieces, tokens, finish] = [null, null, 0, null, null];
+    let firstAt = null;
+    let lastAt = null;
+    let textEvents = 0;
+    let tokens = null;
+    let finishReason = null;
     setText(view.progress, "Waiting for the first token");
     const start = performance.now();
-    const { endpoint, chunks } = await this.#live.gateway.chat({ ...request, model: this.choice.id }, signal);
-    // A weight or a fallback may have sent it elsewhere.
+    const { endpoint, chunks } = await this.#store.gateway.chat({ ...request, model: this.choice.id }, signal);
+    // A weight or a fallback may have sent the request to another endpoint.
     if (endpoint && endpoint !== this.endpoint.id) setText(view.engine, `answered by ${endpoint}`);
     try {
       for await (const chunk of chunks) {
         const choice = chunk.choices?.[0];
-        const thought = choice?.delta?.reasoning_content ?? choice?.delta?.reasoning;
-        const words = choice?.delta?.content;
+        const newReasoning = choice?.delta?.reasoning_content ?? choice?.delta?.reasoning;
+        const newText = choice?.delta?.content;
         tokens = chunk.usage?.completion_tokens ?? tokens;
-        finish = choice?.finish_reason ?? finish;
-        if (!words && !thought) continue;
+        finishReason = choice?.finish_reason ?? finishReason;
+        if (!newText && !newReasoning) continue;
         lastAt = performance.now();
-        if (!pieces++) {
+        if (!textEvents++) {
           firstAt = lastAt;
           setText(view.progress, "");
-          this.#figure("first", duration((firstAt - start) / 1000));
+          this.#showMetric("first", duration((firstAt - start) / 1000));
         }
-        text.appendData(words ?? "");
-        reasoning.appendData(thought ?? "");
-        if (thought) view.thinking.hidden = false;
+        text.appendData(newText ?? "");
+        reasoning.appendData(newReasoning ?? "");
+        if (newReasoning) view.thinking.hidden = false;
       }
-      if (finish === "length") setText(view.ending, "Cut off at the token limit.");
-      else if (!pieces) setText(view.ending, "The model answered with no text.");
+      if (finishReason === "length") setText(view.ending, "Cut off at the token limit.");
+      else if (!textEvents) setText(view.ending, "The model answered with no text.");
     } finally {
-      // The engine's count comes last, so an answer that was stopped has only its events to count.
-      const [count, mark] = tokens ? [tokens, ""] : [pieces, "≈ "];
-      const speed = speedOf(count, firstAt, lastAt);
-      if (speed) this.#figure("speed", mark + speed.toFixed(1));
-      if (count) this.#figure("tokens", mark + count);
+      // The engine's count comes last, so the tokens of a stopped answer are estimated from its events.
+      const [count, mark] = tokens ? [tokens, ""] : [textEvents, "≈ "];
+      const speed = tokensPerSecond(count, firstAt, lastAt);
+      if (speed) this.#showMetric("speed", mark + speed.toFixed(1));
+      if (count) this.#showMetric("tokens", mark + count);
     }
   }
 
-  #figure(name, text) {
+  /** Fills in and reveals one of the numbers under the answer. */
+  #showMetric(name, text) {
     setText(this.#view[name], text);
     this.#view[name].parentElement.hidden = false;
   }

@@ -1,25 +1,27 @@
-// The conversation, with one model or two.
+// The chat pane: a conversation with one model, or with two side by side.
 
 import { Answer } from "./answer.js";
 import { byId, fromTemplate, setText, showPane } from "./dom.js";
-import { sharing } from "./facts.js";
+import { resourceConflict } from "./listings.js";
 import { Picker } from "./picker.js";
 
-const NUMBERS = { temperature: "temperature", max_tokens: "max-tokens" };
+// The id of the input for each numeric request field.
+const NUMBER_INPUTS = { temperature: "temperature", max_tokens: "max-tokens" };
 
 export class Chat {
-  #live;
+  #store;
   #first;
   #second;
   #turns = [];
+  /** The AbortController of the turn that is being answered, or null. */
   #running = null;
 
-  constructor(live) {
-    this.#live = live;
-    this.#first = new Picker(byId("first"), live);
-    this.#second = new Picker(byId("second"), live, this.#first);
-    live.watch(() => this.#render());
-    followTheEnd(byId("transcript"), byId("turns"));
+  constructor(store) {
+    this.#store = store;
+    this.#first = new Picker(byId("first"), store);
+    this.#second = new Picker(byId("second"), store, this.#first);
+    store.watch(() => this.#render());
+    autoScroll(byId("transcript"), byId("turns"));
 
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -37,11 +39,12 @@ export class Chat {
     byId("clear").addEventListener("click", () => this.#clear());
     byId("show-settings").addEventListener("click", () => showSettings(byId("settings").hidden));
     byId("compare").addEventListener("change", () => {
-      if (this.#second.choice?.id === this.#first.choice?.id) this.#second.avoid(this.#first.choice);
+      if (this.#second.choice?.id === this.#first.choice?.id) this.#second.chooseOtherThan(this.#first.choice);
       this.#render();
     });
   }
 
+  /** Shows the chat pane with the model `id` chosen, and focuses the message box. */
   open(id = this.#first.choice?.id) {
     this.#first.choose(id);
     showPane("chat");
@@ -49,7 +52,7 @@ export class Chat {
   }
 
   #render() {
-    const hasModels = this.#live.choices.length > 0;
+    const hasModels = this.#store.choices.length > 0;
     const invitation = "Ask a question. A sleeping model wakes by itself, and each answer shows how fast it came.";
     setText(byId("blank"), hasModels ? invitation : "There is no model to chat with yet.");
     byId("blank").hidden = this.#turns.length > 0;
@@ -68,11 +71,12 @@ export class Chat {
     this.#render();
   }
 
+  /** Sends the typed message to the chosen models, and shows their answers as a new turn. */
   async #send() {
     const question = byId("message").value;
     if (this.#running || !question.trim() || !this.#first.choice || !settingsAreValid()) return;
     const pickers = byId("compare").checked ? [this.#first, this.#second] : [this.#first];
-    const answers = pickers.map((picker) => new Answer(this.#live, picker.choice));
+    const answers = pickers.map((picker) => new Answer(this.#store, picker.choice));
     const requests = new Map(answers.map((answer, side) => [answer, this.#request(question, side)]));
     const view = fromTemplate("turn");
     setText(view.question, question);
@@ -85,25 +89,28 @@ export class Chat {
     view.root.scrollIntoView({ block: "end" });
 
     const run = (answer) => answer.run(requests.get(answer), signal);
-    await this.#live.refresh(); // whether a model is loaded decides how it is asked
-    const why = answers.length > 1 && whyInTurn(answers);
+    await this.#store.refresh(); // whether a model is loaded decides if it needs a wake, and which model goes first
+    const why = answers.length > 1 && reasonToAskInTurn(answers);
     if (why) {
       setText(view.manner, `In turn: ${why}.`);
-      // The loaded one first, which saves a swap.
+      // Asking the loaded model first saves a swap.
       const [first, second] = [...answers].sort((one, other) => other.endpoint.isLoaded - one.endpoint.isLoaded);
       await run(first);
-      await this.#live.refresh();
+      await this.#store.refresh();
       await run(second);
     } else {
       if (answers.length > 1) setText(view.manner, "Both at once.");
       await Promise.all(answers.map(run));
     }
-    setText(byId("spoken"), answers.map((answer) => answer.spoken).join(" "));
+    setText(byId("spoken"), answers.map((answer) => answer.announcement).join(" "));
     this.#running = null;
     this.#render();
   }
 
-  /** Each side hears its own answers. Templates insist that roles alternate, so unanswered turns are left out. */
+  /**
+   * Returns the request for the model on `side` (0 or 1). Its history holds that side's own answers.
+   * Chat templates insist that roles alternate, so unanswered turns are left out.
+   */
   #request(question, side) {
     const system = byId("system").value.trim();
     const messages = system ? [{ role: "system", content: system }] : [];
@@ -111,15 +118,17 @@ export class Chat {
       const { text } = turn.answers[side] ?? turn.answers[0];
       if (text) messages.push({ role: "user", content: turn.question }, { role: "assistant", content: text });
     }
-    const given = Object.entries(NUMBERS).filter(([, id]) => byId(id).value);
+    const given = Object.entries(NUMBER_INPUTS).filter(([, id]) => byId(id).value);
     const numbers = Object.fromEntries(given.map(([field, id]) => [field, byId(id).valueAsNumber]));
     return { messages: [...messages, { role: "user", content: question }], ...numbers };
   }
 }
 
-function whyInTurn([one, other]) {
+/** Returns why two models must be asked one after the other, or "" if they can be asked at once. */
+function reasonToAskInTurn([one, other]) {
   const order = byId("order").value;
-  return order === "together" ? "" : sharing(one.endpoint, other.endpoint) || (order === "turns" ? "as set" : "");
+  if (order === "together") return "";
+  return resourceConflict(one.endpoint, other.endpoint) || (order === "turns" ? "as set" : "");
 }
 
 function showSettings(isShown) {
@@ -127,14 +136,16 @@ function showSettings(isShown) {
   byId("show-settings").setAttribute("aria-expanded", isShown);
 }
 
+/** Returns whether the settings are valid. If not, the browser points at the wrong field. */
 function settingsAreValid() {
   if (!byId("composer").checkValidity()) showSettings(true); // the browser cannot point at a hidden field
   return byId("composer").reportValidity();
 }
 
-/** Keeps the newest words in view, unless the reader has scrolled up. */
-function followTheEnd(frame, content) {
-  let [isFollowing, lastTop] = [true, 0];
+/** Keeps `frame` scrolled to the end of `content` as that grows, unless the reader has scrolled up. */
+function autoScroll(frame, content) {
+  let isFollowing = true;
+  let lastTop = 0;
   frame.addEventListener("scroll", () => {
     const isAtEnd = frame.scrollHeight - frame.scrollTop - frame.clientHeight < 40;
     isFollowing = isAtEnd || (isFollowing && frame.scrollTop >= lastTop);

@@ -1,49 +1,54 @@
-// The endpoints' cards, and what their buttons do.
+// Shows a card for each endpoint, and carries out the actions of the card's buttons.
 
 import { byId, fromTemplate, keyedList, setText } from "./dom.js";
-import { age, counted, duration, joined, secondsSince } from "./wording.js";
+import { age, counted, duration, joined, secondsSince } from "./format.js";
 
 const VERBS = ["chat", "ping", "load", "unload"];
-const UNDER_WAY = { ping: "Pinging…", load: "Loading…", unload: "Unloading…" };
-// A browser has six connections to a host, and polls and answers need some.
-const MOST_ACTIONS = 3;
-const OUTCOME_MS = 30_000;
-let actions = 0;
+const PROGRESS_LABELS = { ping: "Pinging…", load: "Loading…", unload: "Unloading…" };
+// A browser opens at most six connections to a host, and polls and chats need some of them.
+const MAX_RUNNING_ACTIONS = 3;
+const OUTCOME_SHOWN_MS = 30_000;
+let runningActions = 0;
 
-export function showEndpoints(live, chatWith) {
-  const show = keyedList(byId("endpoints"), () => createCard(live, chatWith), updateCard);
+/** Keeps the list of endpoints current. `chatWith(id)` opens the chat with an endpoint. */
+export function showEndpoints(store, chatWith) {
+  const show = keyedList(byId("endpoints"), () => createCard(store, chatWith), updateCard);
   const render = () => {
     const words = byId("filter").value.toLowerCase().split(/\s+/);
-    const shown = live.endpoints.filter((each) => {
-      const text = joined(each.id, each.state, each.reason, each.model, factsOf(each)).toLowerCase();
+    const shown = store.endpoints.filter((each) => {
+      const text = joined(each.id, each.state, each.reason, each.model, configurationText(each)).toLowerCase();
       return words.every((word) => text.includes(word));
     });
     show(shown);
-    setText(byId("tally"), tallyOf(live.endpoints));
-    setText(byId("remark"), remarkOn(live, shown));
+    setText(byId("tally"), countsText(store.endpoints));
+    setText(byId("remark"), listNote(store, shown));
   };
   byId("filter").addEventListener("input", render);
-  live.watch(render);
+  store.watch(render);
 }
 
-function tallyOf(endpoints) {
-  const troubled = endpoints.filter((each) => each.needsPerson).length;
+/** Returns the heading's counts, such as "2 of 5 loaded · 1 problem". */
+function countsText(endpoints) {
+  const troubled = endpoints.filter((each) => each.needsAttention).length;
   const loaded = `${endpoints.filter((each) => each.isLoaded).length} of ${endpoints.length} loaded`;
   return joined(endpoints.length && loaded, troubled && counted(troubled, "problem"));
 }
 
-function remarkOn(live, shown) {
-  if (!live.endpoints.length) return "There is no endpoint that you may use. New ones appear here by themselves.";
+/** Returns a note on why the list may be empty or incomplete, or "" if there is nothing to say. */
+function listNote(store, shown) {
+  if (!store.endpoints.length) return "There is no endpoint that you may use. New ones appear here by themselves.";
   if (!shown.length) return "No endpoint matches the filter.";
-  if (live.isGuest) return "These models are open to all. A key also shows their diagnoses and pools.";
-  return live.isComplete ? "" : "Not every gateway answered, so the counts of requests may be too low.";
+  if (store.isGuest) return "These models are open to all. A key also shows their diagnoses and pools.";
+  return store.isComplete ? "" : "Not every gateway answered, so the counts of requests may be too low.";
 }
 
-function factsOf({ engine, task, accelerator, pool }) {
+/** Returns the line of a card that says how the endpoint is configured. */
+function configurationText({ engine, task, accelerator, pool }) {
   return joined(engine, task !== "generate" && task, accelerator, pool && `pool ${pool}`);
 }
 
-function activityOf({ pods, readyReplicas, inFlight, waiting, idleSeconds, isLoaded }) {
+/** Returns the line of a card that counts the endpoint's replicas and requests. */
+function activityText({ pods, readyReplicas, inFlight, waiting, idleSeconds, isLoaded }) {
   return joined(
     (pods.length || readyReplicas) && `${readyReplicas}/${Math.max(pods.length, readyReplicas)} ready`,
     inFlight && `${inFlight} in flight`,
@@ -52,10 +57,10 @@ function activityOf({ pods, readyReplicas, inFlight, waiting, idleSeconds, isLoa
   );
 }
 
-function createCard(live, chatWith) {
+function createCard(store, chatWith) {
   const card = fromTemplate("endpoint");
   card.chat.addEventListener("click", () => chatWith(card.endpoint.id));
-  for (const verb in UNDER_WAY) card[verb].addEventListener("click", () => act(live, card, verb));
+  for (const verb in PROGRESS_LABELS) card[verb].addEventListener("click", () => runAction(store, card, verb));
   return card;
 }
 
@@ -67,59 +72,65 @@ function updateCard(card, endpoint) {
   setText(card.state, endpoint.state);
   card.state.dataset.state = endpoint.state;
   setText(card.model, endpoint.model ?? "");
-  setText(card.facts, factsOf(endpoint));
-  setText(card.activity, activityOf(endpoint));
+  setText(card.facts, configurationText(endpoint));
+  setText(card.activity, activityText(endpoint));
   card.activity.title = endpoint.pods.map((pod) => [pod.name, pod.node].filter(Boolean).join(" on ")).join("\n");
 
-  card.diagnosis.hidden = !endpoint.reason || (endpoint.reason === "Serving" && !endpoint.needsPerson);
-  card.diagnosis.classList.toggle("bad", Boolean(endpoint.needsPerson));
+  card.diagnosis.hidden = !endpoint.reason || (endpoint.reason === "Serving" && !endpoint.needsAttention);
+  card.diagnosis.classList.toggle("bad", Boolean(endpoint.needsAttention));
   setText(card.reason, endpoint.reason && endpoint.reason !== endpoint.state ? `${endpoint.reason}: ` : "");
   setText(card.message, endpoint.message ?? "");
 
   card.chat.hidden = endpoint.task !== "generate";
   card.load.hidden = card.unload.hidden = !endpoint.manageable;
-  const useless = { load: endpoint.isLoaded, unload: ["Sleeping", "Stopped"].includes(endpoint.state) };
+  const hasNoEffect = { load: endpoint.isLoaded, unload: ["Sleeping", "Stopped"].includes(endpoint.state) };
   for (const verb of VERBS) {
     card[verb].setAttribute("aria-label", `${card[verb].textContent} ${endpoint.id}`);
     // Not `disabled`, which would drop the keyboard's focus.
-    card[verb].setAttribute("aria-disabled", Boolean(useless[verb] || (card.isBusy && verb !== "chat")));
+    card[verb].setAttribute("aria-disabled", Boolean(hasNoEffect[verb] || (card.isBusy && verb !== "chat")));
   }
 }
 
-async function act(live, card, verb) {
+/** Runs a card's ping, load or unload, and shows its progress and outcome on the card. */
+async function runAction(store, card, verb) {
   if (card[verb].getAttribute("aria-disabled") === "true") return;
-  const tell = (text, isBad = false) => {
+  const showOutcome = (text, isBad = false) => {
     setText(card.outcome, text);
     card.outcome.classList.toggle("bad", isBad);
     updateCard(card, card.endpoint);
-    clearTimeout(card.fading);
-    if (!card.isBusy) card.fading = setTimeout(setText, OUTCOME_MS, card.outcome, ""); // or it outlives its truth
+    // An outcome is cleared after a while, because it may no longer be true.
+    clearTimeout(card.clearTimer);
+    if (!card.isBusy) card.clearTimer = setTimeout(setText, OUTCOME_SHOWN_MS, card.outcome, "");
   };
-  if (actions >= MOST_ACTIONS) return tell(`${MOST_ACTIONS} actions are under way. Try again when one has ended.`, true);
-  actions++;
+  if (runningActions >= MAX_RUNNING_ACTIONS) {
+    return showOutcome(`${MAX_RUNNING_ACTIONS} actions are under way. Try again when one has ended.`, true);
+  }
+  runningActions++;
   card.isBusy = true;
-  tell(UNDER_WAY[verb]);
-  const outcome = await (verb === "ping" ? ping(live, card.endpoint) : command(live, card.endpoint, verb)).then(
+  showOutcome(PROGRESS_LABELS[verb]);
+  const outcome = await (verb === "ping" ? ping(store, card.endpoint) : loadOrUnload(store, card.endpoint, verb)).then(
     (text) => [text],
     (error) => [error.message, true],
   );
-  await live.refresh();
-  actions--;
+  await store.refresh();
+  runningActions--;
   card.isBusy = false;
-  tell(...outcome);
+  showOutcome(...outcome);
 }
 
-async function ping(live, known) {
-  await live.refresh(); // or it might wake a model that has just gone to sleep
-  const endpoint = live.find(known.id) ?? known;
-  const { isReal, seconds, endpoint: answerer } = await live.gateway.ping(endpoint);
+/** Pings an endpoint without waking it, and returns the outcome as a sentence. */
+async function ping(store, lastKnown) {
+  await store.refresh(); // otherwise the ping might wake a model that has just gone to sleep
+  const endpoint = store.find(lastKnown.id) ?? lastKnown;
+  const { isReal, seconds, endpoint: servedBy } = await store.gateway.ping(endpoint);
   if (!endpoint.isLoaded) return "It is not loaded, and a request would be served. The ping did not wake it.";
-  const instead = answerer && answerer !== endpoint.id ? `, by ${answerer} in its place` : "";
+  const instead = servedBy && servedBy !== endpoint.id ? `, by ${servedBy} in its place` : "";
   return `${isReal ? "Answered" : "Passed its health check"} in ${duration(seconds)}${instead}.`;
 }
 
-async function command(live, endpoint, verb) {
+/** Loads or unloads an endpoint, and returns the outcome as a sentence. */
+async function loadOrUnload(store, endpoint, verb) {
   const start = performance.now();
-  await live.gateway.command(verb, endpoint.id);
+  await store.gateway.loadOrUnload(verb, endpoint.id);
   return verb === "load" ? `Loaded in ${duration(secondsSince(start))}.` : "Unloaded. Running requests still finish.";
 }

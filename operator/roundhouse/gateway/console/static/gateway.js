@@ -1,19 +1,22 @@
-// Every request that the console makes. Paths are relative, for a proxy that adds a prefix.
+// The client for the gateway's API. Paths are relative, so that it works behind a proxy that adds a prefix.
 
-import { secondsSince } from "./wording.js";
+import { secondsSince } from "./format.js";
 
-const PATIENCE_MS = 10_000;
-const SMALLEST_REQUESTS = new Map([
+const LIST_TIMEOUT_MS = 10_000;
+const PING_TIMEOUT_MS = 60_000;
+// For each task, the path and body of the cheapest request that makes the model work.
+const PING_REQUESTS = new Map([
   ["generate", ["v1/completions", { prompt: "Hi", max_tokens: 1 }]],
   ["embed", ["v1/embeddings", { input: "Hi" }]],
   ["rerank", ["v1/rerank", { query: "Hi", documents: ["Hi"] }]],
 ]);
 
-export class Refusal extends Error {
+/** An error that the gateway sent, as a response or as an event in a stream. */
+export class ApiError extends Error {
   /** `body` has OpenAI's shape or TGI's, unless a proxy wrote it. */
   constructor(status, body) {
-    const words = body?.error?.message ?? body?.error;
-    super(typeof words === "string" ? words : `The answer had the status ${status} and no message.`);
+    const message = body?.error?.message ?? body?.error;
+    super(typeof message === "string" ? message : `The answer had the status ${status} and no message.`);
     this.status = status;
     this.code = body?.error?.code;
   }
@@ -30,13 +33,16 @@ export class Gateway {
 
   names = async () => (await this.#read("v1/models")).data;
 
-  /** `verb` is load or unload. */
-  command = (verb, id) => this.#send(`roundhouse/v1/models/${encodeURIComponent(id)}/${verb}`, {});
+  /** Loads or unloads the endpoint `id`. `verb` is "load" or "unload". */
+  loadOrUnload = (verb, id) => this.#send(`roundhouse/v1/models/${encodeURIComponent(id)}/${verb}`, {});
 
-  /** A health route can pass while the model does not answer, so a loaded model gets a real request. */
+  /**
+   * Times a request to an endpoint, and returns `{ isReal, seconds, endpoint }`.
+   * A health check can pass while the model is stuck, so a loaded model gets a real inference request.
+   */
   async ping({ id, task, isLoaded }) {
-    if (isLoaded && SMALLEST_REQUESTS.has(task)) {
-      const [path, body] = SMALLEST_REQUESTS.get(task);
+    if (isLoaded && PING_REQUESTS.has(task)) {
+      const [path, body] = PING_REQUESTS.get(task);
       try {
         return { isReal: true, ...(await this.#timed(path, { model: id, ...body })) };
       } catch (error) {
@@ -46,24 +52,26 @@ export class Gateway {
     return { isReal: false, ...(await this.#timed(`models/${encodeURIComponent(id)}/health`)) };
   }
 
-  /** The endpoint that took the request, and the chunks of its answer as they come. */
+  /** Starts a streamed chat. Returns the endpoint that took the request, and an iterator over the chunks. */
   async chat(request, signal) {
     const body = { ...request, stream: true, stream_options: { include_usage: true } };
     const response = await this.#send("v1/chat/completions", body, signal);
-    return { endpoint: endpointOf(response), chunks: chunksOf(response) };
+    return { endpoint: servingEndpoint(response), chunks: chunksOf(response) };
   }
 
+  /** Sends a request, and returns how long the whole response took and which endpoint served it. */
   async #timed(path, body) {
     const start = performance.now();
-    const response = await this.#send(path, body, AbortSignal.timeout(6 * PATIENCE_MS));
+    const response = await this.#send(path, body, AbortSignal.timeout(PING_TIMEOUT_MS));
     await response.arrayBuffer();
-    return { seconds: secondsSince(start), endpoint: endpointOf(response) };
+    return { seconds: secondsSince(start), endpoint: servingEndpoint(response) };
   }
 
   async #read(path) {
-    return (await this.#send(path, undefined, AbortSignal.timeout(PATIENCE_MS))).json();
+    return (await this.#send(path, undefined, AbortSignal.timeout(LIST_TIMEOUT_MS))).json();
   }
 
+  /** POSTs `body` as JSON, or GETs if there is none. Throws an error for the user unless the status is 2xx. */
   async #send(path, body, signal) {
     const response = await fetch(path, {
       method: body ? "POST" : "GET",
@@ -75,28 +83,29 @@ export class Gateway {
       if (error.name === "AbortError") throw error;
       throw new Error(error.name === "TimeoutError" ? "No answer came in time." : "The gateway cannot be reached.");
     });
-    if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => null));
+    if (!response.ok) throw new ApiError(response.status, await response.json().catch(() => null));
     return response;
   }
 }
 
-const endpointOf = (response) => response.headers.get("X-Roundhouse-Endpoint");
+const servingEndpoint = (response) => response.headers.get("X-Roundhouse-Endpoint");
 
+/** Yields the decoded data of each server-sent event until [DONE]. Throws if the stream fails or is cut. */
 async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
+  let partialLine = "";
   try {
     for (;;) {
       const { value, done } = await reader.read().catch(() => ({ done: true }));
       if (done) throw new Error("The connection ended before the answer did.");
-      const lines = (rest + value).split("\n");
-      rest = lines.pop();
+      const lines = (partialLine + value).split("\n");
+      partialLine = lines.pop();
       for (const line of lines) {
         const data = line.startsWith("data:") && line.slice(5).trim();
         if (data === "[DONE]") return;
         if (!data) continue;
         const chunk = JSON.parse(data);
-        if (chunk.error) throw new Refusal(response.status, chunk);
+        if (chunk.error) throw new ApiError(response.status, chunk);
         yield chunk;
       }
     }

@@ -1,46 +1,48 @@
-// A model and an engine, chosen together: changing either moves the other.
+// A pair of drop-down lists for a model and its engine. Changing either list updates the other.
 
 import { partsOf } from "./dom.js";
-import { closest } from "./facts.js";
+import { closestChoice } from "./listings.js";
 
 export class Picker {
   #view;
-  #live;
+  #store;
+  /** The options that the lists hold, serialized for comparison. */
   #listed = "";
-  /** Undefined while there is nothing to chat with. */
+  /** The chosen model. It is undefined while there is no model to chat with. */
   choice;
 
   /** `other` is a picker whose choice this one avoids. */
-  constructor(root, live, other) {
+  constructor(root, store, other) {
     this.#view = partsOf(root);
-    this.#live = live;
+    this.#store = store;
     const { model, engine } = this.#view;
     model.addEventListener("change", () => this.choose(model.value));
     engine.addEventListener("change", () => {
-      const choices = live.choices.filter((each) => each.endpoint.engine === engine.value);
-      this.choose(closest(choices, this.choice).id);
+      const choices = store.choices.filter((each) => each.endpoint.engine === engine.value);
+      this.choose(closestChoice(choices, this.choice).id);
     });
-    live.watch(() => {
-      this.#list();
-      if (live.choices.some((each) => each.id === this.choice?.id)) this.choose(this.choice.id);
-      else this.avoid(other?.choice);
+    store.watch(() => {
+      this.#updateOptions();
+      if (store.choices.some((each) => each.id === this.choice?.id)) this.choose(this.choice.id);
+      else this.chooseOtherThan(other?.choice);
     });
   }
 
   choose(id) {
-    this.choice = this.#live.choices.find((each) => each.id === id);
+    this.choice = this.#store.choices.find((each) => each.id === id);
     select(this.#view.model, this.choice?.id);
     select(this.#view.engine, this.choice?.endpoint.engine);
   }
 
-  avoid(taken) {
-    const others = this.#live.choices.filter((each) => each.id !== taken?.id);
-    this.choose((closest(others, taken) ?? taken)?.id);
+  /** Chooses the model that is most like `taken`, but `taken` itself only if there is no other. */
+  chooseOtherThan(taken) {
+    const others = this.#store.choices.filter((each) => each.id !== taken?.id);
+    this.choose((closestChoice(others, taken) ?? taken)?.id);
   }
 
-  /** Only when the options differ, as this closes an open list. */
-  #list() {
-    const { choices } = this.#live;
+  /** Rebuilds the lists' options, but only if they have changed, because rebuilding closes an open list. */
+  #updateOptions() {
+    const { choices } = this.#store;
     const listed = JSON.stringify(choices.map((each) => [each.id, each.label, each.endpoint.engine]));
     if (listed === this.#listed) return;
     this.#listed = listed;

@@ -1,9 +1,10 @@
-// Who holds each pool's devices, and who waits for them.
+// Shows a card for each pool: the members that hold its devices, and the members that wait for them.
 
 import { byId, fromTemplate, keyedList, setText } from "./dom.js";
-import { poolsOf } from "./facts.js";
-import { counted, joined } from "./wording.js";
+import { groupByPool } from "./listings.js";
+import { counted, joined } from "./format.js";
 
+// For each role in a pool, the text that follows a member's name.
 const DETAILS = {
   holding: (each) => joined(each.state, each.accelerator, each.nodes.join(", ")),
   leaving: () => "finishing its requests",
@@ -11,10 +12,10 @@ const DETAILS = {
   others: (each) => each.state,
 };
 
-export function showPools(live) {
+export function showPools(store) {
   const show = keyedList(byId("pools"), createCard, updateCard);
-  live.watch(() => {
-    const pools = poolsOf(live.endpoints);
+  store.watch(() => {
+    const pools = groupByPool(store.endpoints);
     byId("pools-section").hidden = !pools.length;
     show(pools);
   });

@@ -1,32 +1,33 @@
-// What follows from the gateway's listings. Pure.
+// Pure functions that derive what the console shows from the gateway's listings.
 
-const OUTSIDE_ITS_POOL = ["PoolNotFound", "PoolRefused"];
+// An endpoint with one of these reasons names a pool, but is not a member.
+const NOT_A_MEMBER_REASONS = ["PoolNotFound", "PoolRefused"];
 
-/** An entry of /roundhouse/v1/models, with what the console asks of it. */
-export function endpointOf(entry) {
+/** Returns an entry of /roundhouse/v1/models with the fields added that the console derives from it. */
+export function parseEndpoint(entry) {
   const placed = entry.pods.filter((pod) => pod.node && !pod.stopping);
   return {
     ...entry,
     id: `${entry.name}@${entry.namespace}`,
     nodes: [...new Set(placed.map((pod) => pod.node))],
-    // A routes file has replicas and no pods.
+    // An endpoint from a routes file has replicas but no pods.
     isLoaded: entry.pods.length ? entry.pods.some((pod) => pod.ready && !pod.stopping) : entry.readyReplicas > 0,
-    needsPerson: entry.degraded || entry.state === "Failed",
+    needsAttention: entry.degraded || entry.state === "Failed",
   };
 }
 
-/** Without a key there is only /v1/models, which tells less. */
+/** Returns the endpoints for a user without a key, who can read only the shorter entries of /v1/models. */
 export function openEndpoints(names) {
   const entries = new Map(names.map((each) => [each.endpoint, each]));
   return [...entries.values()].map(({ endpoint, engine, state }) => {
     const [name, namespace] = endpoint.split("@");
-    const known = endpointOf({ name, namespace, engine, state, task: "generate", pods: [] });
+    const known = parseEndpoint({ name, namespace, engine, state, task: "generate", pods: [] });
     return { ...known, isLoaded: state === "Ready" };
   });
 }
 
-/** What one can chat with: each endpoint that generates, and its adapters. `id` goes into `model`. */
-export function choicesOf(endpoints, names) {
+/** Returns the models to chat with: each endpoint that generates, and its adapters. `id` is sent as `model`. */
+export function chatChoices(endpoints, names) {
   const adapters = names.filter((each) => each.adapter);
   const hasNamespaces = new Set(endpoints.map((each) => each.namespace)).size > 1;
   return endpoints
@@ -41,17 +42,17 @@ export function choicesOf(endpoints, names) {
     });
 }
 
-/** The best of `choices` to move to from `current`: the same weights if it can, then one that answers now. */
-export function closest(choices, current) {
+/** Returns the best of `choices` to replace `current`. It prefers the same weights, then loaded, then healthy. */
+export function closestChoice(choices, current) {
   const weights = current?.endpoint.model;
   const score = ({ endpoint }) =>
-    4 * Boolean(weights && endpoint.model === weights) + 2 * endpoint.isLoaded + !endpoint.needsPerson;
+    4 * Boolean(weights && endpoint.model === weights) + 2 * endpoint.isLoaded + !endpoint.needsAttention;
   return [...choices].sort((one, other) => score(other) - score(one))[0];
 }
 
-/** A member that is being displaced can leave and wait at once. */
-export function poolsOf(endpoints) {
-  const members = endpoints.filter((each) => each.pool && !OUTSIDE_ITS_POOL.includes(each.reason));
+/** Returns each pool with its members grouped by role. A preempted member can be both leaving and waiting. */
+export function groupByPool(endpoints) {
+  const members = endpoints.filter((each) => each.pool && !NOT_A_MEMBER_REASONS.includes(each.reason));
   return [...new Set(members.map((each) => each.pool))].sort().map((id) => {
     const own = members.filter((each) => each.pool === id);
     const holding = own.filter((each) => each.nodes.length);
@@ -62,8 +63,8 @@ export function poolsOf(endpoints) {
   });
 }
 
-/** Why two endpoints asked at once would slow or displace each other; empty if they would not. */
-export function sharing(one, other) {
+/** Returns why two endpoints would slow or preempt each other if asked at once, or "" if they would not. */
+export function resourceConflict(one, other) {
   if (one.id === other.id) return "they run on the same engine";
   const [kind, otherKind] = [one, other].map((each) => each.accelerator?.split(" ")[0]);
   if (one.isLoaded && other.isLoaded) {
@@ -74,7 +75,7 @@ export function sharing(one, other) {
   return kind === otherKind ? "waking one may need the other's device" : "";
 }
 
-/** The first token ends the prefill, so the speed counts those after it. */
-export function speedOf(tokens, firstAt, lastAt) {
+/** Returns the generation speed, or null. The first token only ends the prefill, so it is not counted. */
+export function tokensPerSecond(tokens, firstAt, lastAt) {
   return tokens > 1 && lastAt > firstAt ? (tokens - 1) / ((lastAt - firstAt) / 1000) : null;
 }
