@@ -1,4 +1,4 @@
-"""Who is calling, and which models that lets them reach."""
+"""Authenticates a request by its API key, and decides which endpoints the caller may use."""
 
 import logging
 import re
@@ -13,65 +13,95 @@ from roundhouse.gateway.errors import GatewayError, listed, quoted
 log = logging.getLogger(__name__)
 
 Keyring = Mapping[str, ApiKey]
+"""API keys by the SHA-256 digest of their value."""
 
 _KEY_REQUIRED = "An API key is required. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+# An endpoint's NAME@NAMESPACE.
 _FULL_NAME = re.compile(r"[a-z0-9][-a-z0-9.]*@[a-z0-9](?:[-a-z0-9]*[a-z0-9])?")
 
 
 def keyring(keys: Iterable[ApiKey]) -> Keyring:
-    """Keys by digest. Of two with one value the first by name counts, so that replicas agree."""
-    ring: dict[str, ApiKey] = {}
+    """Index API keys by digest.
+
+    If two keys have the same value, the first by name wins, so that all gateways choose the same key.
+    """
+    by_digest: dict[str, ApiKey] = {}
     for key in sorted(keys, key=lambda key: key.name):
-        if (first := ring.setdefault(key.sha256, key)) is not key:
+        first = by_digest.setdefault(key.sha256, key)
+        if first is not key:
             log.warning("Ignoring the key %s: it has the same value as %s", key.name, first.name)
-    return ring
+    return by_digest
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The sender of a request, and the endpoints that the sender may use."""
+
+    # In order of preference: the key's own scope comes before that of the open models.
     scopes: tuple[Scope, ...]
     key: ApiKey | None = None
-    # Set for a caller who was let in without a valid key, for the open models only.
-    refusal: str | None = None
+    # Set if the caller has no valid key and may use the open models only: the message of the 401 that
+    # any other request gets.
+    auth_error: str | None = None
 
-    def may_use(self, model: Model) -> bool:
-        return any(scope.allows(model.name, model.namespace) for scope in self.scopes)
+    def may_use(self, endpoint: Model) -> bool:
+        return any(scope.allows(endpoint.name, endpoint.namespace) for scope in self.scopes)
 
     def censored(self, diagnosis: str, table: Table) -> str:
-        """A pool's member says for whom it waits, who may be another team's."""
+        """Return `diagnosis` with the names of endpoints that the caller may not use redacted.
 
-        def shown(name: re.Match[str]) -> str:
-            model = table.models.get(name[0])
-            return "another model" if model and not self.may_use(model) else name[0]
+        A pool member's diagnosis names the members that it waits for, which may belong to another team.
+        """
 
-        return _FULL_NAME.sub(shown, diagnosis)
+        def redact(name: re.Match[str]) -> str:
+            endpoint = table.models.get(name[0])
+            return "another model" if endpoint and not self.may_use(endpoint) else name[0]
+
+        return _FULL_NAME.sub(redact, diagnosis)
 
     def require_key(self) -> None:
-        if self.refusal:
-            raise _unauthorized(self.refusal)
+        """Raise a 401 if the caller was let in without a valid key."""
+        if self.auth_error:
+            raise _unauthorized(self.auth_error)
 
     def as_admin(self) -> "Caller":
-        """Open models are everyone's to use, but not to manage."""
+        """Return the caller with only the scope that it may manage. Raise unless it has an admin key.
+
+        The open models are left out: everyone may use them, but not manage them. A gateway that requires no
+        keys treats every caller as an admin.
+        """
         self.require_key()
-        if self.key and not self.key.admin:
+        if self.key is None:
+            return self
+        if not self.key.admin:
             message = f"This route needs an admin key, and the key {self.key.name} is not one."
             raise GatewayError(403, "admin_key_required", message)
-        return Caller((self.key.scope,), self.key) if self.key else self
+        return Caller((self.key.scope,), self.key)
 
     def resolve(self, name: str, table: Table) -> Model:
-        if model := table.find(name, self.scopes):
-            return model
-        if self.refusal and not any(scope.names(name) for scope in self.scopes):
-            raise _unauthorized(self.refusal)
+        """Return the endpoint that a model name means to this caller.
+
+        A forbidden endpoint gives the same error as a missing one, so that its name is not revealed.
+        """
+        if endpoint := table.find(name, self.scopes):
+            return endpoint
+        if self.auth_error and not any(scope.names(name) for scope in self.scopes):
+            raise _unauthorized(self.auth_error)
         names = table.names(self.scopes)
         choices = f"Available models: {listed(names)}." if names else "No models are available to you."
         message = f"The model {quoted(name)} does not exist, or you may not use it. {choices}"
         raise GatewayError(404, "model_not_found", message, param="model")
 
     def name_in_host(self, host: str, table: Table) -> str:
-        """The model that a Service's address, NAME or NAME.NAMESPACE and so on, stands for."""
-        name, _, rest = host.partition(":")[0].lower().partition(".")
-        if table.find(full_name := f"{name}@{rest.partition('.')[0]}", self.scopes):
+        """Return the model name that a Host header stands for. Raise if the caller has no such model.
+
+        TGI's requests name no model, so the address does: a Service's NAME, NAME.NAMESPACE or longer form.
+        """
+        hostname = host.partition(":")[0].lower()
+        name, _, domain = hostname.partition(".")
+        namespace = domain.partition(".")[0]
+        full_name = f"{name}@{namespace}"
+        if table.find(full_name, self.scopes):
             return full_name
         try:
             self.resolve(name, table)
@@ -83,30 +113,35 @@ class Caller:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """The gateway's rules on who may call it."""
+
     keys_required: bool = True
+    # The endpoints that anyone may use without a key.
     open_models: Scope | None = None
-    # Those whose pages may call the gateway.
+    # The origins of the web pages that may call the gateway (CORS).
     origins: frozenset[str] = frozenset()
 
     def identify(self, headers: Mapping[str, str], keys: Keyring) -> Caller:
+        """Authenticate a request by its headers. Raise a 401 if it has no valid key and no model is open."""
         if not self.keys_required:
             return Caller((EVERYTHING,))
-        shared = (self.open_models,) if self.open_models else ()
+        open_scopes = (self.open_models,) if self.open_models else ()
         presented = _presented_keys(headers)
-        refusal = "The API key is not valid." if presented else _KEY_REQUIRED
+        auth_error = "The API key is not valid." if presented else _KEY_REQUIRED
         for value in presented:
             # Looking up a digest leaks nothing about the key through timing.
             if key := keys.get(digest_of(value)):
                 if not key.expires or datetime.now(UTC) < key.expires:
-                    return Caller((key.scope, *shared), key)
-                refusal = f"The API key expired at {key.expires:%Y-%m-%d %H:%M:%S} UTC."
-        if not shared:
-            raise _unauthorized(refusal)
-        # OpenAI's clients insist on some key, so a placeholder counts as none.
-        return Caller(shared, refusal=refusal)
+                    return Caller((key.scope, *open_scopes), key)
+                auth_error = f"The API key expired at {key.expires:%Y-%m-%d %H:%M:%S} UTC."
+        if not open_scopes:
+            raise _unauthorized(auth_error)
+        # OpenAI's clients insist on sending some key, so an invalid key is treated like a missing key.
+        return Caller(open_scopes, auth_error=auth_error)
 
 
 def _presented_keys(headers: Mapping[str, str]) -> list[str]:
+    """Return the keys that a request carries: its bearer token, then its x-api-key header."""
     scheme, _, token = headers.get("Authorization", "").partition(" ")
     values = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     return [value.strip() for value in values if value.strip()]

@@ -1,4 +1,4 @@
-"""Ask the other gateways what they carry."""
+"""Asks the other gateway pods for their demand, and for what each API key has spent through them."""
 
 import asyncio
 import socket
@@ -10,48 +10,62 @@ import msgspec
 from roundhouse.api.demand import SPENT_PATH, USAGE_PATH, Report, Snapshot, Spending, Spent
 from roundhouse.ops_server import Address
 
-PATIENCE_SECONDS = 1
+_TIMEOUT_SECONDS = 1
 
-_Answer = TypeVar("_Answer", Snapshot, Spent)
+_Response = TypeVar("_Response", Snapshot, Spent)
 
 
 class Peers:
+    """A client for the operations ports of the other gateways.
+
+    `service` is a headless Service, whose DNS name resolves to every gateway, or None if there are no others.
+    `identity` is this gateway's own id, by which its own response is recognized and dropped.
+    """
+
     def __init__(self, session: aiohttp.ClientSession, identity: str, service: Address | None) -> None:
         self._session = session
         self._identity = identity
         self._service = service
 
     async def reports(self, token: str) -> tuple[list[Report], bool]:
-        """One from each other gateway that answered in time, and whether all did."""
-        snapshots, is_complete = await self._ask_all(USAGE_PATH, Snapshot, token)
-        return [each.models for each in snapshots], is_complete
+        """Return the demand at each other gateway that responded in time, and whether all of them did."""
+        snapshots, is_complete = await self._get_from_all(USAGE_PATH, Snapshot, token)
+        return [snapshot.models for snapshot in snapshots], is_complete
 
     async def spending(self, token: str) -> dict[str, Spending]:
-        answers, _ = await self._ask_all(SPENT_PATH, Spent, token)
-        return {each.gateway: each.keys for each in answers}
+        """Return the keys' running totals at each other gateway that responded in time, by gateway id."""
+        responses, _ = await self._get_from_all(SPENT_PATH, Spent, token)
+        return {response.gateway: response.keys for response in responses}
 
-    async def _ask_all(self, path: str, kind: type[_Answer], token: str) -> tuple[list[_Answer], bool]:
+    async def _get_from_all(
+        self, path: str, response_type: type[_Response], token: str
+    ) -> tuple[list[_Response], bool]:
+        """GET `path` from every gateway. Return the other gateways' responses, and whether all responded."""
         if not self._service:
             return [], True
+        loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                found = await asyncio.get_running_loop().getaddrinfo(*self._service, type=socket.SOCK_STREAM)
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                records = await loop.getaddrinfo(*self._service, type=socket.SOCK_STREAM)
         except OSError:
             return [], False
-        urls = {f"http://{Address(str(each[4][0]), self._service.port)}{path}" for each in found}
-        answers = await asyncio.gather(*(self._ask(url, kind, token) for url in urls))
-        others = {each.gateway: each for each in answers if each and each.gateway != self._identity}
-        return list(others.values()), None not in answers
+        hosts = {str(socket_address[0]) for *_, socket_address in records}
+        urls = [f"http://{Address(host, self._service.port)}{path}" for host in hosts]
+        responses = await asyncio.gather(*(self._get(url, response_type, token) for url in urls))
+        # A gateway with two addresses responds twice, and must count once.
+        others = {each.gateway: each for each in responses if each and each.gateway != self._identity}
+        return list(others.values()), None not in responses
 
-    async def _ask(self, url: str, kind: type[_Answer], token: str) -> _Answer | None:
+    async def _get(self, url: str, response_type: type[_Response], token: str) -> _Response | None:
+        """Return one gateway's decoded response, or None if the request fails or times out."""
         try:
             async with self._session.get(
                 url,
                 headers={"Authorization": f"Bearer {token}"},
-                timeout=aiohttp.ClientTimeout(total=PATIENCE_SECONDS),
+                timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
                 allow_redirects=False,
                 raise_for_status=True,
             ) as response:
-                return msgspec.json.decode(await response.read(), type=kind)
+                return msgspec.json.decode(await response.read(), type=response_type)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             return None

@@ -1,4 +1,9 @@
-"""Requests and tokens a minute, for each key and each of its end users."""
+"""Limits the requests and tokens per minute of each API key, and of each end user of a key.
+
+A request's tokens are known only when it ends. So it is charged an estimate when it is admitted (the
+*advance*), and the difference is *settled* afterwards. Gateways share no store: each polls the others'
+running totals and adds their growth to its own buckets. The rate limit libraries can do neither.
+"""
 
 import hashlib
 import math
@@ -10,143 +15,206 @@ from roundhouse.api.demand import Spending
 from roundhouse.api.keys import ApiKey, Rates
 from roundhouse.gateway.errors import GatewayError
 
-MOST_USERS = 10_000
-"""Of one key at a time. Further ones share an allowance."""
-_MINUTE = 60
-_MOST_MINUTES_OF_DEBT = 60
-# So that other gateways hear of the last spending, and then that the account has gone.
-_KEPT_SECONDS = 10
+MAX_USERS_PER_KEY = 10_000
+"""The most buckets that one key has at a time. Further users share one bucket."""
+
+# A bucket's owner is an end user's digest or one of these two. Gateways send owners to each other.
+_KEY_ITSELF = ""
+_FURTHER_USERS = "others"
+
+_SECONDS_PER_MINUTE = 60
+_MAX_DEBT_MINUTES = 60
+# An empty bucket is kept this long, so that other gateways read its last totals before it disappears.
+_IDLE_SECONDS = 10
 
 
 @dataclass(slots=True)
-class Account:
-    """A leaky bucket for each measure. A minute's allowance may be spent at once."""
+class LeakyBucket:
+    """The recent spending of one key or end user. A whole minute's limit may be spent in one burst."""
 
+    # The limits per minute, which are also how fast the levels fall. 0 means no limit.
     rates: Rates
-    updated: float
+    leaked_at: float
+    # The levels: what has been spent through any gateway and has not leaked away yet.
     requests: float = 0
     tokens: float = 0
-    # Through this gateway, since the account was opened.
-    own_requests: int = 0
-    own_tokens: int = 0
-    running: int = 0
-    used: float = 0
+    # The totals that were spent through this gateway since the bucket was created.
+    local_requests: int = 0
+    local_tokens: int = 0
+    # Requests that are admitted and not settled yet.
+    in_flight: int = 0
+    # When this gateway last charged the bucket; 0 if only other gateways have.
+    charged_at: float = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.requests or self.tokens or self.in_flight)
 
     def leak(self, now: float) -> None:
-        minutes, self.updated = (now - self.updated) / _MINUTE, now
+        """Lower the levels for the time since the last leak, and cap the token debt at an hour's limit."""
+        minutes = (now - self.leaked_at) / _SECONDS_PER_MINUTE
+        self.leaked_at = now
         self.requests = max(0, self.requests - minutes * self.rates.requests) if self.rates.requests else 0
-        owed = min(self.tokens, self.rates.tokens * _MOST_MINUTES_OF_DEBT)
-        self.tokens = max(0, owed - minutes * self.rates.tokens)
+        debt = min(self.tokens, self.rates.tokens * _MAX_DEBT_MINUTES)
+        self.tokens = max(0, debt - minutes * self.rates.tokens)
 
     def spend(self, requests: int, tokens: int, now: float) -> None:
-        self.requests, self.tokens = self.requests + requests, max(0, self.tokens + tokens)
-        self.own_requests, self.own_tokens = self.own_requests + requests, self.own_tokens + tokens
-        self.used = now
+        """Record spending through this gateway. Negative `tokens` refund part of an advance."""
+        self.requests += requests
+        self.tokens = max(0, self.tokens + tokens)
+        self.local_requests += requests
+        self.local_tokens += tokens
+        self.charged_at = now
 
-    def wait(self) -> tuple[float, str]:
-        """Seconds until it may take a request, and the limit that is in the way."""
+    def time_until_room(self) -> tuple[float, str]:
+        """Return the seconds until one more request fits, and which limit decides: "requests" or "tokens".
+
+        The seconds are 0 or less if a request fits at once.
+        """
         rates = self.rates
-        for_requests = (self.requests + 1 - rates.requests) / rates.requests if rates.requests else 0
-        for_tokens = (self.tokens + 1 - rates.tokens) / rates.tokens if rates.tokens else 0
-        return max((for_requests * _MINUTE, "requests"), (for_tokens * _MINUTE, "tokens"))
+        request_minutes = (self.requests + 1 - rates.requests) / rates.requests if rates.requests else 0
+        token_minutes = (self.tokens + 1 - rates.tokens) / rates.tokens if rates.tokens else 0
+        if request_minutes > token_minutes:
+            return request_minutes * _SECONDS_PER_MINUTE, "requests"
+        return token_minutes * _SECONDS_PER_MINUTE, "tokens"
 
 
 @dataclass(slots=True)
 class Charge:
-    accounts: list[Account]
+    """The buckets that a running request was charged to, and the tokens that it was charged in advance."""
+
+    buckets: list[LeakyBucket]
     advance: int
 
 
 class Allowances:
+    """The rate limiter: holds the buckets of all keys and end users."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        # By key, and then by a user's digest, or "" for the key itself.
-        self._accounts: dict[str, dict[str, Account]] = {}
-        self._heard: dict[str, Spending] = {}
+        # By the key's name, and then by owner.
+        self._buckets: dict[str, dict[str, LeakyBucket]] = {}
+        # The totals that each other gateway reported last, by gateway id.
+        self._peer_totals: dict[str, Spending] = {}
 
-    def admit(self, key: ApiKey, user: str, guessed_tokens: int) -> Charge:
-        """Charges a guess in advance, or many requests at once would all find the allowance unspent."""
-        now, accounts = self._clock(), []
-        for holder in ("", _digest(user)) if key.user_rates else ("",):
-            if account := self._account(key, holder, now):
-                seconds, measure = account.wait()
-                if seconds > 0:
-                    raise _refusal(key, account, measure, seconds, is_user=bool(holder))
-                accounts.append(account)
-        for account in accounts:
-            account.spend(1, guessed_tokens, now)
-            account.running += 1
-        return Charge(accounts, guessed_tokens)
+    def admit(self, key: ApiKey, user: str, estimated_tokens: int) -> Charge:
+        """Charge one request and its estimated tokens to the key and the user, or raise a 429.
 
-    def raise_advance(self, key: ApiKey, charge: Charge, guessed_tokens: int) -> None:
-        """For a body whose size was not known when it was admitted. Others may have been charged since."""
+        Without the advance, many simultaneous requests would all find the token limit unspent.
+        """
         now = self._clock()
-        for account in charge.accounts:
-            account.leak(now)
-            others = replace(account, requests=0, tokens=account.tokens - charge.advance)
-            if (seconds := others.wait()[0]) > 0:
-                raise _refusal(key, account, "tokens", seconds, is_user=account.rates is key.user_rates)
-        for account in charge.accounts:
-            account.spend(0, guessed_tokens - charge.advance, now)
-        charge.advance = guessed_tokens
+        owners = (_KEY_ITSELF, _digest(user)) if key.user_rates else (_KEY_ITSELF,)
+        buckets = []
+        for owner in owners:
+            if bucket := self._current_bucket(key, owner, now):
+                seconds, unit = bucket.time_until_room()
+                if seconds > 0:
+                    raise _limit_exceeded(key, bucket, unit, seconds, is_user=owner != _KEY_ITSELF)
+                buckets.append(bucket)
+        for bucket in buckets:
+            bucket.spend(1, estimated_tokens, now)
+            bucket.in_flight += 1
+        return Charge(buckets, estimated_tokens)
+
+    def raise_advance(self, key: ApiKey, charge: Charge, estimated_tokens: int) -> None:
+        """Increase the advance of a request whose body's size was unknown when the request was admitted.
+
+        Raises a 429 if other requests have used up the token limit in the meantime.
+        """
+        now = self._clock()
+        for bucket in charge.buckets:
+            bucket.leak(now)
+            others_tokens_only = replace(bucket, requests=0, tokens=bucket.tokens - charge.advance)
+            seconds, _ = others_tokens_only.time_until_room()
+            if seconds > 0:
+                raise _limit_exceeded(key, bucket, "tokens", seconds, is_user=bucket.rates is key.user_rates)
+        for bucket in charge.buckets:
+            bucket.spend(0, estimated_tokens - charge.advance, now)
+        charge.advance = estimated_tokens
 
     def settle(self, charge: Charge, tokens: int) -> None:
+        """Replace a finished request's advance with the tokens that the request really used."""
         now = self._clock()
-        for account in charge.accounts:
-            account.leak(now)
-            account.spend(0, tokens - charge.advance, now)
-            account.running -= 1
+        for bucket in charge.buckets:
+            bucket.leak(now)
+            bucket.spend(0, tokens - charge.advance, now)
+            bucket.in_flight -= 1
 
     def spending(self) -> Spending:
+        """Return the running totals of what was spent through this gateway, for the other gateways."""
         return {
-            key: {
-                holder: (each.own_requests, each.own_tokens) for holder, each in accounts.items() if each.used
+            key_name: {
+                owner: (bucket.local_requests, bucket.local_tokens)
+                for owner, bucket in buckets.items()
+                if bucket.charged_at
             }
-            for key, accounts in self._accounts.items()
+            for key_name, buckets in self._buckets.items()
         }
 
     def hear(self, reports: Mapping[str, Spending], keys: Mapping[str, ApiKey]) -> None:
-        """Adds what other gateways have spent since they were last heard. `keys` go by name."""
+        """Add what other gateways have spent since their previous reports.
+
+        `reports` are running totals by gateway id, and `keys` are by name. A gateway's first report only sets
+        the baseline.
+        """
         now = self._clock()
-        for gateway in reports.keys() & self._heard.keys():
-            for name in reports[gateway].keys() & keys.keys():
-                before = self._heard[gateway].get(name, {})
-                for holder, (requests, tokens) in reports[gateway][name].items():
-                    known = before.get(holder, (0, 0))
-                    known = known if known[0] <= requests else (0, 0)  # the account was opened again
-                    if known != (requests, tokens) and (account := self._account(keys[name], holder, now)):
-                        account.requests += requests - known[0]
-                        account.tokens = max(0, account.tokens + tokens - known[1])
-        self._heard = dict(reports)
+        for gateway in reports.keys() & self._peer_totals.keys():
+            for key_name in reports[gateway].keys() & keys.keys():
+                previous = self._peer_totals[gateway].get(key_name, {})
+                for owner, totals in reports[gateway][key_name].items():
+                    requests, tokens = _growth(previous.get(owner, (0, 0)), totals)
+                    if (requests or tokens) and (bucket := self._current_bucket(keys[key_name], owner, now)):
+                        bucket.requests += requests
+                        bucket.tokens = max(0, bucket.tokens + tokens)
+        self._peer_totals = dict(reports)
 
     def forget_idle(self) -> None:
+        """Delete the buckets that are empty and have not been charged lately."""
         now = self._clock()
-        for key, accounts in list(self._accounts.items()):
-            for holder, each in list(accounts.items()):
-                each.leak(now)
-                if not (each.requests or each.tokens or each.running) and now - each.used > _KEPT_SECONDS:
-                    del accounts[holder]
-            if not accounts:
-                del self._accounts[key]
+        for key_name, buckets in list(self._buckets.items()):
+            for owner, bucket in list(buckets.items()):
+                bucket.leak(now)
+                if bucket.is_empty and now - bucket.charged_at > _IDLE_SECONDS:
+                    del buckets[owner]
+            if not buckets:
+                del self._buckets[key_name]
 
-    def _account(self, key: ApiKey, holder: str, now: float) -> Account | None:
-        if not (rates := key.user_rates if holder else key.rates):
+    def _current_bucket(self, key: ApiKey, owner: str, now: float) -> LeakyBucket | None:
+        """Return the owner's bucket, created if absent and leaked up to `now`. None means no limit."""
+        rates = key.rates if owner == _KEY_ITSELF else key.user_rates
+        if not rates:
             return None
-        accounts = self._accounts.setdefault(key.name, {})
-        if holder and holder not in accounts and len(accounts) >= MOST_USERS:
-            holder = "others"
-        account = accounts.get(holder) or accounts.setdefault(holder, Account(rates, now))
-        account.rates = rates
-        account.leak(now)
-        return account
+        buckets = self._buckets.setdefault(key.name, {})
+        if owner != _KEY_ITSELF and owner not in buckets and len(buckets) >= MAX_USERS_PER_KEY:
+            owner = _FURTHER_USERS
+        if owner not in buckets:
+            buckets[owner] = LeakyBucket(rates, leaked_at=now)
+        bucket = buckets[owner]
+        bucket.rates = rates  # the key's limits may have been edited
+        bucket.leak(now)
+        return bucket
+
+
+def _growth(previous: tuple[int, int], current: tuple[int, int]) -> tuple[int, int]:
+    """Return the (requests, tokens) that another gateway spent between two reports of a bucket's totals."""
+    previous_requests, previous_tokens = previous
+    requests, tokens = current
+    if requests < previous_requests:  # the bucket was deleted and created again, so its totals began at 0
+        return current
+    return requests - previous_requests, tokens - previous_tokens
 
 
 def _digest(user: str) -> str:
+    """Return a short hash of an end user's name, which the client chooses and which may be of any length."""
     return hashlib.blake2s(user.encode(errors="surrogateescape"), digest_size=8).hexdigest()
 
 
-def _refusal(key: ApiKey, account: Account, measure: str, seconds: float, *, is_user: bool) -> GatewayError:
+def _limit_exceeded(
+    key: ApiKey, bucket: LeakyBucket, unit: str, seconds: float, *, is_user: bool
+) -> GatewayError:
+    """Return the 429 for a full bucket. `unit` is "requests" or "tokens", and `seconds` is the wait."""
     who = f"This user of the key {key.name}" if is_user else f"The key {key.name}"
-    limit, seconds = getattr(account.rates, measure), math.ceil(seconds)
-    message = f"{who} has reached its limit of {limit} {measure} a minute. Try again in {seconds} s."
-    return GatewayError(429, "rate_limit_exceeded", message, headers={"Retry-After": str(seconds)})
+    limit = getattr(bucket.rates, unit)
+    retry_after = math.ceil(seconds)
+    message = f"{who} has reached its limit of {limit} {unit} a minute. Try again in {retry_after} s."
+    return GatewayError(429, "rate_limit_exceeded", message, headers={"Retry-After": str(retry_after)})

@@ -1,4 +1,4 @@
-"""Read request bodies within a limit for each and one byte budget for all."""
+"""Reads request bodies into memory, within a size limit for each body and a byte budget for all of them."""
 
 import asyncio
 import io
@@ -8,36 +8,34 @@ from dataclasses import dataclass, field
 
 from aiohttp import HttpVersion11, web
 
-from roundhouse.gateway.body.json_body import JsonBody, parse_body
-from roundhouse.gateway.body.multipart import FormBody, parse_form
+from roundhouse.gateway.body.json_body import parse_body
+from roundhouse.gateway.body.multipart import parse_form
+from roundhouse.gateway.body.types import Body as Body
+from roundhouse.gateway.body.types import OpaqueBody
 from roundhouse.gateway.errors import GatewayError, try_later
 from roundhouse.gateway.routes import Encoding
 
-# A body that only drips may take so many times as long as one that stalls.
-_STALLS = 10
-
-
-@dataclass(frozen=True, slots=True)
-class OpaqueBody:
-    data: bytes
-    model: None = None
-
-
-Body = JsonBody | FormBody | OpaqueBody
+# A whole body may take this many times the longest pause. That stops a client that sends a trickle.
+_TOTAL_TIMEOUT_FACTOR = 10
 
 
 @dataclass(slots=True)
 class BodyBudget:
+    """The limits on buffered request bodies, and the bytes that are buffered at present."""
+
     max_body_bytes: int
     total_bytes: int
-    # A client that stops sending must not keep its share for ever.
+    # The longest pause within a body. A client that stops sending must not keep its share for ever.
     stall_seconds: float = 60
     used_bytes: int = 0
-    by_key: Counter[str] = field(default_factory=Counter)
+    used_bytes_by_key: Counter[str] = field(default_factory=Counter)
 
 
 class Upload:
-    """One request's body and its share of the budget, from its first byte until `release`."""
+    """One request's body and its share of the budget, from its first byte until `release`.
+
+    `key` is the name of the caller's API key, or "" if there is none.
+    """
 
     __slots__ = ("_body", "_budget", "_key", "_size")
 
@@ -54,24 +52,27 @@ class Upload:
 
     @property
     def size(self) -> int:
+        """The bytes that this upload holds of the budget."""
         return self._size
 
     async def read(self, request: web.BaseRequest, encoding: Encoding = Encoding.JSON) -> None:
-        # A declared length is refused early, but only bytes that arrived are charged:
-        # promises cost a client nothing, and a few could otherwise fill the budget.
+        """Receive and parse the whole body. The caller must call `release` later, even if this raises."""
+        # A Content-Length that cannot fit is refused early, but only bytes that have arrived are charged:
+        # declaring a length costs a client nothing, so a few idle requests could otherwise fill the budget.
         self._check_room(request.content_length or 0)
         if request.version >= HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
+            request.writer.output_size = 0  # otherwise aiohttp takes the real response to have begun
 
-        received, deadline = io.BytesIO(), time.monotonic() + self._budget.stall_seconds * _STALLS
+        received = io.BytesIO()
+        deadline = time.monotonic() + self._budget.stall_seconds * _TOTAL_TIMEOUT_FACTOR
         while chunk := await self._next_chunk(request, deadline):
             self._check_room(len(chunk))
             self._size += len(chunk)
             self._budget.used_bytes += len(chunk)
-            self._budget.by_key[self._key] += len(chunk)
+            self._budget.used_bytes_by_key[self._key] += len(chunk)
             received.write(chunk)
-            del chunk  # or each waiting upload would hold its last one twice
+            del chunk  # otherwise an upload would hold its last chunk twice while it waits for the next
         if encoding is Encoding.JSON:
             self._body = parse_body(received.getvalue())
         elif encoding is Encoding.FORM:
@@ -80,34 +81,42 @@ class Upload:
             self._body = OpaqueBody(received.getvalue())
 
     def release(self) -> None:
+        """Drop the body and return its bytes to the budget. A second call does nothing."""
         if self._size:
             self._budget.used_bytes -= self._size
-            self._budget.by_key[self._key] -= self._size
+            self._budget.used_bytes_by_key[self._key] -= self._size
         self._size = 0
         self._body = None
 
     async def _next_chunk(self, request: web.BaseRequest, deadline: float) -> bytes:
-        content, stall = request.content, self._budget.stall_seconds
+        """Return the body's next bytes, or b"" at its end. Raise a 408 after a stall or at `deadline`."""
+        content = request.content
+        stall = self._budget.stall_seconds
         try:
-            if content.is_eof():
+            if content.is_eof():  # everything has arrived, so no timer is needed
                 return content.read_nowait()
             async with asyncio.timeout(min(stall, deadline - time.monotonic())):
                 return await content.readany()
         except TimeoutError:
-            message = f"The body may pause for {stall:g} seconds, and take {stall * _STALLS:g} in all."
+            total = stall * _TOTAL_TIMEOUT_FACTOR
+            message = f"The body may pause for {stall:g} seconds, and take {total:g} in all."
             raise GatewayError(408, "body_timeout", message) from None
         except web.RequestPayloadError:
             message = "The body does not match its Content-Encoding or Transfer-Encoding."
             raise GatewayError(400, "invalid_body", message) from None
 
-    def _check_room(self, more: int) -> None:
+    def _check_room(self, more_bytes: int) -> None:
+        """Raise a 413 if `more_bytes` would make the body too large, or a 429 if the budget lacks room."""
         budget = self._budget
-        if self._size + more > budget.max_body_bytes:
+        if self._size + more_bytes > budget.max_body_bytes:
             message = f"The body is larger than this gateway's limit of {budget.max_body_bytes} bytes."
             raise GatewayError(413, "body_too_large", message)
-        # The last eighth is for keys that have little, so that one key's flood leaves them room.
-        has_much = self._key and budget.by_key[self._key] - self._size > budget.total_bytes // 2
-        if budget.used_bytes + more > budget.total_bytes - (budget.total_bytes // 8 if has_much else 0):
+        # The last eighth of the budget is kept for light users, so that one key's flood leaves them room:
+        # a key whose other requests hold more than half of the budget cannot use it.
+        usable_bytes = budget.total_bytes
+        if self._key and budget.used_bytes_by_key[self._key] - self._size > budget.total_bytes // 2:
+            usable_bytes -= budget.total_bytes // 8
+        if budget.used_bytes + more_bytes > usable_bytes:
             message = (
                 f"Waiting requests fill this gateway's budget of {budget.total_bytes} bytes. "
                 "Try again shortly."

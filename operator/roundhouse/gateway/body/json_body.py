@@ -1,4 +1,4 @@
-"""Find `model` in a JSON request and set fields, leaving every other byte as the client sent it."""
+"""Reads and replaces top-level fields of a JSON request, leaving every other byte as the client sent it."""
 
 import codecs
 import re
@@ -6,56 +6,65 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
-import orjson
 
 from roundhouse.gateway.errors import GatewayError
 
 Pieces = list[bytes | memoryview]
-"""A body to send, sharing memory with the one that was received."""
+"""A body to send, as consecutive slices that share memory with the body that was received."""
 
 MAX_FIELDS = 1000
-LONGEST_MODEL_VALUE = 4096
-# From the end of one value (or the start of the body) to the start of the next value.
+MAX_MODEL_NAME_BYTES = 4096
+# Matches from the end of one value (or the start of the body) to the start of the next value.
 _UP_TO_VALUE = re.compile(rb'[^"]*+"(?:[^"\\]++|\\.)*+"\s*:\s*')
 
 
 @dataclass(frozen=True, slots=True)
 class JsonBody:
+    """A JSON object whose syntax is checked and whose top-level fields are located, but not decoded."""
+
     data: bytes
-    # What `model` says, if it is a string.
+    # The value of `model`, if that is a string which could be a name.
     model: str | None
-    # Where the value of `model` stands; None if the field is absent.
-    span: tuple[int, int] | None
-    # Each top-level field's name, and where its value starts and ends.
+    # The start and end offsets of the value of `model`, or None if the field is absent.
+    model_span: tuple[int, int] | None
+    # Each top-level field's name, and the start and end offsets of its value. A name may repeat.
     spans: list[tuple[str, int, int]]
 
     def with_model(self, name: str) -> Pieces:
-        view, value = memoryview(self.data), orjson.dumps(name)
-        if self.span:
-            start, end = self.span
+        """Return the body with `model` set to `name`. The field is added if it is absent."""
+        view = memoryview(self.data)
+        value = msgspec.json.encode(name)
+        if self.model_span:
+            start, end = self.model_span
             return [view[:start], value, view[end:]]
-        inside = self.data.index(b"{") + 1
-        return [view[:inside], b'"model":' + value + (b"," if self.spans else b""), view[inside:]]
+        after_brace = self.data.index(b"{") + 1
+        return [view[:after_brace], b'"model":' + value + (b"," if self.spans else b""), view[after_brace:]]
 
     def with_fields(self, fields: Mapping[str, bytes]) -> Pieces:
-        """Sets top-level fields to these JSON values, wherever and however often the client gave them."""
-        view, missing = memoryview(self.data), dict(fields)
-        inside = position = self.data.index(b"{") + 1
-        rest: Pieces = []
+        """Return the body with top-level fields set to these JSON values.
+
+        A field that the client repeated is replaced each time. Absent fields are added at the front.
+        """
+        view = memoryview(self.data)
+        absent = dict(fields)
+        after_brace = position = self.data.index(b"{") + 1
+        spliced: Pieces = []
         for name, start, end in self.spans:
             if name in fields:
-                rest += [view[position:start], fields[name]]
+                spliced += [view[position:start], fields[name]]
                 position = end
-                missing.pop(name, None)
-        added = b",".join(orjson.dumps(name) + b":" + value for name, value in missing.items())
-        return [view[:inside], added + (b"," if added and self.spans else b""), *rest, view[position:]]
+                absent.pop(name, None)
+        added = b",".join(msgspec.json.encode(name) + b":" + value for name, value in absent.items())
+        if added and self.spans:
+            added += b","
+        return [view[:after_brace], added, *spliced, view[position:]]
 
     def values(self, *names: str) -> set[bytes]:
-        """The JSON of these top-level fields."""
+        """Return the undecoded JSON of every top-level field with one of these names, repeats included."""
         return {self.data[start:end] for name, start, end in self.spans if name in names}
 
     def view(self, field: str) -> memoryview | None:
-        """The JSON of a top-level field, not copied."""
+        """Return the undecoded JSON of the first top-level field of this name, without copying it."""
         for name, start, end in self.spans:
             if name == field:
                 return memoryview(self.data)[start:end]
@@ -63,30 +72,36 @@ class JsonBody:
 
 
 def parse_body(data: bytes) -> JsonBody:
+    """Locate the top-level fields of a JSON request, and read its `model`. Raise a 400 if it is invalid."""
     data = data.removeprefix(codecs.BOM_UTF8)
-    model, span, spans = None, None, list(_spans(data))
+    spans = list(_field_spans(data))
+    model = None
+    model_span = None
     for name, start, end in spans:
-        if len(name) != len("model") or name.lower() != "model":
+        if len(name) != len("model") or name.lower() != "model":  # the length spares lowering a huge name
             continue
-        # Parsers disagree on which duplicate wins, and Go's ignores letter case: an engine must
-        # not be able to read another name than the one that the key was checked against.
-        if span or name != "model":
-            raise bad_body("The body may give `model` only once, in lower case.", param="model")
-        model, span = _as_name(memoryview(data)[start:end]), (start, end)
-    return JsonBody(data, model, span, spans)
+        # Parsers disagree on which duplicate wins, and Go's parser ignores letter case. An engine must not
+        # be able to read a different model name from the name that the API key was checked against.
+        if model_span or name != "model":
+            raise invalid_body("The body may give `model` only once, in lower case.", param="model")
+        model = _decode_model_name(memoryview(data)[start:end])
+        model_span = (start, end)
+    return JsonBody(data, model, model_span, spans)
 
 
-def _spans(data: bytes) -> Iterator[tuple[str, int, int]]:
+def _field_spans(data: bytes) -> Iterator[tuple[str, int, int]]:
+    """Yield each top-level field's name, and the start and end offsets of its value."""
     position = 0
+    # msgspec gives each value's length but not its offset, so the text between values is skipped by pattern.
     for field, value in _top_level_fields(data).items():
-        before = _UP_TO_VALUE.match(data, position)
-        assert before, "the decoder accepted this body"
-        position = before.end() + len(value)
-        yield field.name, before.end(), position
+        before_value = _UP_TO_VALUE.match(data, position)
+        assert before_value, "the decoder accepted this body"
+        position = before_value.end() + len(value)
+        yield field.name, before_value.end(), position
 
 
 class _Field:
-    """A top-level name. Compared by identity, so that duplicates stay apart."""
+    """A top-level field's name. It is compared by identity, so that a dict keeps repeated names apart."""
 
     __slots__ = ("name",)
 
@@ -95,26 +110,30 @@ class _Field:
 
 
 def _top_level_fields(data: bytes) -> dict[_Field, msgspec.Raw]:
-    """Check the syntax without building the values, which can take many times the body's size."""
+    """Check a JSON object's syntax, and return its fields in order with their values undecoded.
+
+    Decoded values could take many times the body's size in memory.
+    """
     count = 0
 
-    def field(_: type, name: str) -> _Field:
+    def make_field(_: type, name: str) -> _Field:
         nonlocal count
         count += 1
         if count > MAX_FIELDS:
-            raise bad_body(f"The body has more than {MAX_FIELDS} top-level fields.")
+            raise invalid_body(f"The body has more than {MAX_FIELDS} top-level fields.")
         return _Field(name)
 
     try:
-        return msgspec.json.decode(data, type=dict[_Field, msgspec.Raw], dec_hook=field)
+        return msgspec.json.decode(data, type=dict[_Field, msgspec.Raw], dec_hook=make_field)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise bad_body(f"The body must be a JSON object: {error}.") from None
+        raise invalid_body(f"The body must be a JSON object: {error}.") from None
     except RecursionError:
-        raise bad_body("The body is nested too deeply.") from None
+        raise invalid_body("The body is nested too deeply.") from None
 
 
-def _as_name(value: memoryview) -> str | None:
-    if len(value) > LONGEST_MODEL_VALUE:
+def _decode_model_name(value: memoryview) -> str | None:
+    """Return a JSON value as a string, or None if it is not a valid string or is too long for a name."""
+    if len(value) > MAX_MODEL_NAME_BYTES:
         return None
     try:
         return msgspec.json.decode(value, type=str)
@@ -122,5 +141,5 @@ def _as_name(value: memoryview) -> str | None:
         return None
 
 
-def bad_body(message: str, param: str | None = None) -> GatewayError:
+def invalid_body(message: str, param: str | None = None) -> GatewayError:
     return GatewayError(400, "invalid_body", message, param=param)

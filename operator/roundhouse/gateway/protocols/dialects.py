@@ -4,23 +4,27 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import orjson
+import msgspec
 
 from roundhouse.gateway.errors import GatewayError
+from roundhouse.gateway.protocols.lenient_json import decode_object
 
 DONE = b"data: [DONE]\n\n"
+"""The last event of an OpenAI stream."""
 
 
 @dataclass(frozen=True, slots=True)
 class Marker:
-    """A line to look for in a stream. `hint` is a substring of it, so most chunks skip the pattern."""
+    """A line to look for in a stream of server-sent events."""
 
+    # A substring of every such line. Most chunks lack it, and so skip the slower pattern.
     hint: bytes
     pattern: re.Pattern[bytes]
-    # A closer look, where the pattern also fits something that an event merely echoes.
+    # A stricter check, for a pattern that also matches client data which an event only echoes.
     confirm: Callable[[re.Match[bytes]], bool] | None = None
 
     def find(self, events: bytes) -> re.Match[bytes] | None:
+        """Return the first confirmed match in `events`, or None."""
         if self.hint not in events:
             return None
         return next(filter(self.confirm, self.pattern.finditer(events)), None)
@@ -28,47 +32,56 @@ class Marker:
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
+    """The conventions of one client-facing API, such as OpenAI's or Anthropic's."""
+
+    # Formats an error as a response body.
     error_body: Callable[[GatewayError], bytes]
-    # Takes the error and the latest events that the client was sent.
+    # Formats an error as a stream's last event. It also takes the latest events that the client was sent.
     error_event: Callable[[GatewayError, bytes], bytes]
-    # None where only the end of the HTTP body tells.
+    # Finds the event that ends a successful stream. None if only the end of the HTTP body marks the end.
     stream_end: Marker | None
-    # Its first group is the engine's description of the failure.
+    # Finds an event that reports a failure. The match's first group is the engine's description.
     stream_failure: Marker
+    # The API's own headers, which are passed to the engine and back to the client.
     request_headers: tuple[str, ...] = ()
     answer_headers: tuple[str, ...] = ()
+    # Whether a successful response may have an empty body.
     has_empty_answers: bool = False
-    # Its error event needs the latest events.
+    # Whether events carry sequence numbers, so that an error event depends on the latest events.
     numbers_events: bool = False
 
     @property
     def hints(self) -> tuple[bytes, bytes]:
-        """Events that have neither are neither the end nor a failure."""
+        """Two substrings. An event that contains neither is not the stream's end and not a failure."""
         return (self.stream_end or self.stream_failure).hint, self.stream_failure.hint
 
 
-def _event(data: bytes, name: bytes = b"") -> bytes:
+def _format_event(data: bytes, name: bytes = b"") -> bytes:
+    """Return a server-sent event with this data, and with an `event:` line if it has a name."""
     return (b"event: " + name + b"\n" if name else b"") + b"data: " + data + b"\n\n"
 
 
-def _fields(data: bytes) -> dict[str, object]:
-    try:
-        parsed = orjson.loads(data)
-    except orjson.JSONDecodeError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+def _matched_fields(match: re.Match[bytes]) -> dict[str, object]:
+    """Return the fields of the JSON object in a match's first group, or {} if it holds no valid object."""
+    return decode_object(match[1]) or {}
 
 
-def _event_of_type(hint: bytes, *types: str) -> Marker:
-    """Goes by the data, as not every engine names its events."""
-    names = "|".join(map(re.escape, types)).encode()
-    pattern = re.compile(rb'^data: ?(.*"(?:%b)".*)' % names, re.MULTILINE)
-    return Marker(hint, pattern, lambda match: _fields(match[1]).get("type") in types)
+def _marker_for_types(hint: bytes, *types: str) -> Marker:
+    """Return a marker for the events whose data has one of these values as its top-level `type`.
+
+    The `event:` line cannot be used, because not every engine sends it.
+    """
+    alternatives = "|".join(map(re.escape, types)).encode()
+    pattern = re.compile(rb'^data: ?(.*"(?:%b)".*)' % alternatives, re.MULTILINE)
+    return Marker(hint, pattern, lambda match: _matched_fields(match).get("type") in types)
 
 
 def _is_error_event(match: re.Match[bytes]) -> bool:
-    fields = _fields(match[1])
-    return not match[0].startswith(b"data") or fields.get("type") == "error" or bool(fields.get("error"))
+    """Return whether a match of `_ERROR_EVENT` reports a failure, and does not just contain "error"."""
+    if not match[0].startswith(b"data"):  # the line is `event: error` or `error:`
+        return True
+    fields = _matched_fields(match)
+    return fields.get("type") == "error" or bool(fields.get("error"))
 
 
 _ERROR_EVENT = Marker(
@@ -77,25 +90,24 @@ _ERROR_EVENT = Marker(
     _is_error_event,
 )
 
-
-def _openai_fields(error: GatewayError) -> dict[str, str | None]:
-    if error.status >= 500:
-        kind = "server_error"
-    else:
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(
-            error.status, "invalid_request_error"
-        )
-    return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def _openai_error(error: GatewayError) -> bytes:
-    return orjson.dumps({"error": _openai_fields(error)})
+def _openai_error_fields(error: GatewayError) -> dict[str, str | None]:
+    default_type = "server_error" if error.status >= 500 else "invalid_request_error"
+    error_type = _OPENAI_ERROR_TYPES.get(error.status, default_type)
+    return {"message": error.message, "type": error_type, "param": error.param, "code": error.code}
+
+
+def _openai_error_body(error: GatewayError) -> bytes:
+    return msgspec.json.encode({"error": _openai_error_fields(error)})
 
 
 OPENAI = Dialect(
-    error_body=_openai_error,
-    error_event=lambda error, _: _event(_openai_error(error)),
+    error_body=_openai_error_body,
+    error_event=lambda error, _: _format_event(_openai_error_body(error)),
     stream_end=Marker(b"[DONE]", re.compile(rb"^data: ?\[DONE\]\s*$", re.MULTILINE)),
+    # Matches an `error:` line, or data that opens with `"error":` or `"object":"error"`, after any `code`.
     stream_failure=Marker(
         b"error",
         re.compile(
@@ -107,24 +119,28 @@ OPENAI = Dialect(
 )
 
 
-def _responses_error_event(error: GatewayError, latest: bytes) -> bytes:
-    numbers = re.findall(rb'"sequence_number"\s*:\s*(\d{1,15})', latest)
-    fields = _openai_fields(error)
-    # The API has the fields at the top, but its clients raise an exception only on seeing `error`.
-    own = {"type": "error", "sequence_number": int(numbers[-1]) + 1 if numbers else 0, "error": fields}
-    return _event(orjson.dumps(fields | own), b"error")
+def _responses_error_event(error: GatewayError, latest_events: bytes) -> bytes:
+    """Return an error event of /v1/responses, numbered to follow the events that the client has got."""
+    numbers = re.findall(rb'"sequence_number"\s*:\s*(\d{1,15})', latest_events)
+    next_number = int(numbers[-1]) + 1 if numbers else 0
+    fields = _openai_error_fields(error)
+    # The API puts the fields at the top level, but its clients raise an exception only if they see `error`.
+    data = fields | {"type": "error", "sequence_number": next_number, "error": fields}
+    return _format_event(msgspec.json.encode(data), b"error")
 
 
 OPENAI_RESPONSES = Dialect(
-    error_body=_openai_error,
+    error_body=_openai_error_body,
     error_event=_responses_error_event,
-    # Of this API's events, only those about the whole response have this field.
-    stream_end=_event_of_type(b'"response"', "response.completed", "response.incomplete", "response.failed"),
+    # Of this API's events, only those about the whole response have the field `response`.
+    stream_end=_marker_for_types(
+        b'"response"', "response.completed", "response.incomplete", "response.failed"
+    ),
     numbers_events=True,
     stream_failure=_ERROR_EVENT,
 )
 
-_ANTHROPIC_TYPES = {
+_ANTHROPIC_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -134,61 +150,70 @@ _ANTHROPIC_TYPES = {
 }
 
 
-def _anthropic_error(error: GatewayError) -> bytes:
-    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return orjson.dumps(
-        {"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}}
+def _anthropic_error_body(error: GatewayError) -> bytes:
+    default_type = "api_error" if error.status >= 500 else "invalid_request_error"
+    error_type = _ANTHROPIC_ERROR_TYPES.get(error.status, default_type)
+    return msgspec.json.encode(
+        {"type": "error", "error": {"type": error_type, "message": error.message, "code": error.code}}
     )
 
 
 ANTHROPIC = Dialect(
-    error_body=_anthropic_error,
-    error_event=lambda error, _: _event(_anthropic_error(error), b"error"),
-    stream_end=_event_of_type(b"message_stop", "message_stop"),
+    error_body=_anthropic_error_body,
+    error_event=lambda error, _: _format_event(_anthropic_error_body(error), b"error"),
+    stream_end=_marker_for_types(b"message_stop", "message_stop"),
     stream_failure=_ERROR_EVENT,
     request_headers=("anthropic-version", "anthropic-beta"),
 )
 
 
-def _triton_error(error: GatewayError) -> bytes:
-    return orjson.dumps({"error": error.message})
+def _triton_error_body(error: GatewayError) -> bytes:
+    return msgspec.json.encode({"error": error.message})
 
 
-# Where the JSON ends and the binary tensors begin.
-_JSON_LENGTH = ("Inference-Header-Content-Length",)
+# This header says where a body's JSON ends and its binary tensors begin.
+_TRITON_HEADERS = ("Inference-Header-Content-Length",)
 
 TRITON = Dialect(
-    error_body=_triton_error,
-    error_event=lambda error, _: _event(_triton_error(error)),
+    error_body=_triton_error_body,
+    error_event=lambda error, _: _format_event(_triton_error_body(error)),
     stream_end=None,
     stream_failure=Marker(
         b'"error"',
         re.compile(rb'^data: ?(\{\s*"error".*)', re.MULTILINE),
-        lambda match: len(_fields(match[1])) == 1,  # an output tensor may be named so too
+        # An output tensor may also be named "error", but then the event has other fields too.
+        lambda match: len(_matched_fields(match)) == 1,
     ),
-    request_headers=_JSON_LENGTH,
-    answer_headers=_JSON_LENGTH,
+    request_headers=_TRITON_HEADERS,
+    answer_headers=_TRITON_HEADERS,
     has_empty_answers=True,
 )
 
+# TGI's `error_type` for the gateway's error codes, where the two differ.
+_TGI_ERROR_TYPES = {"invalid_body": "validation", "stream_broken": "incomplete_generation_stream"}
 
-_TGI_TYPES = {"invalid_body": "validation", "stream_broken": "incomplete_generation_stream"}
 
-
-def _tgi_error(error: GatewayError) -> bytes:
-    kind = "overloaded" if error.status == 429 else _TGI_TYPES.get(error.code, error.code)
-    return orjson.dumps({"error": error.message, "error_type": kind})
+def _tgi_error_body(error: GatewayError) -> bytes:
+    error_type = "overloaded" if error.status == 429 else _TGI_ERROR_TYPES.get(error.code, error.code)
+    return msgspec.json.encode({"error": error.message, "error_type": error_type})
 
 
 TGI = Dialect(
-    error_body=_tgi_error,
-    error_event=lambda error, _: _event(_tgi_error(error)),
-    # A quote within a JSON string is escaped, so a model's own words cannot match.
+    error_body=_tgi_error_body,
+    error_event=lambda error, _: _format_event(_tgi_error_body(error)),
+    # A quote within a JSON string is escaped, so generated text cannot match.
     stream_end=Marker(b'"generated_text"', re.compile(rb'"generated_text"\s*:\s*"')),
     stream_failure=Marker(b'"error"', re.compile(rb'^data: ?(\{\s*"error".*)', re.MULTILINE)),
     answer_headers=(
-        *(f"x-compute-{what}" for what in ("type", "time", "characters")),
-        *(f"x-{what}-time" for what in ("total", "validation", "queue", "inference")),
-        *("x-time-per-token", "x-prompt-tokens", "x-generated-tokens"),
+        "x-compute-type",
+        "x-compute-time",
+        "x-compute-characters",
+        "x-total-time",
+        "x-validation-time",
+        "x-queue-time",
+        "x-inference-time",
+        "x-time-per-token",
+        "x-prompt-tokens",
+        "x-generated-tokens",
     ),
 )

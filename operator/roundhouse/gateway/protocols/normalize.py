@@ -1,87 +1,118 @@
-"""Make an engine's answers look like every other's. Engines that need none of this never get here."""
+"""Rewrites an engine's responses where they differ from OpenAI's, so that all engines look alike.
+
+An engine's `Traits` say what is needed. The responses of engines that need nothing bypass this module.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
-import orjson
 
 from roundhouse.engines.traits import CHAT, COMPLETIONS, TRANSCRIPTIONS, Traits
-from roundhouse.gateway.body.buffer import Body
 from roundhouse.gateway.body.json_body import JsonBody
+from roundhouse.gateway.body.types import Body
 from roundhouse.gateway.discovery.table import Backend, Model
 from roundhouse.gateway.protocols.dialects import DONE, OPENAI, TRITON
+from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.stop_sequences import StopTrimmer, stop_sequences
 from roundhouse.gateway.protocols.usage import Meter
 from roundhouse.gateway.routes import Route
 
-_DATA = re.compile(rb"^(data: ?)(\{.*\})", re.MULTILINE)
-# A quote within a JSON string is escaped, so a model's own words cannot match.
+_DATA_LINE = re.compile(rb"^(data: ?)(\{.*\})", re.MULTILINE)
+# A quote within a JSON string is escaped, so generated text cannot match.
 _FINISH_REASON = re.compile(rb'("finish_reason"\s*:\s*")(\w+)"')
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+# The objects in which the events of /v1/responses and /v1/messages name the model.
+_OBJECTS_WITH_MODEL = ("response", "message")
 
 
 @dataclass(frozen=True, slots=True)
 class Evening:
-    """What has to change in one answer."""
+    """The changes that normalize one response."""
 
+    # The name to put in the response's `model`, or None to leave the engine's.
     model_name: str | None
+    # OpenAI's finish reason for each of the engine's own.
     finish_reasons: Mapping[str, str]
+    # Whether the engine streams lines of JSON, which must become server-sent events.
     json_lines: bool
+    # Whether the gateway must end the stream with `[DONE]`, because the engine does not.
     adds_done: bool
-    stops: StopTrimmer | None = None
+    stop_trimmer: StopTrimmer | None = None
 
     @property
     def rewrites(self) -> bool:
-        return bool(self.model_name or self.finish_reasons or self.stops)
+        """Whether the response's JSON changes, and not only the framing of a stream."""
+        return bool(self.model_name or self.finish_reasons or self.stop_trimmer)
 
-    def rewritten(self, answer: bytes) -> bytes:
-        """A whole answer, or one event's data. What is not a JSON object stays as it is."""
-        if self.stops:
-            answer = self.stops.trimmed(answer)
+    def rewritten(self, data: bytes) -> bytes:
+        """Return a whole response, or one event's data, normalized. Only a JSON object is changed."""
+        if self.stop_trimmer:
+            data = self.stop_trimmer.trim(data)
         if self.finish_reasons:
-            answer = _FINISH_REASON.sub(self._usual_reason, answer)
-        return _renamed(answer, self.model_name) if self.model_name else answer
+            data = _FINISH_REASON.sub(self._replace_finish_reason, data)
+        return _replace_model(data, self.model_name) if self.model_name else data
 
-    def _usual_reason(self, match: re.Match[bytes]) -> bytes:
+    def _replace_finish_reason(self, match: re.Match[bytes]) -> bytes:
+        """Return a matched `finish_reason` field with OpenAI's value in place of the engine's."""
         reason = match[2].decode()
         return b'%b%b"' % (match[1], self.finish_reasons.get(reason, reason).encode())
 
 
-def evening_for(route: Route, body: Body, model: Model, backend: Backend, traits: Traits) -> Evening | None:
+def evening_for(
+    route: Route, body: Body, endpoint: Model, backend: Backend, traits: Traits
+) -> Evening | None:
+    """Return the changes that the backend's response to this request needs, or None if it needs none."""
     if route.dialect is TRITON:
         return None
-    # Unless `model` is what selects an adapter, the engine answers in its base model's name.
-    hides_adapter = model.adapter and backend.selectors[model.adapter].get("model") != orjson.dumps(
-        model.adapter
-    )
-    name = (model.adapter or model.name) if traits.fixed_model_name or hides_adapter else None
+    model_name = None
+    if traits.fixed_model_name or (endpoint.adapter and _omits_adapter_name(backend, endpoint.adapter)):
+        model_name = endpoint.adapter or endpoint.name
     json_lines = traits.streams_json_lines and isinstance(body, JsonBody) and b"true" in body.values("stream")
     adds_done = route.dialect is OPENAI and (json_lines or not traits.sends_done)
-    trims = traits.keeps_stop_sequence and route.path in (CHAT, COMPLETIONS)
-    stops = stop_sequences(body) if trims and isinstance(body, JsonBody) else ()
-    if not (name or traits.own_finish_reasons or json_lines or adds_done or stops):
+    stops: tuple[str, ...] = ()
+    if traits.keeps_stop_sequence and route.path in (CHAT, COMPLETIONS) and isinstance(body, JsonBody):
+        stops = stop_sequences(body)
+    if not (model_name or traits.own_finish_reasons or json_lines or adds_done or stops):
         return None
     return Evening(
-        name, traits.own_finish_reasons, json_lines, adds_done, StopTrimmer(stops) if stops else None
+        model_name=model_name,
+        finish_reasons=traits.own_finish_reasons,
+        json_lines=json_lines,
+        adds_done=adds_done,
+        stop_trimmer=StopTrimmer(stops) if stops else None,
     )
 
 
-def _renamed(answer: bytes, name: str, holders: tuple[str, ...] = ("response", "message")) -> bytes:
-    """`holders` are where the events of /v1/responses and /v1/messages keep the name."""
+def _omits_adapter_name(backend: Backend, adapter: str) -> bool:
+    """Return whether the backend's responses for an adapter name the base model instead of the adapter.
+
+    They do, unless the request selects the adapter by giving the adapter's name as `model`.
+    """
+    return backend.selectors[adapter].get("model") != msgspec.json.encode(adapter)
+
+
+def _replace_model(data: bytes, name: str, nested_in: tuple[str, ...] = _OBJECTS_WITH_MODEL) -> bytes:
+    """Return a JSON object with `model` set to `name`, at its top level and in its fields `nested_in`.
+
+    `model` is never added, and the other values keep their bytes. Anything but an object is returned as is.
+    """
     try:
-        fields = _FIELDS.decode(answer)
-    except _UNREADABLE:
-        return answer
-    changes = {each: _renamed(bytes(fields[each]), name, ()) for each in holders if each in fields}
+        fields = _RAW_FIELDS.decode(data)
+    except DECODE_ERRORS:
+        return data
+    changes = {
+        field: _replace_model(bytes(fields[field]), name, nested_in=())
+        for field in nested_in
+        if field in fields
+    }
     if "model" in fields:
-        changes["model"] = orjson.dumps(name)
+        changes["model"] = msgspec.json.encode(name)
     if not changes:
-        return answer
-    return msgspec.json.encode(fields | {each: msgspec.Raw(value) for each, value in changes.items()})
+        return data
+    return msgspec.json.encode(fields | {field: msgspec.Raw(value) for field, value in changes.items()})
 
 
 class _Choice(msgspec.Struct):
@@ -94,46 +125,63 @@ class _Chunk(msgspec.Struct):
 
 
 class EvenedStream(EventStream):
-    __slots__ = ("_evening", "_finished", "_has_finish_reasons", "_in_line", "_json_lines")
+    """An event stream that normalizes each event. With `json_lines`, it is fed lines of JSON, not events."""
+
+    __slots__ = ("_finished_by_choice", "_has_finish_reasons", "_is_mid_line", "_json_lines", "_normalizer")
 
     def __init__(
-        self, route: Route, evening: Evening, *, json_lines: bool, meter: Meter | None = None
+        self, route: Route, normalizer: Evening, *, json_lines: bool, meter: Meter | None = None
     ) -> None:
         super().__init__(route.dialect, meter)
-        self._evening = evening
+        self._normalizer = normalizer
         self._json_lines = json_lines
-        self._in_line = False
+        # Whether the last chunk ended inside a line of JSON.
+        self._is_mid_line = False
         self._has_finish_reasons = route.path != TRANSCRIPTIONS
-        # For each choice that has begun, whether it has had its finish reason.
-        self._finished: dict[int, bool] = {}
+        # For the index of each choice that has begun, whether the choice has had its finish reason.
+        self._finished_by_choice: dict[int, bool] = {}
 
     def feed(self, chunk: bytes) -> bytes:
-        return _DATA.sub(self._evened, super().feed(self._as_events(chunk) if self._json_lines else chunk))
+        """Take the engine's next bytes, and return the normalized events that can be sent on."""
+        if self._json_lines:
+            chunk = self._lines_to_events(chunk)
+        return _DATA_LINE.sub(self._normalize_line, super().feed(chunk))
 
-    def _unmarked_ending(self) -> bytes | None:
-        finished = self._finished and all(self._finished.values())
-        return DONE if self._evening.adds_done and (finished or not self._has_finish_reasons) else None
+    def _implicit_ending(self) -> bytes | None:
+        """Return `[DONE]` if the engine never sends it and every choice has finished, or else None."""
+        if not self._normalizer.adds_done:
+            return None
+        all_finished = self._finished_by_choice and all(self._finished_by_choice.values())
+        return DONE if all_finished or not self._has_finish_reasons else None
 
-    def _as_events(self, chunk: bytes) -> bytes:
+    def _lines_to_events(self, chunk: bytes) -> bytes:
+        """Frame each non-blank line as a server-sent event. A line may be spread over several chunks."""
         pieces = []
         for number, text in enumerate(chunk.replace(b"\r", b"").split(b"\n")):
-            if number and self._in_line:
+            follows_newline = number > 0
+            if follows_newline and self._is_mid_line:
                 pieces.append(b"\n\n")
-                self._in_line = False
-            if self._in_line or text.strip():
-                pieces.append(text if self._in_line else b"data: " + text.lstrip())
-                self._in_line = True
+                self._is_mid_line = False
+            if self._is_mid_line:
+                pieces.append(text)
+            elif text.strip():
+                pieces.append(b"data: " + text.lstrip())
+                self._is_mid_line = True
         return b"".join(pieces)
 
-    def _evened(self, line: re.Match[bytes]) -> bytes:
-        if self._evening.adds_done:
-            self._note_choices(line[2])
-        return line[1] + self._evening.rewritten(line[2])
+    def _normalize_line(self, line: re.Match[bytes]) -> bytes:
+        """Return a matched `data:` line with its JSON normalized."""
+        prefix, data = line.groups()
+        if self._normalizer.adds_done:
+            self._track_choices(data)
+        return prefix + self._normalizer.rewritten(data)
 
-    def _note_choices(self, data: bytes) -> None:
+    def _track_choices(self, data: bytes) -> None:
+        """Record which choices an event begins or finishes."""
         try:
             choices = msgspec.json.decode(data, type=_Chunk).choices
-        except _UNREADABLE:
+        except DECODE_ERRORS:
             return
         for choice in choices:
-            self._finished[choice.index] = self._finished.get(choice.index) or bool(choice.finish_reason)
+            if not self._finished_by_choice.get(choice.index):
+                self._finished_by_choice[choice.index] = bool(choice.finish_reason)

@@ -1,96 +1,117 @@
-"""Follow a stream of server-sent events closely enough to know whether it ended well."""
-
-import orjson
+"""Follows a stream of server-sent events closely enough to know whether it succeeded or failed."""
 
 from roundhouse.engines.traits import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from roundhouse.gateway.body.buffer import Body
 from roundhouse.gateway.body.json_body import JsonBody
+from roundhouse.gateway.body.types import Body
 from roundhouse.gateway.errors import GatewayError, engine_error
 from roundhouse.gateway.protocols.dialects import DONE, Dialect
+from roundhouse.gateway.protocols.lenient_json import decode_object
 from roundhouse.gateway.protocols.usage import COUNT_HINTS, Meter
 from roundhouse.gateway.routes import TGI_EITHER, TGI_STREAM, Route
 
 MAX_EVENT_BYTES = 16 * 2**20
+# A blank line ends an event.
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
-_MAY_STREAM = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, TGI_EITHER.path)
+_PATHS_WITH_STREAM_FIELD = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, TGI_EITHER.path)
 
 
 def asks_for_events(route: Route, body: Body) -> bool:
-    """Whether any engine that accepts this request answers with a stream."""
-    if route.path.endswith(TGI_STREAM.path):  # Triton's too
+    """Return whether every engine that accepts this request responds with server-sent events."""
+    if route.path.endswith(TGI_STREAM.path):  # Triton's streaming route ends the same way as TGI's
         return True
-    return route.path in _MAY_STREAM and isinstance(body, JsonBody) and body.values("stream") == {b"true"}
+    if route.path not in _PATHS_WITH_STREAM_FIELD or not isinstance(body, JsonBody):
+        return False
+    return body.values("stream") == {b"true"}
 
 
 class EventStream:
-    """Lets through whole events only, so that an error event can follow at any moment."""
+    """Filters an engine's stream on its way to the client, counts its tokens, and notes how it ends.
 
-    __slots__ = ("_dialect", "_latest", "_meter", "_pending", "complete", "failure", "has_enough")
+    Only whole events are let through, so that an error event can follow at any time.
+    """
+
+    __slots__ = ("_dialect", "_latest_events", "_meter", "_pending", "complete", "failure", "has_enough")
 
     def __init__(self, dialect: Dialect, meter: Meter | None = None) -> None:
         self._dialect = dialect
         self._meter = meter or Meter()
+        # The start of an event whose end has not arrived yet.
         self._pending = bytearray()
-        self._latest = b""
+        self._latest_events = b""
+        # Whether the response has ended successfully.
         self.complete = False
-        # The answer is complete although the engine would go on.
+        # Whether the response is complete although the engine would go on, so the relay should disconnect.
         self.has_enough = False
         self.failure: GatewayError | None = None
 
     @property
     def may_be_bypassed(self) -> bool:
-        """Whether whole events without a hint would come out as they went in, and leave no trace."""
+        """Whether the fast path may send ordinary events to the client without calling `feed`.
+
+        That is so while `feed` would return such events unchanged and would remember nothing about them.
+        Subclasses rewrite events, so they are never bypassed.
+        """
         return type(self) is EventStream and not (
             self._pending or self.complete or self._dialect.numbers_events
         )
 
     def feed(self, chunk: bytes) -> bytes:
-        """What to send on now. Nothing more may be fed once `failure` is set."""
+        """Take the engine's next bytes, and return the whole events that can be sent on.
+
+        An event that reports a failure sets `failure` and is withheld. Nothing may be fed after that.
+        """
         if self._pending or not chunk.endswith(_BLANK_LINES):
-            chunk = self._whole_events(chunk)
+            chunk = self._take_whole_events(chunk)
         if self.complete:
             return chunk
         self._meter.events += chunk.count(b"data:")
         if max(map(chunk.find, COUNT_HINTS)) >= 0:
             self._meter.read_events(chunk)
-        self._meter.events -= chunk.endswith(DONE)
-        marker = self._dialect.stream_end
-        end = marker.find(chunk) if marker else None
-        failed = self._dialect.stream_failure.find(chunk)
-        # Some engines report a failure and then end the stream as if all were well.
-        if failed and not (end and end.start() < failed.start()):
-            self.failure = engine_error(500, failed[1])
-            chunk = chunk[: _end_of_events(chunk, 0, failed.start())]
+        if chunk.endswith(DONE):  # this event stands for no token
+            self._meter.events -= 1
+        end_marker = self._dialect.stream_end
+        end = end_marker.find(chunk) if end_marker else None
+        error = self._dialect.stream_failure.find(chunk)
+        # Some engines report a failure and then end the stream as usual, so the earlier of the two counts.
+        if error and not (end and end.start() < error.start()):
+            self.failure = engine_error(500, error[1])
+            chunk = chunk[: _end_of_last_event(chunk, 0, error.start())]
         else:
             self.complete = end is not None
-        self._latest = chunk or self._latest
+        self._latest_events = chunk or self._latest_events
         return chunk
 
     def finish(self, *, cut: bool) -> bytes:
-        """The last bytes to send. `cut` says that the engine's HTTP body broke off."""
+        """Return the last bytes to send: the rest of a complete stream, or else an error event.
+
+        `cut` says that the engine's HTTP body broke off. Afterwards `complete` or `failure` is set.
+        """
         if self.complete:
             return b""
         events = b""
         if self.failure is None and _lacks_only_its_blank_line(self._pending):
             events = self.feed(b"\n" if self._pending.endswith(b"\n") else b"\n\n")
         if self.failure is None and not self.complete:
-            ending = None if cut or self._pending.strip() else self._unmarked_ending()
+            ending = None if cut or self._pending.strip() else self._implicit_ending()
             if ending is not None:
                 self.complete = True
                 return events + ending
             self.failure = GatewayError(
                 502, "stream_broken", "The stream ended before the answer was complete."
             )
-        return events + (self._dialect.error_event(self.failure, self._latest) if self.failure else b"")
+        if self.failure:
+            events += self._dialect.error_event(self.failure, self._latest_events)
+        return events
 
-    def _unmarked_ending(self) -> bytes | None:
-        """What to add if the answer is whole although the engine never said so, or else None."""
+    def _implicit_ending(self) -> bytes | None:
+        """Return the bytes that complete a stream which ended with no end event, or None if it is broken."""
         return None if self._dialect.stream_end else b""
 
-    def _whole_events(self, chunk: bytes) -> bytes:
-        unsearched = max(0, len(self._pending) - 2)  # a blank line may straddle two chunks
+    def _take_whole_events(self, chunk: bytes) -> bytes:
+        """Append `chunk` to the pending bytes, and remove and return the events that are whole."""
+        search_from = max(0, len(self._pending) - 2)  # a blank line may straddle two chunks
         self._pending += chunk
-        end = _end_of_events(self._pending, unsearched, len(self._pending))
+        end = _end_of_last_event(self._pending, search_from, len(self._pending))
         events = bytes(self._pending[:end])
         del self._pending[:end]
         if len(self._pending) > MAX_EVENT_BYTES:
@@ -100,14 +121,17 @@ class EventStream:
 
 
 def _lacks_only_its_blank_line(event: bytearray) -> bool:
-    field, _, data = event.rstrip().rpartition(b"\n")[2].partition(b":")
-    try:
-        return field == b"data" and (data.strip() == b"[DONE]" or isinstance(orjson.loads(data), dict))
-    except orjson.JSONDecodeError:
-        return False
+    """Return whether an unterminated event's last line is whole data: `[DONE]` or a valid JSON object."""
+    last_line = event.rstrip().rpartition(b"\n")[2]
+    field, _, data = last_line.partition(b":")
+    return field == b"data" and (data.strip() == b"[DONE]" or decode_object(data) is not None)
 
 
-def _end_of_events(data: bytes | bytearray, start: int, stop: int) -> int:
-    """The position after the last blank line between `start` and `stop`, or 0."""
-    found = ((data.rfind(blank, start, stop), len(blank)) for blank in _BLANK_LINES)
-    return max((position + length for position, length in found if position >= 0), default=0)
+def _end_of_last_event(data: bytes | bytearray, start: int, stop: int) -> int:
+    """Return the offset after the last blank line between `start` and `stop`, or 0 if there is none."""
+    end = 0
+    for blank_line in _BLANK_LINES:
+        position = data.rfind(blank_line, start, stop)
+        if position >= 0:
+            end = max(end, position + len(blank_line))
+    return end

@@ -1,72 +1,87 @@
-"""Take the stop sequence out of an answer, for an engine that leaves it in."""
+"""Removes the stop sequence from generated text, for engines that leave it in although OpenAI does not."""
 
 from typing import Any
 
 import msgspec
-import orjson
 
 from roundhouse.gateway.body.json_body import JsonBody
+from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS, decode_object
 
-# They are kept, outside the body budget, and searched for in each event.
+# Stop sequences are kept in memory outside the body budget, and are searched for in each event.
 MAX_STOP_BYTES = 4096
 
 
 def stop_sequences(body: JsonBody) -> tuple[str, ...]:
+    """Return the stop sequences to trim from the response to an OpenAI request.
+
+    The result is empty if `stop` is absent, ambiguous, too large or invalid, or if the request has `echo`.
+    """
     values = body.values("stop")
+    if len(values) != 1:
+        return ()
+    (value,) = values
     # An echoed prompt may hold a stop sequence that stopped nothing.
-    if len(values) != 1 or len(value := values.pop()) > MAX_STOP_BYTES or b"true" in body.values("echo"):
+    if len(value) > MAX_STOP_BYTES or b"true" in body.values("echo"):
         return ()
     try:
         stops = msgspec.json.decode(value, type=str | list[str])
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except DECODE_ERRORS:
         return ()
     return tuple(filter(None, [stops] if isinstance(stops, str) else stops))
 
 
 class StopTrimmer:
-    """For one answer, whole or event by event. It holds back text until that cannot be a stop sequence."""
+    """Cuts each choice of one response at its first stop sequence, whole or event by event.
+
+    In a stream, text that may be the start of a stop sequence is held back until later text decides.
+    """
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
-        self._held: dict[str, str] = {}
-        self._stopped: set[str] = set()
+        self._held_text_by_choice: dict[str, str] = {}
+        self._stopped_choices: set[str] = set()
 
-    def trimmed(self, data: bytes) -> bytes:
-        try:
-            answer = orjson.loads(data)
-        except orjson.JSONDecodeError:
-            return data
-        match answer:
+    def trim(self, data: bytes) -> bytes:
+        """Return a response, or one event's data, with its choices trimmed. Other data is returned as is."""
+        response = decode_object(data)
+        match response:
             case {"choices": [*choices]}:
                 for choice in choices:
-                    self._trim(choice)
-                return orjson.dumps(answer)
+                    self._trim_choice(choice)
+                return msgspec.json.encode(response)
         return data
 
-    def _trim(self, choice: Any) -> None:
+    def _trim_choice(self, choice: Any) -> None:
+        """Trim, in place, the text of one choice of a chat, a streamed chat or a completion."""
         match choice:
-            case {"delta": dict(holder)} | {"message": dict(holder)}:
+            case {"delta": dict(container)} | {"message": dict(container)}:
                 field = "content"
-            case dict(holder):
+            case dict(container):
                 field = "text"
             case _:
                 return
-        text = holder.get(field) or ""
-        if isinstance(text, str):
-            passed = self._passed(str(choice.get("index")), text, is_last=bool(choice.get("finish_reason")))
-            if passed != text:
-                holder[field] = passed
+        text = container.get(field) or ""
+        if not isinstance(text, str):
+            return
+        is_last = bool(choice.get("finish_reason"))
+        released = self._release_text(str(choice.get("index")), text, is_last=is_last)
+        if released != text:
+            container[field] = released
 
-    def _passed(self, index: str, more: str, *, is_last: bool) -> str:
-        if index in self._stopped:
+    def _release_text(self, choice_index: str, new_text: str, *, is_last: bool) -> str:
+        """Add `new_text` to a choice's held text, and return the part that the client may be sent."""
+        if choice_index in self._stopped_choices:
             return ""
-        text = self._held.pop(index, "") + more
-        if found := [position for stop in self._stops if (position := text.find(stop)) >= 0]:
-            self._stopped.add(index)
-            return text[: min(found)]
-        if not is_last:
-            for start in range(max(0, len(text) - MAX_STOP_BYTES), len(text)):
-                if any(stop.startswith(text[start:]) for stop in self._stops):
-                    self._held[index] = text[start:]
-                    return text[:start]
+        text = self._held_text_by_choice.pop(choice_index, "") + new_text
+        stop_positions = [position for stop in self._stops if (position := text.find(stop)) >= 0]
+        if stop_positions:
+            self._stopped_choices.add(choice_index)
+            return text[: min(stop_positions)]
+        if is_last:
+            return text
+        # Hold back the longest suffix with which a stop sequence begins.
+        for start in range(max(0, len(text) - MAX_STOP_BYTES), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held_text_by_choice[choice_index] = text[start:]
+                return text[:start]
         return text

@@ -1,75 +1,94 @@
-"""Ask an engine for a stream's token counts, without showing the client more than it asked for."""
+"""Asks an engine for a stream's token counts, and hides them from a client that did not ask for them."""
 
 import re
 
-import orjson
+import msgspec
 
 from roundhouse.gateway.body.json_body import JsonBody
+from roundhouse.gateway.protocols.lenient_json import decode_object
 
-_LONGEST_OPTIONS = 4096
 FINISHED = b'"finish_reason":"'
+"""An event that finishes a choice contains this substring."""
+
+_MAX_STREAM_OPTIONS_BYTES = 4096
+_AFTER_EACH_EVENT = re.compile(rb"(?<=\n\n)")
 
 
 def asking_for_usage(body: JsonBody) -> dict[str, bytes]:
-    """The field that makes a stream end with its counts. None where the client asked, or erred."""
+    """Return the request field, as JSON, that makes the engine end its stream with token counts.
+
+    The result is empty if the request is not streamed, already asks for the counts, or has invalid
+    `stream_options`, which the engine must see unchanged in order to refuse them.
+    """
     if body.values("stream") != {b"true"}:
         return {}
-    given = body.values("stream_options") or {b"null"}
-    try:
-        (text,) = given
-        options = orjson.loads(text) if len(text) <= _LONGEST_OPTIONS else False
-    except ValueError:
+    options = _stream_options(body)
+    if options is None or options.get("include_usage") not in (None, False):
         return {}
-    options = {} if options is None else options
-    if not isinstance(options, dict) or options.get("include_usage") not in (None, False):
+    # This option has no effect without include_usage, and must not gain one.
+    options.pop("continuous_usage_stats", None)
+    return {"stream_options": msgspec.json.encode(options | {"include_usage": True})}
+
+
+def _stream_options(body: JsonBody) -> dict[str, object] | None:
+    """Return a request's `stream_options`: {} if absent or null, None if ambiguous, too large or invalid."""
+    values = body.values("stream_options") or {b"null"}
+    if len(values) > 1:
+        return None
+    (value,) = values
+    if value == b"null":
         return {}
-    options.pop("continuous_usage_stats", None)  # without the other it had no effect
-    return {"stream_options": orjson.dumps(options | {"include_usage": True})}
+    return decode_object(value) if len(value) <= _MAX_STREAM_OPTIONS_BYTES else None
 
 
 class UsageHider:
-    """Takes out the event that only the gateway asked for.
+    """Removes from a stream the usage event that only the gateway asked for.
 
-    vLLM moves `system_fingerprint` there from the event before, which therefore waits for it.
+    When asked for usage, vLLM moves `system_fingerprint` from the finishing event to the usage event. So a
+    finishing event is held back until the next event arrives, and is given the fingerprint again.
     """
 
-    __slots__ = ("_held",)
+    __slots__ = ("_held_event",)
 
     def __init__(self) -> None:
-        self._held = b""
+        self._held_event = b""
 
     @property
     def is_idle(self) -> bool:
-        return not self._held
+        """Whether no event is held back, so that other events may bypass this filter and stay in order."""
+        return not self._held_event
 
     def without_usage(self, events: bytes) -> bytes:
-        if not (self._held or FINISHED in events or b"_tokens" in events):
+        """Take whole events, and return those that can be sent to the client."""
+        if not (self._held_event or FINISHED in events or b"_tokens" in events):
             return events
-        shown = []
-        for event in re.split(rb"(?<=\n\n)", events):
-            fields = _fields(event) if b'"usage"' in event else {}
+        output = []
+        for event in _AFTER_EACH_EVENT.split(events):
+            fields = _event_fields(event) if b'"usage"' in event else {}
             if fields.get("choices") == [] and fields.get("usage"):
-                shown.append(_stamped(self._held, fields.get("system_fingerprint")))
-                self._held = b""
+                output.append(_with_fingerprint(self._held_event, fields.get("system_fingerprint")))
+                self._held_event = b""
+            elif FINISHED in event:
+                output.append(self._held_event)
+                self._held_event = event
             elif event:
-                shown += [self._held] if FINISHED in event else [self._held, event]
-                self._held = event if FINISHED in event else b""
-        return b"".join(shown)
+                output += [self._held_event, event]
+                self._held_event = b""
+        return b"".join(output)
 
     def last(self, events: bytes) -> bytes:
-        return self.without_usage(events) + self._held
+        """Take the stream's last events, and return all that remains to be sent, any held event included."""
+        return self.without_usage(events) + self._held_event
 
 
-def _fields(event: bytes) -> dict[str, object]:
-    try:
-        fields = orjson.loads(event.removeprefix(b"data:"))
-    except orjson.JSONDecodeError:
-        return {}
-    return fields if isinstance(fields, dict) else {}
+def _event_fields(event: bytes) -> dict[str, object]:
+    """Return the fields of a `data:` event's JSON object, or {} if the event holds no valid object."""
+    return decode_object(event.removeprefix(b"data:")) or {}
 
 
-def _stamped(event: bytes, fingerprint: object) -> bytes:
-    fields = _fields(event) if fingerprint else {}
+def _with_fingerprint(event: bytes, fingerprint: object) -> bytes:
+    """Return `event` with this `system_fingerprint` added, unless the event has one or cannot be decoded."""
+    fields = _event_fields(event) if fingerprint else {}
     if not fields or fields.get("system_fingerprint"):
         return event
-    return b"data: %b\n\n" % orjson.dumps(fields | {"system_fingerprint": fingerprint})
+    return b"data: %b\n\n" % msgspec.json.encode(fields | {"system_fingerprint": fingerprint})

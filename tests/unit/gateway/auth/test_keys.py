@@ -8,16 +8,16 @@ from roundhouse.gateway.discovery.table import Model, Table
 from roundhouse.gateway.errors import GatewayError
 
 
-def model(full_name, *aliases):
+def endpoint(full_name, *aliases):
     return Model(*full_name.split("@"), "vllm", "Ready", aliases)
 
 
-TABLE = Table([model("chat@a", "gpt"), model("chat@b"), model("code@b", "chat", "org/code")])
+TABLE = Table([endpoint("chat@a", "gpt"), endpoint("chat@b"), endpoint("code@b", "chat", "org/code")])
 TEAM_A = scope_of(["a"], None)
 KEYS = keyring([ApiKey("team-a", digest_of("key-a"), TEAM_A)])
 
 
-def refusal(action, *arguments):
+def error_from(action, *arguments):
     with pytest.raises(GatewayError) as raised:
         action(*arguments)
     return raised.value
@@ -38,20 +38,20 @@ def test_a_name_is_looked_up_within_the_key(scope, name, found):
 
 
 def test_an_ambiguous_name_lists_the_choices():
-    error = refusal(Caller((EVERYTHING,)).resolve, "chat", TABLE)
+    error = error_from(Caller((EVERYTHING,)).resolve, "chat", TABLE)
     assert (error.status, error.code) == (400, "model_ambiguous")
     assert "chat@a, chat@b." in error.message
 
 
 def test_a_forbidden_model_looks_like_a_missing_one():
-    forbidden, missing = (refusal(Caller((TEAM_A,)).resolve, name, TABLE) for name in ("code@b", "none@b"))
+    forbidden, missing = (error_from(Caller((TEAM_A,)).resolve, name, TABLE) for name in ("code@b", "none@b"))
     assert forbidden.status == missing.status == 404
     assert forbidden.message == missing.message.replace("none@b", "code@b")
     assert forbidden.message.endswith("Available models: chat, gpt.")
 
 
 def test_an_alias_does_not_widen_a_key():
-    assert refusal(Caller((scope_of(["*"], ["gpt"]),)).resolve, "gpt", TABLE).status == 404
+    assert error_from(Caller((scope_of(["*"], ["gpt"]),)).resolve, "gpt", TABLE).status == 404
 
 
 def test_listed_names_are_bare_where_that_is_enough():
@@ -65,7 +65,7 @@ SPACES = st.sampled_from("abc")
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.dictionaries(st.tuples(NAMES, SPACES), st.lists(NAMES, max_size=2)), st.sets(SPACES, min_size=1))
 def test_other_tenants_change_nothing_for_a_key(endpoints, spaces):
-    models = [model(f"{name}@{space}", *aliases) for (name, space), aliases in endpoints.items()]
+    models = [endpoint(f"{name}@{space}", *aliases) for (name, space), aliases in endpoints.items()]
     own = [each for each in models if each.namespace in spaces]
     table, scopes = Table(models), [scope_of(spaces, None)]
     listed = table.names(scopes)
@@ -92,14 +92,14 @@ def test_ways_to_present_a_key(headers):
     [{}, {"Authorization": "Bearer "}, {"Authorization": "Basic key-a"}, {"x-api-key": digest_of("key-a")}],
 )
 def test_keys_are_required_by_default(headers):
-    assert refusal(Policy().identify, headers, KEYS).status == 401
+    assert error_from(Policy().identify, headers, KEYS).status == 401
 
 
 def test_open_models_need_no_key_and_never_shadow_a_keys_own():
     policy = Policy(open_models=scope_of(None, ["chat@b"]))
     visitor = policy.identify({"Authorization": "Bearer placeholder"}, KEYS)
     assert visitor.resolve("chat", TABLE).full_name == "chat@b"
-    assert refusal(visitor.resolve, "code", TABLE).status == 401
+    assert error_from(visitor.resolve, "code", TABLE).status == 401
     member = policy.identify({"x-api-key": "key-a"}, KEYS)
     assert member.resolve("chat", TABLE).full_name == "chat@a"
     assert member.resolve("chat@b", TABLE).full_name == "chat@b"
@@ -108,3 +108,18 @@ def test_open_models_need_no_key_and_never_shadow_a_keys_own():
 def test_replicas_agree_on_two_keys_with_one_value():
     keys = [ApiKey("b", "same", EVERYTHING), ApiKey("a", "same", TEAM_A)]
     assert keyring(keys) == keyring(reversed(keys)) == {"same": keys[1]}
+
+
+def test_the_host_names_the_model():
+    table = Table(Model(*names, "vllm", "Ready") for names in (("tgi", "a"), ("tgi", "b"), ("solo", "a")))
+    anyone, only_b = Caller((EVERYTHING,)), Caller((scope_of(["b"], ["*"]),))
+    for caller, host, meant in (
+        (anyone, "TGI.b.svc.cluster.local:80", "tgi@b"),
+        (anyone, "solo.example.com", "solo@a"),
+        (only_b, "tgi.a", "tgi@b"),
+        (only_b, "tgi:80", "tgi@b"),
+    ):
+        assert caller.resolve(caller.name_in_host(host, table), table).full_name == meant
+    for caller, host in ((anyone, "tgi"), (only_b, "solo.a"), (anyone, "[::1]:80"), (anyone, "")):
+        with pytest.raises(GatewayError, match="Host header"):
+            caller.name_in_host(host, table)

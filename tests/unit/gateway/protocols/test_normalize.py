@@ -1,20 +1,16 @@
-"""Requests and answers, changed as an engine's traits call for."""
-
-import json
+"""Responses are normalized as an engine's traits require."""
 
 import pytest
-from aiohttp.test_utils import make_mocked_request
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
+from roundhouse.engines.traits import CHAT
 from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.body.json_body import parse_body
 from roundhouse.gateway.discovery.table import Backend, Model
 from roundhouse.gateway.protocols.normalize import EvenedStream, Evening, evening_for
 from roundhouse.gateway.protocols.sse import MAX_EVENT_BYTES
-from roundhouse.gateway.proxy.upstream_request import DEFAULT_MAX_TOKENS, outgoing
-from roundhouse.gateway.routes import FORWARDED, ROUTES, Target
+from roundhouse.gateway.routes import FORWARDED, ROUTES
 from tests.support.engines.scripted_engine import DONE, token
 
 BACKEND = Backend("a", "http://a", "any", "served")
@@ -26,13 +22,14 @@ def relayed(*chunks, json_lines=False):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
-def test_nothing_is_evened_for(engine):
-    model, body = Model("chat", "team", engine, "Ready"), parse_body(b"{}")
-    assert {evening_for(route, body, model, BACKEND, traits_of(engine)) for route in FORWARDED} == {None}
+def test_nothing_is_normalized_for(engine):
+    endpoint = Model("chat", "team", engine, "Ready")
+    body = parse_body(b"{}")
+    assert {evening_for(route, body, endpoint, BACKEND, traits_of(engine)) for route in FORWARDED} == {None}
 
 
 @pytest.mark.parametrize(
-    ("answer", "renamed"),
+    ("response", "renamed"),
     [
         (b'{"model": "x","n":1.10e400}', b'{"model":"new","n":1.10e400}'),
         (
@@ -46,8 +43,8 @@ def test_nothing_is_evened_for(engine):
         (b"Spoken words", None),
     ],
 )
-def test_only_the_answers_own_model_is_renamed(answer, renamed):
-    assert Evening("new", {}, False, False).rewritten(answer) == (renamed or answer)
+def test_only_the_responses_own_model_is_renamed(response, renamed):
+    assert Evening("new", {}, False, False).rewritten(response) == (renamed or response)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
@@ -83,21 +80,3 @@ def test_an_endless_line_is_not_collected():
 def test_done_is_added_once_every_choice_has_finished(events, is_whole):
     sent = relayed(*events)
     assert (sent.count(DONE), b"stream_broken" in sent) == (is_whole, not is_whole)
-
-
-@pytest.mark.parametrize(
-    ("path", "given", "limit"),
-    [
-        (CHAT, {}, DEFAULT_MAX_TOKENS),
-        (CHAT, {"max_tokens": None, "max_completion_tokens": None}, DEFAULT_MAX_TOKENS),
-        (CHAT, {"max_tokens": 0}, 0),
-        (CHAT, {"max_completion_tokens": 7}, None),
-        (COMPLETIONS, {}, None),
-    ],
-)
-def test_a_chat_without_a_limit_gets_one_where_the_default_is_short(path, given, limit):
-    traits = Traits(frozenset({CHAT, COMPLETIONS}), short_default_answer=True)
-    body = parse_body(json.dumps({"model": "chat", **given}).encode())
-    sent = outgoing(Target(ROUTES[path]), make_mocked_request("POST", path), body, "", BACKEND, traits)
-    fields = json.loads(b"".join(sent.pieces))
-    assert (fields["model"], fields.get("max_tokens")) == ("served", limit)

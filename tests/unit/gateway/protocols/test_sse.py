@@ -16,6 +16,7 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None)
 
 
 def relayed(data, cuts=()):
+    """Return what the client is sent when the engine's `data` arrives split at the offsets `cuts`."""
     stream, sent = EventStream(OPENAI), b""
     for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
         if data[start:end] and not stream.failure:

@@ -10,8 +10,8 @@ from roundhouse.gateway.protocols.stop_sequences import MAX_STOP_BYTES, StopTrim
 TEXT = st.text("abé", min_size=1, max_size=3)
 
 
-def through(trimmer, *choices):
-    return json.loads(trimmer.trimmed(json.dumps({"choices": choices}).encode()))["choices"]
+def trim_choices(trimmer, *choices):
+    return json.loads(trimmer.trim(json.dumps({"choices": choices}).encode()))["choices"]
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -20,9 +20,9 @@ def test_streamed_or_whole_the_text_ends_before_the_stop(tokens, stop):
     expected = "".join(tokens).partition(stop)[0]
     trimmer = StopTrimmer((stop,))
     events = [*({"delta": {"content": each}} for each in tokens), {"delta": {}, "finish_reason": "stop"}]
-    assert "".join(through(trimmer, each)[0]["delta"].get("content", "") for each in events) == expected
+    assert "".join(trim_choices(trimmer, each)[0]["delta"].get("content", "") for each in events) == expected
     whole = {"text": "".join(tokens), "finish_reason": "stop"}
-    assert through(StopTrimmer((stop,)), whole)[0]["text"] == expected
+    assert trim_choices(StopTrimmer((stop,)), whole)[0]["text"] == expected
 
 
 def test_each_choice_stops_at_its_own_first_stop():
@@ -30,7 +30,7 @@ def test_each_choice_stops_at_its_own_first_stop():
         {"index": index, "message": {"content": text}, "finish_reason": "stop"}
         for index, text in enumerate(["a.b!", "c", None])
     ]
-    trimmed = through(StopTrimmer(("!", ".")), *choices)
+    trimmed = trim_choices(StopTrimmer(("!", ".")), *choices)
     assert [each["message"]["content"] for each in trimmed] == ["a", "c", None]
 
 

@@ -1,1 +1,1 @@
-"""TGI's HTTP API, spoken over an engine's /v1/completions. Nothing here does I/O."""
+"""Serves TGI's HTTP API from any engine, by translating to and from /v1/completions. It does no I/O."""

@@ -1,42 +1,50 @@
-"""Read tokens from a streamed completion, in vLLM's form or llama.cpp's."""
+"""Reads the tokens in the events of a streamed completion, in vLLM's format or llama.cpp's."""
 
 from dataclasses import dataclass
 
 from msgspec import Struct, field
 
-UNKNOWN_ID = 0
+UNKNOWN_TOKEN_ID = 0
 
 
 @dataclass(slots=True)
 class Token:
-    id: int = UNKNOWN_ID
+    """A token as TGI's responses show it."""
+
+    id: int = UNKNOWN_TOKEN_ID
     text: str = ""
     logprob: float | None = None
     special: bool = False
 
 
-Step = tuple[Token, list[Token]]
-"""A generated token, and the likeliest ones in its place."""
+@dataclass(slots=True)
+class Step:
+    """A generated token, and the likeliest tokens at its position."""
+
+    token: Token
+    top_tokens: list[Token]
 
 
-class _Scored(Struct):
-    id: int = UNKNOWN_ID
+class _TokenLogprob(Struct):
+    id: int = UNKNOWN_TOKEN_ID
     token: str = ""
     logprob: float | None = None
-    top_logprobs: list["_Scored"] | None = None
+    top_logprobs: list["_TokenLogprob"] | None = None
 
     def as_token(self) -> Token:
         return Token(self.id, self.token, self.logprob)
 
 
 class _Logprobs(Struct):
-    content: list[_Scored] | None = None
+    # llama.cpp gives one object for each token.
+    content: list[_TokenLogprob] | None = None
+    # vLLM gives parallel lists.
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float] | None] | None = None
 
 
-class Choice(Struct):
+class CompletionChoice(Struct):
     index: int = 0
     text: str | None = None
     finish_reason: str | None = None
@@ -51,19 +59,23 @@ class _Usage(Struct):
 
 
 class _Timings(Struct):
+    """llama.cpp's token counts: cached prompt, processed prompt, and generated."""
+
     cache_n: int = 0
     prompt_n: int = 0
     predicted_n: int = 0
 
 
-class Chunk(Struct):
-    choices: list[Choice] = field(default_factory=list)
+class CompletionChunk(Struct):
+    """The data of one event of a streamed /v1/completions response."""
+
+    choices: list[CompletionChoice] = field(default_factory=list)
     usage: _Usage | None = None
     timings: _Timings | None = None
 
     @property
-    def counts(self) -> tuple[int | None, int | None]:
-        """The prompt's tokens, and those generated so far."""
+    def token_counts(self) -> tuple[int | None, int | None]:
+        """The number of prompt tokens and of tokens generated so far; None where the event does not say."""
         if self.usage:
             return self.usage.prompt_tokens, self.usage.completion_tokens
         if self.timings:
@@ -71,37 +83,60 @@ class Chunk(Struct):
         return None, None
 
 
-def steps_of(choice: Choice, *, echoed: bool) -> tuple[list[Token], list[Step]]:
-    """The prompt's tokens, if they were `echoed`, and the new ones, whose texts add up to the choice's."""
-    prompt_ids = (choice.prompt_token_ids or []) if echoed else []
-    scored = _scored_steps(choice.logprobs, prompt_ids + (choice.token_ids or []))
-    steps, rest = scored[len(prompt_ids) :], choice.text or ""
-    if rest and not steps:
-        steps = [(Token(), [])]
-    # A token's own spelling may be half a character, or a special token that the text leaves out.
-    for token, _ in steps[:-1]:
-        token.text = token.text if rest.startswith(token.text) else ""
-        rest = rest.removeprefix(token.text)
+def read_tokens(choice: CompletionChoice, *, echoes_prompt: bool) -> tuple[list[Token], list[Step]]:
+    """Return the prompt tokens that a choice echoes, and the steps that it generated.
+
+    The texts of the generated tokens add up to exactly the choice's text.
+    """
+    prompt_ids = (choice.prompt_token_ids or []) if echoes_prompt else []
+    all_steps = _steps_from_logprobs(choice.logprobs, prompt_ids + (choice.token_ids or []))
+    prompt_tokens = [step.token for step in all_steps[: len(prompt_ids)]]
+    steps = all_steps[len(prompt_ids) :]
+    if choice.text and not steps:  # the engine sent text without tokens
+        steps = [Step(Token(), [])]
     if steps:
-        steps[-1][0].text = rest
-    return [token for token, _ in scored[: len(prompt_ids)]], steps
+        _distribute_text(choice.text or "", steps)
+    return prompt_tokens, steps
 
 
-def _scored_steps(logprobs: _Logprobs | None, ids: list[int]) -> list[Step]:
+def _distribute_text(text: str, steps: list[Step]) -> None:
+    """Change the texts of the steps' tokens so that they add up to `text`.
+
+    A token's own spelling may be half a character, or a special token that the text leaves out. Such a token
+    gets no text, and the last token gets whatever is left.
+    """
+    for step in steps[:-1]:
+        if not text.startswith(step.token.text):
+            step.token.text = ""
+        text = text.removeprefix(step.token.text)
+    steps[-1].token.text = text
+
+
+def _steps_from_logprobs(logprobs: _Logprobs | None, token_ids: list[int]) -> list[Step]:
+    """Return a step for each token that `logprobs` describes or, without logprobs, for each token id."""
     if logprobs is None:
-        return [(Token(each), []) for each in ids]
+        return [Step(Token(token_id), []) for token_id in token_ids]
     if logprobs.content:
         return [
-            (each.as_token(), [other.as_token() for other in each.top_logprobs or ()])
-            for each in logprobs.content
+            Step(entry.as_token(), [other.as_token() for other in entry.top_logprobs or ()])
+            for entry in logprobs.content
         ]
-    texts, scores, tops = logprobs.tokens or [], logprobs.token_logprobs or [], logprobs.top_logprobs or []
+    return _steps_from_parallel_lists(logprobs, token_ids)
+
+
+def _steps_from_parallel_lists(logprobs: _Logprobs, token_ids: list[int]) -> list[Step]:
+    """Return a step for each entry of `logprobs.tokens`. The other lists may be shorter, or absent."""
+    token_logprobs = logprobs.token_logprobs or []
+    top_logprobs = logprobs.top_logprobs or []
     steps = []
-    for place, text in enumerate(texts):
-        token = Token(ids[place] if place < len(ids) else UNKNOWN_ID, text)
-        token.logprob = scores[place] if place < len(scores) else None
-        others = (tops[place] if place < len(tops) else None) or {}
-        ranked = sorted(others.items(), key=lambda item: -item[1])
-        top = [Token(token.id if each == text else UNKNOWN_ID, each, score) for each, score in ranked]
-        steps.append((token, top))
+    for position, text in enumerate(logprobs.tokens or []):
+        token = Token(token_ids[position] if position < len(token_ids) else UNKNOWN_TOKEN_ID, text)
+        token.logprob = token_logprobs[position] if position < len(token_logprobs) else None
+        candidates = (top_logprobs[position] if position < len(top_logprobs) else None) or {}
+        # The candidates come without ids, so only the id of the chosen token is known.
+        top_tokens = [
+            Token(token.id if candidate == text else UNKNOWN_TOKEN_ID, candidate, logprob)
+            for candidate, logprob in sorted(candidates.items(), key=lambda item: -item[1])
+        ]
+        steps.append(Step(token, top_tokens))
     return steps

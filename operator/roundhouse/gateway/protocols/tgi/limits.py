@@ -1,11 +1,11 @@
-"""A pod's limits with TGI's defaults filled in, and the answer to /info."""
+"""Fills in TGI's defaults for a backend's request limits, and builds the response to GET /info."""
 
 from roundhouse import __version__
 from roundhouse.api.limits import Limits
 from roundhouse.engines.traits import Completions
 from roundhouse.gateway.discovery.table import Backend, Model
 
-_DEFAULTS = {
+_TGI_DEFAULTS = {
     "max_concurrent_requests": 128,
     "max_best_of": 2,
     "max_stop_sequences": 4,
@@ -14,24 +14,27 @@ _DEFAULTS = {
 }
 
 
-def limit(limits: Limits, name: str) -> int:
+def limit_or_default(limits: Limits, name: str) -> int:
+    """Return the limit of this name, or TGI's default if the backend does not set it."""
     value: int | None = getattr(limits, name)
-    return _DEFAULTS[name] if value is None else value
+    return _TGI_DEFAULTS[name] if value is None else value
 
 
-def info(model: Model, backend: Backend, engine: Completions) -> dict[str, object]:
-    limits, total = backend.limits, backend.limits.max_total_tokens
+def info(endpoint: Model, backend: Backend, features: Completions) -> dict[str, object]:
+    """Return the body of TGI's GET /info for a backend whose engine is not TGI."""
+    limits = backend.limits
+    max_total_tokens = limits.max_total_tokens
     return {
-        "model_id": limits.model_id or model.name,
+        "model_id": limits.model_id or endpoint.name,
         "model_sha": None,
-        "model_pipeline_tag": "text-generation" if model.task in (None, "generate") else None,
-        "max_concurrent_requests": limit(limits, "max_concurrent_requests"),
-        "max_best_of": limit(limits, "max_best_of") if "best_of" in engine.parameters else 1,
-        "max_stop_sequences": limit(limits, "max_stop_sequences"),
-        "max_input_tokens": limits.max_input_tokens or (total - 1 if total else None),
-        "max_total_tokens": total,
+        "model_pipeline_tag": "text-generation" if endpoint.task in (None, "generate") else None,
+        "max_concurrent_requests": limit_or_default(limits, "max_concurrent_requests"),
+        "max_best_of": limit_or_default(limits, "max_best_of") if "best_of" in features.parameters else 1,
+        "max_stop_sequences": limit_or_default(limits, "max_stop_sequences"),
+        "max_input_tokens": limits.max_input_tokens or (max_total_tokens - 1 if max_total_tokens else None),
+        "max_total_tokens": max_total_tokens,
         "validation_workers": 1,
-        "max_client_batch_size": limit(limits, "max_client_batch_size"),
+        "max_client_batch_size": limit_or_default(limits, "max_client_batch_size"),
         "router": "roundhouse",
         "version": __version__,
         "sha": None,

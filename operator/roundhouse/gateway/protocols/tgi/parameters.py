@@ -1,4 +1,4 @@
-"""Read a TGI request, and refuse what TGI would."""
+"""Decodes and validates a TGI request, refusing what TGI itself would refuse."""
 
 from typing import Annotated, Literal, TypeVar
 
@@ -8,24 +8,32 @@ from msgspec import Meta, Raw, Struct
 from roundhouse.api.limits import Limits
 from roundhouse.gateway.discovery.table import Model
 from roundhouse.gateway.errors import GatewayError, listed, quoted
+from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
 from roundhouse.gateway.protocols.stop_sequences import MAX_STOP_BYTES
-from roundhouse.gateway.protocols.tgi.limits import limit
+from roundhouse.gateway.protocols.tgi.limits import limit_or_default
 
-# TGI asks only that so many of `max_new_tokens` fit the context.
-CHECKED_TOKENS = 1024
+DEFAULT_MAX_NEW_TOKENS = 1024
+"""The length of a response if nothing else decides it. TGI also requires only this many of a larger
+`max_new_tokens` to fit the context."""
+
+_MAX_QUOTED_ERROR_LENGTH = 200
 
 _Count = Annotated[int, Meta(ge=1, lt=2**32)]
 _Positive = Annotated[float, Meta(gt=0)]
-_Share = Annotated[float, Meta(gt=0, lt=1)]
+_Probability = Annotated[float, Meta(gt=0, lt=1)]
 _T = TypeVar("_T")
 
 
 class Grammar(Struct):
+    """A constraint on the generated text: a JSON schema or a regular expression."""
+
     type: Literal["json", "json_object", "json_schema", "regex"]
     value: Raw
 
 
 class Parameters(Struct):
+    """The `parameters` of a TGI request. None means that the client did not set one."""
+
     adapter_id: str | None = None
     best_of: _Count | None = None
     decoder_input_details: bool | None = None
@@ -37,95 +45,124 @@ class Parameters(Struct):
     repetition_penalty: _Positive | None = None
     return_full_text: bool | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
-    # Not built until its size is known.
+    # Left undecoded until its size has been checked; see `stop_sequences`.
     stop: Raw = Raw(b"null")
     temperature: _Positive | None = None
     top_k: _Count | None = None
     top_n_tokens: Annotated[int, Meta(ge=0)] | None = None
-    top_p: _Share | None = None
+    top_p: _Probability | None = None
     truncate: _Count | None = None
-    typical_p: _Share | None = None
+    typical_p: _Probability | None = None
     watermark: bool | None = None
 
     @property
-    def samples(self) -> bool:
-        shaped = self.temperature not in (None, 1) or self.top_k or self.top_p or self.typical_p
-        return bool(self.do_sample or shaped)
+    def uses_sampling(self) -> bool:
+        """Whether TGI would sample. It decodes greedily unless asked, or given a sampling parameter."""
+        has_sampling_parameter = (
+            self.temperature not in (None, 1) or self.top_k or self.top_p or self.typical_p
+        )
+        return bool(self.do_sample or has_sampling_parameter)
 
-    @property
-    def stops(self) -> tuple[str, ...]:
+    def stop_sequences(self) -> tuple[str, ...]:
+        """Decode `stop`. Raise a 422 if it is too large or is not a list of strings."""
         if len(self.stop) > MAX_STOP_BYTES:
-            raise invalid(f"`stop` may have at most {MAX_STOP_BYTES} bytes")
+            raise validation_error(f"`stop` may have at most {MAX_STOP_BYTES} bytes")
         try:
             return tuple(msgspec.json.decode(self.stop, type=list[str] | None) or ())
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise invalid("`stop` must be a list of strings") from None
+        except DECODE_ERRORS:
+            raise validation_error("`stop` must be a list of strings") from None
 
 
-class Request(Struct):
-    # Shares the body's memory.
+class GenerateRequest(Struct):
+    """The body of a request to TGI's /, /generate or /generate_stream."""
+
+    # The prompt is left undecoded, so that it shares the body's memory.
     inputs: Raw
     parameters: Parameters | None = None
     stream: bool | None = None
 
 
-class _AdapterChoice(Struct):
+class _AdapterParameter(Struct):
     adapter_id: str | None = None
 
 
-class _Addressed(Struct):
-    parameters: _AdapterChoice | None = None
+class _AdapterRequest(Struct):
+    """A TGI request of which only `parameters.adapter_id` is decoded."""
+
+    parameters: _AdapterParameter | None = None
 
 
-def invalid(problem: str) -> GatewayError:
+def validation_error(problem: str) -> GatewayError:
+    """Return the error with which TGI refuses an invalid request."""
     return GatewayError(422, "validation", f"Input validation error: {problem}")
 
 
-def decoded(data: bytes | Raw, kind: type[_T], name: str = "") -> _T:
+def decode_or_refuse(data: bytes | Raw, expected_type: type[_T], field: str = "") -> _T:
+    """Decode JSON from a request, or raise a 422 that names the faulty field.
+
+    `field` is the name of the field that `data` came from, if `data` is not the whole body.
+    """
     try:
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        place = name or place.removesuffix("`").removeprefix("parameters.")
-        raise invalid(f"`{place}`: {problem[:200]}" if place else problem[:200]) from None
+        return msgspec.json.decode(data, type=expected_type)
+    except DECODE_ERRORS as error:
+        # msgspec's messages look like "Expected `int` - at `$.parameters.top_k`".
+        problem, _, path = str(error).partition(" - at `$.")
+        problem = problem[:_MAX_QUOTED_ERROR_LENGTH]
+        field = field or path.removesuffix("`").removeprefix("parameters.")
+        raise validation_error(f"`{field}`: {problem}" if field else problem) from None
 
 
-def addressed(model: Model, data: bytes) -> Model:
-    """The adapter that the request's `adapter_id` names, or else `model`."""
-    if not model.adapters:
-        return model
-    choice = decoded(data, _Addressed).parameters
-    return model.adapter_named(choice.adapter_id if choice else None) or model
+def addressed(endpoint: Model, data: bytes) -> Model:
+    """Return `endpoint` with the request's `adapter_id` selected, if the endpoint has that adapter."""
+    if not endpoint.adapters:
+        return endpoint
+    parameters = decode_or_refuse(data, _AdapterRequest).parameters
+    return endpoint.adapter_named(parameters.adapter_id if parameters else None) or endpoint
 
 
-def check_adapter(adapter_id: str | None, model: Model) -> None:
-    if not adapter_id or adapter_id.removesuffix(f"@{model.namespace}") == model.adapter:
+def check_adapter(adapter_id: str | None, endpoint: Model) -> None:
+    """Raise a 422 if the request gives an `adapter_id` other than the endpoint's selected adapter."""
+    if not adapter_id or adapter_id.removesuffix(f"@{endpoint.namespace}") == endpoint.adapter:
         return
-    choices = listed([model.adapter] if model.adapter else model.adapters) or "none"
-    raise invalid(f"`adapter_id` {quoted(adapter_id)} is not served here. Adapters: {choices}")
+    choices = listed([endpoint.adapter] if endpoint.adapter else endpoint.adapters) or "none"
+    raise validation_error(f"`adapter_id` {quoted(adapter_id)} is not served here. Adapters: {choices}")
 
 
-def validate(asked: Parameters, limits: Limits, *, stream: bool) -> None:
-    best_of = asked.best_of or 1
-    for name, given, most in (
-        ("best_of", best_of, max(1, limit(limits, "max_best_of"))),
-        ("top_n_tokens", asked.top_n_tokens or 0, limit(limits, "max_top_n_tokens")),
-        ("truncate", asked.truncate or 0, limits.max_input_tokens or limits.max_total_tokens),
+def check_limits(parameters: Parameters, limits: Limits) -> None:
+    """Raise a 422 if a parameter exceeds one of the backend's limits."""
+    for name, given, maximum in (
+        ("best_of", parameters.best_of or 1, max(1, limit_or_default(limits, "max_best_of"))),
+        ("top_n_tokens", parameters.top_n_tokens or 0, limit_or_default(limits, "max_top_n_tokens")),
+        ("truncate", parameters.truncate or 0, limits.max_input_tokens or limits.max_total_tokens),
     ):
-        if most is not None and given > most:
-            raise invalid(f"`{name}` must be <= {most}. Given: {given}")
-    if (given := len(asked.stops)) > (most := limit(limits, "max_stop_sequences")):
-        raise invalid(f"`stop` supports up to {most} stop sequences. Given: {given}")
-    total, new = limits.max_total_tokens, asked.max_new_tokens
-    if total and new and min(new, CHECKED_TOKENS) >= total:
-        raise invalid(f"`inputs` tokens + `max_new_tokens` must be <= {total}. Given: {new} `max_new_tokens`")
-    for is_wrong, problem in (
-        (best_of > 1 and not asked.samples, "`best_of` above 1 needs sampling"),
-        (best_of > 1 and asked.seed is not None, "`best_of` above 1 cannot go with `seed`"),
-        (best_of > 1 and stream, "`best_of` above 1 cannot be streamed"),
-        (asked.decoder_input_details and stream, "`decoder_input_details` cannot be streamed"),
-        (asked.grammar and limits.disable_grammar_support, "`grammar` is turned off for this model"),
-        ((asked.seed or 0) >= 2**64, "`seed` must fit 64 bits"),
-    ):
-        if is_wrong:
-            raise invalid(problem)
+        if maximum is not None and given > maximum:
+            raise validation_error(f"`{name}` must be <= {maximum}. Given: {given}")
+
+    stop_count = len(parameters.stop_sequences())
+    max_stops = limit_or_default(limits, "max_stop_sequences")
+    if stop_count > max_stops:
+        raise validation_error(f"`stop` supports up to {max_stops} stop sequences. Given: {stop_count}")
+
+    max_total = limits.max_total_tokens
+    max_new = parameters.max_new_tokens
+    if max_total and max_new and min(max_new, DEFAULT_MAX_NEW_TOKENS) >= max_total:
+        raise validation_error(
+            f"`inputs` tokens + `max_new_tokens` must be <= {max_total}. Given: {max_new} `max_new_tokens`"
+        )
+
+
+def check_allowed(parameters: Parameters, limits: Limits, *, stream: bool) -> None:
+    """Raise a 422 for parameters that conflict, are turned off, or are outside TGI's range."""
+    if (parameters.best_of or 1) > 1:
+        if not parameters.uses_sampling:
+            raise validation_error("`best_of` above 1 needs sampling")
+        if parameters.seed is not None:
+            raise validation_error("`best_of` above 1 cannot go with `seed`")
+        if stream:
+            raise validation_error("`best_of` above 1 cannot be streamed")
+    if parameters.decoder_input_details and stream:
+        raise validation_error("`decoder_input_details` cannot be streamed")
+    if parameters.grammar and limits.disable_grammar_support:
+        raise validation_error("`grammar` is turned off for this model")
+    if (parameters.seed or 0) >= 2**64:
+        raise validation_error("`seed` must fit 64 bits")

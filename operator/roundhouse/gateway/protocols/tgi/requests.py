@@ -1,7 +1,7 @@
-"""A TGI request as a streamed completion, with what its answer is to look like.
+"""Translates a TGI request into a streamed /v1/completions request.
 
-The engine always streams, and is not told of `stop`: most engines would drop the stop text, and not say
-which sequence it was. The gateway watches the text instead, and hangs up.
+The engine always streams, and is not told of `stop`: most engines would drop the stop text, and would not say
+which sequence stopped them. The gateway watches the text instead, and disconnects at a stop sequence.
 """
 
 from dataclasses import dataclass
@@ -14,22 +14,23 @@ from roundhouse.engines.traits import Completions
 from roundhouse.gateway.body.json_body import JsonBody, Pieces
 from roundhouse.gateway.discovery.table import Backend, Model
 from roundhouse.gateway.protocols.tgi.parameters import (
-    CHECKED_TOKENS,
+    DEFAULT_MAX_NEW_TOKENS,
+    GenerateRequest,
     Grammar,
     Parameters,
-    Request,
     check_adapter,
-    decoded,
-    invalid,
-    validate,
+    check_allowed,
+    check_limits,
+    decode_or_refuse,
+    validation_error,
 )
 from roundhouse.gateway.routes import TGI_EITHER, TGI_STREAM, Route
 
-# TGI's seeds have 64 bits. Every engine takes those below this, and none reads one as "random".
 SEEDS = 2**31 - 1
-# The values at which a parameter asks for nothing, so that every engine can honour them.
-_IDLE = {"best_of": 1, "repetition_penalty": 1}
-_OPTIONAL = (
+"""TGI's 64-bit seeds are sent modulo this. Every engine accepts the result, and none reads it as "random"."""
+
+# The parameters that only some engines support.
+_OPTIONAL_PARAMETERS = (
     "best_of",
     "decoder_input_details",
     "frequency_penalty",
@@ -41,121 +42,159 @@ _OPTIONAL = (
     "typical_p",
     "watermark",
 )
+# Like 0 and false, these values have no effect, so every engine can honour them.
+_NEUTRAL_VALUES = {"best_of": 1, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
+    """What a TGI request asks of its response: all that is needed to translate the engine's stream back."""
+
     max_tokens: int
     stream: bool = False
-    # Whether a whole answer is the only item of a list.
+    # Whether a response that is not streamed is wrapped in a list, as on TGI's route /.
     in_list: bool = False
     details: bool = False
+    # Whether the details include the prompt's tokens.
     prefill: bool = False
-    # What goes before the generated text.
+    # What goes before the generated text: the prompt, with `return_full_text`.
     prefix: str = ""
     stops: tuple[str, ...] = ()
+    # The seed to report; None for greedy decoding.
     seed: int | None = None
-    top_n: int = 0
+    top_n_tokens: int = 0
     best_of: int = 1
 
 
 class _NamedSchema(Struct):
+    """The value of a grammar of type `json_schema`."""
+
     schema: Raw
 
 
 def as_completion(
-    route: Route, body: JsonBody, model: Model, backend: Backend, engine: Completions, spare_seed: int
+    route: Route, body: JsonBody, endpoint: Model, backend: Backend, features: Completions, spare_seed: int
 ) -> tuple[Pieces, Wanted]:
-    request = decoded(body.data, Request)
-    asked, inputs = request.parameters or Parameters(), memoryview(request.inputs)
-    if _first_byte(request.inputs) != b'"' or len(inputs) == len('""'):
-        raise invalid("`inputs` must be a string, and cannot be empty")
-    stream = route is TGI_STREAM or (route is TGI_EITHER and bool(request.stream))
-    fields = dict(engine.always) | _optional_fields(asked, engine, backend.engine)
-    validate(asked, backend.limits, stream=stream)
-    check_adapter(asked.adapter_id, model)
+    """Translate a TGI request. Return the body for /v1/completions, and the options for the response.
 
-    full_text = route is TGI_EITHER if asked.return_full_text is None else asked.return_full_text
-    wanted = Wanted(
-        max_tokens=_max_tokens(asked.max_new_tokens, backend.limits, engine),
+    `features` says what the backend's engine supports. `spare_seed` is used if the request samples without a
+    seed, because TGI always reports one. Raises a 422 if the request is invalid or unsupported.
+    """
+    request = decode_or_refuse(body.data, GenerateRequest)
+    parameters = request.parameters or Parameters()
+    prompt = memoryview(request.inputs)
+    if _first_byte(request.inputs) != b'"' or len(prompt) == len('""'):
+        raise validation_error("`inputs` must be a string, and cannot be empty")
+    stream = route is TGI_STREAM or (route is TGI_EITHER and bool(request.stream))
+    fields = dict(features.always) | _optional_fields(parameters, features, backend.engine)
+    check_limits(parameters, backend.limits)
+    check_allowed(parameters, backend.limits, stream=stream)
+    check_adapter(parameters.adapter_id, endpoint)
+
+    returns_prompt = parameters.return_full_text
+    if returns_prompt is None:
+        returns_prompt = route is TGI_EITHER
+    seed = spare_seed if parameters.seed is None else parameters.seed
+    options = Wanted(
+        max_tokens=_max_tokens(parameters.max_new_tokens, backend.limits, features),
         stream=stream,
         in_list=route is TGI_EITHER,
-        details=bool(asked.details or asked.decoder_input_details),
-        prefill=bool(asked.decoder_input_details),
-        prefix=decoded(request.inputs, str, "inputs") if full_text else "",
-        stops=tuple(filter(None, asked.stops)),
-        seed=(spare_seed if asked.seed is None else asked.seed) if asked.samples else None,
-        top_n=asked.top_n_tokens or 0,
-        best_of=asked.best_of or 1,
+        details=bool(parameters.details or parameters.decoder_input_details),
+        prefill=bool(parameters.decoder_input_details),
+        prefix=decode_or_refuse(request.inputs, str, "inputs") if returns_prompt else "",
+        stops=tuple(filter(None, parameters.stop_sequences())),
+        seed=seed if parameters.uses_sampling else None,
+        top_n_tokens=parameters.top_n_tokens or 0,
+        best_of=parameters.best_of or 1,
     )
-    if stream or wanted.details or wanted.best_of > 1:
-        fields = {**engine.for_tokens, **fields}
-    if wanted.seed is not None:
-        fields |= {**engine.for_sampling, "seed": wanted.seed % SEEDS}
-    if asked.grammar:
-        fields |= _grammar_fields(asked.grammar, engine, backend.engine)
+
+    needs_each_token = stream or options.details or options.best_of > 1
+    if needs_each_token:
+        fields = {**features.for_tokens, **fields}
+    if options.seed is not None:
+        fields |= {**features.for_sampling, "seed": options.seed % SEEDS}
+    if parameters.grammar:
+        fields |= _grammar_fields(parameters.grammar, features, backend.engine)
     fields |= {
         "model": backend.served_model,
         "stream": True,
-        "max_tokens": wanted.max_tokens,
-        "temperature": (asked.temperature or 1.0) if asked.samples else 0,
+        "max_tokens": options.max_tokens,
+        "temperature": (parameters.temperature or 1.0) if parameters.uses_sampling else 0,
     }
-    fields |= {name: Raw(value) for name, value in backend.selectors.get(model.adapter, {}).items()}
-    return [msgspec.json.encode(fields)[:-1] + b',"prompt":', inputs, b"}"], wanted
+    fields |= {name: Raw(value) for name, value in backend.selectors.get(endpoint.adapter, {}).items()}
+    # The prompt may be large, so it is spliced in and not copied.
+    opening = msgspec.json.encode(fields).removesuffix(b"}")
+    return [opening + b',"prompt":', prompt, b"}"], options
 
 
-def with_adapter_id(body: JsonBody, model: Model) -> Pieces:
-    """For TGI itself: the body as it came, but for an adapter that the address named."""
-    if not model.adapter:
+def with_adapter_id(body: JsonBody, endpoint: Model) -> Pieces:
+    """Return the body for a backend that is TGI itself: unchanged, except that it names the selected adapter.
+
+    The adapter may have been selected by the request's address, which the engine does not see.
+    """
+    if not endpoint.adapter:
         return [body.data]
     given = body.values("parameters") - {b"null"}
-    fields = decoded(given.pop(), dict[str, Raw], "parameters") if given else {}
-    if bytes(adapter_id := fields.get("adapter_id", Raw(b"null"))) != b"null":
-        check_adapter(decoded(adapter_id, str, "adapter_id"), model)
-    return body.with_fields({"parameters": msgspec.json.encode({**fields, "adapter_id": model.adapter})})
+    parameters = decode_or_refuse(given.pop(), dict[str, Raw], "parameters") if given else {}
+    adapter_id = parameters.get("adapter_id", Raw(b"null"))
+    if bytes(adapter_id) != b"null":
+        check_adapter(decode_or_refuse(adapter_id, str, "adapter_id"), endpoint)
+    return body.with_fields(
+        {"parameters": msgspec.json.encode({**parameters, "adapter_id": endpoint.adapter})}
+    )
 
 
-def _optional_fields(asked: Parameters, engine: Completions, engine_name: str) -> dict[str, object]:
-    given = {
-        name: value for name in _OPTIONAL if (value := getattr(asked, name)) and value != _IDLE.get(name)
-    }
-    if lacking := [f"`{name}`" for name in given if name not in engine.parameters]:
-        raise invalid(f"the engine {engine_name} cannot honour {', '.join(lacking)}")
-    return {engine.parameters[name]: value for name, value in given.items()}
+def _optional_fields(parameters: Parameters, features: Completions, engine: str) -> dict[str, object]:
+    """Return the engine's fields for the optional parameters in use. Raise a 422 for any that it lacks."""
+    in_use = {}
+    for name in _OPTIONAL_PARAMETERS:
+        value = getattr(parameters, name)
+        if value and value != _NEUTRAL_VALUES.get(name):
+            in_use[name] = value
+    if unsupported := [f"`{name}`" for name in in_use if name not in features.parameters]:
+        raise validation_error(f"the engine {engine} cannot honour {', '.join(unsupported)}")
+    return {features.parameters[name]: value for name, value in in_use.items()}
 
 
-def _max_tokens(asked: int | None, limits: Limits, engine: Completions) -> int:
-    total = limits.max_total_tokens
-    if not total:
-        return asked or CHECKED_TOKENS
-    if asked or engine.stops_at_full_context:
-        return min(asked or total, total)
-    # The prompt's length is unknown here, so leave it room.
-    return max(1, min(CHECKED_TOKENS, total - (limits.max_input_tokens or total // 2)))
+def _max_tokens(max_new_tokens: int | None, limits: Limits, features: Completions) -> int:
+    """Return the `max_tokens` to send. It is always sent, since engines' defaults differ from TGI's."""
+    context_tokens = limits.max_total_tokens
+    if not context_tokens:
+        return max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+    if max_new_tokens:
+        return min(max_new_tokens, context_tokens)
+    if features.stops_at_full_context:
+        return context_tokens
+    # This engine refuses a `max_tokens` that does not fit beside the prompt, whose length is unknown here.
+    reserved_for_prompt = limits.max_input_tokens or context_tokens // 2
+    return max(1, min(DEFAULT_MAX_NEW_TOKENS, context_tokens - reserved_for_prompt))
 
 
-def _grammar_fields(grammar: Grammar, engine: Completions, engine_name: str) -> dict[str, object]:
+def _grammar_fields(grammar: Grammar, features: Completions, engine: str) -> dict[str, object]:
+    """Return the engine's request field for a grammar. Raise a 422 if the engine lacks that kind."""
     kind = "regex" if grammar.type == "regex" else "json"
-    if kind not in engine.grammars:
-        raise invalid(f"the engine {engine_name} cannot honour a `grammar` of type {grammar.type}")
-    value: object = decoded(grammar.value, str, "grammar") if kind == "regex" else _schema(grammar)
-    outer, *inner = engine.grammars[kind]
-    for name in reversed(inner):
+    if kind not in features.grammars:
+        raise validation_error(f"the engine {engine} cannot honour a `grammar` of type {grammar.type}")
+    value: object = decode_or_refuse(grammar.value, str, "grammar") if kind == "regex" else _schema(grammar)
+    top_level_field, *nested_fields = features.grammars[kind]
+    for name in reversed(nested_fields):
         value = {name: value}
-    return {outer: value}
+    return {top_level_field: value}
 
 
 def _schema(grammar: Grammar) -> Raw:
+    """Return a grammar's JSON schema, from any of the forms that TGI accepts."""
     schema = grammar.value
     if grammar.type == "json_schema":
-        schema = decoded(schema, _NamedSchema, "grammar").schema
-    if _first_byte(schema) == b'"':  # TGI also takes a schema as text
-        schema = decoded(decoded(schema, str, "grammar").encode(), Raw, "grammar")
+        schema = decode_or_refuse(schema, _NamedSchema, "grammar").schema
+    if _first_byte(schema) == b'"':  # the schema is JSON inside a string
+        text = decode_or_refuse(schema, str, "grammar")
+        schema = decode_or_refuse(text.encode(), Raw, "grammar")
     if _first_byte(schema) != b"{":
-        raise invalid("`grammar` must hold a JSON schema, which is an object")
+        raise validation_error("`grammar` must hold a JSON schema, which is an object")
     return schema
 
 
 def _first_byte(value: Raw) -> bytes:
-    """Tells a JSON value's type without reading it."""
+    """Return a JSON value's first byte, which tells its type without decoding it."""
     return bytes(memoryview(value)[:1])

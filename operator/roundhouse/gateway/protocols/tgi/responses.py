@@ -1,164 +1,199 @@
-"""Turn a streamed completion into TGI's events, or into its whole answer."""
+"""Translates a streamed completion into TGI's events, or into TGI's whole response."""
 
 import re
 
 import msgspec
-import orjson
 
 from roundhouse.engines.traits import COMPLETIONS, Traits
 from roundhouse.gateway.errors import GatewayError, UnknownRouteError
 from roundhouse.gateway.protocols.dialects import TGI
+from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
 from roundhouse.gateway.protocols.normalize import EvenedStream, Evening
 from roundhouse.gateway.protocols.sse import EventStream
-from roundhouse.gateway.protocols.tgi.chunks import Chunk, Token
-from roundhouse.gateway.protocols.tgi.parameters import invalid
+from roundhouse.gateway.protocols.tgi.chunks import CompletionChunk, Step, Token
+from roundhouse.gateway.protocols.tgi.parameters import validation_error
 from roundhouse.gateway.protocols.tgi.requests import Wanted
-from roundhouse.gateway.protocols.tgi.sequences import STOP_SEQUENCE, Sequence
+from roundhouse.gateway.protocols.tgi.sequences import STOP_SEQUENCE, GeneratedSequence
 from roundhouse.gateway.protocols.usage import Meter
 from roundhouse.gateway.routes import ROUTES
 
-# An answer is kept until it ends, so an engine that never stops must not fill the memory.
-MAX_ANSWER_BYTES = 256 * 2**20
-_DATA = re.compile(rb"^data: ?(\{.*\})", re.MULTILINE)
-_CHUNK = msgspec.json.Decoder(Chunk)
+# All tokens are kept until the response ends, so an engine that never stops must not fill the memory.
+MAX_RESPONSE_BYTES = 256 * 2**20
+_DATA_LINE = re.compile(rb"^data: ?(\{.*\})", re.MULTILINE)
+_CHUNK = msgspec.json.Decoder(CompletionChunk)
 
 
 def as_tgi_error(error: GatewayError) -> GatewayError:
-    """What TGI says where an engine says this."""
+    """Return the error that TGI would give in place of an engine's error."""
     if isinstance(error, UnknownRouteError) or error.code == "route_not_supported":
         return error
     if error.status in (400, 422):
-        return invalid(error.message)
+        return validation_error(error.message)
     if error.status == 500:
         return GatewayError(424, "generation", f"Request failed during generation: {error.message}")
     return error
 
 
 class Generation(EventStream):
-    """Is fed the engine's stream. It gives events if they are wanted; if not, `whole` has the answer."""
+    """Translates an engine's /v1/completions stream for a client of TGI's API.
+
+    If the client asked for a stream, `feed` and `finish` return TGI's events. Otherwise the tokens are only
+    collected, and are returned as a whole response at the end.
+    """
 
     def __init__(
-        self, wanted: Wanted, traits: Traits, *, json_lines: bool, meter: Meter | None = None
+        self, options: Wanted, traits: Traits, *, json_lines: bool, meter: Meter | None = None
     ) -> None:
         super().__init__(TGI)
-        evening = Evening(None, {}, json_lines, adds_done=json_lines or not traits.sends_done)
-        self._source = EvenedStream(ROUTES[COMPLETIONS], evening, json_lines=json_lines, meter=meter)
-        self._wanted = wanted
+        normalizer = Evening(
+            model_name=None,
+            finish_reasons={},
+            json_lines=json_lines,
+            adds_done=json_lines or not traits.sends_done,
+        )
+        self._upstream = EvenedStream(ROUTES[COMPLETIONS], normalizer, json_lines=json_lines, meter=meter)
+        self._options = options
         # vLLM gives each further sequence the next seed.
         self._sequences = [
-            Sequence(wanted, None if wanted.seed is None else wanted.seed + index)
-            for index in range(wanted.best_of)
+            GeneratedSequence(options, seed=None if options.seed is None else options.seed + index)
+            for index in range(options.best_of)
         ]
         self._prompt_tokens: int | None = None
-        self._sent = 0
-        self._size = 0
+        self._sent_steps = 0
+        self._received_bytes = 0
 
     def feed(self, chunk: bytes) -> bytes:
-        return b"" if self.complete else self._translated(self._source.feed(chunk))
+        """Take the engine's next bytes, and return the TGI events that can be sent on."""
+        return b"" if self.complete else self._translate(self._upstream.feed(chunk))
 
     def finish(self, *, cut: bool) -> bytes:
+        """Return the remaining TGI events, and an error event if the generation did not complete."""
         if self.complete:
             return b""
-        events = b"" if self.failure else self._translated(self._source.finish(cut=cut))
+        events = b"" if self.failure else self._translate(self._upstream.finish(cut=cut))
         return events + (TGI.error_event(self.failure, b"") if self.failure else b"")
 
     def whole(self) -> tuple[bytes, dict[str, str]]:
-        """The body and headers, once `complete`."""
-        best, *others = sorted(self._sequences, key=lambda each: -each.mean_logprob)
-        answer: dict[str, object] = {"generated_text": best.text}
-        if self._wanted.details:
-            rest = [{"generated_text": each.text, **self._details(each)} for each in others]
-            answer["details"] = self._details(best) | ({"best_of_sequences": rest} if rest else {})
+        """Return the body and headers of a response that is not streamed. `complete` must be set."""
+        best, *others = sorted(self._sequences, key=lambda sequence: -sequence.mean_logprob)
+        response: dict[str, object] = {"generated_text": best.text}
+        if self._options.details:
+            details = self._details(best)
+            if others:
+                details["best_of_sequences"] = [
+                    {"generated_text": other.text, **self._details(other)} for other in others
+                ]
+            response["details"] = details
         headers = {"x-generated-tokens": str(best.generated_tokens)}
         if self._prompt_tokens is not None:
             headers["x-prompt-tokens"] = str(self._prompt_tokens)
-        return orjson.dumps([answer] if self._wanted.in_list else answer), headers
+        return msgspec.json.encode([response] if self._options.in_list else response), headers
 
-    def _translated(self, events: bytes) -> bytes:
-        self._size += len(events)
+    def _translate(self, events: bytes) -> bytes:
+        """Collect the tokens in the engine's events, and return the TGI events that are ready, if any."""
+        self._received_bytes += len(events)
         try:
-            for data in _DATA.findall(events):
+            for data in _DATA_LINE.findall(events):
                 if not self.has_enough:
-                    self._take(_CHUNK.decode(data))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            self._break(f"The engine sent an event that is not a completion: {error}.")
+                    self._add_chunk(_CHUNK.decode(data))
+        except DECODE_ERRORS as error:
+            self._fail_as_incomplete(f"The engine sent an event that is not a completion: {error}.")
         else:
-            self._conclude()
-        return self._events() if self._wanted.stream else b""
+            self._check_for_end()
+        return self._take_ready_events() if self._options.stream else b""
 
-    def _take(self, chunk: Chunk) -> None:
-        prompt_tokens, generated = chunk.counts
+    def _add_chunk(self, chunk: CompletionChunk) -> None:
+        """Add one event's tokens and counts to the sequences, and note if the engine can be stopped."""
+        prompt_tokens, generated_tokens = chunk.token_counts
         self._prompt_tokens = prompt_tokens or self._prompt_tokens
         for choice in chunk.choices:
             if 0 <= choice.index < len(self._sequences):
-                self._sequences[choice.index].extend(choice, generated)
-        if generated and not chunk.choices and len(self._sequences) == 1:
-            self._sequences[0].counted = generated
-        reasons = {each.finish_reason for each in self._sequences}
+                self._sequences[choice.index].extend(choice, generated_tokens)
+        # An event without choices gives the total of all sequences, which is of use only if there is one.
+        if generated_tokens and not chunk.choices and len(self._sequences) == 1:
+            self._sequences[0].reported_tokens = generated_tokens
+        # The engine does not know the stop sequences, so it goes on with a sequence that has reached one.
+        reasons = {sequence.finish_reason for sequence in self._sequences}
         self.has_enough = None not in reasons and STOP_SEQUENCE in reasons
 
-    def _conclude(self) -> None:
-        source = self._source
-        if self.has_enough or (source.complete and all(each.finish_reason for each in self._sequences)):
+    def _check_for_end(self) -> None:
+        """Set `complete` or `failure` if the generation has ended."""
+        upstream = self._upstream
+        if self.has_enough or (upstream.complete and all(each.finish_reason for each in self._sequences)):
             self.complete = True
-        elif source.failure and source.failure.code != "stream_broken":
-            self.failure = as_tgi_error(source.failure)
-        elif source.failure or source.complete:
-            self._break(source.failure.message if source.failure else "The engine gave no finish reason.")
-        elif self._size > MAX_ANSWER_BYTES:
-            self._break(f"The engine sent more than {MAX_ANSWER_BYTES} bytes.")
+        elif upstream.failure and upstream.failure.code == "stream_broken":
+            self._fail_as_incomplete(upstream.failure.message)
+        elif upstream.failure:
+            self.failure = as_tgi_error(upstream.failure)
+        elif upstream.complete:
+            self._fail_as_incomplete("The engine gave no finish reason.")
+        elif self._received_bytes > MAX_RESPONSE_BYTES:
+            self._fail_as_incomplete(f"The engine sent more than {MAX_RESPONSE_BYTES} bytes.")
 
-    def _break(self, message: str) -> None:
-        status, code = (502, "stream_broken") if self._wanted.stream else (500, "incomplete_generation")
-        self.failure = GatewayError(status, code, message)
+    def _fail_as_incomplete(self, message: str) -> None:
+        """Set `failure` to the error for a generation that broke off."""
+        if self._options.stream:
+            self.failure = GatewayError(502, "stream_broken", message)
+        else:
+            self.failure = GatewayError(500, "incomplete_generation", message)
 
-    def _events(self) -> bytes:
-        (sequence,) = self._sequences
-        steps = sequence.steps
-        if self.complete and self._sent == len(steps):
-            # The end came without a token, and TGI's last event has one.
-            sequence.counted = sequence.generated_tokens
-            steps.append((Token(special=True), []))
-        # The last token shares its event with the details, so one that may be the last has to wait.
-        may_be_last = steps and (
-            sequence.finish_reason
-            or not steps[-1][0].text
-            or sequence.generated_tokens >= self._wanted.max_tokens
-        )
-        ready = len(steps) - bool(may_be_last and not (self.complete or self.failure))
-        events = [self._event(sequence, place) for place in range(self._sent, ready)]
-        self._sent = max(self._sent, ready)
+    def _take_ready_events(self) -> bytes:
+        """Return an event for each token that can be sent and has not been sent yet."""
+        (sequence,) = self._sequences  # `best_of` above 1 cannot be streamed
+        if self.complete and self._sent_steps == len(sequence.steps):
+            # The end came without a token, but TGI's last event has one. This one must not be counted.
+            sequence.reported_tokens = sequence.generated_tokens
+            sequence.steps.append(Step(Token(special=True), []))
+        ready_steps = len(sequence.steps)
+        # The last token shares its event with the details, so a token that may be the last is held back.
+        if not (self.complete or self.failure) and self._may_have_last_token(sequence):
+            ready_steps -= 1
+        events = [self._event(sequence, position) for position in range(self._sent_steps, ready_steps)]
+        self._sent_steps = max(self._sent_steps, ready_steps)
         return b"".join(events)
 
-    def _event(self, sequence: Sequence, place: int) -> bytes:
-        token, top = sequence.steps[place]
+    def _may_have_last_token(self, sequence: GeneratedSequence) -> bool:
+        """Return whether the sequence's newest token may turn out to be its last."""
+        if not sequence.steps:
+            return False
+        return (
+            sequence.finish_reason is not None
+            or not sequence.steps[-1].token.text  # it may be the end-of-sequence token
+            or sequence.generated_tokens >= self._options.max_tokens
+        )
+
+    def _event(self, sequence: GeneratedSequence, position: int) -> bytes:
+        """Return TGI's event for the token at `position`. The last event also has the text and details."""
+        step = sequence.steps[position]
         event: dict[str, object] = {
-            "index": place + 1,
-            "token": token,
+            "index": position + 1,
+            "token": step.token,
             "generated_text": None,
             "details": None,
         }
-        if top:
-            event["top_tokens"] = top
-        if self.complete and place == len(sequence.steps) - 1:
+        if step.top_tokens:
+            event["top_tokens"] = step.top_tokens
+        if self.complete and position == len(sequence.steps) - 1:
             event["generated_text"] = sequence.text
-            if self._wanted.details:
-                event["details"] = _outcome(sequence) | {"input_length": self._prompt_tokens or 0}
-        return b"data: " + orjson.dumps(event) + b"\n\n"
+            if self._options.details:
+                event["details"] = _common_details(sequence) | {"input_length": self._prompt_tokens or 0}
+        return b"data: " + msgspec.json.encode(event) + b"\n\n"
 
-    def _details(self, sequence: Sequence) -> dict[str, object]:
-        details = _outcome(sequence) | {
+    def _details(self, sequence: GeneratedSequence) -> dict[str, object]:
+        """Return a sequence's `details` for a response that is not streamed."""
+        details = _common_details(sequence) | {
             "prefill": [
-                {"id": each.id, "text": each.text, "logprob": each.logprob} for each in sequence.prefill
+                {"id": token.id, "text": token.text, "logprob": token.logprob} for token in sequence.prefill
             ],
-            "tokens": [token for token, _ in sequence.steps],
+            "tokens": [step.token for step in sequence.steps],
         }
-        if self._wanted.top_n:
-            details["top_tokens"] = [top for _, top in sequence.steps]
+        if self._options.top_n_tokens:
+            details["top_tokens"] = [step.top_tokens for step in sequence.steps]
         return details
 
 
-def _outcome(sequence: Sequence) -> dict[str, object]:
+def _common_details(sequence: GeneratedSequence) -> dict[str, object]:
+    """Return the fields of `details` that streamed and whole responses both have."""
     return {
         "finish_reason": sequence.finish_reason,
         "generated_tokens": sequence.generated_tokens,
