@@ -11,3 +11,13 @@
 {{- end -}}
 {{ toYaml $metadata }}
 {{- end }}
+
+{{/* The text of a file in files/monitoring, with the engines' placeholders filled in. Takes (list $ "name"). */}}
+{{- define "roundhouse.monitoringFile" -}}
+{{- $files := (first .).Files -}}
+{{- $text := $files.Get (print "files/monitoring/" (last .)) -}}
+{{- range $name, $value := ($files.Get "files/monitoring/engines.yaml" | fromYaml).placeholders -}}
+{{- $text = replace (printf "${%s}" $name) $value $text -}}
+{{- end -}}
+{{- $text -}}
+{{- end -}}

@@ -1,7 +1,7 @@
 {{- $alerts := include "roundhouse.monitoring" (list . "alerts") | fromYaml }}
 {{- if $alerts.enabled }}
 {{- /* A file, not a template, so that Prometheus's own templates in it need no escaping. */}}
-{{- $text := .Files.Get "files/monitoring/alerts.yaml" }}
+{{- $text := include "roundhouse.monitoringFile" (list . "alerts.yaml") }}
 {{- $chosen := $alerts.thresholds | default dict }}
 {{- range $name, $default := (fromYaml $text).thresholds }}
 {{- $text = replace (printf "${%s}" $name) (dig $name $default $chosen | toString) $text }}

@@ -1,14 +1,16 @@
 {{- $dashboard := include "roundhouse.monitoring" (list . "dashboard") | fromYaml }}
 {{- if $dashboard.enabled }}
-{{- $file := .Files.Get "files/monitoring/dashboard.yaml" | fromYaml }}
+{{- $file := include "roundhouse.monitoringFile" (list . "dashboard.yaml") | fromYaml }}
+{{- $engines := .Files.Get "files/monitoring/engines.yaml" | fromYaml }}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" }}
 {{- $panels := list }}
 {{- $y := 0 }}
 {{- range $row := $file.rows }}
 {{- $place := dict "x" 0 "y" $y "w" 24 "h" 1 }}
 {{- $panels = append $panels (dict "id" (add1 (len $panels)) "type" "row" "title" $row.title "gridPos" $place) }}
-{{- $width := div 24 (len $row.panels) }}
-{{- range $column, $panel := $row.panels }}
+{{- $rowPanels := concat $row.panels (empty $row.withEnginePanels | ternary list $engines.panels) }}
+{{- $width := div 24 (len $rowPanels) }}
+{{- range $column, $panel := $rowPanels }}
 {{- $isTable := eq ($panel.type | default "") "table" }}
 {{- $targets := list }}
 {{- range $index, $query := $panel.queries }}

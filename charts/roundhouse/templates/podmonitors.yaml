@@ -1,5 +1,6 @@
 {{- $monitors := include "roundhouse.monitoring" (list . "podMonitors") | fromYaml }}
 {{- if $monitors.enabled }}
+{{- $engines := .Files.Get "files/monitoring/engines.yaml" | fromYaml }}
 {{- range $component := list "operator" "gateway" }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -35,8 +36,8 @@ spec:
       app.kubernetes.io/managed-by: roundhouse
       roundhouse.dev/role: head
     matchExpressions:
-      {{- /* The others serve no metrics unasked. */}}
-      - {key: roundhouse.dev/engine, operator: In, values: [vllm, tgi, triton, llamacpp]}
+      {{- /* The other engines serve no metrics by default. */}}
+      - {key: roundhouse.dev/engine, operator: In, values: {{ toJson $engines.scraped }}}
   podMetricsEndpoints:
     - port: http
       {{- with $monitors.interval }}
@@ -52,13 +53,8 @@ spec:
           sourceLabels: [__meta_kubernetes_pod_label_roundhouse_dev_endpoint, __meta_kubernetes_namespace]
           separator: "@"
           targetLabel: model
-        {{- /* Triton has a port for metrics, unless it is behind its OpenAI frontend: only that has generated files. */}}
-        - action: labelmap
-          regex: __meta_kubernetes_pod_annotationpresent_file_roundhouse_dev_.+
-          replacement: __tmp_has_files
-        - action: replace
-          sourceLabels: [__meta_kubernetes_pod_label_roundhouse_dev_engine, __tmp_has_files, __address__]
-          regex: "triton;;(.+):[0-9]+"
-          replacement: "${1}:8002"
-          targetLabel: __address__
+        {{- /* Some engines serve their metrics on another port or path. */}}
+        {{- with $engines.relabelings }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
 {{- end }}

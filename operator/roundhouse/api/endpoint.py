@@ -19,10 +19,11 @@ from roundhouse.api.base import (
     rules,
 )
 from roundhouse.api.durations import Duration, Timeout
-from roundhouse.api.names import MOST_GROUPS
+from roundhouse.api.engine_names import DEFAULT_ENGINE, MULTI_NODE_ENGINES
+from roundhouse.api.engine_names import EngineName as EngineName
+from roundhouse.api.names import MOST_GROUPS, FullName
 from roundhouse.api.routing import Routing
 
-EngineName = Literal["vllm", "tgi", "triton", "llamacpp", "ollama", "transformers", "lmi"]
 Task = Literal["generate", "embed", "rerank", "transcribe"]
 Strategy = Literal["Replace", "Surge"]
 
@@ -37,6 +38,8 @@ DevicePath = Annotated[
     str, StringConstraints(pattern=r"^/dev(/[A-Za-z0-9]([A-Za-z0-9_-]*[A-Za-z0-9])?)+$", max_length=63)
 ]
 
+# Each rule is checked twice: in CEL by the API server, and by a validator for files that the CLI reads.
+_NEEDS_MODEL = "set model, or give MODEL_ID in env or envFrom"
 _NEEDS_TYPE = "count and devices need a type other than cpu"
 _NEEDS_NODE = "give devices and node together"
 _COUNTS_DIFFER = "count must be the number of devices"
@@ -46,7 +49,7 @@ _ONE_POD = "accelerator.devices serve one pod at a time: replicas is 0 or 1, and
 _NO_SECOND_POD = "accelerator.devices serve one pod at a time: scaling.maxReplicas cannot be above 1"
 _POOL_COUNTS = "a pool chooses the devices: use accelerator.count, not accelerator.devices"
 _POOL_REPLACES = "a pool has no spare device for rollout.strategy Surge"
-_WORKERS_ENGINES = "workers need engine llamacpp or vllm; the others run a model in one pod"
+_WORKERS_ENGINES = f"workers need engine {' or '.join(MULTI_NODE_ENGINES)}; the others run a model in one pod"
 _WORKERS_COUNT = "pods of a group get their devices from accelerator.count, not accelerator.devices"
 _WORKERS_REPLACED = "a head and its workers are replaced together, so rollout.strategy cannot be Surge"
 _TOO_MANY_GROUPS = f"with workers, replicas and scaling.maxReplicas are at most {MOST_GROUPS}"
@@ -118,7 +121,7 @@ class Accelerator(Model):
     )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_fields_agree(self) -> Self:
         if (self.count or self.devices) and self.type in (None, "cpu"):
             raise ValueError(_NEEDS_TYPE)
         if bool(self.devices) != bool(self.node):
@@ -158,7 +161,7 @@ class Cache(Model):
     )
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_one_kind(self) -> Self:
         if [self.size is not None, bool(self.claim_name), bool(self.node)].count(True) > 1:
             raise ValueError(_ONE_CACHE)
         if self.size is None and (self.storage_class_name or self.access_mode):
@@ -236,18 +239,19 @@ class Workers(Model):
     model_config = rules(("!has(self.accelerator) || !has(self.accelerator.devices)", _WORKERS_COUNT))
 
     @model_validator(mode="after")
-    def _counted_devices(self) -> Self:
+    def _check_no_device_files(self) -> Self:
         if self.accelerator and self.accelerator.devices:
             raise ValueError(_WORKERS_COUNT)
         return self
 
 
-def _with_workers(rule: str) -> str:
+def _if_workers(rule: str) -> str:
+    """Return a CEL rule that applies `rule` only to a spec with workers."""
     return f"!has(self.workers) || self.workers.size() == 0 || {rule}"
 
 
 class Spec(Model):
-    engine: EngineName = "vllm"
+    engine: EngineName = DEFAULT_ENGINE
     """The inference server."""
     model: SourceText | None = None
     """A hub id `org/repo[@revision]`, or `hf://org/repo[@revision][/file]`, `ollama://name:tag`,
@@ -314,10 +318,7 @@ class Spec(Model):
     """Merged over the generated pod."""
 
     model_config = rules(
-        (
-            "has(self.model) || has(self.env) || has(self.envFrom)",
-            "set model, or give MODEL_ID in env or envFrom",
-        ),
+        ("has(self.model) || has(self.env) || has(self.envFrom)", _NEEDS_MODEL),
         (
             "!has(self.accelerator) || !has(self.accelerator.devices) || (self.replicas < 2"
             " && !(has(self.rollout) && has(self.rollout.strategy) && self.rollout.strategy == 'Surge'))",
@@ -334,16 +335,16 @@ class Spec(Model):
             " || self.rollout.strategy != 'Surge'",
             _POOL_REPLACES,
         ),
-        (_with_workers("self.engine in ['llamacpp', 'vllm']"), _WORKERS_ENGINES),
-        (_with_workers("!has(self.accelerator) || !has(self.accelerator.devices)"), _WORKERS_COUNT),
+        (_if_workers(f"self.engine in {MULTI_NODE_ENGINES}"), _WORKERS_ENGINES),
+        (_if_workers("!has(self.accelerator) || !has(self.accelerator.devices)"), _WORKERS_COUNT),
         (
-            _with_workers(
+            _if_workers(
                 "!has(self.rollout) || !has(self.rollout.strategy) || self.rollout.strategy != 'Surge'"
             ),
             _WORKERS_REPLACED,
         ),
         (
-            _with_workers(
+            _if_workers(
                 f"(self.replicas <= {MOST_GROUPS} && (!has(self.scaling) || !has(self.scaling.maxReplicas)"
                 f" || self.scaling.maxReplicas <= {MOST_GROUPS}))"
             ),
@@ -352,9 +353,9 @@ class Spec(Model):
     )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_fields_agree(self) -> Self:
         if not self.model_fields_set & {"model", "env", "env_from"}:
-            raise ValueError("set model, or give MODEL_ID in env or envFrom")
+            raise ValueError(_NEEDS_MODEL)
         if self.accelerator.devices and (self.replicas > 1 or self.rollout.strategy == "Surge"):
             raise ValueError(_ONE_POD)
         if self.accelerator.devices and self.most_replicas > 1:
@@ -368,10 +369,10 @@ class Spec(Model):
         return self
 
     @model_validator(mode="after")
-    def _can_have_workers(self) -> Self:
+    def _check_workers(self) -> Self:
         if not self.workers:
             return self
-        if self.engine not in ("llamacpp", "vllm"):
+        if self.engine not in MULTI_NODE_ENGINES:
             raise ValueError(_WORKERS_ENGINES)
         if self.accelerator.devices:
             raise ValueError(_WORKERS_COUNT)
@@ -385,10 +386,12 @@ class Spec(Model):
 
     @property
     def most_replicas(self) -> int:
+        """The most replicas that the endpoint may run, with or without autoscaling."""
         return max(self.replicas, self.scaling.max_replicas or 0)
 
     @property
     def may_sleep(self) -> bool:
+        """Whether an idle timeout or a pool can put the endpoint to sleep."""
         return bool(self.scaling.idle_timeout or self.pool)
 
 
@@ -411,4 +414,5 @@ class Endpoint(Model):
 
     @property
     def full_name(self) -> str:
-        return f"{self.metadata.name}@{self.metadata.namespace}"
+        """The endpoint's name across namespaces: `name@namespace`."""
+        return str(FullName(self.metadata.name, self.metadata.namespace))

@@ -1,14 +1,19 @@
-"""From a log to a cause, its evidence and a fix. The same failure gives the same words at every crash."""
+"""Finds the cause of a failure in a log, and quotes the evidence without secrets.
+
+Times, process ids and addresses are left out, so the same failure gives the same message at every crash.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 from roundhouse.api.names import Object
 from roundhouse.api.redaction import HIDDEN, is_secret_name
 from roundhouse.diagnosis.findings import Finding, quoted
-from roundhouse.diagnosis.signatures import FAILURES, Rank, Signature
+from roundhouse.diagnosis.signatures import FAILURES, FOLLOW_UP_ERRORS, HARMLESS_ERRORS
+from roundhouse.engines.log_patterns import LogPattern, Rank
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What logging puts before a message: processes, times, levels and source lines, in any order.
@@ -17,83 +22,115 @@ _PREFIX = re.compile(
     r"|\[?(?:\d{4}-)?\d\d-\d\d[ T][\d:.,]+Z?\]?|(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL)\b:?"
     r"|\[[\w.]+:\d+\]) ?)*"
 )
+# What differs between two runs of the same failure: addresses, process ids and request ids.
 _VARYING = re.compile(r"(?<=0x)[0-9a-f]{6,}|(?<=pid=)\d+|(?<=Process )\d+|(?<=Root=)[-\w;]+")
 # A long run of digits and letters may be a key of a shape that we do not know.
 _OPAQUE = re.compile(r"\b(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{24,}\b")
 _FLAG = re.compile(r"(--[-\w]{1,60})(?:[ =](?!--)\S+)+")
-_NOISE = re.compile(
+# The parts of a Python traceback other than the error itself, and empty lines.
+_TRACEBACK = re.compile(
     r"\s(?!\s*Value error)|Traceback |[-+|=^~]{3}|\||During handling|The above exception|$"
-    r"|.*(?:Engine core initialization failed|ShardCannotStart|DownloadError|failed to load all models"
-    r"|exiting due to model loading error|process has terminated|cleaning up before exit)"
 )
-_LONGEST_LINE = 2000
-_SHORTEST_SECRET = 4
-_LAST_LINES = 4
+# A traceback's source lines can name errors that were not raised.
+_SOURCE_LINE = re.compile(r"""(?:^|[)\]]) {4,}(?:raise \w+\(|f?["'])""")
+_MAX_LINE_LENGTH = 2000
+_MIN_SECRET_LENGTH = 4
+_SUMMARY_LINES = 4
 _DETAIL_LINES = 3
-_ENDING_LINES = 15
+"""The matching line and those after it, in which a pattern's `detail` is searched for."""
+_SURVIVABLE_LINES = 15
+"""A line of the rank SURVIVABLE counts only among so many last lines."""
 
 
-def recognised(log: str, pod: Object, signatures: tuple[Signature, ...] = FAILURES) -> Finding | None:
-    if not (found := _earliest(log, signatures)):
+class _Match(NamedTuple):
+    pattern: LogPattern
+    line: str
+    detail_text: str
+
+
+def recognised(log: str, pod: Object, patterns: tuple[LogPattern, ...] = FAILURES) -> Finding | None:
+    """Return the reason, the log line and the fix for the best match of `patterns` in `log`, or None.
+
+    `pod` is the pod that wrote the log. Secrets in its arguments and variables are hidden in the message.
+    """
+    match = _best_match(log, patterns)
+    if match is None:
         return None
-    signature, line, following = found
-    fix = signature.fix
-    if signature.detail and (numbers := re.search(signature.detail[0], following)):
-        fix = signature.detail[1].format(*numbers.groups())
-    return Finding(signature.reason, f"{_shown(line, pod, 400)}. {fix}")
+    fix = match.pattern.fix
+    detail = match.pattern.detail
+    if detail and (numbers := re.search(detail.regex, match.detail_text)):
+        fix = detail.fix.format(*numbers.groups())
+    return Finding(match.pattern.reason, f"{_quote_line(match.line, pod, 400)}. {fix}")
 
 
 def last_words(log: str, pod: Object) -> str:
-    """Without stack frames, and without lines that only say that something before them failed."""
+    """Return the last few informative lines of `log` as one line, for a failure that no pattern matches.
+
+    Stack frames are skipped, and so are lines that only say that something before them failed.
+    """
     lines = _COLOUR.sub("", log).splitlines()[-200:]
-    telling = [line for line in lines if not _NOISE.match(line) and not _NOISE.match(_bare(line))]
-    words = [_shown(line, pod, 200) for line in (telling or list(filter(str.strip, lines)))[-_LAST_LINES:]]
-    return " | ".join(dict.fromkeys(words)) or "it logged nothing"
+    informative = [line for line in lines if not _is_noise(line)] or [line for line in lines if line.strip()]
+    quotes = [_quote_line(line, pod, 200) for line in informative[-_SUMMARY_LINES:]]
+    return " | ".join(dict.fromkeys(quotes)) or "it logged nothing"
 
 
-@lru_cache(maxsize=32)  # a crashing pod has many passes
-def _earliest(log: str, signatures: tuple[Signature, ...]) -> tuple[Signature, str, str] | None:
-    lines = [line[:_LONGEST_LINE] for line in _COLOUR.sub("", log).splitlines() if not _is_harmless(line)]
+@lru_cache(maxsize=32)  # a crashing pod is reconciled many times with the same log
+def _best_match(log: str, patterns: tuple[LogPattern, ...]) -> _Match | None:
+    """Return the match with the lowest rank, then the earliest line, then the first place in `patterns`."""
+    lines = [line[:_MAX_LINE_LENGTH] for line in _COLOUR.sub("", log).splitlines() if not _is_harmless(line)]
     text = "\n".join(lines)
-    ending = len(text) - len("\n".join(lines[-_ENDING_LINES:]))
-    found = [
-        (each.rank, text.count("\n", 0, match.start()), order)
-        for order, each in enumerate(signatures)
-        if (match := _pattern(each.fragments).search(text, ending if each.rank is Rank.SURVIVABLE else 0))
-    ]
-    if not found:
+    last_lines_start = len(text) - len("\n".join(lines[-_SURVIVABLE_LINES:]))
+    candidates = []
+    for position, pattern in enumerate(patterns):
+        start = last_lines_start if pattern.rank is Rank.SURVIVABLE else 0
+        if found := _regex_for(pattern.fragments).search(text, start):
+            candidates.append((pattern.rank, text.count("\n", 0, found.start()), position))
+    if not candidates:
         return None
-    _, number, order = min(found)
-    return signatures[order], lines[number], " ".join(lines[number : number + _DETAIL_LINES])
+    _, number, position = min(candidates)
+    return _Match(patterns[position], lines[number], " ".join(lines[number : number + _DETAIL_LINES]))
 
 
 def _is_harmless(line: str) -> bool:
-    """vLLM logs failed lookups at a healthy start, and a traceback's source names errors not raised."""
-    return "Error retrieving" in line or bool(
-        re.search(r"""(?:^|[)\]]) {4,}(?:raise \w+\(|f?["'])""", line[:200])
-    )
+    """Return whether a line must not count as a cause, even if a pattern matches it."""
+    return any(text in line for text in HARMLESS_ERRORS) or bool(_SOURCE_LINE.search(line[:200]))
+
+
+def _is_noise(line: str) -> bool:
+    """Return whether a line is part of a traceback, or only says that something before it failed."""
+    if _TRACEBACK.match(line) or _TRACEBACK.match(_without_prefix(line)):
+        return True
+    return any(text in line for text in FOLLOW_UP_ERRORS)
 
 
 @cache
-def _pattern(fragments: Sequence[str]) -> re.Pattern[str]:
+def _regex_for(fragments: Sequence[str]) -> re.Pattern[str]:
+    """Return a regex that finds any of `fragments`, in which `…` stands for any text."""
     return re.compile("|".join(re.escape(each).replace("…", ".{0,200}?") for each in fragments))
 
 
-def _bare(line: str) -> str:
+def _without_prefix(line: str) -> str:
+    """Return a line's message, without the process, time, level and source line that logging adds."""
     prefix = _PREFIX.match(line, 0, 200)
     return line[prefix.end() :] if prefix else line
 
 
-def _shown(line: str, pod: Object, longest: int) -> str:
-    line = _bare(line)[:_LONGEST_LINE].partition(" [type=value_error")[0]  # pydantic quotes its input
+def _quote_line(line: str, pod: Object, max_length: int) -> str:
+    """Return a log line as the status may show it: without secrets, and without what varies between runs."""
+    line = _without_prefix(line)[:_MAX_LINE_LENGTH]
+    line = line.partition(" [type=value_error")[0]  # from here on, pydantic quotes its input
     for secret in sorted(_secrets_of(pod), key=len, reverse=True):
-        line = line.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else line
+        if len(secret) >= _MIN_SECRET_LENGTH:
+            line = line.replace(secret, HIDDEN)
     line = _FLAG.sub(lambda found: f"{found[1]} {HIDDEN}" if is_secret_name(found[1]) else found[0], line)
-    return quoted(_OPAQUE.sub(HIDDEN, _VARYING.sub("…", line)), longest)
+    return quoted(_OPAQUE.sub(HIDDEN, _VARYING.sub("…", line)), max_length)
 
 
 def _secrets_of(pod: Object) -> Iterator[str]:
-    """Those that stand in the pod itself. The operator reads no Secret, so knows the rest by shape only."""
+    """Yield the values of the pod's variables and flags whose names suggest a secret.
+
+    The operator reads no Secret, so it can recognise the values that come from one only by their shape.
+    """
     for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
         yield from (
             each.get("value", "") for each in container.get("env", ()) if is_secret_name(each["name"])

@@ -1,4 +1,4 @@
-"""What engines share that spread whole layers over devices: llama.cpp, Ollama and Transformers."""
+"""Helpers for the engines that give each device whole layers: llama.cpp, Ollama and Transformers."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,11 @@ _GGML_CACHE_TYPES = {"auto": "f16", "float16": "f16", "bfloat16": "bf16", "float
 )
 
 
-def possible_sizes(settings: Settings, command: Command) -> Iterator[tuple[str, int]]:
-    """The parallel sizes that were asked for and can be met. The others get their verdict here."""
+def usable_parallel_sizes(settings: Settings, command: Command) -> Iterator[tuple[str, int]]:
+    """Yield the key and value of each parallel size that was asked for and that the pod can meet.
+
+    A size above 1 on a pod without devices is reported as unsupported instead.
+    """
     for key in ("tensor_parallel", "pipeline_parallel"):
         if size := getattr(settings, key):
             if settings.devices or size == 1:
@@ -21,6 +24,10 @@ def possible_sizes(settings: Settings, command: Command) -> Iterator[tuple[str, 
 
 
 def ggml_cache_type(wanted: str | None, known: tuple[str, ...], command: Command) -> str | None:
+    """Return ggml's name for the `kvCacheDtype` that was asked for, or None if there is none to set.
+
+    `known` are the types that the engine takes. Any other type is reported as invalid.
+    """
     if wanted is None:
         return None
     cache_type = _GGML_CACHE_TYPES.get(wanted.lower(), wanted.lower())

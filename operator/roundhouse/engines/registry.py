@@ -1,29 +1,35 @@
-"""Every engine, by its name in `spec.engine`."""
+"""Finds every engine in this package, so that no list of engines is kept by hand."""
 
+import pkgutil
 from collections.abc import Mapping
+from importlib import import_module
+from typing import cast
 
-from roundhouse.api.endpoint import EngineName
-from roundhouse.engines import lmi, tgi, transformers, triton
+from roundhouse import engines
+from roundhouse.api.engine_names import EngineName
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
-from roundhouse.engines.llamacpp import server as llamacpp
-from roundhouse.engines.ollama import server as ollama
-from roundhouse.engines.vllm import server as vllm
 
-ENGINES: Mapping[EngineName, Engine] = {
-    "vllm": vllm.ENGINE,
-    "tgi": tgi.ENGINE,
-    "triton": triton.ENGINE,
-    "llamacpp": llamacpp.ENGINE,
-    "ollama": ollama.ENGINE,
-    "transformers": transformers.ENGINE,
-    "lmi": lmi.ENGINE,
-}
+
+def _discover_engines() -> dict[EngineName, Engine]:
+    """Import each module and folder of this package, and return the `ENGINE` of those that define one."""
+    found: dict[EngineName, Engine] = {}
+    for module in pkgutil.iter_modules(engines.__path__):
+        engine = getattr(import_module(f"{engines.__name__}.{module.name}"), "ENGINE", None)
+        if engine is not None:
+            # `make generate` writes EngineName from the names that are found here.
+            found[cast(EngineName, module.name)] = engine
+    in_order = sorted(found, key=lambda name: (found[name].list_position, name))
+    return {name: found[name] for name in in_order}
+
+
+ENGINES: Mapping[EngineName, Engine] = _discover_engines()
+"""Every engine by its name in `spec.engine`, in the order in which users see them listed."""
 
 
 def find_engine(name: str) -> Engine | None:
-    """Return the engine of this name, or None. For names that nothing has validated, such as a label."""
-    return next((engine for known, engine in ENGINES.items() if known == name), None)
+    """Return the engine of this name, or None. Use it for a name that is not validated, such as a label."""
+    return ENGINES.get(cast(EngineName, name))
 
 
 def default_engine(model_format: ModelFormat) -> EngineName:

@@ -1,8 +1,19 @@
 """Text Generation Inference. It is configured by variables, as its entrypoint splits arguments at spaces."""
 
+from dataclasses import replace
+
 from roundhouse.api.downloads import HUB_CACHE
 from roundhouse.api.sources import Hub
-from roundhouse.engines.engine import GATEWAY_CHECKS_KEYS, Engine, any_address, model_in_args
+from roundhouse.api.status import Reason
+from roundhouse.engines import log_patterns as causes
+from roundhouse.engines.common import (
+    GATEWAY_CHECKS_KEYS,
+    parse_listen_address,
+    parse_model_flag,
+)
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.log_patterns import Cause, FixDetail, LogPatterns
+from roundhouse.engines.memory import PYTORCH_MEMORY
 from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
 from roundhouse.settings import parsing
@@ -17,28 +28,31 @@ _BASE_MODEL = "tgi"  # any other `model` in a request is read as an adapter's id
 _BODY_LIMIT = 64 * 2**20  # the gateway's default
 _NO_TUNNEL = "TGI would listen on the tunnel only; expose the gateway instead"
 
-_AT_LOAD = ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
-_ON_GAUDI = ("awq", "gptq", "fp8", "compressed-tensors")
-_METHODS = (*_ON_GAUDI, "marlin", "exl2", "eetq", *_AT_LOAD)
+# Quantization methods.
+_METHODS_APPLIED_AT_LOAD = ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
+_METHODS_ON_GAUDI = ("awq", "gptq", "fp8", "compressed-tensors")
+_METHODS = (*_METHODS_ON_GAUDI, "marlin", "exl2", "eetq", *_METHODS_APPLIED_AT_LOAD)
 _CACHE_TYPES = {"amd": ("fp8_e4m3fn",), "cpu": ("fp8_e5m2",)}
 
-_ALSO_FLAGS = (
+# TGI's launcher also takes these as flags, which are then read back as the same settings.
+_VARIABLES_WITH_FLAGS = (
     *("REVISION", "NUM_SHARD", "QUANTIZE", "DTYPE", "KV_CACHE_DTYPE", "SPECULATE", "CUDA_GRAPHS"),
     *("MAX_TOTAL_TOKENS", "MAX_BATCH_PREFILL_TOKENS", "MAX_BATCH_SIZE", "CUDA_MEMORY_FRACTION"),
 )
 
 
 def _translate(settings: Settings, command: Command) -> None:
+    """Fill in the program and the variables of TGI's launcher."""
     # Gaudi's entrypoint script would keep SIGTERM from the launcher, and the CPU image has none.
     launcher = "/tgi-entrypoint.sh" if settings.family in ("nvidia", "amd") else "text-generation-launcher"
-    command.program = ["env", "-u", "API_KEY", launcher]  # a Secret in envFrom may bring one unseen
+    command.program = ["env", "-u", "API_KEY", launcher]  # a Secret in envFrom may hold an API_KEY
     command.served_model = _BASE_MODEL
     command.variable(None, "HOSTNAME", "0.0.0.0")
     command.variable(None, "PORT", settings.port)
     command.variable("body_limit", "PAYLOAD_LIMIT", _BODY_LIMIT)
     command.honoured("stop_seconds")  # it finishes its requests after SIGTERM, with or without the variable
-    _model(settings, command)
-    _shards(settings, command)
+    _translate_model(settings, command)
+    _translate_parallelism(settings, command)
     for key, name in (
         ("max_model_len", "MAX_TOTAL_TOKENS"),
         ("max_batch_tokens", "MAX_BATCH_PREFILL_TOKENS"),
@@ -51,10 +65,10 @@ def _translate(settings: Settings, command: Command) -> None:
     if settings.max_batch_size:
         note = "TGI ignores it while it splits prompts over steps; PREFILL_CHUNKING=0 turns that off"
         command.variable("max_batch_size", "MAX_BATCH_SIZE", settings.max_batch_size, note)
-    _weight_types(settings, command)
-    _cache_type(settings, command)
-    _switches(settings, command)
-    _adapters(settings, command)
+    _translate_weight_types(settings, command)
+    _translate_cache_type(settings, command)
+    _translate_switches(settings, command)
+    _translate_adapters(settings, command)
     command.honoured("tool_parser", note="not needed: TGI makes tool calls with a grammar")
     command.unsupported("reasoning_parser", "TGI leaves reasoning in the answer; engine: vllm separates it")
     command.unsupported("tokenizer", "TGI takes the model's own; put the files in the model's folder")
@@ -67,7 +81,8 @@ def _translate(settings: Settings, command: Command) -> None:
         command.unsupported(key, "TGI puts every layer on devices, in equal shares")
 
 
-def _model(settings: Settings, command: Command) -> None:
+def _translate_model(settings: Settings, command: Command) -> None:
+    """Name the model: by its hub id and revision, or by its folder."""
     model = settings.model
     name = command.weights.transformers_model("model", model)
     command.variable("model", "MODEL_ID", name)
@@ -78,7 +93,8 @@ def _model(settings: Settings, command: Command) -> None:
             command.flag(None, "--huggingface-hub-cache", command.weights.cache_folder(HUB_CACHE))
 
 
-def _shards(settings: Settings, command: Command) -> None:
+def _translate_parallelism(settings: Settings, command: Command) -> None:
+    """Set the number of shards. TGI has no pipeline parallelism."""
     shards = settings.tensor_parallel or 1
     command.variable("tensor_parallel", "NUM_SHARD", shards)  # unset, TGI counts NVIDIA's devices only
     if shards > 1 and settings.family == "gaudi":
@@ -89,10 +105,13 @@ def _shards(settings: Settings, command: Command) -> None:
         command.unsupported("pipeline_parallel", "TGI splits each layer; set options.tensorParallel instead")
 
 
-def _weight_types(settings: Settings, command: Command) -> None:
-    wanted, is_gaudi = settings.quantization, settings.family == "gaudi"
+def _translate_weight_types(settings: Settings, command: Command) -> None:
+    """Set the quantization and the dtype, which TGI takes together only in some cases."""
+    wanted = settings.quantization
+    is_gaudi = settings.family == "gaudi"
+    methods = _METHODS_ON_GAUDI if is_gaudi else _METHODS
     method = wanted.name if isinstance(wanted, TgiMethod) else wanted
-    if method and method not in (methods := _ON_GAUDI if is_gaudi else _METHODS):
+    if method and method not in methods:
         command.invalid("quantization", f"on {settings.family}, TGI takes one of {', '.join(methods)}")
     elif method == "exl2" and (settings.tensor_parallel or 1) > 1:
         command.invalid("quantization", "TGI runs exl2 on one device only")
@@ -103,13 +122,13 @@ def _weight_types(settings: Settings, command: Command) -> None:
         command.honoured("dtype", note="the engine's default")
     elif settings.dtype == "float32":
         command.unsupported("dtype", "TGI takes float16 or bfloat16")
-    elif method and method not in _AT_LOAD and not is_gaudi:
+    elif method and method not in _METHODS_APPLIED_AT_LOAD and not is_gaudi:
         command.invalid("dtype", "TGI refuses it together with quantization; leave one of them out")
     else:
         command.variable("dtype", "DTYPE", settings.dtype)
 
 
-def _cache_type(settings: Settings, command: Command) -> None:
+def _translate_cache_type(settings: Settings, command: Command) -> None:
     wanted = (settings.kv_cache_dtype or "auto").lower()
     choices = _CACHE_TYPES.get(settings.family, ("fp8_e4m3fn", "fp8_e5m2"))
     cache_type = {"fp8": choices[0], "fp8_e4m3": "fp8_e4m3fn"}.get(wanted, wanted)
@@ -121,7 +140,8 @@ def _cache_type(settings: Settings, command: Command) -> None:
         command.invalid("kv_cache_dtype", f"on {settings.family}, TGI takes fp8, {' or '.join(choices)}")
 
 
-def _switches(settings: Settings, command: Command) -> None:
+def _translate_switches(settings: Settings, command: Command) -> None:
+    """Carry out `cudaGraphs`, `prefixCaching` and `trustRemoteCode`."""
     match settings.cuda_graphs:
         case False:
             command.variable("cuda_graphs", "CUDA_GRAPHS", 0)
@@ -141,7 +161,8 @@ def _switches(settings: Settings, command: Command) -> None:
         command.default("trust_remote_code", "--trust-remote-code")
 
 
-def _adapters(settings: Settings, command: Command) -> None:
+def _translate_adapters(settings: Settings, command: Command) -> None:
+    """Load each LoRA adapter under its name, which a request then gives as its `model`."""
     entries = []
     for name, source in settings.adapters:
         path = command.weights.transformers_folder("adapters", source)
@@ -157,14 +178,35 @@ def _adapters(settings: Settings, command: Command) -> None:
         command.variable("adapters", "LORA_ADAPTERS", ",".join(entries), "TGI then runs without CUDA graphs")
 
 
-def _port(text: str) -> int:
+def _parse_port(text: str) -> int:
+    """Return the value of --port. Raise ValueError for a port that the pod may not bind."""
     if (port := parsing.port(text)) < 1024:
         raise ValueError("must be 1024 or more, as the pod may not bind lower ports; it can be left out")
     return port
 
 
+_LOG_PATTERNS = LogPatterns(
+    failures=(
+        causes.CONTEXT_TOO_LONG.logged_as("Not enough memory to handle `max_total_tokens="),
+        Cause(Reason.DEVICE_OUT_OF_MEMORY, "Lower options.maxBatchTokens").logged_as(
+            "Not enough memory to handle … prefill tokens",
+            detail=FixDetail(r"handle (\d+) prefill", "Set options.maxBatchTokens below {0}"),
+        ),
+        causes.HOST_OUT_OF_MEMORY.logged_as("Shard process was signaled to shutdown with signal 9"),
+        causes.HEADS_NOT_DIVISIBLE.logged_as("must be divisible by `num_shards`", detail=causes.HEAD_COUNT),
+        causes.TOO_FEW_DEVICES.logged_as("is true but only found … CUDA devices"),
+        causes.UNSUPPORTED_ARCHITECTURE.logged_as("Unsupported model type"),
+        causes.BAD_CHAT_TEMPLATE.logged_as("Template error: template not found"),
+        Cause(Reason.BAD_ARGUMENT, "Set MAX_INPUT_TOKENS in env below options.maxModelLen").logged_as(
+            "must be < `max_total_tokens`"
+        ),
+    ),
+    follow_up_errors=("ShardCannotStart", "DownloadError"),
+)
+
 ENGINE = Engine(
     title="TGI",
+    list_position=20,
     images={
         "cpu": f"{_IMAGE}:3.3.7-intel-cpu",
         "nvidia": f"{_IMAGE}:3.3.7",
@@ -173,7 +215,6 @@ ENGINE = Engine(
         "gaudi": f"{_IMAGE}:3.3.5-gaudi",
     },
     port=8080,
-    health_path="/health",
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS}),
         fixed_model_name=True,
@@ -184,13 +225,13 @@ ENGINE = Engine(
     syntax=Syntax(
         synonyms={"-p": "--port"},
         settings={
-            "--model-id": ("model", model_in_args),
-            "--hostname": ("host", any_address),
-            "--port": ("port", _port),
+            "--model-id": ("model", parse_model_flag),
+            "--hostname": ("host", parse_listen_address),
+            "--port": ("port", _parse_port),
         }
         | {
             f"--{name.lower().replace('_', '-')}": (str(VARIABLES[name].key), VARIABLES[name].parse)
-            for name in _ALSO_FLAGS
+            for name in _VARIABLES_WITH_FLAGS
         },
         refused={
             "--api-key": GATEWAY_CHECKS_KEYS,
@@ -210,4 +251,12 @@ ENGINE = Engine(
         waiting_requests="tgi_queue_size",
         queue_seconds="tgi_request_queue_duration",
     ),
+    memory=replace(PYTORCH_MEMORY, pipeline_parallel=False),
+    log_patterns=_LOG_PATTERNS,
+    option_flags={
+        "maxModelLen": ("--max-total-tokens",),
+        "maxBatchTokens": ("--max-batch-prefill-tokens",),
+        "memoryFraction": ("--cuda-memory-fraction",),
+        "tensorParallel": ("--num-shard",),
+    },
 )

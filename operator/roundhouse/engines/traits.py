@@ -1,4 +1,4 @@
-"""What the gateway needs to know about an engine, to make all of them look alike."""
+"""What the gateway needs to know about an engine's HTTP API, to make all engines look alike to clients."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,40 +14,46 @@ TRANSCRIPTIONS = "/v1/audio/transcriptions"
 KSERVE = "/v2"
 """Stands for all the inference and metadata routes of Triton's own protocol."""
 
-
 OPENAI_PARAMETERS = {"top_p": "top_p", "frequency_penalty": "frequency_penalty"}
+"""The TGI parameters that OpenAI's own API has too."""
 
 
 @dataclass(frozen=True)
 class Completions:
-    """What its /v1/completions can do for a client of TGI's API, beyond a temperature, seed and length."""
+    """What an engine's /v1/completions can do for a client of TGI's API.
+
+    Every engine is taken to support a temperature, a seed and a length.
+    """
 
     parameters: Mapping[str, str] = field(default_factory=OPENAI_PARAMETERS.copy)
-    """The TGI parameters that it honours, each with the field that takes the value."""
+    """The TGI parameters that the engine supports, each with the request field that takes the value."""
     grammars: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For `json` and `regex`, the path to the field that takes one."""
+    """For the grammar types `json` and `regex`, the path to the request field that takes the grammar."""
     always: Mapping[str, object] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
-    """Fields that make it count tokens, and that turn off defaults which TGI lacks. A parameter wins."""
+    """Fields for every request: they make the engine count tokens, and turn off defaults that TGI lacks.
+    A client's parameter overrides them."""
     for_sampling: Mapping[str, object] = field(default_factory=dict)
-    """Fields without which it would not sample."""
+    """Fields without which the engine would not sample."""
     for_tokens: Mapping[str, object] = field(default_factory=dict)
-    """Fields that make it give each token's id and log-probability."""
+    """Fields that make the engine give each token's id and log-probability."""
     stops_at_full_context: bool = False
-    """It takes a `max_tokens` that does not fit beside the prompt."""
+    """The engine accepts a `max_tokens` that does not fit beside the prompt."""
 
 
 @dataclass(frozen=True)
 class Traits:
+    """The routes that an engine serves, and where its responses differ from OpenAI's."""
+
     routes: frozenset[str]
-    """The inference routes that it serves, given the right model and task."""
+    """The inference routes that the engine serves, given the right model and task."""
     own_paths: Mapping[str, str] = field(default_factory=dict)
-    """Routes that it serves under another path."""
+    """Routes that the engine serves under another path, each with that path."""
     sends_done: bool = True
     """Whether a finished OpenAI stream ends in `[DONE]`."""
     streams_json_lines: bool = False
-    """Its streams are lines of JSON, not server-sent events."""
+    """Streams are lines of JSON, not server-sent events."""
     fixed_model_name: bool = False
-    """It cannot be told the model's name, so its answers carry one that means nothing to clients."""
+    """The engine cannot be told the model's name, so its responses carry a name that clients do not know."""
     short_default_answer: bool = False
     """A chat request without a token limit is cut off after a few tokens."""
     keeps_stop_sequence: bool = False
@@ -55,10 +61,11 @@ class Traits:
     own_finish_reasons: Mapping[str, str] = field(default_factory=dict)
     """Values of `finish_reason` that OpenAI does not have, each with the nearest that it has."""
     selector_routes: frozenset[str] = frozenset({CHAT, COMPLETIONS, RESPONSES})
-    """Where it reads a field other than `model` that selects an adapter. Elsewhere it would ignore one."""
+    """The routes on which a body field other than `model` can select an adapter. Other routes ignore it."""
     usage_on_request: frozenset[str] = frozenset()
     """Routes whose streams give token counts only if asked, and then in one more event."""
     speaks_tgi: bool = False
-    """TGI's routes pass through. For the others they are translated, as `completions` allows."""
+    """The engine serves TGI's routes itself. Otherwise the gateway translates them to /v1/completions."""
     completions: Completions = field(default_factory=Completions)
     health_path: str = "/health"
+    """Answers 200 only while the model is loaded. `Command.health_path` can give one pod's probes another."""

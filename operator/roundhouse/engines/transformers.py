@@ -1,8 +1,15 @@
-"""`transformers serve`. It has no official image; that of images/transformers.Dockerfile starts it."""
+"""`transformers serve`. It has no official image, so images/transformers.Dockerfile builds one."""
+
+from dataclasses import replace
 
 from roundhouse.api.sources import Source
-from roundhouse.engines.engine import Engine, any_address
-from roundhouse.engines.layer_split import possible_sizes
+from roundhouse.engines.common import (
+    parse_listen_address,
+    python_log_level,
+)
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.layer_split import usable_parallel_sizes
+from roundhouse.engines.memory import PYTORCH_MEMORY
 from roundhouse.engines.traits import CHAT, COMPLETIONS, RESPONSES, TRANSCRIPTIONS, Completions, Traits
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
@@ -18,22 +25,23 @@ _TGI_QUANTIZATIONS = {"bitsandbytes": "bnb-8bit", "bitsandbytes-nf4": "bnb-4bit"
 
 
 def _translate(settings: Settings, command: Command) -> None:
-    _model(settings.model, command)
+    """Fill in the command of `transformers serve`."""
+    _translate_model(settings.model, command)
     command.flag(None, "--host", "0.0.0.0")
     command.flag(None, "--port", settings.port)
-    command.variable(None, "HF_HUB_DISABLE_UPDATE_CHECK", 1)  # or each start asks for a newer release
+    command.variable(None, "HF_HUB_DISABLE_UPDATE_CHECK", 1)  # otherwise each start asks for a newer release
     command.option("max_model_len", "--max-model-len", settings.max_model_len)
     if level := settings.log_level:
-        command.flag("log_level", "--log-level", {"trace": "debug", "warn": "warning"}.get(level, level))
+        command.flag("log_level", "--log-level", python_log_level(level))
     if settings.usage_stats is False:
         command.variable("usage_stats", "HF_HUB_DISABLE_TELEMETRY", 1)
     if settings.flash_attention is False:
         command.flag("flash_attention", "--attn-implementation", "sdpa")
     command.honoured("stop_seconds")  # it finishes its requests for as long as the pod lives
-    _devices(settings, command)
-    _dtype(settings.dtype, command)
-    _quantization(settings.quantization, command)
-    _batching(settings, command)
+    _translate_devices(settings, command)
+    _translate_dtype(settings.dtype, command)
+    _translate_quantization(settings.quantization, command)
+    _translate_batching(settings, command)
     if settings.trust_remote_code:
         command.flag("trust_remote_code", "--trust-remote-code")
     else:
@@ -42,7 +50,11 @@ def _translate(settings: Settings, command: Command) -> None:
         command.honoured("task", note="Transformers serves what the model can do")
     else:
         command.unsupported("task", "Transformers generates and transcribes; set engine: vllm or llamacpp")
+    _report_settings_without_flags(settings, command)
 
+
+def _report_settings_without_flags(settings: Settings, command: Command) -> None:
+    """Give an outcome to each setting that `transformers serve` has no flag for."""
     for key in ("tool_parser", "reasoning_parser"):
         command.honoured(key, note="not needed: Transformers takes the format from the model's tokenizer")
     for key in ("tokenizer", "chat_template"):
@@ -61,20 +73,21 @@ def _translate(settings: Settings, command: Command) -> None:
     command.unsupported("compiled_model", "Transformers runs no compiled models; name the weights in model")
 
 
-def _model(model: Source, command: Command) -> None:
-    # Given a hub id, it asks the hub about files that it has, and retries for minutes if there is no answer.
+def _translate_model(model: Source, command: Command) -> None:
+    """Name the model by its folder, which is then also its name in requests."""
+    # Given a hub id, it would ask the hub about files that it has, and retry for minutes if the hub is away.
     folder = command.weights.transformers_folder("model", model)
     command.operand("model", folder, same_as="--model")
     command.served_model = folder  # it refuses a request that names the model in any other way
 
 
-def _devices(settings: Settings, command: Command) -> None:
+def _translate_devices(settings: Settings, command: Command) -> None:
     command.flag(None, "--device", "auto" if settings.devices else "cpu")
-    for key, _ in possible_sizes(settings, command):
+    for key, _ in usable_parallel_sizes(settings, command):
         command.honoured(key, note="Transformers spreads the layers over the pod's devices")
 
 
-def _dtype(wanted: str | None, command: Command) -> None:
+def _translate_dtype(wanted: str | None, command: Command) -> None:
     if wanted is None:
         return
     dtype = _DTYPES.get(wanted.lower(), wanted.lower())
@@ -84,7 +97,7 @@ def _dtype(wanted: str | None, command: Command) -> None:
         command.invalid("dtype", "must be auto, float16, bfloat16 or float32")
 
 
-def _quantization(wanted: str | TgiMethod | None, command: Command) -> None:
+def _translate_quantization(wanted: str | TgiMethod | None, command: Command) -> None:
     if wanted is None:
         return
     method = _TGI_QUANTIZATIONS.get(wanted.name) if isinstance(wanted, TgiMethod) else wanted.lower()
@@ -95,16 +108,21 @@ def _quantization(wanted: str | TgiMethod | None, command: Command) -> None:
         command.unsupported("quantization", note)
 
 
-def _batching(settings: Settings, command: Command) -> None:
-    """Requests take turns, unless a setting asks for something that only continuous batching has."""
+def _translate_batching(settings: Settings, command: Command) -> None:
+    """Turn on continuous batching if a setting needs it, and add the flags that depend on it.
+
+    Without continuous batching, the server runs one request at a time.
+    """
     wanted = {
         "max_batch_tokens": settings.max_batch_tokens,
         "memory_fraction": settings.memory_fraction,
         "prefix_caching": settings.prefix_caching,
         "cuda_graphs": settings.cuda_graphs and settings.devices,
     }
-    if asking := [key for key, value in wanted.items() if value]:
-        command.flag(asking[0], "--continuous-batching")
+    batching_keys = [key for key, value in wanted.items() if value]
+    is_batching = bool(batching_keys)
+    if is_batching:
+        command.flag(batching_keys[0], "--continuous-batching")
     command.option("max_batch_tokens", "--cb-max-batch-tokens", settings.max_batch_tokens)
     command.option(
         "memory_fraction",
@@ -112,22 +130,26 @@ def _batching(settings: Settings, command: Command) -> None:
         settings.memory_fraction,
         "of the memory that weights leave",
     )
-    if settings.max_batch_size == 1 and not asking:
+    if settings.max_batch_size == 1 and not is_batching:
         command.default("max_batch_size", "--continuous-batching")
     else:
         command.unsupported("max_batch_size", "set maxBatchTokens to batch")
 
-    if settings.prefix_caching is False and asking:
+    if settings.prefix_caching is False and is_batching:
         command.unsupported("prefix_caching", "continuous batching always shares prefixes")
     else:
         command.honoured("prefix_caching", note="prefixes are shared with continuous batching only")
+    _translate_cuda_graphs(settings, command, is_batching=is_batching)
 
-    if wanted["cuda_graphs"]:
+
+def _translate_cuda_graphs(settings: Settings, command: Command, *, is_batching: bool) -> None:
+    """Carry out `cudaGraphs`. Transformers uses graphs only on devices, with continuous batching."""
+    if settings.cuda_graphs and settings.devices:
         note = "" if settings.cuda_graphs is True else "Transformers picks the sizes"
         command.flag("cuda_graphs", "--cb-use-cuda-graph", note=note)
     elif settings.cuda_graphs:
         command.unsupported("cuda_graphs", "there are no devices; set accelerator")
-    elif settings.cuda_graphs is False and asking:
+    elif settings.cuda_graphs is False and is_batching:
         command.flag("cuda_graphs", "--no-cb-use-cuda-graph")
     else:
         command.default("cuda_graphs", "--cb-use-cuda-graph")
@@ -135,28 +157,36 @@ def _batching(settings: Settings, command: Command) -> None:
 
 ENGINE = Engine(
     title="Transformers",
+    list_position=60,
     images={
         "cpu": f"localhost/roundhouse-transformers:{VERSION}",
         "nvidia": f"localhost/roundhouse-transformers:{VERSION}-cuda",
         "amd": f"localhost/roundhouse-transformers:{VERSION}-rocm",
     },
     port=8000,
-    health_path="/health",
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, RESPONSES, TRANSCRIPTIONS}),
         sends_done=False,
         fixed_model_name=True,
         keeps_stop_sequence=True,
         usage_on_request=frozenset({CHAT, COMPLETIONS}),
-        # It reads `frequency_penalty` as a repetition penalty.
+        # Transformers reads `frequency_penalty` as a repetition penalty.
         completions=Completions(
             parameters={"top_p": "top_p"},
             for_sampling={"generation_config": '{"do_sample": true, "top_k": 0, "top_p": 1.0}'},
         ),
     ),
     syntax=Syntax(
-        settings={"--host": ("host", any_address), "--port": ("port", parsing.port)},
+        settings={"--host": ("host", parse_listen_address), "--port": ("port", parsing.port)},
         refused=dict.fromkeys(("--model", "--force-model"), "name the model in `model`"),
     ),
     translate=_translate,
+    memory=replace(
+        PYTORCH_MEMORY,
+        keeps_float32=True,
+        advised_quantizations=("bnb-8bit", "bnb-4bit"),
+        small_cache_type=None,
+        reserves_cache=False,
+        tensor_parallel=False,
+    ),
 )

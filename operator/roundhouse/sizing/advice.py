@@ -1,120 +1,158 @@
-"""What would fit instead. Each piece of advice is a plan that was worked out and fits."""
+"""Suggests what to change when a model does not fit. Each suggestion was itself planned, and fits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from roundhouse.sizing.device_memory import Job, Layout, place
-from roundhouse.sizing.layouts import WITH_WORKERS
+from roundhouse.sizing.device_memory import DeviceLayout, Scenario, place
 from roundhouse.sizing.machines import MAX_MACHINES, Machine
 from roundhouse.sizing.model import GIB
-from roundhouse.sizing.precision import USUAL_GGUF_TYPES
+from roundhouse.sizing.precision import ADVISED_GGUF_TYPES
 from roundhouse.sizing.search import Plan, Question, plan
 
-_FULL_MACHINE = 8
-_USUAL_SIZES = (24, 48, 80)
-_LIGHTER = {"transformers": ("bnb-8bit", "bnb-4bit")}
+_FULL_MACHINE_DEVICES = 8
+_USUAL_DEVICE_GIB = (24, 48, 80)
+_SMALL_CACHE_BITS = 8.5
 
 
 @dataclass(frozen=True)
 class Advice:
+    """One change that would make the model fit."""
+
     kind: str
     text: str
     flags: tuple[str, ...]
-    """In place of the same flags of this plan."""
+    """The flags of `roundhouse plan` that make the change, in place of the same flags of this plan."""
 
 
-def advise(made: Plan) -> list[Advice]:
-    if not made.job or made.fits:
+def advise(result: Plan) -> list[Advice]:
+    """Return the changes that would make a plan fit. For a plan without machines, suggest some machines."""
+    scenario, inputs = result.job, result.question
+    if not scenario or result.fits:
         return []
-    if not made.placement:
-        fixed = _with(made.question, max_model_len=made.job.context)
-        cards = (Machine("", "nvidia", 1, size * GIB) for size in _USUAL_SIZES)
-        found = (next(_hardware(fixed, made.job, [card], start=1), None) for card in cards)
-        return [each for each in found if each]
-    question, used = made.question, made.placement.layout.machines
-    machines = list(used if question.in_cluster else question.machines)
+    if not result.placement:
+        return list(_machines_to_get(_with_options(inputs, max_model_len=scenario.context), scenario))
+    machines = list(result.placement.layout.machines if inputs.in_cluster else inputs.machines)
     return [
-        *_less_asked(made, made.job),
-        *_lighter(question, made.job),
-        *_hardware(question, made.job, machines, start=max(each.count for each in machines) + 1),
+        *_smaller_limits(result, scenario),
+        *_smaller_quantization(inputs, scenario),
+        *_more_hardware(inputs, scenario, machines),
     ]
 
 
-def described(job: Job, layout: Layout) -> str:
+def describe_layout(scenario: Scenario, layout: DeviceLayout) -> str:
+    """Return a layout in words, such as `4xH100, tensorParallel 4`."""
     text = " + ".join(map(str, layout.machines))
     if len(layout.machines) > 2 and len(set(map(str, layout.machines))) == 1:
         text = f"{len(layout.machines)} machines of {layout.machines[0]}"
-    if job.is_layered or job.engine == "transformers":
+    if not scenario.memory.tensor_parallel:
         return text
     sizes = {"tensorParallel": layout.tensor_parallel, "pipelineParallel": layout.pipeline_parallel}
     return ", ".join([text, *(f"{name} {size}" for name, size in sizes.items() if size > 1)])
 
 
-def _with(question: Question, **options: object) -> Question:
-    return replace(question, options=question.options.model_copy(update=options))
+def _with_options(inputs: Question, **options: object) -> Question:
+    return replace(inputs, options=inputs.options.model_copy(update=options))
 
 
-def _less_asked(made: Plan, job: Job) -> Iterator[Advice]:
-    if context := made.longest_context:
+def _smaller_limits(result: Plan, scenario: Scenario) -> Iterator[Advice]:
+    """Yield the shorter context, the smaller batch and the smaller cache type that would each fit."""
+    if context := result.max_context:
         yield Advice("context", f"A context of {context:,} tokens", ("--max-model-len", str(context)))
-    if requests := made.most_requests:
+    if requests := result.max_requests:
         yield Advice("requests", f"{requests:,} at once", ("--max-batch-size", str(requests)))
-    smaller = "q8_0" if job.is_layered else "fp8"
-    can_shrink = job.cache_bits > 8.5 and job.engine != "transformers"
-    if can_shrink and plan(_with(made.question, kv_cache_dtype=smaller)).fits:
+    smaller = scenario.memory.small_cache_type
+    if smaller is None or scenario.cache_bits <= _SMALL_CACHE_BITS:
+        return
+    if plan(_with_options(result.question, kv_cache_dtype=smaller)).fits:
         yield Advice("kvCacheDtype", f"A KV cache in {smaller}", ("--kv-cache-dtype", smaller))
 
 
-def _lighter(question: Question, job: Job) -> Iterator[Advice]:
-    """The largest quantization that fits."""
-    model = question.model
-    if job.is_layered:
-        names = sorted(model.other_files, key=lambda name: -model.other_files[name])
-        names += [name for name in USUAL_GGUF_TYPES if model.parameters and name not in names]
+def _smaller_quantization(inputs: Question, scenario: Scenario) -> Iterator[Advice]:
+    """Yield the largest quantization that fits, if any does. Files beside the model's own come first."""
+    model = inputs.model
+    if scenario.uses_ggml:
+        names = sorted(model.other_quantizations, key=lambda name: -model.other_quantizations[name])
+        names += [name for name in ADVISED_GGUF_TYPES if model.parameters and name not in names]
     else:
-        names = [] if model.is_quantized else list(_LIGHTER.get(job.engine, ("fp8", "awq")))
+        names = [] if model.is_quantized else list(scenario.memory.advised_quantizations)
     for name in names:
-        if (other := plan(_with(question, quantization=name))).fits and other.weights:
-            if name in model.other_files:
-                text = f"The {name} file beside this one"
-            elif other.weights.is_another_model:
-                text = f"A copy of the model in {name}"
-            else:
-                text = f"Quantizing to {name} while loading"
-            yield Advice(
-                "quantization", f"{text}, about {other.weights.total / GIB:.1f} GiB", ("--quantization", name)
-            )
-            return
+        quantized = plan(_with_options(inputs, quantization=name))
+        if not (quantized.fits and quantized.weights):
+            continue
+        if name in model.other_quantizations:
+            text = f"The {name} file beside this one"
+        elif quantized.weights.is_another_model:
+            text = f"A copy of the model in {name}"
+        else:
+            text = f"Quantizing to {name} while loading"
+        text += f", about {quantized.weights.total / GIB:.1f} GiB"
+        yield Advice("quantization", text, ("--quantization", name))
+        return
 
 
-def _hardware(question: Question, job: Job, machines: list[Machine], start: int) -> Iterator[Advice]:
-    """More devices in one machine, and more machines; or on the CPU, more memory."""
+def _machines_to_get(inputs: Question, scenario: Scenario) -> Iterator[Advice]:
+    """Yield, for each usual size of device, the fewest that fit: in one machine, or else in full ones."""
+    for size in _USUAL_DEVICE_GIB:
+        device = Machine("", "nvidia", 1, size * GIB)
+        full = replace(device, count=_FULL_MACHINE_DEVICES)
+        advice = _more_devices(inputs, scenario, device, min_count=1)
+        if advice := advice or _more_workers(inputs, scenario, [full], full):
+            yield advice
+
+
+def _more_hardware(inputs: Question, scenario: Scenario, machines: list[Machine]) -> list[Advice]:
+    """Return what to add to `machines`: more devices in one, and more machines; or on the CPU, memory."""
     best = max(machines, key=lambda each: (each.accelerator != "cpu", each.memory, each.count))
     if best.accelerator == "cpu":
-        (load,) = place(job, Layout((best,))).devices
-        larger = replace(best, memory=math.ceil(load.total * best.memory / max(load.usable, 1) / GIB) * GIB)
-        yield Advice("memory", f"{larger.memory // GIB:,} GiB of memory", ("--devices", str(larger)))
-        return
-    # Without a machine to copy, workers are full ones.
-    worker = replace(best, count=_FULL_MACHINE) if start == 1 else best
-    present = [worker] if start == 1 else machines
-    tries = {
-        "devices": [[replace(best, count=count)] for count in range(start, _FULL_MACHINE + 1)],
-        "workers": [
-            present + [worker] * more
-            for more in range(1, MAX_MACHINES - len(present) + 1)
-            if job.engine in WITH_WORKERS
-        ],
-    }
-    for kind, groups in tries.items():
-        plans = (plan(replace(question, machines=tuple(group), in_cluster=False)) for group in groups)
-        fitting = (each.placement.layout for each in plans if each.placement and each.fits)
-        if kind == "devices" and not job.is_layered and job.engine != "transformers":
-            # Stages leave devices waiting for each other, so a valid tensor-parallel size comes first.
-            fitting = (each for each in sorted(fitting, key=lambda each: each.pipeline_parallel > 1))
-        if layout := next(fitting, None):
-            flags = tuple(word for machine in layout.machines for word in ("--devices", str(machine)))
-            yield Advice(
-                kind, f"{'With workers: ' if kind == 'workers' else ''}{described(job, layout)}", flags
-            )
+        return [_more_memory(scenario, best)]
+    found = (
+        _more_devices(inputs, scenario, best, min_count=max(each.count for each in machines) + 1),
+        _more_workers(inputs, scenario, machines, best),
+    )
+    return [advice for advice in found if advice]
+
+
+def _more_memory(scenario: Scenario, machine: Machine) -> Advice:
+    """Return the least memory, in whole GiB, with which a machine without devices would do."""
+    (cpu,) = place(scenario, DeviceLayout((machine,))).devices
+    gibibytes = math.ceil(cpu.total * machine.memory / max(cpu.usable, 1) / GIB)
+    larger = replace(machine, memory=gibibytes * GIB)
+    return Advice("memory", f"{gibibytes:,} GiB of memory", ("--devices", str(larger)))
+
+
+def _more_devices(inputs: Question, scenario: Scenario, machine: Machine, *, min_count: int) -> Advice | None:
+    """Return the fewest devices like those of `machine` that fit in one machine, or None."""
+    candidates = ([replace(machine, count=count)] for count in range(min_count, _FULL_MACHINE_DEVICES + 1))
+    layouts = _fitting_layouts(inputs, candidates)
+    if scenario.memory.tensor_parallel:
+        # Stages leave devices waiting for each other, so a valid tensor-parallel size comes first.
+        layouts = iter(sorted(layouts, key=lambda each: each.pipeline_parallel > 1))
+    if layout := next(layouts, None):
+        return Advice("devices", describe_layout(scenario, layout), _device_flags(layout))
+    return None
+
+
+def _more_workers(
+    inputs: Question, scenario: Scenario, machines: list[Machine], worker: Machine
+) -> Advice | None:
+    """Return the fewest copies of `worker` that fit together with `machines`, or None."""
+    if not scenario.has_multi_node:
+        return None
+    candidates = (machines + [worker] * more for more in range(1, MAX_MACHINES - len(machines) + 1))
+    if layout := next(_fitting_layouts(inputs, candidates), None):
+        return Advice("workers", f"With workers: {describe_layout(scenario, layout)}", _device_flags(layout))
+    return None
+
+
+def _fitting_layouts(inputs: Question, candidates: Iterable[list[Machine]]) -> Iterator[DeviceLayout]:
+    """Plan for each list of machines in turn, and yield the layouts of the plans that fit."""
+    for machines in candidates:
+        result = plan(replace(inputs, machines=tuple(machines), in_cluster=False))
+        if result.placement and result.fits:
+            yield result.placement.layout
+
+
+def _device_flags(layout: DeviceLayout) -> tuple[str, ...]:
+    """Return the --devices flags that name the machines of `layout`."""
+    return tuple(word for machine in layout.machines for word in ("--devices", str(machine)))

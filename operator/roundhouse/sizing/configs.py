@@ -1,4 +1,4 @@
-"""A Transformers config.json: the cache's shape, and the parameters that it implies."""
+"""Reads a Transformers config.json: the model's shape, and the number of weights that follows from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,25 +8,27 @@ from roundhouse.api.errors import InputError
 from roundhouse.sizing.model import (
     MAX_LAYERS,
     MAX_NUMBER,
-    Attention,
-    Part,
-    Shape,
-    Task,
-    Weights,
-    alternating,
-    whole_number,
+    LayerCache,
+    ModelShape,
+    PoolingTask,
+    StoredWeights,
+    WeightSize,
+    check_whole_number,
+    sliding_layers,
 )
 
 
 @dataclass(frozen=True)
 class _Family:
+    """What config.json does not say about the models of one `model_type`."""
+
     matrices: int = 3
-    """Of a feed-forward block: 3 where it is gated."""
+    """The matrices in a feed-forward block: 3 if it is gated, and otherwise 2."""
     period: int | None = None
-    """Each layer slides but every `period`th; 0 is all of them."""
+    """Every layer but each `period`th has a sliding window. With 0 all have one, and with None none."""
     is_encoder: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Transformers leaves these out when it saves."""
+    """Values that Transformers leaves out when it saves a config.json."""
 
 
 _TIED = {"tie_word_embeddings": True}
@@ -56,7 +58,7 @@ _FAMILIES = {
     "starcoder2": _Family(matrices=2, period=0, defaults=_TIED),
     "gpt2": _Family(matrices=2, defaults=_TIED),
 }
-_OTHER_NAMES = {
+_OTHER_SPELLINGS = {
     "num_hidden_layers": ("n_layer",),
     "num_attention_heads": ("n_head",),
     "hidden_size": ("n_embd",),
@@ -69,28 +71,30 @@ _OTHER_NAMES = {
 _SLIDES = {"full_attention": False, "sliding_attention": True}
 
 
-class Config:
-    """Of a model that also sees or hears, the language model's."""
+class TransformersConfig:
+    """A parsed config.json. For a model with images or audio, this is the language model's part."""
 
-    def __init__(self, whole: object) -> None:
-        if not isinstance(whole, dict) or not isinstance(whole.get("model_type"), str):
+    def __init__(self, document: object) -> None:
+        if not isinstance(document, dict) or not isinstance(document.get("model_type"), str):
             raise InputError("it has no model_type, so it is not a Transformers model's config.json")
-        self.architecture: str = whole["model_type"]
-        inner = whole.get("text_config")
-        self.has_other_towers = isinstance(inner, dict) or "vision_config" in whole
-        values = whole | inner if isinstance(inner, dict) else whole
+        self.architecture: str = document["model_type"]
+        inner = document.get("text_config")
+        self.has_other_towers = isinstance(inner, dict) or "vision_config" in document
+        values = document | inner if isinstance(inner, dict) else document
         self._family = _FAMILIES.get(str(values["model_type"]))
         self._values = {**(self._family.defaults if self._family else {}), **values}
         self.is_tied = bool(self.get("tie_word_embeddings"))
 
     def get(self, key: str) -> Any:
-        return self._values.get(self._name(key))
+        """Return the value of `key` under any spelling, or else the family's default, or else None."""
+        return self._values.get(self._spelling(key))
 
-    def shape(self) -> Shape | None:
+    def shape(self) -> ModelShape | None:
+        """Return the model's dimensions, or None if its family or a kind of layer is not known."""
         if not self._family:
             return None
-        count = whole_number(self.get("num_hidden_layers"), "num_hidden_layers", most=MAX_LAYERS)
-        if (slides := self._slides(self._family, count)) is None:
+        count = check_whole_number(self.get("num_hidden_layers"), "num_hidden_layers", maximum=MAX_LAYERS)
+        if (slides := self._layer_slides(self._family, count)) is None:
             return None
         heads, hidden = self._number("num_attention_heads"), self._number("hidden_size")
         if latent := self._optional("kv_lora_rank"):
@@ -99,41 +103,55 @@ class Config:
             kv_heads, width = self._number("num_key_value_heads", heads), 2 * self._head_size()
         window = self._optional("sliding_window") if any(slides) else 0
         width = 0 if self._family.is_encoder else width
-        return Shape(
-            tuple(Attention(kv_heads, width, window if window and slide else None) for slide in slides),
-            heads,
-            hidden,
-            0 if self._family.is_encoder else self._number("vocab_size"),
-            self._longest_context(),
-            self._number("intermediate_size", 4 * hidden if self._family.matrices == 2 else None),
-            self._optional("num_experts"),
+        return ModelShape(
+            layers=tuple(
+                LayerCache(kv_heads, width, window if window and slide else None) for slide in slides
+            ),
+            heads=heads,
+            hidden=hidden,
+            vocabulary=0 if self._family.is_encoder else self._number("vocab_size"),
+            max_context=self._max_context(),
+            feed_forward=self._number(
+                "intermediate_size", 4 * hidden if self._family.matrices == 2 else None
+            ),
+            experts=self._optional("num_experts"),
             is_latent=bool(latent),
         )
 
-    def task(self) -> Task | None:
+    def task(self) -> PoolingTask | None:
+        """Return the task of a model that does not generate text, or None for one that does."""
         if any(str(name).endswith("ForSequenceClassification") for name in self._list("architectures")):
             return "rerank"
         return "embed" if self._family and self._family.is_encoder else None
 
-    def weights(self, shape: Shape) -> Weights:
-        """Without biases and the smaller norms."""
-        attention = self._attention(shape) + 2 * shape.hidden
-        table = Part(self._number("vocab_size") * shape.hidden)
-        layers = (Part(attention + self._feed_forward(shape, index)) for index in range(len(shape.layers)))
-        return Weights(
-            tuple(layers), table, None if self.is_tied else table, Part(shape.hidden), is_exact=False
+    def weights(self, shape: ModelShape) -> StoredWeights:
+        """Return an estimate of the number of weights, leaving out biases and the smaller norms."""
+        attention = self._attention_parameters(shape) + 2 * shape.hidden
+        table = WeightSize(self._number("vocab_size") * shape.hidden)
+        layers = (
+            WeightSize(attention + self._feed_forward_parameters(shape, index))
+            for index in range(len(shape.layers))
+        )
+        return StoredWeights(
+            layers=tuple(layers),
+            embedding=table,
+            output=None if self.is_tied else table,
+            rest=WeightSize(shape.hidden),
+            is_exact=False,
         )
 
-    def _name(self, key: str) -> str:
-        """As this file spells it."""
-        names = (key, *_OTHER_NAMES.get(key, ()))
+    def _spelling(self, key: str) -> str:
+        """Return the name under which this file holds `key`, or `key` itself if it has no such value."""
+        names = (key, *_OTHER_SPELLINGS.get(key, ()))
         return next((name for name in names if self._values.get(name) is not None), key)
 
     def _number(self, key: str, default: int | None = None) -> int:
-        return whole_number(default if self.get(key) is None else self.get(key), self._name(key))
+        """Return the positive whole number under `key`. Without a `default`, the key is required."""
+        return check_whole_number(default if self.get(key) is None else self.get(key), self._spelling(key))
 
     def _optional(self, key: str) -> int:
-        return whole_number(self.get(key) or 0, self._name(key), least=0)
+        """Return the whole number under `key`, or 0 if there is none."""
+        return check_whole_number(self.get(key) or 0, self._spelling(key), minimum=0)
 
     def _list(self, key: str) -> list[Any]:
         if not isinstance(value := self.get(key) or [], list):
@@ -143,8 +161,8 @@ class Config:
     def _head_size(self) -> int:
         return self._number("head_dim", self._number("hidden_size") // self._number("num_attention_heads"))
 
-    def _slides(self, family: _Family, count: int) -> list[bool] | None:
-        """None where some layer is of a kind that is not known."""
+    def _layer_slides(self, family: _Family, count: int) -> list[bool] | None:
+        """Return whether each of `count` layers has a sliding window, or None if one's kind is not known."""
         if kinds := [str(kind) for kind in self._list("layer_types")[:count]]:
             if len(kinds) < count:
                 raise InputError(f"layer_types has {len(kinds)} values for {count} layers")
@@ -152,23 +170,25 @@ class Config:
         if self.get("use_sliding_window"):
             return [index >= self._optional("max_window_layers") for index in range(count)]
         if family.period:
-            return alternating(count, self._number("sliding_window_pattern", family.period))
+            return sliding_layers(count, self._number("sliding_window_pattern", family.period))
         return [family.period == 0] * count
 
-    def _longest_context(self) -> int:
-        """As vLLM has it: other kinds of scaling are in max_position_embeddings already."""
-        longest, rope = self._number("max_position_embeddings"), self.get("rope_parameters")
-        is_stretched = isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in (
-            "linear",
-            "dynamic",
-        )
-        if is_stretched and not self.architecture.startswith("gemma3"):
+    def _max_context(self) -> int:
+        """Return the longest context that the model takes, worked out as vLLM does.
+
+        Only linear and dynamic RoPE scaling multiply it. Other kinds are in max_position_embeddings already.
+        """
+        longest = self._number("max_position_embeddings")
+        rope = self.get("rope_parameters")
+        rope_type = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+        if rope_type in ("linear", "dynamic") and not self.architecture.startswith("gemma3"):
             factor = rope.get("factor")
             if isinstance(factor, int | float) and 1 <= factor <= MAX_NUMBER:
                 return min(int(longest * factor), MAX_NUMBER)
         return longest
 
-    def _attention(self, shape: Shape) -> int:
+    def _attention_parameters(self, shape: ModelShape) -> int:
+        """Return the number of weights in one layer's attention."""
         hidden, heads = shape.hidden, shape.heads
         if not shape.is_latent:
             return 2 * hidden * self._head_size() * (heads + shape.layers[0].kv_heads)
@@ -182,7 +202,8 @@ class Config:
             + heads * value * hidden
         )
 
-    def _feed_forward(self, shape: Shape, index: int) -> int:
+    def _feed_forward_parameters(self, shape: ModelShape, index: int) -> int:
+        """Return the number of weights in the feed-forward block of layer `index`, with all experts."""
         assert self._family
         column = self._family.matrices * shape.hidden
         if (
@@ -193,7 +214,6 @@ class Config:
         ):
             return column * shape.feed_forward
         expert = self._number("moe_intermediate_size", shape.feed_forward)
-        shared = self._optional("n_shared_experts") * expert + self._optional(
-            "shared_expert_intermediate_size"
-        )
+        shared = self._optional("n_shared_experts") * expert
+        shared += self._optional("shared_expert_intermediate_size")
         return column * (shape.experts * expert + shared) + shape.experts * shape.hidden

@@ -1,74 +1,79 @@
-"""What lands on each device, for engines that place whole layers and for those that shard them."""
+"""Works out what each device holds, for engines that place whole layers and for those that shard them."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
+from roundhouse.engines.memory import MemoryModel
 from roundhouse.sizing.machines import Machine
-from roundhouse.sizing.model import GIB, MIB, Attention, Shape
-from roundhouse.sizing.precision import GGUF_ENGINES, Loaded
+from roundhouse.sizing.model import GIB, MIB, LayerCache, ModelShape
+from roundhouse.sizing.precision import LoadedWeights
 
-DEFAULT_MEMORY_FRACTION = 0.92
-
-# llama.cpp's defaults.
-_CELLS = 256
-_MICRO_BATCH = 512
-_FIT_MARGIN = GIB
-_SHARING_SLOTS = 4
-# vLLM's defaults.
-_BLOCK = 16
-_STEP_TOKENS = 2048
-_STEP_REQUESTS = 256
-# Allowances: the driver's context or on the CPU the process, and with PyTorch also graphs and communication.
+# What one step computes on by default.
+_GGML_MICRO_BATCH = 512
+_TORCH_STEP_TOKENS = 2048
+_TORCH_STEP_REQUESTS = 256
+# Allowances for the driver's context, or on the CPU for the process. PyTorch's includes CUDA graphs.
 _GGML_RUNTIME = 512 * MIB
 _TORCH_RUNTIME = GIB
-_TORCH_PEERS = 512 * MIB
+_GGML_FREE_MARGIN = GIB  # what is left free on each device when layers are fitted
+_TORCH_COMMUNICATION = 512 * MIB  # buffers for talking to other devices
 
 
-@dataclass(frozen=True)
-class Job:
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """One model on one engine, serving `requests` at once that each have `context` tokens."""
+
     engine: str
-    shape: Shape
-    weights: Loaded
+    memory: MemoryModel
+    has_multi_node: bool
+    """The engine can spread the model over several machines."""
+    shape: ModelShape
+    weights: LoadedWeights
     cache_bits: float
     memory_fraction: float
     context: int
     requests: int
     has_batch_size: bool
-    """Without one, llama.cpp has slots that share the context, and keeps a window for each."""
+    """The user set the batch size. Otherwise the engine's default slots share one context."""
 
     @property
-    def is_layered(self) -> bool:
-        return self.engine in GGUF_ENGINES
+    def uses_ggml(self) -> bool:
+        return self.memory.uses_ggml
 
-    def cache(self, layer: Attention, tensor_parallel: int = 1) -> int:
-        """One layer's bytes on one device. Devices beyond the number of KV heads hold copies."""
-        unit, ahead = (_CELLS, _MICRO_BATCH) if self.is_layered else (_BLOCK, 2 * _STEP_TOKENS)
-        windows = _SHARING_SLOTS if self.engine == "llamacpp" and not self.has_batch_size else 1
-        tokens = min(self.context, windows * layer.window + ahead) if layer.window else self.context
-        values = _divided(layer.kv_heads, tensor_parallel) * layer.width
-        return int(self.requests * _divided(tokens, unit) * unit * values * self.cache_bits / 8)
+    def cache_bytes(self, layer: LayerCache, tensor_parallel: int = 1) -> int:
+        """Return the size of one layer's KV cache on one device. Devices beyond the KV heads hold copies."""
+        tokens = self.context
+        if layer.window:
+            windows = 1 if self.has_batch_size else self.memory.default_windows
+            tokens = min(tokens, windows * layer.window + self.memory.tokens_beyond_window)
+        block = self.memory.cache_block_tokens
+        values = _divide_up(layer.kv_heads, tensor_parallel) * layer.width
+        return int(self.requests * _divide_up(tokens, block) * block * values * self.cache_bits / 8)
 
-    def overhead(self, devices: int, on_cpu: bool = False) -> int:
-        """On each device."""
+    def overhead_bytes(self, devices: int, *, on_cpu: bool = False) -> int:
+        """Return what each of `devices` needs besides weights and cache: activations and the runtime."""
         hidden, vocabulary = self.shape.hidden, self.shape.vocabulary
-        if self.is_layered:
+        if self.uses_ggml:
             # One micro-batch in float32: its logits, or else its activations and attention mask.
-            compute = 4 * _MICRO_BATCH * max(vocabulary + 2 * hidden, 16 * hidden + 2 * self.context)
-            return compute + _GGML_RUNTIME + (0 if on_cpu else _FIT_MARGIN)
+            compute = 4 * _GGML_MICRO_BATCH * max(vocabulary + 2 * hidden, 16 * hidden + 2 * self.context)
+            return compute + _GGML_RUNTIME + (0 if on_cpu else _GGML_FREE_MARGIN)
         # The sampler holds about 8 float32 copies of the logits, and a layer 16 of its 16-bit input.
-        compute = 32 * (_STEP_REQUESTS * vocabulary + _STEP_TOKENS * hidden)
-        return compute + _TORCH_RUNTIME + (_TORCH_PEERS if devices > 1 else 0)
+        compute = 32 * (_TORCH_STEP_REQUESTS * vocabulary + _TORCH_STEP_TOKENS * hidden)
+        return compute + _TORCH_RUNTIME + (_TORCH_COMMUNICATION if devices > 1 else 0)
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeviceLayout:
+    """The devices that one replica uses, and how many of them share each layer."""
+
     machines: tuple[Machine, ...]
-    """The head comes first. Each has the number of devices that are used."""
+    """The head comes first. Each machine's `count` is the number of its devices that are used."""
     tensor_parallel: int = 1
 
     @property
     def devices(self) -> list[Machine]:
-        """The CPU of a head that has workers is not one."""
+        """Each device, given as its machine. A CPU counts only if there is no other device."""
         machines = [each for each in self.machines if each.accelerator != "cpu"] or self.machines
         return [machine for machine in machines for _ in range(machine.count)]
 
@@ -77,14 +82,17 @@ class Layout:
         return len(self.devices) // self.tensor_parallel
 
 
-@dataclass(frozen=True)
-class Load:
+@dataclass(frozen=True, kw_only=True)
+class DeviceMemory:
+    """What one device holds. Sizes are in bytes."""
+
     machine: str
     layers: int
     weights: int
     cache: int
     overhead: int
     usable: int
+    """What the engine may use of the device's memory."""
 
     @property
     def total(self) -> int:
@@ -92,17 +100,19 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Placement:
-    layout: Layout
-    devices: tuple[Load, ...]
-    left_on_cpu: Load | None = None
-    """The layers that no device had room for. Its `usable` is 0 where the head's memory is not known."""
+class MemoryPlacement:
+    """What each device of a layout would hold, whether or not it has room for that."""
+
+    layout: DeviceLayout
+    devices: tuple[DeviceMemory, ...]
+    cpu_overflow: DeviceMemory | None = None
+    """The layers that no device had room for. Its `usable` is 0 if the head's memory is not known."""
 
     @property
     def missing(self) -> int:
-        """Bytes, over all devices."""
-        spilled = self.left_on_cpu.total if self.left_on_cpu else 0
-        return spilled + sum(max(0, load.total - load.usable) for load in self.devices)
+        """The bytes that the devices lack, all together."""
+        overflow = self.cpu_overflow.total if self.cpu_overflow else 0
+        return overflow + sum(max(0, device.total - device.usable) for device in self.devices)
 
     @property
     def fits(self) -> bool:
@@ -110,78 +120,142 @@ class Placement:
 
     @property
     def runs(self) -> bool:
-        """If need be with layers on the head's CPU."""
-        left = self.left_on_cpu
-        return not 0 < left.usable < left.total if left else self.fits
+        """Whether the engine would start, if need be with some layers on the head's CPU."""
+        overflow = self.cpu_overflow
+        if overflow is None:
+            return self.fits
+        return overflow.usable == 0 or overflow.total <= overflow.usable
 
 
-def place(job: Job, layout: Layout) -> Placement:
-    if not job.is_layered:
-        return _sharded(job, layout)
-    if (head := layout.devices[0]).accelerator != "cpu":
-        return _layered(job, layout)
-    cache, overhead = sum(map(job.cache, job.shape.layers)), job.overhead(1, on_cpu=True)
-    return Placement(
-        layout, (Load(head.name, len(job.shape.layers), job.weights.total, cache, overhead, head.memory),)
+class _Block(NamedTuple):
+    """What ggml puts on one device as a whole: a layer with its cache, or the output."""
+
+    layers: int
+    weights: int
+    cache: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache
+
+
+def place(scenario: Scenario, layout: DeviceLayout) -> MemoryPlacement:
+    """Return what each device of `layout` would hold, given the way the engine divides a model."""
+    if not scenario.uses_ggml:
+        return _place_shards(scenario, layout)
+    head = layout.devices[0]
+    if head.accelerator != "cpu":
+        return _place_whole_layers(scenario, layout)
+    everything = DeviceMemory(
+        machine=head.name,
+        layers=len(scenario.shape.layers),
+        weights=scenario.weights.total,
+        cache=sum(map(scenario.cache_bytes, scenario.shape.layers)),
+        overhead=scenario.overhead_bytes(1, on_cpu=True),
+        usable=head.memory,
+    )
+    return MemoryPlacement(layout, (everything,))
+
+
+def can_shard(shape: ModelShape, size: int) -> bool:
+    """Return whether the model's heads and feed-forward width divide over this tensor-parallel size."""
+    kv_heads = shape.layers[0].kv_heads
+    kv_heads_divide = kv_heads % size == 0 or size % kv_heads == 0
+    return shape.heads % size == 0 and shape.feed_forward % size == 0 and kv_heads_divide
+
+
+def _place_whole_layers(scenario: Scenario, layout: DeviceLayout) -> MemoryPlacement:
+    """Place a model as ggml does: the output first, then the layers from the last one backwards.
+
+    What no device has room for overflows to the head's CPU. The embedding always stays on the CPU.
+    """
+    blocks = _blocks(scenario)
+    devices = layout.devices
+    overhead = scenario.overhead_bytes(len(devices))
+    used, left = _fill_devices(blocks, devices, overhead, in_proportion=True)
+    if left:
+        used, left = _fill_devices(blocks, devices, overhead, in_proportion=False)
+    if not left:
+        return MemoryPlacement(layout, used)
+    head = layout.machines[0]
+    memory = head.memory if head.accelerator == "cpu" else 0
+    return MemoryPlacement(layout, used, _sum_blocks(head.name, left, overhead=0, usable=memory))
+
+
+def _blocks(scenario: Scenario) -> list[_Block]:
+    """Return the model's layers in order, and then its output."""
+    weights = scenario.weights
+    tied = weights.embedding if scenario.shape.vocabulary else 0
+    output = weights.rest + (tied if weights.output is None else weights.output)
+    layers = zip(weights.layers, scenario.shape.layers, strict=True)
+    return [*(_Block(1, size, scenario.cache_bytes(layer)) for size, layer in layers), _Block(0, output, 0)]
+
+
+def _fill_devices(
+    blocks: list[_Block], devices: list[Machine], overhead: int, *, in_proportion: bool
+) -> tuple[tuple[DeviceMemory, ...], list[_Block]]:
+    """Give each device blocks from the end of the list. Return what each holds, and the blocks left over.
+
+    With `in_proportion`, a device stops at its share by memory, as in ggml's default split. Otherwise it
+    takes all that it has room for.
+    """
+    left = list(blocks)
+    rooms = [max(0, device.memory - overhead) for device in devices]
+    used = []
+    for index, (device, room) in enumerate(zip(devices, rooms, strict=True)):
+        share = sum(block.total for block in left) * room / max(sum(rooms[index:]), 1)
+        taken: list[_Block] = []
+        held = 0
+        while left and held + left[-1].total <= room and not (in_proportion and held >= share):
+            taken.append(left.pop())
+            held += taken[-1].total
+        used.append(_sum_blocks(device.name, taken, overhead=overhead if taken else 0, usable=device.memory))
+    return tuple(used), left
+
+
+def _sum_blocks(machine: str, blocks: list[_Block], *, overhead: int, usable: int) -> DeviceMemory:
+    """Return the memory of a device of `machine` that holds `blocks`."""
+    return DeviceMemory(
+        machine=machine,
+        layers=sum(block.layers for block in blocks),
+        weights=sum(block.weights for block in blocks),
+        cache=sum(block.cache for block in blocks),
+        overhead=overhead,
+        usable=usable,
     )
 
 
-def can_shard(shape: Shape, size: int) -> bool:
-    """Whether vLLM takes this tensor-parallel size."""
-    kv_heads = shape.layers[0].kv_heads
-    return not (shape.heads % size or shape.feed_forward % size or (kv_heads % size and size % kv_heads))
-
-
-def _layered(job: Job, layout: Layout) -> Placement:
-    """The output goes to a device first, then the layers from the last. The embedding stays on the CPU."""
-    weights, devices = job.weights, layout.devices
-    tied = weights.embedding if job.shape.vocabulary else 0
-    output = weights.rest + (tied if weights.output is None else weights.output)
-    left = [(1, size, job.cache(layer)) for size, layer in zip(weights.layers, job.shape.layers, strict=True)]
-    left.append((0, output, 0))
-    overhead = job.overhead(len(devices))
-    rooms = [max(0, device.memory - overhead) for device in devices]
-    for is_even in (True, False):  # by memory, as llama.cpp splits; failing that, each device to the brim
-        pieces, loads = list(left), []
-        for index, (device, room) in enumerate(zip(devices, rooms, strict=True)):
-            share = sum(size + cache for _, size, cache in pieces) * room / max(sum(rooms[index:]), 1)
-            taken, used = [], 0
-            while pieces and used + sum(pieces[-1][1:]) <= room and not (is_even and used >= share):
-                taken.append(pieces.pop())
-                used += sum(taken[-1][1:])
-            loads.append(_load(device.name, taken, overhead if taken else 0, device.memory))
-        if not pieces:
-            return Placement(layout, tuple(loads))
-    head = layout.machines[0]
-    memory = head.memory if head.accelerator == "cpu" else 0
-    return Placement(layout, tuple(loads), _load(head.name, pieces, 0, memory))
-
-
-def _load(machine: str, pieces: list[tuple[int, int, int]], overhead: int, usable: int) -> Load:
-    layers, weights, cache = (sum(piece[index] for piece in pieces) for index in range(3))
-    return Load(machine, layers, weights, cache, overhead, usable)
-
-
-def _sharded(job: Job, layout: Layout) -> Placement:
-    weights, devices = job.weights, layout.devices
-    size, stages = layout.tensor_parallel, layout.pipeline_parallel
-    each, extra = divmod(len(weights.layers), stages)
-    # Spare layers go to the stages before the last, which has the output to hold.
-    counts = [each + (stages - 1 - extra <= stage < stages - 1) for stage in range(stages)]
-    loads = []
+def _place_shards(scenario: Scenario, layout: DeviceLayout) -> MemoryPlacement:
+    """Divide the layers evenly into pipeline stages, and each stage evenly over its devices."""
+    weights, devices = scenario.weights, layout.devices
+    shards, stages = layout.tensor_parallel, layout.pipeline_parallel
+    layers_each, spare = divmod(len(weights.layers), stages)
+    # Spare layers go to the stages just before the last, which has the output to hold.
+    counts = [layers_each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
+    overhead = scenario.overhead_bytes(len(devices))
+    used = []
     for stage, (first, end) in enumerate(pairwise(accumulate(counts, initial=0))):
         held = sum(weights.layers[first:end])
         if stage == 0:
             held += weights.embedding + weights.rest
         if stage == stages - 1:
+            # A tied output is the embedding, of which a last stage that is not the first needs a copy.
             held += weights.embedding if weights.output is None and stages > 1 else weights.output or 0
-        cache = sum(job.cache(layer, size) for layer in job.shape.layers[first:end])
-        overhead = job.overhead(len(devices))
-        for device in devices[stage * size : (stage + 1) * size]:
-            usable = int(device.memory * job.memory_fraction)
-            loads.append(Load(device.name, end - first, _divided(held, size), cache, overhead, usable))
-    return Placement(layout, tuple(loads))
+        cache = sum(scenario.cache_bytes(layer, shards) for layer in scenario.shape.layers[first:end])
+        used += [
+            DeviceMemory(
+                machine=device.name,
+                layers=end - first,
+                weights=_divide_up(held, shards),
+                cache=cache,
+                overhead=overhead,
+                usable=int(device.memory * scenario.memory_fraction),
+            )
+            for device in devices[stage * shards : (stage + 1) * shards]
+        ]
+    return MemoryPlacement(layout, tuple(used))
 
 
-def _divided(number: int, by: int) -> int:
+def _divide_up(number: int, by: int) -> int:
+    """Divide, and round up."""
     return -(-number // by)

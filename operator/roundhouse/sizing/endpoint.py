@@ -1,4 +1,4 @@
-"""The InferenceEndpoint that carries out a plan."""
+"""Writes the InferenceEndpoint that carries out a plan."""
 
 import math
 import re
@@ -7,53 +7,78 @@ from pathlib import PurePosixPath
 
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, Object
 from roundhouse.api.sources import Hub, OllamaName, Source, format_source, last_name
-from roundhouse.sizing.device_memory import Job, Placement
+from roundhouse.sizing.device_memory import DeviceLayout, MemoryPlacement, Scenario
 from roundhouse.sizing.machines import Machine
 from roundhouse.sizing.model import GIB
 from roundhouse.sizing.search import Question
 
 
 def endpoint_of(
-    question: Question, job: Job, placement: Placement, source: Source, name: str | None
+    inputs: Question, scenario: Scenario, placement: MemoryPlacement, source: Source, name: str | None
 ) -> Object:
-    layout = placement.layout
-    head, *workers = layout.machines
-    options = question.options.dump() | {"maxModelLen": job.context}
-    if job.weights.is_another_model or job.is_layered:
-        options.pop("quantization", None)  # the files say it themselves
-    if job.engine == "transformers":  # it has no such limits, and takes memory as requests need it
-        options = {key: value for key, value in options.items() if key in ("dtype", "quantization")}
-    elif not job.is_layered and len(layout.devices) > 1:
-        options["tensorParallel"] = layout.tensor_parallel
-        if layout.pipeline_parallel > 1:
-            options["pipelineParallel"] = layout.pipeline_parallel
-    wanted = {"task": question.model.task, **_pod(head), "options": options}
-    spec: Object = {"engine": job.engine, "model": format_source(source)}
-    spec |= {key: value for key, value in wanted.items() if value}
-    if on_cpu := placement.devices[0] if layout.devices[0].accelerator == "cpu" else placement.left_on_cpu:
-        memory = on_cpu.total
-        if job.engine == "vllm":  # it would size the cache by the node's memory
-            cache = on_cpu.cache // GIB + 1  # above the need, as vLLM keeps a block for itself
-            spec["env"] = [{"name": "VLLM_CPU_KVCACHE_SPACE", "value": str(cache)}]
-            memory += cache * GIB - on_cpu.cache
-        spec["resources"] = {"requests": {"memory": f"{math.ceil(memory / GIB)}Gi"}}
-    sets = [(pod, len(list(alike))) for pod, alike in groupby(map(_pod, workers))]
-    if sets:
-        spec["workers"] = [
-            {"name": f"worker{number}", "pods": pods, **pod} for number, (pod, pods) in enumerate(sets, 1)
-        ]
+    """Return the InferenceEndpoint that serves `source` as planned, named `name` or after the source."""
+    head, *workers = placement.layout.machines
+    optional = {
+        "task": inputs.model.task,
+        **_pod_fields(head),
+        "options": _options(inputs, scenario, placement.layout),
+        **_cpu_fields(scenario, placement),
+        "workers": _workers(workers),
+    }
+    spec: Object = {"engine": scenario.engine, "model": format_source(source)}
+    spec |= {key: value for key, value in optional.items() if value}
     metadata = {"name": name or name_for(source)}
     return {"apiVersion": API_VERSION, "kind": ENDPOINT_KIND, "metadata": metadata, "spec": spec}
 
 
-def _pod(machine: Machine) -> Object:
+def _options(inputs: Question, scenario: Scenario, layout: DeviceLayout) -> Object:
+    """Return `spec.options`: the user's, with the planned context and parallel sizes."""
+    options = inputs.options.dump() | {"maxModelLen": scenario.context}
+    if scenario.weights.is_another_model or scenario.uses_ggml:
+        options.pop("quantization", None)  # the model's files state it
+    if not scenario.memory.reserves_cache:  # limits on the cache would then have no effect
+        return {key: value for key, value in options.items() if key in ("dtype", "quantization")}
+    if scenario.memory.tensor_parallel and len(layout.devices) > 1:
+        options["tensorParallel"] = layout.tensor_parallel
+        if layout.pipeline_parallel > 1:
+            options["pipelineParallel"] = layout.pipeline_parallel
+    return options
+
+
+def _cpu_fields(scenario: Scenario, placement: MemoryPlacement) -> Object:
+    """Return the spec's `env` and `resources` for what the head's CPU holds, if it holds any layers."""
+    is_cpu_only = placement.layout.devices[0].accelerator == "cpu"
+    on_cpu = placement.devices[0] if is_cpu_only else placement.cpu_overflow
+    if on_cpu is None:
+        return {}
+    fields: Object = {}
+    memory = on_cpu.total
+    if variable := scenario.memory.cpu_cache_variable:
+        cache_gib = on_cpu.cache // GIB + 1  # more than is needed, as the engine keeps a block for itself
+        fields["env"] = [{"name": variable, "value": str(cache_gib)}]
+        memory += cache_gib * GIB - on_cpu.cache
+    fields["resources"] = {"requests": {"memory": f"{math.ceil(memory / GIB)}Gi"}}
+    return fields
+
+
+def _workers(machines: list[Machine]) -> list[Object]:
+    """Return `spec.workers`, with one entry for each run of machines that are alike."""
+    return [
+        {"name": f"worker{number}", "pods": len(list(alike)), **fields}
+        for number, (fields, alike) in enumerate(groupby(map(_pod_fields, machines)), 1)
+    ]
+
+
+def _pod_fields(machine: Machine) -> Object:
+    """Return the `accelerator` and `nodeSelector` that put a pod on a machine like this one."""
     if machine.accelerator == "cpu":
         return {}
-    pod: Object = {"accelerator": {"type": machine.accelerator, "count": machine.count}}
-    return pod | ({"nodeSelector": machine.selector} if machine.selector else {})
+    fields: Object = {"accelerator": {"type": machine.accelerator, "count": machine.count}}
+    return fields | ({"nodeSelector": machine.selector} if machine.selector else {})
 
 
 def name_for(source: Source) -> str:
+    """Return a valid endpoint name for a model: the last part of its name, without GGUF's suffixes."""
     match source:
         case Hub(repo=name) | OllamaName(name=name):
             text = PurePosixPath(name).name

@@ -1,4 +1,4 @@
-"""A model from the headers of its GGUF files, as llama.cpp reads them."""
+"""Describes a model from the headers of its GGUF files, read as llama.cpp reads them."""
 
 import re
 from collections import Counter
@@ -8,54 +8,53 @@ from roundhouse.api.errors import InputError
 from roundhouse.api.redaction import shortened
 from roundhouse.sizing.model import (
     MAX_LAYERS,
-    Attention,
-    Model,
-    Part,
-    Shape,
-    Task,
+    LayerCache,
+    ModelMetadata,
+    ModelShape,
+    PoolingTask,
+    StoredWeights,
     Tensor,
-    Weights,
-    alternating,
-    whole_number,
+    WeightSize,
+    check_whole_number,
+    main_tensor_type,
+    sliding_layers,
 )
 
-_PLAIN = {
+_WITHOUT_WINDOWS = {
     *("llama", "mistral3", "deci", "smollm3", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe"),
     *("qwen3vl", "qwen3vlmoe", "gemma", "phi2", "phi3", "phimoe", "granite", "granitemoe", "command-r"),
     *("olmo", "olmoe", "deepseek", "deepseek2", "glm4", "glm4moe", "internlm2", "starcoder2", "stablelm"),
     *("falcon", "gpt2", "gptneox"),
 }
-# llama.cpp heeds a window in these alone, and has each one's period in its code.
-_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4, "gpt-oss": 2, "olmo2": 4}
+# llama.cpp uses a sliding window only in these. Its code says that every nth layer sees the whole context.
+_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4, "gpt-oss": 2, "olmo2": 4}
 _ENCODERS = {"bert", "nomic-bert", "jina-bert-v2", "modern-bert"}
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
-def model_of_gguf(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> Model:
+def model_from_gguf(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> ModelMetadata:
+    """Return a model's metadata, from its first part's key-value pairs and the tensors of all its parts."""
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InputError("general.architecture is missing; of a split model, name the first part")
     if architecture == "clip" or metadata.get("general.type") == "adapter" or not tensors:
         raise InputError("it is an adapter, a projector or a vocabulary; name the model itself")
     shape = None
-    if architecture in {*_PLAIN, *_PERIODS, *_ENCODERS}:
+    if architecture in {*_WITHOUT_WINDOWS, *_WINDOW_PERIODS, *_ENCODERS}:
         shape = _shape(architecture, metadata, tensors)
-    sizes: Counter[str] = Counter()
-    for tensor in tensors:
-        sizes[tensor.kind] += tensor.size
-    kind = sizes.most_common(1)[0][0]
+    kind = main_tensor_type(tensors)
     notes = []
     if shape and not shape.is_latent and f"{architecture}.attention.kv_lora_rank" in metadata:
         notes.append(
             "This file was converted before llama.cpp had latent attention, so whole keys and values are "
             "cached. A newer conversion needs a small part of this KV cache."
         )
-    return Model(
-        shortened(architecture, 64),
-        shape,
-        _weights(tensors, len(shape.layers) if shape else 0),
-        sum(tensor.elements for tensor in tensors),
-        kind,
+    return ModelMetadata(
+        architecture=shortened(architecture, 64),
+        shape=shape,
+        weights=_stored_weights(tensors, len(shape.layers) if shape else 0),
+        parameters=sum(tensor.elements for tensor in tensors),
+        stored_as=kind,
         task=_task(architecture, metadata, tensors),
         is_gguf=True,
         is_quantized=kind not in ("F32", "F16", "BF16"),
@@ -63,57 +62,68 @@ def model_of_gguf(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> 
     )
 
 
-def _task(architecture: str, metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> Task | None:
+def _task(architecture: str, metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> PoolingTask | None:
+    """Return the task of a model that does not generate text, or None for one that does."""
     if any(tensor.name.startswith("cls.") for tensor in tensors):
         return "rerank"
     return "embed" if architecture in _ENCODERS or metadata.get(f"{architecture}.pooling_type") else None
 
 
-def _shape(architecture: str, metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> Shape:
-    def number(key: str, default: int | None = None, least: int = 1) -> int:
-        return whole_number(metadata.get(f"{architecture}.{key}", default), f"{architecture}.{key}", least)
+def _shape(architecture: str, metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> ModelShape:
+    """Return the dimensions of a model of a known architecture. Raise InputError for a bad value."""
+
+    def number(key: str, default: int | None = None, minimum: int = 1) -> int:
+        return check_whole_number(
+            metadata.get(f"{architecture}.{key}", default), f"{architecture}.{key}", minimum
+        )
 
     def each_layer(key: str, default: list[int] | None = None) -> list[int]:
+        """Return a value for each layer, from a key that holds either one number or a list."""
         name = f"{architecture}.{key}"
         value = metadata.get(name, default)
         values = value if isinstance(value, list) else [value] * count
         if len(values) < count:
             raise InputError(f"{name} has {len(values)} values for {count} layers")
-        return [whole_number(each, name, 0) for each in values[:count]]
+        return [check_whole_number(each, name, 0) for each in values[:count]]
 
     key = f"{architecture}.block_count"
-    blocks = whole_number(metadata.get(key), key, most=MAX_LAYERS)
+    blocks = check_whole_number(metadata.get(key), key, maximum=MAX_LAYERS)
     # The last blocks may only draft tokens, and are not loaded.
-    count = max(1, blocks - number("nextn_predict_layers", 0, least=0))
+    count = max(1, blocks - number("nextn_predict_layers", 0, minimum=0))
     hidden = number("embedding_length")
     heads = each_layer("attention.head_count")
-    usual = hidden // max(*heads, 1)
+    head_size = hidden // max(*heads, 1)
     is_latent = f"{architecture}.attention.key_length_mla" in metadata
-    width = number("attention.key_length", usual)
-    width += 0 if is_latent else number("attention.value_length", usual)
+    width = number("attention.key_length", head_size)
+    width += 0 if is_latent else number("attention.value_length", head_size)
 
-    window, slides = 0, [False] * count
-    if architecture in _PERIODS:
-        window = number("attention.sliding_window", 4096 if architecture == "gemma2" else 0, least=0)
-        slides = alternating(count, _PERIODS[architecture])
+    window = 0
+    slides = [False] * count
+    if architecture in _WINDOW_PERIODS:
+        window = number("attention.sliding_window", 4096 if architecture == "gemma2" else 0, minimum=0)
+        slides = sliding_layers(count, _WINDOW_PERIODS[architecture])
     embedding = next((each.elements for each in tensors if each.name == "token_embd.weight"), 0)
-    return Shape(
-        tuple(
-            Attention(
-                kv_heads, 0 if architecture in _ENCODERS else width, window if window and slide else None
-            )
-            for kv_heads, slide in zip(each_layer("attention.head_count_kv", heads), slides, strict=True)
-        ),
-        max(*heads, 1),
-        hidden,
-        0 if architecture in _ENCODERS else embedding // hidden,
-        number("context_length"),
-        experts=number("expert_count", 0, least=0),
+    is_encoder = architecture in _ENCODERS
+    layers = tuple(
+        LayerCache(kv_heads, 0 if is_encoder else width, window if window and slide else None)
+        for kv_heads, slide in zip(each_layer("attention.head_count_kv", heads), slides, strict=True)
+    )
+    return ModelShape(
+        layers=layers,
+        heads=max(*heads, 1),
+        hidden=hidden,
+        vocabulary=0 if is_encoder else embedding // hidden,
+        max_context=number("context_length"),
+        experts=number("expert_count", 0, minimum=0),
         is_latent=is_latent,
     )
 
 
-def _weights(tensors: Sequence[Tensor], count: int) -> Weights:
+def _stored_weights(tensors: Sequence[Tensor], count: int) -> StoredWeights:
+    """Add up the tensors' bytes by layer, for `count` layers, and by the other parts of the model.
+
+    `count` is 0 if the shape is not known. Raises InputError if a layer has no tensors.
+    """
     layers = [0] * count
     others: Counter[str] = Counter()
     for tensor in tensors:
@@ -123,10 +133,11 @@ def _weights(tensors: Sequence[Tensor], count: int) -> Weights:
             layers[int(found[1])] += tensor.size
     if 0 in layers:
         raise InputError(f"it has no tensors for layer {layers.index(0)} of {count}; a part may be missing")
-    embedding, output = others.pop("token_embd.weight", 0), others.pop("output.weight", 0)
-    return Weights(
-        tuple(Part(fixed=size) for size in layers),
-        Part(fixed=embedding),
-        Part(fixed=output) if output else None,
-        Part(fixed=others.total()),
+    embedding = others.pop("token_embd.weight", 0)
+    output = others.pop("output.weight", 0)
+    return StoredWeights(
+        layers=tuple(WeightSize(fixed=size) for size in layers),
+        embedding=WeightSize(fixed=embedding),
+        output=WeightSize(fixed=output) if output else None,
+        rest=WeightSize(fixed=others.total()),
     )

@@ -1,28 +1,27 @@
-"""The ways in which an engine can use some machines."""
+"""Lists the ways in which an engine can use some machines, the preferred ones first."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from roundhouse.engines.llamacpp.rpc import MOST_DEVICES
-from roundhouse.sizing.device_memory import Job, Layout, can_shard
+from roundhouse.engines.memory import GGML_MAX_DEVICES
+from roundhouse.sizing.device_memory import DeviceLayout, Scenario, can_shard
 from roundhouse.sizing.machines import MAX_MACHINES, Machine
 
-WITH_WORKERS = ("vllm", "llamacpp")
-_WITHOUT_STAGES = ("tgi", "triton", "lmi")
+
+def layouts_using_most(scenario: Scenario, machines: Sequence[Machine]) -> list[DeviceLayout]:
+    """Return the layouts for devices that the user named. Those that use the most devices come first."""
+    if scenario.uses_ggml and scenario.has_multi_node:
+        return [_within_ggml_limit(machines)]
+    return sorted(
+        _valid_layouts(scenario, machines), key=lambda each: (-len(each.devices), -each.tensor_parallel)
+    )
 
 
-def using_most(job: Job, machines: Sequence[Machine]) -> list[Layout]:
-    """For devices that the user named: as many of them as the engine can use come first."""
-    if job.is_layered and job.engine in WITH_WORKERS:
-        return [_within_limit(machines)]
-    return sorted(_layouts(job, machines), key=lambda each: (-len(each.devices), -each.tensor_parallel))
-
-
-def using_fewest(job: Job, machines: Sequence[Machine]) -> list[Layout]:
-    """For a cluster: the fewest machines, then the fewest and smallest devices."""
+def layouts_using_fewest(scenario: Scenario, machines: Sequence[Machine]) -> list[DeviceLayout]:
+    """Return the layouts for a cluster: the fewest machines first, then the fewest and smallest devices."""
     largest_first = sorted(machines, key=lambda machine: -machine.count * machine.memory)
     return sorted(
-        _layouts(job, largest_first),
+        _valid_layouts(scenario, largest_first),
         key=lambda each: (
             len(each.machines),
             # Stages in one machine wait for each other, where tensor parallelism would not.
@@ -34,43 +33,52 @@ def using_fewest(job: Job, machines: Sequence[Machine]) -> list[Layout]:
     )
 
 
-def _layouts(job: Job, machines: Sequence[Machine]) -> Iterator[Layout]:
-    for group in dict.fromkeys(_groups(job, machines)):
-        if job.is_layered:
-            yield _within_limit(group)
+def _valid_layouts(scenario: Scenario, machines: Sequence[Machine]) -> Iterator[DeviceLayout]:
+    """Yield each group of machines with each tensor-parallel size that the engine and the model allow."""
+    for group in dict.fromkeys(_machine_groups(scenario, machines)):
+        if scenario.uses_ggml:
+            yield _within_ggml_limit(group)
             continue
         count = group[0].count
-        for size in range(1, 2 if job.engine == "transformers" else count + 1):
-            layout = Layout(group, size)
-            most_stages = 1 if job.engine in _WITHOUT_STAGES else len(job.shape.layers)
-            if count % size == 0 and can_shard(job.shape, size) and layout.pipeline_parallel <= most_stages:
+        max_shards = count if scenario.memory.tensor_parallel else 1
+        max_stages = len(scenario.shape.layers) if scenario.memory.pipeline_parallel else 1
+        for shards in range(1, max_shards + 1):
+            layout = DeviceLayout(group, shards)
+            divides = count % shards == 0 and can_shard(scenario.shape, shards)
+            if divides and layout.pipeline_parallel <= max_stages:
                 yield layout
 
 
-def _within_limit(machines: Sequence[Machine]) -> Layout:
-    """The first devices, up to as many as ggml takes."""
-    used, left = [], MOST_DEVICES
+def _within_ggml_limit(machines: Sequence[Machine]) -> DeviceLayout:
+    """Return the layout of the first devices of `machines`, up to as many as ggml takes."""
+    used = []
+    left = GGML_MAX_DEVICES
     for machine in machines:
         if left:
             used.append(replace(machine, count=min(machine.count, left)))
             left -= 0 if machine.accelerator == "cpu" else used[-1].count
-    return Layout(tuple(used))
+    return DeviceLayout(tuple(used))
 
 
-def _groups(job: Job, machines: Sequence[Machine]) -> Iterator[tuple[Machine, ...]]:
+def _machine_groups(scenario: Scenario, machines: Sequence[Machine]) -> Iterator[tuple[Machine, ...]]:
+    """Yield the sets of machines worth trying: each kind alone, and then together with workers.
+
+    Each machine's `count` is the number of its devices to use. A set may be yielded more than once.
+    """
     kinds = {(each.accelerator, each.count, each.memory): each for each in reversed(machines)}
     for kind in reversed(kinds.values()):
         alike = [each for each in machines if each.accelerator == kind.accelerator]
-        has_workers = job.engine in WITH_WORKERS and kind.accelerator != "cpu"
+        has_workers = scenario.has_multi_node and kind.accelerator != "cpu"
         for count in range(1, kind.count + 1):
             yield (replace(kind, count=count),)
-            if has_workers and not job.is_layered:
-                # vLLM gives every device an equal share, and every machine as many devices.
-                able = [each for each in alike if each.count >= count and each.memory >= kind.memory]
-                yield from _beginnings([replace(each, count=count) for each in able[:MAX_MACHINES]])
-        if has_workers and job.is_layered:
-            yield from _beginnings(alike[:MAX_MACHINES])
+            if has_workers and not scenario.uses_ggml:
+                # Sharding gives every device an equal share, and every machine as many devices.
+                large_enough = [each for each in alike if each.count >= count and each.memory >= kind.memory]
+                yield from _prefixes([replace(each, count=count) for each in large_enough[:MAX_MACHINES]])
+        if has_workers and scenario.uses_ggml:
+            yield from _prefixes(alike[:MAX_MACHINES])
 
 
-def _beginnings(machines: list[Machine]) -> Iterator[tuple[Machine, ...]]:
+def _prefixes(machines: list[Machine]) -> Iterator[tuple[Machine, ...]]:
+    """Yield the first two machines, the first three, and so on."""
     return (tuple(machines[:end]) for end in range(2, len(machines) + 1))

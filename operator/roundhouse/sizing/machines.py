@@ -1,8 +1,8 @@
-"""Machines and their devices, as people write them or as a cluster's nodes tell."""
+"""Machines and their devices, from what users write in --devices or from a cluster's nodes."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from roundhouse.api.base import did_you_mean
 from roundhouse.api.errors import InputError
@@ -14,7 +14,7 @@ from roundhouse.sizing.model import GIB, MIB
 MAX_DEVICES = 64
 MAX_MACHINES = 16
 
-# In MiB. Cards with error correction offer less than their name says.
+# Each card's memory in MiB. Cards with error correction offer less than their name says.
 _NVIDIA = {
     "T4": 15_360,
     "L4": 23_034,
@@ -44,9 +44,11 @@ _DEVICES = re.compile(
     rf"(?:(?P<count>[0-9]{{1,3}}) ?{_TIMES} ?)?(?P<card>.*?)(?:(?<![0-9.]){_SIZE})?"
     rf"(?: ?{_TIMES} ?(?P<count_after>[0-9]{{1,3}}))?"
 )
-# In what is left as the card's name.
+# Found in what is left as the card's name, this means that the text names a second machine.
 _ANOTHER_MACHINE = re.compile(rf"[,+]|[0-9] ?[MGT]I?B|(?:^| )[0-9]+ ?{_TIMES}(?![A-Z])")
+# The words and signs that do not tell one card from another.
 _FILLER = re.compile(r"NVIDIA|AMD|GEFORCE|TESLA|RADEON|INSTINCT|RTX|RX|SXM[0-9]?|PCIE|[-_: ]")
+# The node labels that give a device's memory and its product name.
 _LABELS = {
     "nvidia": ("nvidia.com/gpu.memory", "nvidia.com/gpu.product"),
     "amd": ("amd.com/gpu.vram", "amd.com/gpu.product-name"),
@@ -55,17 +57,20 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Machine:
+    """One machine with `count` devices of one kind."""
+
     name: str
     accelerator: str
     """`nvidia`, `amd`, or `cpu`, whose one device is the machine's memory."""
     count: int
     memory: int
-    """Of each device."""
+    """The bytes of each device."""
     card: str = ""
     selector: dict[str, str] = field(default_factory=dict, compare=False)
+    """The node labels that select machines with these devices."""
 
     def __str__(self) -> str:
-        """`parse_machines` reads it back."""
+        """Return the machine as a value of --devices, which `parse_machines` reads back."""
         size = f"{self.memory // GIB}GiB" if self.memory % GIB == 0 else f"{self.memory // MIB}MiB"
         if self.accelerator == "cpu":
             return f"cpu:{size}"
@@ -73,7 +78,8 @@ class Machine:
 
 
 def parse_machines(texts: Iterable[str]) -> list[Machine]:
-    machines = [_machine(text, f"machine {number}") for number, text in enumerate(texts, 1)]
+    """Return the machines that the --devices flags name, head first. Raise InputError if one is unclear."""
+    machines = [_parse_machine(text, f"machine {number}") for number, text in enumerate(texts, 1)]
     if len(machines) > MAX_MACHINES:
         raise InputError(f"--devices: more than the limit of {MAX_MACHINES} machines")
     if any(each.accelerator == "cpu" for each in machines[1:]):
@@ -85,7 +91,8 @@ def parse_machines(texts: Iterable[str]) -> list[Machine]:
     return machines
 
 
-def _machine(text: str, name: str) -> Machine:
+def _parse_machine(text: str, name: str) -> Machine:
+    """Return the machine that a text such as `4x24GB`, `2xH100` or `cpu:64GB` stands for, named `name`."""
     words = " ".join(text.upper().split())
     problem = f"--devices {shortened(text, 40)!r}"
     found = _DEVICES.fullmatch(words) if 0 < len(words) <= 80 else None
@@ -97,39 +104,49 @@ def _machine(text: str, name: str) -> Machine:
     card = _FILLER.sub("", found["card"])
     is_amd = card in _AMD or re.search(r"AMD|RADEON|RX ?[0-9]|MI[0-9]", words)
     accelerator = "cpu" if card == "CPU" else "amd" if is_amd else "nvidia"
-    most = 1 if accelerator == "cpu" else MAX_DEVICES
-    if not 1 <= count <= most:
-        raise InputError(f"{problem}: the count must be from 1 to {most}")
+    max_count = 1 if accelerator == "cpu" else MAX_DEVICES
+    if not 1 <= count <= max_count:
+        raise InputError(f"{problem}: the count must be from 1 to {max_count}")
+    memory, card = _device_memory(found, card, problem)
+    return Machine(name, accelerator, count, memory, card)
+
+
+def _device_memory(found: re.Match[str], card: str, problem: str) -> tuple[int, str]:
+    """Return one device's bytes, and the card's name if they come from the table of known cards.
+
+    A known card's real size wins over a written size that only rounds it up. `problem` starts any error.
+    """
     if card in _SEVERAL_SIZES and not found["size"]:
         sizes = " or ".join(f"{card}-{size}GB" for size in _SEVERAL_SIZES[card])
         raise InputError(f"{problem}: it comes in several sizes; write {sizes}")
     cards = _NVIDIA | _AMD
-    memory = _bytes(found) if found["size"] else None
+    memory = _size_in_bytes(found) if found["size"] else None
     if card in cards and (memory is None or 0.9 < cards[card] * MIB / max(memory, 1) <= 1):
-        return Machine(name, accelerator, count, cards[card] * MIB, card)
+        return cards[card] * MIB, card
     if memory is None:
         hint = did_you_mean(card, [*cards, *_SEVERAL_SIZES], cutoff=0.8)
         raise InputError(f"{problem}: give the memory with its unit, as in 2x24GB or cpu:64GB{hint}")
     if not MIB <= memory <= 64 * _UNITS["T"]:
         raise InputError(f"{problem}: the memory must be from 1MiB to 64TiB")
-    return Machine(name, accelerator, count, memory)
+    return memory, ""
 
 
-def _bytes(found: re.Match[str]) -> int:
-    """Memory is sold in powers of two, whether the box says GB or GiB."""
+def _size_in_bytes(found: re.Match[str]) -> int:
+    """Return the size that `_SIZE` matched. Memory is sold in powers of two, so GB means GiB."""
     return int(float(found["size"]) * _UNITS[found["unit"]]) // MIB * MIB
 
 
 def machines_of(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
-    """Those with devices, or where there are none, each node's memory; and notes on what is left out."""
+    """Return a cluster's usable nodes as machines, and notes on the nodes that are left out or limited.
+
+    These are the nodes with devices. If no node has any, they are all nodes, as machines without devices.
+    """
     machines, notes = [], []
     by_name = {node["metadata"]["name"]: node for node in nodes}
-    has_devices = False
-    for accelerator, (memory_label, product_label) in _LABELS.items():
+    for accelerator, (memory_label, _) in _LABELS.items():
         resource = f"{accelerator}.com/gpu"
         usable = usable_nodes({"tolerations": [{"key": resource, "operator": "Exists"}]}, nodes, ())
         for node in nodes_of({}, resource, nodes, ()):
-            has_devices = True
             labels = by_name[node.name]["metadata"].get("labels", {})
             memory = _labelled_memory(labels.get(memory_label, ""))
             if not node.is_open or node.name not in usable:
@@ -137,26 +154,44 @@ def machines_of(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
             elif not memory:
                 notes.append(f"{node.name} is left out: it has no size in the label {memory_label}.")
             else:
+                selector = {key: labels[key] for key in _LABELS[accelerator] if key in labels}
                 count = min(node.devices, MAX_DEVICES)
-                replicas = labels.get("nvidia.com/gpu.replicas", "")
-                shares = max(int(replicas), 1) if replicas.isdecimal() else 1
-                if shares > 1 or "-MIG-" in labels.get(product_label, ""):
-                    count = 1
+                machine = Machine(node.name, accelerator, count, memory, selector=selector)
+                if share := _one_share(machine, labels):
                     notes.append(f"{node.name} offers shares of its devices, so a pod counts on one.")
-                if labels.get("nvidia.com/gpu.sharing-strategy") == "mps":
-                    memory //= shares
-                selector = {key: labels[key] for key in (memory_label, product_label) if key in labels}
-                machines.append(Machine(node.name, accelerator, count, memory, selector=selector))
-    if has_devices:
+                machines.append(share or machine)
+    if machines or notes:
         return machines, notes
+    return _cpu_machines(nodes), [
+        "No node offers nvidia.com/gpu or amd.com/gpu, so this plan is for the CPU."
+    ]
+
+
+def _one_share(machine: Machine, labels: dict[str, str]) -> Machine | None:
+    """Return what one pod gets of a node that shares out its devices, or None if it offers whole ones.
+
+    The shares come from time slicing, MPS or MIG. Several of them may be parts of the same device.
+    """
+    _, product_label = _LABELS[machine.accelerator]
+    replicas = labels.get("nvidia.com/gpu.replicas", "")
+    shares = max(int(replicas), 1) if replicas.isdecimal() else 1
+    if shares == 1 and "-MIG-" not in labels.get(product_label, ""):
+        return None
+    divides_memory = labels.get("nvidia.com/gpu.sharing-strategy") == "mps"
+    return replace(machine, count=1, memory=machine.memory // shares if divides_memory else machine.memory)
+
+
+def _cpu_machines(nodes: list[Object]) -> list[Machine]:
+    """Return each usable node as a machine whose one device is its allocatable memory."""
     usable = usable_nodes({}, nodes, ())
-    for node in nodes_of({}, "memory", nodes, ()):
-        if node.is_open and node.name in usable:
-            machines.append(Machine(node.name, "cpu", 1, node.devices // MIB * MIB))
-    return machines, ["No node offers nvidia.com/gpu or amd.com/gpu, so this plan is for the CPU."]
+    return [
+        Machine(node.name, "cpu", 1, node.devices // MIB * MIB)
+        for node in nodes_of({}, "memory", nodes, ())
+        if node.is_open and node.name in usable
+    ]
 
 
 def _labelled_memory(text: str) -> int:
-    """NVIDIA's labeller writes MiB with no unit, and AMD's writes 16G."""
+    """Return the bytes in a node's memory label, or 0. NVIDIA writes MiB with no unit, and AMD writes 16G."""
     found = re.fullmatch(_SIZE, f"{text}M" if text.isdecimal() else text.upper())
-    return _bytes(found) if found else 0
+    return _size_in_bytes(found) if found else 0

@@ -1,5 +1,7 @@
-"""What a model's metadata tells about its memory, whatever the format."""
+"""What a model's metadata says about its memory use, whatever the model's format."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,96 +12,120 @@ GIB = 2**30
 MAX_LAYERS = 1024
 MAX_NUMBER = 2**31 - 1
 
-Task = Literal["embed", "rerank"]
+PoolingTask = Literal["embed", "rerank"]
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """One tensor, as the header of a weights file describes it."""
+
     name: str
     elements: int
     size: int
+    """In bytes."""
     kind: str
     """The format's name for its type, such as BF16 or Q4_K."""
 
 
 @dataclass(frozen=True)
-class Attention:
-    """What one layer keeps for each token."""
+class LayerCache:
+    """What one layer keeps in the KV cache for each token."""
 
     kv_heads: int
     width: int
     """Values for each of those heads, key and value together."""
     window: int | None = None
+    """The length of a sliding window in tokens. None if the layer sees the whole context."""
 
 
 @dataclass(frozen=True)
-class Shape:
-    layers: tuple[Attention, ...]
+class ModelShape:
+    """The dimensions of a model that decide the size of its KV cache and activations."""
+
+    layers: tuple[LayerCache, ...]
     heads: int
     hidden: int
     vocabulary: int
-    longest_context: int
+    """0 for an encoder, which computes no logits."""
+    max_context: int
     feed_forward: int = 0
     experts: int = 0
     is_latent: bool = False
+    """The model has latent attention: it caches one compressed vector in place of keys and values."""
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightSize:
+    """The size of some weights, in a form that does not depend on the type that they are loaded as."""
+
     floats: int = 0
-    """Values that take whichever type the engine loads."""
+    """The number of values that take whichever type the engine loads."""
     fixed: int = 0
     """Bytes that stay as they are stored."""
 
-    def __add__(self, other: "Part") -> "Part":
-        return Part(self.floats + other.floats, self.fixed + other.fixed)
+    def __add__(self, other: "WeightSize") -> "WeightSize":
+        return WeightSize(self.floats + other.floats, self.fixed + other.fixed)
 
     def size(self, bits: float) -> int:
+        """Return the bytes in memory, if each floating-point value takes `bits`."""
         return self.fixed + round(self.floats * bits / 8)
 
 
 @dataclass(frozen=True)
-class Weights:
-    layers: tuple[Part, ...]
-    embedding: Part = Part()
-    output: Part | None = None
-    """None where it is tied to the embedding."""
-    rest: Part = Part()
+class StoredWeights:
+    """The sizes of a model's weights in its files, by the parts that engines place separately."""
+
+    layers: tuple[WeightSize, ...]
+    embedding: WeightSize = WeightSize()
+    output: WeightSize | None = None
+    """None if the output layer is tied to the embedding."""
+    rest: WeightSize = WeightSize()
     is_exact: bool = True
+    """The sizes were read from tensor headers, and not worked out from config.json."""
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelMetadata:
+    """Everything that a plan needs to know about a model."""
+
     architecture: str
-    shape: Shape | None
+    shape: ModelShape | None
     """None for an architecture whose cache is not known."""
-    weights: Weights | None
+    weights: StoredWeights | None
     parameters: int | None
     stored_as: str
-    task: Task | None = None
-    """Of a model that does not generate."""
+    """The quantization method, or else the type that most of the weights have."""
+    task: PoolingTask | None = None
+    """None for a model that generates text."""
     is_gguf: bool = False
     is_quantized: bool = False
-    other_files: dict[str, int] = field(default_factory=dict)
-    """The size of each other GGUF quantization beside it."""
+    other_quantizations: dict[str, int] = field(default_factory=dict)
+    """The bytes of each GGUF quantization in the same repository or folder, by its name."""
     notes: tuple[str, ...] = ()
 
 
-def whole_number(value: object, name: str, least: int = 1, most: int = MAX_NUMBER) -> int:
+def check_whole_number(value: object, name: str, minimum: int = 1, maximum: int = MAX_NUMBER) -> int:
+    """Return the metadata value `name` as an int. Raise InputError if it is missing or out of range."""
     if value is None:
         raise InputError(f"{name} is missing")
     if isinstance(value, str):
         raise InputError(f"{name} must be a number, not text in quotes")
-    if (
-        not isinstance(value, int | float)
-        or isinstance(value, bool)
-        or not least <= value <= most
-        or value % 1
-    ):
-        raise InputError(f"{name} must be a whole number from {least} to {most:,}")
+    out_of_range = InputError(f"{name} must be a whole number from {minimum} to {maximum:,}")
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise out_of_range
+    if not minimum <= value <= maximum or value % 1:
+        raise out_of_range
     return int(value)
 
 
-def alternating(layers: int, period: int) -> list[bool]:
-    """Which layers slide, where each `period`th sees the whole context."""
+def sliding_layers(layers: int, period: int) -> list[bool]:
+    """Return whether each layer has a sliding window, if every `period`th sees the whole context."""
     return [(index + 1) % period != 0 for index in range(layers)]
+
+
+def main_tensor_type(tensors: Iterable[Tensor]) -> str:
+    """Return the type that takes up the most bytes among `tensors`."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        sizes[tensor.kind] += tensor.size
+    return sizes.most_common(1)[0][0]

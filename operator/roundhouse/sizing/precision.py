@@ -1,23 +1,27 @@
 """The bits that a value takes in each type, and the bytes that the weights then take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from roundhouse.api.endpoint import Options
 from roundhouse.api.errors import InputError
-from roundhouse.sizing.model import Model, Weights
+from roundhouse.engines.memory import MemoryModel
+from roundhouse.engines.registry import ENGINES
+from roundhouse.sizing.model import ModelMetadata, StoredWeights
 
-GGUF_ENGINES = ("llamacpp", "ollama")
+GGUF_ENGINES = tuple(name for name, engine in ENGINES.items() if engine.memory and engine.memory.uses_ggml)
+"""The engines that load GGUF files."""
 
 SCALE_BITS = 0.16
-"""For each weight, where a group of 128 has a scale and a zero."""
+"""The extra bits for each quantized weight, where a group of 128 shares a scale and a zero point."""
 CHECKPOINT_BITS: dict[str, float] = {
     **dict.fromkeys(("fp8", "fbgemm_fp8", "eetq", "bnb-8bit"), 8),
     **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin"), 4 + SCALE_BITS),
     **dict.fromkeys(("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "bnb-4bit"), 4.5),
     "mxfp4": 4.25,
 }
-NEED_A_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fbgemm_fp8", "mxfp4")
-"""The others are applied while loading."""
+"""The bits for each weight, by the quantization method of a Transformers checkpoint."""
+METHODS_NEEDING_A_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fbgemm_fp8", "mxfp4")
+"""These need weights that were quantized beforehand. An engine applies the others while it loads."""
 GGUF_BITS: dict[str, float] = {
     "F32": 32,
     "F16": 16,
@@ -47,9 +51,9 @@ GGUF_BITS: dict[str, float] = {
     "IQ1_M": 2.15,
     "IQ1_S": 2.0,
 }
-"""Over a whole file, which mixes types, as llama.cpp publishes them for Llama 3 and 3.1 8B."""
-USUAL_GGUF_TYPES = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")
-"""Those that are advised, the largest first."""
+"""The mean bits for each weight of a GGUF file, as llama.cpp publishes them for Llama 3 and 3.1 8B."""
+ADVISED_GGUF_TYPES = ("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")
+"""The quantizations to suggest for a model that does not fit, the largest first."""
 
 _CACHE_BITS: dict[str, float] = {
     **dict.fromkeys(("float16", "bfloat16"), 16),
@@ -67,7 +71,7 @@ _GGML_CACHE_BITS: dict[str, float] = {
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedWeights:
     """The weights in memory, in bytes."""
 
     layers: tuple[int, ...]
@@ -75,95 +79,103 @@ class Loaded:
     output: int | None
     rest: int
     kind: str
+    """The type or the quantization, as the report names it."""
     is_exact: bool
     is_another_model: bool = False
-    """These are the sizes of a conversion, which the engine does not make itself."""
+    """These are the sizes of a converted copy, which the user must supply: the engine does not make it."""
 
     @property
     def total(self) -> int:
         return sum(self.layers) + self.embedding + (self.output or 0) + self.rest
 
-    def scaled(self, total: float, kind: str) -> "Loaded":
+    def scaled(self, total: float, kind: str) -> "LoadedWeights":
+        """Return the estimate for a copy in the quantization `kind`, whose weights take `total` bytes."""
         share = total / max(self.total, 1)
-        return Loaded(
-            tuple(round(size * share) for size in self.layers),
-            round(self.embedding * share),
-            self.output and round(self.output * share),
-            round(self.rest * share),
-            kind,
+        return LoadedWeights(
+            layers=tuple(round(size * share) for size in self.layers),
+            embedding=round(self.embedding * share),
+            output=self.output and round(self.output * share),
+            rest=round(self.rest * share),
+            kind=kind,
             is_exact=False,
             is_another_model=True,
         )
 
 
-def loaded(model: Model, weights: Weights, engine: str, options: Options) -> Loaded:
-    if engine in GGUF_ENGINES:
+def loaded_weights(
+    model: ModelMetadata, weights: StoredWeights, memory: MemoryModel, options: Options
+) -> LoadedWeights:
+    """Return the size of a model's `weights` once an engine has loaded them with these options."""
+    if memory.uses_ggml:
         return _as_gguf(model, weights, options.quantization)
-    bits, method = _dtype_bits(model, engine, options), (options.quantization or "").lower()
-    if model.is_quantized and method and not method.startswith(model.stored_as):
-        raise InputError(f"--quantization: these weights are {model.stored_as} already; leave it out")
+    bits = _dtype_bits(model, memory, options)
+    method = (options.quantization or "").lower()
     if model.is_quantized:
-        return _sized(weights, bits, bits, model.stored_as, weights.is_exact)
+        if method and not method.startswith(model.stored_as):
+            raise InputError(f"--quantization: these weights are {model.stored_as} already; leave it out")
+        return _in_bytes(weights, model.stored_as, bits=bits, layer_bits=bits)
     if method:
-        layer_bits = _known("--quantization", method, CHECKPOINT_BITS)
-        return _sized(weights, layer_bits, bits, method, False, method in NEED_A_CHECKPOINT)
-    kept = model.stored_as if model.stored_as.endswith(f"float{bits}") else f"{bits} bits"
-    kind = kept if options.dtype in (None, "auto") else str(options.dtype)
-    return _sized(weights, bits, bits, kind, weights.is_exact)
+        layer_bits = _look_up_bits("--quantization", method, CHECKPOINT_BITS)
+        quantized = _in_bytes(weights, method, bits=bits, layer_bits=layer_bits)
+        return replace(quantized, is_exact=False, is_another_model=method in METHODS_NEEDING_A_CHECKPOINT)
+    if options.dtype not in (None, "auto"):
+        kind = str(options.dtype)
+    elif model.stored_as.endswith(f"float{bits}"):
+        kind = model.stored_as
+    else:
+        kind = f"{bits} bits"
+    return _in_bytes(weights, kind, bits=bits, layer_bits=bits)
 
 
-def cache_type(model: Model, engine: str, options: Options) -> tuple[str, float]:
-    """Its name, and the bits of one value."""
+def cache_type(model: ModelMetadata, memory: MemoryModel, options: Options) -> tuple[str, float]:
+    """Return the name of the KV cache's type, and the bits that one value takes in it."""
     wanted = (options.kv_cache_dtype or "auto").lower()
     if wanted != "auto":
-        return wanted, _known(
-            "--kv-cache-dtype", wanted, _GGML_CACHE_BITS if engine in GGUF_ENGINES else _CACHE_BITS
-        )
-    if engine in GGUF_ENGINES:
+        known = _GGML_CACHE_BITS if memory.uses_ggml else _CACHE_BITS
+        return wanted, _look_up_bits("--kv-cache-dtype", wanted, known)
+    if memory.uses_ggml:
         return "f16", 16
-    bits = _dtype_bits(model, engine, options)
+    bits = _dtype_bits(model, memory, options)
     return f"{bits} bits", bits
 
 
-def _dtype_bits(model: Model, engine: str, options: Options) -> int:
-    """Unless told otherwise, all engines but Transformers load float32 weights in 16 bits."""
-    is_kept = engine == "transformers" and options.dtype in (None, "auto")
-    return 32 if (model.stored_as if is_kept else options.dtype) == "float32" else 16
+def _dtype_bits(model: ModelMetadata, memory: MemoryModel, options: Options) -> int:
+    """Return the bits that an unquantized weight takes in memory: 32 or 16."""
+    is_loaded_as_stored = memory.keeps_float32 and options.dtype in (None, "auto")
+    dtype = model.stored_as if is_loaded_as_stored else options.dtype
+    return 32 if dtype == "float32" else 16
 
 
-def _as_gguf(model: Model, weights: Weights, quantization: str | None) -> Loaded:
-    stored = _sized(weights, 16, 16, model.stored_as, weights.is_exact)
+def _as_gguf(model: ModelMetadata, weights: StoredWeights, quantization: str | None) -> LoadedWeights:
+    """Return the size of the model's GGUF file, or an estimate for a conversion to `quantization`."""
+    stored = _in_bytes(weights, model.stored_as, bits=16, layer_bits=16)
     if model.is_gguf and not quantization:
         return stored
     name = (quantization or "F16").upper()
-    if name in model.other_files:
-        return stored.scaled(model.other_files[name], name)
+    if name in model.other_quantizations:
+        return stored.scaled(model.other_quantizations[name], name)
     if not model.parameters:
         raise InputError("the size of a GGUF conversion of these weights is not known; name the conversion")
-    return stored.scaled(model.parameters * _known("--quantization", name, GGUF_BITS) / 8, name)
+    return stored.scaled(model.parameters * _look_up_bits("--quantization", name, GGUF_BITS) / 8, name)
 
 
-def _sized(
-    weights: Weights,
-    layer_bits: float,
-    bits: float,
-    kind: str,
-    is_exact: bool,
-    is_another_model: bool = False,
-) -> Loaded:
-    """Quantization leaves the embedding and the output as they are."""
-    return Loaded(
-        tuple(part.size(layer_bits) for part in weights.layers),
-        weights.embedding.size(bits),
-        weights.output.size(bits) if weights.output else None,
-        weights.rest.size(bits),
-        kind,
-        is_exact,
-        is_another_model,
+def _in_bytes(weights: StoredWeights, kind: str, *, bits: float, layer_bits: float) -> LoadedWeights:
+    """Return the sizes with `layer_bits` for a value in a layer, and `bits` for any other value.
+
+    The two differ because quantization leaves the embedding and the output layer as they are.
+    """
+    return LoadedWeights(
+        layers=tuple(layer.size(layer_bits) for layer in weights.layers),
+        embedding=weights.embedding.size(bits),
+        output=weights.output.size(bits) if weights.output else None,
+        rest=weights.rest.size(bits),
+        kind=kind,
+        is_exact=weights.is_exact,
     )
 
 
-def _known(flag: str, name: str, bits: dict[str, float]) -> float:
+def _look_up_bits(flag: str, name: str, bits: dict[str, float]) -> float:
+    """Return the bits of the type `name`. For an unknown type, raise an InputError that blames `flag`."""
     if name not in bits:
         raise InputError(
             f"{flag}: the size of {name} on this engine is not known; use one of {', '.join(bits)}"

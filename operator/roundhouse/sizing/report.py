@@ -1,44 +1,47 @@
-"""A plan as data. `roundhouse plan -o json` prints it, so its names stay."""
+"""A plan as JSON data. `roundhouse plan -o json` prints it, so its keys must not change."""
 
 from collections.abc import Iterator
 
 from roundhouse.api.names import Object
-from roundhouse.engines.llamacpp.rpc import MOST_DEVICES
-from roundhouse.sizing.advice import advise, described
-from roundhouse.sizing.device_memory import Job, Layout, Load, Placement
-from roundhouse.sizing.model import Shape
+from roundhouse.engines.memory import GGML_MAX_DEVICES
+from roundhouse.sizing.advice import advise, describe_layout
+from roundhouse.sizing.device_memory import DeviceLayout, DeviceMemory, MemoryPlacement, Scenario
+from roundhouse.sizing.model import ModelShape
 from roundhouse.sizing.precision import cache_type
 from roundhouse.sizing.search import Plan
 
 
 def report_of(plan: Plan) -> Object:
-    question, job, placement = plan.question, plan.job, plan.placement
-    model, weights = question.model, plan.weights
+    """Return the report on a plan: sizes, the layout, limits, advice and notes. What is not known is None."""
+    inputs, scenario, placement = plan.question, plan.job, plan.placement
+    model, weights = inputs.model, plan.weights
     return {
         "architecture": model.architecture,
         "architectureKnown": model.shape is not None,
         "parameters": model.parameters,
         "features": list(_features(plan, model.shape)) if model.shape else [],
-        "engine": question.engine,
-        "maxModelLen": job and job.context,
-        "maxBatchSize": job and job.requests,
+        "engine": inputs.engine,
+        "maxModelLen": scenario and scenario.context,
+        "maxBatchSize": scenario and scenario.requests,
         "weights": weights and {"bytes": weights.total, "exact": weights.is_exact, "type": weights.kind},
-        "kvCache": job
+        "kvCache": scenario
         and {
-            "bytes": _cache(job, placement),
-            # Only llama.cpp's own report was compared. vLLM fills what is free, and this is what it needs.
-            "exact": job.engine == "llamacpp" and model.is_gguf,
-            "type": cache_type(model, question.engine, question.options)[0],
+            "bytes": _cache_bytes(scenario, placement),
+            # An engine that fills all free memory with cache has more. This is what it needs.
+            "exact": scenario.memory.is_cache_exact and model.is_gguf,
+            "type": cache_type(model, scenario.memory, inputs.options)[0],
         },
-        "overhead": job
+        "overhead": scenario
         and {
-            "bytes": sum(load.overhead for load in placement.devices) if placement else job.overhead(1),
+            "bytes": sum(device.overhead for device in placement.devices)
+            if placement
+            else scenario.overhead_bytes(1),
             "exact": False,
         },
         "fits": plan.fits,
-        "layout": _layout(job, placement) if job and placement else None,
-        "longestContext": plan.longest_context,
-        "mostRequests": plan.most_requests,
+        "layout": _layout_report(scenario, placement) if scenario and placement else None,
+        "longestContext": plan.max_context,
+        "mostRequests": plan.max_requests,
         "advice": [
             {"kind": each.kind, "text": each.text, "flags": list(each.flags)} for each in advise(plan)
         ],
@@ -46,32 +49,36 @@ def report_of(plan: Plan) -> Object:
     }
 
 
-def _cache(job: Job, placement: Placement | None) -> int:
+def _cache_bytes(scenario: Scenario, placement: MemoryPlacement | None) -> int:
+    """Return the size of the KV cache on all devices and the CPU together, copies included."""
     if not placement:
-        return sum(map(job.cache, job.shape.layers))
-    return sum(load.cache for load in (*placement.devices, placement.left_on_cpu) if load)
+        return sum(map(scenario.cache_bytes, scenario.shape.layers))
+    return sum(device.cache for device in (*placement.devices, placement.cpu_overflow) if device)
 
 
-def _layout(job: Job, placement: Placement) -> Object:
+def _layout_report(scenario: Scenario, placement: MemoryPlacement) -> Object:
+    """Return the report's `layout`: the parallel sizes, and what each device holds."""
     layout = placement.layout
     return {
-        "text": described(job, layout),
+        "text": describe_layout(scenario, layout),
         "tensorParallel": layout.tensor_parallel,
         "pipelineParallel": layout.pipeline_parallel,
         "workers": len(layout.machines) - 1,
-        "devices": [_load(load) | {"usable": load.usable} for load in placement.devices],
-        "leftOnCpu": placement.left_on_cpu and _load(placement.left_on_cpu),
+        "devices": [_device_report(device) | {"usable": device.usable} for device in placement.devices],
+        "leftOnCpu": placement.cpu_overflow and _device_report(placement.cpu_overflow),
         "runs": placement.runs,
         "missingBytes": placement.missing,
     }
 
 
-def _load(load: Load) -> Object:
-    sizes = {"weights": load.weights, "kvCache": load.cache, "overhead": load.overhead}
-    return {"machine": load.machine, "layers": load.layers, **sizes}
+def _device_report(device: DeviceMemory) -> Object:
+    """Return what one device holds, under the report's keys."""
+    sizes = {"weights": device.weights, "kvCache": device.cache, "overhead": device.overhead}
+    return {"machine": device.machine, "layers": device.layers, **sizes}
 
 
-def _features(plan: Plan, shape: Shape) -> Iterator[str]:
+def _features(plan: Plan, shape: ModelShape) -> Iterator[str]:
+    """Yield a phrase for each trait of the architecture that affects its memory."""
     yield f"{len(shape.layers)} layers"
     kv_heads = max(layer.kv_heads for layer in shape.layers)
     if shape.is_latent:
@@ -87,25 +94,26 @@ def _features(plan: Plan, shape: Shape) -> Iterator[str]:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
-    question, job = plan.question, plan.job
-    if not question.model.shape:
+    """Yield the sentences that warn of a plan's limits and of devices that stay unused."""
+    inputs, scenario = plan.question, plan.job
+    if not inputs.model.shape:
         yield (
-            f"I do not know the architecture {question.model.architecture}, so I cannot size its KV cache "
+            f"I do not know the architecture {inputs.model.architecture}, so I cannot size its KV cache "
             "or say that it fits."
         )
     if plan.weights and plan.weights.is_another_model:
         yield f"The weights are those of a copy in {plan.weights.kind}, which the endpoint must name."
-    if not (job and plan.placement):
+    if not (scenario and plan.placement):
         return
-    if plan.fits and not question.options.max_model_len and job.context < job.shape.longest_context:
-        fix = "Keep requests shorter" if job.engine == "transformers" else "Set options.maxModelLen"
-        yield f"{fix}: the model's own {job.shape.longest_context:,} tokens do not fit."
-    if not plan.fits and not job.is_layered and plan.most_requests:
+    if plan.fits and not inputs.options.max_model_len and scenario.context < scenario.shape.max_context:
+        fix = "Set options.maxModelLen" if scenario.memory.reserves_cache else "Keep requests shorter"
+        yield f"{fix}: the model's own {scenario.shape.max_context:,} tokens do not fit."
+    if not plan.fits and not scenario.uses_ggml and plan.max_requests:
         yield "The engine would start, and make requests wait while its KV cache is full."
-    idle = len(Layout(question.machines).devices) - len(plan.placement.devices)
-    if idle and not question.in_cluster:
-        is_capped = job.is_layered and len(plan.placement.devices) == MOST_DEVICES
-        why = f"takes at most {MOST_DEVICES}" if is_capped else "cannot share this model among them all"
-        yield f"{idle} of the devices stay unused: {job.engine} {why}."
-    if question.in_cluster:
+    idle = len(DeviceLayout(inputs.machines).devices) - len(plan.placement.devices)
+    if idle and not inputs.in_cluster:
+        is_capped = scenario.uses_ggml and len(plan.placement.devices) == GGML_MAX_DEVICES
+        why = f"takes at most {GGML_MAX_DEVICES}" if is_capped else "cannot share this model among them all"
+        yield f"{idle} of the devices stay unused: {scenario.engine} {why}."
+    if inputs.in_cluster:
         yield "What other pods hold now is counted as free."

@@ -1,4 +1,4 @@
-"""Chooses a layout and a context, and finds how far each can go."""
+"""Chooses a layout and a context for a model, and finds the largest context and batch that fit."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,119 +7,179 @@ from itertools import groupby
 
 from roundhouse.api.endpoint import Options
 from roundhouse.api.errors import InputError
-from roundhouse.sizing.device_memory import DEFAULT_MEMORY_FRACTION, Job, Layout, Placement, place
-from roundhouse.sizing.layouts import using_fewest, using_most
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.memory import MemoryModel
+from roundhouse.engines.registry import ENGINES, find_engine
+from roundhouse.sizing.device_memory import DeviceLayout, MemoryPlacement, Scenario, place
+from roundhouse.sizing.layouts import layouts_using_fewest, layouts_using_most
 from roundhouse.sizing.machines import Machine
-from roundhouse.sizing.model import Model
-from roundhouse.sizing.precision import GGUF_ENGINES, Loaded, cache_type, loaded
+from roundhouse.sizing.model import ModelMetadata, ModelShape
+from roundhouse.sizing.precision import GGUF_ENGINES, LoadedWeights, cache_type, loaded_weights
 
 USEFUL_CONTEXT = 4096
 """A context that was not asked for is shortened until the model fits, but not below this."""
-MOST_REQUESTS = 4096
-_MOST_SLOTS = 256  # llama.cpp refuses to start with more
+MAX_REQUESTS = 4096
 _CONTEXT_STEP = 256
 
 
 @dataclass(frozen=True)
 class Question:
-    model: Model
+    """What a plan is asked for: a model, an engine with its options, and the machines to use."""
+
+    model: ModelMetadata
     engine: str
     options: Options
     machines: tuple[Machine, ...] = ()
     in_cluster: bool = False
+    """The machines are a cluster's nodes, of which the plan takes as few as it can."""
+
+    @property
+    def memory(self) -> MemoryModel:
+        """The engine's memory model. Raises InputError if the engine states none."""
+        engine = find_engine(self.engine)
+        if engine is None or engine.memory is None:
+            raise InputError(f"--engine: how {self.engine} uses memory is not known; plan for another engine")
+        return engine.memory
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The layout that was chosen. If nothing fits, it is the layout that comes nearest."""
+
     question: Question
-    weights: Loaded | None
-    job: Job | None = None
-    """None where the architecture or the size of the weights is not known."""
-    placement: Placement | None = None
+    weights: LoadedWeights | None
+    job: Scenario | None = None
+    """None if the architecture or the size of the weights is not known."""
+    placement: MemoryPlacement | None = None
+    """None also if no machines were given."""
 
     @property
     def fits(self) -> bool | None:
-        """None where that cannot be told."""
+        """Whether the model fits, or None if that is not known. Weights that are too large alone never do."""
         if self.placement:
             return self.placement.fits
         memory = sum(machine.count * machine.memory for machine in self.question.machines)
         return False if self.weights and 0 < memory < self.weights.total else None
 
     @property
-    def longest_context(self) -> int | None:
-        """For the planned number of requests."""
-        return _longest(self.job, self.placement.layout) if self.job and self.placement else None
+    def max_context(self) -> int | None:
+        """The longest context that fits this layout with the planned number of requests."""
+        return _max_context(self.job, self.placement.layout) if self.job and self.placement else None
 
     @property
-    def most_requests(self) -> int | None:
-        """Each with the whole of the planned context."""
+    def max_requests(self) -> int | None:
+        """The most requests that fit this layout at once, each with the whole of the planned context."""
         if not (self.job and self.placement):
             return None
-        job, layout = replace(self.job, has_batch_size=True), self.placement.layout
-        most = _MOST_SLOTS if job.is_layered else MOST_REQUESTS
-        return _largest(most, lambda requests: place(replace(job, requests=requests), layout).fits)
+        scenario = replace(self.job, has_batch_size=True)
+        layout = self.placement.layout
+        limit = scenario.memory.max_batch_size or MAX_REQUESTS
+        return _largest_fitting(limit, lambda count: place(replace(scenario, requests=count), layout).fits)
 
 
-def plan(question: Question) -> Plan:
-    _check(question)
-    model, engine, options = question.model, question.engine, question.options
-    weights = loaded(model, model.weights, engine, options) if model.weights else None
-    _, cache_bits = cache_type(model, engine, options)
+def plan(inputs: Question) -> Plan:
+    """Estimate the model's memory, and choose a layout and a context for the machines, if any are given.
+
+    Raises InputError if the engine cannot take the model, the options or the machines.
+    """
+    model, memory, options = inputs.model, inputs.memory, inputs.options
+    _check_machines(inputs)
+    _check_options(inputs)
+    weights = loaded_weights(model, model.weights, memory, options) if model.weights else None
+    _, cache_bits = cache_type(model, memory, options)
     if not (model.shape and weights):
-        return Plan(question, weights)
-    context = options.max_model_len or model.shape.longest_context
-    fraction = options.memory_fraction or DEFAULT_MEMORY_FRACTION
-    shape, batch = model.shape, options.max_batch_size
-    if engine in GGUF_ENGINES and all(layer.window for layer in shape.layers):
-        # llama.cpp heeds a window only in the architectures whose layers take turns.
-        shape = replace(shape, layers=tuple(replace(layer, window=None) for layer in shape.layers))
-    job = Job(engine, shape, weights, cache_bits, fraction, context, batch or 1, bool(batch))
-    if not question.machines:
-        return Plan(question, weights, job)
+        return Plan(inputs, weights)
+    engine = find_engine(inputs.engine)
+    scenario = Scenario(
+        engine=inputs.engine,
+        memory=memory,
+        has_multi_node=bool(engine and engine.spreading),
+        shape=_effective_shape(model.shape, memory),
+        weights=weights,
+        cache_bits=cache_bits,
+        memory_fraction=options.memory_fraction or memory.default_memory_fraction,
+        context=options.max_model_len or model.shape.max_context,
+        requests=options.max_batch_size or 1,
+        has_batch_size=bool(options.max_batch_size),
+    )
+    return _choose_layout(inputs, scenario) if inputs.machines else Plan(inputs, weights, scenario)
 
-    least = job if options.max_model_len else replace(job, context=min(context, USEFUL_CONTEXT))
-    layouts = (using_fewest if question.in_cluster else using_most)(job, question.machines)
+
+def _effective_shape(shape: ModelShape, memory: MemoryModel) -> ModelShape:
+    """Return the shape as the engine treats it: ggml ignores a sliding window that every layer has."""
+    if memory.uses_ggml and all(layer.window for layer in shape.layers):
+        return replace(shape, layers=tuple(replace(layer, window=None) for layer in shape.layers))
+    return shape
+
+
+def _choose_layout(inputs: Question, scenario: Scenario) -> Plan:
+    """Return the plan with the most preferred layout that fits, or else with the one that lacks least.
+
+    If the user set no context, the plan gets the longest that fits.
+    """
+    is_context_fixed = bool(inputs.options.max_model_len)
+    shortest = scenario
+    if not is_context_fixed:
+        shortest = replace(scenario, context=min(scenario.context, USEFUL_CONTEXT))
+    layouts = (layouts_using_fewest if inputs.in_cluster else layouts_using_most)(scenario, inputs.machines)
     # In a cluster, a context that nobody asked for is not worth another machine.
-    for _, tier in groupby(layouts, key=lambda each: question.in_cluster and len(each.machines)):
-        if able := [layout for layout in tier if place(least, layout).fits]:
-            if not options.max_model_len:
-                job = replace(job, context=max(_longest(job, layout) for layout in able))
-            placements = (place(job, layout) for layout in able)
-            return Plan(question, weights, job, next(each for each in placements if each.fits))
-    nearest = min((place(least, layout) for layout in layouts), key=lambda each: each.missing)
-    return Plan(question, weights, least, nearest)
+    for _, tier in groupby(layouts, key=lambda layout: len(layout.machines) if inputs.in_cluster else 0):
+        if fitting := [layout for layout in tier if place(shortest, layout).fits]:
+            if not is_context_fixed:
+                longest = max(_max_context(scenario, layout) for layout in fitting)
+                scenario = replace(scenario, context=longest)
+            placements = (place(scenario, layout) for layout in fitting)
+            return Plan(inputs, scenario.weights, scenario, next(each for each in placements if each.fits))
+    nearest = min((place(shortest, layout) for layout in layouts), key=lambda each: each.missing)
+    return Plan(inputs, scenario.weights, shortest, nearest)
 
 
-def _check(question: Question) -> None:
-    model, options = question.model, question.options
-    machines = () if question.in_cluster else question.machines
-    if len(machines) > 1 and machines[0].accelerator == "cpu" and question.engine != "llamacpp":
-        raise InputError("--devices: only llamacpp has a head without devices; leave the cpu machine out")
-    if question.engine in GGUF_ENGINES:
-        if (options.max_batch_size or 0) > _MOST_SLOTS:
-            raise InputError(f"--max-batch-size: {question.engine} takes at most {_MOST_SLOTS}")
+def _check_machines(inputs: Question) -> None:
+    """Raise InputError if the user named a head without devices, and the engine cannot have such a head."""
+    machines = inputs.machines
+    if inputs.in_cluster or len(machines) < 2 or machines[0].accelerator != "cpu":
+        return
+    able = [name for name, engine in ENGINES.items() if _allows_head_without_devices(engine)]
+    if inputs.engine not in able:
+        problem = f"only {' or '.join(able)} has a head without devices"
+        raise InputError(f"--devices: {problem}; leave the cpu machine out")
+
+
+def _allows_head_without_devices(engine: Engine) -> bool:
+    """Return whether a head may use only its workers' devices. Symmetric workers must match their head."""
+    return engine.spreading is not None and not engine.spreading.are_peers
+
+
+def _check_options(inputs: Question) -> None:
+    """Raise InputError for a format or an option that the engine or the model cannot take."""
+    model, engine, memory, options = inputs.model, inputs.engine, inputs.memory, inputs.options
+    if memory.max_batch_size and (options.max_batch_size or 0) > memory.max_batch_size:
+        raise InputError(f"--max-batch-size: {engine} takes at most {memory.max_batch_size}")
+    if memory.uses_ggml:
         if options.dtype not in (None, "auto"):
             raise InputError("--dtype: a GGUF file decides this; name another file, or give --quantization")
         if options.memory_fraction:
-            raise InputError(
-                f"--memory-fraction: {question.engine} has no such setting; name smaller --devices"
-            )
+            raise InputError(f"--memory-fraction: {engine} has no such setting; name smaller --devices")
     elif model.is_gguf:
-        raise InputError(f"--engine: {question.engine} does not take GGUF; use {' or '.join(GGUF_ENGINES)}")
-    if model.shape and (options.max_model_len or 0) > model.shape.longest_context:
-        raise InputError(f"--max-model-len: this model takes at most {model.shape.longest_context} tokens")
+        raise InputError(f"--engine: {engine} does not take GGUF; use {' or '.join(GGUF_ENGINES)}")
+    if model.shape and (options.max_model_len or 0) > model.shape.max_context:
+        raise InputError(f"--max-model-len: this model takes at most {model.shape.max_context} tokens")
 
 
-def _longest(job: Job, layout: Layout) -> int:
+def _max_context(scenario: Scenario, layout: DeviceLayout) -> int:
+    """Return the longest context that fits `layout`, in steps of 256 tokens up to the model's own."""
+
     def tokens(steps: int) -> int:
-        return min(steps * _CONTEXT_STEP, job.shape.longest_context)
+        return min(steps * _CONTEXT_STEP, scenario.shape.max_context)
 
-    most = job.shape.longest_context // _CONTEXT_STEP + 1
-    return tokens(_largest(most, lambda steps: place(replace(job, context=tokens(steps)), layout).fits))
+    def fits(steps: int) -> bool:
+        return place(replace(scenario, context=tokens(steps)), layout).fits
+
+    return tokens(_largest_fitting(scenario.shape.max_context // _CONTEXT_STEP + 1, fits))
 
 
-def _largest(most: int, fits: Callable[[int], bool]) -> int:
-    """0 where not even 1 fits."""
-    if fits(most):
-        return most
-    return bisect_left(range(1, most), True, key=lambda number: not fits(number))
+def _largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest number up to `limit` that `fits`, by bisection. Return 0 if not even 1 fits."""
+    if fits(limit):
+        return limit
+    return bisect_left(range(1, limit), True, key=lambda number: not fits(number))

@@ -15,7 +15,7 @@ from safetensors.numpy import save
 from hack import models
 from roundhouse.api.errors import InputError, RoundhouseError
 from roundhouse.fetch.hub import TOKEN_VARIABLES
-from roundhouse.sizing.from_gguf import model_of_gguf
+from roundhouse.sizing.from_gguf import model_from_gguf
 from roundhouse.sizing.readers import headers
 from tests.support.models.faulty_server import FaultyServer, Settings
 from tests.support.models.files import under, write
@@ -246,17 +246,17 @@ def test_a_header_that_goes_on_is_given_up(beginning, rest, words):
         return (beginning[offset:] + (rest * (length // len(rest) + 2))[first:])[:length]
 
     with pytest.raises(InputError, match=words):
-        headers.read_gguf(headers.Readable("m.gguf", 2**40, read))
+        headers.read_gguf(headers.RangeFile("m.gguf", 2**40, read))
 
 
 def test_any_damage_to_a_gguf_gives_a_model_or_a_message(tmp_path):
     whole = write_gguf(tmp_path / "m.gguf", layers=2).read_bytes()
 
     def read(content):
-        file = headers.Readable(
+        file = headers.RangeFile(
             "m.gguf", len(content), lambda offset, length: content[offset : offset + length]
         )
-        return model_of_gguf(*headers.read_gguf(file))
+        return model_from_gguf(*headers.read_gguf(file))
 
     @settings(max_examples=300)
     @given(st.integers(0, 700), st.binary(min_size=1, max_size=8), st.integers(0, len(whole) - 1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from roundhouse.api.endpoint import Options
 from roundhouse.cli.main import app
-from roundhouse.sizing.from_checkpoint import model_of_checkpoint
+from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.machines import parse_machines
 from roundhouse.sizing.report import report_of
 from roundhouse.sizing.search import Question, plan
@@ -61,7 +61,7 @@ DEEPSEEK = {
 
 def question(model, *devices, engine="vllm", **options):
     """`model` may be the values of a config.json."""
-    model = model_of_checkpoint(model) if isinstance(model, dict) else model
+    model = model_from_checkpoint(model) if isinstance(model, dict) else model
     return Question(model, engine, Options(**options), tuple(parse_machines(devices)))
 
 

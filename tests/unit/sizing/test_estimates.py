@@ -12,8 +12,8 @@ from roundhouse.api.errors import InputError
 from roundhouse.api.sources import Hub
 from roundhouse.sizing.advice import advise
 from roundhouse.sizing.endpoint import endpoint_of
-from roundhouse.sizing.from_checkpoint import model_of_checkpoint
-from roundhouse.sizing.from_gguf import model_of_gguf
+from roundhouse.sizing.from_checkpoint import model_from_checkpoint
+from roundhouse.sizing.from_gguf import model_from_gguf
 from roundhouse.sizing.machines import machines_of, parse_machines
 from roundhouse.sizing.model import GIB, MIB, Tensor
 from roundhouse.sizing.search import plan
@@ -75,7 +75,7 @@ def test_an_early_deepseek_gguf_caches_whole_keys_as_llamacpp_did():
     metadata = {"general.architecture": "deepseek2"} | {
         f"deepseek2.{key}": value for key, value in values.items()
     }
-    model = model_of_gguf(metadata, [Tensor(f"blk.{layer}.x", 1, 2, "F16") for layer in range(60)])
+    model = model_from_gguf(metadata, [Tensor(f"blk.{layer}.x", 1, 2, "F16") for layer in range(60)])
     made = report(model, engine="llamacpp")
     assert made["kvCache"]["bytes"] == pytest.approx(805_306_368_032, rel=1e-9)
     assert "newer conversion" in made["notes"][0]
@@ -147,7 +147,7 @@ def test_a_quantized_config(method, bits):
 
 @pytest.mark.parametrize("changes", [{"model_type": "mamba9"}, {"layer_types": ["linear_attention"] * 32}])
 def test_an_unknown_architecture_gets_no_verdict_unless_its_weights_are_too_large(changes):
-    model = model_of_checkpoint(LLAMA_8B | changes, [Tensor("all", 10 * GIB, 20 * GIB, "BF16")])
+    model = model_from_checkpoint(LLAMA_8B | changes, [Tensor("all", 10 * GIB, 20 * GIB, "BF16")])
     made = report(model, "H100")
     assert (made["fits"], made["kvCache"], made["weights"]["bytes"]) == (None, None, 20 * GIB)
     assert "I do not know the architecture" in made["notes"][0]
@@ -261,7 +261,7 @@ def spec_of(made):
         made.question,
         made.job,
         made.placement,
-        Hub("org/repo", quant="Q4_K_M" if made.job.is_layered else None),
+        Hub("org/repo", quant="Q4_K_M" if made.job.uses_ggml else None),
         None,
     )["spec"]
 
@@ -287,7 +287,7 @@ def test_a_cluster_gives_a_device_more_to_avoid_stages():
 
 def test_llamacpp_uses_unlike_machines_and_leaves_the_rest_on_the_cpu():
     made = plan(question(DEEPSEEK, "4x24GB", "2x12GB", engine="llamacpp", quantization="Q4_K_M"))
-    loads, left = made.placement.devices, made.placement.left_on_cpu
+    loads, left = made.placement.devices, made.placement.cpu_overflow
     assert len(loads) == 6
     assert all(load.layers and load.total <= load.usable for load in loads)
     assert sum(load.layers for load in loads) + left.layers == 60
@@ -362,11 +362,11 @@ def test_limits_are_the_last_that_fit_and_advice_holds(config, devices, engine, 
         return plan(replace(asked, options=Options(**asked.options.dump() | options))).fits
 
     if made.fits:
-        assert made.longest_context >= made.job.context
-        assert fits(maxModelLen=made.longest_context)
-        assert fits(maxModelLen=made.job.context, maxBatchSize=made.most_requests)
+        assert made.max_context >= made.job.context
+        assert fits(maxModelLen=made.max_context)
+        assert fits(maxModelLen=made.job.context, maxBatchSize=made.max_requests)
         if len(devices) == 1 and engine == "llamacpp":  # there is no other layout to fall back on
-            assert not fits(maxModelLen=made.job.context, maxBatchSize=made.most_requests + 1)
+            assert not fits(maxModelLen=made.job.context, maxBatchSize=made.max_requests + 1)
         assert Built(**spec_of(made)).revision.warnings == []
     for advice in advise(made):
         flag, value = advice.flags[:2]

@@ -1,4 +1,5 @@
 # templates/alerts.yaml fills in the thresholds, and links each alert to its section of docs/monitoring.md.
+# It takes the engines' metric names from the placeholders in engines.yaml.
 thresholds:
   notReadyMinutes: 15
   errorPercent: 5
@@ -16,7 +17,7 @@ groups:
           sum by (model) (
             roundhouse_gateway_requests_held
             or {
-              __name__=~"vllm:num_requests_waiting|llamacpp:requests_deferred|tgi_queue_size|nv_inference_pending_request_count",
+              __name__=~"${waitingRequestMetrics}",
               model=~".+@.+"
             }
           )

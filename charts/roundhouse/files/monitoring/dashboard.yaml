@@ -1,4 +1,5 @@
 # Grafana's dashboard model, but for `rows`: templates/dashboard.yaml lays those out as its `panels`.
+# It fills in the placeholders from engines.yaml, and adds that file's panels to the row `withEnginePanels`.
 uid: roundhouse
 title: Roundhouse
 tags: [roundhouse]
@@ -120,34 +121,23 @@ rows:
                 rate(roundhouse_gateway_request_duration_seconds_bucket{model=~"$model"}[$__rate_interval])))
 
   - title: In the engines
+    withEnginePanels: true
     panels:
       - title: Running and waiting
-        description: Ollama, Transformers and LMI are not scraped. Triton reports only those that wait.
+        description: "${missingRequestMetrics}"
         queries:
           - legend: "{{model}} running"
             expr: |-
               sum by (model) ({
-                __name__=~"vllm:num_requests_running|llamacpp:requests_processing|tgi_batch_current_size",
+                __name__=~"${runningRequestMetrics}",
                 model=~"$model"
               })
           - legend: "{{model}} waiting"
             expr: |-
               sum by (model) ({
-                __name__=~"vllm:num_requests_waiting|llamacpp:requests_deferred|tgi_queue_size|nv_inference_pending_request_count",
+                __name__=~"${waitingRequestMetrics}",
                 model=~"$model"
               })
-      - title: Queue time in vLLM
-        unit: s
-        queries:
-          - legend: "{{model}} p90"
-            expr: |-
-              histogram_quantile(0.9, sum by (model, le) (
-                rate(vllm:request_queue_time_seconds_bucket{model=~"$model"}[$__rate_interval])))
-      - title: KV cache in use in vLLM
-        unit: percentunit
-        queries:
-          - legend: "{{model}}"
-            expr: max by (model) (vllm:kv_cache_usage_perc{model=~"$model"})
 
   - title: Pools and wakes
     panels:

@@ -1,1 +1,5 @@
-"""The llama.cpp engine."""
+"""The engine `llamacpp`: llama.cpp."""
+
+from roundhouse.engines.llamacpp.server import ENGINE
+
+__all__ = ["ENGINE"]

@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck shell=bash
 # Starts llama-server once all its RPC workers answer, and names every device.
 #
 #   llamacpp_head.sh OWN COUNTS --rpc HOST:PORT,... FLAG...
@@ -35,6 +36,7 @@ find_workers() {
         [[ ${holder%%.*} =~ -g[0-9]+-[0-9]+$ && ${holder%%.*} != "${host%%.*}" ]] && return 1
         # Harmless only now: a worker serves one connection, and soon that is the head's.
         cause="$host does not answer at $address:${worker##*:}"
+        # shellcheck disable=SC2016 # the inner shell expands $0 and $1
         timeout 2 bash -pc ': <>"/dev/tcp/$0/$1"' "$address" "${worker##*:}" 2>/dev/null || return
         addresses+=("$address:${worker##*:}")
     done

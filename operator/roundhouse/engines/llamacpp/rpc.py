@@ -1,20 +1,20 @@
 """llama.cpp over several pods: a head that holds the model file, and RPC workers that lend it devices."""
 
 from collections.abc import Mapping
-from importlib.resources import files
 
 from roundhouse.api.config import Family
 from roundhouse.api.errors import SpecError
 from roundhouse.api.status import Reason
-from roundhouse.engines.engine import Spreading
+from roundhouse.engines.engine import MultiNode
+from roundhouse.engines.memory import GGML_MAX_DEVICES
+from roundhouse.engines.scripts import load_script
 from roundhouse.settings.command import Command
 from roundhouse.settings.environment import Unescaped
 from roundhouse.settings.values import Settings, WorkerPods
 
 PORT = 50052
-MOST_DEVICES = 15  # ggml schedules over 16 backends, and the CPU is one
 VERBOSITY = 4
-"""The lowest that logs where the model went. Prompts and answers appear from 5."""
+"""The lowest --log-verbosity that logs where the layers went. From 5 on, prompts and output are logged."""
 
 VARIANT = "rpc"
 VERSION = "0.3.36"  # of the source package in images/llamacpp-rpc.Dockerfile
@@ -23,27 +23,28 @@ IMAGES: Mapping[Family, str] = {
     "nvidia": f"localhost/roundhouse-llamacpp-rpc:{VERSION}-cuda",
 }
 
-_HEAD_SCRIPT = files(__package__).joinpath("head.sh").read_text()
-_WORKER_SCRIPT = files(__package__).joinpath("worker.sh").read_text()
+_HEAD_SCRIPT = load_script(__package__, "head.sh")
+_WORKER_SCRIPT = load_script(__package__, "worker.sh")
 
 
 def device_count(settings: Settings) -> int:
-    """The head's and the workers' together."""
+    """Return the number of devices of the head and all its workers together."""
     return settings.devices + sum(_devices_by_worker(settings))
 
 
 def _devices_by_worker(settings: Settings) -> list[int]:
-    """A worker without devices lends its CPU as one."""
+    """Return the number of devices that each worker pod offers. A pod without any offers its CPU as one."""
     return [pods.devices or 1 for pods in settings.workers for _ in pods.hosts]
 
 
-def head(settings: Settings, command: Command) -> None:
-    """Call it before any other flag: the script takes `--rpc` to be the first."""
-    if (count := device_count(settings)) > MOST_DEVICES:
-        message = (
-            f"workers: llama.cpp takes at most {MOST_DEVICES} devices, but head and workers have {count}"
-        )
-        raise SpecError(Reason.INVALID_SPEC, message)
+def translate_head(settings: Settings, command: Command) -> None:
+    """Start the head through head.sh, and give it the workers' addresses.
+
+    Call this before any other flag is added: the script expects `--rpc` to be the first.
+    """
+    if (count := device_count(settings)) > GGML_MAX_DEVICES:
+        problem = f"llama.cpp takes at most {GGML_MAX_DEVICES} devices, but head and workers have {count}"
+        raise SpecError(Reason.INVALID_SPEC, f"workers: {problem}")
     script = command.file("llamacpp_head.sh", _HEAD_SCRIPT)
     counts = ",".join(map(str, _devices_by_worker(settings)))
     command.program = ["bash", "-p", script, str(settings.devices), counts]
@@ -54,7 +55,8 @@ def head(settings: Settings, command: Command) -> None:
     command.variable(None, "GGML_NO_BACKTRACE", 1)
 
 
-def _worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
+def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
+    """Fill in the command of the RPC servers in `pods`, which start through worker.sh."""
     command.program = ["bash", "-p", command.file("llamacpp_worker.sh", _WORKER_SCRIPT), str(pods.devices)]
     command.flag(None, "--host", "0.0.0.0")
     command.flag(None, "--port", PORT)
@@ -66,7 +68,7 @@ def _worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
     command.variable(None, "GGML_NO_BACKTRACE", 1)
     command.image_variant = VARIANT
     command.group_port = PORT
-    # A connection would queue behind the head's, which is the only one that a worker serves.
+    # Look for the listening socket. A worker serves one connection, so a probe's would wait for ever.
     command.ready_check = ["grep", "-q", f":{PORT:04X} 00000000:0000 0A", "/proc/net/tcp"]
 
 
@@ -75,8 +77,8 @@ _NAMES_DEVICES = (
     "every device of the head and the workers is used; give one a share of 0 in options.tensorSplit"
 )
 
-SPREADING = Spreading(
-    worker=_worker,
-    refused={"--rpc": _WRITES_RPC, "--device": _NAMES_DEVICES},
+MULTI_NODE = MultiNode(
+    worker=_translate_worker,
+    refused_flags={"--rpc": _WRITES_RPC, "--device": _NAMES_DEVICES},
     refused_variables={"LLAMA_ARG_RPC": _WRITES_RPC, "LLAMA_ARG_DEVICE": _NAMES_DEVICES},
 )

@@ -1,21 +1,25 @@
 """llama.cpp's server. Its images start `llama-server`."""
 
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from roundhouse.api.downloads import FIRST_GGUF
 from roundhouse.api.sources import InImage
-from roundhouse.engines.engine import (
+from roundhouse.engines.common import (
     GATEWAY_CHECKS_KEYS,
     TOKEN_IN_CREDENTIALS,
-    Engine,
-    any_address,
     is_template_path,
+    parse_listen_address,
 )
+from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
-from roundhouse.engines.layer_split import ggml_cache_type, possible_sizes
-from roundhouse.engines.llamacpp import rpc as llamacpp_rpc
+from roundhouse.engines.layer_split import ggml_cache_type, usable_parallel_sizes
+from roundhouse.engines.llamacpp import rpc
 from roundhouse.engines.llamacpp.layers import parse_placement
+from roundhouse.engines.llamacpp.logs import LOG_PATTERNS
+from roundhouse.engines.memory import GGML_MEMORY
 from roundhouse.engines.metrics import EngineMetrics
+from roundhouse.engines.scripts import load_script
 from roundhouse.engines.traits import (
     CHAT,
     COMPLETIONS,
@@ -35,29 +39,31 @@ from roundhouse.settings.values import Settings
 
 BUILD = "v1.0.0-b12359-b1b770d"
 
+_SPLIT_MODEL_SCRIPT = load_script(__package__, "split_model.sh").rstrip()
 _CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl")
 _VERBOSITY = {"error": 1, "warn": 2, "info": 3, "debug": 5, "trace": 5}
-_LONGEST_INPUT = 8192
-_LARGEST_CONTEXT = 2**31 - 1
+_MAX_INPUT_TOKENS = 8192
+_MAX_CONTEXT = 2**31 - 1
 
 
 def _translate(settings: Settings, command: Command) -> None:
+    """Fill in the command of `llama-server`."""
     if settings.workers:
-        llamacpp_rpc.head(settings, command)
-    _model(settings, command)
+        rpc.translate_head(settings, command)
+    _translate_model(settings, command)
     command.flag(None, "--alias", settings.served_name)
     command.flag(None, "--host", "0.0.0.0")
     command.flag(None, "--port", settings.port)
     command.flag(None, "--metrics")
-    _context(settings, command)
-    _task(settings, command)
-    _adapters(settings, command)
-    _from_tgi(settings, command)
-    _verbosity(settings, command)
-    _cache_type(settings.kv_cache_dtype, command)
-    _devices(settings, command)
-    _layers(settings, command)
-    _template(settings.chat_template, command)
+    _translate_context(settings, command)
+    _translate_task(settings, command)
+    _translate_adapters(settings, command)
+    _translate_tgi_settings(settings, command)
+    _translate_log_level(settings, command)
+    _translate_cache_type(settings.kv_cache_dtype, command)
+    _translate_devices(settings, command)
+    _translate_layers(settings, command)
+    _translate_chat_template(settings.chat_template, command)
     if settings.prefix_caching is False:
         command.flag("prefix_caching", "--no-cache-prompt")
     else:
@@ -75,63 +81,68 @@ def _translate(settings: Settings, command: Command) -> None:
     command.unsupported("memory_fraction", "give --fit-target, the MiB to leave free, in args")
 
 
-def _model(settings: Settings, command: Command) -> None:
+def _translate_model(settings: Settings, command: Command) -> None:
+    """Name the GGUF file. If only the download knows its name, a script reads that from a link."""
     path = PurePosixPath(command.weights.gguf("model", settings.model))
-    if path.name != FIRST_GGUF or settings.workers:  # a head's script follows the link itself
+    if path.name != FIRST_GGUF or settings.workers:  # head.sh follows the link itself
         command.flag("model", "--model", path)
         return
     # llama.cpp finds the other parts by the first one's name, which is known only after the download.
-    script = f'exec /app/llama-server --model "{path.parent}/$(readlink {path})" "$@"'
+    script = _SPLIT_MODEL_SCRIPT.replace("@FOLDER@", str(path.parent)).replace("@LINK@", str(path))
     command.program = ["/bin/sh", "-c", script, "llama-server"]
     command.honoured("model", f"--model {path.parent}/…", "the download picks the file")
 
 
-def _task(settings: Settings, command: Command) -> None:
+def _translate_task(settings: Settings, command: Command) -> None:
+    """Add the flags for embedding or reranking, and the batch sizes that suit the task."""
     if settings.task not in ("embed", "rerank"):
         command.option("max_batch_tokens", "--batch-size", settings.max_batch_tokens)
         command.unsupported("task", "set engine: vllm or transformers to transcribe")
         return
     command.flag("task", "--embeddings" if settings.task == "embed" else "--rerank")
     # An input must fit one physical batch, which is 512 tokens unless it is raised.
-    tokens = settings.max_batch_tokens or min(settings.max_model_len or _LONGEST_INPUT, _LONGEST_INPUT)
+    tokens = settings.max_batch_tokens or min(settings.max_model_len or _MAX_INPUT_TOKENS, _MAX_INPUT_TOKENS)
     command.flag("max_batch_tokens", "--batch-size", tokens)
     command.flag("max_batch_tokens", "--ubatch-size", tokens)
 
 
-def _adapters(settings: Settings, command: Command) -> None:
+def _translate_adapters(settings: Settings, command: Command) -> None:
+    """Load every LoRA adapter at scale 0. A request then selects one by giving it scale 1."""
     paths = [command.weights.gguf("adapters", source) for _, source in settings.adapters]
     if any("," in path or ":" in path for path in paths):
         command.invalid("adapters", "llama.cpp cannot take an adapter's path with a comma or a colon")
     elif paths:
         command.flag("adapters", "--lora-scaled", ",".join(f"{path}:0" for path in paths))
-        # Or the base model would go on from a prompt that an adapter computed: a slot drops its cache only
-        # when a request states other scales, and the cache in host memory ignores adapters altogether.
+        # These two keep the base model from reusing a prompt that an adapter computed: a slot drops its cache
+        # only when a request states other scales, and the cache in host memory ignores adapters altogether.
         command.selectors[""] = {"lora": [{"id": index, "scale": 0} for index in range(len(paths))]}
         command.flag(None, "--cache-ram", 0)
     for index, (name, _) in enumerate(settings.adapters):
         command.selectors[name] = {"lora": [{"id": index, "scale": 1}]}
 
 
-def _context(settings: Settings, command: Command) -> None:
+def _translate_context(settings: Settings, command: Command) -> None:
+    """Add the number of slots, and a context that gives each slot `maxModelLen` tokens."""
     command.option("max_batch_size", "--parallel", settings.max_batch_size)
     if settings.max_model_len is None:
         return
-    # With --parallel, each slot gets an equal part. Without, one request may fill the whole.
+    # With --parallel, each slot gets an equal part of --ctx-size. Without it, one request may use it all.
     slots = settings.max_batch_size or 1
-    if settings.max_model_len * slots > _LARGEST_CONTEXT:
-        command.invalid("max_model_len", f"times the batch size, it must be at most {_LARGEST_CONTEXT}")
+    if settings.max_model_len * slots > _MAX_CONTEXT:
+        command.invalid("max_model_len", f"times the batch size, it must be at most {_MAX_CONTEXT}")
         return
     note = f"{settings.max_model_len} for each of {slots} slots" if slots > 1 else ""
     command.flag("max_model_len", "--ctx-size", settings.max_model_len * slots, note=note)
 
 
-def _cache_type(wanted: str | None, command: Command) -> None:
+def _translate_cache_type(wanted: str | None, command: Command) -> None:
     if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
         command.flag("kv_cache_dtype", "--cache-type-k", cache_type)
         command.flag("kv_cache_dtype", "--cache-type-v", cache_type)
 
 
-def _devices(settings: Settings, command: Command) -> None:
+def _translate_devices(settings: Settings, command: Command) -> None:
+    """Carry out `cudaGraphs` and the parallel sizes. llama.cpp uses every device unless told not to."""
     if settings.cuda_graphs is False:
         command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
     elif settings.cuda_graphs is True:
@@ -140,14 +151,15 @@ def _devices(settings: Settings, command: Command) -> None:
         for key in ("tensor_parallel", "pipeline_parallel"):
             command.honoured(key, note="llama.cpp spreads the layers over every device of head and workers")
         return
-    for key, _ in possible_sizes(settings, command):
+    for key, _ in usable_parallel_sizes(settings, command):
         command.honoured(key, note="llama.cpp spreads the layers over the pod's devices")
     if settings.devices > 1 and settings.tensor_parallel == 1 and not settings.pipeline_parallel:
         command.flag("tensor_parallel", "--split-mode", "none", note="one device")
 
 
-def _layers(settings: Settings, command: Command) -> None:
-    devices = llamacpp_rpc.device_count(settings)
+def _translate_layers(settings: Settings, command: Command) -> None:
+    """Add the flags for how many layers go to devices, and for each device's share of them."""
+    devices = rpc.device_count(settings)
     if not devices:
         for key in ("gpu_layers", "tensor_split"):
             command.unsupported(key, "there are no devices; set accelerator")
@@ -163,14 +175,15 @@ def _layers(settings: Settings, command: Command) -> None:
             )
 
 
-def _template(template: str | None, command: Command) -> None:
+def _translate_chat_template(template: str | None, command: Command) -> None:
     if template:
         command.flag("chat_template", "--jinja")  # must come first, or only built-in names are taken
         is_path = is_template_path(template)
         command.flag("chat_template", "--chat-template-file" if is_path else "--chat-template", template)
 
 
-def _from_tgi(settings: Settings, command: Command) -> None:
+def _translate_tgi_settings(settings: Settings, command: Command) -> None:
+    """Add the flags for the settings that only TGI's variables give."""
     if settings.kv_cache_tokens and not settings.max_model_len:
         command.flag("kv_cache_tokens", "--kv-unified")
         command.flag("kv_cache_tokens", "--ctx-size", settings.kv_cache_tokens)
@@ -189,28 +202,30 @@ def _from_tgi(settings: Settings, command: Command) -> None:
     command.honoured("usage_stats", note="not needed: llama.cpp sends none")
 
 
-def _verbosity(settings: Settings, command: Command) -> None:
+def _translate_log_level(settings: Settings, command: Command) -> None:
+    """Set the verbosity. A head with workers must log at least where its layers went."""
     wanted = _VERBOSITY.get(settings.log_level or "")
-    if not settings.workers or (wanted or 0) > llamacpp_rpc.VERBOSITY:
+    if not settings.workers or (wanted or 0) > rpc.VERBOSITY:
         command.option("log_level", "--log-verbosity", wanted)
         return
     note = "with workers no lower, as the layers' places are read from the log"
-    command.flag("log_level" if wanted else None, "--log-verbosity", llamacpp_rpc.VERBOSITY, note=note)
+    command.flag("log_level" if wanted else None, "--log-verbosity", rpc.VERBOSITY, note=note)
 
 
-def _slots(text: str) -> int | None:
+def _parse_slots(text: str) -> int | None:
+    """Return the batch size that --parallel gives, or None for -1, which lets llama.cpp choose."""
     return None if text == "-1" else parsing.count(text)
 
 
 ENGINE = Engine(
     title="llama.cpp",
+    list_position=40,
     images={
         "cpu": f"ghcr.io/ggml-org/llama.cpp:server-{BUILD}",
         "nvidia": f"ghcr.io/ggml-org/llama.cpp:server-cuda-{BUILD}",
         "amd": "ghcr.io/ggml-org/llama.cpp:server-rocm-b12063",
     },
     port=8080,
-    health_path="/health",
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK}),
         completions=Completions(
@@ -261,10 +276,10 @@ ENGINE = Engine(
         },
         settings={
             "--model": ("model", InImage),
-            "--host": ("host", any_address),
+            "--host": ("host", parse_listen_address),
             "--port": ("port", parsing.port),
             "--alias": ("served_name", str),
-            "--parallel": ("max_batch_size", _slots),
+            "--parallel": ("max_batch_size", _parse_slots),
         },
         refused={
             "--api-key": GATEWAY_CHECKS_KEYS,
@@ -274,8 +289,8 @@ ENGINE = Engine(
         takes_equals_sign=False,
     ),
     translate=_translate,
-    spreading=llamacpp_rpc.SPREADING,
-    image_variants={llamacpp_rpc.VARIANT: llamacpp_rpc.IMAGES},
+    spreading=rpc.MULTI_NODE,
+    image_variants={rpc.VARIANT: rpc.IMAGES},
     refused_variables=dict.fromkeys(("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"), GATEWAY_CHECKS_KEYS),
     metrics=EngineMetrics(
         running_requests="llamacpp:requests_processing",
@@ -286,4 +301,7 @@ ENGINE = Engine(
     falls_back_to_cpu=True,
     parse_placement=parse_placement,
     default_for=ModelFormat.GGUF,
+    memory=replace(GGML_MEMORY, default_windows=4, is_cache_exact=True),
+    log_patterns=LOG_PATTERNS,
+    option_flags={"maxModelLen": ("--ctx-size", "-c"), "maxBatchTokens": ("--batch-size", "-b")},
 )

@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck shell=bash
 # Starts an RPC worker on all of the pod's devices.
 #
 #   llamacpp_worker.sh COUNT FLAG...
@@ -30,6 +31,7 @@ fi
 if [[ ${LLAMA_CACHE:-} ]]; then
     umask 002
     export LLAMA_CACHE=$LLAMA_CACHE/$ROUNDHOUSE_POD_NAME
+    # shellcheck disable=SC2015 # it is meant to fail if either command does
     mkdir -p "$LLAMA_CACHE/rpc" && cd "$LLAMA_CACHE/rpc" || fail "cannot write to the cache"
     while read -r file; do
         [[ -s $file ]] && rm -f "$file" && break

@@ -1,1 +1,5 @@
-"""The Ollama engine."""
+"""The engine `ollama`: Ollama."""
+
+from roundhouse.engines.ollama.server import ENGINE
+
+__all__ = ["ENGINE"]

@@ -1,14 +1,16 @@
-"""Ollama. Its server starts empty, so ollama.sh pulls or imports the model, loads it and keeps it loaded."""
+"""Ollama. Its server starts empty, so start.sh pulls or imports the model, loads it and keeps it loaded."""
 
 import re
-from importlib.resources import files
 
 from roundhouse.api.downloads import Want
 from roundhouse.api.names import Object, digest
 from roundhouse.api.sources import Hub, OllamaName, Source, format_source, is_gguf_file, last_name
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
-from roundhouse.engines.layer_split import ggml_cache_type, possible_sizes
+from roundhouse.engines.layer_split import ggml_cache_type, usable_parallel_sizes
+from roundhouse.engines.memory import GGML_MEMORY
+from roundhouse.engines.ollama.logs import LOG_PATTERNS
+from roundhouse.engines.scripts import load_script
 from roundhouse.engines.traits import (
     CHAT,
     COMPLETIONS,
@@ -25,23 +27,26 @@ from roundhouse.settings.weights import FormatError
 
 VERSION = "0.32.15"
 
-_SCRIPT = files(__package__).joinpath("start.sh").read_text()
-_BASE = "localhost/roundhouse/base"  # the script's name for the weights, before any setting is applied
+_SCRIPT = load_script(__package__, "start.sh")
+_BASE_MODEL = "localhost/roundhouse/base"  # the script's name for the weights, before any setting is applied
 _MODEL_NAME = re.compile(r"\w[\w.-]{0,79}", re.ASCII)
 _QUANTIZATIONS = ("q4_K_M", "q4_K_S", "q8_0")
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
 
 
 def _translate(settings: Settings, command: Command) -> None:
+    """Fill in the command of start.sh, the server's variables, and the requests that the script sends."""
     name = settings.served_name if _MODEL_NAME.fullmatch(settings.served_name) else "model"
     command.served_model = name
-    _start(settings, command)
-    _server(settings, command)
-    _task(settings, name, command)
-    recipe = {"model": name, "from": _BASE, "parameters": _parameters(settings, command)}
-    command.file("create.json", compact_json(recipe | _template(settings.chat_template, command)))
-    _cache_type(settings.kv_cache_dtype, command)
-    _devices(settings, command)
+    _use_start_script(settings, command)
+    _set_server_variables(settings, command)
+    _translate_task(settings, name, command)
+    create_request = {"model": name, "from": _BASE_MODEL, "parameters": _model_parameters(settings, command)}
+    command.file(
+        "create.json", compact_json(create_request | _template_field(settings.chat_template, command))
+    )
+    _translate_cache_type(settings.kv_cache_dtype, command)
+    _translate_devices(settings, command)
 
     if settings.prefix_caching is False:
         command.unsupported("prefix_caching", "Ollama always reuses a prompt's start")
@@ -59,20 +64,26 @@ def _translate(settings: Settings, command: Command) -> None:
     command.unsupported("compiled_model", "Ollama runs no compiled models; name the weights in model")
 
 
-def _start(settings: Settings, command: Command) -> None:
-    source, quantization = _source(settings.model, command), _quantization(settings, command)
+def _use_start_script(settings: Settings, command: Command) -> None:
+    """Run start.sh as the program and the readiness check, with a store for this model and quantization."""
+    source = _script_source(settings.model, command)
+    quantization = _quantization_method(settings, command)
     store = command.weights.cache_folder("ollama/" + digest(format_source(settings.model) + quantization, 16))
     script = command.file("ollama.sh", _SCRIPT)
     command.program = ["bash", script, source, store, settings.task, *filter(None, [quantization])]
     command.ready_check = ["bash", script, "check"]
 
 
-def _source(model: Source, command: Command) -> str:
+def _script_source(model: Source, command: Command) -> str:
+    """Return the SOURCE argument of start.sh: an ollama:// name to pull, or a path to import.
+
+    Raises FormatError for a name that Ollama cannot serve from this pod.
+    """
     if isinstance(model, OllamaName):
         if re.search(r":(.*-)?cloud$", model.name, re.IGNORECASE):
             raise FormatError("model", "a cloud model runs on Ollama's servers; name a tag that has weights")
         command.file("pull.json", compact_json({"model": model.name}))
-        command.file("copy.json", compact_json({"source": model.name, "destination": _BASE}))
+        command.file("copy.json", compact_json({"source": model.name, "destination": _BASE_MODEL}))
         command.honoured("model", f"ollama pull {model.name}", "once for each cache")
         return format_source(model)
     if isinstance(model, Hub) and "/" not in model.repo:
@@ -89,7 +100,8 @@ def _source(model: Source, command: Command) -> str:
     return path
 
 
-def _quantization(settings: Settings, command: Command) -> str:
+def _quantization_method(settings: Settings, command: Command) -> str:
+    """Return Ollama's name for the quantization to apply while importing, or an empty string for none."""
     if (wanted := settings.quantization) is None:
         return ""
     known = [
@@ -107,7 +119,8 @@ def _quantization(settings: Settings, command: Command) -> str:
     return ""
 
 
-def _server(settings: Settings, command: Command) -> None:
+def _set_server_variables(settings: Settings, command: Command) -> None:
+    """Set the variables of `ollama serve` that do not depend on the model or the devices."""
     command.variable(None, "OLLAMA_HOST", f"0.0.0.0:{settings.port}")
     command.variable(None, "OLLAMA_KEEP_ALIVE", -1)
     command.variable(None, "OLLAMA_NO_CLOUD", 1)
@@ -125,20 +138,24 @@ def _server(settings: Settings, command: Command) -> None:
         command.variable("max_batch_size", "OLLAMA_NUM_PARALLEL", settings.max_batch_size)
 
 
-def _task(settings: Settings, name: str, command: Command) -> None:
+def _translate_task(settings: Settings, name: str, command: Command) -> None:
+    """Write the requests with which start.sh first tries the model `name`, and later keeps it loaded."""
     if settings.task == "rerank":
         command.unsupported("task", "Ollama does not rerank; set engine: llamacpp or vllm")
     else:
         command.honoured("task", note="Ollama serves what the model can do")
-    question = (
+    first_request = (
         {"input": "Hi"} if settings.task == "embed" else {"prompt": "Hi", "options": {"num_predict": 1}}
     )
-    command.file("ask.json", compact_json({"model": name, "stream": False} | question))
+    command.file("ask.json", compact_json({"model": name, "stream": False} | first_request))
     command.file("load.json", compact_json({"model": name}))
 
 
-def _parameters(settings: Settings, command: Command) -> dict[str, int]:
-    """These outrank both the server's variables and the parameters that a pulled model brings."""
+def _model_parameters(settings: Settings, command: Command) -> dict[str, int]:
+    """Return the `parameters` of the request that creates the model.
+
+    They override both the server's variables and the parameters that a pulled model brings.
+    """
     if settings.max_model_len:
         command.variable("max_model_len", "OLLAMA_CONTEXT_LENGTH", settings.max_model_len)
     wanted = {
@@ -154,32 +171,34 @@ def _parameters(settings: Settings, command: Command) -> dict[str, int]:
     return {parameter: value for parameter, value in wanted.values() if value is not None}
 
 
-def _template(template: str | None, command: Command) -> Object:
+def _template_field(template: str | None, command: Command) -> Object:
+    """Return the `template` field of the request that creates the model, or no field."""
     if not template:
         return {}
     if "{%" in template or "{{" not in template:
         command.unsupported("chat_template", "Ollama takes the text of a Go template, not Jinja or a file")
         return {}
     command.honoured("chat_template", "TEMPLATE")
-    command.variable("chat_template", "OLLAMA_GO_TEMPLATE", 1)  # or it may prefer the model's own
+    command.variable("chat_template", "OLLAMA_GO_TEMPLATE", 1)  # otherwise it may prefer the model's own
     return {"template": template}
 
 
-def _cache_type(wanted: str | None, command: Command) -> None:
+def _translate_cache_type(wanted: str | None, command: Command) -> None:
     if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
         command.variable("kv_cache_dtype", "OLLAMA_KV_CACHE_TYPE", cache_type)
         if cache_type != "f16":
             command.variable("kv_cache_dtype", "OLLAMA_FLASH_ATTENTION", 1)  # a quantized cache needs it
 
 
-def _devices(settings: Settings, command: Command) -> None:
+def _translate_devices(settings: Settings, command: Command) -> None:
+    """Carry out `cudaGraphs`, the parallel sizes and the layer settings, as far as Ollama has them."""
     if settings.cuda_graphs is False:
         command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
     elif settings.cuda_graphs is True:
         command.honoured("cuda_graphs", note="the engine's default")
     else:
         command.unsupported("cuda_graphs", "Ollama picks the sizes; say true or false")
-    for key, size in possible_sizes(settings, command):
+    for key, size in usable_parallel_sizes(settings, command):
         if size == 1:
             command.honoured(key, note="Ollama uses one device if the model fits there")
         else:
@@ -195,13 +214,13 @@ def _devices(settings: Settings, command: Command) -> None:
 
 ENGINE = Engine(
     title="Ollama",
+    list_position=50,
     images={
         "cpu": f"docker.io/ollama/ollama:{VERSION}",
         "nvidia": f"docker.io/ollama/ollama:{VERSION}",
         "amd": f"docker.io/ollama/ollama:{VERSION}-rocm",
     },
     port=11434,
-    health_path="/",
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, TRANSCRIPTIONS}),
         usage_on_request=frozenset({CHAT}),  # on completions it would add `usage` to every event
@@ -212,4 +231,6 @@ ENGINE = Engine(
     refused_variables={"OLLAMA_MODELS": "Roundhouse keeps the store; set cache to choose where"},
     falls_back_to_cpu=True,
     default_for=ModelFormat.OLLAMA_LIBRARY,
+    memory=GGML_MEMORY,
+    log_patterns=LOG_PATTERNS,
 )

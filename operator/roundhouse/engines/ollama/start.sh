@@ -1,4 +1,5 @@
 #!/bin/bash
+# shellcheck shell=bash
 # Starts Ollama with one model, and keeps that loaded. `check` as the only argument is the readiness probe.
 #
 #   ollama.sh SOURCE STORE TASK [QUANTIZATION]
@@ -164,6 +165,7 @@ serve_model() {
     done
 }
 
+# shellcheck disable=SC2329 # the EXIT trap calls it
 finish() {
     local status=$?
     trap '' TERM INT

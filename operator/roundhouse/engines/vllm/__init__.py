@@ -1,1 +1,5 @@
-"""The vLLM engine."""
+"""The engine `vllm`: vLLM."""
+
+from roundhouse.engines.vllm.server import ENGINE
+
+__all__ = ["ENGINE"]

@@ -1,13 +1,18 @@
-"""vLLM's engine arguments, for vLLM and for the servers that have it inside: Triton and LMI."""
+"""The one mapping from settings to vLLM's engine arguments.
+
+vLLM's own server takes the arguments as flags, Triton as keys of model.json, and LMI as variables.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from roundhouse.engines.common import python_log_level
 from roundhouse.settings.command import Command
 from roundhouse.settings.values import Settings, TgiMethod
 
-_NAMES = {
+# The settings whose value vLLM takes as it is, each with the argument's name.
+_PLAIN_ARGUMENTS = {
     "max_model_len": "max_model_len",
     "max_batch_size": "max_num_seqs",
     "max_batch_tokens": "max_num_batched_tokens",
@@ -17,81 +22,102 @@ _NAMES = {
     "prefix_caching": "enable_prefix_caching",
     "trust_remote_code": "trust_remote_code",
     "tokenizer": "tokenizer",
+    "tensor_parallel": "tensor_parallel_size",
+    "pipeline_parallel": "pipeline_parallel_size",
 }
-_ADAPTERS_IN_A_BATCH = 4
-_LARGEST_RANK = 64
-_USUAL_STOPS = 4
-_USUAL_LOGPROBS = 20
+# Triton and LMI each treat the pipeline size in their own way.
+_EMBEDDED_KEYS = (
+    *(key for key in _PLAIN_ARGUMENTS if key != "pipeline_parallel"),
+    "quantization",
+    "cuda_graphs",
+    "speculative_tokens",
+)
+_MAX_ADAPTERS_IN_A_BATCH = 4
+_MAX_ADAPTER_RANK = 64
+_DEFAULT_MAX_STOP_STRINGS = 4
+_DEFAULT_MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
 class Argument:
+    """One of vLLM's engine arguments, with its value."""
+
     key: str
-    """The field of `Settings` that it serves, or a name of its own for a mere default."""
+    """The field of `Settings` that the argument serves. A default of Roundhouse's has a key of its own."""
     name: str
+    """As in vLLM's `EngineArgs`, such as `max_num_seqs`."""
     value: Any
 
 
-def engine_arguments(settings: Settings, command: Command) -> list[Argument]:
-    """All but the model and the pipeline size. Settings that give no argument get their verdict here."""
-    arguments = [Argument(key, name, getattr(settings, key)) for key, name in _NAMES.items()]
-    arguments.append(Argument("tensor_parallel", "tensor_parallel_size", settings.tensor_parallel or 1))
-    arguments.append(
-        Argument("quantization", "quantization", quantization_method(settings.quantization, command))
-    )
-    match settings.cuda_graphs:
-        case bool(wanted):
-            arguments.append(Argument("cuda_graphs", "enforce_eager", not wanted))
-        case tuple(sizes):
-            arguments.append(
-                Argument("cuda_graphs", "compilation_config", {"cudagraph_capture_sizes": sizes})
-            )
-    if settings.speculative_tokens:
-        speculation = {"method": "ngram", "num_speculative_tokens": settings.speculative_tokens}
-        arguments.append(Argument("speculative_tokens", "speculative_config", speculation))
-    else:
+def argument_for(key: str, settings: Settings, command: Command) -> Argument | None:
+    """Return the argument that carries out the setting `key`, or None if the setting needs none."""
+    value = getattr(settings, key)
+    if value is None:
+        return None
+    match key:
+        case "quantization":
+            method = _quantization_method(value, command)
+            return None if method is None else Argument(key, "quantization", method)
+        case "cuda_graphs" if isinstance(value, bool):
+            return Argument(key, "enforce_eager", not value)
+        case "cuda_graphs":
+            return Argument(key, "compilation_config", {"cudagraph_capture_sizes": value})
+        case "speculative_tokens":
+            speculation = {"method": "ngram", "num_speculative_tokens": value}
+            return Argument(key, "speculative_config", speculation) if value else None
+        case _:
+            return Argument(key, _PLAIN_ARGUMENTS[key], value)
+
+
+def embedded_arguments(settings: Settings, command: Command) -> list[Argument]:
+    """Return the arguments for a vLLM inside another server, except the model and the pipeline size.
+
+    Settings that give no argument get their outcome here.
+    """
+    settings = replace(settings, tensor_parallel=settings.tensor_parallel or 1)
+    arguments = [argument for key in _EMBEDDED_KEYS if (argument := argument_for(key, settings, command))]
+    if not settings.speculative_tokens:
         command.honoured("speculative_tokens", note="the engine's default")
     arguments += adapter_arguments(settings)
     arguments += tgi_arguments(settings, command)
+    refuse_layer_settings(command)
+    check_batch_tokens(settings, command)
+    return arguments
+
+
+def refuse_layer_settings(command: Command) -> None:
+    """Report the settings that place single layers as unsupported."""
     for key in ("gpu_layers", "tensor_split"):
         command.unsupported(key, "vLLM puts every layer on devices, in equal shares")
+
+
+def check_batch_tokens(settings: Settings, command: Command) -> None:
+    """Report `maxBatchTokens` as invalid if a step could not give each request of a batch one token."""
     if settings.max_batch_tokens and settings.max_batch_tokens < (settings.max_batch_size or 0):
         command.invalid("max_batch_tokens", f"must be at least the batch size, {settings.max_batch_size}")
-    return [argument for argument in arguments if argument.value is not None]
 
 
 def adapter_arguments(settings: Settings) -> list[Argument]:
+    """Return the arguments that turn LoRA on, if there are adapters. The caller names the adapters."""
     if not settings.adapters:
         return []
     return [
         Argument("adapters", "enable_lora", True),
         # vLLM's defaults let adapters take turns, and refuse the common ranks 32 and 64.
-        Argument("adapter_count", "max_loras", min(len(settings.adapters), _ADAPTERS_IN_A_BATCH)),
-        Argument("adapter_rank", "max_lora_rank", _LARGEST_RANK),
+        Argument("adapter_count", "max_loras", min(len(settings.adapters), _MAX_ADAPTERS_IN_A_BATCH)),
+        Argument("adapter_rank", "max_lora_rank", _MAX_ADAPTER_RANK),
     ]
 
 
 def tgi_arguments(settings: Settings, command: Command) -> list[Argument]:
-    """For what only TGI's variables set. vLLM reads its own variables wherever it runs."""
-    if settings.log_level:
-        level = {"trace": "debug", "warn": "warning"}.get(settings.log_level, settings.log_level)
-        command.variable("log_level", "VLLM_LOGGING_LEVEL", level.upper())
-    if settings.usage_stats is False:
-        command.variable("usage_stats", "VLLM_NO_USAGE_STATS", 1)
-    if (settings.max_stop_sequences or 0) > _USUAL_STOPS:
-        command.variable("max_stop_sequences", "VLLM_MAX_STOP_STRINGS", settings.max_stop_sequences)
-    command.unsupported("kv_cache_tokens", "vLLM sizes its KV cache from the device's memory")
-    command.unsupported("flash_attention", "vLLM chooses its attention kernel")
-    for key in ("rope_scaling", "rope_factor"):
-        # vLLM's override replaces all of the model's rope settings, and we do not know those.
-        command.unsupported(
-            key,
-            "override rope_parameters through hf-overrides, with the model's own rope_theta, "
-            "or vLLM will refuse a context above the model's own",
-        )
+    """Return the arguments for the settings that only TGI's variables give.
 
+    Those of them that vLLM takes as variables, or does not have, are dealt with in `command`.
+    """
+    _set_variables(settings, command)
+    _refuse_tgi_settings(command)
     arguments = []
-    if (settings.max_top_n_tokens or 0) > _USUAL_LOGPROBS:
+    if (settings.max_top_n_tokens or 0) > _DEFAULT_MAX_LOGPROBS:
         arguments.append(Argument("max_top_n_tokens", "max_logprobs", settings.max_top_n_tokens))
     if settings.trace_endpoint:
         arguments.append(Argument("trace_endpoint", "otlp_traces_endpoint", settings.trace_endpoint))
@@ -105,7 +131,31 @@ def tgi_arguments(settings: Settings, command: Command) -> list[Argument]:
     return arguments
 
 
-def quantization_method(method: str | TgiMethod | None, command: Command) -> str | None:
+def _set_variables(settings: Settings, command: Command) -> None:
+    """Carry out the settings that vLLM reads from its own variables, in whichever server it runs."""
+    if settings.log_level:
+        command.variable("log_level", "VLLM_LOGGING_LEVEL", python_log_level(settings.log_level).upper())
+    if settings.usage_stats is False:
+        command.variable("usage_stats", "VLLM_NO_USAGE_STATS", 1)
+    if (settings.max_stop_sequences or 0) > _DEFAULT_MAX_STOP_STRINGS:
+        command.variable("max_stop_sequences", "VLLM_MAX_STOP_STRINGS", settings.max_stop_sequences)
+
+
+def _refuse_tgi_settings(command: Command) -> None:
+    """Report the settings of TGI's that vLLM has no argument for as unsupported."""
+    command.unsupported("kv_cache_tokens", "vLLM sizes its KV cache from the device's memory")
+    command.unsupported("flash_attention", "vLLM chooses its attention kernel")
+    for key in ("rope_scaling", "rope_factor"):
+        # vLLM's override replaces all of the model's rope settings, and we do not know those.
+        command.unsupported(
+            key,
+            "override rope_parameters through hf-overrides, with the model's own rope_theta, "
+            "or vLLM will refuse a context above the model's own",
+        )
+
+
+def _quantization_method(method: str | TgiMethod, command: Command) -> str | None:
+    """Return vLLM's name for a quantization method, or None if it needs or has no argument for it."""
     match method:
         case TgiMethod("awq" | "gptq" | "compressed-tensors"):
             command.honoured("quantization", note="vLLM reads the method from the checkpoint")

@@ -2,27 +2,22 @@
 
 from roundhouse.api.errors import SpecError
 from roundhouse.api.status import Reason
-from roundhouse.engines.engine import Spreading
+from roundhouse.engines.engine import MultiNode
+from roundhouse.engines.scripts import load_script
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
-from roundhouse.settings.environment import POD_IP_VARIABLE, POD_NAME_VARIABLE, Unescaped
+from roundhouse.settings.environment import POD_IP_VARIABLE, Unescaped
 from roundhouse.settings.values import Settings, WorkerPods
 
 _MASTER_PORT = 29501
 
-# vLLM gives up on a leader that is slow to start, and does not notice one that has ended. So the script
-# waits for the leader's port, and ends the worker when that closes. Its flags come last, and so win.
-_WORKER_SCRIPT = f"""leader=$ROUNDHOUSE_LEADER
-echo "Waiting for the leader at $leader"
-port=/dev/tcp/${{leader/:/\\/}}
-until timeout 3 bash -pc ': <"$0"' "$port" && exec 3<"$port"; do sleep 1; done 2>/dev/null
-{{ read -r _ <&3; echo "The leader has ended"; kill $$; sleep 5; kill -9 $$; }} &
-rank=$((ROUNDHOUSE_FIRST_RANK + ${{{POD_NAME_VARIABLE}##*-}}))
-exec vllm serve "$@" --node-rank "$rank" --api-server-count 0 3<&-"""
+# vLLM gives up on a leader that is slow to start, and does not notice one that has ended. So worker.sh
+# waits for the leader's port, and ends the worker when that closes. The script's flags come last, and so win.
+_WORKER_SCRIPT = load_script(__package__, "worker.sh").rstrip()
 
 _FROM_WORKERS = "Roundhouse sets it from workers; leave it out"
 _USE_REPLICAS = "a group holds one copy of the model; use replicas for more"
-_DATA_PARALLEL = (
+_DATA_PARALLEL_SUFFIXES = (
     "size",
     "size-local",
     "rank",
@@ -47,11 +42,11 @@ SYNONYMS = {
 }
 
 
-def translate(settings: Settings, command: Command) -> None:
-    """The head's part. Each worker's command begins as a copy of the head's."""
+def translate_head(settings: Settings, command: Command) -> None:
+    """Add the head's multi-node flags, if it has workers. Each worker's command begins as a copy of these."""
     if not settings.workers:
         return
-    _check_alike(settings)
+    _check_same_devices(settings)
     command.flag(None, "--nnodes", 1 + sum(len(each.hosts) for each in settings.workers))
     command.flag(None, "--node-rank", 0)
     command.flag(None, "--master-addr", Unescaped(settings.head_host))
@@ -59,7 +54,8 @@ def translate(settings: Settings, command: Command) -> None:
     command.variable(None, "VLLM_HOST_IP", Unescaped(f"$({POD_IP_VARIABLE})"))
 
 
-def _check_alike(head: Settings) -> None:
+def _check_same_devices(head: Settings) -> None:
+    """Raise SpecError unless every worker pod has the same kind and number of devices as the head."""
     if head.family == "qaic":
         problem = "Qualcomm's vLLM runs a model on one machine; use accelerator.count"
         raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, f"workers: {problem}")
@@ -77,7 +73,11 @@ def _check_alike(head: Settings) -> None:
         raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, f"workers[{index}].accelerator: {problem}; {fix}")
 
 
-def _worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
+def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
+    """Turn a copy of the head's command into that of the workers in `pods`.
+
+    worker.sh adds the pod's number in its StatefulSet to the first rank, which gives its `--node-rank`.
+    """
     earlier = settings.workers[: settings.workers.index(pods)]
     command.group_port = settings.group_port or _MASTER_PORT
     command.program = ["bash", "-pc", _WORKER_SCRIPT, "worker"]
@@ -87,20 +87,21 @@ def _worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
     command.variable(None, "ROUNDHOUSE_FIRST_RANK", 1 + sum(len(each.hosts) for each in earlier))
 
 
-def _without_ray(text: str) -> str:
+def _parse_executor(text: str) -> str:
+    """Return the value of --distributed-executor-backend. Raise ValueError for Ray or any other but `mp`."""
     if text != "mp":
         raise ValueError("workers use vLLM's own multi-node mode, which is mp; leave it out")
     return text
 
 
-SPREADING = Spreading(
-    worker=_worker,
+MULTI_NODE = MultiNode(
+    worker=_translate_worker,
     are_peers=True,
-    refused=dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), _FROM_WORKERS)
-    | {f"--data-parallel-{name}": _USE_REPLICAS for name in _DATA_PARALLEL},
-    settings={
+    refused_flags=dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), _FROM_WORKERS)
+    | {f"--data-parallel-{name}": _USE_REPLICAS for name in _DATA_PARALLEL_SUFFIXES},
+    flag_settings={
         "--master-port": ("group_port", parsing.port),
         "--prefill-context-parallel-size": ("context_parallel", parsing.count),
-        "--distributed-executor-backend": ("executor", _without_ray),
+        "--distributed-executor-backend": ("executor", _parse_executor),
     },
 )

@@ -15,8 +15,8 @@ OLDER_IMAGES: dict[str, dict[Family, str]] = {
 
 
 def translate(settings: Settings, command: Command) -> None:
-    """The model, the devices, the task and the prefill length. The rest is as in any vLLM."""
-    # With a compiled model, the original gives only its configuration and tokenizer.
+    """Add the model, the devices, the task and the prefill length. The other flags are as in any vLLM."""
+    # With a compiled model, `model` gives only its configuration and tokenizer.
     want: Want = "metadata" if settings.compiled_model else "weights"
     command.flag("model", "--model", command.weights.transformers_model("model", settings.model, want))
     qpc = None
@@ -26,9 +26,9 @@ def translate(settings: Settings, command: Command) -> None:
         command.variable(None, "QEFF_HOME", command.weights.cache_folder("qeff"))  # compiling takes minutes
 
     if settings.sdk and settings.sdk < (1, 22):
-        _own_flags(settings, qpc, command)
+        _translate_before_sdk_1_22(settings, qpc, command)
     else:
-        _json_flag(settings, qpc, command)
+        _translate_since_sdk_1_22(settings, qpc, command)
     if (settings.pipeline_parallel or 1) > 1:
         command.invalid("pipeline_parallel", "a model is sliced over all its devices; use tensorParallel")
     command.unsupported("cuda_graphs", "the model is compiled ahead of time")
@@ -36,7 +36,11 @@ def translate(settings: Settings, command: Command) -> None:
         command.invalid("speculative_tokens", "cannot be used together with adapters on qaic")
 
 
-def _json_flag(settings: Settings, qpc: str | None, command: Command) -> None:
+def _translate_since_sdk_1_22(settings: Settings, qpc: str | None, command: Command) -> None:
+    """Add the devices, task and prefill length, mostly as keys of --additional-config.
+
+    `qpc` is the folder of a compiled model, if there is one.
+    """
     shards = settings.tensor_parallel or 1
     overrides: Object = {}
     config: Object = {}
@@ -56,7 +60,11 @@ def _json_flag(settings: Settings, qpc: str | None, command: Command) -> None:
         command.variable("compiled_model", "VLLM_QAIC_QPC_PATH", qpc)
 
 
-def _own_flags(settings: Settings, qpc: str | None, command: Command) -> None:
+def _translate_before_sdk_1_22(settings: Settings, qpc: str | None, command: Command) -> None:
+    """Choose the older SDK's image, and add the devices, task and prefill length as separate flags.
+
+    `qpc` is the folder of a compiled model, if there is one.
+    """
     shards = settings.tensor_parallel or 1
     if settings.sdk < (1, 21):
         command.image_variant = "sdk-1-20"

@@ -1,14 +1,17 @@
 """vLLM's OpenAI server. Its images start `vllm serve`."""
 
+from dataclasses import replace
+
 from roundhouse.api.sources import Hub, parse_revision
-from roundhouse.engines.engine import (
+from roundhouse.engines.common import (
     GATEWAY_CHECKS_KEYS,
     TOKEN_IN_CREDENTIALS,
-    Engine,
-    any_address,
-    model_in_args,
+    parse_listen_address,
+    parse_model_flag,
 )
+from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
+from roundhouse.engines.memory import PYTORCH_MEMORY
 from roundhouse.engines.metrics import DashboardPanel, EngineMetrics
 from roundhouse.engines.traits import (
     CHAT,
@@ -23,9 +26,9 @@ from roundhouse.engines.traits import (
     Completions,
     Traits,
 )
-from roundhouse.engines.vllm import multinode as vllm_group
-from roundhouse.engines.vllm import qaic
-from roundhouse.engines.vllm.arguments import Argument, adapter_arguments, quantization_method, tgi_arguments
+from roundhouse.engines.vllm import arguments, multinode, qaic
+from roundhouse.engines.vllm.arguments import Argument
+from roundhouse.engines.vllm.logs import LOG_PATTERNS
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import Syntax, compact_json
@@ -38,64 +41,95 @@ _GAUDI_IMAGE = (
     "vault.habana.ai/gaudi-docker/1.24.1/ubuntu24.04/habanalabs/vllm-0.26.0-ptupstream-2.11.0:latest"
 )
 _FROM_ACCELERATOR = "the devices come from accelerator"
+_CPU_CACHE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"  # in GiB; without it, vLLM goes by the whole node's memory
 
 
 def _translate(settings: Settings, command: Command) -> None:
-    (qaic.translate if settings.family == "qaic" else _mainline)(settings, command)
-    command.option(
-        "revision", "--revision", settings.model.revision if isinstance(settings.model, Hub) else None
-    )
+    """Fill in the command of `vllm serve`."""
+    if settings.family == "qaic":
+        qaic.translate(settings, command)
+    else:
+        _translate_mainline(settings, command)
+    revision = settings.model.revision if isinstance(settings.model, Hub) else None
+    command.option("revision", "--revision", revision)
     command.flag(None, "--served-model-name", settings.served_name)
     command.flag(None, "--host", "0.0.0.0")
     command.flag(None, "--port", settings.port)
-    command.option("max_model_len", "--max-model-len", settings.max_model_len)
-    command.option("max_batch_size", "--max-num-seqs", settings.max_batch_size)
-    command.option("dtype", "--dtype", settings.dtype)
-    command.option("kv_cache_dtype", "--kv-cache-dtype", settings.kv_cache_dtype)
-    command.option("memory_fraction", "--gpu-memory-utilization", settings.memory_fraction)
-    command.option("tokenizer", "--tokenizer", settings.tokenizer)
-    command.option("chat_template", "--chat-template", settings.chat_template)
-    command.option("reasoning_parser", "--reasoning-parser", settings.reasoning_parser)
-    if settings.tool_parser:
-        command.flag("tool_parser", "--enable-auto-tool-choice")
-        command.flag("tool_parser", "--tool-call-parser", settings.tool_parser)
+    for key in ("max_model_len", "max_batch_size", "dtype", "kv_cache_dtype", "memory_fraction", "tokenizer"):
+        _translate_setting(key, settings, command)
+    _translate_chat(settings, command)
     if settings.task == "transcribe":
         command.honoured("task", note="vLLM follows the model")
-    _adapters(settings, command)
-    command.option("quantization", "--quantization", quantization_method(settings.quantization, command))
-    _switches(settings, command)
-    _from_tgi(settings, command)
-    vllm_group.translate(settings, command)
-    for key in ("gpu_layers", "tensor_split"):
-        command.unsupported(key, "vLLM puts every layer on devices, in equal shares")
+    _translate_adapters(settings, command)
+    _translate_setting("quantization", settings, command)
+    _translate_setting("prefix_caching", settings, command)
+    _translate_opt_in("trust_remote_code", "--trust-remote-code", settings, command)
+    _translate_opt_in("speculative_tokens", "--speculative-config", settings, command)
+    _translate_tgi_settings(settings, command)
+    multinode.translate_head(settings, command)
+    arguments.refuse_layer_settings(command)
 
 
-def _mainline(settings: Settings, command: Command) -> None:
-    """What Qualcomm's builds spell in their own way."""
+def _translate_mainline(settings: Settings, command: Command) -> None:
+    """Add the model, task, batch tokens, parallel sizes and CUDA graphs. Qualcomm's builds differ here."""
     if settings.family == "gaudi":
         command.program = ["vllm", "serve"]  # that image's entrypoint is a wrapper with its own variables
     command.operand("model", command.weights.transformers_model("model", settings.model), same_as="--model")
     # Online, vLLM fails on a cached model when the hub is away. Remote code may load other repositories.
     is_hub_id = isinstance(settings.model, Hub) and not settings.model.file
     command.works_offline = is_hub_id and not (settings.tokenizer or settings.trust_remote_code)
-    command.option("max_batch_tokens", "--max-num-batched-tokens", settings.max_batch_tokens)
-    if settings.max_batch_tokens and settings.max_batch_tokens < (settings.max_batch_size or 0):
-        command.invalid("max_batch_tokens", f"must be at least the batch size, {settings.max_batch_size}")
-    command.option("tensor_parallel", "--tensor-parallel-size", settings.tensor_parallel)
-    command.option("pipeline_parallel", "--pipeline-parallel-size", settings.pipeline_parallel)
+    for key in ("max_batch_tokens", "tensor_parallel", "pipeline_parallel"):
+        _translate_setting(key, settings, command)
+    arguments.check_batch_tokens(settings, command)
     if settings.task in ("embed", "rerank"):
         command.flag("task", "--runner", "pooling")
     command.unsupported("compiled_model", "it takes accelerator.type: qaic, or engine: triton")
     match settings.cuda_graphs:
-        case False:
-            command.flag("cuda_graphs", "--enforce-eager")
         case True:
             command.default("cuda_graphs", "--enforce-eager")
-        case tuple(sizes):
+        case tuple(sizes):  # the server has a flag for this one key of `compilation_config`
             command.flag("cuda_graphs", "--cudagraph-capture-sizes", *sizes)
+        case _:
+            _translate_setting("cuda_graphs", settings, command)
 
 
-def _adapters(settings: Settings, command: Command) -> None:
+def _translate_setting(key: str, settings: Settings, command: Command) -> None:
+    """Add the flag for the engine argument that carries out the setting `key`, if it needs one."""
+    if argument := arguments.argument_for(key, settings, command):
+        _add_flag(key, argument, command)
+
+
+def _translate_opt_in(key: str, flag: str, settings: Settings, command: Command) -> None:
+    """Translate the setting for a feature that is off in vLLM unless `flag` is given."""
+    if getattr(settings, key):
+        _translate_setting(key, settings, command)
+    else:
+        command.default(key, flag)
+
+
+def _add_flag(key: str | None, argument: Argument, command: Command) -> None:
+    """Add an engine argument as a flag that serves the setting `key`. A false switch becomes `--no-NAME`."""
+    name = argument.name.replace("_", "-")
+    match argument.value:
+        case bool(is_on):
+            command.flag(key, f"--{name}" if is_on else f"--no-{name}")
+        case dict(values):
+            command.flag(key, f"--{name}", compact_json(values))
+        case value:
+            command.flag(key, f"--{name}", value)
+
+
+def _translate_chat(settings: Settings, command: Command) -> None:
+    """Add the flags for the chat template, and for reading reasoning and tool calls from the output."""
+    command.option("chat_template", "--chat-template", settings.chat_template)
+    command.option("reasoning_parser", "--reasoning-parser", settings.reasoning_parser)
+    if settings.tool_parser:
+        command.flag("tool_parser", "--enable-auto-tool-choice")
+        command.flag("tool_parser", "--tool-call-parser", settings.tool_parser)
+
+
+def _translate_adapters(settings: Settings, command: Command) -> None:
+    """Load each LoRA adapter under its name, which a request then gives as its `model`."""
     modules = []
     for name, source in settings.adapters:
         path = command.weights.transformers_folder("adapters", source)
@@ -104,41 +138,19 @@ def _adapters(settings: Settings, command: Command) -> None:
         command.selectors[name] = {"model": name}
     if modules:
         command.flag("adapters", "--lora-modules", *modules)
-    for argument in adapter_arguments(settings):
-        _flag(None, argument, command)
+    for argument in arguments.adapter_arguments(settings):
+        _add_flag(None, argument, command)
 
 
-def _flag(key: str | None, argument: Argument, command: Command) -> None:
-    name = argument.name.replace("_", "-")
-    if isinstance(argument.value, bool):
-        command.flag(key, f"--{name}" if argument.value else f"--no-{name}")
-    else:
-        command.flag(key, f"--{name}", argument.value)
-
-
-def _from_tgi(settings: Settings, command: Command) -> None:
-    for argument in tgi_arguments(settings, command):
-        _flag(argument.key, argument, command)
-    if settings.family in ("gaudi", "qaic"):  # their vLLM is too old for these flags
+def _translate_tgi_settings(settings: Settings, command: Command) -> None:
+    """Add the flags for the settings that only TGI's variables give."""
+    for argument in arguments.tgi_arguments(settings, command):
+        _add_flag(argument.key, argument, command)
+    if settings.family in ("gaudi", "qaic"):  # their vLLM is too old for the flags below
         return
     if settings.json_logs:
         command.flag("json_logs", "--logging-config", compact_json({"formatter": "json"}))
     command.option("stop_seconds", "--shutdown-timeout", settings.stop_seconds)
-
-
-def _switches(settings: Settings, command: Command) -> None:
-    if settings.prefix_caching is not None:
-        flag = "--enable-prefix-caching" if settings.prefix_caching else "--no-enable-prefix-caching"
-        command.flag("prefix_caching", flag)
-    if settings.trust_remote_code:
-        command.flag("trust_remote_code", "--trust-remote-code")
-    else:
-        command.default("trust_remote_code", "--trust-remote-code")
-    if settings.speculative_tokens:
-        speculation = {"method": "ngram", "num_speculative_tokens": settings.speculative_tokens}
-        command.flag("speculative_tokens", "--speculative-config", compact_json(speculation))
-    else:
-        command.default("speculative_tokens", "--speculative-config")
 
 
 _METRICS = EngineMetrics(
@@ -164,6 +176,7 @@ _METRICS = EngineMetrics(
 
 ENGINE = Engine(
     title="vLLM",
+    list_position=10,
     images={
         "cpu": f"docker.io/vllm/vllm-openai-cpu:v{VERSION}",
         "nvidia": f"docker.io/vllm/vllm-openai:v{VERSION}",
@@ -173,7 +186,6 @@ ENGINE = Engine(
     },
     image_variants=qaic.OLDER_IMAGES,
     port=8000,
-    health_path="/health",
     traits=Traits(
         routes=frozenset(
             {CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK, TRANSCRIPTIONS}
@@ -193,7 +205,7 @@ ENGINE = Engine(
             always={
                 "stream_options": {"include_usage": True, "continuous_usage_stats": True},
                 "truncation_side": "left",
-                # Or the model's generation config sets them.
+                # Without these, the model's generation config would set them.
                 "top_k": -1,
                 "top_p": 1,
                 "min_p": 0,
@@ -212,14 +224,14 @@ ENGINE = Engine(
             "-dp": "--data-parallel-size",
             "-q": "--quantization",
             "-sc": "--speculative-config",
-            **vllm_group.SYNONYMS,
+            **multinode.SYNONYMS,
         },
         maps=frozenset({"--speculative-config", "--additional-config", "--logging-config"}),
         pair_maps=frozenset({"--override-qaic-config"}),
         settings={
-            "--model": ("model", model_in_args),
+            "--model": ("model", parse_model_flag),
             "--revision": ("revision", parse_revision),
-            "--host": ("host", any_address),
+            "--host": ("host", parse_listen_address),
             "--port": ("port", parsing.port),
             "--served-model-name": ("served_name", str),
             "--tensor-parallel-size": ("tensor_parallel", parsing.count),
@@ -237,9 +249,17 @@ ENGINE = Engine(
     translate=_translate,
     finishing_flag="--shutdown-timeout",
     refused_variables={"VLLM_API_KEY": GATEWAY_CHECKS_KEYS},
-    spreading=vllm_group.SPREADING,
+    spreading=multinode.MULTI_NODE,
     metrics=_METRICS,
     default_for=ModelFormat.TRANSFORMERS,
-    # In GiB. Left alone, vLLM on a CPU sizes its cache by the whole node's memory.
-    suggested_cpu_env={"VLLM_CPU_KVCACHE_SPACE": "4"},
+    suggested_cpu_env={_CPU_CACHE_VARIABLE: "4"},
+    memory=replace(PYTORCH_MEMORY, cpu_cache_variable=_CPU_CACHE_VARIABLE),
+    log_patterns=LOG_PATTERNS,
+    option_flags={
+        "maxModelLen": ("--max-model-len",),
+        "maxBatchTokens": ("--max-num-batched-tokens",),
+        "memoryFraction": ("--gpu-memory-utilization",),
+        "tensorParallel": ("--tensor-parallel-size", "-tp"),
+        "dtype": ("--dtype",),
+    },
 )

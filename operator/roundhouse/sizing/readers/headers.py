@@ -1,4 +1,4 @@
-"""The headers of GGUF and safetensors files, read without one byte of the tensors behind them."""
+"""Reads the headers of GGUF and safetensors files, without one byte of the tensors behind them."""
 
 import json
 import math
@@ -15,11 +15,12 @@ MAX_KEYS = 4096
 MAX_TENSORS = 2**16
 MAX_STRINGS = 2**21
 
+# GGUF's value types by number, as formats of `struct`.
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_LONGEST_NAME = 1024
+_MAX_NAME_LENGTH = 1024
 # The fewest bytes that an entry can take.
-_LEAST_KEY, _LEAST_TENSOR, _LEAST_STRING = 13, 24, 8
+_MIN_KEY_BYTES, _MIN_TENSOR_BYTES, _MIN_STRING_BYTES = 13, 24, 8
 # ggml's types: the name, the values in a block, and its bytes.
 GGML_TYPES = {
     0: ("F32", 1, 4),
@@ -58,56 +59,63 @@ GGML_TYPES = {
 
 
 @dataclass(frozen=True)
-class Readable:
+class RangeFile:
+    """A file of which any range of bytes can be read, wherever the file is."""
+
     name: str
     size: int
     read: Callable[[int, int], bytes]
-    """That many bytes from that offset."""
+    """Takes an offset and a length, and returns exactly those bytes."""
 
 
-def read_gguf(file: Readable) -> tuple[dict[str, object], list[Tensor]]:
-    """The metadata, without long texts and arrays, and the tensors."""
+def read_gguf(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
+    """Return a GGUF file's key-value pairs, without long texts and arrays, and its tensors."""
     cursor = _Cursor(file)
     if (magic := cursor.take(4, ahead=20)) != b"GGUF":
-        raise _not_a("GGUF", magic)
+        raise _wrong_format_error("GGUF", magic)
     if (version := cursor.number("I")) not in (2, 3):
         raise InputError(f"GGUF version {version} cannot be read, only little-endian versions 2 and 3")
-    tensors = _at_most(cursor.number("Q"), MAX_TENSORS, "tensors")
-    keys = _at_most(cursor.number("Q"), MAX_KEYS, "keys")
+    tensors = _check_limit(cursor.number("Q"), MAX_TENSORS, "tensors")
+    keys = _check_limit(cursor.number("Q"), MAX_KEYS, "keys")
     metadata: dict[str, object] = {}
     for left in reversed(range(keys)):
-        cursor.certain = left * _LEAST_KEY + tensors * _LEAST_TENSOR
+        cursor.min_bytes_after = left * _MIN_KEY_BYTES + tensors * _MIN_TENSOR_BYTES
         key = cursor.text()
         value = cursor.value(cursor.number("I"))
         if key and value is not None:
             metadata[key] = value
     entries = []
     for left in reversed(range(tensors)):
-        cursor.certain = left * _LEAST_TENSOR
+        cursor.min_bytes_after = left * _MIN_TENSOR_BYTES
         name = cursor.text() or ""
-        dimensions = _at_most(cursor.number("I"), 4, "dimensions in a tensor")
+        dimensions = _check_limit(cursor.number("I"), 4, "dimensions in a tensor")
         *sizes, kind, offset = cursor.numbers(f"{dimensions}QIQ")
         entries.append((offset, name, math.prod(sizes), kind))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise InputError("the header is corrupt: general.alignment is not a power of two")
-    return metadata, _gguf_tensors(sorted(entries), file.size - cursor.offset - -cursor.offset % alignment)
+    padding = -cursor.offset % alignment
+    return metadata, _gguf_tensors(sorted(entries), file.size - cursor.offset - padding)
 
 
-def read_safetensors(file: Readable, spend: Callable[[int], None]) -> list[Tensor]:
-    """`spend` is told the header's length before it is read."""
+def read_safetensors(file: RangeFile, spend: Callable[[int], None]) -> list[Tensor]:
+    """Return the tensors of a safetensors file.
+
+    `spend` is called with the header's length before the header is read, and may raise to refuse it.
+    """
     cursor = _Cursor(file)
     start = cursor.take(8)
     length = int.from_bytes(start, "little")
     if length >= 2**32:
-        raise _not_a("safetensors", start)
+        raise _wrong_format_error("safetensors", start)
     cursor.check(length)
     spend(length)
     header = parse_json(cursor.take(length))
     if not isinstance(header, dict):
         raise InputError("the header is corrupt: it is not a JSON object")
     header.pop("__metadata__", None)
-    tensors, stored = [], file.size - cursor.offset
+    tensors = []
+    stored = file.size - cursor.offset
     for name, entry in header.items():
         match entry:
             case {"dtype": str(kind), "shape": [*sizes], "data_offsets": [int(first), int(end)]} if (
@@ -117,7 +125,7 @@ def read_safetensors(file: Readable, spend: Callable[[int], None]) -> list[Tenso
                 and math.prod(sizes) <= 2 * (end - first)
             ):
                 _check_stored(end, stored)
-                tensors.append(Tensor(name[:_LONGEST_NAME], math.prod(sizes), end - first, kind[:16]))
+                tensors.append(Tensor(name[:_MAX_NAME_LENGTH], math.prod(sizes), end - first, kind[:16]))
             case _:
                 raise InputError("the header is corrupt: a tensor's type, shape or offsets are wrong")
     if sum(tensor.size for tensor in tensors) > stored:
@@ -126,6 +134,7 @@ def read_safetensors(file: Readable, spend: Callable[[int], None]) -> list[Tenso
 
 
 def parse_json(content: bytes | str) -> object:
+    """Return the value of a JSON text. Raise an InputError that says what is wrong with a bad one."""
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
@@ -137,13 +146,17 @@ def parse_json(content: bytes | str) -> object:
 
 
 def _gguf_tensors(entries: list[tuple[int, str, int, int]], stored: int) -> list[Tensor]:
+    """Return the tensors with their sizes, and check that they fit the `stored` bytes after the header.
+
+    Each entry is an offset, a name, the number of elements and ggml's type number. They are sorted by offset.
+    """
     tensors = []
     ends = [*(entry[0] for entry in entries[1:]), stored]
     for (offset, name, elements, number), end in zip(entries, ends, strict=False):
         if number in GGML_TYPES:
             kind, values, block = GGML_TYPES[number]
             size = elements // values * block
-        else:  # a newer type takes the room that it has
+        else:  # a type that is newer than the table is taken to fill the room before the next tensor
             kind, size = f"ggml type {number}", max(end - offset, elements // 8)
         _check_stored(offset + size, stored)
         if offset + size > end:
@@ -153,50 +166,61 @@ def _gguf_tensors(entries: list[tuple[int, str, int, int]], stored: int) -> list
 
 
 def _check_stored(end: int, stored: int) -> None:
+    """Raise InputError if a tensor ends beyond the `stored` bytes that follow the header."""
     if end > stored:
         raise InputError("it is cut short or corrupt: a tensor ends after the file does; download it again")
 
 
-def _at_most(count: int, limit: int, what: str) -> int:
+def _check_limit(count: int, limit: int, what: str) -> int:
+    """Return `count`. Raise InputError if it is over `limit`; `what` names the things that were counted."""
     if count > limit:
         raise InputError(f"the header is corrupt, or has more than the limit of {limit:,} {what}")
     return count
 
 
-def _not_a(kind: str, start: bytes) -> InputError:
+def _wrong_format_error(kind: str, start: bytes) -> InputError:
+    """Return the error for a file that is not of the format `kind`, with a guess from its first bytes."""
     if b"version ".startswith(start):
         return InputError("it is a Git LFS pointer, not the file; run `git lfs pull`")
     return InputError(f"it is not a {kind} file{'; it looks like a web page' if start[:1] == b'<' else ''}")
 
 
 class _Cursor:
-    """GGUF does not state its header's length, so this reads ahead only as far as the header must go."""
+    """Reads a header from start to end in few requests, without reading past it.
 
-    def __init__(self, file: Readable) -> None:
+    GGUF does not state its header's length, so the cursor reads ahead only as far as the header must go.
+    """
+
+    def __init__(self, file: RangeFile) -> None:
         self.offset = 0
-        self.certain = 0
-        """Bytes of header that must follow the entry that is being read."""
+        self.min_bytes_after = 0
+        """The fewest bytes of header that can follow the current entry, and so are safe to read ahead."""
         self._file = file
         self._buffer = b""
-        self._start = self._reads = self._strings = 0
+        self._buffer_offset = 0
+        self._reads = 0
+        self._strings = 0
 
     def check(self, length: int) -> None:
+        """Raise InputError if `length` more bytes would pass the file's end or the limit on headers."""
         if self.offset + length > self._file.size:
             raise InputError(
                 "it is cut short or corrupt: the header ends after the file does; download it again"
             )
-        _at_most(self.offset + length, MAX_HEADER_BYTES, "bytes")
+        _check_limit(self.offset + length, MAX_HEADER_BYTES, "bytes")
 
     def take(self, length: int, ahead: int = 0) -> bytes:
-        first = self.offset - self._start
+        """Return the next `length` bytes. At least `ahead` more bytes of this entry are known to follow."""
+        first = self.offset - self._buffer_offset
         if first + length > len(self._buffer):
             self.check(length)
-            self._reads = _at_most(self._reads + 1, MAX_READS, "reads")
+            self._reads = _check_limit(self._reads + 1, MAX_READS, "reads")
             kept = self._buffer[first:]
-            end = min(self.offset + length + ahead + self.certain, self._file.size, MAX_HEADER_BYTES)
+            end = min(self.offset + length + ahead + self.min_bytes_after, self._file.size, MAX_HEADER_BYTES)
             start = self.offset + len(kept)
             self._buffer = kept + (self._file.read(start, end - start) if end > start else b"")
-            self._start, first = self.offset, 0
+            self._buffer_offset = self.offset
+            first = 0
         self.offset += length
         return self._buffer[first : first + length]
 
@@ -204,37 +228,40 @@ class _Cursor:
         self.check(length)
         self.offset += length
 
-    def numbers(self, form: str) -> tuple[int, ...]:
-        return struct.unpack(f"<{form}", self.take(struct.calcsize(f"<{form}")))
+    def numbers(self, struct_format: str) -> tuple[int, ...]:
+        """Read little-endian numbers in the given format of `struct`."""
+        return struct.unpack(f"<{struct_format}", self.take(struct.calcsize(f"<{struct_format}")))
 
-    def number(self, form: str) -> int:
-        return self.numbers(form)[0]
+    def number(self, struct_format: str) -> int:
+        return self.numbers(struct_format)[0]
 
     def text(self) -> str | None:
-        if (length := self.number("Q")) <= _LONGEST_NAME:
+        """Read a string. Skip one that is too long to be a name, and return None for it."""
+        if (length := self.number("Q")) <= _MAX_NAME_LENGTH:
             return self.take(length).decode(errors="replace")
         self.skip(length)
         return None
 
     def value(self, kind: int) -> object:
+        """Read a value of the GGUF type `kind`. Skip long arrays and those of strings, and return None."""
         if kind == _STRING:
             return self.text()
         if kind != _ARRAY:
-            return self.number(self._form(kind))
+            return self.number(self._struct_format(kind))
         kind, count = self.numbers("IQ")
         if kind == _STRING:
-            self._strings = _at_most(self._strings + count, MAX_STRINGS, "strings")
+            self._strings = _check_limit(self._strings + count, MAX_STRINGS, "strings")
             for left in reversed(range(count)):
-                length = int.from_bytes(self.take(8, ahead=left * _LEAST_STRING), "little")
+                length = int.from_bytes(self.take(8, ahead=left * _MIN_STRING_BYTES), "little")
                 self.offset += length
             self.check(0)
         elif count <= MAX_LAYERS:
-            return list(self.numbers(f"{count}{self._form(kind)}"))
+            return list(self.numbers(f"{count}{self._struct_format(kind)}"))
         else:
-            self.skip(count * struct.calcsize(f"<{self._form(kind)}"))
+            self.skip(count * struct.calcsize(f"<{self._struct_format(kind)}"))
         return None
 
-    def _form(self, kind: int) -> str:
+    def _struct_format(self, kind: int) -> str:
         if kind not in _SCALARS:
             raise InputError(f"the header is corrupt: a value has the unknown type {kind}")
         return _SCALARS[kind]

@@ -1,4 +1,4 @@
-"""From what a user calls a model to what its metadata says."""
+"""Finds the model that a user names, and reads its metadata."""
 
 import re
 import threading
@@ -27,11 +27,11 @@ from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, one_line
 from roundhouse.fetch.gguf import choose_gguf, is_gguf
 from roundhouse.fetch.selection import choose, is_litter
-from roundhouse.sizing.from_checkpoint import model_of_checkpoint
-from roundhouse.sizing.from_gguf import model_of_gguf
-from roundhouse.sizing.model import Model, Tensor
-from roundhouse.sizing.readers.headers import MAX_TENSORS, Readable, parse_json, read_gguf, read_safetensors
-from roundhouse.sizing.readers.ranges import on_disk, on_hub, on_web
+from roundhouse.sizing.from_checkpoint import model_from_checkpoint
+from roundhouse.sizing.from_gguf import model_from_gguf
+from roundhouse.sizing.model import ModelMetadata, Tensor
+from roundhouse.sizing.readers.headers import MAX_TENSORS, RangeFile, parse_json, read_gguf, read_safetensors
+from roundhouse.sizing.readers.ranges import files_on_disk, files_on_hub, files_on_web
 
 MAX_PARTS = 1024
 MAX_ALL_HEADERS = 128 * 2**20
@@ -54,37 +54,45 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Found:
-    model: Model
+    """A model's metadata, and where it was read from."""
+
+    model: ModelMetadata
     shown: str
+    """The model's name for reports and messages."""
     source: Source | None
-    """What an endpoint would name. A config.json alone has none."""
+    """What an endpoint would give as its `model`. None for a config.json without weights."""
     is_picked: bool = False
-    """The quantization that was asked for is the one that was read."""
+    """The quantization that was requested for is the one that was read."""
 
 
 def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> Found:
-    """`wants_gguf` is None where either format will do."""
-    place = _place(text)
-    shown = display_name(text) if isinstance(place, Path) else format_source(place).partition("?")[0]
-    if isinstance(place, Path) and not (place.is_dir() or place.is_file()):  # a pipe
-        content = read_text(place)
-        with _explained(shown):
-            return Found(model_of_checkpoint(parse_json(content)), shown, None)
-    with _explained(shown):
-        source = OnHost(str(place.absolute())) if isinstance(place, Path) else place
-        is_one_file = not place.is_dir() if isinstance(place, Path) else _is_one_file(place)
-        files = {file.name: file for file in _files(place) if not is_litter(file.name)}
+    """Read the metadata of the model that `text` names: a path, a hub id, a hub page or a URL.
+
+    Where a repository holds both formats, `wants_gguf` chooses the GGUF; it is None if either will do.
+    `quantization` chooses among several GGUF files. Raises InputError for a model that cannot be read.
+    """
+    location = _locate(text)
+    shown = display_name(text) if isinstance(location, Path) else format_source(location).partition("?")[0]
+    if isinstance(location, Path) and not (location.is_dir() or location.is_file()):  # a pipe
+        content = read_text(location)
+        with _as_user_error(shown):
+            return Found(model_from_checkpoint(parse_json(content)), shown, None)
+    with _as_user_error(shown):
+        source = OnHost(str(location.absolute())) if isinstance(location, Path) else location
+        is_one_file = not location.is_dir() if isinstance(location, Path) else _is_one_file(location)
+        files = {file.name: file for file in _list_files(location) if not is_litter(file.name)}
         if is_one_file:
-            return _named(list(files.values()), shown, source)
+            return _read_named_file(list(files.values()), shown, source)
         named = source.quant if isinstance(source, Hub) else None
         has_config = any(PurePosixPath(name).name == "config.json" for name in files)
         has_weights = any(name.endswith((".safetensors", ".bin")) for name in files)
         if named or (any(map(is_gguf, files)) and (wants_gguf or not (has_config and has_weights))):
-            return _chosen_gguf(files, shown, source, named, quantization)
-        return _checkpoint(files, shown, source)
+            return _read_chosen_gguf(files, shown, source, in_source=named, requested=quantization)
+        return _read_checkpoint(files, shown, source)
 
 
-def _place(text: str) -> Path | Hub | Remote:
+def _locate(text: str) -> Path | Hub | Remote:
+    """Return where `text` says that the model is. An existing path wins over a hub id; `-` is stdin."""
     text = text.strip()
     if text == "-":
         return Path(text)
@@ -92,7 +100,7 @@ def _place(text: str) -> Path | Hub | Remote:
         revision = "" if page["revision"] in (None, "main") else f"@{page['revision']}"
         text = f"hf://{page['repo']}{revision}{unquote(page['file'] or '')}"
     if "://" not in text and text:
-        with _explained(text):
+        with _as_user_error(text):
             if Path(text).exists():
                 return Path(text)
             if _PATH_LIKE.fullmatch(text):
@@ -113,68 +121,78 @@ def _place(text: str) -> Path | Hub | Remote:
 
 
 def _is_one_file(source: Hub | Remote) -> bool:
+    """Return whether a source names one file, rather than a repository or a folder in it."""
     return isinstance(source, Remote) or last_name(source).lower().endswith(
         (".gguf", ".json", ".safetensors")
     )
 
 
-def _files(place: Path | Hub | Remote) -> list[Readable]:
-    match place:
+def _list_files(location: Path | Hub | Remote) -> list[RangeFile]:
+    match location:
         case Path():
-            return on_disk(place)
+            return files_on_disk(location)
         case Hub():
-            return on_hub(place, "gguf")
+            return files_on_hub(location, "gguf")
         case Remote():
-            return on_web(place, "gguf")
+            return files_on_web(location, "gguf")
 
 
-def _named(files: list[Readable], shown: str, source: Source) -> Found:
+def _read_named_file(files: list[RangeFile], shown: str, source: Source) -> Found:
+    """Read the one file that the user named: a GGUF with all its parts, or a config.json."""
     if not files:
         raise InputError("it is not a model's file")
     first = min(files, key=lambda file: file.name)
     if first.name.lower().endswith(".safetensors"):
         raise InputError("weights alone do not tell the architecture; name their folder, or its config.json")
-    if is_gguf(first.name) or (first.size >= 4 and not first.name.endswith(".json") and _is_gguf(first)):
-        return Found(_gguf(sorted(files, key=lambda file: file.name)), shown, source)
-    return Found(model_of_checkpoint(_config(first)), shown, None)
+    if is_gguf(first.name) or (
+        first.size >= 4 and not first.name.endswith(".json") and _has_gguf_magic(first)
+    ):
+        return Found(_read_gguf_parts(sorted(files, key=lambda file: file.name)), shown, source)
+    return Found(model_from_checkpoint(_read_config(first)), shown, None)
 
 
-def _is_gguf(file: Readable) -> bool:
+def _has_gguf_magic(file: RangeFile) -> bool:
     return file.read(0, 4) == b"GGUF"
 
 
-def _chosen_gguf(
-    files: dict[str, Readable], shown: str, source: Source, named: str | None, asked: str | None
+def _read_chosen_gguf(
+    files: dict[str, RangeFile], shown: str, source: Source, *, in_source: str | None, requested: str | None
 ) -> Found:
+    """Choose one of the GGUF models among `files` and read it. Note the sizes of the other quantizations.
+
+    The `requested` quantization is chosen if there is a file for it, and otherwise the one in the source's
+    name.
+    """
     quants = {found for name in files if is_gguf(name) for found in _QUANT.findall(name.upper())}
     sizes = {}
     for quant in sorted(quants)[:64]:
         try:
             sizes[quant] = sum(files[name].size for name in choose_gguf(files, quant))
-        except FetchError:  # a projector's, one with a part missing, or one that several models share
+        except FetchError:  # it belongs to a projector, lacks a part, or is shared by several models
             continue
-    picked = asked.upper() if asked and asked.upper() in sizes else None
-    parts = choose(files, "gguf", picked or named).names
-    model = _gguf([files[name] for name in parts])
+    picked = requested.upper() if requested and requested.upper() in sizes else None
+    parts = choose(files, "gguf", picked or in_source).names
+    model = _read_gguf_parts([files[name] for name in parts])
     if isinstance(source, Hub):
         source = replace(source, quant=None, file=parts[0])
     elif isinstance(source, OnHost):
         source = OnHost(f"{source.path}/{parts[0]}")
     shown = format_source(source) if isinstance(source, Hub) else str(Path(shown, parts[0]))
-    return Found(replace(model, other_files=sizes), shown, source, is_picked=bool(picked))
+    return Found(replace(model, other_quantizations=sizes), shown, source, is_picked=bool(picked))
 
 
-def _gguf(parts: Sequence[Readable]) -> Model:
-    spend = _budget()
+def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
+    """Read the headers of all parts of one GGUF model, and check that the parts belong together."""
+    spend = _header_budget()
 
-    def header(file: Readable) -> tuple[dict[str, object], list[Tensor]]:
+    def header(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
         def read(offset: int, length: int) -> bytes:
             spend(length)
             return file.read(offset, length)
 
         return read_gguf(replace(file, read=read))
 
-    headers = _each(header, parts)
+    headers = _read_in_parallel(header, parts)
     metadata = headers[0][0]
     if (count := metadata.get("split.count") or 1) != len(parts):
         raise InputError(
@@ -184,28 +202,32 @@ def _gguf(parts: Sequence[Readable]) -> Model:
     tensors = [tensor for _, each in headers for tensor in each]
     if len(tensors) > MAX_TENSORS or metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise InputError("its parts do not belong together: the number of tensors is not the header's")
-    return model_of_gguf(metadata, tensors)
+    return model_from_gguf(metadata, tensors)
 
 
-def _checkpoint(files: dict[str, Readable], shown: str, source: Source) -> Found:
+def _read_checkpoint(files: dict[str, RangeFile], shown: str, source: Source) -> Found:
+    """Read a Transformers checkpoint: its config.json, and its safetensors headers if it has weights."""
     folder = choose(files, "metadata").folder
     if (config := files.get(str(folder / "config.json"))) is None:
         raise InputError("it has no config.json; for an adapter, name the model that it adapts")
-    values = _config(config)
+    values = _read_config(config)
     try:
         names = [name for name in choose(files, "weights").names if PurePosixPath(name).parent == folder]
     except FetchError:
-        return Found(model_of_checkpoint(values), shown, None)
+        return Found(model_from_checkpoint(values), shown, None)
     shards = [files[name] for name in names if name.endswith(".safetensors")]
     counts = [int(found[1]) for file in shards if (found := _SHARD.search(file.name))]
     if counts and len(counts) < min(counts):
         raise InputError(f"it has {len(counts)} of its {min(counts)} safetensors files; download the rest")
-    spend = _budget()
-    headers = _each(lambda file: read_safetensors(file, spend), shards)
-    return Found(model_of_checkpoint(values, [tensor for each in headers for tensor in each]), shown, source)
+    spend = _header_budget()
+    headers = _read_in_parallel(lambda file: read_safetensors(file, spend), shards)
+    return Found(
+        model_from_checkpoint(values, [tensor for each in headers for tensor in each]), shown, source
+    )
 
 
-def _config(file: Readable) -> object:
+def _read_config(file: RangeFile) -> object:
+    """Return the parsed content of a file that should be a config.json."""
     if file.size > MAX_BYTES:
         raise InputError(
             f"it is not GGUF, and is over the limit of {MAX_BYTES // 2**20} MiB for a config.json"
@@ -213,23 +235,27 @@ def _config(file: Readable) -> object:
     content = file.read(0, file.size) if file.size else b""
     if content.lstrip()[:1] == b"<":
         raise InputError("it is a web page; name a model on the hub as org/repo, or a file's own address")
-    with _within(file):
+    with _blaming_file(file):
         return parse_json(content)
 
 
-def _each(read: Callable[[Readable], T], files: Sequence[Readable]) -> list[T]:
-    def named(file: Readable) -> T:
-        with _within(file):
+def _read_in_parallel(read: Callable[[RangeFile], T], files: Sequence[RangeFile]) -> list[T]:
+    """Return the result of `read` for each file, in order. An InputError names the file that it came from."""
+
+    def read_one(file: RangeFile) -> T:
+        with _blaming_file(file):
             return read(file)
 
     if len(files) > MAX_PARTS:
         raise InputError(f"it has more than the limit of {MAX_PARTS:,} parts")
     with ThreadPoolExecutor(_THREADS) as threads:
-        return list(threads.map(named, files))
+        return list(threads.map(read_one, files))
 
 
-def _budget() -> Callable[[int], None]:
-    lock, spent = threading.Lock(), 0
+def _header_budget() -> Callable[[int], None]:
+    """Return a thread-safe function that counts bytes of headers, and raises InputError over the limit."""
+    lock = threading.Lock()
+    spent = 0
 
     def spend(length: int) -> None:
         nonlocal spent
@@ -242,13 +268,16 @@ def _budget() -> Callable[[int], None]:
 
 
 class _InFileError(InputError):
+    """An InputError that knows which of a model's files it is about."""
+
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(problem)
         self.name = name
 
 
 @contextmanager
-def _within(file: Readable) -> Iterator[None]:
+def _blaming_file(file: RangeFile) -> Iterator[None]:
+    """Attach the name of `file` to any InputError that is raised inside."""
     try:
         yield
     except InputError as error:
@@ -256,7 +285,8 @@ def _within(file: Readable) -> Iterator[None]:
 
 
 @contextmanager
-def _explained(shown: str) -> Iterator[None]:
+def _as_user_error(shown: str) -> Iterator[None]:
+    """Turn errors of reading into one-line errors for the CLI, which start with the model's name `shown`."""
     try:
         yield
     except FetchError as error:

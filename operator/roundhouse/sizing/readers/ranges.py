@@ -1,4 +1,4 @@
-"""A source's files, to read in exact ranges: on this machine, on the hub, or at an address."""
+"""Lists a model's files so that byte ranges can be read from them: on disk, on the hub, or at a URL."""
 
 import os
 import time
@@ -19,41 +19,47 @@ from roundhouse.fetch.hub import HubRepository
 from roundhouse.fetch.origin import File
 from roundhouse.fetch.retries import retrying
 from roundhouse.fetch.web import Web
-from roundhouse.sizing.readers.headers import Readable
+from roundhouse.sizing.readers.headers import RangeFile
 
 MAX_FILES = 20_000
 SILENCE_SECONDS = 20
 DEADLINE_SECONDS = 300
 
 
-def on_disk(path: Path) -> list[Readable]:
+def files_on_disk(path: Path) -> list[RangeFile]:
+    """Return every file under a folder; or one file, with its other parts if it is a split GGUF."""
     if not path.is_dir():
         names = named_parts(path.name) if is_gguf(path.name) else [path.name]
         if missing := [name for name in names if not path.with_name(name).is_file()]:
             raise InputError(f"{missing[0]} is missing; put all the parts in one folder")
-        return [_local(path.with_name(name), name) for name in names]
-    files: list[Readable] = []
-    seen = 0
+        return [_local_file(path.with_name(name), name) for name in names]
+    files: list[RangeFile] = []
+    visited = 0
     for parent, folders, names in os.walk(path):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        if (seen := seen + 1 + len(names)) > MAX_FILES:
+        visited += 1 + len(names)
+        if visited > MAX_FILES:
             raise InputError(
                 f"it has more than the limit of {MAX_FILES:,} files; name the model's own folder"
             )
         paths = (Path(parent, name) for name in names)
-        files += [_local(each, each.relative_to(path).as_posix()) for each in paths if each.is_file()]
+        files += [_local_file(each, each.relative_to(path).as_posix()) for each in paths if each.is_file()]
     return files
 
 
-def on_hub(source: Hub, want: Want) -> list[Readable]:
-    return _Repository(source, want, Path()).readables()
+def files_on_hub(source: Hub, want: Want) -> list[RangeFile]:
+    """Return the files of a hub repository. Only the listing is downloaded."""
+    return _HubFiles(source, want, Path()).range_files()
 
 
-def on_web(source: Remote, want: Want) -> list[Readable]:
-    return _Address(source, want).readables()
+def files_on_web(source: Remote, want: Want) -> list[RangeFile]:
+    """Return the file at a URL, with its other parts if it is a split GGUF."""
+    return _WebFiles(source, want).range_files()
 
 
-def _local(path: Path, name: str) -> Readable:
+def _local_file(path: Path, name: str) -> RangeFile:
+    """Return the file at `path`, under the name that it has within the model."""
+
     def read(offset: int, length: int) -> bytes:
         with path.open("rb", buffering=0) as file:
             file.seek(offset)
@@ -62,21 +68,27 @@ def _local(path: Path, name: str) -> Readable:
             raise InputError("it changed while it was read; try again")
         return content
 
-    return Readable(name, path.stat().st_size, read)
+    return RangeFile(name, path.stat().st_size, read)
 
 
-class _Repository(HubRepository):
-    def readables(self) -> list[Readable]:
-        listing, ranges = self.listing(SILENCE_SECONDS), _Ranges.starting_now(self._http)
+class _HubFiles(HubRepository):
+    """The fetcher's view of a hub repository, used for its listing and its credentials."""
+
+    def range_files(self) -> list[RangeFile]:
+        listing = self.listing(SILENCE_SECONDS)
+        ranges = _RangeClient.starting_now(self._http)
         url = partial(huggingface_hub.hf_hub_url, revision=listing.revision, endpoint=self._api.endpoint)
-        return [ranges.readable(file, url(self._source.repo, file.name)) for file in listing.files]
+        return [ranges.range_file(file, url(self._source.repo, file.name)) for file in listing.files]
 
 
-class _Address(Web):
-    def readables(self) -> list[Readable]:
+class _WebFiles(Web):
+    """The fetcher's view of a URL, which also remembers the URL of each part."""
+
+    def range_files(self) -> list[RangeFile]:
         self._urls: dict[str, str] = {}
-        files, ranges = self.listing(SILENCE_SECONDS).files, _Ranges.starting_now(self._http)
-        return [ranges.readable(file, self._urls[file.name]) for file in files]
+        files = self.listing(SILENCE_SECONDS).files
+        ranges = _RangeClient.starting_now(self._http)
+        return [ranges.range_file(file, self._urls[file.name]) for file in files]
 
     def _file(self, name: str, url: str, digest: str | None, timeout: float) -> File:
         self._urls[name] = url
@@ -84,35 +96,42 @@ class _Address(Web):
 
 
 @dataclass(frozen=True)
-class _Ranges:
+class _RangeClient:
+    """Reads byte ranges over HTTP, with one deadline for all of a model's files."""
+
     http: Http
     deadline: float
 
     @classmethod
-    def starting_now(cls, http: Http) -> "_Ranges":
+    def starting_now(cls, http: Http) -> "_RangeClient":
         return cls(http, time.monotonic() + DEADLINE_SECONDS)
 
-    def readable(self, file: File, url: str) -> Readable:
+    def range_file(self, file: File, url: str) -> RangeFile:
+        """Return `file` with a reader that sends range requests to `url`, and retries them."""
         if (size := file.size) is None:
-            raise _no_ranges()
-        return Readable(
+            raise _no_ranges_error()
+        return RangeFile(
             file.name, size, lambda start, length: retrying(partial(self._read, url, size, start, length))
         )
 
     def _read(self, url: str, size: int, start: int, length: int) -> bytes:
+        """Return `length` bytes from `start` of a file of `size` bytes.
+
+        It gives up on a server that ignores the range, rather than download the weights.
+        """
         content = bytearray()
         with self.http.get(
             url, {"Range": f"bytes={start}-{start + length - 1}"}, SILENCE_SECONDS
         ) as response:
             is_whole = length == size
             if not is_whole and (response.status_code != 206 or extent(response)[0] != start):
-                raise _no_ranges()
+                raise _no_ranges_error()
             if extent(response)[1] not in (None, size):
                 raise FetchError(Reason.DOWNLOAD_FAILED, "it changed while it was read; try again")
             for chunk in response.iter_bytes():
                 content += chunk
                 if len(content) > length:
-                    raise _no_ranges()
+                    raise _no_ranges_error()
                 if time.monotonic() > self.deadline:
                     raise FetchError(
                         Reason.DOWNLOAD_FAILED, f"reading took over {DEADLINE_SECONDS} s; try again"
@@ -122,6 +141,6 @@ class _Ranges:
         return bytes(content)
 
 
-def _no_ranges() -> FetchError:
+def _no_ranges_error() -> FetchError:
     message = "the server cannot send a part of a file; download it, and name the copy"
     return FetchError(Reason.DOWNLOAD_FAILED, message)

@@ -1,30 +1,27 @@
 """AWS's Large Model Inference container: DJL Serving around vLLM, configured by `OPTION_*` variables."""
 
-from roundhouse.engines.engine import Engine, is_template_path
+from dataclasses import replace
+
+from roundhouse.engines.common import (
+    is_template_path,
+)
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.memory import PYTORCH_MEMORY
+from roundhouse.engines.scripts import load_script
 from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
-from roundhouse.engines.vllm.arguments import engine_arguments
+from roundhouse.engines.vllm.arguments import embedded_arguments
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import Syntax, compact_json
 from roundhouse.settings.values import Settings
 
 VERSION = "0.36.0"
 
-# LMI serves a folder. The model's own will not do: LMI would run its model.py and requirements.txt, and
-# prefer its serving.properties to the variables. The arguments are each adapter's name and folder.
-_START = """\
-set -e
-rm -rf "$SERVING_MODEL_STORE"
-mkdir -p "$SERVING_MODEL_STORE/adapters" "$MODEL_SERVER_HOME"
-echo engine=Python > "$SERVING_MODEL_STORE/serving.properties"
-while [ $# -gt 0 ]; do ln -s "$2" "$SERVING_MODEL_STORE/adapters/$1"; shift 2; done
-# A Secret in envFrom may bring TGI's names unseen, and LMI would act on them.
-unset HF_MODEL_ID HF_MODEL_QUANTIZE HF_MODEL_TRUST_REMOTE_CODE SM_NUM_GPUS MAX_CONCURRENT_REQUESTS
-unset MAX_BATCH_PREFILL_TOKENS MAX_BATCH_SIZE ENABLE_CUDA_GRAPHS CUDA_MEMORY_FRACTION
-# Given `serve`, the entrypoint would stay as the first process and ignore SIGTERM.
-exec dockerd-entrypoint.sh exec djl-serving
-"""
+# LMI serves a folder, which this script makes. In the model's own folder, LMI would run model.py and
+# requirements.txt, and prefer serving.properties to the variables. The script's arguments are each
+# adapter's name and folder.
+_START_SCRIPT = load_script(__package__, "start.sh")
 
-_FIXED = {
+_FIXED_VARIABLES = {
     "SERVING_MODEL_STORE": "/tmp/lmi/model",
     "MODEL_SERVER_HOME": "/tmp/lmi/server",  # for its log files
     # Left to choose, LMI serves some models without vLLM, and in another format.
@@ -35,15 +32,16 @@ _FIXED = {
     "SERVING_WAIT_MODEL_LOADING": "true",
     "SAGEMAKER_HEALTH_CHECK_OVERRIDE": "true",
 }
-_DEFAULTS = {
+_DEFAULT_VARIABLES = {
     "SERVING_FAIL_FAST": "true",
     "MODEL_LOADING_TIMEOUT": 6 * 3600,  # as long as the startup probe waits
-    "SERVING_CHUNKED_READ_TIMEOUT": 3600,  # an answer that is not streamed is one chunk
-    "LANG": "C.UTF-8",  # or Java garbles a chat template's other characters
+    "SERVING_CHUNKED_READ_TIMEOUT": 3600,  # a response that is not streamed is one chunk
+    "LANG": "C.UTF-8",  # otherwise Java garbles a chat template that is not ASCII
     "OPT_OUT_TRACKING": "true",
 }
 
-_OWN_NAMES = {
+# vLLM's engine arguments that LMI has another name for.
+_RENAMED_ARGUMENTS = {
     "tensor_parallel_size": "tensor_parallel_degree",
     "max_num_seqs": "max_rolling_batch_size",
     "max_num_batched_tokens": "max_rolling_batch_prefill_tokens",
@@ -54,7 +52,8 @@ _DEFAULT_BATCH_SIZE = 32
 
 
 def _translate(settings: Settings, command: Command) -> None:
-    command.program = ["/bin/sh", "-c", _START, "lmi"]
+    """Fill in the start script's command and LMI's variables."""
+    command.program = ["/bin/sh", "-c", _START_SCRIPT, "lmi"]
     # A folder: given a hub id, LMI asks huggingface.co itself, whatever mirror is set.
     command.variable("model", "OPTION_MODEL_ID", command.weights.transformers_folder("model", settings.model))
     # LMI turns a value of true or false into a switch.
@@ -62,26 +61,13 @@ def _translate(settings: Settings, command: Command) -> None:
     command.variable(None, "OPTION_SERVED_MODEL_NAME", command.served_model)
     for name in ("SERVING_INFERENCE_ADDRESS", "SERVING_MANAGEMENT_ADDRESS"):
         command.variable(None, name, f"http://0.0.0.0:{settings.port}")
-    for name, fixed in _FIXED.items():
+    for name, fixed in _FIXED_VARIABLES.items():
         command.variable(None, name, fixed)
-    for name, default in _DEFAULTS.items():
+    for name, default in _DEFAULT_VARIABLES.items():
         command.variable(name, name, default)  # under a key of its own, so that the user's value wins
-
-    for argument in engine_arguments(settings, command):
-        if argument.key in ("prefix_caching", "chunked_prefill") and not argument.value:
-            # It leaves out a switch that is false, and this one is on by default.
-            command.unsupported(argument.key, f"LMI {VERSION} cannot turn it off; engine: vllm can")
-            continue
-        value = _DTYPES.get(argument.value, "auto") if argument.name == "dtype" else argument.value
-        name = f"OPTION_{_OWN_NAMES.get(argument.name, argument.name).upper()}"
-        command.variable(argument.key, name, value if isinstance(value, str) else compact_json(value))
-    if (
-        not settings.max_batch_size
-        and (settings.max_batch_tokens or _DEFAULT_BATCH_SIZE) < _DEFAULT_BATCH_SIZE
-    ):
-        command.invalid("max_batch_tokens", f"must be at least the batch size, {_DEFAULT_BATCH_SIZE}")
-    _chat(settings, command)
-    _adapters(settings, command)
+    _translate_vllm_arguments(settings, command)
+    _translate_chat(settings, command)
+    _translate_adapters(settings, command)
     if settings.pipeline_parallel == 1:
         command.honoured("pipeline_parallel", note="the engine's default")
     else:
@@ -90,7 +76,23 @@ def _translate(settings: Settings, command: Command) -> None:
     command.unsupported("compiled_model", "set engine: triton for a TensorRT-LLM engine")
 
 
-def _chat(settings: Settings, command: Command) -> None:
+def _translate_vllm_arguments(settings: Settings, command: Command) -> None:
+    """Pass vLLM's engine arguments as `OPTION_*` variables, under LMI's names for them."""
+    for argument in embedded_arguments(settings, command):
+        if argument.key in ("prefix_caching", "chunked_prefill") and not argument.value:
+            # LMI leaves out a switch that is false, and this one is on by default.
+            command.unsupported(argument.key, f"LMI {VERSION} cannot turn it off; engine: vllm can")
+            continue
+        value = _DTYPES.get(argument.value, "auto") if argument.name == "dtype" else argument.value
+        name = f"OPTION_{_RENAMED_ARGUMENTS.get(argument.name, argument.name).upper()}"
+        command.variable(argument.key, name, value if isinstance(value, str) else compact_json(value))
+    tokens = settings.max_batch_tokens
+    if tokens and tokens < _DEFAULT_BATCH_SIZE and not settings.max_batch_size:
+        command.invalid("max_batch_tokens", f"must be at least the batch size, {_DEFAULT_BATCH_SIZE}")
+
+
+def _translate_chat(settings: Settings, command: Command) -> None:
+    """Set the chat template, and the parsers that read tool calls and reasoning from the output."""
     if template := settings.chat_template:
         if is_template_path(template):
             command.unsupported("chat_template", "LMI reads no template file; give the template's text")
@@ -104,7 +106,8 @@ def _chat(settings: Settings, command: Command) -> None:
         command.variable("reasoning_parser", "OPTION_REASONING_PARSER", settings.reasoning_parser)
 
 
-def _adapters(settings: Settings, command: Command) -> None:
+def _translate_adapters(settings: Settings, command: Command) -> None:
+    """Have start.sh link each LoRA adapter into LMI's folder. A request selects one in `adapters`."""
     for name, source in settings.adapters:
         folder = name.replace("/", "--")  # TGI's ids are hub ids
         command.program += [folder, command.weights.transformers_folder("adapters", source)]
@@ -115,9 +118,9 @@ def _adapters(settings: Settings, command: Command) -> None:
 
 ENGINE = Engine(
     title="LMI",
+    list_position=70,
     images={"nvidia": f"docker.io/deepjavalibrary/djl-serving:{VERSION}-lmi"},
     port=8080,
-    health_path="/ping",
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS}),
         own_paths={COMPLETIONS: "/invocations"},
@@ -138,4 +141,5 @@ ENGINE = Engine(
         "SERVING_LOAD_MODELS": "an endpoint serves one model; name it in model",
         "SERVING_HEALTH_CHECK_OVERRIDE": "a pod whose model has failed would stay ready",
     },
+    memory=replace(PYTORCH_MEMORY, pipeline_parallel=False),
 )

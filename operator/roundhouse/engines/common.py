@@ -1,0 +1,39 @@
+"""Flag parsers and notes that several engines share."""
+
+from contextlib import suppress
+
+from roundhouse.api.sources import Hub, InImage, Source, parse_source
+
+GATEWAY_CHECKS_KEYS = "the gateway checks keys and sends none to the engine; add the key there"
+TOKEN_IN_CREDENTIALS = (
+    "a token does not belong in arguments; put HF_TOKEN in a Secret and name it in credentials"
+)
+
+
+def parse_model_flag(text: str) -> Source:
+    """Return the source that a model flag in `args` names: a plain hub id, or else a path in the image.
+
+    The engine gets the flag as it was written, so only a hub id is worth fetching ahead.
+    """
+    with suppress(ValueError):
+        source = parse_source(text)
+        if isinstance(source, Hub) and text == source.repo:
+            return source
+    return InImage(text)
+
+
+def parse_listen_address(text: str) -> str:
+    """Return the value of a host flag. Raise ValueError unless it stands for all of the pod's addresses."""
+    if text not in ("0.0.0.0", "::"):
+        raise ValueError("must be 0.0.0.0 or ::, or neither probes nor the gateway could reach the engine")
+    return text
+
+
+def is_template_path(chat_template: str) -> bool:
+    """Return whether `options.chatTemplate` holds a file's path, rather than the template itself."""
+    return chat_template.startswith("/") and "{" not in chat_template
+
+
+def python_log_level(level: str) -> str:
+    """Return the nearest level of Python's `logging`, in lower case, for `Settings.log_level`."""
+    return {"trace": "debug", "warn": "warning"}.get(level, level)

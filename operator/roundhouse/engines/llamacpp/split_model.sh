@@ -1,0 +1,2 @@
+# shellcheck shell=sh
+exec /app/llama-server --model "@FOLDER@/$(readlink @LINK@)" "$@"

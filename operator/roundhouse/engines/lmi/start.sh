@@ -1,0 +1,11 @@
+# shellcheck shell=sh
+set -e
+rm -rf "$SERVING_MODEL_STORE"
+mkdir -p "$SERVING_MODEL_STORE/adapters" "$MODEL_SERVER_HOME"
+echo engine=Python > "$SERVING_MODEL_STORE/serving.properties"
+while [ $# -gt 0 ]; do ln -s "$2" "$SERVING_MODEL_STORE/adapters/$1"; shift 2; done
+# A Secret in envFrom may bring TGI's names unseen, and LMI would act on them.
+unset HF_MODEL_ID HF_MODEL_QUANTIZE HF_MODEL_TRUST_REMOTE_CODE SM_NUM_GPUS MAX_CONCURRENT_REQUESTS
+unset MAX_BATCH_PREFILL_TOKENS MAX_BATCH_SIZE ENABLE_CUDA_GRAPHS CUDA_MEMORY_FRACTION
+# Given `serve`, the entrypoint would stay as the first process and ignore SIGTERM.
+exec dockerd-entrypoint.sh exec djl-serving

@@ -1,0 +1,80 @@
+"""How an engine uses memory. `roundhouse plan` estimates from this whether a model fits."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+GGML_MAX_DEVICES = 15  # ggml schedules over 16 backends, and the CPU is one
+
+
+class TensorRuntime(Enum):
+    """The library that holds the model, which decides how weights and overhead are estimated."""
+
+    GGML = auto()
+    """Loads GGUF, gives each device whole layers, and leaves the layers that do not fit on the CPU."""
+    PYTORCH = auto()
+    """Loads Transformers checkpoints, and gives each device an equal share."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryModel:
+    """Start from `GGML_MEMORY` or `PYTORCH_MEMORY`, and `dataclasses.replace` what differs."""
+
+    runtime: TensorRuntime
+
+    # Weights.
+    keeps_float32: bool = False
+    """Float32 weights stay float32 unless `dtype` is set. Otherwise they are loaded in 16 bits."""
+    advised_quantizations: tuple[str, ...] = ()
+    """The methods to suggest for a checkpoint that does not fit, the largest first."""
+
+    # The KV cache.
+    cache_block_tokens: int
+    """A request's cache is rounded up to a multiple of this many tokens."""
+    tokens_beyond_window: int
+    """What a layer with a sliding window keeps besides the window, for the steps in flight."""
+    default_windows: int = 1
+    """The windows that such a layer keeps when no batch size is set: one for each default slot."""
+    small_cache_type: str | None
+    """The `kvCacheDtype` to suggest for a cache that does not fit. None if the type cannot be set."""
+    is_cache_exact: bool = False
+    """For a GGUF file, the estimate was checked against the cache size that the engine itself reports."""
+    reserves_cache: bool = True
+    """The engine sets its cache aside at the start, within limits such as `maxModelLen`. Otherwise it takes
+    memory as requests need it."""
+    cpu_cache_variable: str | None = None
+    """The variable that gives the cache's size in GiB on the CPU, if the engine must be told."""
+    default_memory_fraction: float = 1
+    """The share of each device's memory that the engine uses unless `memoryFraction` is set."""
+
+    # Limits.
+    tensor_parallel: bool = False
+    """The engine can split each layer over several devices."""
+    pipeline_parallel: bool = True
+    """The engine can give different layers to different devices."""
+    max_batch_size: int | None = None
+    """The engine refuses to start with a larger batch size."""
+
+    @property
+    def uses_ggml(self) -> bool:
+        return self.runtime is TensorRuntime.GGML
+
+
+GGML_MEMORY = MemoryModel(
+    runtime=TensorRuntime.GGML,
+    cache_block_tokens=256,
+    tokens_beyond_window=512,  # one micro-batch
+    small_cache_type="q8_0",
+    max_batch_size=256,
+)
+"""llama.cpp's defaults, which also hold for the engines that are built on it."""
+
+PYTORCH_MEMORY = MemoryModel(
+    runtime=TensorRuntime.PYTORCH,
+    advised_quantizations=("fp8", "awq"),
+    cache_block_tokens=16,
+    tokens_beyond_window=2 * 2048,  # two steps
+    small_cache_type="fp8",
+    default_memory_fraction=0.92,
+    tensor_parallel=True,
+)
+"""vLLM's defaults, which are a fair estimate for other servers on PyTorch too."""

@@ -1,0 +1,103 @@
+"""Triton Inference Server. The sources decide which of three servers runs:
+
+- `options.compiledModel`: the OpenAI frontend over the TensorRT-LLM backend;
+- else a model on the hub: the OpenAI frontend over the vLLM backend;
+- else `tritonserver` itself, with `model` as its repository.
+"""
+
+from dataclasses import fields, replace
+
+from roundhouse.api.sources import Hub, is_gguf_file, last_name
+from roundhouse.engines.common import (
+    GATEWAY_CHECKS_KEYS,
+    parse_listen_address,
+)
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.memory import PYTORCH_MEMORY
+from roundhouse.engines.metrics import EngineMetrics
+from roundhouse.engines.scripts import load_script
+from roundhouse.engines.traits import CHAT, COMPLETIONS, EMBEDDINGS, KSERVE, Traits
+from roundhouse.engines.triton.logs import LOG_PATTERNS
+from roundhouse.engines.triton.tensorrt_backend import translate_tensorrt
+from roundhouse.engines.triton.vllm_backend import translate_vllm
+from roundhouse.settings import parsing
+from roundhouse.settings.command import Command
+from roundhouse.settings.flags import Syntax
+from roundhouse.settings.values import Settings
+from roundhouse.settings.weights import FormatError
+
+RELEASE = "26.07"
+_IMAGE = f"nvcr.io/nvidia/tritonserver:{RELEASE}"
+
+_MODEL_FILES = (".onnx", ".plan", ".pbtxt", ".safetensors", ".bin", ".pt", ".pth")
+
+# Triton calls itself ready with no model at all, as when it is given a Transformers folder.
+# So this script first checks that the repository holds a model.
+_START_SCRIPT = load_script(__package__, "start.sh")
+
+
+def _translate(settings: Settings, command: Command) -> None:
+    """Fill in the command of whichever of the three servers the sources call for."""
+    if settings.compiled_model:
+        translate_tensorrt(settings, settings.compiled_model, command)
+    elif isinstance(settings.model, Hub):
+        translate_vllm(settings, command)
+    else:
+        _translate_repository(settings, command)
+
+
+def _translate_repository(settings: Settings, command: Command) -> None:
+    """Fill in the command of `tritonserver` for a model repository, whose own files hold its settings."""
+    model = settings.model
+    if is_gguf_file(model):
+        raise FormatError("model", "Triton cannot load GGUF; set engine: llamacpp or ollama")
+    if last_name(model).endswith(_MODEL_FILES):
+        raise FormatError("model", "Triton loads a repository; name the folder that holds NAME/VERSION/FILE")
+    if settings.devices:
+        command.honoured("tensor_parallel", note="each config.pbtxt decides how the devices are used")
+
+    folder = command.weights.folder("model", model, "files")
+    command.program = ["/bin/sh", "-c", _START_SCRIPT, folder]
+    command.health_path = "/v2/health/ready"  # the usual path is the frontend's
+    command.flag("model", "--model-repository", folder)
+    command.flag(None, "--http-port", settings.port)
+    command.flag(None, "--allow-grpc", "false")  # the gateway speaks HTTP
+    for key in {field.name for field in fields(Settings)} - command.verdicts.keys():
+        command.unsupported(key, "set up a repository's models in their config.pbtxt, or name a hub model")
+
+
+ENGINE = Engine(
+    title="Triton",
+    list_position=30,
+    images={"cpu": f"{_IMAGE}-py3", "nvidia": f"{_IMAGE}-py3"},
+    image_variants={
+        "vllm": {"nvidia": f"{_IMAGE}-vllm-python-py3"},
+        "trtllm": {"nvidia": f"{_IMAGE}-trtllm-python-py3"},
+    },
+    port=8000,
+    traits=Traits(
+        routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, KSERVE}),
+        fixed_model_name=True,
+        short_default_answer=True,
+        health_path="/health/ready",
+    ),
+    syntax=Syntax(
+        synonyms={"--model-store": "--model-repository"},
+        settings={
+            **dict.fromkeys(("--host", "--http-address"), ("host", parse_listen_address)),
+            **dict.fromkeys(("--http-port", "--openai-port"), ("port", parsing.port)),
+        },
+        refused={
+            "--model-repository": "name the repository in `model`",
+            "--allow-http": "the probes and the gateway need HTTP",
+            **dict.fromkeys(("--http-restricted-api", "--openai-restricted-api"), GATEWAY_CHECKS_KEYS),
+        },
+    ),
+    translate=_translate,
+    metrics=EngineMetrics(
+        port=8002, own_port_only_without_files=True, waiting_requests="nv_inference_pending_request_count"
+    ),
+    falls_back_to_cpu=True,
+    memory=replace(PYTORCH_MEMORY, pipeline_parallel=False),
+    log_patterns=LOG_PATTERNS,
+)

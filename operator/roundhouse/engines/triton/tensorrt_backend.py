@@ -1,0 +1,96 @@
+"""Triton's TensorRT-LLM backend, which serves the engine in `options.compiledModel`."""
+
+import json
+
+from roundhouse.api.sources import Source
+from roundhouse.engines.scripts import load_script
+from roundhouse.engines.triton.frontend import FRONTEND_PROGRAM, require_nvidia, translate_frontend
+from roundhouse.settings.command import Command
+from roundhouse.settings.flags import compact_json
+from roundhouse.settings.values import Settings
+
+_TEMPLATES = "/app/all_models/inflight_batcher_llm"
+_REPOSITORY = "/tmp/repository"
+_DEFAULT_MAX_TOKENS = 4096  # not the whole context, as TensorRT-LLM reserves cache for the whole limit
+_TEMPLATE_VALUES = {
+    "triton_backend": "tensorrtllm",
+    "batching_strategy": "inflight_fused_batching",
+    "decoupled_mode": "true",
+    "exclude_input_in_output": "true",
+    "max_beam_width": 1,
+    "triton_max_batch_size": 64,  # of Triton's own queues; the engine batches by itself
+    "max_queue_size": 0,
+    "max_queue_delay_microseconds": 0,
+    "preprocessing_instance_count": 1,
+    "postprocessing_instance_count": 1,
+    "logits_datatype": "TYPE_FP32",
+    "encoder_input_features_data_type": "TYPE_FP16",
+    "prompt_embedding_table_data_type": "TYPE_FP16",
+}
+# The templates hold code that must match the image, so a script in the pod makes the repository. Of the
+# two pipelines, the script takes the ensemble: the other needs a process for each request in flight.
+_ASSEMBLE_SCRIPT = load_script(__package__, "assemble_repository.py.txt")
+
+
+def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -> None:
+    """Serve the TensorRT-LLM engine `compiled`: fill in the image's templates, and start the frontend."""
+    require_nvidia(settings, "a TensorRT-LLM engine")
+    command.image_variant = "trtllm"
+    command.served_model = "ensemble"
+    folder = command.weights.transformers_folder("model", settings.model, "metadata")
+    command.honoured("model", folder, "only its tokenizer is used")
+    tokenizer = settings.tokenizer or folder
+    values = dict(_TEMPLATE_VALUES, tokenizer_dir=tokenizer)
+
+    def put(key: str, name: str, value: str | float, note: str = "") -> None:
+        values[name] = value if isinstance(value, str) else compact_json(value)
+        command.honoured(key, f"config.pbtxt: {name}={values[name]}", note)
+
+    put("compiled_model", "engine_dir", command.weights.folder("compiled_model", compiled, "engine"))
+    if settings.memory_fraction == 1:
+        command.invalid("memory_fraction", "must be below 1 for TensorRT-LLM")
+    elif settings.memory_fraction:
+        note = "a share of the memory that the weights leave"
+        put("memory_fraction", "kv_cache_free_gpu_mem_fraction", settings.memory_fraction, note)
+    if settings.prefix_caching is not None:
+        note = (
+            "needs an engine that was built with paged context attention" if settings.prefix_caching else ""
+        )
+        put("prefix_caching", "enable_kv_cache_reuse", settings.prefix_caching, note)
+    if settings.cuda_graphs is not None:
+        put("cuda_graphs", "cuda_graph_mode", bool(settings.cuda_graphs))
+    if settings.cuda_graphs:
+        put("cuda_graphs", "cuda_graph_cache_size", 1000, "it captures the batch sizes that it meets")
+    _report_compiled_in_settings(settings, command)
+
+    # Each value lands in a quoted string or is one of ours, and protobuf reads JSON's escapes.
+    quoted = {name: json.dumps(str(value), ensure_ascii=False)[1:-1] for name, value in values.items()}
+    values_file = command.file("values.json", compact_json(quoted))
+    command.program = ["python3", "-c", _ASSEMBLE_SCRIPT, _TEMPLATES, values_file, _REPOSITORY]
+    command.program += FRONTEND_PROGRAM
+    command.variable(None, "TRTLLM_ORCHESTRATOR", 1)  # starts a worker for each device, with no mpirun
+    translate_frontend(
+        settings, command, repository=_REPOSITORY, tokenizer=tokenizer, default_max_tokens=_DEFAULT_MAX_TOKENS
+    )
+
+
+def _report_compiled_in_settings(settings: Settings, command: Command) -> None:
+    """Give an outcome to each setting that was fixed when the TensorRT-LLM engine was built."""
+    for key in ("tensor_parallel", "pipeline_parallel"):
+        command.honoured(
+            key, note="gives the pod its devices; the engine must have been built with this size"
+        )
+    for key in (
+        *("max_model_len", "max_batch_size", "max_batch_tokens", "dtype", "quantization", "kv_cache_dtype"),
+        *("gpu_layers", "tensor_split"),
+    ):
+        command.unsupported(key, "fixed when the engine was built; leave it out")
+    if settings.speculative_tokens:
+        command.unsupported("speculative_tokens", "it is not set up for a compiled engine; leave it out")
+    else:
+        command.honoured("speculative_tokens", note="the engine's default")
+    command.honoured("trust_remote_code", note="not needed: a compiled engine runs no code from the model")
+    command.unsupported("task", "a TensorRT-LLM engine only generates text")
+    command.unsupported(
+        "adapters", "merge them before the engine is built, or leave out options.compiledModel"
+    )

@@ -1,0 +1,56 @@
+"""Triton's vLLM backend, which serves a model from the hub."""
+
+from roundhouse.engines.triton.frontend import FRONTEND_PROGRAM, require_nvidia, translate_frontend
+from roundhouse.engines.vllm.arguments import embedded_arguments
+from roundhouse.settings.command import FILES_PATH, Command
+from roundhouse.settings.flags import compact_json
+from roundhouse.settings.values import Settings
+
+_ADAPTER_SEPARATOR = ":"  # no endpoint's or adapter's name has one
+_VLLM_CONFIG = 'backend: "vllm"\ninstance_group [{ kind: KIND_MODEL }]\n'
+_WHOLE_CONTEXT = 2**24  # as a token limit: vLLM ends the output where the context ends
+
+
+def translate_vllm(settings: Settings, command: Command) -> None:
+    """Serve a hub model: write a one-model repository for the vLLM backend, and start the frontend on it."""
+    require_nvidia(settings, "a model on the hub")
+    command.image_variant = "vllm"
+    # A folder, as the frontend cannot be told which revision's tokenizer to load.
+    folder = command.weights.transformers_folder("model", settings.model)
+    arguments: dict[str, object] = {}
+
+    def put(key: str, name: str, value: object) -> None:
+        arguments[name] = value
+        command.honoured(key, f"model.json: {name}={compact_json(value)}")
+
+    put("model", "model", folder)
+    for argument in embedded_arguments(settings, command):
+        put(argument.key, argument.name, argument.value)
+    if settings.pipeline_parallel:
+        put("pipeline_parallel", "pipeline_parallel_size", settings.pipeline_parallel)
+    if settings.task == "embed":
+        put("task", "runner", "pooling")
+    else:
+        command.unsupported("task", "Triton's frontend generates and embeds; set engine: vllm")
+
+    # One level down: the top of the volume has the kubelet's own folders, which Triton would take for models.
+    model = f"repository/{settings.served_name}"
+    command.file(f"{model}/config.pbtxt", _VLLM_CONFIG)
+    command.file(f"{model}/1/model.json", compact_json(arguments))
+    if settings.adapters:
+        paths = {
+            name: command.weights.transformers_folder("adapters", each) for name, each in settings.adapters
+        }
+        command.file(f"{model}/1/multi_lora.json", compact_json(paths))
+        command.flag(None, "--lora-separator", _ADAPTER_SEPARATOR)
+        command.selectors = {
+            name: {"model": settings.served_name + _ADAPTER_SEPARATOR + name} for name in paths
+        }
+    command.program = [*FRONTEND_PROGRAM]
+    translate_frontend(
+        settings,
+        command,
+        repository=f"{FILES_PATH}/repository",
+        tokenizer=settings.tokenizer or folder,
+        default_max_tokens=_WHOLE_CONTEXT,
+    )
