@@ -1,11 +1,12 @@
 """A stand-in for a gateway's stream of demand, which the operator's real client reads without a socket."""
 
 import asyncio
+import base64
 
 import httpx
 import msgspec
 
-from roundhouse.api.demand import Usage
+from roundhouse.api.demand import SECRET, SECRET_KEY, Usage
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.controller import clock
 
@@ -18,12 +19,13 @@ class Gateway:
 
     def __init__(self, server):
         self.transport = httpx.MockTransport(self._respond)
+        self._server = server
         self._is_reachable = True
         self._reports = {}
         self._streams = set()
         head = {"apiVersion": "v1", "kind": "Pod"}
         head["metadata"] = {"name": "gateway", "namespace": SYSTEM_NAMESPACE, "labels": _LABELS}
-        server.create(head | {"spec": {"containers": []}, "status": {"podIP": "gateway.invalid"}})
+        self.pod = server.create(head | {"spec": {"containers": []}, "status": {"podIP": "gateway.invalid"}})
 
     def report(self, model, **usage):
         """Replace what the gateway says about the model, `name@namespace`, with these fields of `Usage`."""
@@ -43,6 +45,10 @@ class Gateway:
     def _respond(self, request):
         if not self._is_reachable:
             raise httpx.ConnectError("refused")
+        secret = self._server.find("Secret", SECRET, SYSTEM_NAMESPACE)
+        token = secret and base64.b64decode(secret["data"][SECRET_KEY]).decode()
+        if request.headers["Authorization"] != f"Bearer {token}":
+            return httpx.Response(401)
         return httpx.Response(200, content=self._lines())
 
     async def _lines(self):

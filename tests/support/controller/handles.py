@@ -7,6 +7,7 @@ from roundhouse.api.names import (
     ROLE_LABEL,
     WORKER_ROLE,
     child_name,
+    label_value,
 )
 from tests.support.kube.kubelet import restarts_of
 from tests.support.kube.pods import container, is_live, label_of, name_of, uid_of
@@ -93,7 +94,7 @@ class EndpointHandle(Handle):
         return self.status["phase"], self.condition("Ready")["reason"], true - {"Configured"}
 
     def children(self, kind):
-        return self._server.list(kind, self.namespace, f"{ENDPOINT_LABEL}={self.name}")
+        return self._server.list(kind, self.namespace, f"{ENDPOINT_LABEL}={label_value(self.name)}")
 
     @property
     def deployment(self):
@@ -126,7 +127,7 @@ class EndpointHandle(Handle):
     def created_pods(self):
         """Return every pod that was ever made for the endpoint, as it was when it was created."""
         created = (each.after for each in self._server.history if each.kind == "Pod" and not each.before)
-        return [pod for pod in created if label_of(pod, ENDPOINT_LABEL) == self.name]
+        return [pod for pod in created if label_of(pod, ENDPOINT_LABEL) == label_value(self.name)]
 
     @property
     def pending_pod(self):

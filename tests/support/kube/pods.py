@@ -19,6 +19,8 @@ READY = container(state={"running": {}}, ready=True) | {
     "phase": "Running",
     "conditions": [{"type": "Ready", "status": "True"}],
 }
+_FETCH = {"name": "fetch", "ready": False, "restartCount": 0, "state": {"running": {}}}
+DOWNLOADING = {"initContainerStatuses": [_FETCH]}
 NO_GPU = unschedulable(f"1 Insufficient {GPU}.")
 
 

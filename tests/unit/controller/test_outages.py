@@ -28,6 +28,15 @@ def test_a_restart_of_the_operator_neither_wakes_nor_stops(cluster):
     assert asleep.summary() == SERVING
 
 
+def test_an_operator_that_stops_leaves_the_models_running(cluster):
+    model = cluster.serve()
+    before = model.pods
+    with cluster.recording_writes() as writes:
+        cluster.operator.stop()
+        cluster.wait(600)
+    assert (writes, model.pods) == ([], before)
+
+
 def test_changes_made_while_the_operator_is_dead_are_picked_up(cluster):
     steady, edited, deleted, sleeper = map(cluster.serve, ("steady", "edited", "deleted", "sleeper"))
     sleeper.demand(unload=True)

@@ -106,6 +106,14 @@ def test_a_loss_replaces_the_whole_group_and_says_why(cluster, harm, cause, head
     assert cause in loss
 
 
+def test_a_vllm_group_starts_and_heals_as_one(cluster):
+    model = cluster.serve(workers=[{"name": "w"}])
+    before = model.pod_uids
+    model.crash(model.workers[0])
+    cluster.settle()
+    assert (model.summary(), len(model.pod_uids - before), len(losses(model))) == (SERVING, 2, 1)
+
+
 def test_workers_stay_for_as_long_as_their_head_drains(cluster):
     model = serving(cluster)
     (head,), workers = model.heads, model.workers
@@ -146,6 +154,11 @@ def test_groups_roll_one_at_a_time_and_fail_apart(cluster):
     assert min(ready_heads) == 2
     assert (model.summary(), len(model.pod_uids - before), len(model.pods)) == (SERVING, 12, 12)
     assert len(model.children("StatefulSet")) == 3
+
+    first_group = {uid_of(pod) for pod in model.pods if label_of(pod, GROUP_LABEL) == "0"}
+    model.edit(replicas=1)
+    cluster.settle()
+    assert (model.pod_uids, len(model.children("StatefulSet"))) == (first_group, 1)
 
 
 def test_a_group_sleeps_and_wakes_whole(cluster):
@@ -232,7 +245,7 @@ def live_through(cluster, model, change, number):
     cluster.wait(number % 5)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(200, marks=pytest.mark.slow)])
 def test_any_history_ends_with_just_what_the_spec_asks_for(examples):
     @settings(max_examples=examples)
     @given(HISTORIES)

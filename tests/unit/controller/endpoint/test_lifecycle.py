@@ -84,6 +84,27 @@ def test_a_rollout_restart_of_the_deployment_is_not_undone(cluster):
     assert model.pod_uids == restarted != before
 
 
+def test_a_paused_rollout_is_pointed_out(cluster):
+    model = cluster.serve()
+    cluster.controllers.is_paused = True
+    cluster.server.patch(model.deployment, {"spec": {"paused": True}})
+    model.edit(options={"maxModelLen": 256})
+    assert "kubectl rollout resume deployment/model" in model.condition("Progressing")["message"]
+
+
+def test_a_setting_without_effect_is_warned_of_once_per_revision(cluster):
+    model = cluster.serve(env=env(MAX_WAITING_TOKENS="20"))
+    model.edit(replicas=2)
+    (warning,) = model.event_messages("SettingIgnored")
+    assert "MAX_WAITING_TOKENS" in warning
+
+
+def test_a_name_too_long_for_a_label_is_served(cluster):
+    model = cluster.serve("a" * 100)
+    cluster.delete(*model.children("Service"))
+    assert (model.summary(), len(model.children("Service"))) == (SERVING, 1)
+
+
 def test_a_deleted_endpoint_takes_its_children_along(cluster):
     model = cluster.serve(replicas=2, cache={"size": "1Gi"})
     assert model.manifest["metadata"].keys().isdisjoint({"finalizers", "annotations"})

@@ -2,8 +2,10 @@
 
 import pytest
 
+from roundhouse.api.demand import SECRET
+from roundhouse.api.names import SYSTEM_NAMESPACE
 from tests.support.controller.handles import ASLEEP, NEVER_STARTED, SERVING
-from tests.support.kube.pods import LOADING, NO_GPU, READY
+from tests.support.kube.pods import LOADING, NO_GPU, READY, container
 from tests.support.specs.rendering import env
 
 OWN_LABELS = {"endpoint_namespace": "default", "endpoint_name": "model"}
@@ -52,6 +54,23 @@ def test_it_stays_up_while_a_gateway_is_not_heard(cluster):
     assert model.replicas == 0
 
 
+def test_the_requests_of_a_gateway_that_has_gone_no_longer_count(cluster):
+    model = cluster.serve(scaling={"idleTimeout": "15s"})
+    model.demand(in_flight=1)
+    cluster.delete(cluster.gateway.pod)
+    cluster.wait(15)
+    assert model.summary() == ASLEEP
+
+
+def test_a_replaced_token_is_taken_up(cluster):
+    model = asleep(cluster)
+    cluster.gateway.disconnect()
+    cluster.delete(cluster.server.get("Secret", SECRET, SYSTEM_NAMESPACE))
+    cluster.gateway.reconnect()
+    model.demand(waiting=1)
+    assert model.replicas == 1
+
+
 def test_a_new_operator_counts_idle_time_only_from_its_own_start(cluster):
     model = cluster.serve(scaling={"idleTimeout": "1m"})
     cluster.wait(40)
@@ -92,6 +111,15 @@ def test_a_start_outlasts_the_idle_timeout_and_its_clients(cluster):
     assert model.summary() == SERVING
     cluster.wait(60)
     assert model.summary() == ASLEEP
+
+
+def test_a_start_that_fails_gives_its_device_back_once_the_endpoint_is_idle(cluster):
+    model = cluster.add_scripted_endpoint(scaling={"idleTimeout": "1m"})
+    model.start_pod(container(state={"terminated": {"exitCode": 1}}))
+    cluster.wait(55)
+    assert model.replicas == 1
+    cluster.wait(5)
+    assert (model.replicas, model.status["failedStart"]["reason"]) == (0, "EngineCrashed")
 
 
 def test_sleep_outlasts_an_edit_and_a_deleted_deployment_but_not_its_timeout(cluster):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.controller.handles import ASLEEP, NEVER_STARTED, SERVING
-from tests.support.kube.pods import LOADING, READY, container, gpus_of, is_gated, name_of
+from tests.support.kube.pods import DOWNLOADING, LOADING, READY, container, gpus_of, is_gated, name_of
 
 MEMBER = {"pool": {"name": "lab"}}
 GROUP = {
@@ -239,13 +239,7 @@ def test_a_cache_is_filled_before_any_device_is_asked_for(cluster):
     assert "nvidia.com/gpu" not in str(pod["containers"] + pod["initContainers"])
     assert "64Gi" not in str(pod)
     assert "gpu-1" in str(pod["affinity"])
-    model.start_pod(
-        {
-            "initContainerStatuses": [
-                {"name": "fetch", "ready": False, "restartCount": 0, "state": {"running": {}}}
-            ]
-        }
-    )
+    model.start_pod(DOWNLOADING)
     assert model.summary()[:2] == ("Loading", "Downloading")
     with cluster.recording_writes() as writes:
         cluster.poke()
@@ -256,11 +250,31 @@ def test_a_cache_is_filled_before_any_device_is_asked_for(cluster):
     assert (model.replicas, model.children("Job")) == (1, [])
 
 
+def test_a_download_that_fails_is_reported_and_takes_no_device(cluster, pool):
+    model = add_member(cluster, cache={"size": "1Gi"})
+    assert model.condition("Ready")["reason"] == "Scheduling"
+    (fetch,) = DOWNLOADING["initContainerStatuses"]
+    failure = {"terminated": {"exitCode": 1, "message": "error: DownloadFailed: no answer"}}
+    model.start_pod({"initContainerStatuses": [fetch | {"state": failure}]})
+    assert (model.summary()[:2], pool.holders) == (("Failed", "DownloadFailed"), [])
+
+
 def test_an_unload_takes_effect_during_a_download(cluster, pool):
     model = add_member(cluster, cache={"size": "1Gi"})
     model.demand(unload=True)
     model.demand()
     assert (model.summary(), len(model.children("Job"))) == (NEVER_STARTED, 1)
+
+
+def test_a_member_is_placed_where_its_volume_is(cluster, pool):
+    cluster.set_gpus(4, node="with-disk")  # the pool would otherwise choose the tighter fit
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["with-disk"]}]}
+    spec = {"claimRef": {"name": "models", "namespace": "default"}}
+    spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [on_node]}}
+    cluster.server.create({"kind": "PersistentVolume", "metadata": {"name": "disk"}, "spec": spec})
+    cluster.wait()
+    (pod,) = cluster.serve(**MEMBER, model="pvc://models/a").pods
+    assert pod["spec"]["nodeName"] == "with-disk"
 
 
 def test_a_release_only_narrows_the_pods_own_affinity(cluster, pool):
