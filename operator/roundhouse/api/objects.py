@@ -133,6 +133,11 @@ def creation_order(item: KubeObject) -> tuple[str, str]:
     return item.creation_timestamp, item.name
 
 
+def is_owned_by(raw: Object, owner_uid: str | None) -> bool:
+    """Return whether an object, which need not be parsed for this, has an owner with this UID."""
+    return any(owner["uid"] == owner_uid for owner in raw["metadata"].get("ownerReferences", ()))
+
+
 class Waiting(Struct, frozen=True):
     """Why a container is not running yet, or not running again."""
 
@@ -147,6 +152,7 @@ class Waiting(Struct, frozen=True):
 class Termination(Struct, frozen=True):
     """How one run of a container ended."""
 
+    container_id: str
     exit_code: int
     reason: str
     message: str
@@ -156,6 +162,7 @@ class Termination(Struct, frozen=True):
     @classmethod
     def parse(cls, raw: Object) -> Self:
         return cls(
+            container_id=raw.get("containerID") or "",
             exit_code=raw.get("exitCode") or 0,
             reason=raw.get("reason") or "",
             message=raw.get("message") or "",
@@ -168,6 +175,7 @@ class ContainerStatus(Struct, frozen=True):
     """What the kubelet reports about one container."""
 
     name: str
+    container_id: str
     image: str
     is_ready: bool
     is_started: bool
@@ -187,6 +195,7 @@ class ContainerStatus(Struct, frozen=True):
         previous = (raw.get("lastState") or {}).get("terminated")
         return cls(
             name=raw.get("name") or "",
+            container_id=raw.get("containerID") or "",
             image=raw.get("image") or "",
             is_ready=bool(raw.get("ready")),
             is_started=bool(raw.get("started")),
@@ -275,6 +284,12 @@ class Pod(KubeObject, frozen=True, kw_only=True):
     def engine_status(self) -> ContainerStatus | None:
         """The status of the engine's container, or None until the kubelet has reported it."""
         return next((status for status in self.container_statuses if status.name == ENGINE_CONTAINER), None)
+
+    @property
+    def engine_termination(self) -> Termination | None:
+        """How the engine's latest finished run ended, or None if no run has ended."""
+        engine = self.engine_status
+        return engine.last_termination if engine else None
 
     @property
     def engine_restarts(self) -> int:
