@@ -1,4 +1,4 @@
-"""The real engines' own opinion of a command line."""
+"""Fixtures that have the real vLLM check a command line."""
 
 import json
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hack.process import run
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ParseResult:
     error: str | None
     values: dict  # by argparse's names, such as max_model_len; empty after an error
 
@@ -24,7 +24,7 @@ def model_folder():
 
 @pytest.fixture(scope="session")
 def check_vllm(model_folder, tmp_path_factory):
-    """`check_vllm(command_lines)` gives a Verdict for each list of the words after `vllm serve`.
+    """`check_vllm(command_lines)` gives a ParseResult for each list of the words after `vllm serve`.
 
     The pinned vLLM parses them, then builds its configuration, which needs a model's files: where the
     model or tokenizer is no path on this machine, `model_folder` stands in. `configure=False` stops after
@@ -34,7 +34,7 @@ def check_vllm(model_folder, tmp_path_factory):
 
     def check(command_lines, *, configure=True):
         folder = tmp_path_factory.mktemp("vllm")
-        request, answer = folder / "request.json", folder / "answer.json"
+        request, response = folder / "request.json", folder / "response.json"
         lines = [[str(word) for word in words] for words in command_lines]
         stand_in = str(model_folder) if configure else None
         request.write_text(json.dumps({"command_lines": lines, "stand_in": stand_in}))
@@ -44,7 +44,7 @@ def check_vllm(model_folder, tmp_path_factory):
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_TARGET_DEVICE": "cpu",
         }
-        run(python, "-P", Path(__file__).with_name("vllm_check.py"), request, answer, env=env)
-        return [Verdict(**verdict) for verdict in json.loads(answer.read_text())]
+        run(python, "-P", Path(__file__).with_name("vllm_check.py"), request, response, env=env)
+        return [ParseResult(**result) for result in json.loads(response.read_text())]
 
     return check

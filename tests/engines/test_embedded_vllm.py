@@ -81,8 +81,8 @@ def as_flags(arguments):
 def test_vllm_knows_every_argument(check_vllm):
     servers = [of_triton(), of_lmi()]
     lines = [[each["model"], *as_flags({k: v for k, v in each.items() if k != "model"})] for each in servers]
-    for arguments, verdict in zip(servers, check_vllm(lines, configure=False), strict=True):
-        assert verdict.error is None
-        assert arguments.keys() <= verdict.values.keys()  # whole names: the parser also takes a prefix
-        assert {name: verdict.values[name] for name in EXPECTED} == EXPECTED
-        assert verdict.values["compilation_config"]["cudagraph_capture_sizes"] == [1, 2]
+    for arguments, result in zip(servers, check_vllm(lines, configure=False), strict=True):
+        assert result.error is None
+        assert arguments.keys() <= result.values.keys()  # whole names: the parser also takes a prefix
+        assert {name: result.values[name] for name in EXPECTED} == EXPECTED
+        assert result.values["compilation_config"]["cudagraph_capture_sizes"] == [1, 2]

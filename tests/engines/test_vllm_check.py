@@ -17,8 +17,8 @@ def test_bad_command_lines_are_refused_and_a_good_one_after_them_is_parsed(check
     flags = [*REFUSALS, "--max-model-len 1k --tensor-parallel-size 3 --revision v2"]
     *refused, accepted = check_vllm([["org/model", *words.split()] for words in flags])
 
-    for verdict, cause in zip(refused, REFUSALS.values(), strict=True):
-        assert cause in (verdict.error or "accepted")
+    for result, cause in zip(refused, REFUSALS.values(), strict=True):
+        assert cause in (result.error or "accepted")
     assert accepted.error is None
     assert accepted.values["model"] == "org/model"
     assert accepted.values["max_model_len"] == 1000

@@ -5,7 +5,7 @@ import pytest
 from hack.paths import EXAMPLES, REQUIREMENTS
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.manifests import read_manifests
-from roundhouse.engines.vllm import server as vllm
+from roundhouse.engines.vllm.server import VERSION
 from roundhouse.settings.environment import expand, resolve
 from roundhouse.workloads.revisions import build_revision
 from tests.support.engines.vllm_worker import as_kubelet, command_line
@@ -123,7 +123,7 @@ def as_started(args):
 
 
 @pytest.fixture(scope="module")
-def verdicts(check_vllm, tmp_path_factory):
+def results(check_vllm, tmp_path_factory):
     lines = [as_started(Built(**spec).args) for spec, _ in CASES.values()]
     head, *workers = Built(**GROUP).revision.pods
     lines.append(as_kubelet(head)[0])
@@ -132,10 +132,10 @@ def verdicts(check_vllm, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", EXPECTED)
-def test_vllm_understands(verdicts, case):
-    verdict, expected = verdicts[case], EXPECTED[case]
-    assert verdict.error is None
-    assert {name: verdict.values[name] for name in expected} == expected
+def test_vllm_understands(results, case):
+    result, expected = results[case], EXPECTED[case]
+    assert result.error is None
+    assert {name: result.values[name] for name in expected} == expected
 
 
 @pytest.mark.slow
@@ -147,14 +147,14 @@ def test_vllm_parses_the_examples(check_vllm):
         if each.endpoint.spec.engine == "vllm"
     ]
     containers = [pod["spec"]["containers"][0] for pod in pods]
-    lines = [as_started(each["args"]) for each in containers if each["image"].endswith(vllm.VERSION)]
+    lines = [as_started(each["args"]) for each in containers if each["image"].endswith(VERSION)]
     assert lines
     lines.append(Built(options={"reasoningParser": "deepseek_r1"}).args)  # the stand-in cannot reason
     # To configure these, vLLM needs packages that the checker's light install lacks.
     lines.append(Built(env=env(OTLP_ENDPOINT="http://collector:4317", JSON_OUTPUT="True")).args)
     lines += [Built(**spec_of_case(variables, gpus)).args for variables, gpus, *_ in REAL_CASES]
-    assert [verdict.error for verdict in check_vllm(lines, configure=False)] == [None] * len(lines)
+    assert [result.error for result in check_vllm(lines, configure=False)] == [None] * len(lines)
 
 
 def test_the_checked_version_is_the_pinned_one():
-    assert f"vllm=={vllm.VERSION} " in (REQUIREMENTS / "vllm-parser-bare.txt").read_text()
+    assert f"vllm=={VERSION} " in (REQUIREMENTS / "vllm-parser-bare.txt").read_text()

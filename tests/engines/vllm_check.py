@@ -1,4 +1,4 @@
-"""Runs in the pinned vLLM's own environment: `python vllm_check.py REQUEST ANSWER`. See conftest.py."""
+"""Runs in the pinned vLLM's own environment: `python vllm_check.py REQUEST RESPONSE`. See conftest.py."""
 
 import copy
 import json
@@ -35,18 +35,18 @@ def plain(value):
     return {name: getattr(value, name) for name in fields} if fields else str(value)
 
 
-def main(request_file, answer_file):
+def main(request_file, response_file):
     request = json.loads(Path(request_file).read_text())
     # The CPU platform's own rules need kernels that this environment lacks, and do not hold on a GPU.
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
     parser = make_arg_parser(Parser())
-    answers = []
+    results = []
     for words in request["command_lines"]:
         try:
-            answers.append({"values": check(parser, words, request["stand_in"]), "error": None})
+            results.append({"values": check(parser, words, request["stand_in"]), "error": None})
         except (Exception, SystemExit) as refusal:
-            answers.append({"values": {}, "error": f"{type(refusal).__name__}: {refusal}"})
-    Path(answer_file).write_text(json.dumps(answers, default=plain))
+            results.append({"values": {}, "error": f"{type(refusal).__name__}: {refusal}"})
+    Path(response_file).write_text(json.dumps(results, default=plain))
 
 
 if __name__ == "__main__":

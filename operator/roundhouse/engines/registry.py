@@ -27,6 +27,18 @@ ENGINES: Mapping[EngineName, Engine] = _discover_engines()
 """Every engine by its name in `spec.engine`, in the order in which users see them listed."""
 
 
+def _merge_option_flags() -> dict[str, list[str]]:
+    merged: dict[str, list[str]] = {}
+    for engine in ENGINES.values():
+        for option, flags in engine.option_flags.items():
+            merged.setdefault(option, []).extend(flags)
+    return merged
+
+
+OPTION_FLAGS: Mapping[str, list[str]] = _merge_option_flags()
+"""The `option_flags` of all engines together: for an option, the flags in `args` that would override it."""
+
+
 def find_engine(name: str) -> Engine | None:
     """Return the engine of this name, or None. Use it for a name that is not validated, such as a label."""
     return ENGINES.get(cast(EngineName, name))

@@ -6,11 +6,7 @@ from roundhouse.api.downloads import HUB_CACHE
 from roundhouse.api.sources import Hub
 from roundhouse.api.status import Reason
 from roundhouse.engines import log_patterns as causes
-from roundhouse.engines.common import (
-    GATEWAY_CHECKS_KEYS,
-    parse_listen_address,
-    parse_model_flag,
-)
+from roundhouse.engines.common import GATEWAY_CHECKS_KEYS, parse_listen_address, parse_model_flag
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.log_patterns import Cause, FixDetail, LogPatterns
 from roundhouse.engines.memory import PYTORCH_MEMORY

@@ -3,10 +3,7 @@
 from dataclasses import replace
 
 from roundhouse.api.sources import Source
-from roundhouse.engines.common import (
-    parse_listen_address,
-    python_log_level,
-)
+from roundhouse.engines.common import parse_listen_address, python_log_level
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.layer_split import usable_parallel_sizes
 from roundhouse.engines.memory import PYTORCH_MEMORY

@@ -10,7 +10,7 @@ import asyncio
 import re
 import sys
 
-import orjson
+import msgspec
 import uvloop
 
 WORD = " token"
@@ -22,9 +22,9 @@ _STREAM = (
 _NOT_FOUND = b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
 
 
-def _answer(kind, model, choices, **rest):
+def _response_body(kind, model, choices, **rest):
     head = {"id": "chatcmpl-5f1c0e7a9b3d4c26a8e47d10b2f693ce", "object": kind, "created": 1767225600}
-    return orjson.dumps({**head, "model": model, "choices": choices, **rest})
+    return msgspec.json.encode({**head, "model": model, "choices": choices, **rest})
 
 
 def _choice(finish_reason=None, **content):
@@ -37,7 +37,8 @@ def _event(data):
 
 class Connection(asyncio.Protocol):
     def __init__(self, interval, held):
-        self.interval, self.held = interval, held
+        self.interval = interval
+        self.held = held
         self.received = bytearray()
         self.loop = asyncio.get_running_loop()
 
@@ -46,22 +47,24 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data):
         self.received += data
-        head, start = self.received.find(b"\r\n\r\n"), self.received.find(b" ") + 1
+        head = self.received.find(b"\r\n\r\n")
+        start = self.received.find(b" ") + 1
         if head < 0:
             return
         length = _LENGTH.search(self.received, 0, head)
         end = head + 4 + (int(length[1]) if length else 0)
         if len(self.received) >= end:
-            path, body = self.received[start : self.received.find(b" ", start)], self.received[head + 4 : end]
+            path = self.received[start : self.received.find(b" ", start)]
+            body = self.received[head + 4 : end]
             del self.received[:end]
             self.route(path, body)
 
     def route(self, path, body):
         if path == b"/v1/chat/completions":
-            self.chat(orjson.loads(body))
+            self.chat(msgspec.json.decode(body))
             return
         if path == b"/v1/chat/completions/render":
-            self.render(orjson.loads(body))
+            self.render(msgspec.json.decode(body))
             return
         if path == b"/release":
             for number, stream in enumerate(self.held):
@@ -70,10 +73,10 @@ class Connection(asyncio.Protocol):
         self.transport.write(_WHOLE % (2, b"{}") if path in (b"/health", b"/release") else _NOT_FOUND)
 
     def render(self, request):
-        """vllm-router's default policy asks for a chat's tokens before it chooses an engine."""
+        """Send a chat's token ids, which vllm-router's default policy asks for before it routes."""
         text = "".join(message["content"] for message in request["messages"]).encode()
         tokens = memoryview(text[: len(text) // 4 * 4]).cast("H")[::2].tolist()
-        body = orjson.dumps({"token_ids": tokens})
+        body = msgspec.json.encode({"token_ids": tokens})
         self.transport.write(_WHOLE % (len(body), body))
 
     def chat(self, request):
@@ -82,14 +85,15 @@ class Connection(asyncio.Protocol):
         usage = {"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens}
         if not request.get("stream"):
             choice = _choice("length", message={"role": "assistant", "content": WORD * tokens})
-            body = _answer("chat.completion", model, choice, usage=usage)
+            body = _response_body("chat.completion", model, choice, usage=usage)
             self.transport.write(_WHOLE % (len(body), body))
             return
 
         def chunk(choices, **rest):
-            return _event(_answer("chat.completion.chunk", model, choices, **rest))
+            return _event(_response_body("chat.completion.chunk", model, choices, **rest))
 
-        self.left, self.token = tokens, chunk(_choice(delta={"content": WORD}))
+        self.left = tokens
+        self.token = chunk(_choice(delta={"content": WORD}))
         self.ending = [chunk(_choice("length", delta={"content": WORD}))]
         if (request.get("stream_options") or {}).get("include_usage"):
             self.ending.append(chunk([], usage=usage))
@@ -104,6 +108,7 @@ class Connection(asyncio.Protocol):
             self.tick()
 
     def tick(self):
+        """Send the next token and schedule the one after it, or end the stream."""
         if self.transport.is_closing():
             return
         self.left -= 1

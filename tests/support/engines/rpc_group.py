@@ -22,6 +22,8 @@ if [[ $1 == hosts ]]; then grep -m1 "^$2 " "${0%/*}/reverse"; else grep -m1 " $2
 
 
 class Pod:
+    """A pod template's first container, run as a process with `replacements` made in its command."""
+
     def __init__(self, template, folder, programs, replacements, variables):
         container = template["spec"]["containers"][0]
         folder.mkdir(exist_ok=True)
@@ -31,17 +33,19 @@ class Pod:
                 (folder / item["path"]).write_text(text.replace("/app/", f"{programs}/"))
         replacements = {FILES_PATH: folder, "$(ROUNDHOUSE_GROUP)": 0, "$$": "$"} | replacements
 
-        def here(word):
+        def localize(word):
             for old, new in replacements.items():
                 word = word.replace(old, str(new))
             return word
 
         words = [*container["command"], *container["args"]]
-        words = ["127.0.0.1" if word == "0.0.0.0" else here(word) for word in words]
-        env = {entry["name"]: here(entry["value"]) for entry in container["env"] if "value" in entry}
+        words = ["127.0.0.1" if word == "0.0.0.0" else localize(word) for word in words]
+        env = {entry["name"]: localize(entry["value"]) for entry in container["env"] if "value" in entry}
         env |= {"HOME": str(folder), "PATH": f"{folder.parent}:/usr/bin:/bin"}
         env |= {"GGML_BACKEND_PATH": str(programs / "emulated_gpus.so")} | variables
-        self.probe = [here(word) for word in container["readinessProbe"].get("exec", {}).get("command", [])]
+        self.probe = [
+            localize(word) for word in container["readinessProbe"].get("exec", {}).get("command", [])
+        ]
         self._log = folder / "log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -56,11 +60,13 @@ class Pod:
         return subprocess.run(self.probe).returncode == 0
 
     def wait(self, check):
+        """Wait until `check` passes, and fail if the process ends first."""
         wait_until(lambda: self.process.poll() is not None or check(), "llama.cpp", 120, interval=0.1)
         assert self.process.poll() is None, self.log
         return self
 
     def failure(self):
+        """Wait for the process to fail, and return its log."""
         assert self.process.wait(120) == 1, self.log
         return self.log
 
@@ -71,11 +77,15 @@ class Pod:
 
 
 class Group:
+    """A head and its workers, built from `spec`. Nothing runs until it is started."""
+
     def __init__(self, folder, programs, values=None, mounts=None, **spec):
         self.port = free_port()
         spec["args"] = ["--port", str(self.port), "--threads", "1", *spec.get("args", [])]
         self.built = Built(values, engine="llamacpp", **spec)
-        self.folder, self._programs, self._pods = folder, programs, []
+        self.folder = folder
+        self._programs = programs
+        self._pods = []
         self._mounts = {CACHE_PATH: folder / "cache"} | (mounts or {})
         listed = self.built.flag("--rpc").replace("$(ROUNDHOUSE_GROUP)", "0")
         self.hosts = [each.removesuffix(f":{PORT}") for each in listed.split(",")]
@@ -87,6 +97,7 @@ class Group:
         self.publish(dict.fromkeys(self.hosts, "127.0.0.1"))
 
     def publish(self, forward, reverse=None):
+        """Replace the records of the stand-in DNS. Both arguments map names to addresses."""
         for file, records in (("reverse", reverse or {}), ("forward", forward)):
             (self.folder / "new").write_text("".join(f"{ip} {name}\n" for name, ip in records.items()))
             (self.folder / "new").rename(self.folder / file)
@@ -110,7 +121,7 @@ class Group:
         return self.head
 
     def serve(self, head="", workers=(), **variables):
-        """`head` and each of `workers` list the sizes of that pod's emulated GPUs."""
+        """Start all pods and wait for the head. `head` and `workers` give the emulated GPUs' sizes."""
         self.workers = [self.start_worker(*each) for each in enumerate(workers or [""] * len(self.hosts))]
         self.start_head(head, **variables)
         return self.wait_ready()
@@ -127,15 +138,15 @@ class Group:
     def ask(self, question="What is the capital of France?"):
         body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 8}
         url = f"http://127.0.0.1:{self.port}/v1/chat/completions"
-        answer = httpx.post(url, json=body, trust_env=False, timeout=120).raise_for_status()
-        return answer.json()["choices"][0]["message"]["content"]
+        response = httpx.post(url, json=body, trust_env=False, timeout=120).raise_for_status()
+        return response.json()["choices"][0]["message"]["content"]
 
     @property
     def placement(self):
         return parse_placement(self.head.log)
 
     def layers_as_logged(self):
-        """Each layer's device in the last load, in llama.cpp's own words. Needs verbosity 5."""
+        """Return each layer's device in the last load, as llama.cpp logged it. Needs verbosity 5."""
         return list(dict(re.findall(r"layer +(\d+) assigned to device (\w+)", self.head.log)).values())
 
     def kill(self):

@@ -1,4 +1,4 @@
-"""Runs a vLLM worker's real start script, with a `vllm` that only tells its arguments."""
+"""Runs a vLLM worker's real start script, with a `vllm` that only prints its arguments."""
 
 import json
 import os
@@ -18,7 +18,7 @@ time.sleep(60)
 
 
 def as_kubelet(pod, name="pod-0", group="0"):
-    """The engine's whole command and its variables."""
+    """Return the engine's whole command and its variables, as the kubelet would expand them."""
     container = pod["spec"]["containers"][0]
     fields = {
         "metadata.labels['roundhouse.dev/group']": group,
@@ -35,7 +35,7 @@ def as_kubelet(pod, name="pod-0", group="0"):
 
 @contextmanager
 def started(pod, name, folder):
-    """Gives the process and its leader's socket, which does not listen yet."""
+    """Start the worker, and yield its process and its leader's socket, which does not listen yet."""
     (folder / "vllm").write_text(_VLLM)
     (folder / "vllm").chmod(0o755)
     command, env = as_kubelet(pod, name)
@@ -52,12 +52,14 @@ def started(pod, name, folder):
 
 
 def words_after_serve(process):
+    """Return the arguments that the stand-in `vllm serve` printed."""
     verb, *words = next(json.loads(line) for line in process.stdout if line.startswith(b"["))
     assert verb == "serve"
     return words
 
 
 def command_line(pod, name, folder):
+    """Start the worker with a listening leader, and return the arguments that it gives `vllm serve`."""
     with started(pod, name, folder) as (process, leader):
         leader.listen()
         return words_after_serve(process)

@@ -59,17 +59,19 @@ DEEPSEEK = {
 }
 
 
-def question(model, *devices, engine="vllm", **options):
-    """`model` may be the values of a config.json."""
+def plan_inputs(model, *devices, engine="vllm", **options):
+    """Return the inputs of a plan. `model` is a model's metadata, or the values of a config.json."""
     model = model_from_checkpoint(model) if isinstance(model, dict) else model
     return Question(model, engine, Options(**options), tuple(parse_machines(devices)))
 
 
 def report(model, *devices, **options):
-    return report_of(plan(question(model, *devices, **options)))
+    """Return the report on a plan, without going through the command line."""
+    return report_of(plan(plan_inputs(model, *devices, **options)))
 
 
 def printed(*arguments):
+    """Run `roundhouse plan` in this process, and return what it prints."""
     output = io.TextIOWrapper(io.BytesIO(), write_through=True)
     with contextlib.redirect_stdout(output):
         app(["plan", *map(str, arguments)], standalone_mode=False)
@@ -77,13 +79,14 @@ def printed(*arguments):
 
 
 def planned(*arguments):
+    """Run `roundhouse plan -o json` in this process, and return the parsed report."""
     return json.loads(printed(*arguments, "-o", "json"))
 
 
 def write_gguf(
     path, architecture="llama", layers=6, values=None, tensors=None, dtype=np.float16, **splitting
 ):
-    """A model of zeros, by llama.cpp's own writer. `tensors` are each layer's shapes, in ggml's order."""
+    """Write a model of zeros with llama.cpp's own writer. `tensors` are a layer's shapes, in ggml's order."""
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     usual = {
         "block_count": layers,

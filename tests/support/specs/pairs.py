@@ -8,6 +8,7 @@ PAIRS = [(engine, family) for engine in ENGINES for family in ENGINES[engine].im
 
 
 def spec_of(engine, family):
+    """Return the smallest spec that runs on this engine and accelerator family."""
     # Triton serves a hub model on GPUs only, and a model repository anywhere.
     model = (
         "s3://bucket/repository/"

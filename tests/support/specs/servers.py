@@ -9,12 +9,12 @@ AWKWARD_TEXT = "{{ \"a\" }} 'b' \\n $(HOME) $$ ${engine_dir} `id` é\n"
 
 
 def as_started(words):
-    """What the kubelet makes of a command, arguments or values."""
+    """Return a command, arguments or values as the kubelet passes them on, with its escapes undone."""
     return [expand(word, {}) for word in words]
 
 
 def files_of(built):
-    """The generated files, by their path in the volume."""
+    """Return the pod's generated files, by their path in the volume."""
     annotations = built.revision.pod["metadata"]["annotations"]
     (volume,) = (volume for volume in built.pod["volumes"] if volume["name"] == "files")
     return {
@@ -23,8 +23,8 @@ def files_of(built):
     }
 
 
-def program(folder: Path, name, script):
-    """Puts a shell script where a start script will look for the server, and returns a PATH with it."""
+def install_fake_program(folder: Path, name, script):
+    """Put a shell script where a start script will look for the server, and return a PATH with it."""
     (folder / "bin").mkdir(exist_ok=True)
     (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
     (folder / "bin" / name).chmod(0o755)

@@ -92,10 +92,10 @@ def test_no_variable_cuts_it_off_from_the_gateway():
 def test_a_key_from_a_secret_does_not_reach_the_launcher():
     *prefix, launcher = tgi(envFrom=[{"secretRef": {"name": "old"}}]).container["command"]
     given = {"PATH": "/usr/bin:/bin", "API_KEY": "key", "HF_TOKEN": "token"}
-    seen = subprocess.run([*prefix, "env"], env=given, capture_output=True, text=True, check=True).stdout
+    output = subprocess.run([*prefix, "env"], env=given, capture_output=True, text=True, check=True).stdout
     assert launcher == "/tgi-entrypoint.sh"
-    assert "HF_TOKEN=token" in seen
-    assert "API_KEY" not in seen
+    assert "HF_TOKEN=token" in output
+    assert "API_KEY" not in output
 
 
 def test_the_cpu_image_is_told_where_the_download_is():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pydantic.alias_generators import to_camel
 
@@ -17,7 +17,7 @@ from roundhouse.sizing.from_gguf import model_from_gguf
 from roundhouse.sizing.machines import machines_of, parse_machines
 from roundhouse.sizing.model import GIB, MIB, Tensor
 from roundhouse.sizing.search import plan
-from tests.support.models.sizing import DEEPSEEK, LLAMA_8B, LLAMA_70B, MIXTRAL, question, report
+from tests.support.models.sizing import DEEPSEEK, LLAMA_8B, LLAMA_70B, MIXTRAL, plan_inputs, report
 from tests.support.specs.rendering import Built
 
 GB = 10**9
@@ -42,10 +42,10 @@ def test_published_figures_of_llama(config, weights, caches, q4_k_m):
 
 
 def test_published_figures_of_mixtral():
-    made = report(MIXTRAL, maxModelLen=32768)
-    assert made["parameters"] == pytest.approx(46.7e9, rel=0.001)
-    assert made["weights"]["bytes"] == pytest.approx(86.99 * GIB, rel=0.001)
-    assert made["kvCache"]["bytes"] == 4 * GIB
+    result = report(MIXTRAL, maxModelLen=32768)
+    assert result["parameters"] == pytest.approx(46.7e9, rel=0.001)
+    assert result["weights"]["bytes"] == pytest.approx(86.99 * GIB, rel=0.001)
+    assert result["kvCache"]["bytes"] == 4 * GIB
     for name, size, within in (("Q8_0", 46.22, 0.001), ("Q4_0", 24.62, 0.03)):
         converted = report(MIXTRAL, engine="llamacpp", quantization=name)
         assert converted["weights"]["bytes"] == pytest.approx(size * GIB, rel=within)
@@ -76,9 +76,9 @@ def test_an_early_deepseek_gguf_caches_whole_keys_as_llamacpp_did():
         f"deepseek2.{key}": value for key, value in values.items()
     }
     model = model_from_gguf(metadata, [Tensor(f"blk.{layer}.x", 1, 2, "F16") for layer in range(60)])
-    made = report(model, engine="llamacpp")
-    assert made["kvCache"]["bytes"] == pytest.approx(805_306_368_032, rel=1e-9)
-    assert "newer conversion" in made["notes"][0]
+    result = report(model, engine="llamacpp")
+    assert result["kvCache"]["bytes"] == pytest.approx(805_306_368_032, rel=1e-9)
+    assert "newer conversion" in result["notes"][0]
 
 
 def cache_on_first_device(config, devices):
@@ -146,11 +146,11 @@ def test_a_quantized_config(method, bits):
 
 
 @pytest.mark.parametrize("changes", [{"model_type": "mamba9"}, {"layer_types": ["linear_attention"] * 32}])
-def test_an_unknown_architecture_gets_no_verdict_unless_its_weights_are_too_large(changes):
+def test_an_unknown_architecture_has_an_unknown_fit_unless_its_weights_are_too_large(changes):
     model = model_from_checkpoint(LLAMA_8B | changes, [Tensor("all", 10 * GIB, 20 * GIB, "BF16")])
-    made = report(model, "H100")
-    assert (made["fits"], made["kvCache"], made["weights"]["bytes"]) == (None, None, 20 * GIB)
-    assert "I do not know the architecture" in made["notes"][0]
+    result = report(model, "H100")
+    assert (result["fits"], result["kvCache"], result["weights"]["bytes"]) == (None, None, 20 * GIB)
+    assert "I do not know the architecture" in result["notes"][0]
     assert report(model, "T4")["fits"] is False
 
 
@@ -256,12 +256,12 @@ def test_a_clusters_machines():
     assert list(map(str, machines_of([node("plain", {})])[0])) == ["cpu:64GiB"]
 
 
-def spec_of(made):
+def spec_of(result):
     return endpoint_of(
-        made.question,
-        made.job,
-        made.placement,
-        Hub("org/repo", quant="Q4_K_M" if made.job.uses_ggml else None),
+        result.question,
+        result.job,
+        result.placement,
+        Hub("org/repo", quant="Q4_K_M" if result.job.uses_ggml else None),
         None,
     )["spec"]
 
@@ -270,7 +270,9 @@ def test_a_cluster_gives_the_fewest_devices_and_the_endpoint_selects_them():
     machines, _ = machines_of([nvidia("small", 2, 12288), *(nvidia(name, 4, 24576) for name in "abc")])
 
     def spec(config, **options):
-        return spec_of(plan(replace(question(config, **options), machines=tuple(machines), in_cluster=True)))
+        return spec_of(
+            plan(replace(plan_inputs(config, **options), machines=tuple(machines), in_cluster=True))
+        )
 
     one = spec(LLAMA_8B, maxModelLen=8192)
     assert (one["accelerator"]["count"], one["nodeSelector"]) == (1, {"nvidia.com/gpu.memory": "24576"})
@@ -281,32 +283,36 @@ def test_a_cluster_gives_the_fewest_devices_and_the_endpoint_selects_them():
 
 def test_a_cluster_gives_a_device_more_to_avoid_stages():
     machines, _ = machines_of([nvidia("a", 8, 81559)])
-    made = plan(replace(question(LLAMA_70B), machines=tuple(machines), in_cluster=True))
-    assert spec_of(made)["options"] == {"maxModelLen": 131072, "tensorParallel": 4}
+    result = plan(replace(plan_inputs(LLAMA_70B), machines=tuple(machines), in_cluster=True))
+    assert spec_of(result)["options"] == {"maxModelLen": 131072, "tensorParallel": 4}
 
 
 def test_llamacpp_uses_unlike_machines_and_leaves_the_rest_on_the_cpu():
-    made = plan(question(DEEPSEEK, "4x24GB", "2x12GB", engine="llamacpp", quantization="Q4_K_M"))
-    loads, left = made.placement.devices, made.placement.cpu_overflow
+    result = plan(plan_inputs(DEEPSEEK, "4x24GB", "2x12GB", engine="llamacpp", quantization="Q4_K_M"))
+    loads, left = result.placement.devices, result.placement.cpu_overflow
     assert len(loads) == 6
     assert all(load.layers and load.total <= load.usable for load in loads)
     assert sum(load.layers for load in loads) + left.layers == 60
-    assert sum(load.weights for load in loads) + left.weights + made.weights.embedding == made.weights.total
-    spec = spec_of(made)
+    assert (
+        sum(load.weights for load in loads) + left.weights + result.weights.embedding == result.weights.total
+    )
+    spec = spec_of(result)
     assert spec["workers"] == [{"name": "worker1", "pods": 1, "accelerator": {"type": "nvidia", "count": 2}}]
     assert int(spec["resources"]["requests"]["memory"].removesuffix("Gi")) * GIB >= left.total
 
 
 def test_a_head_without_devices_holds_only_what_its_memory_allows():
-    def made(memory, workers):
-        return plan(question(LLAMA_70B, f"cpu:{memory}GB", workers, engine="llamacpp", quantization="Q4_K_M"))
+    def plan_with(memory, workers):
+        return plan(
+            plan_inputs(LLAMA_70B, f"cpu:{memory}GB", workers, engine="llamacpp", quantization="Q4_K_M")
+        )
 
-    whole = made(4, "2x24GB")
+    whole = plan_with(4, "2x24GB")
     assert (whole.fits, [load.machine for load in whole.placement.devices]) == (True, ["machine 2"] * 2)
     assert spec_of(whole).keys() == {"engine", "model", "options", "workers"}
     assert Built(**spec_of(whole)).revision.warnings == []
-    assert [made(memory, "24GB").placement.runs for memory in (16, 32)] == [False, True]
-    assert [each.flags[1::2] for each in advise(made(32, "24GB")) if each.kind != "quantization"] == [
+    assert [plan_with(memory, "24GB").placement.runs for memory in (16, 32)] == [False, True]
+    assert [each.flags[1::2] for each in advise(plan_with(32, "24GB")) if each.kind != "quantization"] == [
         ("2x24GiB",),
         ("cpu:32GiB", "1x24GiB", "1x24GiB"),
     ]
@@ -315,10 +321,10 @@ def test_a_head_without_devices_holds_only_what_its_memory_allows():
 
 
 def test_llamacpps_own_limits_are_kept():
-    made = report(DEEPSEEK, "8x12GB", "8x12GB", "T4", engine="llamacpp", quantization="Q8_0")
-    assert made["layout"]["text"] == "8x12GiB + 7x12GiB"
-    assert "2 of the devices stay unused: llamacpp takes at most 15." in made["notes"]
-    assert [each["kind"] for each in made["advice"]] == ["quantization"]
+    result = report(DEEPSEEK, "8x12GB", "8x12GB", "T4", engine="llamacpp", quantization="Q8_0")
+    assert result["layout"]["text"] == "8x12GiB + 7x12GiB"
+    assert "2 of the devices stay unused: llamacpp takes at most 15." in result["notes"]
+    assert [each["kind"] for each in result["advice"]] == ["quantization"]
     assert report(LLAMA_8B, "H200", engine="llamacpp", maxModelLen=256)["mostRequests"] == 256
     with pytest.raises(InputError, match="at most 256"):
         report(LLAMA_8B, engine="llamacpp", maxBatchSize=257)
@@ -332,7 +338,7 @@ def test_the_least_memory_that_would_do_on_the_cpu(engine):
 
 
 def test_vllm_on_the_cpu_is_told_the_size_of_its_cache():
-    spec = spec_of(plan(question(LLAMA_8B, "cpu:64GB", maxModelLen=10_000)))
+    spec = spec_of(plan(plan_inputs(LLAMA_8B, "cpu:64GB", maxModelLen=10_000)))
     assert spec["env"] == [{"name": "VLLM_CPU_KVCACHE_SPACE", "value": "2"}]
     assert spec["resources"] == {"requests": {"memory": "20Gi"}}
 
@@ -345,6 +351,7 @@ def test_tensor_parallel_sizes_divide_the_heads():
 
 
 @settings(max_examples=30)
+@example(LLAMA_8B, ["4x24GB"], "llamacpp", 2048, None)  # reaches the limit on slots
 @given(
     st.sampled_from([LLAMA_8B, LLAMA_70B, MIXTRAL, DEEPSEEK]),
     st.lists(
@@ -355,23 +362,28 @@ def test_tensor_parallel_sizes_divide_the_heads():
     st.sampled_from([None, 8]),
 )
 def test_limits_are_the_last_that_fit_and_advice_holds(config, devices, engine, context, batch):
-    asked = question(config, *devices, engine=engine, maxModelLen=context, maxBatchSize=batch)
-    made = plan(asked)
+    inputs = plan_inputs(config, *devices, engine=engine, maxModelLen=context, maxBatchSize=batch)
+    result = plan(inputs)
 
     def fits(**options):
-        return plan(replace(asked, options=Options(**asked.options.dump() | options))).fits
+        return plan(replace(inputs, options=Options(**inputs.options.dump() | options))).fits
 
-    if made.fits:
-        assert made.max_context >= made.job.context
-        assert fits(maxModelLen=made.max_context)
-        assert fits(maxModelLen=made.job.context, maxBatchSize=made.max_requests)
+    if result.fits:
+        assert result.max_context >= result.job.context
+        assert fits(maxModelLen=result.max_context)
+        assert fits(maxModelLen=result.job.context, maxBatchSize=result.max_requests)
         if len(devices) == 1 and engine == "llamacpp":  # there is no other layout to fall back on
-            assert not fits(maxModelLen=made.job.context, maxBatchSize=made.max_requests + 1)
-        assert Built(**spec_of(made)).revision.warnings == []
-    for advice in advise(made):
+            one_more = {"maxModelLen": result.job.context, "maxBatchSize": result.max_requests + 1}
+            if result.max_requests < 256:
+                assert not fits(**one_more)
+            else:
+                with pytest.raises(InputError, match="at most 256"):
+                    fits(**one_more)
+        assert Built(**spec_of(result)).revision.warnings == []
+    for advice in advise(result):
         flag, value = advice.flags[:2]
         if flag == "--devices":
-            assert plan(replace(asked, machines=tuple(parse_machines(advice.flags[1::2])))).fits
+            assert plan(replace(inputs, machines=tuple(parse_machines(advice.flags[1::2])))).fits
         else:
             option = to_camel(flag[2:].replace("-", "_"))
             assert fits(**{option: int(value) if value.isdigit() else value})

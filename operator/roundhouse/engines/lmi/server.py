@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from roundhouse.engines.common import (
-    is_template_path,
-)
+from roundhouse.engines.common import is_template_path
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.memory import PYTORCH_MEMORY
 from roundhouse.engines.scripts import load_script

@@ -2,9 +2,7 @@
 
 from roundhouse.api.errors import SpecError
 from roundhouse.api.status import Reason
-from roundhouse.engines.common import (
-    is_template_path,
-)
+from roundhouse.engines.common import is_template_path
 from roundhouse.settings.command import Command
 from roundhouse.settings.values import Settings
 

@@ -8,10 +8,7 @@
 from dataclasses import fields, replace
 
 from roundhouse.api.sources import Hub, is_gguf_file, last_name
-from roundhouse.engines.common import (
-    GATEWAY_CHECKS_KEYS,
-    parse_listen_address,
-)
+from roundhouse.engines.common import GATEWAY_CHECKS_KEYS, parse_listen_address
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.memory import PYTORCH_MEMORY
 from roundhouse.engines.metrics import EngineMetrics

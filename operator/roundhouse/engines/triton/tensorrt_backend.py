@@ -42,25 +42,25 @@ def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -
     tokenizer = settings.tokenizer or folder
     values = dict(_TEMPLATE_VALUES, tokenizer_dir=tokenizer)
 
-    def put(key: str, name: str, value: str | float, note: str = "") -> None:
+    def set_value(key: str, name: str, value: str | float, note: str = "") -> None:
         values[name] = value if isinstance(value, str) else compact_json(value)
         command.honoured(key, f"config.pbtxt: {name}={values[name]}", note)
 
-    put("compiled_model", "engine_dir", command.weights.folder("compiled_model", compiled, "engine"))
+    set_value("compiled_model", "engine_dir", command.weights.folder("compiled_model", compiled, "engine"))
     if settings.memory_fraction == 1:
         command.invalid("memory_fraction", "must be below 1 for TensorRT-LLM")
     elif settings.memory_fraction:
         note = "a share of the memory that the weights leave"
-        put("memory_fraction", "kv_cache_free_gpu_mem_fraction", settings.memory_fraction, note)
+        set_value("memory_fraction", "kv_cache_free_gpu_mem_fraction", settings.memory_fraction, note)
     if settings.prefix_caching is not None:
         note = (
             "needs an engine that was built with paged context attention" if settings.prefix_caching else ""
         )
-        put("prefix_caching", "enable_kv_cache_reuse", settings.prefix_caching, note)
+        set_value("prefix_caching", "enable_kv_cache_reuse", settings.prefix_caching, note)
     if settings.cuda_graphs is not None:
-        put("cuda_graphs", "cuda_graph_mode", bool(settings.cuda_graphs))
+        set_value("cuda_graphs", "cuda_graph_mode", bool(settings.cuda_graphs))
     if settings.cuda_graphs:
-        put("cuda_graphs", "cuda_graph_cache_size", 1000, "it captures the batch sizes that it meets")
+        set_value("cuda_graphs", "cuda_graph_cache_size", 1000, "it captures the batch sizes that it meets")
     _report_compiled_in_settings(settings, command)
 
     # Each value lands in a quoted string or is one of ours, and protobuf reads JSON's escapes.

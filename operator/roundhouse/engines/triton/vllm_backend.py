@@ -1,7 +1,7 @@
 """Triton's vLLM backend, which serves a model from the hub."""
 
 from roundhouse.engines.triton.frontend import FRONTEND_PROGRAM, require_nvidia, translate_frontend
-from roundhouse.engines.vllm.arguments import embedded_arguments
+from roundhouse.engines.vllm.arguments import argument_for, embedded_arguments
 from roundhouse.settings.command import FILES_PATH, Command
 from roundhouse.settings.flags import compact_json
 from roundhouse.settings.values import Settings
@@ -19,17 +19,17 @@ def translate_vllm(settings: Settings, command: Command) -> None:
     folder = command.weights.transformers_folder("model", settings.model)
     arguments: dict[str, object] = {}
 
-    def put(key: str, name: str, value: object) -> None:
+    def set_argument(key: str, name: str, value: object) -> None:
         arguments[name] = value
         command.honoured(key, f"model.json: {name}={compact_json(value)}")
 
-    put("model", "model", folder)
+    set_argument("model", "model", folder)
     for argument in embedded_arguments(settings, command):
-        put(argument.key, argument.name, argument.value)
-    if settings.pipeline_parallel:
-        put("pipeline_parallel", "pipeline_parallel_size", settings.pipeline_parallel)
+        set_argument(argument.key, argument.name, argument.value)
+    if stages := argument_for("pipeline_parallel", settings, command):
+        set_argument(stages.key, stages.name, stages.value)
     if settings.task == "embed":
-        put("task", "runner", "pooling")
+        set_argument("task", "runner", "pooling")
     else:
         command.unsupported("task", "Triton's frontend generates and embeds; set engine: vllm")
 

@@ -6,7 +6,7 @@ import pytest
 
 from hack.images import LLAMACPP_RPC_DOCKERFILE
 from roundhouse.api.errors import SpecError
-from roundhouse.engines.llamacpp import rpc as llamacpp_rpc
+from roundhouse.engines.llamacpp import rpc
 from tests.support.specs.rendering import Built, env
 
 GPUS = {"type": "nvidia", "count": 2}
@@ -33,15 +33,13 @@ def test_the_head_lists_every_worker_first_and_knows_their_devices():
 
 
 def test_a_head_without_devices_runs_the_image_of_its_workers():
-    assert {each["image"] for each in containers(built())} == {llamacpp_rpc.IMAGES["nvidia"]}
+    assert {each["image"] for each in containers(built())} == {rpc.IMAGES["nvidia"]}
     chosen = built({"images": {"llamacpp": {"nvidia": "plain", "nvidia-rpc": "ours"}}})
     assert {each["image"] for each in containers(chosen)} == {"ours"}
 
 
 def test_the_default_images_tag_is_the_version_that_is_built():
-    assert re.findall(r"llama-cpp-python==(\S+)", LLAMACPP_RPC_DOCKERFILE.read_text()) == [
-        llamacpp_rpc.VERSION
-    ]
+    assert re.findall(r"llama-cpp-python==(\S+)", LLAMACPP_RPC_DOCKERFILE.read_text()) == [rpc.VERSION]
 
 
 def test_no_probe_connects_to_a_worker():

@@ -7,7 +7,7 @@ import pytest
 from roundhouse.api.errors import SpecError
 from roundhouse.settings.tgi.reader import is_tgi_name
 from tests.support.specs.rendering import Built, env
-from tests.support.specs.servers import AWKWARD_TEXT, as_started, program
+from tests.support.specs.servers import AWKWARD_TEXT, as_started, install_fake_program
 
 READ_BY_LMI = {
     "HF_MODEL_ID": "org/other",
@@ -81,15 +81,15 @@ def test_the_start_script_lays_out_adapters_and_drops_names_from_secrets(tmp_pat
     built = lmi(adapters=[{"name": "sql", "model": "org/sql"}, {"name": "law", "model": f"file://{odd}"}])
     store = tmp_path / "model"
     given = READ_BY_LMI | {
-        "PATH": program(tmp_path, "dockerd-entrypoint.sh", 'echo "$@"; env'),
+        "PATH": install_fake_program(tmp_path, "dockerd-entrypoint.sh", 'echo "$@"; env'),
         "SERVING_MODEL_STORE": str(store),
         "MODEL_SERVER_HOME": str(tmp_path / "server"),
     }
     for _ in ("start", "restart"):
         command = as_started(built.container["command"])
-        seen = subprocess.run(command, env=given, capture_output=True, text=True, check=True).stdout
+        output = subprocess.run(command, env=given, capture_output=True, text=True, check=True).stdout
 
-    arguments, *variables = seen.splitlines()
+    arguments, *variables = output.splitlines()
     assert arguments == "exec djl-serving"
     assert READ_BY_LMI.keys().isdisjoint(line.partition("=")[0] for line in variables)
     links = {link.name: str(link.readlink()) for link in (store / "adapters").iterdir()}

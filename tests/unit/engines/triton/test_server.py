@@ -11,7 +11,7 @@ from tritonclient.grpc import model_config_pb2
 
 from roundhouse.api.errors import SpecError
 from tests.support.specs.rendering import Built
-from tests.support.specs.servers import AWKWARD_TEXT, as_started, files_of, program
+from tests.support.specs.servers import AWKWARD_TEXT, as_started, files_of, install_fake_program
 
 ENGINE = {"compiledModel": "s3://bucket/engine.tar"}
 
@@ -85,7 +85,7 @@ def test_the_server_starts_only_on_a_folder_that_holds_a_model(tmp_path):
     (folder / "onnx").mkdir(parents=True)
     (folder / "onnx" / "1.txt").touch()
     built = triton(model=f"file://{folder}")
-    path = program(tmp_path, "tritonserver", 'printf "%s\\n" "$@"')
+    path = install_fake_program(tmp_path, "tritonserver", 'printf "%s\\n" "$@"')
 
     def start():
         command = as_started(built.container["command"] + built.args)
@@ -114,7 +114,7 @@ def test_a_hub_model_gets_a_repository_for_the_vllm_backend():
 
 
 @pytest.mark.parametrize("options", [{}, ENGINE])
-def test_the_frontend_gets_the_chat_settings_and_a_longer_default_answer(options):
+def test_the_frontend_gets_the_chat_settings_and_a_higher_default_token_limit(options):
     chat = {"chatTemplate": AWKWARD_TEXT, "toolParser": "llama3_json", "tokenizer": "org/words"}
     built = triton(options=options | chat)
     assert (
@@ -158,11 +158,13 @@ def test_the_images_templates_are_filled_in_before_the_frontend_starts(tmp_path)
 
     for _ in ("start", "restart"):
         paths = [tmp_path / name for name in ("templates", "values.json", "repository")]
-        path = program(tmp_path, "python3", 'printf "%s\\n" "$@"')
+        path = install_fake_program(tmp_path, "python3", 'printf "%s\\n" "$@"')
         command = [sys.executable, "-c", script, *paths, *frontend]
-        seen = subprocess.run(command, env={"PATH": path}, capture_output=True, text=True, check=True).stdout
+        output = subprocess.run(
+            command, env={"PATH": path}, capture_output=True, text=True, check=True
+        ).stdout
 
-    assert seen.splitlines() == frontend[1:]
+    assert output.splitlines() == frontend[1:]
     assert {each.parent.name for each in tmp_path.glob("repository/*/1")} == models
     for name in models:
         config = parse((tmp_path / "repository" / name / "config.pbtxt").read_text())
