@@ -125,6 +125,7 @@ def _translate_weight_types(settings: Settings, command: Command) -> None:
 
 
 def _translate_cache_type(settings: Settings, command: Command) -> None:
+    """Set the KV cache's type. Plain `fp8` becomes the first FP8 type that the accelerator supports."""
     wanted = (settings.kv_cache_dtype or "auto").lower()
     choices = _CACHE_TYPES.get(settings.family, ("fp8_e4m3fn", "fp8_e5m2"))
     cache_type = {"fp8": choices[0], "fp8_e4m3": "fp8_e4m3fn"}.get(wanted, wanted)

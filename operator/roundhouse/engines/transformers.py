@@ -79,12 +79,14 @@ def _translate_model(model: Source, command: Command) -> None:
 
 
 def _translate_devices(settings: Settings, command: Command) -> None:
+    """Let Transformers place the layers on all of the pod's devices, or keep it on the CPU."""
     command.flag(None, "--device", "auto" if settings.devices else "cpu")
     for key, _ in usable_parallel_sizes(settings, command):
         command.honoured(key, note="Transformers spreads the layers over the pod's devices")
 
 
 def _translate_dtype(wanted: str | None, command: Command) -> None:
+    """Add --dtype, with short names such as `bf16` spelled out."""
     if wanted is None:
         return
     dtype = _DTYPES.get(wanted.lower(), wanted.lower())
@@ -95,6 +97,7 @@ def _translate_dtype(wanted: str | None, command: Command) -> None:
 
 
 def _translate_quantization(wanted: str | TgiMethod | None, command: Command) -> None:
+    """Add --quantization for the bitsandbytes methods, under Transformers' or TGI's names."""
     if wanted is None:
         return
     method = _TGI_QUANTIZATIONS.get(wanted.name) if isinstance(wanted, TgiMethod) else wanted.lower()

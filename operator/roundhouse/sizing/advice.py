@@ -52,6 +52,7 @@ def describe_layout(scenario: Scenario, layout: DeviceLayout) -> str:
 
 
 def _with_options(inputs: Question, **options: object) -> Question:
+    """Return a copy of `inputs` with some options replaced."""
     return replace(inputs, options=inputs.options.model_copy(update=options))
 
 

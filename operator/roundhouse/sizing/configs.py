@@ -154,11 +154,13 @@ class TransformersConfig:
         return check_whole_number(self.get(key) or 0, self._spelling(key), minimum=0)
 
     def _list(self, key: str) -> list[Any]:
+        """Return the list under `key`, or an empty list if there is none."""
         if not isinstance(value := self.get(key) or [], list):
             raise InputError(f"{key} must be a list")
         return value
 
     def _head_size(self) -> int:
+        """Return the size of one attention head: `head_dim`, or else an equal part of the hidden size."""
         return self._number("head_dim", self._number("hidden_size") // self._number("num_attention_heads"))
 
     def _layer_slides(self, family: _Family, count: int) -> list[bool] | None:

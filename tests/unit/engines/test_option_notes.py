@@ -45,7 +45,7 @@ TRITON_FRONTEND = {
     "chatTemplate": translated("--chat-template /etc/roundhouse/files/chat_template.jinja"),
     "toolParser": translated("--tool-call-parser mistral"),
     "reasoningParser": unsupported("engine: vllm separates it"),
-    "compiledModel": translated("engine_dir=/mnt/compiled-model/engine"),
+    "compiledModel": translated("engine_dir=/mnt/fetched/compiled-model"),
 }
 
 # For each server and option, the outcome, and words that the setting's result or note must hold.

@@ -136,6 +136,7 @@ def _translate_context(settings: Settings, command: Command) -> None:
 
 
 def _translate_cache_type(wanted: str | None, command: Command) -> None:
+    """Set the type of both keys and values to ggml's nearest to `wanted`, if the user asked for one."""
     if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
         command.flag("kv_cache_dtype", "--cache-type-k", cache_type)
         command.flag("kv_cache_dtype", "--cache-type-v", cache_type)
@@ -176,6 +177,7 @@ def _translate_layers(settings: Settings, command: Command) -> None:
 
 
 def _translate_chat_template(template: str | None, command: Command) -> None:
+    """Pass `options.chatTemplate` on, as a file's path or as Jinja text."""
     if template:
         command.flag("chat_template", "--jinja")  # must come first, or only built-in names are taken
         is_path = is_template_path(template)

@@ -41,10 +41,13 @@ def _translate(settings: Settings, command: Command) -> None:
     _use_start_script(settings, command)
     _set_server_variables(settings, command)
     _translate_task(settings, name, command)
-    create_request = {"model": name, "from": _BASE_MODEL, "parameters": _model_parameters(settings, command)}
-    command.file(
-        "create.json", compact_json(create_request | _template_field(settings.chat_template, command))
-    )
+    create_request: Object = {
+        "model": name,
+        "from": _BASE_MODEL,
+        "parameters": _model_parameters(settings, command),
+    }
+    create_request |= _template_field(settings.chat_template, command)
+    command.file("create.json", compact_json(create_request))
     _translate_cache_type(settings.kv_cache_dtype, command)
     _translate_devices(settings, command)
 
@@ -184,6 +187,7 @@ def _template_field(template: str | None, command: Command) -> Object:
 
 
 def _translate_cache_type(wanted: str | None, command: Command) -> None:
+    """Set the KV cache's type to ggml's nearest to `wanted`, if the user asked for one."""
     if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
         command.variable("kv_cache_dtype", "OLLAMA_KV_CACHE_TYPE", cache_type)
         if cache_type != "f16":

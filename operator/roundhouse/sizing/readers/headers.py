@@ -262,6 +262,7 @@ class _Cursor:
         return None
 
     def _struct_format(self, kind: int) -> str:
+        """Return the format of `struct` for the GGUF value type `kind`."""
         if kind not in _SCALARS:
             raise InputError(f"the header is corrupt: a value has the unknown type {kind}")
         return _SCALARS[kind]

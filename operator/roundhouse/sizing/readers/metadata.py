@@ -38,6 +38,7 @@ MAX_ALL_HEADERS = 128 * 2**20
 
 _THREADS = 8
 _PATH_LIKE = re.compile(r"[./~].*|.*\.(gguf|json|safetensors)", re.I)
+# A GGUF quantization in an upper-case file name, such as Q4_K_M.
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[1-8](?:_[A-Z0-9]{1,3}){1,2}|B?F16|F32|MXFP4)(?![A-Z0-9_])"
 )
@@ -62,7 +63,7 @@ class Found:
     source: Source | None
     """What an endpoint would give as its `model`. None for a config.json without weights."""
     is_picked: bool = False
-    """The quantization that was requested for is the one that was read."""
+    """The quantization that was requested is the one that was read."""
 
 
 def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> Found:
@@ -83,12 +84,18 @@ def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> 
         files = {file.name: file for file in _list_files(location) if not is_litter(file.name)}
         if is_one_file:
             return _read_named_file(list(files.values()), shown, source)
-        named = source.quant if isinstance(source, Hub) else None
-        has_config = any(PurePosixPath(name).name == "config.json" for name in files)
-        has_weights = any(name.endswith((".safetensors", ".bin")) for name in files)
-        if named or (any(map(is_gguf, files)) and (wants_gguf or not (has_config and has_weights))):
-            return _read_chosen_gguf(files, shown, source, in_source=named, requested=quantization)
+        in_source = source.quant if isinstance(source, Hub) else None
+        if in_source or _should_read_gguf(files, wants_gguf):
+            return _read_chosen_gguf(files, shown, source, in_source=in_source, requested=quantization)
         return _read_checkpoint(files, shown, source)
+
+
+def _should_read_gguf(files: dict[str, RangeFile], wants_gguf: bool | None) -> bool:
+    """Return whether `files` hold a GGUF model that is either wanted, or the only whole model among them."""
+    has_config = any(PurePosixPath(name).name == "config.json" for name in files)
+    has_weights = any(name.endswith((".safetensors", ".bin")) for name in files)
+    has_checkpoint = has_config and has_weights
+    return any(map(is_gguf, files)) and (bool(wants_gguf) or not has_checkpoint)
 
 
 def _locate(text: str) -> Path | Hub | Remote:
@@ -128,6 +135,7 @@ def _is_one_file(source: Hub | Remote) -> bool:
 
 
 def _list_files(location: Path | Hub | Remote) -> list[RangeFile]:
+    """Return the files at a location, ready to be read in ranges."""
     match location:
         case Path():
             return files_on_disk(location)

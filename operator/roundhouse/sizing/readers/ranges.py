@@ -142,5 +142,6 @@ class _RangeClient:
 
 
 def _no_ranges_error() -> FetchError:
+    """Return the error for a server that does not support range requests."""
     message = "the server cannot send a part of a file; download it, and name the copy"
     return FetchError(Reason.DOWNLOAD_FAILED, message)
