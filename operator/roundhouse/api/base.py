@@ -1,4 +1,7 @@
-"""What every model shares, and the small Kubernetes types that several of them use."""
+"""The base of every pydantic model, and the small Kubernetes types that several models use.
+
+The docstrings of models and their fields become the descriptions in the CRDs and the reference.
+"""
 
 import difflib
 import re
@@ -19,7 +22,7 @@ from roundhouse.api.names import Object
 
 
 class Model(BaseModel):
-    """camelCase outside, snake_case inside; no coercion, as the API server does none."""
+    """Fields are camelCase in JSON and snake_case in Python. As in the API server, nothing is coerced."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", frozen=True, strict=True, use_attribute_docstrings=True
@@ -34,18 +37,25 @@ class Model(BaseModel):
         return data
 
     def dump(self) -> Object:
-        """Only what was set, so that a field added in a later release changes no hash."""
+        """Return the model as JSON data, without the fields that equal their defaults, even if they were set.
+
+        So a field that a later release adds changes no hash. Changing a default would change hashes.
+        """
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
 def did_you_mean(word: str, choices: list[str], cutoff: float = 0.75) -> str:
+    """Return `; did you mean X?` for the end of a message, or an empty string if no choice is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 def rules(*checks: tuple[str, str]) -> ConfigDict:
-    """Cross-field rules for the API server, as (CEL, message). A validator repeats each for `render`."""
+    """Return a `model_config` that puts cross-field rules, each as (CEL, message), in the model's schema.
+
+    Only the API server runs them. Repeat each in a pydantic validator, so that `render` refuses the same.
+    """
     validations: Any = [{"rule": rule, "message": message} for rule, message in checks]
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": validations})
 
@@ -60,7 +70,7 @@ Text = Annotated[str, StringConstraints(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
-def _quantity(value: Any) -> int | str:
+def _validate_quantity(value: Any) -> int | str:
     if type(value) in (int, str) and re.fullmatch(_QUANTITY, str(value)):
         return cast(int | str, value)
     raise ValueError('must be a quantity such as 2, 500m or 8Gi; a fraction such as "0.5" needs quotes')
@@ -68,7 +78,7 @@ def _quantity(value: Any) -> int | str:
 
 Quantity = Annotated[
     int | str,
-    PlainValidator(_quantity),
+    PlainValidator(_validate_quantity),
     WithJsonSchema(
         {
             "anyOf": [{"type": "integer"}, {"type": "string"}],
@@ -79,6 +89,7 @@ Quantity = Annotated[
     ),
 ]
 Free = Annotated[Object, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
+"""A mapping whose contents neither the API server nor pydantic checks."""
 
 
 class Reference(Model):

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal
 
 from roundhouse.api.names import Object
-from roundhouse.api.status import Condition, Reason
+from roundhouse.api.status import Condition
 from roundhouse.api.timestamps import format_timestamp
 
 
@@ -19,7 +19,7 @@ class ConditionBuilder:
     """The generation of the spec that the conditions speak of."""
     now: datetime | float
 
-    def build(self, condition_type: str, holds: bool, reason: Reason, message: str) -> Condition:
+    def build(self, condition_type: str, holds: bool, reason: str, message: str) -> Condition:
         """Return the condition. Its transition time changes only when it goes from true to false or back."""
         status: Literal["True", "False"] = "True" if holds else "False"
         since = self._previous_transition_time(condition_type, status)

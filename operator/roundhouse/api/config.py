@@ -18,7 +18,8 @@ from roundhouse.api.base import (
     did_you_mean,
 )
 from roundhouse.api.documents import describe, display_name, read_documents
-from roundhouse.api.endpoint import Cache, EngineName
+from roundhouse.api.endpoint import Cache
+from roundhouse.api.engine_names import EngineName
 from roundhouse.api.errors import InputError
 
 Family = Literal["cpu", "nvidia", "amd", "gaudi", "qaic"]
@@ -58,11 +59,13 @@ class PodDefaults(Model):
 
 
 class HostAccess(Model):
+    """What the pods of one namespace may use of their nodes."""
+
     namespace: Label
     paths: list[Annotated[str, StringConstraints(pattern="^/")]] = []
     """Folders and devices of the node that its pods may mount read-only, with everything under them."""
     writable_paths: list[Annotated[str, StringConstraints(pattern="^/")]] = []
-    """Exactly these may be mounted writable."""
+    """Exactly these paths, and nothing under them, may be mounted writable."""
     privileged: bool = False
     """Privileged containers, added capabilities, host ports and the host's namespaces."""
 
@@ -70,7 +73,7 @@ class HostAccess(Model):
 class Caches(Model):
     default: Cache = Cache()
     node_path: Annotated[str, StringConstraints(pattern="^/")] = "/var/lib/roundhouse/cache"
-    """Each namespace gets a folder under it."""
+    """Where `cache.node` keeps downloads on each node. Each namespace gets a folder under it."""
 
 
 class NetworkPolicy(Model):
@@ -89,6 +92,8 @@ class Gateway(Model):
 
 
 class ClusterConfig(Model):
+    """Those of the chart's values that affect an endpoint's children and status."""
+
     model_config = ConfigDict(extra="ignore")  # a values file also holds what only the chart reads
 
     image: Image = Image()
@@ -105,12 +110,13 @@ class ClusterConfig(Model):
 
     @property
     def has_pools(self) -> bool:
-        """They need cluster-wide rights, which an install for some namespaces does not have unasked."""
+        """Whether pools are on. They need cluster-wide rights, so `watchNamespaces` makes the default off."""
         return not self.watch_namespaces if self.pools.enabled is None else self.pools.enabled
 
     @model_validator(mode="before")
     @classmethod
-    def _no_near_misses(cls, data: Any) -> Any:
+    def _refuse_misspelt_keys(cls, data: Any) -> Any:
+        """Refuse a key that is close to a known one. Other unknown keys may be the chart's own."""
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data if isinstance(data, dict) else ():
             if key not in known and (suggestion := did_you_mean(str(key), known, cutoff=0.85)):
@@ -119,6 +125,7 @@ class ClusterConfig(Model):
 
 
 def read_config(path: str | Path) -> ClusterConfig:
+    """Read a file of chart values. Raises an InputError that names each wrong field."""
     documents = read_documents(path)
     if len(documents) > 1:
         raise InputError(f"{display_name(path)}: chart values are one YAML document, not {len(documents)}")

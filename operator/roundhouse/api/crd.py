@@ -1,4 +1,4 @@
-"""The CustomResourceDefinitions and the editor schemas, from the pydantic models."""
+"""Builds the CustomResourceDefinitions and the editors' schemas from the pydantic models."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,8 +12,9 @@ from roundhouse.api.pool_status import PoolStatus
 from roundhouse.api.status import Status
 
 _DESCRIPTION = "One model, served by one engine, behind Roundhouse's gateway."
-# /scale needs the first. A default for anything that `env` can set would outrank `env`.
-_DEFAULTED = ("replicas", "engine")
+# The only fields that the API server fills in. /scale needs `replicas`. A default for anything that `env` can
+# set would outrank `env`.
+_DEFAULTED_FIELDS = ("replicas", "engine")
 _COLUMNS = (
     ("Engine", "string", ".spec.engine"),
     ("Model", "string", ".status.model"),
@@ -35,6 +36,7 @@ _POOL_COLUMNS = (
 
 
 def definitions() -> list[Object]:
+    """Return the CRDs of InferenceEndpoint and AcceleratorPool."""
     scale = {
         "specReplicasPath": ".spec.replicas",
         "statusReplicasPath": ".status.replicas",
@@ -62,6 +64,7 @@ def _columns(columns: Iterable[tuple[str, str, str]]) -> list[Object]:
 
 
 def _definition(kind: str, scope: str, more_names: Object, version: Object) -> Object:
+    """Return one CRD. `more_names` is added to its `names`, and `version` to its only version."""
     names = {"kind": kind, "listKind": f"{kind}List", "plural": f"{kind.lower()}s", "singular": kind.lower()}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -77,13 +80,15 @@ def _definition(kind: str, scope: str, more_names: Object, version: Object) -> O
 
 
 def endpoint_schema() -> Object:
+    """Return the `openAPIV3Schema` of an InferenceEndpoint."""
     spec = structural_schema(Spec)
-    for name in _DEFAULTED:
+    for name in _DEFAULTED_FIELDS:
         spec["properties"][name]["default"] = Spec.model_fields[name].default
     return _resource_schema(_DESCRIPTION, spec, Status)
 
 
 def pool_schema() -> Object:
+    """Return the `openAPIV3Schema` of an AcceleratorPool."""
     return _resource_schema(_POOL_DESCRIPTION, structural_schema(PoolSpec), PoolStatus)
 
 
@@ -99,47 +104,51 @@ def _resource_schema(description: str, spec: Object, status: type[BaseModel]) ->
 
 
 def editor_schema(kind: str = ENDPOINT_KIND) -> Object:
-    """Plain JSON Schema, in which an unknown field is an error, as it is for kubectl."""
-    schema: Object = _for_editors(pool_schema() if kind == POOL_KIND else endpoint_schema())
+    """Return the kind's schema as plain JSON Schema. An unknown field is an error, as it is for kubectl."""
+    schema: Object = _to_json_schema(pool_schema() if kind == POOL_KIND else endpoint_schema())
     schema["properties"] |= {"apiVersion": {"const": API_VERSION}, "kind": {"const": kind}}
     schema["required"] = ["apiVersion", "kind", "metadata", "spec"]
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": kind} | schema
 
 
 def structural_schema(model: type[BaseModel]) -> Object:
-    """Kubernetes takes OpenAPI 3.0 with no references and no null."""
+    """Return the model's schema in the form that Kubernetes takes: OpenAPI 3.0 without references or null."""
     schema = model.model_json_schema()
-    return _structural(schema, schema.pop("$defs", {}))
+    return _to_structural(schema, schema.pop("$defs", {}))
 
 
-def _structural(node: Object, shared: Object) -> Object:
+def _to_structural(node: Object, referenced: Object) -> Object:
+    """Convert one node of pydantic's schema and all below it. `$defs` is passed as `referenced`."""
     node = {key: value for key, value in node.items() if key not in ("title", "default")}
     if "$ref" in node:
-        return _structural(shared[node.pop("$ref").rpartition("/")[2]] | node, shared)
+        return _to_structural(referenced[node.pop("$ref").rpartition("/")[2]] | node, referenced)
     if {"type": "null"} in node.get("anyOf", ()):
         (present,) = (choice for choice in node.pop("anyOf") if choice != {"type": "null"})
-        return _structural(present | node, shared)
+        return _to_structural(present | node, referenced)
     if "description" in node:
         node["description"] = " ".join(node["description"].split())
     if "exclusiveMinimum" in node:
         node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
     if "properties" in node:
         node.pop("additionalProperties", None)
-        node["properties"] = {name: _structural(field, shared) for name, field in node["properties"].items()}
+        node["properties"] = {
+            name: _to_structural(field, referenced) for name, field in node["properties"].items()
+        }
     for key in ("items", "additionalProperties"):
         if key in node:
-            node[key] = _structural(node[key], shared)
+            node[key] = _to_structural(node[key], referenced)
     return node
 
 
-def _for_editors(node: Any) -> Any:
+def _to_json_schema(node: Any) -> Any:
+    """Convert one node of a structural schema, and all below it, to plain JSON Schema."""
     node = {key: value for key, value in node.items() if not key.startswith("x-kubernetes-")}
     if node.get("exclusiveMinimum"):
         node["exclusiveMinimum"] = node.pop("minimum")
     for key in ("items", "additionalProperties"):
         if key in node:
-            node[key] = _for_editors(node[key])
+            node[key] = _to_json_schema(node[key])
     if "properties" in node:
-        node["properties"] = {name: _for_editors(field) for name, field in node["properties"].items()}
+        node["properties"] = {name: _to_json_schema(field) for name, field in node["properties"].items()}
         node["additionalProperties"] = False
     return node

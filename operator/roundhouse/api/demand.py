@@ -1,14 +1,15 @@
 """What a gateway tells the operator, and what a stopping pod asks a gateway, on the operations port.
 
 `GET /demand`, with the shared secret as a bearer token, is an endless stream of JSON lines. Each maps
-full model names to their `Usage`. The first line is complete; later ones hold what changed, and `{}` is a
+endpoints' full names to their demand. The first line is complete; later ones hold what changed, and `{}` is a
 heartbeat. Times are ages, since nodes' clocks may disagree.
 
 `GET /drained/{pod UID}` answers 200 once this gateway neither routes to the pod nor has a request there,
 and 409 if that has not happened after a short wait. Asked from the pod's own address, it also stops routing
 there, deleted or not, until 30 s after the last such query or the engine's restart.
 
-`GET /usage`, with the secret, is one `Snapshot`, and `GET /spent` one `Spent`. Gateways ask each other.
+`GET /usage`, with the secret, gives the current demand once, and `GET /spent` what each key has used.
+Gateways ask each other for both.
 """
 
 import msgspec
@@ -23,34 +24,41 @@ USAGE_PATH = "/usage"
 SPENT_PATH = "/spent"
 HEARTBEAT_SECONDS = 2
 
+# The Secret that holds the bearer token.
 SECRET = "roundhouse-demand"
 SECRET_KEY = "token"
 SECRET_LABEL = f"{GROUP}/demand"
 
 
 class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """One model at one gateway. Only requests that make a model work count: health and metadata do not."""
+    """The demand for one endpoint at one gateway.
+
+    Only requests that make a model work count. Those for its health or metadata do not.
+    """
 
     in_flight: int = 0
-    """In the stream, the most since the line before; the true number follows."""
+    """Requests in progress. A line of the stream has the peak since the last line; the next corrects it."""
     waiting: int = 0
-    """Requests held because no replica is ready, or has room for them since. A pending `load` is one."""
+    """Requests held because no replica was ready, until one has room. A pending `load` counts as one."""
     waited_seconds: float = 0
-    """The age of the oldest of them."""
+    """The age of the oldest held request."""
     idle_seconds: float | None = None
-    """Since a request last ended at an engine. None if none has."""
+    """The time since a request last ended at an engine. None if none has."""
     load_seconds: float | None = None
     """The age of the newest pending `load`."""
     unload: bool = False
-    """An `unload` is pending."""
+    """Whether an `unload` is pending."""
 
 
 Report = dict[str, Usage]
+"""The demand for each endpoint, by its full name."""
 
 
 class Snapshot(msgspec.Struct, frozen=True):
+    """One gateway's current demand, as `GET /usage` gives it."""
+
     gateway: str
-    """Tells one process from another, whichever address reached it."""
+    """Identifies the gateway's process, whichever address it was reached at."""
     models: Report
 
 
@@ -59,5 +67,7 @@ Spending = dict[str, dict[str, tuple[int, int]]]
 
 
 class Spent(msgspec.Struct, frozen=True):
+    """What each API key has used at one gateway, as `GET /spent` gives it."""
+
     gateway: str
     keys: Spending

@@ -1,9 +1,10 @@
-"""Reading users' YAML within stated limits, and wording what is wrong with it."""
+"""Reads users' YAML within stated limits, and says in plain words what is wrong with it."""
 
 import re
 import sys
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -19,11 +20,12 @@ MAX_VALUES = 200_000
 
 
 def display_name(path: str | Path) -> str:
+    """Return what a message calls the file."""
     return "standard input" if str(path) == "-" else str(path)
 
 
 def read_text(path: str | Path) -> str:
-    """The text of a UTF-8 file, or of standard input for `-`."""
+    """Return the text of a UTF-8 file, or of standard input for `-`."""
     name = display_name(path)
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else Path(path).open("rb") as file:
@@ -38,11 +40,12 @@ def read_text(path: str | Path) -> str:
 
 
 def read_documents(path: str | Path) -> list[Any]:
-    """The YAML (or JSON) documents of a file, empty ones left out."""
+    """Return the YAML (or JSON) documents of a file, without the empty ones."""
     return parse_documents(read_text(path), display_name(path))
 
 
 def parse_documents(text: str, name: str) -> list[Any]:
+    """Return the YAML documents in the text, without the empty ones. `name` starts any error's message."""
     try:
         _check_limits(text, name)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
@@ -55,7 +58,7 @@ def parse_documents(text: str, name: str) -> list[Any]:
 
 
 def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
-    """For the causes that cannot be seen on the line."""
+    """Return a remark about a likely cause of the error that is hard to see, such as a tab, if any."""
     number = error.problem_mark.line if error.problem_mark else 0
     nearby = "\n".join(text.splitlines()[max(number - 1, 0) : number + 1])
     causes = {"\t": "a tab; indent with spaces", "\xa0": "a non-breaking space", "```": "a Markdown fence"}
@@ -63,15 +66,19 @@ def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
 
 
 def dump_documents(documents: Iterable[Any]) -> str:
+    """Return the documents as YAML that Kubernetes reads back unchanged."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 
 
 def describe(error: ValidationError, model: type[BaseModel] | None = None) -> str:
-    """Each problem with the path of its field, and never the value, which may be a secret."""
+    """Return a message with each problem and the path of its field, but no value, which may be a secret.
+
+    If `model` is given, the message suggests a field for one that looks misspelt.
+    """
     problems = []
     for problem in error.errors():
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
-        message = _PLAIN_WORDS.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+        message = _PLAIN_MESSAGES.get(problem["type"], problem["msg"].removeprefix("Value error, "))
         if model and problem["type"] == "extra_forbidden":
             message += did_you_mean(str(problem["loc"][-1]), _fields_at(model, problem["loc"][:-1]))
         problems.append(f"{path.lstrip('.')}: {message}" if path else message)
@@ -79,6 +86,7 @@ def describe(error: ValidationError, model: type[BaseModel] | None = None) -> st
 
 
 def _fields_at(annotation: Any, path: tuple[int | str, ...]) -> list[str]:
+    """Return the names of the fields that the type `annotation` allows at `path`."""
     if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
         inner = path[1:] if get_origin(annotation) in (list, dict) else path
         return [name for member in get_args(annotation) for name in _fields_at(member, inner)]
@@ -86,7 +94,7 @@ def _fields_at(annotation: Any, path: tuple[int | str, ...]) -> list[str]:
     return _fields_at(fields.get(str(path[0])), path[1:]) if path else list(fields)
 
 
-_PLAIN_WORDS = {
+_PLAIN_MESSAGES = {
     "extra_forbidden": "unknown field",
     "missing": "required",
     "model_type": "must be a mapping",
@@ -95,17 +103,17 @@ _PLAIN_WORDS = {
 
 
 class _Loader(yaml.CSafeLoader):
-    """Dates stay text, as kubectl reads them, and a repeated key is an error rather than a lost value."""
+    """Keeps dates as text, as kubectl does, and makes a repeated key an error rather than a lost value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
+        keys = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
+                if key.value in keys:
                     raise yaml.MarkedYAMLError(
                         problem=f"{key.value} appears twice", problem_mark=key.start_mark
                     )
-                seen.add(key.value)
+                keys.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -117,48 +125,76 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-# Text to PyYAML, but a number or a boolean to Kubernetes' parser. Knowing that, the dumper quotes it.
+# PyYAML takes these words for text, but Kubernetes' parser takes them for numbers or booleans. Giving them a
+# tag of their own makes the dumper quote them.
 _Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:ambiguous", re.compile(r"^([yYnN]|[-+]?[0-9_.]+([eE][-+]?[0-9]+)?|0[oOxX]\w+)$"), None
 )
 
 
 def _check_limits(text: str, name: str) -> None:
-    """Measures the documents as they would be with their aliases written out, without building them."""
-    anchored: dict[str, tuple[int, int]] = {}  # values, depth
-    open_collections: list[tuple[str | None, int]] = []  # anchor, values before it
-    deepest = [0]
-    values = 0
+    """Raise an InputError if the documents have tags, or would be too large with their aliases expanded."""
+    size = _ExpandedSize(name)
     for event in yaml.parse(text, _Loader):
         if getattr(event, "tag", None) not in (None, "!", "tag:yaml.org,2002:str"):
-            # Not quoted: it may be a password that begins with !.
+            # The tag is not quoted: it may be a password that begins with !.
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise InputError(
                 f"{name}, line {line}: YAML tags are not supported; quote a value that begins with !"
             )
+        size.add(event)
+        if size.depth > MAX_DEPTH:
+            raise InputError(f"{name}: nested deeper than the limit of {MAX_DEPTH} levels")
+        if size.values > MAX_VALUES:
+            raise InputError(f"{name}: more than the limit of {MAX_VALUES:,} values, aliases written out")
+
+
+@dataclass
+class _OpenCollection:
+    """A list or mapping whose end the parser has not reached."""
+
+    anchor: str | None
+    values_before: int
+    inner_depth: int = 0
+    """How many levels its deepest finished item has."""
+
+
+class _ExpandedSize:
+    """Measures YAML from the parser's events as if its aliases were expanded, without building it."""
+
+    def __init__(self, name: str) -> None:
+        self.values = 0
+        self._name = name
+        # The first entry stands for the file itself.
+        self._open = [_OpenCollection(anchor=None, values_before=0)]
+        self._values_and_depth_by_anchor: dict[str, tuple[int, int]] = {}
+
+    @property
+    def depth(self) -> int:
+        """The deepest level that is reached inside the innermost open collection."""
+        return len(self._open) - 1 + self._open[-1].inner_depth
+
+    def add(self, event: yaml.Event) -> None:
         if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-            deepest.append(0)
-            values += 1
+            self._open.append(_OpenCollection(event.anchor, values_before=self.values))
+            self.values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = open_collections.pop()
-            depth = deepest.pop() + 1
-            deepest[-1] = max(deepest[-1], depth)
-            if anchor:
-                anchored[anchor] = (values - before, depth)
+            closed = self._open.pop()
+            self._finish_item(closed.anchor, self.values - closed.values_before, closed.inner_depth + 1)
         elif isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in open_collections):
-                raise InputError(f"{name}: the alias *{event.anchor} contains itself")
-            size, depth = anchored.get(event.anchor or "", (1, 0))
-            values += size
-            deepest[-1] = max(deepest[-1], depth)
+            if any(each.anchor == event.anchor for each in self._open):
+                raise InputError(f"{self._name}: the alias *{event.anchor} contains itself")
+            values, depth = self._values_and_depth_by_anchor.get(event.anchor or "", (1, 0))
+            self.values += values
+            self._finish_item(None, values, depth)
         elif isinstance(event, yaml.ScalarEvent):
             # A long text counts for more, or aliases could multiply it unseen.
-            size = 1 + len(event.value) // 256
-            values += size
-            if event.anchor:
-                anchored[event.anchor] = (size, 0)
-        if len(open_collections) + deepest[-1] > MAX_DEPTH:
-            raise InputError(f"{name}: nested deeper than the limit of {MAX_DEPTH} levels")
-        if values > MAX_VALUES:
-            raise InputError(f"{name}: more than the limit of {MAX_VALUES:,} values, aliases written out")
+            values = 1 + len(event.value) // 256
+            self.values += values
+            self._finish_item(event.anchor, values, depth=0)
+
+    def _finish_item(self, anchor: str | None, values: int, depth: int) -> None:
+        """Record a complete item's depth in the collection that holds it, and its size under its anchor."""
+        self._open[-1].inner_depth = max(self._open[-1].inner_depth, depth)
+        if anchor:
+            self._values_and_depth_by_anchor[anchor] = (values, depth)

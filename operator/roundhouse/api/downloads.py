@@ -1,6 +1,6 @@
-"""What the operator asks of `roundhouse fetch` in a pod, and what it hears back.
+"""What the operator asks of `roundhouse fetch` in a pod, and what it reads back from the pod's log.
 
-Stored revisions keep old requests, and old images keep answering, so both only ever gain fields.
+Stored revisions keep their old requests and run old images, so both directions may only ever gain fields.
 """
 
 import re
@@ -32,7 +32,7 @@ FIRST_GGUF = "first.link"
 PROGRESS_PREFIX = "downloading "
 """Starts each log line that reports progress. The operator shows the newest such line."""
 
-FAILURES = (
+_FAILURE_REASONS = (
     Reason.MODEL_NOT_FOUND,
     Reason.ACCESS_DENIED,
     Reason.CHECKSUM_MISMATCH,
@@ -40,17 +40,20 @@ FAILURES = (
     Reason.WRONG_FORMAT,
     Reason.DOWNLOAD_FAILED,
 )
-_FAILURE_LINE = re.compile(rf"^error: ({'|'.join(FAILURES)}): (.+)$", re.MULTILINE)
+_FAILURE_LINE = re.compile(rf"^error: ({'|'.join(_FAILURE_REASONS)}): (.+)$", re.MULTILINE)
 
 
 class Download(Model):
+    """One source that the fetch must put in place."""
+
     source: str
+    """In any form that `spec.model` takes."""
     want: Want
     folder: str
     """Where the result must appear: a folder, or a link to one in the cache."""
 
 
 def parse_failure(log: str) -> tuple[Reason, str] | None:
-    """A fetch that fails ends its log with `error: REASON: the cause and the fix`."""
+    """Return the reason and message of the last `error: REASON: message` line in a fetch's log, if any."""
     found = _FAILURE_LINE.findall(log)
     return (Reason(found[-1][0]), found[-1][1]) if found else None

@@ -13,11 +13,12 @@ _TOO_SHORT = "must be at least 1s"
 
 
 def seconds_of(duration: str) -> float:
+    """Return the seconds in a duration such as `1h30m`. The text is not validated."""
     return sum(float(number) * _UNIT_SECONDS[unit] for number, _, unit in re.findall(_TERM, duration))
 
 
 def worded(seconds: float) -> str:
-    """For a message: to the second, and without the seconds from an hour on."""
+    """Write a duration for a message: to the second, or from an hour on to the minute."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     terms = ((hours, "h"), (minutes, "m"), (0 if hours else rest, "s"))
@@ -28,25 +29,26 @@ def is_duration(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(_PATTERN, value))
 
 
-def _duration(value: Any) -> str:
+def _validate_duration(value: Any) -> str:
     if not is_duration(value):
         raise ValueError("must be a duration with a unit, such as 30s, 10m or 1h30m")
     return str(value)
 
 
-def _long_enough(duration: str) -> str:
+def _at_least_one_second(duration: str) -> str:
     if seconds_of(duration) < 1:
         raise ValueError(_TOO_SHORT)
     return duration
 
 
-Duration = Annotated[str, PlainValidator(_duration), WithJsonSchema(_SCHEMA)]
+Duration = Annotated[str, PlainValidator(_validate_duration), WithJsonSchema(_SCHEMA)]
 Timeout = Annotated[
     str,
-    PlainValidator(_duration),
-    AfterValidator(_long_enough),
+    PlainValidator(_validate_duration),
+    AfterValidator(_at_least_one_second),
     WithJsonSchema(
         _SCHEMA
         | {"x-kubernetes-validations": [{"rule": "duration(self) >= duration('1s')", "message": _TOO_SHORT}]}
     ),
 ]
+"""A duration of at least one second."""

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from roundhouse.api.names import FullName
+
 ALL = "*"
 RATE_FIELDS = ("requestsPerMinute", "tokensPerMinute", "userRequestsPerMinute", "userTokensPerMinute")
 LIMIT_FIELDS = (*RATE_FIELDS, "userHeader", "expires")
-FIELDS = ("key", "sha256", "namespaces", "models", "admin", *LIMIT_FIELDS)
+_FIELDS = ("key", "sha256", "namespaces", "models", "admin", *LIMIT_FIELDS)
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 _MODEL = re.compile(rf"[^@*,\s]+(@{_NAMESPACE.pattern})?")
@@ -27,17 +29,18 @@ class Scope:
     """The endpoints that a key reaches: those in one of `namespaces` that `models` also names."""
 
     namespaces: frozenset[str]
-    # Endpoints' own names. Never aliases, which any tenant can give to an endpoint.
     models: frozenset[str]
+    """Endpoints' own names, bare or full. Never aliases, which any tenant can give to an endpoint."""
 
     def allows(self, name: str, namespace: str) -> bool:
-        return (ALL in self.namespaces or namespace in self.namespaces) and (
-            ALL in self.models or name in self.models or f"{name}@{namespace}" in self.models
-        )
+        """Return whether the key reaches the endpoint of this name and namespace."""
+        if ALL not in self.namespaces and namespace not in self.namespaces:
+            return False
+        return ALL in self.models or name in self.models or f"{name}@{namespace}" in self.models
 
     def names(self, name: str) -> bool:
-        """Whether `models` spells out this bare or full name."""
-        return any(name in (model, model.partition("@")[0]) for model in self.models)
+        """Return whether `models` lists this bare or full name itself, rather than through `*`."""
+        return any(name in (model, FullName.parse(model).name) for model in self.models)
 
 
 EVERYTHING = Scope(frozenset({ALL}), frozenset({ALL}))
@@ -45,7 +48,7 @@ EVERYTHING = Scope(frozenset({ALL}), frozenset({ALL}))
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """For a minute. 0 is no limit."""
+    """Rate limits, per minute. 0 is no limit."""
 
     requests: int
     tokens: int
@@ -53,31 +56,39 @@ class Rates:
 
 @dataclass(frozen=True, slots=True)
 class ApiKey:
+    """An API key and what it may do. Only a hash of the key's text is kept."""
+
     name: str
     sha256: str
     scope: Scope
     admin: bool = False
     rates: Rates | None = None
     user_header: str = ""
+    """The request header that names an end user, each of whom is held to `user_rates`."""
     user_rates: Rates | None = None
     expires: datetime | None = None
 
 
 def digest_of(key: str) -> str:
+    """Return the SHA-256 of a key's text, in hexadecimal."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
 def scope_of(namespaces: Iterable[str] | None, models: Iterable[str] | None) -> Scope:
-    """Namespaces are never assumed: a bare model name would match any tenant's endpoint."""
-    names = frozenset({ALL}) if models is None else _entries("models", models, _MODEL)
+    """Return the scope for a key's `namespaces` and `models`, where None means that the field is absent.
+
+    Without `namespaces`, every model needs its full name, as a bare name would match any tenant's endpoint.
+    """
+    names = frozenset({ALL}) if models is None else _parse_names("models", models, _MODEL)
     if namespaces is not None:
-        return Scope(_entries("namespaces", namespaces, _NAMESPACE), names)
+        return Scope(_parse_names("namespaces", namespaces, _NAMESPACE), names)
     if not all("@" in name for name in names):
         raise InvalidKeyError("give `namespaces` (* for all), or `models` as NAME@NAMESPACE")
-    return Scope(frozenset(name.partition("@")[2] for name in names), names)
+    return Scope(frozenset(FullName.parse(name).namespace for name in names), names)
 
 
 def make_key(name: str, *, key: str | None, sha256: str | None, scope: Scope, admin: bool) -> ApiKey:
+    """Return a key without limits, from either its text or the SHA-256 of that. Give exactly one."""
     if key is not None and sha256 is None:
         if not re.fullmatch(r"[ -~]+", key.strip()):
             raise InvalidKeyError("`key` must be one line of printable ASCII")
@@ -90,10 +101,10 @@ def make_key(name: str, *, key: str | None, sha256: str | None, scope: Scope, ad
 
 
 def key_from_secret(name: str, data: Mapping[str, str]) -> ApiKey:
-    """Read a Secret's `data`, still base64-encoded as the API server gives it."""
+    """Return the key in a Secret's `data`, which is still base64-encoded as the API server gives it."""
     # A misspelt restriction must not leave a key with more reach than was meant.
-    if data.keys() - FIELDS:
-        raise InvalidKeyError(f"it has a field other than {', '.join(FIELDS)}")
+    if data.keys() - _FIELDS:
+        raise InvalidKeyError(f"it has a field other than {', '.join(_FIELDS)}")
     try:
         fields = {field: base64.b64decode(value).decode("utf-8-sig") for field, value in data.items()}
     except ValueError:
@@ -102,7 +113,7 @@ def key_from_secret(name: str, data: Mapping[str, str]) -> ApiKey:
     admin = fields.get("admin", "false").strip().lower()
     if admin not in ("true", "false"):
         raise InvalidKeyError("`admin` must be true or false")
-    scope = scope_of(_split(fields.get("namespaces")), _split(fields.get("models")))
+    scope = scope_of(_split_list(fields.get("namespaces")), _split_list(fields.get("models")))
     key = make_key(
         name, key=fields.get("key"), sha256=fields.get("sha256"), scope=scope, admin=admin == "true"
     )
@@ -110,8 +121,10 @@ def key_from_secret(name: str, data: Mapping[str, str]) -> ApiKey:
 
 
 def limited(key: ApiKey, fields: Mapping[str, str]) -> ApiKey:
-    """The key with what `fields` has of LIMIT_FIELDS."""
-    requests, tokens, user_requests, user_tokens = (_rate(name, fields.get(name)) for name in RATE_FIELDS)
+    """Return the key with the rate limits, user header and expiry that `fields` gives, by LIMIT_FIELDS."""
+    requests, tokens, user_requests, user_tokens = (
+        _parse_rate(name, fields.get(name)) for name in RATE_FIELDS
+    )
     header = fields.get("userHeader", "").strip()
     if "userHeader" in fields and (not _HEADER.fullmatch(header) or header.lower() in _SECRET_HEADERS):
         raise InvalidKeyError("`userHeader` must name a header that holds no secret, as its value is logged")
@@ -127,25 +140,27 @@ def limited(key: ApiKey, fields: Mapping[str, str]) -> ApiKey:
 
 
 def moment_of(text: str) -> datetime:
-    """A date is its first second. Without a zone it is UTC."""
+    """Parse a key's `expires`. A date means its first second, and a time without a zone is in UTC."""
     try:
-        moment = datetime.fromisoformat(text.strip().upper())
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        time = datetime.fromisoformat(text.strip().upper())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         raise InvalidKeyError("`expires` must be a date or time such as 2030-01-31T18:00:00Z") from None
 
 
-def _rate(field: str, text: str | None) -> int:
+def _parse_rate(field: str, text: str | None) -> int:
+    """Parse one rate limit. An absent field gives 0, which is no limit."""
     if text is not None and not re.fullmatch(r"0*[1-9][0-9]{0,11}", text.strip()):
         raise InvalidKeyError(f"`{field}` must be a whole number above 0; leave it out for no limit")
     return int(text or 0)
 
 
-def _split(text: str | None) -> list[str] | None:
+def _split_list(text: str | None) -> list[str] | None:
     return None if text is None else re.split(r"[,\n]", text)
 
 
-def _entries(field: str, values: Iterable[str], form: re.Pattern[str]) -> frozenset[str]:
+def _parse_names(field: str, values: Iterable[str], form: re.Pattern[str]) -> frozenset[str]:
+    """Return the values without blanks. There must be at least one, and each must be `*` or match `form`."""
     entries = frozenset(filter(None, map(str.strip, values)))
     if not entries:
         raise InvalidKeyError(f"`{field}` is empty; write * for all")

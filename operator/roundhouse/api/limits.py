@@ -9,7 +9,7 @@ LIMITS_ANNOTATION = f"{GROUP}/limits"
 
 
 class Limits(Model):
-    """None means that nobody set it. Pods of older revisions have no such annotation."""
+    """The annotation's value. None means that a limit is not set. Pods of older revisions have none."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True)
 
@@ -23,5 +23,5 @@ class Limits(Model):
     max_stop_sequences: int | None = None
     max_top_n_tokens: int | None = None
     max_client_batch_size: int | None = None
-    """Only reported."""
+    """Only reported, in `/info`."""
     disable_grammar_support: bool | None = None

@@ -1,4 +1,4 @@
-"""A file of endpoints, as `kubectl apply` would take it, with the ConfigMaps and pools beside them."""
+"""Reads a file of endpoints as `kubectl apply` would take it, with the ConfigMaps and pools beside them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -19,8 +19,10 @@ _M = TypeVar("_M", bound=Model)
 
 @dataclass(frozen=True)
 class Manifest:
+    """One endpoint of a file, with the file's pools and its ConfigMaps of the same namespace."""
+
     place: str
-    """The file and the object, for messages."""
+    """Names the file and the endpoint, for the start of a message."""
     endpoint: Endpoint
     config_maps: Mapping[str, Mapping[str, str]]
     pools: Mapping[str, Pool]
@@ -34,33 +36,33 @@ class _ConfigMap(Model):
 
 
 def read_manifests(path: str, default_namespace: str) -> list[Manifest]:
-    """Objects of other kinds are passed over."""
+    """Return a manifest for each endpoint in the file. Objects of unrelated kinds are skipped."""
     file = display_name(path)
     config_maps: defaultdict[str, dict[str, Mapping[str, str]]] = defaultdict(dict)
     manifests: dict[tuple[str, str], Manifest] = {}
     pools: dict[str, Pool] = {}
-    for number, document in enumerate(_flattened(read_documents(path)), 1):
+    for number, document in enumerate(_flatten_lists(read_documents(path)), 1):
         if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
             raise InputError(f"{file}: document {number} is not a Kubernetes object: it has no kind")
-        kind, metadata = document["kind"], document.get("metadata")
+        kind = document["kind"]
+        metadata = document.get("metadata")
         place = f"{file}: document {number}"
         if isinstance(metadata, dict):
-            document = document | {
-                "metadata": metadata | {"namespace": metadata.get("namespace") or default_namespace}
-            }
+            namespace = metadata.get("namespace") or default_namespace
+            document = document | {"metadata": metadata | {"namespace": namespace}}
             place = f"{file}: {metadata['name']}" if metadata.get("name") else place
         if kind == "ConfigMap":
-            config_map = _validated(_ConfigMap, document, place)
+            config_map = _parse(_ConfigMap, document, place)
             data = {key: value or "" for key, value in config_map.data.items()}
             config_maps[config_map.metadata.namespace][config_map.metadata.name] = data
         elif kind == ENDPOINT_KIND:
-            endpoint = _validated(Endpoint, document, place)
+            endpoint = _parse(Endpoint, document, place)
             key = (endpoint.metadata.namespace, endpoint.metadata.name)
             if key in manifests:
                 raise InputError(f"{place}: appears twice")
-            manifests[key] = Manifest(place, endpoint, config_maps[key[0]], pools)
+            manifests[key] = Manifest(place, endpoint, config_maps[endpoint.metadata.namespace], pools)
         elif kind == POOL_KIND:
-            pool = _validated(Pool, document, place)
+            pool = _parse(Pool, document, place)
             pools[pool.metadata.name] = pool
         elif str(document.get("apiVersion")).startswith(f"{GROUP}/"):
             raise InputError(f"{place}: kind: unknown{did_you_mean(kind, [ENDPOINT_KIND, POOL_KIND])}")
@@ -69,7 +71,8 @@ def read_manifests(path: str, default_namespace: str) -> list[Manifest]:
     return list(manifests.values())
 
 
-def _flattened(documents: list[Any]) -> Iterator[Any]:
+def _flatten_lists(documents: list[Any]) -> Iterator[Any]:
+    """Yield each document, or its items if it is a list such as `kubectl get` prints."""
     for document in documents:
         is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
         if is_list and isinstance(document.get("items"), list):
@@ -78,7 +81,8 @@ def _flattened(documents: list[Any]) -> Iterator[Any]:
             yield document
 
 
-def _validated(model: type[_M], document: Object, place: str) -> _M:
+def _parse(model: type[_M], document: Object, place: str) -> _M:
+    """Parse the document, or raise an InputError that starts with `place` and names each wrong field."""
     try:
         return model.model_validate(document)
     except ValidationError as error:

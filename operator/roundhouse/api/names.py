@@ -26,26 +26,45 @@ WORKER_ROLE = "worker"
 GROUP_LABEL = f"{GROUP}/group"
 WORKER_SET_LABEL = f"{GROUP}/worker-set"
 MOST_GROUPS = 1000
-# On a Deployment, so that they are written together with its replicas.
+
+# These labels hold an endpoint's state. They are on its Deployment, so that one write changes them and the
+# replicas together.
 ASLEEP_LABEL = f"{GROUP}/asleep"
+"""Why the endpoint sleeps."""
 POOL_UID_LABEL = f"{GROUP}/pool-uid"
+"""The pool that the endpoint has joined."""
 RETRY_LABEL = f"{GROUP}/retry"
-GROUPS_LABEL = f"{GROUP}/groups"
-TURN_LABEL = f"{GROUP}/turn"
-MEMBERS_LABEL = f"{GROUP}/members"
-STAMP_LABEL = f"{GROUP}/stamp"
+"""Changes while a quota refuses pods, so that the ReplicaSet tries again without its back-off."""
 ROLLED_BACK_LABEL = f"{GROUP}/rolled-back"
+"""The revision that was given up for the last one that served."""
+GROUPS_LABEL = f"{GROUP}/groups"
+"""On group 0's Deployment: how many groups should run."""
+TURN_LABEL = f"{GROUP}/turn"
+"""A group's restart generation, which goes up each time that the group is restarted."""
+MEMBERS_LABEL = f"{GROUP}/members"
+"""A hash of a group's pods, so that the loss of one shows as a mismatch."""
+STAMP_LABEL = f"{GROUP}/stamp"
+"""A hash of a group's revision, gate and restart generation. Its current workers carry it too."""
+
 POOL_GATE = f"{GROUP}/pool"
+"""The scheduling gate of a pool member's pods."""
 RELEASED_TO_ANNOTATION = f"{GROUP}/released-to"
+"""On a pod whose gate was removed: the node that the pool chose, if it chose one."""
 
 SERVED_MODEL_ANNOTATION = f"{GROUP}/served-model"
-# JSON: for each name that the pod serves, the fields that select it in a request's body.
-# The empty name stands for the endpoint's own model.
+"""What the pod's engine expects in a request's `model`."""
 ADAPTERS_ANNOTATION = f"{GROUP}/adapters"
+"""JSON: for each name that the pod serves, the fields that select it in a request's body.
+
+The empty name stands for the endpoint's own model.
+"""
 FILE_ANNOTATION_PREFIX = f"file.{GROUP}/"
-RESTARTED_AT_ANNOTATION = f"{GROUP}/restartedAt"
-APPLIED_ANNOTATION = f"{GROUP}/applied"
+"""Each such annotation holds the text of a small generated file, which the pod mounts."""
 CA_BUNDLE_ANNOTATION = f"{GROUP}/ca-bundle"
+RESTARTED_AT_ANNOTATION = f"{GROUP}/restartedAt"
+"""On an endpoint: a user changes it to get a new revision, and so new pods."""
+APPLIED_ANNOTATION = f"{GROUP}/applied"
+"""On a child: a hash of what the operator last wrote, which shows a field that is no longer set."""
 
 ENGINE_CONTAINER = "engine"
 FETCH_CONTAINER = "fetch"
@@ -55,9 +74,9 @@ SYSTEM_NAMESPACE = "roundhouse-system"
 GATEWAY_SERVICE = "roundhouse-gateway"
 ADMIN_KEY_SECRET = "roundhouse-admin-key"
 
-_LONGEST_NAME = 63
-_LONGEST_SET_NAME = 52  # its pods get a label with the name and a hash
-_GROUP_ROOM = len(f"-g{MOST_GROUPS - 1}")
+_MAX_NAME_LENGTH = 63
+_MAX_STATEFUL_SET_NAME_LENGTH = 52  # its pods get a label that holds the name and a hash
+_GROUP_SUFFIX_LENGTH = len(f"-g{MOST_GROUPS - 1}")
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
 
 
@@ -87,49 +106,59 @@ class FullName:
 
 
 def digest(text: str, length: int = 8) -> str:
+    """Return the first `length` hexadecimal digits of the text's SHA-256."""
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
 def component_selector(component: str) -> str:
-    """For the chart's pods of the "operator" or the "gateway"."""
+    """Return the label selector for the chart's "operator" or "gateway" pods."""
     return f"app.kubernetes.io/name=roundhouse,app.kubernetes.io/component={component}"
 
 
 def label_value(name: str) -> str:
-    """An object's name as a label value, which is shorter than a name may be."""
-    return name if len(name) <= _LONGEST_NAME else _shortened(name, name, _LONGEST_NAME)
+    """Return an object's name as a label value. A name that is too long for that is cut and gets a hash."""
+    return name if len(name) <= _MAX_NAME_LENGTH else _with_hash(name, name, _MAX_NAME_LENGTH)
 
 
 def child_name(name: str, suffix: str = "") -> str:
-    """A name that every kind accepts. It carries a hash whenever it differs from the endpoint's own."""
+    """Return the name for a child of the endpoint `name`, in a form that every kind accepts.
+
+    If the endpoint's name has to be changed for that, a hash is added, so that two endpoints never collide.
+    """
     tail = f"-{suffix}" if suffix else ""
-    return _fitted(name, _LONGEST_NAME - len(tail)) + tail
+    return _dns_label(name, _MAX_NAME_LENGTH - len(tail)) + tail
 
 
 def workers_service(endpoint: str) -> str:
-    """The headless Service that gives each head and worker its address."""
+    """Return the name of the headless Service that gives each head and worker its address."""
     return child_name(endpoint, "workers")
 
 
 def worker_set_name(endpoint: str, worker: str, group: str) -> str:
-    """`group` is a number, or a `$(NAME)` that the kubelet replaces with one."""
-    # The dot brings a hash, which tells the workers b-c of a from the workers c of a-b.
-    joint = "." if "-" in worker or "." in endpoint else "-"
-    return f"{_fitted(endpoint + joint + worker, _LONGEST_SET_NAME - _GROUP_ROOM)}-g{group}"
+    """Return the name of the StatefulSet for the entry `worker` of `spec.workers` in one group.
+
+    `group` is the group's number, or a `$(NAME)` that the kubelet replaces with the number.
+    """
+    # A dot makes `_dns_label` add a hash, which tells the workers b-c of a from the workers c of a-b.
+    separator = "." if "-" in worker or "." in endpoint else "-"
+    stem = _dns_label(endpoint + separator + worker, _MAX_STATEFUL_SET_NAME_LENGTH - _GROUP_SUFFIX_LENGTH)
+    return f"{stem}-g{group}"
 
 
 def head_host(endpoint: str, group: str) -> str:
-    """The `hostname` of a group's head."""
-    return f"{_fitted(endpoint, _LONGEST_NAME - _GROUP_ROOM)}-g{group}"
+    """Return the `hostname` of a group's head. `group` is its number, or a `$(NAME)` that stands for it."""
+    return f"{_dns_label(endpoint, _MAX_NAME_LENGTH - _GROUP_SUFFIX_LENGTH)}-g{group}"
 
 
-def _fitted(name: str, room: int) -> str:
-    if len(name) <= room and _SERVICE_NAME.fullmatch(name):
+def _dns_label(name: str, max_length: int) -> str:
+    """Return the name if a Service could have it and it is short enough, else a similar one with a hash."""
+    if len(name) <= max_length and _SERVICE_NAME.fullmatch(name):
         return name
     readable = name.replace(".", "-")
-    return _shortened(readable if readable[0].isalpha() else f"ie-{readable}", name, room)
+    return _with_hash(readable if readable[0].isalpha() else f"ie-{readable}", name, max_length)
 
 
-def _shortened(readable: str, original: str, room: int) -> str:
-    mark = digest(original)
-    return f"{readable[: room - len(mark) - 1].rstrip('-.')}-{mark}"
+def _with_hash(readable: str, original: str, max_length: int) -> str:
+    """Return as much of `readable` as fits in `max_length` together with a hash of `original`."""
+    name_hash = digest(original)
+    return f"{readable[: max_length - len(name_hash) - 1].rstrip('-.')}-{name_hash}"

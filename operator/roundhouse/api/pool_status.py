@@ -1,4 +1,7 @@
-"""What the operator reports about a pool. It is also its record of grants, which a successor reads."""
+"""What the operator reports about a pool.
+
+It is also the scheduler's only record of who holds which devices, which the next operator reads.
+"""
 
 from typing import Annotated, Literal
 
@@ -10,12 +13,12 @@ from roundhouse.api.status import Condition, Timestamp
 HolderState = Literal["Waiting", "Starting", "Loading", "Ready"]
 
 
-class Record(Model):
-    # After a downgrade, fields of the later release must not cost the grants.
+class _PoolStatusModel(Model):
+    # Unknown fields are ignored, so that an operator that was downgraded can still read who holds devices.
     model_config = ConfigDict(validate_by_name=True, extra="ignore")
 
 
-class Seat(Record):
+class Seat(_PoolStatusModel):
     kind: str
     """The pod's role in its replica."""
     devices: Annotated[int, Field(ge=0)]
@@ -28,7 +31,7 @@ class Seat(Record):
     """Since when the pod has waited for the scheduler."""
 
 
-class Holder(Record):
+class Holder(_PoolStatusModel):
     endpoint: str
     """As `name@namespace`. It has one entry for each replica."""
     devices: int
@@ -53,7 +56,7 @@ class Leaver(Seat):
     """As `name@namespace`."""
 
 
-class Waiter(Record):
+class Waiter(_PoolStatusModel):
     endpoint: str
     """As `name@namespace`."""
     devices: int
@@ -66,7 +69,7 @@ class Waiter(Record):
     """Whom it waits for, and why."""
 
 
-class Backoff(Record):
+class Backoff(_PoolStatusModel):
     endpoint: str
     """As `name@namespace`."""
     revision: str = ""
@@ -81,7 +84,7 @@ class Backoff(Record):
     """Until when it takes only free devices on those nodes."""
 
 
-class PoolStatus(Record):
+class PoolStatus(_PoolStatusModel):
     observed_generation: int | None = None
     """The generation of the spec that this status speaks of."""
     conditions: Annotated[

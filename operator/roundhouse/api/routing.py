@@ -1,4 +1,4 @@
-"""How the gateway shares out an endpoint's requests."""
+"""An endpoint's `routing`, which says how the gateway shares out its requests."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple
@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, StringConstraints
 
 from roundhouse.api.base import Count, Model
+from roundhouse.api.names import FullName
 
 
 class Routing(Model):
@@ -19,26 +20,38 @@ class Routing(Model):
 
 
 class Link(NamedTuple):
+    """The names that an endpoint answers to, and the name that it falls back to."""
+
     name: str
     aliases: Sequence[str]
     fallback: str | None
 
 
 def fallback_cycle(start: Link, others: Iterable[Link], namespace: str) -> str | None:
-    """What to say if following fallbacks from `start` leads back to it."""
+    """Return an error message if following fallbacks from `start` leads back to it, else None.
+
+    `others` are the other endpoints of the namespace.
+    """
     links = {link.name: link for link in (*others, start)}
-    paths, visited = [[start]], set()
+    visited = set()
+    # A breadth-first search: the loop also takes the paths that it appends.
+    paths = [[start]]
     for path in paths:
-        if not (name := path[-1].fallback):
-            continue
-        for link in (
-            [links[name]] if name in links else [each for each in links.values() if name in each.aliases]
-        ):
+        for link in _fallback_targets(path[-1], links):
             if link is start:
-                # In full, so that the gateway can hide those that a key may not see.
-                chain = " -> ".join(f"{each.name}@{namespace}" for each in (*path, start))
+                # Full names, so that the gateway can hide those that a key may not see.
+                chain = " -> ".join(str(FullName(each.name, namespace)) for each in (*path, start))
                 return f"routing.fallback: {chain} is a cycle; remove one of these fallbacks"
             if link.name not in visited:
                 visited.add(link.name)
                 paths.append([*path, link])
     return None
+
+
+def _fallback_targets(link: Link, links: dict[str, Link]) -> list[Link]:
+    """Return the endpoint that has the fallback's name, or else all that have that name as an alias."""
+    if not link.fallback:
+        return []
+    if link.fallback in links:
+        return [links[link.fallback]]
+    return [each for each in links.values() if link.fallback in each.aliases]

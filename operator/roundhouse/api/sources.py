@@ -24,6 +24,8 @@ ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
 @dataclass(frozen=True)
 class Hub:
+    """A repository on the Hugging Face hub, or one file or folder in it."""
+
     repo: str
     revision: str | None = None
     file: str | None = None
@@ -33,6 +35,8 @@ class Hub:
 
 @dataclass(frozen=True)
 class OnClaim:
+    """A path on a PersistentVolumeClaim: `pvc://`."""
+
     claim: str
     path: str
     """Relative to the volume's root; empty for the root itself."""
@@ -40,22 +44,28 @@ class OnClaim:
 
 @dataclass(frozen=True)
 class InImage:
+    """A path inside the container: `file://`."""
+
     path: str
 
 
 @dataclass(frozen=True)
 class OnHost:
+    """A path on the node: `host://`."""
+
     path: str
 
 
 @dataclass(frozen=True)
 class OllamaName:
+    """A model in an Ollama registry: `ollama://`."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Remote:
-    """A file or archive, or in a bucket also a folder; or an artifact in a registry."""
+    """A file or archive on the web or in a bucket, a folder in a bucket, or an artifact in a registry."""
 
     scheme: Literal["http", "https", "s3", "gs", "oci"]
     url: str
@@ -67,14 +77,15 @@ Source = Hub | OnClaim | InImage | OnHost | OllamaName | Remote
 
 
 def last_name(source: Source) -> str:
-    """The name of the file or folder that it points at; empty for a whole repository or artifact."""
+    """Return the name of the source's file or folder. It is empty for a whole repository or artifact."""
     match source:
         case Hub(file=file):
             return PurePosixPath(file or "").name
         case Remote("http" | "https", url):
             return PurePosixPath(unquote(urlsplit(url).path)).name
         case Remote("s3" | "gs", url):
-            return "".join(url.rstrip("/").split("/")[3:][-1:])
+            key = url.rstrip("/").split("/")[3:]  # after the scheme, an empty part and the bucket
+            return key[-1] if key else ""
         case OnClaim(path=path) | InImage(path) | OnHost(path):
             return PurePosixPath(path).name
     return ""
@@ -89,13 +100,13 @@ def is_gguf_file(source: Source) -> bool:
 
 
 def is_gguf_model(source: Source) -> bool:
-    """A GGUF file, or a hub repository whose name says that it holds some."""
+    """Return whether the source is a GGUF file, or a hub repository whose name says that it holds some."""
     is_gguf_repo = isinstance(source, Hub) and (source.quant or source.repo.lower().endswith("gguf"))
     return bool(is_gguf_repo) or is_gguf_file(source)
 
 
 def format_source(source: Source) -> str:
-    """Text that `parse_source` reads back."""
+    """Return the source as text that `parse_source` reads back."""
     match source:
         case Hub(repo, revision, file, quant):
             name = repo + (f":{quant}" if quant else "")
@@ -115,52 +126,79 @@ def format_source(source: Source) -> str:
 
 
 def parse_source(text: str) -> Source:
-    """Raises ValueError with the fix. It never quotes `text`, which may hold a token."""
+    """Parse any form of `spec.model`.
+
+    Raises a ValueError that gives the fix. It never quotes `text`, which may hold a token.
+    """
     text = text.strip()
     if not text.isprintable():
         raise ValueError("must be one line of text")
     scheme, separator, rest = text.partition("://")
     if not separator:
-        if text.startswith("/"):
-            return InImage(f"/{_relative(text)}")
-        if match := _HUB_ID.fullmatch(text):
-            return Hub(**match.groupdict())
-        raise ValueError(f"must be {_FORMS}")
+        return _parse_without_scheme(text)
     match scheme.lower():
         case "hf":
-            if not (match := _HUB_URL.fullmatch(rest)):
-                raise ValueError("must be hf://org/repo[@revision][/file]")
-            file = _relative(match["file"] or "")
-            if file.startswith("-"):
-                raise ValueError("the file's name cannot start with -")
-            return Hub(
-                match["repo"], match["revision"] and unquote(match["revision"]), file or None, match["quant"]
-            )
+            return _parse_hub_url(rest)
         case "pvc":
-            claim, _, path = rest.partition("/")
-            if not re.fullmatch(DNS_NAME, claim):
-                raise ValueError("must be pvc://claim/path, with the name of a claim in this namespace")
-            return OnClaim(claim, _relative(path))
-        case "file" | "host" as place:
-            if not _relative(rest):
-                raise ValueError(f"must be {place}:///path")
-            return (InImage if place == "file" else OnHost)(f"/{_relative(rest)}")
+            return _parse_claim(rest)
+        case "file":
+            return InImage(_parse_absolute_path("file", rest))
+        case "host":
+            return OnHost(_parse_absolute_path("host", rest))
         case "ollama":
-            if not _OLLAMA_NAME.fullmatch(rest):
-                raise ValueError("must be ollama://name[:tag]")
-            return OllamaName(rest)
+            return _parse_ollama_name(rest)
         case "http" | "https" | "s3" | "gs" | "oci" as remote:
-            return _remote(remote, rest)
+            return _parse_remote(remote, rest)
     raise ValueError(f"must be {_FORMS}")
 
 
+def _parse_without_scheme(text: str) -> InImage | Hub:
+    """Parse an absolute path in the container, or a hub id."""
+    if text.startswith("/"):
+        return InImage(f"/{_relative(text)}")
+    if match := _HUB_ID.fullmatch(text):
+        return Hub(**match.groupdict())
+    raise ValueError(f"must be {_FORMS}")
+
+
+def _parse_hub_url(rest: str) -> Hub:
+    if not (match := _HUB_URL.fullmatch(rest)):
+        raise ValueError("must be hf://org/repo[@revision][/file]")
+    file = _relative(match["file"] or "")
+    if file.startswith("-"):
+        raise ValueError("the file's name cannot start with -")
+    revision = match["revision"] and unquote(match["revision"])
+    return Hub(match["repo"], revision=revision, file=file or None, quant=match["quant"])
+
+
+def _parse_claim(rest: str) -> OnClaim:
+    claim, _, path = rest.partition("/")
+    if not re.fullmatch(DNS_NAME, claim):
+        raise ValueError("must be pvc://claim/path, with the name of a claim in this namespace")
+    return OnClaim(claim, _relative(path))
+
+
+def _parse_absolute_path(scheme: str, rest: str) -> str:
+    if not (path := _relative(rest)):
+        raise ValueError(f"must be {scheme}:///path")
+    return f"/{path}"
+
+
+def _parse_ollama_name(rest: str) -> OllamaName:
+    if not _OLLAMA_NAME.fullmatch(rest):
+        raise ValueError("must be ollama://name[:tag]")
+    return OllamaName(rest)
+
+
 def parse_revision(text: str) -> str:
+    """Return the text if it can be a hub repository's branch, tag or commit, else raise a ValueError."""
     if not re.fullmatch(r"\w[\w./+-]*", text, re.ASCII):
         raise ValueError("must be a branch, tag or commit")
     return text
 
 
-def _remote(scheme: Literal["http", "https", "s3", "gs", "oci"], rest: str) -> Remote:
+def _parse_remote(scheme: Literal["http", "https", "s3", "gs", "oci"], rest: str) -> Remote:
+    """Parse what follows the `://` of a remote source, which may end in `#sha256=`."""
     address, _, fragment = rest.partition("#")
     checksum = re.fullmatch(r"sha256=([0-9a-f]{64})", fragment.lower())
     if fragment and (not checksum or scheme == "oci"):
@@ -177,6 +215,7 @@ def _remote(scheme: Literal["http", "https", "s3", "gs", "oci"], rest: str) -> R
 
 
 def _relative(path: str) -> str:
+    """Return the path without leading, trailing or repeated slashes. Raises a ValueError if it has `..`."""
     parts = PurePosixPath(path.strip("/")).parts
     if ".." in parts:
         raise ValueError("the path cannot contain ..")

@@ -1,4 +1,4 @@
-"""What the operator reports about an endpoint."""
+"""What the operator reports about an endpoint. The fields' docstrings are the CRD's descriptions."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -13,6 +13,8 @@ Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 
 
 class Reason(StrEnum):
+    """The reasons of conditions and Events. Users match on these words, so they never change."""
+
     SERVING = "Serving"
     STOPPED = "Stopped"
     SLEEPING = "Sleeping"

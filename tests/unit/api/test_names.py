@@ -1,12 +1,25 @@
 import re
+from string import ascii_lowercase, digits
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from roundhouse.api.names import FullName, child_name, label_value
+from roundhouse.api.names import (
+    FullName,
+    child_name,
+    digest,
+    head_host,
+    label_value,
+    worker_set_name,
+    workers_service,
+)
 
-labels = st.from_regex(r"[a-z0-9]([-a-z0-9]{0,60}[a-z0-9])?", fullmatch=True)
+ALPHABET = f"{ascii_lowercase}{digits}-"
+# Much quicker than drawing from a regular expression. Long labels are asked for, or there would be few.
+labels = (st.text(ALPHABET, max_size=62) | st.text(ALPHABET, min_size=40, max_size=62)).map(
+    lambda text: text.strip("-") or "a"
+)
 object_names = st.lists(labels, min_size=1, max_size=4).map(".".join)
 
 
@@ -30,6 +43,30 @@ def test_child_names_never_change():
         "a-b-2e7336dc",
         "ie-7b-925a7bf1",
     ]
+
+
+@given(object_names, labels, st.sampled_from(["0", "999"]))
+def test_worker_sets_and_heads_get_valid_names(endpoint, worker, group):
+    assert re.fullmatch(r"[a-z][-a-z0-9]{0,50}[0-9]", worker_set_name(endpoint, worker, group))
+    assert re.fullmatch(r"[a-z][-a-z0-9]{0,61}[0-9]", head_host(endpoint, group))
+    expanded = worker_set_name(endpoint, worker, "$(GROUP)").replace("$(GROUP)", group)
+    assert expanded == worker_set_name(endpoint, worker, group)
+
+
+@given(labels, labels, labels)
+def test_the_names_of_worker_sets_and_heads_stay_apart(one, two, three):
+    assert worker_set_name(f"{one}-{two}", three, "0") != worker_set_name(one, f"{two}-{three}", "0")
+    assume(two != three)
+    assert worker_set_name(one, two, "0") != worker_set_name(one, three, "0")
+    assert head_host(one + two, "0") != head_host(one + three, "0")
+
+
+def test_the_names_in_a_group_never_change():
+    # Stored pod templates hold these.
+    assert workers_service("big") == "big-workers"
+    assert head_host("big", "1") == "big-g1"
+    assert worker_set_name("big", "m40", "1") == "big-m40-g1"
+    assert worker_set_name("big", "a-b", "1") == f"big-a-b-{digest('big.a-b')}-g1"
 
 
 @pytest.mark.parametrize(
