@@ -6,6 +6,7 @@ see tests/e2e/test_draining.py.
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
 from contextlib import AsyncExitStack, suppress
@@ -14,13 +15,13 @@ from pathlib import Path
 import pytest
 
 from roundhouse.api.demand import DRAINED_PATH
-from roundhouse.workloads.pod.prestop import POD_UID, WAIT_SCRIPT
+from roundhouse.workloads.pod.prestop import DRAIN_SCRIPT, POD_UID_ENV
 
 FIRST, SECOND, SCRAPER = "127.0.1.2", "127.0.2.1", "127.0.0.9"
 GETENT = """#!/bin/bash
 case $2 in
 kubernetes.default.svc) cat "${0%/*}/api" ;;
-ops.home.svc.example.test.) cat "${0%/*}/gateways" ;;
+ops.system.svc.example.test.) cat "${0%/*}/gateways" ;;
 *) false ;;
 esac 2>/dev/null || exit 2
 """
@@ -30,48 +31,63 @@ class Pod:
     """An engine's port, and the hook that guards it."""
 
     def __init__(self, folder: Path, stack: AsyncExitStack):
-        self.folder, self.stack = folder, stack
+        self.folder = folder
+        self.stack = stack
         self.engine = stack.enter_context(
             socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True)
             if folder.name == "dual"
             else socket.create_server(("127.0.0.1", 0))
         )
         self.ops_port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-        self.answers, self.questions = {}, []
+        self.statuses = {}
+        self.requests = []
         folder.mkdir()
-        (folder / "getent").write_text(GETENT)
-        (folder / "getent").chmod(0o755)
+        self.replace_program("getent", GETENT)
         (folder / "api").write_text("10.0.0.1 STREAM kubernetes.default.svc.example.test\n")
 
+    def replace_program(self, name, script):
+        """Make the hook run this script in place of the program."""
+        (self.folder / name).write_text(script)
+        (self.folder / name).chmod(0o755)
+
+    def shorten(self, program, seconds, shorter):
+        """Make `sleep` or `timeout` wait less when the hook asks it for this many seconds."""
+        script = (
+            f'[ "$1" = {seconds} ] && shift && set -- {shorter} "$@"\nexec {shutil.which(program)} "$@"\n'
+        )
+        self.replace_program(program, f"#!/bin/sh\n{script}")
+
     def publish(self, *addresses):
+        """Make DNS give these addresses for the gateways."""
         lines = (f"{address} {kind}\n" for address in addresses for kind in ("STREAM ops", "DGRAM", "RAW"))
         (self.folder / "gateways").write_text("".join(lines))
 
     async def gateway(self, address, status):
-        """With the status None, it accepts the question and never answers."""
+        """Start a gateway that responds with the status. With None, it reads the request and stays silent."""
 
-        async def answer(reader, writer):
-            self.questions.append((address, (await reader.readuntil(b"\r\n\r\n")).split()[1].decode()))
-            if self.answers[address] is None:
+        async def respond(reader, writer):
+            self.requests.append((address, (await reader.readuntil(b"\r\n\r\n")).split()[1].decode()))
+            if self.statuses[address] is None:
                 await reader.read()
             else:
-                writer.write(f"HTTP/1.0 {self.answers[address]} Whatever\r\n\r\n".encode())
+                writer.write(f"HTTP/1.0 {self.statuses[address]} Whatever\r\n\r\n".encode())
             writer.close()
 
-        self.answers[address] = status
-        self.stack.callback((await asyncio.start_server(answer, address, self.ops_port)).close)
+        self.statuses[address] = status
+        self.stack.callback((await asyncio.start_server(respond, address, self.ops_port)).close)
 
     def connect(self, source):
+        """Open a connection to the engine from this address."""
         target = "::1" if source == "::1" else "127.0.0.1"
         connection = socket.create_connection((target, self.engine.getsockname()[1]), 5, (source, 0))
         return self.stack.enter_context(connection)
 
     async def stop(self, limit=60, age=0):
-        """`age` sets bash's clock ahead, which spares the test the hook's first seconds."""
-        words = ("ops.home.svc", self.ops_port, DRAINED_PATH, self.engine.getsockname()[1], limit)
+        """Start the hook. `age` sets bash's clock ahead, which spares the test the hook's first seconds."""
+        words = ("ops.system.svc", self.ops_port, DRAINED_PATH, self.engine.getsockname()[1], limit)
         self.hook = await asyncio.create_subprocess_exec(
-            *("bash", "-pc", f"SECONDS={age}\n{WAIT_SCRIPT}", "drain", *map(str, words)),
-            env={"PATH": f"{self.folder}:{os.environ['PATH']}", POD_UID["name"]: "the-uid"},
+            *("bash", "-pc", f"SECONDS={age}\n{DRAIN_SCRIPT}", "drain", *map(str, words)),
+            env={"PATH": f"{self.folder}:{os.environ['PATH']}", POD_UID_ENV["name"]: "the-uid"},
             start_new_session=True,
         )
         self.stack.push_async_callback(self._end_hook)
@@ -82,11 +98,12 @@ class Pod:
         await self.hook.wait()
 
     async def is_held(self):
+        """Return whether the hook is still waiting after half a second."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self.hook.wait(), 0.5)
         return self.hook.returncode is None
 
-    async def released(self):
+    async def wait_until_released(self):
         assert await asyncio.wait_for(self.hook.wait(), 20) == 0
 
 
@@ -96,16 +113,17 @@ async def pod(request, tmp_path):
         yield Pod(tmp_path / getattr(request, "param", "plain"), stack)
 
 
-async def test_every_gateway_must_agree_and_an_idle_connection_has_no_say(pod):
+async def test_every_gateway_must_agree_and_an_idle_connection_does_not_count(pod):
     await pod.gateway(FIRST, 200)
     await pod.gateway(SECOND, 409)
     pod.publish(FIRST, SECOND)
-    pod.connect(SCRAPER), pod.connect(FIRST), pod.connect(SECOND)
+    for source in (SCRAPER, FIRST, SECOND):
+        pod.connect(source)
     await pod.stop(age=10)
     assert await pod.is_held()
-    pod.answers[SECOND] = 200
-    await pod.released()
-    assert pod.questions.count((FIRST, "/drained/the-uid")) == 1
+    pod.statuses[SECOND] = 200
+    await pod.wait_until_released()
+    assert pod.requests.count((FIRST, "/drained/the-uid")) == 1
 
 
 async def test_a_gateway_that_dns_names_late_is_asked_too(pod):
@@ -113,26 +131,26 @@ async def test_a_gateway_that_dns_names_late_is_asked_too(pod):
     await pod.gateway(SECOND, 200)
     pod.publish(FIRST)
     await pod.stop()
-    while not pod.questions:
+    while not pod.requests:
         assert await pod.is_held()
     pod.publish(FIRST, SECOND)
-    pod.answers[FIRST] = 200
-    await pod.released()
-    assert (SECOND, "/drained/the-uid") in pod.questions
+    pod.statuses[FIRST] = 200
+    await pod.wait_until_released()
+    assert (SECOND, "/drained/the-uid") in pod.requests
 
 
 async def test_without_gateways_nothing_is_waited_for(pod):
     pod.connect(SCRAPER)
     await pod.stop()
-    await pod.released()
+    await pod.wait_until_released()
 
 
 async def test_the_limit_ends_the_wait(pod):
     await pod.gateway(FIRST, 409)
     pod.publish(FIRST)
     await pod.stop(limit=60, age=59)
-    await pod.released()
-    assert len(pod.questions) > 1
+    await pod.wait_until_released()
+    assert len(pod.requests) > 1
 
 
 @pytest.mark.parametrize(
@@ -140,7 +158,7 @@ async def test_the_limit_ends_the_wait(pod):
     [("plain", FIRST, 404), ("plain", FIRST, "refused"), ("dual", FIRST, "refused"), ("dual", "::1", 404)],
     indirect=["pod"],
 )
-async def test_a_gateway_that_cannot_say_counts_while_it_is_connected(pod, address, status):
+async def test_a_gateway_that_cannot_be_asked_counts_while_it_is_connected(pod, address, status):
     if status != "refused":
         await pod.gateway(address, status)
     pod.publish(address)
@@ -149,31 +167,31 @@ async def test_a_gateway_that_cannot_say_counts_while_it_is_connected(pod, addre
     await pod.stop(age=10)
     assert await pod.is_held()
     stream.close()
-    await pod.released()
+    await pod.wait_until_released()
 
 
-async def test_a_gateway_that_cannot_say_gets_time_to_stop_routing(pod):
+async def test_a_gateway_that_cannot_be_asked_gets_time_to_stop_routing(pod):
     pod.publish(FIRST)
     await pod.stop()
     assert await pod.is_held()
 
 
-@pytest.mark.slow
 async def test_a_silent_gateway_is_given_up(pod):
     await pod.gateway(FIRST, None)
     pod.publish(FIRST)
-    await pod.stop()
-    await pod.released()
-    assert pod.questions
+    pod.shorten("timeout", 3, 1)
+    await pod.stop(age=10)
+    await pod.wait_until_released()
+    assert pod.requests
 
 
-@pytest.mark.slow
 async def test_a_gateway_that_agreed_is_reminded_while_another_drains(pod):
     await pod.gateway(FIRST, 200)
     await pod.gateway(SECOND, 409)
     pod.publish(FIRST, SECOND)
+    pod.shorten("sleep", 10, 0.1)
     await pod.stop(limit=30)
-    while pod.questions.count((FIRST, "/drained/the-uid")) < 2:
+    while pod.requests.count((FIRST, "/drained/the-uid")) < 2:
         assert await pod.is_held()
 
 
@@ -183,4 +201,4 @@ async def test_while_dns_is_down_any_connection_counts(pod):
     await pod.stop(age=10)
     assert await pod.is_held()
     stream.close()
-    await pod.released()
+    await pod.wait_until_released()

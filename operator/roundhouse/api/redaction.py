@@ -3,11 +3,13 @@
 import re
 
 HIDDEN = "(hidden)"
+_MAX_DISPLAY_LENGTH = 200
 
 _SECRET_WORD = (
     r"(?:token|keys?|secrets?|password|passwd|pass|pwd|pat|credentials?|auth|authorization|signature|dsn)"
 )
 _SECRET_NAME = re.compile(rf"(?:token|key|secret|password)$|(?:^|[-_.]){_SECRET_WORD}(?:$|[-_.])", re.I)
+# Each alternative matches one secret. A named group is the text before the secret, which is kept.
 _SECRET_TEXT = re.compile(
     r"(?P<userinfo>://)[^/\s]+(?=@)"
     r"|(?P<bare_userinfo>(?<![\w/:.-])[\w.-]+:)[^/\s@]+(?=@[\w-]+[.:])"
@@ -20,21 +22,22 @@ _SECRET_TEXT = re.compile(
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether a variable or flag of this name is likely to hold a secret."""
+    """Return whether a variable or flag of this name is likely to hold a secret."""
     return bool(_SECRET_NAME.search(name))
 
 
 def redact(text: str) -> str:
-    """Hides tokens of well-known shapes, and the credentials and query of each URL."""
+    """Hide tokens of well-known shapes, and the credentials and query of each URL."""
     return _SECRET_TEXT.sub(lambda found: (found[found.lastgroup] if found.lastgroup else "") + HIDDEN, text)
 
 
-def shown(name: str, value: str, longest: int = 200) -> str:
-    """A setting's value as status may show it."""
+def display_value(value: str, name: str = "") -> str:
+    """Return a setting's value as a status may show it: short, redacted, and hidden if `name` is secret."""
     if value and is_secret_name(name):
         return HIDDEN
-    return shortened(redact(value[: longest * 10]), longest)
+    return shortened(redact(value[: _MAX_DISPLAY_LENGTH * 10]), _MAX_DISPLAY_LENGTH)
 
 
-def shortened(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"
+def shortened(text: str, max_length: int) -> str:
+    """Return the text cut to at most `max_length` characters, ending in an ellipsis if it was cut."""
+    return text if len(text) <= max_length else f"{text[: max_length - 1]}…"

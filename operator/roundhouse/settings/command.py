@@ -1,49 +1,74 @@
 """What an engine module fills in: flags and variables, each tied to the setting that it serves."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from roundhouse.api.names import Object
 from roundhouse.settings.environment import Unescaped, escape
 from roundhouse.settings.flags import Flag, Syntax, merge_maps, merge_pairs
-from roundhouse.settings.values import WEIGHT_KEYS, Verdict, invalid, unsupported
+from roundhouse.settings.inputs import SettingOutcome, invalid, overridden, translated, unsupported
+from roundhouse.settings.values import WEIGHT_KEYS
 from roundhouse.settings.weights import Weights
 
 FILES_PATH = "/etc/roundhouse/files"
 
 
+class GeneratedVariable(NamedTuple):
+    key: str | None
+    """The setting that the variable serves, or None if every pod gets the variable."""
+    value: str
+
+
+class Arguments(NamedTuple):
+    """The container's `args`: the generated flags merged with the user's."""
+
+    words: list[str]
+    outcomes: dict[str, SettingOutcome]
+    """By key, the settings whose generated flag the user's flags replaced or were merged into."""
+
+
 @dataclass
 class Command:
-    """`key` is a field of `Settings`, or None for what every pod gets. A key that an engine never
-    mentions is reported as unsupported, so no setting is dropped in silence."""
+    """How to start an engine. The engine's module fills it in from `Settings`.
+
+    Most methods take a `key`: the field of `Settings` that the flag or variable serves, or None for what
+    every pod gets. A setting whose key the module never mentions is reported as unsupported, so no setting is
+    dropped in silence.
+    """
 
     syntax: Syntax
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    variables: dict[str, tuple[str | None, str]] = field(default_factory=dict)
-    """By name, the key that it serves and its value."""
+    verdicts: dict[str, SettingOutcome] = field(default_factory=dict)
+    """By key, what the engine's module did with each setting."""
+    variables: dict[str, GeneratedVariable] = field(default_factory=dict)
+    """The environment variables that the module sets, by name."""
     weights: Weights = field(default_factory=Weights)
     program: list[str] = field(default_factory=list)
     """Replaces the image's entrypoint. A script gets users' text through arguments or variables only."""
     files: dict[str, str] = field(default_factory=dict)
+    """The text of each generated file, by its path under FILES_PATH."""
     image_variant: str | None = None
     """One of the engine's `image_variants`, in place of its usual image."""
     served_model: str | None = None
-    """What the engine expects in a request's `model`, where that is not `Settings.served_name`."""
+    """What the engine expects in a request's `model`, if that is not `Settings.served_name`."""
     selectors: dict[str, Object] = field(default_factory=dict)
-    """For each adapter's name, the body fields that select it. Under "", those that select none."""
+    """For each adapter's name, the request body's fields that select it. Those under "" select no adapter."""
     works_offline: bool = False
-    """With the hub client offline, it loads its hub id from what was fetched, and needs nothing else."""
+    """Whether the engine can load its hub id from what was fetched, with the hub client offline."""
     health_path: str | None = None
-    """In place of the engine's usual one."""
+    """Replaces the engine's usual health path."""
     ready_check: list[str] | None = None
-    """A command for the startup and readiness probes, where no route says "this model answers"."""
+    """A command for the startup and readiness probes, if no route says that the model is loaded."""
     group_port: int | None = None
-    """For a worker: the port at either end of a connection that lasts for as long as its head uses it."""
+    """For a worker: the port at either end of a connection that lasts while its head uses the worker."""
     _flags: list[tuple[str | None, Flag]] = field(default_factory=list)
-    _operands: list[tuple[str, str, str]] = field(default_factory=list)
+    _positionals: list[tuple[str, str, str]] = field(default_factory=list)
+    """Each as its key, its value, and the flag that would replace it."""
     _defaults: list[tuple[str, str]] = field(default_factory=list)
+    """Each as its key, and the flag that would change the engine's default."""
 
     def flag(self, key: str | None, name: str, *values: object, note: str = "") -> None:
-        words = tuple(map(_word, values))
+        """Add a flag with any number of values."""
+        words = tuple(map(_escaped, values))
         # Joined, a value that starts with a dash cannot be taken for another flag.
         joined = self.syntax.takes_equals_sign and bool(words) and words[0].startswith("-")
         flag = Flag(name, words, joined)
@@ -51,79 +76,94 @@ class Command:
         self.honoured(key, str(flag), note)
 
     def option(self, key: str, name: str, value: object | None, note: str = "") -> None:
-        """A flag with one value, left out when the value is None."""
+        """Add a flag with one value, or do nothing if the value is None."""
         if value is not None:
             self.flag(key, name, value, note=note)
 
     def withdraw(self, name: str) -> None:
+        """Remove a flag that was added earlier. The outcome of its setting stays as it is."""
         self._flags = [(key, flag) for key, flag in self._flags if flag.name != name]
 
     def operand(self, key: str, value: str, *, same_as: str) -> None:
-        """A word before the flags, which the flag `same_as` would replace."""
-        self._operands.append((key, escape(value), same_as))
+        """Add a positional argument before the flags. It is left out if the user gives the flag `same_as`."""
+        self._positionals.append((key, escape(value), same_as))
         self.honoured(key, value)
 
     def default(self, key: str, name: str) -> None:
-        """The engine does this by itself, unless the user gives the flag `name`."""
+        """Record that the engine follows the setting by default, unless the user gives the flag `name`."""
         self._defaults.append((key, name))
         self.honoured(key, note="the engine's default")
 
     def variable(self, key: str | None, name: str, value: object, note: str = "") -> None:
-        self.variables[name] = (key, _word(value))
+        """Set an environment variable."""
+        self.variables[name] = GeneratedVariable(key, _escaped(value))
         self.honoured(key, f"{name}={value}", note)
 
     def file(self, path: str, text: str) -> str:
-        """Puts a small read-only file in the container, and returns its whole path."""
+        """Put a small read-only file in the container, and return its absolute path there."""
         self.files[path] = text
         return f"{FILES_PATH}/{path}"
 
     def honoured(self, key: str | None, result: str = "", note: str = "") -> None:
+        """Record that the setting was translated, and add `result` to what the engine was given for it."""
         if key is not None:
-            earlier = self.verdicts.get(key, Verdict("translated"))
+            earlier = self.verdicts.get(key, translated())
             self.verdicts[key] = replace(
                 earlier, result=f"{earlier.result} {result}".strip(), note=note or earlier.note
             )
 
     def unsupported(self, key: str, note: str) -> None:
+        """Record that the engine cannot follow the setting. That is a warning, except for WEIGHT_KEYS."""
         self.verdicts[key] = unsupported(note, blocks=key in WEIGHT_KEYS)
 
     def invalid(self, key: str, note: str) -> None:
+        """Record that the setting's value cannot work, so that no pods are made."""
         self.verdicts[key] = invalid(note)
 
-    def arguments(self, written: list[Flag]) -> list[str]:
-        """Ours, less what the user's flags replace, and then the user's. Updates the verdicts."""
+    def arguments(self, user_flags: list[Flag]) -> Arguments:
+        """Return the generated arguments followed by the user's flags.
+
+        A user's flag replaces the generated flag of the same name. Flags that hold a map are merged by key.
+        """
         by_name: dict[str, list[Flag]] = {}
-        for flag in written:
+        for flag in user_flags:
             by_name.setdefault(self.syntax.canonical(flag.name), []).append(flag)
 
-        for default_key, name in self._defaults:
-            if name in by_name:
-                self._overridden(default_key, by_name[name][-1])
-        words = []
-        for operand_key, value, same_as in self._operands:
-            if same_as in by_name:
-                self._overridden(operand_key, by_name[same_as][-1])
-            else:
-                words.append(value)
+        words, outcomes = self._positional_arguments(by_name)
+        merged_user_flags: list[Flag] = []
         for key, flag in self._flags:
             name = self.syntax.canonical(flag.name)
             if name not in by_name:
                 words += flag.words()
-            elif name in self.syntax.maps | self.syntax.pair_maps:
-                merged = (merge_maps if name in self.syntax.maps else merge_pairs)(flag, by_name[name])
-                written = [other for other in written if other not in by_name[name]]
+            elif self.syntax.takes_map(flag.name):
+                merge = merge_maps if name in self.syntax.maps else merge_pairs
+                merged = merge(flag, by_name[name])
                 words += merged.words()
+                merged_user_flags += by_name[name]
                 if key:
-                    self.verdicts[key] = Verdict("translated", str(merged), "merged with args")
+                    outcomes[key] = translated(str(merged), "merged with args")
             elif key:
-                self._overridden(key, by_name[name][-1])
-        return words + [word for flag in written for word in flag.words()]
+                outcomes[key] = _replaced_by(by_name[name][-1], key)
+        words += [word for flag in user_flags if flag not in merged_user_flags for word in flag.words()]
+        return Arguments(words, outcomes)
 
-    def _overridden(self, key: str, winner: Flag) -> None:
-        self.verdicts[key] = Verdict("overridden", note=f"{winner.name} in args wins")
-        if key == "adapters":  # the gateway would still offer their names
-            self.invalid(key, f"{winner.name} in args would replace them; keep one of the two")
+    def _positional_arguments(self, user_flags: dict[str, list[Flag]]) -> Arguments:
+        """Return the words before the flags, and which positionals and defaults the user's flags replace."""
+        words = [value for _, value, same_as in self._positionals if same_as not in user_flags]
+        replaceable = [*self._defaults, *((key, same_as) for key, _, same_as in self._positionals)]
+        outcomes = {
+            key: _replaced_by(user_flags[name][-1], key) for key, name in replaceable if name in user_flags
+        }
+        return Arguments(words, outcomes)
 
 
-def _word(value: object) -> str:
+def _replaced_by(user_flag: Flag, key: str) -> SettingOutcome:
+    """Return the outcome of a setting whose generated flag the user's flag replaces."""
+    if key == "adapters":  # the gateway would still offer their names
+        return invalid(f"{user_flag.name} in args would replace them; keep one of the two")
+    return overridden(f"{user_flag.name} in args wins")
+
+
+def _escaped(value: object) -> str:
+    """Return the value as text in which the kubelet expands no `$(NAME)`, unless it is `Unescaped`."""
     return str(value) if isinstance(value, Unescaped) else escape(str(value))

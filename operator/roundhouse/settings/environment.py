@@ -1,4 +1,4 @@
-"""`env` and `envFrom` as one list, with ConfigMaps read in, and the kubelet's `$(NAME)` syntax."""
+"""Reads `env` and `envFrom` into one list of variables, and handles the kubelet's `$(NAME)` syntax."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from roundhouse.api.errors import SpecError
 from roundhouse.api.names import Object
 from roundhouse.api.redaction import is_secret_name
 from roundhouse.api.status import Reason
-from roundhouse.settings.values import Level
+from roundhouse.settings.inputs import Level
 
 ConfigMaps = Mapping[str, Mapping[str, str]]
 """The data of the ConfigMaps that exist, by name."""
@@ -18,7 +18,7 @@ ConfigMaps = Mapping[str, Mapping[str, str]]
 MAX_VARIABLES = 1000
 MAX_EXPANDED_LENGTH = 2**17  # Linux refuses a longer variable or argument
 
-# Head and workers have these three.
+# The head and the workers of a group get these three from the downward API.
 GROUP_VARIABLE = "ROUNDHOUSE_GROUP"
 POD_NAME_VARIABLE = "ROUNDHOUSE_POD_NAME"
 POD_IP_VARIABLE = "ROUNDHOUSE_POD_IP"
@@ -27,55 +27,61 @@ _REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
 
 
 class Unescaped(str):
-    """Our own text for a flag or variable, whose `$(NAME)` the kubelet is meant to fill in."""
+    """Generated text for a flag or variable, in which the kubelet is meant to expand `$(NAME)`."""
 
 
 @dataclass(frozen=True)
 class Variable:
+    """One environment variable of the spec, from `env` or from a ConfigMap in `envFrom`."""
+
     name: str
     level: Level
     written: str = ""
     """Its value in a Pod's syntax, where `$(NAME)` is a reference and `$$` is `$`."""
     value_from: Object | None = None
-    """Set where only the kubelet can know the value."""
+    """The `valueFrom`, if only the kubelet can know the value: a Secret's key or a field of the pod."""
 
 
 def config_map_names(spec: Spec) -> set[str]:
-    whole = (source.config_map_ref for source in spec.env_from)
-    keys = (entry.value_from.config_map_key_ref for entry in spec.env if entry.value_from)
-    return {reference.name for reference in (*whole, *keys) if reference}
+    """Return the names of the ConfigMaps that `env` and `envFrom` read."""
+    whole_maps = (source.config_map_ref for source in spec.env_from)
+    single_keys = (entry.value_from.config_map_key_ref for entry in spec.env if entry.value_from)
+    return {reference.name for reference in (*whole_maps, *single_keys) if reference}
 
 
 def resolve(spec: Spec, config_maps: ConfigMaps) -> list[Variable]:
-    """In a Pod's order: of two variables with one name, the later wins."""
+    """Return the variables of `envFrom` and `env`, with the values of ConfigMaps filled in.
+
+    They are in a Pod's order: of two variables with one name, the later wins.
+    """
     variables = []
     for index, source in enumerate(spec.env_from):
         if source.config_map_ref:
-            data = _data(source.config_map_ref, config_maps, f"envFrom[{index}]")
+            data = _config_map_data(source.config_map_ref, config_maps, f"envFrom[{index}]")
             prefix = source.prefix or ""
             variables += [Variable(prefix + key, Level.ENV_FROM, escape(data[key])) for key in sorted(data)]
     for index, entry in enumerate(spec.env):
-        if variable := _variable(entry, config_maps, f"env[{index}]"):
+        if variable := _read_env_entry(entry, config_maps, f"env[{index}]"):
             variables.append(variable)
     if len(variables) > MAX_VARIABLES:
         message = f"env and envFrom give {len(variables)} variables; the limit is {MAX_VARIABLES}"
         raise SpecError(Reason.INVALID_SETTING, message)
-    return _with_earlier_values(variables)
+    return _expand_self_references(variables)
 
 
-def _with_earlier_values(variables: list[Variable]) -> list[Variable]:
-    """Fills in `A=$(A) more`, as only the last variable of a name reaches the pod."""
+def _expand_self_references(variables: list[Variable]) -> list[Variable]:
+    """Expand references such as `A=$(A) more`, because only the last variable of a name reaches the pod."""
     earlier: dict[str, str] = {}
     filled = []
     for variable in variables:
-        own = {variable.name: earlier[variable.name]} if variable.name in earlier else {}
-        filled.append(replace(variable, written=_replace(variable.written, own, dollar="$$")))
+        previous = {variable.name: earlier[variable.name]} if variable.name in earlier else {}
+        filled.append(replace(variable, written=_replace_references(variable.written, previous, dollar="$$")))
         earlier[variable.name] = filled[-1].written
     return filled
 
 
 def plain_values(variables: list[Variable]) -> dict[str, str]:
-    """What each variable will hold, where that is known and is no secret."""
+    """Return the value that each variable will have in the pod, if that is known and is no secret."""
     known: dict[str, str] = {}
     for variable in variables:
         if variable.value_from or is_secret_name(variable.name):
@@ -86,21 +92,22 @@ def plain_values(variables: list[Variable]) -> dict[str, str]:
 
 
 def escape(text: str) -> str:
-    """Text that the kubelet will pass on unchanged."""
+    """Return the text written so that the kubelet passes it on without expanding anything."""
     return text.replace("$", "$$")
 
 
 def expand(written: str, values: Mapping[str, str]) -> str:
-    """What the kubelet would make of it."""
-    return _replace(written, values, dollar="$")
+    """Return the text as the kubelet would expand it: `$(NAME)` from `values`, and `$$` to `$`."""
+    return _replace_references(written, values, dollar="$")
 
 
 def substitute(written: str, values: Mapping[str, str]) -> str:
-    """Fills in these variables, and leaves the rest to the kubelet."""
-    return _replace(written, {name: escape(value) for name, value in values.items()}, dollar="$$")
+    """Expand only the references to `values`. The result is still in a Pod's syntax, for the kubelet."""
+    return _replace_references(written, {name: escape(value) for name, value in values.items()}, dollar="$$")
 
 
-def _replace(written: str, values: Mapping[str, str], dollar: str) -> str:
+def _replace_references(written: str, values: Mapping[str, str], dollar: str) -> str:
+    """Replace each `$(NAME)` that `values` has with its value, and each `$$` with `dollar`."""
     if sum(len(values.get(name, "")) for name in _REFERENCE.findall(written)) > MAX_EXPANDED_LENGTH:
         message = f"a value grows past the limit of {MAX_EXPANDED_LENGTH:,} characters through $(NAME)"
         raise SpecError(Reason.INVALID_SETTING, message)
@@ -109,23 +116,29 @@ def _replace(written: str, values: Mapping[str, str], dollar: str) -> str:
     )
 
 
-def _variable(entry: EnvVar, config_maps: ConfigMaps, place: str) -> Variable | None:
+def _read_env_entry(entry: EnvVar, config_maps: ConfigMaps, field_path: str) -> Variable | None:
+    """Read one entry of `env`. Returns None if it names an optional ConfigMap key that is missing."""
     if entry.value_from is None:
         return Variable(entry.name, Level.ENV, entry.value or "")
     reference = entry.value_from.config_map_key_ref
     if reference is None:
         return Variable(entry.name, Level.ENV, value_from=entry.value_from.dump())
-    data = _data(reference, config_maps, place)
+    data = _config_map_data(reference, config_maps, field_path)
     if reference.key in data:
         return Variable(entry.name, Level.ENV, escape(data[reference.key]))
     if reference.optional:
         return None
-    message = f"{place}: ConfigMap {reference.name} has no key {reference.key}; add it, or set optional: true"
+    message = (
+        f"{field_path}: ConfigMap {reference.name} has no key {reference.key}; add it, or set optional: true"
+    )
     raise SpecError(Reason.CONFIG_MAP_MISSING, message)
 
 
-def _data(reference: SourceReference, config_maps: ConfigMaps, place: str) -> Mapping[str, str]:
+def _config_map_data(
+    reference: SourceReference, config_maps: ConfigMaps, field_path: str
+) -> Mapping[str, str]:
+    """Return the ConfigMap's data, which is empty if the ConfigMap is optional and missing."""
     if reference.name not in config_maps and not reference.optional:
-        message = f"{place}: ConfigMap {reference.name} does not exist; create it, or set optional: true"
+        message = f"{field_path}: ConfigMap {reference.name} does not exist; create it, or set optional: true"
         raise SpecError(Reason.CONFIG_MAP_MISSING, message)
     return config_maps.get(reference.name, {})

@@ -1,9 +1,9 @@
-"""Command-line flags: reading the user's `args`, and laying them over the generated ones."""
+"""Command-line flags: reading the user's `args`, and merging them with the generated flags."""
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from roundhouse.api.errors import SpecError
@@ -14,10 +14,12 @@ _FLAG = re.compile(r"--?[A-Za-z]")
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag of a command line, with the words that follow it."""
+
     name: str
     values: tuple[str, ...] = ()
     joined: bool = False
-    """Written as `--name=value`."""
+    """Whether it is written as `--name=value`."""
 
     def words(self) -> list[str]:
         if self.joined:
@@ -30,7 +32,7 @@ class Flag:
 
 @dataclass(frozen=True)
 class Syntax:
-    """How an engine spells its flags. Tables are keyed by the canonical spelling."""
+    """How an engine spells its flags. Each table is keyed by a flag's canonical spelling."""
 
     synonyms: Mapping[str, str] = field(default_factory=dict)
     """Short, older and opposite spellings, each to the flag that it stands for."""
@@ -39,16 +41,22 @@ class Syntax:
     pair_maps: frozenset[str] = frozenset()
     """Flags whose value is `key=value` pairs with spaces between them."""
     settings: Mapping[str, tuple[str, Callable[[str], Any]]] = field(default_factory=dict)
-    """Flags that other decisions depend on, each with its key in `Settings` and its parser."""
+    """Flags that are read into `Settings` because the pod depends on them, each with its key and parser."""
     refused: Mapping[str, str] = field(default_factory=dict)
     """Flags that cannot work here, each with what to do instead."""
     refused_keys: Mapping[str, str] = field(default_factory=dict)
-    """The same for keys inside a map flag."""
+    """Keys inside the value of a map flag that cannot work here, each with what to do instead."""
     takes_equals_sign: bool = True
     instead_of_flags: str = ""
     """Set for an engine that takes no flags: how to configure it instead."""
 
+    def takes_map(self, spelling: str) -> bool:
+        """Return whether the flag's value holds keys, as JSON or as `key=value` pairs."""
+        name = self.canonical(spelling)
+        return name in self.maps or name in self.pair_maps
+
     def canonical(self, spelling: str) -> str:
+        """Return the one name for all spellings of a flag, such as `--a_b`, `--no-a-b` and `--a-b.key`."""
         name = spelling.partition(".")[0].replace("_", "-")
         if name not in self.synonyms and name.startswith("--no-"):
             name = f"--{name.removeprefix('--no-')}"
@@ -56,6 +64,7 @@ class Syntax:
 
 
 def parse_flags(args: Sequence[str], syntax: Syntax) -> list[Flag]:
+    """Group the words of `spec.args` into flags, each with the values that follow it."""
     if args and syntax.instead_of_flags:
         raise SpecError(
             Reason.INVALID_SETTING, f"args: this engine takes no flags; {syntax.instead_of_flags}"
@@ -67,21 +76,22 @@ def parse_flags(args: Sequence[str], syntax: Syntax) -> list[Flag]:
             if len(name.split()) > 1:
                 message = f"args[{index}]: give {name.split()[0]} and its value as two list items"
                 raise SpecError(Reason.INVALID_SETTING, message)
-            flags.append(
-                Flag(name.strip(), (value,) if equals else (), bool(equals) and syntax.takes_equals_sign)
-            )
+            if equals:
+                flags.append(Flag(name.strip(), (value,), joined=syntax.takes_equals_sign))
+            else:
+                flags.append(Flag(name.strip()))
         elif flags:
-            flags[-1] = Flag(flags[-1].name, (*flags[-1].values, word), flags[-1].joined)
+            flags[-1] = replace(flags[-1], values=(*flags[-1].values, word))
         else:
             message = "args[0]: must be a flag; the program comes from `engine` and the model from `model`"
             raise SpecError(Reason.INVALID_SETTING, message)
     return flags
 
 
-def merge_maps(generated: Flag, written: Sequence[Flag]) -> Flag:
-    """One JSON flag from ours and the user's, who may write JSON or `--flag.key value`."""
+def merge_maps(generated: Flag, user_flags: Sequence[Flag]) -> Flag:
+    """Merge the user's flags over a generated JSON flag. The user may write JSON or `--flag.key value`."""
     merged = json.loads(generated.values[0])
-    for flag in written:
+    for flag in user_flags:
         if len(flag.values) != 1:
             raise SpecError(Reason.INVALID_SETTING, f"args: {flag.name} takes one value")
         value = _json_or_text(flag.values[0])
@@ -89,12 +99,13 @@ def merge_maps(generated: Flag, written: Sequence[Flag]) -> Flag:
             value = {key: value}
         if not isinstance(value, dict):
             raise SpecError(Reason.INVALID_SETTING, f"args: {flag.name} takes a JSON object")
-        merged = _merged(merged, value)
+        merged = _deep_merge(merged, value)
     return Flag(generated.name, (compact_json(merged),))
 
 
-def merge_pairs(generated: Flag, written: Sequence[Flag]) -> Flag:
-    pairs = (pair for flag in (generated, *written) for value in flag.values for pair in value.split())
+def merge_pairs(generated: Flag, user_flags: Sequence[Flag]) -> Flag:
+    """Merge the user's flags over a generated flag of `key=value` pairs. The last value of a key wins."""
+    pairs = (pair for flag in (generated, *user_flags) for value in flag.values for pair in value.split())
     by_key = {pair.partition("=")[0]: pair for pair in pairs}
     return Flag(generated.name, (" ".join(by_key.values()),))
 
@@ -110,7 +121,7 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _merged(base: Any, over: Any) -> Any:
-    if isinstance(base, dict) and isinstance(over, dict):
-        return base | {key: _merged(base.get(key), value) for key, value in over.items()}
-    return over
+def _deep_merge(base: Any, override: Any) -> Any:
+    if isinstance(base, dict) and isinstance(override, dict):
+        return base | {key: _deep_merge(base.get(key), value) for key, value in override.items()}
+    return override

@@ -1,20 +1,23 @@
-"""Text to typed values. Each raises ValueError with what is expected, never with the text."""
+"""Parsers from the text of a variable or flag to a typed value.
+
+Each raises a ValueError that says what is expected. It never quotes the text, which may be a secret.
+"""
 
 import math
 import re
 from collections.abc import Callable
 
-_LARGEST = 2**31 - 1
+_MAX_INT32 = 2**31 - 1
 
 
 def whole_number(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > _LARGEST:
+    if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > _MAX_INT32:
         raise ValueError("must be a whole number")
     return int(text)
 
 
 def count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text) or not 1 <= int(text) <= _LARGEST:
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not 1 <= int(text) <= _MAX_INT32:
         raise ValueError("must be a whole number, 1 or more")
     return int(text)
 
@@ -42,6 +45,8 @@ def boolean(text: str) -> bool:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Return a parser that accepts these lower-case words in any case, and gives them in lower case."""
+
     def parse(text: str) -> str:
         if text.lower() not in choices:
             raise ValueError(f"must be one of {', '.join(choices)}")

@@ -1,14 +1,11 @@
-"""The hub: every way of configuring a model is read into `Settings`, and every engine reads only that."""
+"""Every way of configuring a model is read into `Settings`, and every engine reads only that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
 
 from roundhouse.api.config import Family
 from roundhouse.api.endpoint import Task
 from roundhouse.api.sources import Source
-from roundhouse.api.status import Outcome
 
 
 @dataclass(frozen=True)
@@ -20,39 +17,44 @@ class TgiMethod:
 
 @dataclass(frozen=True)
 class WorkerPods:
-    """One entry of `spec.workers`."""
+    """What an engine needs to know about the pods of one entry of `spec.workers`."""
 
     name: str
     family: Family
     devices: int
-    """How many each pod holds."""
+    """How many devices each pod holds."""
     hosts: tuple[str, ...]
-    """Each pod's name in DNS. It refers to a variable, so pass it on as `Unescaped`."""
+    """Each pod's name in DNS. The names contain a `$(NAME)`, so pass them on as `Unescaped`."""
     keeps_cache: bool = False
-    """What a pod writes to the cache outlives it."""
+    """Whether what a pod writes to the cache outlives the pod."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None means that nobody asked, so the engine's own default holds."""
+    """Everything that an engine's module needs to build its command, in no engine's spelling.
+
+    None means that the user did not set the field, so the engine's own default holds. The name of a field is
+    called its *key*. `roundhouse.settings` lists the steps for adding an option.
+    """
 
     model: Source
     served_name: str
     port: int
     family: Family
     devices: int
-    """How many the pod holds."""
+    """How many devices the pod holds."""
     device_ids: tuple[int, ...] = ()
-    """The node's numbers for them, where the pod sees all of the node's devices and must keep to these."""
+    """The node's numbers for the devices, if the pod sees all of the node's and may use only these."""
     sdk: tuple[int, ...] = ()
     """The vendor SDK's version, where the profile states one."""
 
     workers: tuple[WorkerPods, ...] = ()
     head_host: str = ""
-    """With workers, the head's name in DNS, written as theirs are."""
+    """With workers, the head's name in DNS. It contains a `$(NAME)`, so pass it on as `Unescaped`."""
     group_port: int | None = None
-    """Where head and workers meet."""
+    """The port on which head and workers connect to each other."""
 
+    # Each field of `spec.options` sets the field of the same name here.
     task: Task = "generate"
     adapters: Sequence[tuple[str, Source]] = ()
     compiled_model: Source | None = None
@@ -101,58 +103,7 @@ class Settings:
 
 
 WEIGHT_KEYS = frozenset({"model", "revision", "quantization", "task", "adapters", "compiled_model"})
-"""Settings that decide which weights are served or whether they fit, so they cannot be left out."""
+"""The keys that decide which weights are served or whether they fit. An engine may not ignore one."""
 
 LAST_RESORT = -2
-"""The precedence of a request that yields to any other for its key, at whatever level."""
-
-
-class Level(IntEnum):
-    """Where a setting was written. A higher level wins."""
-
-    ENV_FROM = 0
-    ENV = 1
-    OPTIONS = 2
-    ARGS = 3
-
-
-@dataclass(frozen=True)
-class Verdict:
-    outcome: Outcome
-    result: str = ""
-    note: str = ""
-    blocks: bool = False
-    """No pods are made from a spec with such a setting."""
-    by_reference: bool = False
-    """Not translated, but the pod gets it all the same."""
-    renamed: str | None = None
-    """The name that the pod gets it under."""
-    respelled: str | None = None
-    """The value that the pod gets."""
-
-
-def invalid(note: str) -> Verdict:
-    return Verdict("invalid", note=note, blocks=True)
-
-
-def unsupported(note: str, *, blocks: bool = False) -> Verdict:
-    return Verdict("unsupported", note=note, blocks=blocks)
-
-
-@dataclass(frozen=True)
-class Request:
-    """One thing that the user wrote. Each becomes one entry of `status.settings`."""
-
-    name: str
-    shown: str
-    level: Level
-    key: str | None = None
-    """The field of `Settings` that it asks to set."""
-    value: Any = None
-    precedence: int = 0
-    """Decides between two names for one key at the same level."""
-    verdict: Verdict | None = None
-    """Set where the outcome does not depend on the engine."""
-
-    def rank(self) -> tuple[bool, Level, int]:
-        return self.precedence > LAST_RESORT, self.level, self.precedence
+"""The precedence of an input that yields to every other input for its key, at whatever level."""

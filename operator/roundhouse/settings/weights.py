@@ -24,8 +24,8 @@ FETCHED_PATH = "/mnt/fetched"
 
 HUB_CACHE_VARIABLES = frozenset({"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"})
 
-_COMPILED: tuple[Want, ...] = ("qpc", "engine")
-_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
+_COMPILED_FORMATS: tuple[Want, ...] = ("qpc", "engine")
+_WEIGHT_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class FormatError(ValueError):
@@ -38,39 +38,48 @@ class FormatError(ValueError):
 
 @dataclass
 class Weights:
-    """`key` is the field of `Settings` that the source came from. Each method may raise FormatError."""
+    """Gives an engine's module the path of each source, and records what the pod must mount or fetch for it.
+
+    In each method, `key` is the field of `Settings` that the source came from. Each raises FormatError if the
+    engine could not load the source.
+    """
 
     downloads: list[Download] = field(default_factory=list)
     mounts: dict[str, Object] = field(default_factory=dict)
     """Read-only volumes, by mount path."""
     needs_cache: bool = False
-    """Something is written under CACHE_PATH."""
+    """Whether anything is written under CACHE_PATH."""
 
     def transformers_model(self, key: str, source: Source, want: Want = "weights") -> str:
-        """A hub id, fetched beforehand into the hub client's cache, or else a folder."""
+        """Return the hub id of a Transformers model, or its folder if it is no whole hub repository.
+
+        A hub model is fetched beforehand into the hub client's cache, where the engine finds it by its id.
+        """
         _check_transformers_format(key, source)
         folder = self.folder(key, source, want)
         return source.repo if isinstance(source, Hub) and not source.file else folder
 
     def transformers_folder(self, key: str, source: Source, want: Want = "weights") -> str:
+        """Return the folder of a Transformers model, also if it comes from the hub."""
         _check_transformers_format(key, source)
         return self.folder(key, source, want)
 
     def gguf(self, key: str, source: Source) -> str:
-        """The file. Where only the fetch will know its name, a path that ends in FIRST_GGUF."""
+        """Return the GGUF file's path, which ends in FIRST_GGUF if only the fetch will know the name."""
         name = last_name(source)
         is_local = isinstance(source, OnClaim | InImage | OnHost) and not is_archive(source)
         # Ollama's store keeps GGUF files under their digests.
         is_file = is_gguf_file(source) or (is_local and name.startswith("sha256-"))
-        if name.endswith(_WEIGHT_FILES) or (is_local and not is_file):
+        if name.endswith(_WEIGHT_FILE_SUFFIXES) or (is_local and not is_file):
             raise FormatError(key, "this engine loads GGUF only; name a .gguf file, or set engine: vllm")
         if isinstance(source, Hub) and not source.file and source.repo.endswith(".gguf"):
             raise FormatError(key, "that reads as a hub id; write hf://org/repo/FILE or pvc://claim/FILE")
         if is_local:
-            return self._local(source, is_file=True)
+            return self._local_path(source, is_file=True)
         return f"{self.folder(key, source, 'gguf')}/{name if is_file else FIRST_GGUF}"
 
     def folder(self, key: str, source: Source, want: Want) -> str:
+        """Return the folder in which the container finds the source, mounted or downloaded."""
         if isinstance(source, OllamaName):
             raise FormatError(key, "only engine: ollama pulls ollama:// names; name the model on the hub")
         if isinstance(source, InImage):
@@ -78,45 +87,50 @@ class Weights:
                 raise FormatError(key, "an archive inside the image cannot be unpacked; name a folder")
             return source.path
         if isinstance(source, OnClaim | OnHost):
-            path = self._local(source, is_file=is_archive(source))
-            if not is_archive(source) and want not in _COMPILED:
+            path = self._local_path(source, is_file=is_archive(source))
+            if not is_archive(source) and want not in _COMPILED_FORMATS:
                 return path
             source = InImage(path)  # the fetch has the same mounts, and unpacks or searches it
-        folder = (
-            f"{FETCHED_PATH}/{_numbered(key.replace('_', '-'), [each.folder for each in self.downloads])}"
-        )
+        name = _unique_name(key.replace("_", "-"), [each.folder for each in self.downloads])
+        folder = f"{FETCHED_PATH}/{name}"
         self.downloads.append(Download(source=format_source(source), want=want, folder=folder))
         self.needs_cache = True
         return folder
 
     def cache_folder(self, name: str) -> str:
-        """For what the engine downloads or compiles by itself."""
+        """Return a folder in the cache for what the engine downloads or compiles by itself."""
         self.needs_cache = True
         return f"{CACHE_PATH}/{name}"
 
-    def _local(self, source: Source, is_file: bool) -> str:
-        # More than the path itself: the parts of a split model, and a hub cache's links, lie beside it.
+    def _local_path(self, source: Source, *, is_file: bool) -> str:
+        """Mount a source that needs no download, and return its path in the container.
+
+        More than the path itself is mounted, because the parts of a split model lie beside the first, and
+        the links in a hub cache's snapshot point outside the snapshot.
+        """
         match source:
             case OnClaim(claim, path):
-                return self._mounted({"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}, path)
+                return self._mount({"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}, path)
             case OnHost(path):
-                whole = PurePosixPath(path)
-                hub_caches = (each.parent for each in whole.parents if each.name == "snapshots")
+                host_path = PurePosixPath(path)
+                hub_caches = (each.parent for each in host_path.parents if each.name == "snapshots")
                 repository = next((each for each in hub_caches if each.name.startswith("models--")), None)
-                folder = repository or (whole.parent if is_file else whole)
+                folder = repository or (host_path.parent if is_file else host_path)
                 volume = {"hostPath": {"path": str(folder), "type": "Directory"}}
-                return self._mounted(volume, str(whole.relative_to(folder)))
+                return self._mount(volume, str(host_path.relative_to(folder)))
         assert isinstance(source, InImage)
         return source.path
 
-    def _mounted(self, volume: Object, path: str) -> str:
-        known = next((at for at, mounted in self.mounts.items() if mounted == volume), None)
-        at = known or f"/mnt/{_numbered('model', list(self.mounts))}"
-        self.mounts[at] = volume
-        return str(PurePosixPath(at, path))
+    def _mount(self, volume: Object, path: str) -> str:
+        """Mount the volume unless it is mounted already, and return where `path` inside it appears."""
+        known = next((where for where, mounted in self.mounts.items() if mounted == volume), None)
+        mount_path = known or f"/mnt/{_unique_name('model', list(self.mounts))}"
+        self.mounts[mount_path] = volume
+        return str(PurePosixPath(mount_path, path))
 
 
-def _numbered(name: str, taken: list[str]) -> str:
+def _unique_name(name: str, taken: list[str]) -> str:
+    """Return `name`, or `name-2`, `name-3` and so on if some of the `taken` paths already use it."""
     same = sum(PurePosixPath(path).name.startswith(name) for path in taken)
     return f"{name}-{same + 1}" if same else name
 
@@ -124,5 +138,5 @@ def _numbered(name: str, taken: list[str]) -> str:
 def _check_transformers_format(key: str, source: Source) -> None:
     if is_gguf_model(source):
         raise FormatError(key, "this engine cannot load GGUF; set engine: llamacpp or ollama")
-    if last_name(source).endswith(_WEIGHT_FILES):
+    if last_name(source).endswith(_WEIGHT_FILE_SUFFIXES):
         raise FormatError(key, "this engine loads a folder; name the one that holds the configuration")

@@ -1,4 +1,4 @@
-"""The objects that an endpoint owns."""
+"""The objects that every endpoint owns. multinode/objects.py has those that only groups need."""
 
 from dataclasses import dataclass, field
 
@@ -7,62 +7,79 @@ from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
 from roundhouse.engines.registry import ENGINES
-from roundhouse.workloads.labels import common_labels, head_selector
+from roundhouse.workloads.labels import common_labels, endpoint_selector, head_selector
 from roundhouse.workloads.pod.probes import STARTUP_SECONDS
 from roundhouse.workloads.revisions import Revision
-from roundhouse.workloads.scheduling_gate import gated
+from roundhouse.workloads.scheduling_gate import with_gate
 
 
 @dataclass(frozen=True)
 class Size:
-    """What sleep, autoscaling and a pool make of the Deployment."""
+    """The parts of a Deployment that sleep, autoscaling and pools decide, rather than the revision."""
 
     replicas: int
     labels: dict[str, str] = field(default_factory=dict)
+    """The labels that record why it has that many replicas."""
     has_gate: bool = False
+    """Whether its pods wait behind the pool's scheduling gate."""
 
 
 def children(
-    endpoint: Endpoint, revision: Revision, config: ClusterConfig, home: str, size: Size | None = None
+    endpoint: Endpoint,
+    revision: Revision,
+    config: ClusterConfig,
+    system_namespace: str,
+    size: Size | None = None,
 ) -> list[Object]:
-    """In the order to apply them: pods come last, behind their policy. `home` is Roundhouse's namespace."""
     pods = deployment(endpoint, revision, size or Size(endpoint.spec.replicas))
-    return [*surroundings(endpoint, revision, config, home, pods["spec"]["replicas"]), pods]
+    return [*surroundings(endpoint, revision, config, system_namespace, pods["spec"]["replicas"]), pods]
 
 
 def surroundings(
-    endpoint: Endpoint, revision: Revision, config: ClusterConfig, home: str, replicas: int
+    endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str, replicas: int
 ) -> list[Object]:
-    """All but what makes pods."""
+    """Return the children that make no pods: the Service, the policies and the revision's dependents."""
     objects = [_service(endpoint)]
     if config.network_policy.enabled:
-        objects.append(_network_policy(endpoint, config, home))
+        objects.append(_network_policy(endpoint, config, system_namespace))
     if endpoint.spec.replicas and endpoint.spec.most_replicas > 1:
         objects.append(_disruption_budget(endpoint, revision, replicas))
-    parts = [part | {"metadata": child_metadata(endpoint) | part["metadata"]} for part in revision.parts]
-    return objects + parts
+    objects += [item | {"metadata": child_metadata(endpoint) | item["metadata"]} for item in revision.parts]
+    return objects
 
 
 def stored_revision(endpoint: Endpoint, revision: Revision) -> Object:
-    metadata = child_metadata(endpoint, {names.REVISION_LABEL: revision.id}, suffix=revision.id)
-    head = {"apiVersion": "apps/v1", "kind": "ControllerRevision", "metadata": metadata}
-    return head | {"revision": endpoint.metadata.generation, "data": revision.dump()}
+    """Return the ControllerRevision in which the revision is stored."""
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "ControllerRevision",
+        "metadata": child_metadata(endpoint, {names.REVISION_LABEL: revision.id}, suffix=revision.id),
+        "revision": endpoint.metadata.generation,
+        "data": revision.dump(),
+    }
 
 
 def child_metadata(endpoint: Endpoint, labels: dict[str, str] | None = None, suffix: str = "") -> Object:
-    own = endpoint.metadata
+    """Return the metadata of a child: named after the endpoint, labelled, and owned by the endpoint."""
+    parent = endpoint.metadata
     metadata: Object = {
-        "name": names.child_name(own.name, suffix),
-        "namespace": own.namespace,
-        "labels": common_labels(own.name) | (labels or {}),
+        "name": names.child_name(parent.name, suffix),
+        "namespace": parent.namespace,
+        "labels": common_labels(parent.name) | (labels or {}),
     }
-    if own.uid:
-        owner = {"apiVersion": endpoint.api_version, "kind": endpoint.kind, "name": own.name, "uid": own.uid}
+    if parent.uid:  # an endpoint that is read from a file has none
+        owner = {
+            "apiVersion": endpoint.api_version,
+            "kind": endpoint.kind,
+            "name": parent.name,
+            "uid": parent.uid,
+        }
         metadata["ownerReferences"] = [owner | {"controller": True, "blockOwnerDeletion": True}]
     return metadata
 
 
 def deployment(endpoint: Endpoint, revision: Revision, size: Size) -> Object:
+    """Return the Deployment of the pods that serve requests."""
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
@@ -73,12 +90,13 @@ def deployment(endpoint: Endpoint, revision: Revision, size: Size) -> Object:
             "strategy": _strategy(endpoint, revision, size.replicas),
             "progressDeadlineSeconds": STARTUP_SECONDS,
             "revisionHistoryLimit": 1,
-            "template": gated(revision.pod) if size.has_gate else revision.pod,
+            "template": with_gate(revision.pod) if size.has_gate else revision.pod,
         },
     }
 
 
 def _strategy(endpoint: Endpoint, revision: Revision, replicas: int) -> Object:
+    """Return the Deployment's strategy for `rollout.strategy`, which is Surge by default if that works."""
     strategy = endpoint.spec.rollout.strategy or ("Surge" if _can_surge(revision) else "Replace")
     if strategy == "Surge":
         return {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
@@ -89,8 +107,11 @@ def _strategy(endpoint: Endpoint, revision: Revision, replicas: int) -> Object:
 
 
 def _can_surge(revision: Revision) -> bool:
-    """A second pod would need a spare device, or might land on a node that cannot attach the cache."""
-    modes = (part["spec"].get("accessModes") for part in revision.parts)
+    """Return whether a new pod can be expected to start while the old one runs.
+
+    It cannot if it needs a spare device, or might land on a node that cannot attach the cache.
+    """
+    modes = (item["spec"].get("accessModes") for item in revision.parts)
     return not revision.devices and ["ReadWriteOnce"] not in modes
 
 
@@ -104,16 +125,20 @@ def _service(endpoint: Endpoint) -> Object:
     }
 
 
-def _network_policy(endpoint: Endpoint, config: ClusterConfig, home: str) -> Object:
+def _network_policy(endpoint: Endpoint, config: ClusterConfig, system_namespace: str) -> Object:
+    """Return the policy that lets only Roundhouse and the chart's `extraFrom` peers reach the heads."""
     roundhouse = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": home}},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": system_namespace}},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "roundhouse"}},
     }
-    others = config.network_policy.extra_from
-    rules = [{"from": [roundhouse, *others], "ports": [{"port": names.HTTP_PORT_NAME, "protocol": "TCP"}]}]
+    extra_peers = config.network_policy.extra_from
+    rules = [
+        {"from": [roundhouse, *extra_peers], "ports": [{"port": names.HTTP_PORT_NAME, "protocol": "TCP"}]}
+    ]
+    metrics = ENGINES[endpoint.spec.engine].metrics
     # A rule without peers would admit everyone.
-    if others and (metrics_port := ENGINES[endpoint.spec.engine].metrics_port):
-        rules.append({"from": others, "ports": [{"port": metrics_port, "protocol": "TCP"}]})
+    if extra_peers and metrics and metrics.port:
+        rules.append({"from": extra_peers, "ports": [{"port": metrics.port, "protocol": "TCP"}]})
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -127,14 +152,15 @@ def _network_policy(endpoint: Endpoint, config: ClusterConfig, home: str) -> Obj
 
 
 def _disruption_budget(endpoint: Endpoint, revision: Revision, replicas: int) -> Object:
-    budget: Object = {"selector": {"matchLabels": head_selector(endpoint.metadata.name)}, "maxUnavailable": 1}
+    """Return the budget that lets a node drain evict one of the endpoint's pods at a time."""
+    name = endpoint.metadata.name
+    budget: Object = {"selector": {"matchLabels": head_selector(name)}, "maxUnavailable": 1}
     if revision.workers:
-        # As a number, since a group that is being replaced no longer counts among the expected pods.
+        # Not maxUnavailable, since a group that is being replaced no longer counts among the expected pods.
         pods = replicas * (1 + sum(each.pods for each in revision.workers))
-        own = {names.ENDPOINT_LABEL: names.label_value(endpoint.metadata.name)}
         in_group = [{"key": names.GROUP_LABEL, "operator": "Exists"}]
         budget = {
-            "selector": {"matchLabels": own, "matchExpressions": in_group},
+            "selector": {"matchLabels": endpoint_selector(name), "matchExpressions": in_group},
             "minAvailable": max(pods - 1, 0),
         }
     return {

@@ -4,6 +4,7 @@ from roundhouse.api.names import ENDPOINT_LABEL, HEAD_ROLE, ROLE_LABEL, label_va
 
 
 def common_labels(endpoint: str) -> dict[str, str]:
+    """Return the labels that every child and pod of the endpoint of this name has."""
     return {
         ENDPOINT_LABEL: label_value(endpoint),
         # Not "roundhouse": the NetworkPolicy admits pods of that name.
@@ -14,6 +15,14 @@ def common_labels(endpoint: str) -> dict[str, str]:
     }
 
 
+def endpoint_selector(endpoint: str) -> dict[str, str]:
+    """Return the labels that select all of the endpoint's pods, whatever their role."""
+    return {ENDPOINT_LABEL: label_value(endpoint)}
+
+
 def head_selector(endpoint: str) -> dict[str, str]:
-    """The pods that answer requests. A Deployment's selector can never change, so neither may this."""
-    return {ENDPOINT_LABEL: label_value(endpoint), ROLE_LABEL: HEAD_ROLE}
+    """Return the labels that select the pods that serve requests.
+
+    A Deployment's selector can never change, so neither may these.
+    """
+    return endpoint_selector(endpoint) | {ROLE_LABEL: HEAD_ROLE}

@@ -7,46 +7,55 @@ from roundhouse.api.names import FETCH_CONTAINER, FETCH_ROLE, REVISION_LABEL, RO
 from roundhouse.workloads.children import child_metadata
 from roundhouse.workloads.pod.storage import CACHE_VOLUME
 from roundhouse.workloads.revisions import Revision
-from roundhouse.workloads.scheduling_gate import narrowed_affinity
+from roundhouse.workloads.scheduling_gate import affinity_for_nodes
 
-_MOST_NODES = 50
-# Not the engine's, for which a node full of other models has no room.
+_MAX_NODES = 50
+# Not the engine's requests, for which a node full of other models has no room.
 _REQUESTS = {"cpu": "10m", "memory": "128Mi"}
 
 
 def can_prefetch(revision: Revision) -> bool:
+    """Return whether the revision's pods download something into a cache that outlives the pod."""
     spec = revision.pod["spec"]
-    fetches = any(each["name"] == FETCH_CONTAINER for each in spec.get("initContainers", ()))
-    return fetches and any(
+    downloads = any(each["name"] == FETCH_CONTAINER for each in spec.get("initContainers", ()))
+    return downloads and any(
         each["name"] == CACHE_VOLUME and "emptyDir" not in each for each in spec["volumes"]
     )
 
 
 def prefetch_job(endpoint: Endpoint, revision: Revision, nodes: Collection[str]) -> Object:
-    """The engine's pod up to its engine. It keeps to `nodes`, since a new volume settles where it runs."""
+    """Return a Job that runs only the init containers of the revision's pod.
+
+    It runs on one of `nodes`, if any are given, because a new volume is tied to the node that first uses it.
+    """
     template = revision.pod
-    first = [_small(each) for each in template["spec"]["initContainers"]]
-    (fetch,) = (each for each in first if each["name"] == FETCH_CONTAINER)
+    init_containers = [_with_small_requests(each) for each in template["spec"]["initContainers"]]
+    (fetch,) = (each for each in init_containers if each["name"] == FETCH_CONTAINER)
+    # A pod needs an ordinary container. This one takes the fetch's image and restrictions, and exits at once.
     done = {key: value for key, value in fetch.items() if key not in ("env", "envFrom", "volumeMounts")}
-    spec = {key: value for key, value in template["spec"].items() if key != "resourceClaims"} | {
-        "initContainers": first,
-        "containers": [done | {"name": "done", "command": ["true"], "args": []}],
+    done |= {"name": "done", "command": ["true"], "args": []}
+
+    spec = {key: value for key, value in template["spec"].items() if key != "resourceClaims"}
+    spec |= {
+        "initContainers": init_containers,
+        "containers": [done],
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 5,
     }
     if nodes:
-        spec["affinity"] = narrowed_affinity(spec, sorted(nodes)[:_MOST_NODES])
+        spec["affinity"] = affinity_for_nodes(spec, sorted(nodes)[:_MAX_NODES])
     metadata = template["metadata"] | {"labels": template["metadata"]["labels"] | {ROLE_LABEL: FETCH_ROLE}}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": child_metadata(endpoint, {REVISION_LABEL: revision.id}, f"fetch-{revision.id}"),
-        # The kubelet's back-off paces the attempts, and the status says why they fail.
+        "metadata": child_metadata(endpoint, {REVISION_LABEL: revision.id}, suffix=f"fetch-{revision.id}"),
+        # It never gives up: the kubelet's back-off paces the attempts, and the status says why they fail.
         "spec": {"backoffLimit": 2**31 - 1, "template": {"metadata": metadata, "spec": spec}},
     }
 
 
-def _small(container: Object) -> Object:
+def _with_small_requests(container: Object) -> Object:
+    """Return the container with tiny requests, and with no devices among its limits."""
     limits = container.get("resources", {}).get("limits", {})
-    plain = {name: amount for name, amount in limits.items() if "/" not in name}
-    return container | {"resources": {"requests": _REQUESTS, "limits": plain}}
+    without_devices = {name: amount for name, amount in limits.items() if "/" not in name}
+    return container | {"resources": {"requests": _REQUESTS, "limits": without_devices}}

@@ -1,4 +1,7 @@
-"""A revision: the inputs that affect pods, and the pod template that they gave when it was first made."""
+"""A revision is one version of an endpoint's pods: an id, and the pod templates that were rendered for it.
+
+The templates are rendered once and stored, so that neither an upgrade nor new chart values restart a model.
+"""
 
 import json
 from typing import Literal
@@ -7,28 +10,30 @@ from pydantic import ConfigDict
 
 from roundhouse.api.base import Free, Model
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.endpoint import Endpoint, Spec
 from roundhouse.api.names import RESTARTED_AT_ANNOTATION, REVISION_LABEL, SYSTEM_NAMESPACE, Object, digest
 from roundhouse.api.status import Setting
-from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.environment import Variable
+from roundhouse.settings.values import Settings
 from roundhouse.workloads.launch.configure import configure
+from roundhouse.workloads.launch.grace_period import drain_timeout_seconds
 from roundhouse.workloads.multinode import networking
-from roundhouse.workloads.multinode.topology import are_peers, layout_of
-from roundhouse.workloads.multinode.worker_pods import WorkerSet, build_workers, with_group_image
-from roundhouse.workloads.pod import prestop as draining
+from roundhouse.workloads.multinode.topology import build_topology, has_symmetric_workers
+from roundhouse.workloads.multinode.worker_pods import WorkerSet, build_worker_sets, with_workers_image
 from roundhouse.workloads.pod.accelerators import hardware_named
-from roundhouse.workloads.pod.devices import devices_of
-from roundhouse.workloads.pod.images import check_pair
+from roundhouse.workloads.pod.devices import build_devices
+from roundhouse.workloads.pod.images import check_engine_supports
 from roundhouse.workloads.pod.overlay import overlay
-from roundhouse.workloads.pod.storage import storage_of
-from roundhouse.workloads.pod.template import pod_template
+from roundhouse.workloads.pod.prestop import drop_unwanted_grace_period, hook_warnings
+from roundhouse.workloads.pod.storage import build_storage
+from roundhouse.workloads.pod.template import PodInputs, pod_template
 
-_NOT_IN_PODS = ("replicas", "aliases", "rollout", "scaling", "pool", "routing")
+# Changing one of these fields of the spec restarts no pod.
+_FIELDS_OUTSIDE_REVISION = ("replicas", "aliases", "rollout", "scaling", "pool", "routing")
 
 
 class Revision(Model):
-    """Stored in a ControllerRevision, and read by every later release: add only fields with defaults."""
+    """The data of a ControllerRevision. Every later release reads it, so add only fields with defaults."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True)
 
@@ -36,83 +41,110 @@ class Revision(Model):
     id: str
     model: str
     accelerator: str
+    """The name of the head's accelerator profile."""
     devices: int
+    """How many devices the head holds."""
     pod: Free
+    """The head's pod template. An endpoint without workers has only heads."""
     parts: list[Free] = []
-    """Objects that the pod refers to, such as the cache's claim."""
+    """The dependents: objects that the pods refer to, such as the cache's claim."""
     adapters: list[str] = []
     settings: list[Setting] = []
     warnings: list[str] = []
     workers: list[WorkerSet] = []
     head_admits_workers: bool = False
-    """Workers connect to their head and to each other. Else only the head connects to them."""
+    """Whether workers connect to their head and to each other. If not, only the head connects to them."""
 
     @property
     def pods(self) -> list[Object]:
-        """The head's template, and then the workers'."""
+        """The head's pod template, and then each worker set's."""
         return [self.pod, *(each.pod for each in self.workers)]
 
     @property
     def device_types(self) -> set[str]:
-        """The profiles of the pods that hold devices."""
-        own = {self.accelerator} if self.devices else set()
-        return own | {each.accelerator for each in self.workers if each.devices}
+        """The accelerator profiles of those pods that hold devices."""
+        of_head = {self.accelerator} if self.devices else set()
+        return of_head | {each.accelerator for each in self.workers if each.devices}
 
 
 def revision_id(endpoint: Endpoint, variables: list[Variable]) -> str:
-    """Leaves out the chart's values and Roundhouse's version, so that an upgrade restarts no model.
+    """Return a hash of everything in the spec and its ConfigMaps that affects pods.
 
-    For the same reason, a given endpoint must keep its id in every release.
+    The chart's values and Roundhouse's version are left out, so that an upgrade restarts no model. For the
+    same reason, a given endpoint must keep its id in every release.
     """
     inputs: dict[str, object] = {
-        "spec": {key: value for key, value in endpoint.spec.dump().items() if key not in _NOT_IN_PODS},
+        "spec": {
+            key: value for key, value in endpoint.spec.dump().items() if key not in _FIELDS_OUTSIDE_REVISION
+        },
         "variables": [[variable.name, variable.written] for variable in variables],
         "restartedAt": endpoint.metadata.annotations.get(RESTARTED_AT_ANNOTATION, ""),
     }
-    if (seconds := draining.chosen_seconds(endpoint.spec)) is not None:
+    if (seconds := drain_timeout_seconds(endpoint.spec)) is not None:
         inputs["drainSeconds"] = seconds
-    return digest(json.dumps(inputs, sort_keys=True), 10)
+    return digest(json.dumps(inputs, sort_keys=True), length=10)
 
 
 def build_revision(
-    endpoint: Endpoint, variables: list[Variable], config: ClusterConfig, home: str = SYSTEM_NAMESPACE
+    endpoint: Endpoint,
+    variables: list[Variable],
+    config: ClusterConfig,
+    system_namespace: str = SYSTEM_NAMESPACE,
 ) -> Revision:
-    """`home` is Roundhouse's namespace."""
+    """Render the pod templates of the endpoint's spec. Raises a SpecError if the spec allows no pods."""
     spec = endpoint.spec
     hardware = hardware_named(spec.accelerator.type or "cpu", config)
-    check_pair(spec.engine, hardware)
-    layout = layout_of(endpoint, config)
-    launch = configure(endpoint.metadata.name, spec, variables, ENGINES[spec.engine], hardware, layout)
-    identity = revision_id(endpoint, variables)
-    devices = devices_of(endpoint, hardware, launch.settings)
-    storage = storage_of(endpoint, launch.command.weights, config)
-    head = with_group_image(endpoint, launch, hardware, layout, config)
-    generated = pod_template(head, launch, hardware, devices, storage, config, home)
-    pod = draining.with_fitting_grace(generated, overlay(generated, spec.pod_template), spec, launch.settings)
-    if spec.workers:
-        pod = networking.addressable(pod)
-        if not are_peers(spec):
-            networking.check_admissible(pod)
-    built = build_workers(endpoint, launch, generated["spec"]["containers"][0]["image"], layout, config, home)
+    check_engine_supports(spec.engine, hardware)
+    topology = build_topology(endpoint, config)
+    launch = configure(endpoint, variables, hardware, topology)
+    head = PodInputs(
+        devices=build_devices(endpoint, hardware, launch.settings),
+        storage=build_storage(endpoint, launch.command.weights, config),
+        endpoint=with_workers_image(endpoint, launch, hardware, topology, config),
+        launch=launch,
+        hardware=hardware,
+        config=config,
+        system_namespace=system_namespace,
+    )
+    generated = pod_template(head)
+    head_template = _merge_head_template(generated, spec, launch.settings)
+    workers = build_worker_sets(head, generated["spec"]["containers"][0]["image"], topology)
 
-    templates = [pod, *(each.workers.pod for each in built)]
+    identifier = revision_id(endpoint, variables)
+    templates = [head_template, *(each.worker_set.pod for each in workers)]
     for template in templates:
-        template["metadata"]["labels"][REVISION_LABEL] = identity
-    parts = [*storage.claims, *devices.templates, *(part for each in built for part in each.parts)]
-    of_pods = [*draining.hook_warnings(generated, pod), *(text for each in built for text in each.warnings)]
+        template["metadata"]["labels"][REVISION_LABEL] = identifier
+
+    dependents = [*head.storage.claims, *head.devices.claim_templates]
+    pod_warnings = hook_warnings(generated, head_template)
+    for each in workers:
+        dependents += each.dependents
+        pod_warnings += each.warnings
     if spec.workers and any(template["spec"].get("hostNetwork") for template in templates):
-        of_pods.append(networking.UNFENCED)
+        pod_warnings.append(networking.HOST_NETWORK_WARNING)
+
     return Revision(
         format=1,
-        id=identity,
+        id=identifier,
         model=launch.model,
         accelerator=hardware.name,
         devices=launch.settings.devices,
-        pod=pod,
-        parts=list({part["metadata"]["name"]: part for part in parts}.values()),
+        pod=head_template,
+        parts=list({item["metadata"]["name"]: item for item in dependents}.values()),
         adapters=[name for name, _ in launch.settings.adapters],
-        settings=draining.truthful_report(launch.report, spec, launch.settings),
-        warnings=launch.warnings + list(dict.fromkeys(of_pods)),
-        workers=[each.workers for each in built],
-        head_admits_workers=are_peers(spec),
+        settings=launch.report,
+        warnings=launch.warnings + list(dict.fromkeys(pod_warnings)),
+        workers=[each.worker_set for each in workers],
+        head_admits_workers=has_symmetric_workers(spec),
     )
+
+
+def _merge_head_template(generated: Object, spec: Spec, settings: Settings) -> Object:
+    """Merge the user's `podTemplate` over the head's generated pod, and check what a group needs of it."""
+    merged = overlay(generated, spec.pod_template)
+    merged = drop_unwanted_grace_period(generated, merged, spec, settings)
+    if spec.workers:
+        merged = networking.with_group_dns(merged)
+        if not has_symmetric_workers(spec):
+            networking.check_head_is_selectable(merged)
+    return merged

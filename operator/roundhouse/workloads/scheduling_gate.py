@@ -1,4 +1,4 @@
-"""Keeping a pool member's pod from the scheduler until the pool has a place for it."""
+"""The gate that keeps a pool member's pod from being scheduled until the pool grants it a node."""
 
 from collections.abc import Collection
 
@@ -8,35 +8,43 @@ _GATE = {"name": POOL_GATE}
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def gated(template: Object) -> Object:
+def with_gate(template: Object) -> Object:
+    """Return the pod template with the pool's scheduling gate added."""
     gates = [*template["spec"].get("schedulingGates", ()), _GATE]
     return template | {"spec": template["spec"] | {"schedulingGates": gates}}
 
 
 def is_gated(pod: Object) -> bool:
+    """Return whether a pod or pod template has the pool's scheduling gate."""
     return _GATE in pod["spec"].get("schedulingGates", ())
 
 
 def release(pod: Object, node: str) -> Object:
-    """A merge patch that lifts the gate. The scheduler still checks the node, or picks any if it is empty."""
+    """Return a merge patch that removes the pod's gate and restricts the pod to `node`.
+
+    Kubernetes' scheduler still checks that the pod fits there. If `node` is empty, it picks any node.
+    """
     spec: Object = {"schedulingGates": [gate for gate in pod["spec"]["schedulingGates"] if gate != _GATE]}
     if node:
-        spec["affinity"] = narrowed_affinity(pod["spec"], [node])
+        spec["affinity"] = affinity_for_nodes(pod["spec"], [node])
     return {"metadata": {"annotations": {RELEASED_TO_ANNOTATION: node}}, "spec": spec}
 
 
-def narrowed_affinity(spec: Object, nodes: Collection[str]) -> Object:
-    """The pod's affinity, allowing these nodes only. A field selector takes one name, hence a term each."""
+def affinity_for_nodes(spec: Object, nodes: Collection[str]) -> Object:
+    """Return the affinity of a pod's spec, narrowed so that it allows only these nodes.
+
+    A field selector takes one name, so each of the pod's terms is repeated for each node.
+    """
     affinity = spec.get("affinity", {})
-    of_nodes = affinity.get("nodeAffinity", {})
-    own = of_nodes.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+    node_affinity = affinity.get("nodeAffinity", {})
+    own_terms = node_affinity.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
     terms = [
-        term | {"matchFields": [*term.get("matchFields", ()), _is_named(node)]}
-        for term in own
+        term | {"matchFields": [*term.get("matchFields", ()), _node_name_requirement(node)]}
+        for term in own_terms
         for node in sorted(nodes)
     ]
-    return dict(affinity, nodeAffinity=of_nodes | {_REQUIRED: {"nodeSelectorTerms": terms}})
+    return dict(affinity, nodeAffinity=node_affinity | {_REQUIRED: {"nodeSelectorTerms": terms}})
 
 
-def _is_named(node: str) -> Object:
+def _node_name_requirement(node: str) -> Object:
     return {"key": "metadata.name", "operator": "In", "values": [node]}

@@ -1,27 +1,36 @@
-"""Short ways from a spec to what the builders make of it."""
+"""Helpers that build a revision from a spec in one call, and run the command line."""
 
+import io
 import subprocess
 import sys
+from unittest import mock
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import API_VERSION
+from roundhouse.cli.main import main
 from roundhouse.settings.environment import resolve
 from roundhouse.workloads.revisions import build_revision
 
 
 def endpoint(name="model", namespace="default", **spec):
+    """Return an InferenceEndpoint as JSON data. The keywords are the spec's fields, in camelCase."""
     metadata = {"name": name, "namespace": namespace}
     return {"apiVersion": API_VERSION, "kind": "InferenceEndpoint", "metadata": metadata, "spec": spec}
 
 
 def env(**variables):
+    """Return the keywords as a spec's `env`."""
     return [{"name": name, "value": value} for name, value in variables.items()]
 
 
 class Built:
+    """The revision of a spec, with shortcuts to the parts of its pod that tests look at.
+
+    The keywords are the spec's fields, and `values` the chart's. `model` has a default; None leaves it out.
+    """
+
     def __init__(self, values=None, config_maps=None, **spec):
-        """`model` has a default; None leaves it out."""
         self.config = ClusterConfig.model_validate(values or {})
         self.endpoint = Endpoint.model_validate(endpoint(**{"model": "org/repo"} | spec))
         variables = resolve(self.endpoint.spec, config_maps or {})
@@ -36,14 +45,36 @@ class Built:
         self.settings = {setting.name: setting for setting in self.revision.settings}
 
     def flag(self, name):
-        """The word after a flag that appears exactly once."""
+        """Return the word after a flag that appears exactly once."""
         (index,) = (index for index, word in enumerate(self.args) if word == name)
         return self.args[index + 1]
 
     def outcome(self, name):
+        """Return the outcome that `status.settings` gives the option, variable or flag."""
         return self.settings[name].outcome
 
 
 def roundhouse(*arguments, stdin=None):
+    """Run the command in a process of its own."""
     command = [sys.executable, "-m", "roundhouse", *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=60)
+
+
+def roundhouse_in_process(*arguments, stdin=""):
+    """Like `roundhouse`, but in this process, which saves a second. The command must not start a server."""
+    argv = ["roundhouse", *map(str, arguments)]
+    streams = {
+        "stdin": io.TextIOWrapper(io.BytesIO(stdin.encode())),
+        "stdout": io.StringIO(),
+        "stderr": io.StringIO(),
+    }
+    status = 0
+    # Typer replaces the exception hook, so that is restored too.
+    with mock.patch.multiple(sys, argv=argv, excepthook=sys.excepthook, **streams):
+        try:
+            main()
+        except SystemExit as ended:
+            status = ended.code
+    return subprocess.CompletedProcess(
+        argv, status, streams["stdout"].getvalue(), streams["stderr"].getvalue()
+    )

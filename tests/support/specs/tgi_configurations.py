@@ -48,4 +48,5 @@ REAL_CASES = [
 
 
 def spec_of_case(variables, gpus):
+    """Return the spec for the first two items of one of REAL_CASES."""
     return {"model": None, "env": env(**variables), "accelerator": {"type": "nvidia", "count": gpus}}

@@ -1,49 +1,57 @@
-"""One variable, read as TGI would read it."""
+"""Reads one of TGI's variables as TGI would read it."""
 
 from dataclasses import replace
 
 from roundhouse.settings import parsing
-from roundhouse.settings.tgi.variables import NEUTRAL_KEYS, VARIABLES
-from roundhouse.settings.values import WEIGHT_KEYS, Request, Verdict, invalid, unsupported
+from roundhouse.settings.inputs import SettingInput, SettingOutcome, invalid, passed, translated, unsupported
+from roundhouse.settings.tgi.variables import NEUTRAL_KEYS, VARIABLES, Row
+from roundhouse.settings.values import WEIGHT_KEYS
+
+_NOT_READ = "not translated: Roundhouse reads no Secret or pod field; give it as a value or in a ConfigMap"
 
 
 def is_tgi_name(name: str) -> bool:
     return name in VARIABLES
 
 
-def interpret(request: Request, text: str | None, *, for_tgi: bool = False) -> Request:
-    """Adds the meaning to a request with a TGI name. `text` is None where only the pod will know it."""
-    row = VARIABLES[request.name]
-    if text is not None and not text.strip():
-        return replace(request, verdict=Verdict("translated", note="empty, so it counts as not set"))
-    if for_tgi and (text is None or row.key not in NEUTRAL_KEYS):
-        return replace(request, verdict=_for_tgi(request.name, text))
-    if row.renamed:
-        verdict = Verdict("translated", row.renamed, by_reference=True, renamed=row.renamed)
-        return replace(request, precedence=row.precedence, verdict=verdict)
-    if row.is_needless:
-        return replace(request, verdict=Verdict("translated", note=f"not needed: {row.text}"))
-    if row.key is None:
-        return replace(request, verdict=unsupported(row.text, blocks=row.blocks))
+def read_tgi_variable(variable: SettingInput, text: str | None, *, engine_is_tgi: bool) -> SettingInput:
+    """Return the variable with the key and value that it sets, or with its outcome if it sets none.
 
-    request = replace(request, key=row.key, precedence=row.precedence)
+    `text` is the variable's value, or None if only the pod will know it.
+    """
+    row = VARIABLES[variable.name]
+    if text is not None and not text.strip():
+        return replace(variable, outcome=translated(note="empty, so it counts as not set"))
+    if engine_is_tgi and (text is None or row.key not in NEUTRAL_KEYS):
+        return replace(variable, outcome=_pass_to_tgi(row, text))
+    if row.renamed:
+        outcome = SettingOutcome("translated", row.renamed, by_reference=True, name_in_pod=row.renamed)
+        return replace(variable, precedence=row.precedence, outcome=outcome)
+    if row.is_needless:
+        return replace(variable, outcome=translated(note=f"not needed: {row.text}"))
+    if row.key is None:
+        return replace(variable, outcome=unsupported(row.text, blocks=row.blocks))
+
+    variable = replace(variable, key=row.key, precedence=row.precedence)
     if text is None:
-        note = "not translated: Roundhouse reads no Secret or pod field; give it as a value or in a ConfigMap"
-        return replace(request, verdict=Verdict("unsupported", "", note, row.key in WEIGHT_KEYS, True))
+        not_read = unsupported(_NOT_READ, blocks=row.key in WEIGHT_KEYS)
+        return replace(variable, outcome=replace(not_read, by_reference=True))
     try:
         value = row.parse(text.strip())
     except ValueError as error:
-        return replace(request, verdict=invalid(str(error)))
+        return replace(variable, outcome=invalid(str(error)))
     if value is None:
-        return replace(request, verdict=Verdict("translated", note="the engine's default does the same"))
-    return replace(request, value=value)
+        return replace(variable, outcome=translated(note="the engine's default does the same"))
+    return replace(variable, value=value)
 
 
-def _for_tgi(name: str, text: str | None) -> Verdict:
-    if text is None or VARIABLES[name].flag_kind != "switch":
-        return Verdict("passed")
+def _pass_to_tgi(row: Row, text: str | None) -> SettingOutcome:
+    """Return the outcome of a variable that TGI reads by itself."""
+    if text is None or row.flag_kind != "switch":
+        return passed()
     try:
-        # The launcher stops at anything but these two spellings.
-        return Verdict("passed", respelled=str(parsing.boolean(text.strip())).lower())
+        is_on = parsing.boolean(text.strip())
     except ValueError as error:
         return invalid(str(error))
+    # TGI's launcher stops at any spelling but these two.
+    return SettingOutcome("passed", value_in_pod="true" if is_on else "false")

@@ -1,4 +1,4 @@
-"""Parsers for the values of TGI's variables. None means that a value asks for nothing."""
+"""Parsers for the values of TGI's variables. A parser returns None if the value changes no default."""
 
 import math
 import re
@@ -8,21 +8,23 @@ from roundhouse.api.sources import Source, parse_source
 from roundhouse.settings import parsing
 from roundhouse.settings.values import TgiMethod
 
-_METHODS = parsing.one_of(
+_parse_method = parsing.one_of(
     *("awq", "gptq", "marlin", "exl2", "eetq", "fp8", "compressed-tensors"),
     *("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
 )
 _LEVELS = ("trace", "debug", "info", "warn", "error")
-_MOST_ADAPTERS = 64
+_MAX_ADAPTERS = 64
 
 
-def method(text: str) -> TgiMethod | None:
+def quantization(text: str) -> TgiMethod | None:
+    """Parse QUANTIZE, which names a method or is a switch for bitsandbytes."""
     if text.lower() in ("true", "false", "1", "0"):  # a switch, up to TGI 0.6
         return TgiMethod("bitsandbytes") if parsing.boolean(text) else None
-    return TgiMethod(_METHODS(text))
+    return TgiMethod(_parse_method(text))
 
 
 def graph_sizes(text: str) -> tuple[int, ...] | bool:
+    """Parse CUDA_GRAPHS into the batch sizes to capture, or False for none."""
     try:
         sizes = {parsing.whole_number(size.strip()) for size in text.split(",")}
     except ValueError:
@@ -40,12 +42,16 @@ def memory_fraction(text: str) -> float | None:
     return value if value < 1 else None
 
 
-def unsharded(text: str) -> int | None:
+def sharded(text: str) -> int | None:
+    """Parse SHARDED into a number of shards: false means 1, and true leaves the number open."""
     return None if parsing.boolean(text) else 1
 
 
 def only_if(wanted: bool, value: bool) -> Callable[[str], bool | None]:
-    """For a switch whose other position is every engine's default."""
+    """Return a parser for a switch that gives `value` if the switch is set to `wanted`, and else None.
+
+    It is for a switch whose other position is every engine's default.
+    """
     return lambda text: value if parsing.boolean(text) == wanted else None
 
 
@@ -53,7 +59,7 @@ def usage_stats(text: str) -> bool | None:
     return False if parsing.one_of("on", "off", "no-stack")(text) == "off" else None
 
 
-def factor(text: str) -> float:
+def positive_number(text: str) -> float:
     if not re.fullmatch(r"[0-9]*\.?[0-9]+|[0-9]+\.", text) or not 0 < float(text) < math.inf:
         raise ValueError("must be a number above 0")
     return float(text)
@@ -66,22 +72,22 @@ def address(text: str) -> str:
 
 
 def log_level(text: str) -> str | None:
-    """Of a filter such as `info,text_generation_router=debug`, the part that is not about TGI's modules."""
+    """Return the general level of a filter such as `info,text_generation_router=debug`, if it has one."""
     general = [part.strip().lower().replace("warning", "warn") for part in text.split(",") if "=" not in part]
     return parsing.one_of(*_LEVELS)(general[-1]) if general else None
 
 
 def adapters(text: str) -> tuple[tuple[str, Source], ...] | None:
-    """`id`, `id=path` or `id@revision`, with commas between them."""
+    """Parse LORA_ADAPTERS into names and sources: `id`, `id=path` or `id@revision`, with commas between."""
     found: dict[str, Source] = {}
     for entry in filter(None, map(str.strip, text.split(","))):
         match = re.fullmatch(
             r"(?P<id>\w[\w./-]{0,200})(?:=(?P<path>[^@]+))?(?P<revision>@.+)?", entry, re.ASCII
         )
-        if not match or match["id"] in found or len(found) == _MOST_ADAPTERS:
-            raise ValueError(f"must be up to {_MOST_ADAPTERS} different entries: id, id=path or id@revision")
-        place = match["path"] or match["id"]
-        found[match["id"]] = parse_source(
-            place if place.startswith("/") else place + (match["revision"] or "")
-        )
+        if not match or match["id"] in found or len(found) == _MAX_ADAPTERS:
+            raise ValueError(f"must be up to {_MAX_ADAPTERS} different entries: id, id=path or id@revision")
+        source = match["path"] or match["id"]
+        if not source.startswith("/"):
+            source += match["revision"] or ""
+        found[match["id"]] = parse_source(source)
     return tuple(found.items()) or None

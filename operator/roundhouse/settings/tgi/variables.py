@@ -12,45 +12,56 @@ from roundhouse.settings.values import LAST_RESORT
 
 @dataclass(frozen=True)
 class Row:
+    """What one variable means. The tables below have a row for each."""
+
     text: str
-    """What it means, or where it has no `key`, what the user is told."""
+    """What the variable means. If it has no `key`, the note that the user is shown instead."""
     key: str | None = None
-    """The field of `Settings` that it asks for."""
+    """The field of `Settings` that the variable sets."""
     parse: Callable[[str], Any] = str
     example: str = "1"
     precedence: int = 0
+    """Decides between two names for one key at the same level. The higher wins."""
     flag_kind: Literal["value", "switch"] | None = "value"
-    """How the launcher takes it as a flag, if it does."""
+    """How TGI's launcher takes the same setting as a flag. None if it has no such flag."""
     is_needless: bool = False
-    """It has no key, and nothing is lost by that."""
+    """For a variable without a key: nothing is lost by ignoring it."""
     blocks: bool = False
-    """It has no key, and other weights would be served without it."""
+    """For a variable without a key: ignoring it would serve other weights, so no pods are made."""
     renamed: str | None = None
-    """It reaches the pod unread, under this name."""
+    """If set, the variable is not read, and reaches the pod under this name."""
 
 
 def _each(names: str, row: Row) -> dict[str, Row]:
+    """Give the same row to each of the names, which have spaces between them."""
     return dict.fromkeys(names.split(), row)
 
 
 def _no_flag(rows: dict[str, Row]) -> dict[str, Row]:
+    """Mark these variables as having no flag in TGI's launcher."""
     return {name: replace(row, flag_kind=None) for name, row in rows.items()}
 
 
 def _switch(
     text: str, key: str | None = None, parse: Callable[[str], Any] = parsing.boolean, **more: Any
 ) -> Row:
-    return Row(text, key, parse, "true", flag_kind="switch", **more)
+    """Return the row of a true-or-false variable, whose flag takes no value."""
+    return Row(text, key, parse, example="true", flag_kind="switch", **more)
 
 
+# These are translated for every engine, TGI included.
 _NEUTRAL = {
     "MODEL_ID": Row("The model", "model", parse_source, "org/repo"),
     "REVISION": Row("Its branch, tag or commit", "revision", parse_revision, "v1"),
     "NUM_SHARD": Row("Devices that each layer is split over", "tensor_parallel", parsing.count, "2"),
     "SHARDED": Row(
-        "Without NUM_SHARD, false means one device", "tensor_parallel", values.unsharded, "false", LAST_RESORT
+        "Without NUM_SHARD, false means one device",
+        "tensor_parallel",
+        values.sharded,
+        "false",
+        precedence=LAST_RESORT,
     ),
-    "QUANTIZE": Row("The quantization, by TGI's name for it", "quantization", values.method, "fp8"),
+    "QUANTIZE": Row("The quantization, by TGI's name for it", "quantization", values.quantization, "fp8"),
     "DTYPE": Row("The type of the weights", "dtype", parsing.one_of("float16", "bfloat16"), "bfloat16"),
     "KV_CACHE_DTYPE": Row("The KV cache's type", "kv_cache_dtype", values.kv_cache_dtype, "fp8_e4m3fn"),
     "TRUST_REMOTE_CODE": _switch("Run the repository's code", "trust_remote_code"),
@@ -71,7 +82,7 @@ _NEUTRAL = {
     ),
 }
 
-# TGI itself gets these as they are written.
+# These are translated for other engines. TGI itself gets them as they are written.
 _TGIS_OWN = {
     "MAX_BATCH_TOTAL_TOKENS": Row(
         "KV cache tokens over all requests", "kv_cache_tokens", parsing.count, "16384"
@@ -79,7 +90,7 @@ _TGIS_OWN = {
     "ROPE_SCALING": Row(
         "How positions are stretched", "rope_scaling", parsing.one_of("linear", "dynamic"), "linear"
     ),
-    "ROPE_FACTOR": Row("By how much", "rope_factor", values.factor, "2"),
+    "ROPE_FACTOR": Row("By how much", "rope_factor", values.positive_number, "2"),
     "JSON_OUTPUT": _switch("Logs as JSON", "json_logs", values.only_if(True, True)),
     "OTLP_ENDPOINT": Row("A collector of traces", "trace_endpoint", values.address, "http://collector:4317"),
     "OTLP_SERVICE_NAME": Row("The name in traces", renamed="OTEL_SERVICE_NAME", example="chat"),
@@ -114,30 +125,31 @@ _TGIS_OWN = {
 
 
 def _other_name(name: str, precedence: int, **changes: Any) -> Row:
+    """Return the row of another name for `name`. SageMaker's names win over `name`, and older names lose."""
     origin = "SageMaker's" if precedence > 0 else "An older"
     row = replace((_NEUTRAL | _TGIS_OWN)[name], text=f"{origin} name for {name}", precedence=precedence)
     return replace(replace(row, flag_kind=None), **changes)
 
 
 _OTHER_NAMES = {
-    "HF_MODEL_ID": _other_name("MODEL_ID", 1),
-    "HF_MODEL_REVISION": _other_name("REVISION", 1),
-    "SM_NUM_GPUS": _other_name("NUM_SHARD", 1),
-    "HF_MODEL_QUANTIZE": _other_name("QUANTIZE", 1),
-    "HF_MODEL_TRUST_REMOTE_CODE": _other_name("TRUST_REMOTE_CODE", 1),
-    "MAX_INPUT_LENGTH": _other_name("MAX_INPUT_TOKENS", -1, flag_kind="value"),
+    "HF_MODEL_ID": _other_name("MODEL_ID", precedence=1),
+    "HF_MODEL_REVISION": _other_name("REVISION", precedence=1),
+    "SM_NUM_GPUS": _other_name("NUM_SHARD", precedence=1),
+    "HF_MODEL_QUANTIZE": _other_name("QUANTIZE", precedence=1),
+    "HF_MODEL_TRUST_REMOTE_CODE": _other_name("TRUST_REMOTE_CODE", precedence=1),
+    "MAX_INPUT_LENGTH": _other_name("MAX_INPUT_TOKENS", precedence=-1, flag_kind="value"),
     "ENABLE_CUDA_GRAPHS": _other_name(
         "CUDA_GRAPHS",
-        -1,
+        precedence=-1,
         parse=parsing.boolean,
         example="false",
         flag_kind="switch",
         text="An older switch; false is CUDA_GRAPHS=0",
     ),
-    "USE_PREFIX_CACHING": _other_name("PREFIX_CACHING", -1),
+    "USE_PREFIX_CACHING": _other_name("PREFIX_CACHING", precedence=-1),
     "DISABLE_USAGE_STATS": _other_name(
         "USAGE_STATS",
-        -1,
+        precedence=-1,
         parse=values.only_if(True, False),
         example="true",
         flag_kind="switch",
@@ -145,6 +157,7 @@ _OTHER_NAMES = {
     ),
 }
 
+# These are ignored without a warning, as nothing is lost.
 _NEEDLESS = {
     **_each(
         "HOSTNAME PORT PROMETHEUS_PORT", Row("Roundhouse chooses the address; clients use the gateway's")
@@ -168,6 +181,7 @@ _NEEDLESS = {
 }
 
 _NO_TUNNEL = "expose the gateway through a Service or an Ingress"
+# These are ignored with a warning.
 _NO_EQUIVALENT = {
     "WEIGHTS_CACHE_OVERRIDE": Row("name the folder in model", blocks=True),
     "HUGGINGFACE_HUB_CACHE": Row("set cache instead"),
@@ -208,4 +222,4 @@ VARIABLES: dict[str, Row] = {
 }
 
 NEUTRAL_KEYS = frozenset(row.key for row in _NEUTRAL.values())
-"""Settings that go through the hub even on their way to TGI, because the pod or `options` bears on them."""
+"""The keys that are read into `Settings` even for TGI, because `options` or the pod depends on them."""

@@ -1,24 +1,50 @@
-"""From everything that the user wrote to the engine's arguments, its variables, and a report on each."""
+"""Turns everything that the user wrote into the engine's arguments and variables, and a report on each.
 
+`configure` reads the inputs (sources.py), lets the winning ones fill in `Settings`, has the engine's module
+translate those, merges the result with the user's own flags and variables, and reports (report.py).
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from roundhouse.api.endpoint import Spec
+from roundhouse.api.endpoint import Endpoint, Spec
 from roundhouse.api.errors import SpecError
+from roundhouse.api.limits import Limits
 from roundhouse.api.names import Object
 from roundhouse.api.sources import Hub
 from roundhouse.api.status import Reason, Setting
 from roundhouse.engines.engine import Engine
+from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.command import Command
 from roundhouse.settings.environment import Variable, plain_values, substitute
 from roundhouse.settings.flags import Flag, parse_flags
-from roundhouse.settings.values import Request, Settings, Verdict, invalid, unsupported
+from roundhouse.settings.inputs import (
+    SettingInput,
+    SettingOutcome,
+    invalid,
+    translated,
+    unsupported,
+    winning_inputs,
+)
+from roundhouse.settings.values import Settings
 from roundhouse.settings.weights import FormatError
-from roundhouse.workloads.launch import gateway_limits as serving
-from roundhouse.workloads.launch import parallelism
-from roundhouse.workloads.launch import sources as read
-from roundhouse.workloads.launch.report import report_on, winners_of
-from roundhouse.workloads.multinode.topology import Layout, are_peers
+from roundhouse.workloads.launch import grace_period, parallelism, sources
+from roundhouse.workloads.launch.gateway_limits import gateway_limits, gateway_outcomes
+from roundhouse.workloads.launch.report import (
+    ReportEntry,
+    raise_if_blocked,
+    report_entries,
+    report_warnings,
+    status_settings,
+)
+from roundhouse.workloads.launch.variables import (
+    generated_env,
+    resolve_name_clashes,
+    user_env,
+    withheld_values,
+)
+from roundhouse.workloads.multinode.topology import Topology, has_symmetric_workers
 from roundhouse.workloads.pod.accelerators import Hardware
 from roundhouse.workloads.pod.devices import device_ids
 
@@ -27,151 +53,156 @@ _SETTING_KEYS = frozenset(field.name for field in fields(Settings))
 
 @dataclass(frozen=True)
 class Launch:
+    """How the engine's container is started, and what the user is told about that."""
+
     model: str
-    """As the user wrote it."""
+    """The model as the user wrote it, without secrets."""
     settings: Settings
     command: Command
+    user_flags: list[Flag]
     args: list[str]
+    """The container's `args`: the command's flags merged with the user's."""
     env: list[Object]
+    """The command's variables, followed by the user's."""
+    limits: Limits
+    finishes_requests: bool
+    """Whether the engine, as it is started, goes on with its requests after SIGTERM."""
     report: list[Setting]
     warnings: list[str]
-    flags: list[Flag]
-    """The user's own."""
 
 
 def configure(
-    name: str, spec: Spec, variables: list[Variable], engine: Engine, hardware: Hardware, layout: Layout
+    endpoint: Endpoint, variables: list[Variable], hardware: Hardware, topology: Topology
 ) -> Launch:
-    if spec.workers:
-        engine = engine.with_workers()
+    """Work out how the endpoint's engine is started. Raises a SpecError if its settings do not allow that."""
+    spec = endpoint.spec
+    engine = ENGINES[spec.engine].with_workers() if spec.workers else ENGINES[spec.engine]
+
+    # Read what the user wrote.
     values = plain_values(variables)
-    of_variables = read.from_variables(variables, values, engine, spec)
-    # The kubelet cannot fill in a `$(NAME)` that does not reach the pod.
-    withheld = {
-        key: values[key] for key in values.keys() - {each.name for each in of_variables if _passes(each)}
-    }
-    flags = parse_flags([substitute(word, withheld) for word in spec.args], engine.syntax)
-    of_spec, of_flags = read.from_spec(spec), read.from_flags(flags, values, engine)
-    of_flags += _revision_of_model([*of_spec, *of_variables, *of_flags])
+    variable_inputs = sources.inputs_from_variables(variables, values, engine, spec)
+    withheld = withheld_values(values, variable_inputs)
+    user_flags = parse_flags([substitute(word, withheld) for word in spec.args], engine.syntax)
+    spec_inputs = sources.inputs_from_spec(spec)
+    flag_inputs = sources.inputs_from_flags(user_flags, values, engine.syntax)
+    inputs = [*spec_inputs, *variable_inputs, *flag_inputs]
+    if revision_input := sources.model_revision_input(inputs):
+        flag_inputs.append(revision_input)
+        inputs.append(revision_input)
 
-    requests = [*of_spec, *of_variables, *of_flags]
-    winners = winners_of(requests)
-    wanted = {key: request.value for key, request in winners.items() if request.value is not None}
-    if "model" not in wanted:
-        report_on(requests, {}, None)
-        raise SpecError(Reason.INVALID_MODEL, "set model, or give MODEL_ID in env or envFrom")
-    if name in dict(wanted.get("adapters", ())):
-        raise SpecError(Reason.INVALID_SPEC, f"adapters: {name} is the endpoint's own name; choose another")
+    # Translate the winning inputs.
+    winners = winning_inputs(inputs)
+    settings = _build_settings(endpoint, _winning_values(endpoint, inputs), engine, hardware, topology)
+    command = _translate(engine, settings, inputs)
 
-    settings = _settings(name, spec, wanted, engine, hardware, layout)
-    command = Command(engine.syntax)
-    try:
-        engine.translate(settings, command)
-        args = command.arguments(flags)
-    except FormatError as error:
-        report_on(requests, {error.key: invalid(str(error))}, None)
-        raise SpecError(Reason.INVALID_MODEL, str(error)) from None
+    # Merge the command with the user's own flags and variables, which may override settings.
+    args, flag_outcomes = command.arguments(user_flags)
+    variable_inputs, variable_outcomes = resolve_name_clashes(variable_inputs, command, winners)
+    engine_outcomes = command.verdicts | flag_outcomes | variable_outcomes
 
-    of_variables = [_beside_ours(request, command, winners) for request in of_variables]
-    peers = _peers(spec)
-    misfits = parallelism.uneven_shards(settings, peers) if peers else parallelism.too_many_shards(settings)
-    verdicts = command.verdicts | misfits | _revision(settings, command)
-    verdicts |= serving.verdicts_beside(command.verdicts, settings)
-    report = report_on([*of_spec, *of_variables, *of_flags], verdicts, f"{engine.title} has no such setting")
-    env = own_variables(command)
-    passing = [(each, how) for each, how in zip(variables, of_variables, strict=True) if _passes(how)]
-    # The sort is stable. It lets a renamed variable yield to, or beat, one that has that name already.
-    env += [
-        _pod_variable(each, how, withheld)
-        for each, how in sorted(passing, key=lambda pair: pair[1].precedence)
-    ]
-    warnings = [
-        f"{each.name}: {each.note}" for each in report if each.outcome == "unsupported" or _is_near_miss(each)
-    ]
-    warnings += parallelism.idle_devices(settings)
-    if values.get("SHARDED", "").strip().lower() in ("true", "1") and (settings.tensor_parallel or 1) == 1:
-        warnings.append("SHARDED: it is true, but there is one shard; set NUM_SHARD or accelerator.count")
-    return Launch(winners["model"].shown, settings, command, args, env, report, warnings, flags)
-
-
-def own_variables(command: Command) -> list[Object]:
-    return [{"name": key, "value": value} for key, (_, value) in command.variables.items()]
-
-
-def _peers(spec: Spec) -> int:
-    """The pods that the parallel sizes span, where that is more than one."""
-    return 1 + sum(each.pods for each in spec.workers) if are_peers(spec) else 0
-
-
-def _is_near_miss(setting: Setting) -> bool:
-    return setting.outcome == "passed" and "did you mean" in setting.note
-
-
-def _passes(request: Request) -> bool:
-    return request.verdict is not None and (
-        request.verdict.outcome == "passed" or request.verdict.by_reference
+    entries = _report([*spec_inputs, *variable_inputs, *flag_inputs], engine_outcomes, spec, settings)
+    model = winners["model"].display_value
+    has_finishing_flag = any(
+        engine.syntax.canonical(word.partition("=")[0]) == engine.finishing_flag for word in args
+    )
+    return Launch(
+        model=model,
+        settings=settings,
+        command=command,
+        user_flags=user_flags,
+        args=args,
+        env=[*generated_env(command), *user_env(variables, variable_inputs, withheld)],
+        limits=gateway_limits(settings, model, engine_outcomes),
+        finishes_requests=has_finishing_flag or grace_period.engine_got_stop_seconds(engine_outcomes),
+        report=status_settings(entries),
+        warnings=report_warnings(entries) + parallelism.sharding_warnings(settings, values),
     )
 
 
-def _settings(
-    name: str, spec: Spec, wanted: dict[str, Any], engine: Engine, hardware: Hardware, layout: Layout
+def _winning_values(endpoint: Endpoint, inputs: list[SettingInput]) -> dict[str, Any]:
+    """Return the value of the winning input for each key. Raises a SpecError if there is no usable model."""
+    values = {key: each.value for key, each in winning_inputs(inputs).items() if each.value is not None}
+    if "model" not in values:
+        # If the model was given but is invalid, this says so.
+        raise_if_blocked(report_entries(inputs, {}, engine_title=None))
+        raise SpecError(Reason.INVALID_MODEL, "set model, or give MODEL_ID in env or envFrom")
+    name = endpoint.metadata.name
+    if name in dict(values.get("adapters", ())):
+        raise SpecError(Reason.INVALID_SPEC, f"adapters: {name} is the endpoint's own name; choose another")
+    return values
+
+
+def _build_settings(
+    endpoint: Endpoint, user_values: dict[str, Any], engine: Engine, hardware: Hardware, topology: Topology
 ) -> Settings:
-    if peers := _peers(spec):
-        devices, sizes = parallelism.group_sizes(spec.accelerator, hardware, wanted, peers)
+    """Complete the user's values with the devices, the parallel sizes that follow, and the workers."""
+    accelerator = endpoint.spec.accelerator
+    if has_symmetric_workers(endpoint.spec):
+        pods = _pods_in_group(endpoint.spec)
+        devices, default_sizes = parallelism.group_sizes(accelerator, hardware, user_values, pods)
     else:
-        devices = parallelism.device_count(spec.accelerator, hardware, wanted)
-        sizes = parallelism.default_sizes(devices, wanted)
-    given: dict[str, Any] = {"served_name": name, "port": engine.port} | sizes | wanted
-    if isinstance(wanted["model"], Hub):
-        given["model"] = replace(wanted["model"], revision=wanted.get("revision"))
+        devices = parallelism.device_count(accelerator, hardware, user_values)
+        default_sizes = parallelism.default_sizes(devices, user_values)
+    values: dict[str, Any] = {"served_name": endpoint.metadata.name, "port": engine.port}
+    values |= default_sizes | user_values
+    if isinstance(values["model"], Hub):
+        values["model"] = replace(values["model"], revision=values.get("revision"))
     return Settings(
         family=hardware.family,
         devices=devices,
-        device_ids=device_ids(spec.accelerator, hardware),
+        device_ids=device_ids(accelerator, hardware),
         sdk=hardware.sdk,
-        workers=tuple(member.pods(devices) for member in layout.members),
-        head_host=layout.head_host,
-        **{key: value for key, value in given.items() if key in _SETTING_KEYS},
+        workers=tuple(entry.worker_pods(devices) for entry in topology.workers),
+        head_host=topology.head_host,
+        **{key: value for key, value in values.items() if key in _SETTING_KEYS},
     )
 
 
-def _revision_of_model(requests: list[Request]) -> list[Request]:
-    """A revision in the model's name wins, and one that was written for another model does not carry over."""
-    model = winners_of(requests).get("model")
-    if model is None or not isinstance(model.value, Hub):
-        return []
-    written_for = {each.level for each in requests if each.key == "model" and each.value != model.value}
-    is_stale = any(each.key == "revision" and each.level in written_for - {model.level} for each in requests)
-    if not model.value.revision and not is_stale:
-        return []
-    revision = model.value.revision
-    return [
-        Request(f"{model.name}@revision", revision or "main", model.level, "revision", revision, precedence=2)
-    ]
+def _pods_in_group(spec: Spec) -> int:
+    return 1 + sum(workers.pods for workers in spec.workers)
 
 
-def _revision(settings: Settings, command: Command) -> dict[str, Verdict]:
+def _translate(engine: Engine, settings: Settings, inputs: list[SettingInput]) -> Command:
+    """Have the engine's module fill in a command. A source that it cannot load is blamed on its input."""
+    command = Command(engine.syntax)
+    try:
+        engine.translate(settings, command)
+    except FormatError as error:
+        raise_if_blocked(report_entries(inputs, {error.key: invalid(str(error))}, engine_title=None))
+        raise SpecError(Reason.INVALID_MODEL, str(error)) from None
+    return command
+
+
+def _report(
+    inputs: list[SettingInput], engine_outcomes: dict[str, SettingOutcome], spec: Spec, settings: Settings
+) -> list[ReportEntry]:
+    """Return each input with its final outcome. Raises a SettingsError if one keeps pods from being made.
+
+    The engine's outcome for a key stands, except for the keys that Roundhouse checks or carries out itself.
+    """
+    if has_symmetric_workers(spec):
+        shard_outcomes = parallelism.check_group_shards(settings, _pods_in_group(spec))
+    else:
+        shard_outcomes = parallelism.check_pod_shards(settings)
+    outcomes = {
+        **engine_outcomes,
+        **shard_outcomes,
+        **gateway_outcomes(engine_outcomes),
+        "revision": _hub_revision_outcome(settings, engine_outcomes),
+        "stop_seconds": grace_period.stop_seconds_outcome(settings, engine_outcomes),
+    }
+    title = ENGINES[spec.engine].title
+    entries = report_entries(inputs, outcomes, title)
+    raise_if_blocked(entries)
+    if outcome := grace_period.overridden_stop_seconds_outcome(spec, engine_outcomes):
+        return report_entries(inputs, outcomes | {"stop_seconds": outcome}, title)
+    return entries
+
+
+def _hub_revision_outcome(
+    settings: Settings, engine_outcomes: Mapping[str, SettingOutcome]
+) -> SettingOutcome:
+    """Return the outcome of the model's branch, tag or commit, which the fetch follows for any engine."""
     if not isinstance(settings.model, Hub):
-        return {"revision": unsupported("only a model on the hub has revisions")}
-    return {"revision": command.verdicts.get("revision") or Verdict("translated", note="that one is fetched")}
-
-
-def _beside_ours(request: Request, command: Command, winners: dict[str, Request]) -> Request:
-    """Settles a variable that the engine module sets too. At the same level, the engine's own name wins."""
-    if not _passes(request) or request.name not in command.variables:
-        return request
-    key, _ = command.variables[request.name]
-    if key is None or key == "model":
-        return replace(request, verdict=Verdict("overridden", note="Roundhouse sets it"))
-    if key in winners and winners[key].level > request.level:
-        return replace(request, verdict=Verdict("overridden", note=f"{winners[key].name} wins"))
-    command.verdicts[key] = Verdict("overridden", note=f"{request.name} wins")
-    return request
-
-
-def _pod_variable(variable: Variable, how: Request, withheld: dict[str, str]) -> Object:
-    verdict = how.verdict or Verdict("passed")
-    name = verdict.renamed or variable.name
-    if variable.value_from:
-        return {"name": name, "valueFrom": variable.value_from}
-    return {"name": name, "value": verdict.respelled or substitute(variable.written, withheld)}
+        return unsupported("only a model on the hub has revisions")
+    return engine_outcomes.get("revision") or translated(note="that one is fetched")

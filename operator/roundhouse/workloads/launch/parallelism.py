@@ -1,4 +1,8 @@
-"""The number of devices and the parallel sizes imply and limit each other."""
+"""Works out the number of devices from the parallel sizes, or the sizes from the devices, and checks both.
+
+The product of the parallel sizes is the number of *shards*, and each shard takes one device. `values` always
+holds what the user set, by key.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,72 +11,89 @@ from typing import Any
 from roundhouse.api.endpoint import Accelerator
 from roundhouse.api.errors import SpecError
 from roundhouse.api.status import Reason
-from roundhouse.settings.values import Settings, Verdict, invalid
+from roundhouse.settings.inputs import SettingOutcome, invalid
+from roundhouse.settings.values import Settings
 from roundhouse.workloads.pod.accelerators import Hardware
 
-_SIZES = ("tensor_parallel", "pipeline_parallel", "data_parallel", "context_parallel")
+_SIZE_KEYS = ("tensor_parallel", "pipeline_parallel", "data_parallel", "context_parallel")
 
 
-def device_count(accelerator: Accelerator, hardware: Hardware, wanted: Mapping[str, Any]) -> int:
-    asked = len(accelerator.devices) or accelerator.count
+def device_count(accelerator: Accelerator, hardware: Hardware, values: Mapping[str, Any]) -> int:
+    """Return a pod's devices: as many as `accelerator` asks for, else one for each shard. 0 on the CPU."""
+    requested = len(accelerator.devices) or accelerator.count
     if hardware.family != "cpu":
-        return asked or _shards(wanted)
-    if asked:
+        return requested or _shard_count(values)
+    if requested:
         raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, f"accelerator.count: {hardware.name} has no devices")
     return 0
 
 
-def default_sizes(devices: int, wanted: Mapping[str, Any]) -> dict[str, int]:
-    """Unless told otherwise, each layer is split over the devices that other settings leave."""
-    share = devices // _shards(wanted)
-    return {"tensor_parallel": share} if share > 1 else {}
+def default_sizes(devices: int, values: Mapping[str, Any]) -> dict[str, int]:
+    """Return the default parallel sizes of one pod: tensor parallelism over all spare devices."""
+    tensor_parallel = devices // _shard_count(values)
+    return {"tensor_parallel": tensor_parallel} if tensor_parallel > 1 else {}
 
 
 def group_sizes(
-    accelerator: Accelerator, hardware: Hardware, wanted: Mapping[str, Any], pods: int
+    accelerator: Accelerator, hardware: Hardware, values: Mapping[str, Any], pods: int
 ) -> tuple[int, dict[str, int]]:
-    """For pods that share the work equally: the devices of each, and the sizes that nobody gave.
+    """Return each pod's devices and the default parallel sizes, for pods that share the work equally.
 
-    By default a layer is split within one pod, whose links are fast, and each pod is one stage.
+    By default each pod is one pipeline stage, and a layer is split only within a pod, whose links are fast.
     """
-    stages = {"pipeline_parallel": wanted.get("pipeline_parallel") or pods}
-    in_each = math.ceil(_shards({**wanted, **stages}) / pods)
-    devices = device_count(accelerator, hardware, {"tensor_parallel": in_each})
-    given = _shards(wanted)
-    rest = max(1, (devices * pods or math.lcm(given, pods)) // given)
-    if wanted.get("tensor_parallel"):
-        return devices, {"pipeline_parallel": rest}
-    if wanted.get("pipeline_parallel") or rest % pods:
-        return devices, {"tensor_parallel": rest}
-    return devices, {"tensor_parallel": rest // pods, "pipeline_parallel": pods}
+    with_stages = {**values, "pipeline_parallel": values.get("pipeline_parallel") or pods}
+    shards_per_pod = math.ceil(_shard_count(with_stages) / pods)
+    devices = device_count(accelerator, hardware, {"tensor_parallel": shards_per_pod})
+
+    user_shards = _shard_count(values)
+    # On the CPU there are no devices to fill, so take the fewest shards that the pods can share equally.
+    total_shards = devices * pods or math.lcm(user_shards, pods)
+    missing_factor = max(1, total_shards // user_shards)
+    if values.get("tensor_parallel"):
+        return devices, {"pipeline_parallel": missing_factor}
+    if values.get("pipeline_parallel") or missing_factor % pods:
+        return devices, {"tensor_parallel": missing_factor}
+    return devices, {"tensor_parallel": missing_factor // pods, "pipeline_parallel": pods}
 
 
-def uneven_shards(settings: Settings, pods: int) -> dict[str, Verdict]:
-    shards, devices = _shards(vars(settings)), settings.devices
-    if shards == devices * pods or not (devices or shards % pods):
+def check_group_shards(settings: Settings, pods: int) -> dict[str, SettingOutcome]:
+    """Return an invalid outcome for each parallel size, unless the shards fill the group's pods equally."""
+    shards = _shard_count(vars(settings))
+    devices = settings.devices
+    fits = shards == devices * pods if devices else shards % pods == 0
+    if fits:
         return {}
-    have = f"hold {devices * pods} devices" if devices else "cannot share them equally"
+    problem = f"hold {devices * pods} devices" if devices else "cannot share them equally"
     note = (
-        f"the parallel sizes multiply to {shards} shards, but the {pods} pods {have}; "
+        f"the parallel sizes multiply to {shards} shards, but the {pods} pods {problem}; "
         f"leave them out, which gives tensorParallel {devices or 1} and pipelineParallel {pods}"
     )
-    return dict.fromkeys(_SIZES, invalid(note))
+    return dict.fromkeys(_SIZE_KEYS, invalid(note))
 
 
-def too_many_shards(settings: Settings) -> dict[str, Verdict]:
-    shards = _shards(vars(settings))
+def check_pod_shards(settings: Settings) -> dict[str, SettingOutcome]:
+    """Return an invalid outcome for each parallel size above 1, if the pod has fewer devices than shards."""
+    shards = _shard_count(vars(settings))
     if not 0 < settings.devices < shards:
         return {}
     note = f"needs {shards} devices, but accelerator gives {settings.devices}; raise count, or leave it out"
-    return {key: invalid(note) for key in _SIZES if (getattr(settings, key) or 1) > 1}
+    return {key: invalid(note) for key in _SIZE_KEYS if (getattr(settings, key) or 1) > 1}
 
 
-def idle_devices(settings: Settings) -> list[str]:
-    shards = _shards(vars(settings))
-    if shards >= settings.devices:
-        return []
-    return [f"accelerator: each pod holds {settings.devices} devices, but the settings ask for {shards}"]
+def sharding_warnings(settings: Settings, variables: Mapping[str, str]) -> list[str]:
+    """Return warnings about devices that no shard uses, and about SHARDED=true with only one shard."""
+    warnings = []
+    shards = _shard_count(vars(settings))
+    if shards < settings.devices:
+        warnings.append(
+            f"accelerator: each pod holds {settings.devices} devices, but the settings ask for {shards}"
+        )
+    asks_for_shards = variables.get("SHARDED", "").strip().lower() in ("true", "1")
+    if asks_for_shards and (settings.tensor_parallel or 1) == 1:
+        warnings.append("SHARDED: it is true, but there is one shard; set NUM_SHARD or accelerator.count")
+    return warnings
 
 
-def _shards(sizes: Mapping[str, Any]) -> int:
-    return math.prod(sizes.get(key) or 1 for key in _SIZES)
+def _shard_count(values: Mapping[str, Any]) -> int:
+    """Return the product of the parallel sizes. One that is not set counts as 1."""
+    return math.prod(values.get(key) or 1 for key in _SIZE_KEYS)

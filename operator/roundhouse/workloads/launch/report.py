@@ -1,68 +1,90 @@
-"""What became of each thing that the user wrote."""
+"""Builds `status.settings`, the report of what became of each thing that the user wrote."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from roundhouse.api.errors import SpecError
-from roundhouse.api.redaction import shown
+from roundhouse.api.redaction import display_value
 from roundhouse.api.status import Reason, Setting
-from roundhouse.settings.values import WEIGHT_KEYS, Request, Verdict, unsupported
+from roundhouse.settings.inputs import SettingInput, SettingOutcome, overridden, unsupported, winning_inputs
+from roundhouse.settings.values import WEIGHT_KEYS
 
 _MODEL_KEYS = ("model", "compiled_model", "adapters")
 
 
 class SettingsError(SpecError):
+    """A setting keeps pods from being made. `report` still has an entry for every setting."""
+
     def __init__(self, reason: str, message: str, report: list[Setting]) -> None:
         super().__init__(reason, message)
         self.report = report
 
 
-def winners_of(requests: list[Request]) -> dict[str, Request]:
-    # The sort is stable, so of equals the later wins.
-    return {request.key: request for request in sorted(requests, key=Request.rank) if request.key}
+class ReportEntry(NamedTuple):
+    input: SettingInput
+    outcome: SettingOutcome
 
 
-def report_on(
-    requests: list[Request], verdicts: Mapping[str, Verdict], otherwise: str | None
-) -> list[Setting]:
-    """Raises if a request blocks the launch.
+def report_entries(
+    inputs: list[SettingInput], outcomes: Mapping[str, SettingOutcome], engine_title: str | None
+) -> list[ReportEntry]:
+    """Pair each input with its final outcome.
 
-    `verdicts` are the engine's, by key. `otherwise` is the note for a key without one, or None where the
-    engine did not get to the end, so that its silence means nothing.
+    `outcomes` says by key what became of the winning value. A key without an outcome is reported as unknown
+    to the engine. Pass None as `engine_title` if the translation stopped before it saw every key.
     """
-    winners = winners_of(requests)
-    judged = [(request, _verdict(request, winners, verdicts, otherwise)) for request in requests]
-    report = [
-        Setting(
-            name=request.name,
-            value=request.shown,
-            outcome=verdict.outcome,
-            result=shown("", verdict.result),
-            note=verdict.note,
-        )
-        for request, verdict in judged
-    ]
-    if blocking := [(request, verdict) for request, verdict in judged if verdict.blocks]:
-        message = "; ".join(f"{request.name}: {verdict.note}" for request, verdict in blocking)
-        raise SettingsError(_reason(*blocking[0]), message, report)
-    return report
+    winners = winning_inputs(inputs)
+    entries = []
+    for each in inputs:
+        of_key = outcomes.get(each.key or "")
+        if each.key and winners[each.key] is not each:
+            outcome = overridden(f"{winners[each.key].name} wins")
+        elif of_key and of_key.kind == "invalid":
+            outcome = of_key
+        else:
+            outcome = each.outcome or of_key or _unhandled_outcome(each, engine_title)
+        entries.append(ReportEntry(each, outcome))
+    return entries
 
 
-def _verdict(
-    request: Request, winners: dict[str, Request], verdicts: Mapping[str, Verdict], otherwise: str | None
-) -> Verdict:
-    if request.key and winners[request.key] is not request:
-        return Verdict("overridden", note=f"{winners[request.key].name} wins")
-    of_engine = verdicts.get(request.key or "")
-    if request.verdict and not (of_engine and of_engine.outcome == "invalid"):
-        return request.verdict
-    if of_engine:
-        return of_engine
-    if otherwise is None:
+def _unhandled_outcome(setting: SettingInput, engine_title: str | None) -> SettingOutcome:
+    """Return the outcome of a setting that the engine's module never mentioned."""
+    if engine_title is None:
         return unsupported("not looked at, as the model cannot be used")
-    return unsupported(otherwise, blocks=request.key in WEIGHT_KEYS)
+    return unsupported(f"{engine_title} has no such setting", blocks=setting.key in WEIGHT_KEYS)
 
 
-def _reason(request: Request, verdict: Verdict) -> Reason:
-    if verdict.outcome != "invalid":
+def raise_if_blocked(entries: list[ReportEntry]) -> None:
+    """Raise a SettingsError that names every setting that keeps pods from being made."""
+    if blocking := [entry for entry in entries if entry.outcome.blocks]:
+        message = "; ".join(f"{entry.input.name}: {entry.outcome.note}" for entry in blocking)
+        raise SettingsError(_blocking_reason(blocking[0]), message, status_settings(entries))
+
+
+def _blocking_reason(entry: ReportEntry) -> Reason:
+    if entry.outcome.kind != "invalid":
         return Reason.UNSUPPORTED_SETTING
-    return Reason.INVALID_MODEL if request.key in _MODEL_KEYS else Reason.INVALID_SETTING
+    return Reason.INVALID_MODEL if entry.input.key in _MODEL_KEYS else Reason.INVALID_SETTING
+
+
+def status_settings(entries: list[ReportEntry]) -> list[Setting]:
+    """Return the entries as `status.settings` holds them, with secrets hidden."""
+    return [
+        Setting(
+            name=entry.input.name,
+            value=entry.input.display_value,
+            outcome=entry.outcome.kind,
+            result=display_value(entry.outcome.result),
+            note=entry.outcome.note,
+        )
+        for entry in entries
+    ]
+
+
+def report_warnings(entries: list[ReportEntry]) -> list[str]:
+    """Return a warning for each setting that is ignored or looks misspelt."""
+    return [
+        f"{entry.input.name}: {entry.outcome.note}"
+        for entry in entries
+        if entry.outcome.kind == "unsupported" or entry.outcome.warns
+    ]

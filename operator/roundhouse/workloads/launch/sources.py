@@ -1,4 +1,4 @@
-"""The spokes that lead into the hub: `model`, `options`, variables and `args`, each read as requests."""
+"""Reads each place where a user can write a setting: the spec's fields, its variables and its `args`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,127 +7,176 @@ from pydantic.alias_generators import to_camel
 
 from roundhouse.api.base import did_you_mean
 from roundhouse.api.endpoint import Adapter, Spec
-from roundhouse.api.redaction import shown
-from roundhouse.api.sources import parse_source
+from roundhouse.api.redaction import display_value
+from roundhouse.api.sources import Hub, parse_source
 from roundhouse.engines.engine import Engine
 from roundhouse.settings.environment import Variable, expand
 from roundhouse.settings.flags import Flag, Syntax, compact_json
-from roundhouse.settings.tgi.reader import interpret, is_tgi_name
+from roundhouse.settings.inputs import (
+    Level,
+    SettingInput,
+    SettingOutcome,
+    invalid,
+    overridden,
+    passed,
+    unsupported,
+    winning_inputs,
+)
+from roundhouse.settings.tgi.reader import is_tgi_name, read_tgi_variable
 from roundhouse.settings.tgi.variables import VARIABLES
-from roundhouse.settings.values import Level, Request, Verdict, invalid, unsupported
 from roundhouse.settings.weights import HUB_CACHE_VARIABLES
 
-_CHOOSE_DEVICES = frozenset(
+_VISIBLE_DEVICES_VARIABLES = frozenset(
     f"{vendor}_VISIBLE_DEVICES" for vendor in ("CUDA", "NVIDIA", "HIP", "ROCR", "HABANA", "QAIC")
 )
+_SECRET_NOTE = "its keys reach the engine as they are; TGI names among them are not translated"
 
 
-def from_spec(spec: Spec) -> list[Request]:
-    requests = [] if spec.model is None else [_source("model", "model", spec.model)]
+def inputs_from_spec(spec: Spec) -> list[SettingInput]:
+    """Return an input for `model`, `task`, each option, `adapters`, and each Secret in `envFrom`."""
+    inputs = []
+    if spec.model is not None:
+        inputs.append(_source_input("model", key="model", text=spec.model))
     if spec.task not in (None, "generate"):
-        requests.append(Request("task", spec.task, Level.OPTIONS, "task", spec.task))
-    for key, value in spec.options:
-        name = f"options.{to_camel(key)}"
-        if key == "compiled_model" and value:
-            requests.append(_source(name, key, value))
-        elif value is not None:
-            text = value if isinstance(value, str) else compact_json(value)
-            requests.append(Request(name, shown("", text), Level.OPTIONS, key, value))
+        inputs.append(SettingInput("task", spec.task, Level.OPTIONS, key="task", value=spec.task))
+    inputs += [_option_input(key, value) for key, value in spec.options if value is not None]
     if spec.adapters:
-        requests.append(_adapters(spec.adapters))
-    note = "its keys reach the engine as they are; TGI names among them are not translated"
-    requests += [
-        Request(
-            f"envFrom[{index}]", f"Secret {secret.name}", Level.ENV_FROM, verdict=Verdict("passed", note=note)
-        )
-        for index, source in enumerate(spec.env_from)
-        if (secret := source.secret_ref)
-    ]
-    return requests
+        inputs.append(_adapters_input(spec.adapters))
+    for index, source in enumerate(spec.env_from):
+        if source.secret_ref:
+            text = f"Secret {source.secret_ref.name}"
+            inputs.append(
+                SettingInput(f"envFrom[{index}]", text, Level.ENV_FROM, outcome=passed(_SECRET_NOTE))
+            )
+    return inputs
 
 
-def _source(name: str, key: str, text: str) -> Request:
-    request = Request(name, shown("", text), Level.OPTIONS, key)
+def _option_input(key: str, value: object) -> SettingInput:
+    """Return the input for a field of `spec.options`, which sets the field of `Settings` of the same name."""
+    name = f"options.{to_camel(key)}"
+    text = value if isinstance(value, str) else compact_json(value)
+    if key == "compiled_model":
+        return _source_input(name, key=key, text=text)
+    return SettingInput(name, display_value(text), Level.OPTIONS, key=key, value=value)
+
+
+def _source_input(name: str, *, key: str, text: str) -> SettingInput:
+    """Return the input for a field that says where a model is, which is invalid if it does not parse."""
+    source = SettingInput(name, display_value(text), Level.OPTIONS, key=key)
     try:
-        return replace(request, value=parse_source(text))
+        return replace(source, value=parse_source(text))
     except ValueError as error:
-        return replace(request, verdict=invalid(str(error)))
+        return replace(source, outcome=invalid(str(error)))
 
 
-def _adapters(adapters: list[Adapter]) -> Request:
-    request = Request(
-        "adapters", shown("", ", ".join(each.name for each in adapters)), Level.OPTIONS, "adapters"
-    )
-    sources = [(each.name, _source(each.name, "adapters", each.model)) for each in adapters]
-    for name, source in sources:
-        if source.verdict:
-            return replace(request, verdict=invalid(f"the model of {name} {source.verdict.note}"))
-    return replace(request, value=tuple((name, source.value) for name, source in sources))
+def _adapters_input(adapters: list[Adapter]) -> SettingInput:
+    """Return one input for all of `spec.adapters`, whose value is each adapter's name and source."""
+    names = ", ".join(adapter.name for adapter in adapters)
+    whole = SettingInput("adapters", display_value(names), Level.OPTIONS, key="adapters")
+    sources = []
+    for adapter in adapters:
+        try:
+            sources.append((adapter.name, parse_source(adapter.model)))
+        except ValueError as error:
+            return replace(whole, outcome=invalid(f"the model of {adapter.name} {error}"))
+    return replace(whole, value=tuple(sources))
 
 
-def from_variables(
+def inputs_from_variables(
     variables: list[Variable], values: Mapping[str, str], engine: Engine, spec: Spec
-) -> list[Request]:
-    """One request for each variable, in order. `values` holds those that are known before the pod starts."""
-    last = {variable.name: variable for variable in variables}
-    requests = []
+) -> list[SettingInput]:
+    """Return one input for each variable, in order. `values` holds the values that are known in advance."""
+    last_by_name = {variable.name: variable for variable in variables}
+    inputs = []
     for variable in variables:
         name = variable.name
-        text = "(from a reference)" if variable.value_from else shown(name, expand(variable.written, {}))
-        request = Request(name, text, variable.level)
-        if last[name] is not variable:
-            place = "in env" if last[name].level > variable.level else "set later"
-            request = replace(request, verdict=Verdict("overridden", note=f"{name} {place} wins"))
-        elif name in engine.refused_variables:
-            request = replace(request, verdict=unsupported(engine.refused_variables[name]))
-        elif name in _CHOOSE_DEVICES:
-            request = replace(request, verdict=unsupported("Kubernetes chooses the devices; set accelerator"))
-        elif name in HUB_CACHE_VARIABLES:
-            is_mounted = spec.image or "volumes" in spec.pod_template.spec
-            verdict = (
-                Verdict("passed")
-                if is_mounted
-                else unsupported("no volume is mounted there; set cache instead")
-            )
-            request = replace(request, verdict=verdict)
+        text = (
+            "(from a reference)" if variable.value_from else display_value(expand(variable.written, {}), name)
+        )
+        unread = SettingInput(name, text, variable.level)
+        if last_by_name[name] is not variable:
+            where = "in env" if last_by_name[name].level > variable.level else "set later"
+            inputs.append(replace(unread, outcome=overridden(f"{name} {where} wins")))
+        elif outcome := _special_variable_outcome(name, engine, spec):
+            inputs.append(replace(unread, outcome=outcome))
         elif is_tgi_name(name):
-            is_empty = not variable.value_from and not variable.written.strip()  # known even of a token
-            request = interpret(
-                request, "" if is_empty else values.get(name), for_tgi=engine.reads_tgi_variables
-            )
+            # `values` leaves out what may be a secret, but even a token is known to be empty.
+            is_empty = not variable.value_from and not variable.written.strip()
+            value = "" if is_empty else values.get(name)
+            inputs.append(read_tgi_variable(unread, value, engine_is_tgi=engine.reads_tgi_variables))
         else:
-            near_miss = did_you_mean(name, list(VARIABLES), cutoff=0.88)
-            request = replace(
-                request, verdict=Verdict("passed", note=near_miss and f"not a TGI name{near_miss}")
-            )
-        requests.append(request)
-    return requests
+            suggestion = did_you_mean(name, list(VARIABLES), cutoff=0.88)
+            outcome = SettingOutcome("passed", note=f"not a TGI name{suggestion}", warns=True)
+            inputs.append(replace(unread, outcome=outcome if suggestion else passed()))
+    return inputs
 
 
-def _refused_key(flag: Flag, syntax: Syntax, values: Mapping[str, str]) -> str | None:
-    if syntax.canonical(flag.name) not in syntax.maps | syntax.pair_maps:
+def _special_variable_outcome(name: str, engine: Engine, spec: Spec) -> SettingOutcome | None:
+    """Return the outcome of a variable that could break the pod, or None for any other variable."""
+    if name in engine.refused_variables:
+        return unsupported(engine.refused_variables[name])
+    if name in _VISIBLE_DEVICES_VARIABLES:
+        return unsupported("Kubernetes chooses the devices; set accelerator")
+    if name in HUB_CACHE_VARIABLES:
+        may_exist = spec.image or "volumes" in spec.pod_template.spec
+        return passed() if may_exist else unsupported("no volume is mounted there; set cache instead")
+    return None
+
+
+def inputs_from_flags(flags: list[Flag], values: Mapping[str, str], syntax: Syntax) -> list[SettingInput]:
+    """Return one input for each flag of `args`. `values` holds the variables that are known in advance."""
+    return [_flag_input(flag, values, syntax) for flag in flags]
+
+
+def _flag_input(flag: Flag, values: Mapping[str, str], syntax: Syntax) -> SettingInput:
+    """Return the flag's input. A flag passes as written, and those in `syntax.settings` also set a key."""
+    name = syntax.canonical(flag.name)
+    passing = SettingInput(
+        flag.name, display_value(" ".join(flag.values), name), Level.ARGS, outcome=passed()
+    )
+    if name in syntax.refused:
+        return replace(passing, outcome=invalid(syntax.refused[name]))
+    if advice := _refused_map_key(flag, values, syntax):
+        return replace(passing, outcome=invalid(advice))
+    if name not in syntax.settings:
+        return passing
+    if not flag.values:
+        return replace(passing, outcome=invalid("needs a value"))
+    key, parse = syntax.settings[name]
+    try:
+        return replace(passing, key=key, value=parse(expand(flag.values[0], values)))
+    except ValueError as error:
+        return replace(passing, outcome=invalid(str(error)))
+
+
+def _refused_map_key(flag: Flag, values: Mapping[str, str], syntax: Syntax) -> str | None:
+    """If the flag holds a map with a key that the engine refuses, return that key with the advice."""
+    if not syntax.takes_map(flag.name):
         return None
     text = expand(str(flag), values).replace("-", "_")
     return next((f"{key}: {advice}" for key, advice in syntax.refused_keys.items() if key in text), None)
 
 
-def from_flags(flags: list[Flag], values: Mapping[str, str], engine: Engine) -> list[Request]:
-    requests = []
-    for flag in flags:
-        name = engine.syntax.canonical(flag.name)
-        text = shown(name, " ".join(flag.values))
-        request = Request(flag.name, text, Level.ARGS, verdict=Verdict("passed"))
-        if name in engine.syntax.refused:
-            request = replace(request, verdict=invalid(engine.syntax.refused[name]))
-        elif advice := _refused_key(flag, engine.syntax, values):
-            request = replace(request, verdict=invalid(advice))
-        elif name in engine.syntax.settings:
-            key, parse = engine.syntax.settings[name]
-            try:
-                if not flag.values:
-                    raise ValueError("needs a value")
-                request = replace(request, key=key, value=parse(expand(flag.values[0], values)))
-            except ValueError as error:
-                request = replace(request, verdict=invalid(str(error)))
-        requests.append(request)
-    return requests
+def model_revision_input(inputs: list[SettingInput]) -> SettingInput | None:
+    """Return an input that ties the hub revision to the winning model, if one is needed.
+
+    The revision in `org/repo@revision` beats a variable at the same level. A revision that was written beside
+    a model that lost is not applied to the winner, which gets `main` instead.
+    """
+    model = winning_inputs(inputs).get("model")
+    if model is None or not isinstance(model.value, Hub):
+        return None
+    levels_of_losers = {each.level for each in inputs if each.key == "model" and each.value != model.value}
+    levels_of_losers.discard(model.level)
+    has_stale_revision = any(each.key == "revision" and each.level in levels_of_losers for each in inputs)
+    revision = model.value.revision
+    if not revision and not has_stale_revision:
+        return None
+    return SettingInput(
+        f"{model.name}@revision",
+        revision or "main",
+        model.level,
+        key="revision",
+        value=revision,
+        precedence=2,
+    )

@@ -1,12 +1,19 @@
-# Returns once the head has let go of this worker, or after LIMIT seconds. Comments stay out of the pod.
+# shellcheck shell=bash
+# A worker's preStop hook. Returns once the head has closed its connections to this worker, or after LIMIT seconds.
 #
 #   bash hold.sh PORT LIMIT
+#
+#   PORT   the port at either end of the connection between head and worker
+#   LIMIT  the longest wait, in seconds
+#
+# In the pod, the text of ../pod/kill.sh follows it. Comments and indentation are left out.
 printf -v port %04X "$1"
 limit=$2
 
-# With hostNetwork, /proc/net lists the whole node's connections.
+# With hostNetwork, /proc/net lists the whole node's connections, so note which sockets are this pod's.
 ours=$(ls -l /proc/[0-9]*/fd 2>/dev/null)
 
+# Succeeds while one of this pod's sockets has an established connection on the port.
 # After 8 retransmissions, which take about a minute, the peer counts as gone.
 held() {
     while read -r _ _ _ state _ _ retries _ _ inode _; do

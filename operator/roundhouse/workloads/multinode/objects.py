@@ -1,4 +1,7 @@
-"""The objects of a replica that is spread over a head and workers."""
+"""The objects of a group, which is one replica that is spread over a head and workers.
+
+Each group has a Deployment for its head, a StatefulSet for each entry of `workers`, and a NetworkPolicy.
+"""
 
 from dataclasses import dataclass
 
@@ -7,28 +10,33 @@ from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
 from roundhouse.workloads.children import Size, child_metadata, deployment, surroundings
+from roundhouse.workloads.labels import endpoint_selector
 from roundhouse.workloads.multinode.worker_pods import WorkerSet
 from roundhouse.workloads.revisions import Revision
-from roundhouse.workloads.scheduling_gate import gated
+from roundhouse.workloads.scheduling_gate import with_gate
 
 
 @dataclass(frozen=True)
 class Group:
+    """The state of one group, which is stored in the labels of its head's Deployment."""
+
     number: int
     revision: Revision
     has_gate: bool = False
+    """Whether its pods wait behind the pool's scheduling gate."""
     turn: int = 0
-    """Counts its restarts."""
+    """Goes up each time that the group is restarted."""
     members: str = ""
-    """What its pods were when the head was started, or began to serve. Empty while it has no head."""
+    """Identifies the pods that it had when its head was started or began to serve. Empty without a head."""
 
     @property
     def stamp(self) -> str:
-        """On its workers. One with another stamp is left from an earlier start."""
+        """The hash on this start's workers. A worker with another hash is left from an earlier start."""
         return names.digest(f"{self.revision.id} {self.has_gate} {self.turn}")
 
     @property
     def worker_pods(self) -> int:
+        """How many workers the group has when it is complete."""
         return sum(each.pods for each in self.revision.workers)
 
     @property
@@ -37,59 +45,72 @@ class Group:
 
 
 def head_name(endpoint: str, number: int) -> str:
-    """The first is the Deployment that an endpoint without workers has."""
+    """Return the name of a group's head Deployment. Group 0 has the name that it has without workers."""
     return names.head_host(endpoint, str(number)) if number else names.child_name(endpoint)
 
 
 def head_deployment(endpoint: Endpoint, group: Group, labels: dict[str, str]) -> Object:
+    """Return the Deployment of the group's head, labelled with the group's state and with `labels`.
+
+    It has no replica until the group has a membership hash, which the group gets once its workers are ready.
+    """
     name = endpoint.metadata.name
     state = {names.TURN_LABEL: str(group.turn), names.STAMP_LABEL: group.stamp}
-    state |= {names.MEMBERS_LABEL: group.members} if group.members else {}
-    size = Size(1 if group.members else 0, group.labels | state | labels, group.has_gate)
-    plain = deployment(endpoint, group.revision, size)
-    template = _labelled(plain["spec"]["template"], group.labels)
+    if group.members:
+        state[names.MEMBERS_LABEL] = group.members
+    size = Size(
+        replicas=1 if group.members else 0, labels=group.labels | state | labels, has_gate=group.has_gate
+    )
+    head = deployment(endpoint, group.revision, size)
+    head["metadata"]["name"] = head_name(name, group.number)
+
+    spec = head["spec"]
+    template = _with_labels(spec["template"], group.labels)
     address = {"hostname": names.head_host(name, str(group.number)), "subdomain": names.workers_service(name)}
-    spec = plain["spec"] | {
-        "strategy": {"type": "Recreate"},  # a worker serves one head
-        "template": template | {"spec": template["spec"] | address},
-    }
+    spec["template"] = template | {"spec": template["spec"] | address}
+    spec["strategy"] = {"type": "Recreate"}  # a worker serves one head
+    # Group 0's Deployment may date from before the endpoint had workers, and a selector cannot change.
     if group.number:
         spec["selector"] = {"matchLabels": spec["selector"]["matchLabels"] | group.labels}
-    return plain | {"metadata": plain["metadata"] | {"name": head_name(name, group.number)}, "spec": spec}
+    return head
 
 
 def worker_sets(endpoint: Endpoint, group: Group, is_running: bool, labels: dict[str, str]) -> list[Object]:
+    """Return a StatefulSet for each entry of `workers`, with `labels` added. Each is empty unless running."""
     return [_stateful_set(endpoint, group, each, is_running, labels) for each in group.revision.workers]
 
 
 def workers_service(endpoint: Endpoint) -> Object:
-    """Gives each worker and head a name, from before it is ready."""
+    """Return the headless Service that gives each head and worker a DNS name, even before it is ready."""
     name = endpoint.metadata.name
     return {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": child_metadata(endpoint) | {"name": names.workers_service(name)},
-        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _own(endpoint)},
+        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": endpoint_selector(name)},
     }
 
 
 def group_policy(endpoint: Endpoint, group: Group, config: ClusterConfig) -> Object:
-    """Workers check nobody, so they have it also where the chart turns policies off."""
-    members = _own(endpoint) | group.labels
-    is_mutual = group.revision.head_admits_workers
+    """Return the policy that lets only pods of the same group reach its workers.
+
+    Workers authenticate nobody, so the policy is made even if the chart turns policies off.
+    """
+    whole_group = endpoint_selector(endpoint.metadata.name) | group.labels
+    is_symmetric = group.revision.head_admits_workers
     # Selecting a head that has no policy of its own would shut the gateway out.
-    guards_head = is_mutual and config.network_policy.enabled
-    guarded = members if guards_head else members | {names.ROLE_LABEL: names.WORKER_ROLE}
-    admitted = members if is_mutual else members | {names.ROLE_LABEL: names.HEAD_ROLE}
+    covers_head = is_symmetric and config.network_policy.enabled
+    targets = whole_group if covers_head else whole_group | {names.ROLE_LABEL: names.WORKER_ROLE}
+    peers = whole_group if is_symmetric else whole_group | {names.ROLE_LABEL: names.HEAD_ROLE}
     name = names.head_host(endpoint.metadata.name, str(group.number))
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": child_metadata(endpoint, group.labels) | {"name": name},
         "spec": {
-            "podSelector": {"matchLabels": guarded},
+            "podSelector": {"matchLabels": targets},
             "policyTypes": ["Ingress"],
-            "ingress": [{"from": [{"podSelector": {"matchLabels": admitted}}]}],
+            "ingress": [{"from": [{"podSelector": {"matchLabels": peers}}]}],
         },
     }
 
@@ -113,30 +134,29 @@ def first_start(endpoint: Endpoint, revision: Revision, config: ClusterConfig, h
 def _stateful_set(
     endpoint: Endpoint, group: Group, workers: WorkerSet, is_running: bool, labels: dict[str, str]
 ) -> Object:
+    """Return the StatefulSet of one entry of `workers` in one group, with `labels` added to its own."""
     name = endpoint.metadata.name
-    own = group.labels | {names.ROLE_LABEL: names.WORKER_ROLE, names.WORKER_SET_LABEL: workers.name}
-    stamp = {names.STAMP_LABEL: group.stamp}
-    template = _labelled(workers.pod, own | stamp)
+    set_labels = group.labels | {names.ROLE_LABEL: names.WORKER_ROLE, names.WORKER_SET_LABEL: workers.name}
+    hash_label = {names.STAMP_LABEL: group.stamp}
+    template = _with_labels(workers.pod, set_labels | hash_label)
+    metadata = child_metadata(
+        endpoint, set_labels | hash_label | labels | {names.REVISION_LABEL: group.revision.id}
+    )
     return {
         "apiVersion": "apps/v1",
         "kind": "StatefulSet",
-        "metadata": child_metadata(endpoint, own | stamp | labels | {names.REVISION_LABEL: group.revision.id})
-        | {"name": names.worker_set_name(name, workers.name, str(group.number))},
+        "metadata": metadata | {"name": names.worker_set_name(name, workers.name, str(group.number))},
         "spec": {
             "replicas": workers.pods if is_running else 0,
             "serviceName": names.workers_service(name),
             "podManagementPolicy": "Parallel",
             "updateStrategy": {"type": "OnDelete"},  # the operator replaces them, once the head has drained
             "revisionHistoryLimit": 0,
-            "selector": {"matchLabels": _own(endpoint) | own},
-            "template": gated(template) if group.has_gate else template,
+            "selector": {"matchLabels": endpoint_selector(name) | set_labels},
+            "template": with_gate(template) if group.has_gate else template,
         },
     }
 
 
-def _own(endpoint: Endpoint) -> dict[str, str]:
-    return {names.ENDPOINT_LABEL: names.label_value(endpoint.metadata.name)}
-
-
-def _labelled(template: Object, labels: dict[str, str]) -> Object:
+def _with_labels(template: Object, labels: dict[str, str]) -> Object:
     return template | {"metadata": template["metadata"] | {"labels": template["metadata"]["labels"] | labels}}

@@ -1,4 +1,7 @@
-"""Who is in a group: what each entry of `workers` takes from the head, its devices, and its addresses."""
+"""The pods of a group: what each entry of `workers` takes from the head, its devices and its addresses.
+
+A *group* is one replica of an endpoint that has workers: a head, which serves requests, and those workers.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,95 +18,131 @@ from roundhouse.settings.environment import GROUP_VARIABLE
 from roundhouse.settings.values import WorkerPods
 from roundhouse.workloads.launch.parallelism import device_count
 from roundhouse.workloads.pod.accelerators import Hardware, hardware_named
-from roundhouse.workloads.pod.images import check_pair
-from roundhouse.workloads.pod.storage import CACHE_VOLUME
+from roundhouse.workloads.pod.images import check_engine_supports
+from roundhouse.workloads.pod.storage import CACHE_VOLUME, effective_cache
 
-_GROUP = f"$({GROUP_VARIABLE})"
+# All groups share one pod template, so the kubelet fills in the group's number.
+_GROUP_NUMBER = f"$({GROUP_VARIABLE})"
 
 
 @dataclass(frozen=True)
-class Member:
+class WorkerEntry:
+    """One entry of `spec.workers`, completed with what it takes from the head and the cluster's values."""
+
     name: str
     spec: Spec
+    """The spec that holds for these pods."""
     hardware: Hardware
     devices: int | None
-    """None for as many as the head."""
+    """How many each pod holds. None means as many as the head, whose count depends on the settings."""
     hosts: tuple[str, ...]
+    """Each pod's name in DNS."""
     keeps_cache: bool
+    """Whether what a pod writes to the cache outlives the pod."""
 
-    def pods(self, head_devices: int) -> WorkerPods:
-        devices = head_devices if self.devices is None else self.devices
-        return WorkerPods(self.name, self.hardware.family, devices, self.hosts, self.keeps_cache)
+    def worker_pods(self, head_devices: int) -> WorkerPods:
+        """Return what the engine's module is told about these pods, once the head's devices are known."""
+        return WorkerPods(
+            name=self.name,
+            family=self.hardware.family,
+            devices=head_devices if self.devices is None else self.devices,
+            hosts=self.hosts,
+            keeps_cache=self.keeps_cache,
+        )
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
+    """The head's name in DNS, and the workers. Both are empty for an endpoint without workers."""
+
     head_host: str = ""
-    members: tuple[Member, ...] = ()
+    workers: tuple[WorkerEntry, ...] = ()
 
 
-def are_peers(spec: Spec) -> bool:
-    spreading = ENGINES[spec.engine].spreading
-    return bool(spec.workers and spreading and spreading.are_peers)
+def has_symmetric_workers(spec: Spec) -> bool:
+    """Return whether the spec has workers that each run the whole engine with the head's model and settings.
+
+    Other workers only lend their devices to the head, and get neither its model nor its secrets.
+    """
+    multi_node = ENGINES[spec.engine].spreading
+    return bool(spec.workers and multi_node and multi_node.are_peers)
 
 
-def spec_of_workers(spec: Spec, workers: Workers) -> Spec:
-    """The spec as it holds for these pods. Its `podTemplate` is theirs alone."""
-    if not are_peers(spec):
-        bare = {"resources": Resources(), "node_selector": {}, "tolerations": []}
-        spec = spec.model_copy(update=bare | {"credentials": None, "env": [], "env_from": [], "args": []})
-    return spec.model_copy(
-        update={key: value for key, value in workers if value is not None and key in Spec.model_fields}
-    )
+def worker_spec(spec: Spec, workers: Workers) -> Spec:
+    """Return the spec that holds for the pods of one entry of `workers`.
+
+    The entry's own fields replace the head's. The resulting `podTemplate` is always the entry's alone.
+    """
+    if not has_symmetric_workers(spec):
+        not_inherited = {
+            "resources": Resources(),
+            "node_selector": {},
+            "tolerations": [],
+            "credentials": None,
+            "env": [],
+            "env_from": [],
+            "args": [],
+        }
+        spec = spec.model_copy(update=not_inherited)
+    of_entry = {key: value for key, value in workers if value is not None and key in Spec.model_fields}
+    return spec.model_copy(update=of_entry)
 
 
 @contextmanager
-def blaming(index: int) -> Iterator[None]:
-    """For errors whose message begins with a field that an entry of `workers` has too."""
+def worker_errors(index: int) -> Iterator[None]:
+    """Put `workers[index].` before the message of any SpecError, which must begin with a field's path."""
     try:
         yield
     except SpecError as error:
         raise SpecError(error.reason, f"workers[{index}].{error}") from None
 
 
-def layout_of(endpoint: Endpoint, config: ClusterConfig) -> Layout:
+def build_topology(endpoint: Endpoint, config: ClusterConfig) -> Topology:
+    """Return the topology that each of the endpoint's groups has."""
     if not endpoint.spec.workers:
-        return Layout()
+        return Topology()
     if ENGINES[endpoint.spec.engine].spreading is None:
         raise SpecError(Reason.INVALID_SPEC, f"workers: {endpoint.spec.engine} runs a model in one pod")
-    members = []
+    entries = []
     for index, workers in enumerate(endpoint.spec.workers):
-        with blaming(index):
-            members.append(_member(endpoint, workers, config))
-    return Layout(_address(endpoint, names.head_host(endpoint.metadata.name, _GROUP)), tuple(members))
+        with worker_errors(index):
+            entries.append(_worker_entry(endpoint, workers, config))
+    head_host = _dns_name(endpoint, names.head_host(endpoint.metadata.name, _GROUP_NUMBER))
+    return Topology(head_host, tuple(entries))
 
 
-def _member(endpoint: Endpoint, workers: Workers, config: ClusterConfig) -> Member:
-    spec = spec_of_workers(endpoint.spec, workers)
+def _worker_entry(endpoint: Endpoint, workers: Workers, config: ClusterConfig) -> WorkerEntry:
+    """Work out the hardware, devices, addresses and cache of the pods of one entry of `workers`."""
+    spec = worker_spec(endpoint.spec, workers)
+    is_symmetric = has_symmetric_workers(spec)
     hardware = hardware_named(spec.accelerator.type or "cpu", config)
-    check_pair(spec.engine, hardware)
-    follows_head = workers.accelerator is None or (are_peers(spec) and not spec.accelerator.count)
-    cache = config.cache.default if spec.cache is None else spec.cache
-    is_reachable = cache.node or cache.access_mode == "ReadWriteMany"
-    if not (is_reachable or are_peers(spec)):
+    check_engine_supports(spec.engine, hardware)
+    has_heads_devices = workers.accelerator is None or (is_symmetric and not spec.accelerator.count)
+
+    cache = effective_cache(spec, config)
+    cache_is_on_every_node = cache.node or cache.access_mode == "ReadWriteMany"
+    if not cache_is_on_every_node and not is_symmetric:
         spec = spec.model_copy(update={"cache": Cache()})  # the claim may be tied to the head's node
-    name = names.worker_set_name(endpoint.metadata.name, workers.name, _GROUP)
-    return Member(
+
+    set_name = names.worker_set_name(endpoint.metadata.name, workers.name, _GROUP_NUMBER)
+    return WorkerEntry(
         name=workers.name,
         spec=spec,
         hardware=hardware,
-        devices=None if follows_head else device_count(spec.accelerator, hardware, {}),
-        hosts=tuple(_address(endpoint, f"{name}-{ordinal}") for ordinal in range(workers.pods)),
-        keeps_cache=is_reachable or _has_own_cache(workers),
+        devices=None if has_heads_devices else device_count(spec.accelerator, hardware, {}),
+        hosts=tuple(_dns_name(endpoint, f"{set_name}-{ordinal}") for ordinal in range(workers.pods)),
+        keeps_cache=cache_is_on_every_node or _declares_cache_volume(workers),
     )
 
 
-def _has_own_cache(workers: Workers) -> bool:
+def _declares_cache_volume(workers: Workers) -> bool:
+    """Return whether the entry's `podTemplate`, whose shape is not checked yet, replaces the cache volume."""
     volumes = workers.pod_template.spec.get("volumes")
     return isinstance(volumes, list) and any(
         isinstance(each, dict) and each.get("name") == CACHE_VOLUME for each in volumes
     )
 
 
-def _address(endpoint: Endpoint, host: str) -> str:
-    return f"{host}.{names.workers_service(endpoint.metadata.name)}.{endpoint.metadata.namespace}.svc"
+def _dns_name(endpoint: Endpoint, hostname: str) -> str:
+    """Return the name under which the endpoint's headless Service publishes a head or worker."""
+    return f"{hostname}.{names.workers_service(endpoint.metadata.name)}.{endpoint.metadata.namespace}.svc"

@@ -1,8 +1,7 @@
-"""The pod templates of an endpoint's workers: a head's pod, less what serves requests."""
+"""The pod templates of an endpoint's workers. Each is built like a head's, less what serves requests."""
 
 import copy
 from dataclasses import dataclass, replace
-from importlib.resources import files
 
 from pydantic import ConfigDict
 
@@ -17,150 +16,176 @@ from roundhouse.api.status import Reason
 from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.command import Command
 from roundhouse.settings.values import WorkerPods
-from roundhouse.workloads.launch.configure import Launch, own_variables
+from roundhouse.workloads.launch.configure import Launch
+from roundhouse.workloads.launch.grace_period import drain_seconds
+from roundhouse.workloads.launch.variables import generated_env
 from roundhouse.workloads.multinode import networking
-from roundhouse.workloads.multinode.topology import Layout, Member, are_peers, blaming
-from roundhouse.workloads.pod import prestop as draining
+from roundhouse.workloads.multinode.topology import (
+    Topology,
+    WorkerEntry,
+    has_symmetric_workers,
+    worker_errors,
+)
 from roundhouse.workloads.pod.accelerators import Hardware
-from roundhouse.workloads.pod.devices import devices_of
+from roundhouse.workloads.pod.devices import build_devices
 from roundhouse.workloads.pod.images import default_image
 from roundhouse.workloads.pod.overlay import overlay
-from roundhouse.workloads.pod.storage import Storage, storage_of
-from roundhouse.workloads.pod.template import pod_template
+from roundhouse.workloads.pod.prestop import KILL_SCRIPT, hook_warnings, load_hook_script
+from roundhouse.workloads.pod.storage import Storage, build_storage
+from roundhouse.workloads.pod.template import PodInputs, pod_template
 
-_LINES = [line.strip() for line in files(__package__).joinpath("hold.sh").read_text().splitlines()]
-HOLD_SCRIPT = "\n".join(line for line in _LINES if line and not line.startswith("#"))
+HOLD_SCRIPT = load_hook_script(__package__, "hold.sh")
 
-_FOR_THE_GATEWAY = (names.SERVED_MODEL_ANNOTATION, names.ADAPTERS_ANNOTATION, LIMITS_ANNOTATION)
-_FOR_SERVING = ("ports", "startupProbe", "readinessProbe", "livenessProbe")
-_HEADS_OWN = (*_FOR_SERVING, "lifecycle", "command", "args")
+_GATEWAY_ANNOTATIONS = (names.SERVED_MODEL_ANNOTATION, names.ADAPTERS_ANNOTATION, LIMITS_ANNOTATION)
+_SERVING_FIELDS = ("ports", "startupProbe", "readinessProbe", "livenessProbe")
+_HEAD_ONLY_FIELDS = (*_SERVING_FIELDS, "lifecycle", "command", "args")
 
 
 class WorkerSet(Model):
-    """Part of a stored revision: add only fields with defaults."""
+    """The pods of one entry of `spec.workers`. Revisions store it, so add only fields with defaults."""
 
     model_config = ConfigDict(extra="ignore")
 
     name: str
     pods: int
+    """How many pods each group has."""
     accelerator: str
     devices: int
-    """For each pod."""
+    """How many devices each pod holds."""
     pod: Free
+    """The pod template."""
 
 
 @dataclass(frozen=True)
-class Built:
-    workers: WorkerSet
-    parts: list[Object]
+class BuiltWorkerSet:
+    worker_set: WorkerSet
+    dependents: list[Object]
+    """The objects that the pods refer to, such as the cache's claim."""
     warnings: list[str]
 
 
-def with_group_image(
-    endpoint: Endpoint, head: Launch, hardware: Hardware, layout: Layout, config: ClusterConfig
+def with_workers_image(
+    endpoint: Endpoint, head: Launch, hardware: Hardware, topology: Topology, config: ClusterConfig
 ) -> Endpoint:
-    """A head without devices takes its workers' image: two builds may not speak one protocol."""
+    """Return the endpoint with its workers' default image set, if they have devices and the head has none.
+
+    Two different builds of an engine may not speak the same protocol.
+    """
     spec = endpoint.spec
-    holders = [each.hardware for each in layout.members if each.hardware.family != "cpu"]
-    if spec.image or hardware.family != "cpu" or not holders:
+    with_devices = [entry.hardware for entry in topology.workers if entry.hardware.family != "cpu"]
+    if spec.image or hardware.family != "cpu" or not with_devices:
         return endpoint
-    image = default_image(spec.engine, head.command.image_variant, holders[0], config)
+    image = default_image(spec.engine, head.command.image_variant, with_devices[0], config)
     return endpoint.model_copy(update={"spec": spec.model_copy(update={"image": image})})
 
 
-def build_workers(
-    endpoint: Endpoint, head: Launch, head_image: str, layout: Layout, config: ClusterConfig, home: str
-) -> list[Built]:
+def build_worker_sets(head: PodInputs, head_image: str, topology: Topology) -> list[BuiltWorkerSet]:
+    """Build the pod template of each entry of `spec.workers`. Workers without devices take `head_image`."""
+    endpoint = head.endpoint
     built = []
-    for index, (member, pods) in enumerate(zip(layout.members, head.settings.workers, strict=True)):
-        launch = _launch(endpoint, head, pods)
-        spec = member.spec if pods.devices else member.spec.model_copy(update={"image": head_image})
-        own = endpoint.model_copy(update={"spec": spec})
-        storage = storage_of(own, launch.command.weights, config)
-        _check_shareable(storage, endpoint)
-        inherited = _inherited(endpoint.spec.pod_template) if are_peers(spec) else PodTemplate()
-        with blaming(index):
-            built.append(_built(own, member, launch, storage, inherited, config, home))
+    for index, (entry, pods) in enumerate(zip(topology.workers, head.launch.settings.workers, strict=True)):
+        launch = _worker_launch(endpoint, head.launch, pods)
+        spec = entry.spec if pods.devices else entry.spec.model_copy(update={"image": head_image})
+        worker_endpoint = endpoint.model_copy(update={"spec": spec})
+        storage = build_storage(worker_endpoint, launch.command.weights, head.config)
+        _check_cache_is_shareable(storage, endpoint)
+        with worker_errors(index):
+            devices = build_devices(worker_endpoint, entry.hardware, launch.settings)
+            inputs = replace(
+                head,
+                endpoint=worker_endpoint,
+                launch=launch,
+                hardware=entry.hardware,
+                devices=devices,
+                storage=storage,
+            )
+            built.append(_build_worker_set(inputs, entry, endpoint.spec.pod_template))
     return built
 
 
-def _launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch:
+def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch:
+    """Have the engine's module fill in a worker's command. A symmetric worker's begins as the head's."""
     engine = ENGINES[endpoint.spec.engine]
     assert engine.spreading
-    if engine.spreading.are_peers:
-        command, flags, env = copy.deepcopy(head.command), head.flags, head.env
-    else:
-        command, flags, env = Command(engine.syntax), [], []
+    is_symmetric = has_symmetric_workers(endpoint.spec)
+    command = copy.deepcopy(head.command) if is_symmetric else Command(engine.syntax)
+    user_flags = head.user_flags if is_symmetric else []
+    inherited_env = head.env if is_symmetric else []
     engine.spreading.worker(head.settings, pods, command)
     return replace(
         head,
         settings=replace(head.settings, family=pods.family, devices=pods.devices),
         command=command,
-        args=command.arguments(flags),
-        env=[*own_variables(command), *env],
+        args=command.arguments(user_flags).words,
+        env=[*generated_env(command), *inherited_env],
     )
 
 
-def _check_shareable(storage: Storage, endpoint: Endpoint) -> None:
+def _check_cache_is_shareable(storage: Storage, endpoint: Endpoint) -> None:
+    """Raise a SpecError if a worker would mount the endpoint's own claim, and only one node can attach it."""
     if storage.claims and storage.cache.access_mode != "ReadWriteMany":
-        whose = "the chart's cache.default" if endpoint.spec.cache is None else "it"
+        subject = "the chart's cache.default" if endpoint.spec.cache is None else "it"
         raise SpecError(
             Reason.INVALID_SPEC,
-            f"cache: every worker loads the model, but {whose} is ReadWriteOnce, which suits one node; "
+            f"cache: every worker loads the model, but {subject} is ReadWriteOnce, which suits one node; "
             "give cache a size with accessMode: ReadWriteMany, or set cache: {node: true}, or cache: {}",
         )
 
 
-def _inherited(template: PodTemplate) -> PodTemplate:
-    """It has been laid over the head's pod already, so its shape is known."""
-    spec = _without(template.spec, ("readinessGates",))
+def _build_worker_set(inputs: PodInputs, entry: WorkerEntry, head_overlay: PodTemplate) -> BuiltWorkerSet:
+    """Build the entry's pod template. Symmetric workers get the head's `podTemplate` before their own."""
+    spec = inputs.endpoint.spec
+    is_symmetric = has_symmetric_workers(spec)
+    generated = _worker_template(inputs, entry.name)
+    inherited = _without_head_only_fields(head_overlay) if is_symmetric else PodTemplate()
+    merged = networking.with_group_dns(overlay(overlay(generated, inherited), spec.pod_template))
+    if not is_symmetric:
+        networking.check_worker_is_private(merged)
+    worker_set = WorkerSet(
+        name=entry.name,
+        pods=len(entry.hosts),
+        accelerator=entry.hardware.name,
+        devices=inputs.launch.settings.devices,
+        pod=merged,
+    )
+    dependents = inputs.storage.claims + inputs.devices.claim_templates
+    return BuiltWorkerSet(worker_set, dependents, hook_warnings(generated, merged))
+
+
+def _without_head_only_fields(head_overlay: PodTemplate) -> PodTemplate:
+    """Return the head's `podTemplate` without its probes, ports, hooks and command, which suit no worker.
+
+    Its shape needs no checking here, since it has been merged over the head's pod already.
+    """
+    spec = _without(head_overlay.spec, ("readinessGates",))
     if spec.get("containers"):
         spec["containers"] = [
-            _without(each, _HEADS_OWN) if each["name"] == names.ENGINE_CONTAINER else each
+            _without(each, _HEAD_ONLY_FIELDS) if each["name"] == names.ENGINE_CONTAINER else each
             for each in spec["containers"]
         ]
-    return template.model_copy(update={"spec": spec})
+    return head_overlay.model_copy(update={"spec": spec})
 
 
-def _built(
-    endpoint: Endpoint,
-    member: Member,
-    launch: Launch,
-    storage: Storage,
-    inherited: PodTemplate,
-    config: ClusterConfig,
-    home: str,
-) -> Built:
-    spec = endpoint.spec
-    devices = devices_of(endpoint, member.hardware, launch.settings)
-    as_head = pod_template(endpoint, launch, member.hardware, devices, storage, config, home)
-    generated = _as_worker(as_head, member.name, launch, draining.drain_seconds(spec, launch.settings))
-    pod = networking.addressable(overlay(overlay(generated, inherited), spec.pod_template))
-    if not are_peers(spec):
-        networking.check_unpublished(pod)
-    workers = WorkerSet(
-        name=member.name,
-        pods=len(member.hosts),
-        accelerator=member.hardware.name,
-        devices=launch.settings.devices,
-        pod=pod,
-    )
-    return Built(workers, storage.claims + devices.templates, draining.hook_warnings(generated, pod))
+def _worker_template(inputs: PodInputs, set_name: str) -> Object:
+    """Return a worker's generated template: a head's, without what serves requests, and with its own hook."""
+    launch = inputs.launch
+    as_head = pod_template(inputs)
+    (head_container,) = as_head["spec"]["containers"]
+    container = _without(head_container, _SERVING_FIELDS)
+    if launch.command.ready_check:
+        # Readiness says only that the head may start. No liveness probe: the head notices a dead worker.
+        container |= {key: head_container[key] for key in ("startupProbe", "readinessProbe")}
+    arguments = [str(launch.command.group_port), str(drain_seconds(inputs.endpoint.spec, launch.settings))]
+    hook = ["bash", "-pc", f"{HOLD_SCRIPT}\n{KILL_SCRIPT}", "hold", *arguments]
+    container["lifecycle"] = {"preStop": {"exec": {"command": hook}}}
 
-
-def _as_worker(head: Object, name: str, launch: Launch, drain_seconds: int) -> Object:
-    (container,) = head["spec"]["containers"]
-    # Readiness says only that the head may start. Whether a worker is alive, its head finds out.
-    kept = ("startupProbe", "readinessProbe") if launch.command.ready_check else ()
-    container = _without(container, _FOR_SERVING) | {key: container[key] for key in kept}
-    arguments = [str(launch.command.group_port), str(drain_seconds)]
-    hold = ["bash", "-pc", f"{HOLD_SCRIPT}\n{draining.KILL_SCRIPT}", "hold", *arguments]
-    container["lifecycle"] = {"preStop": {"exec": {"command": hold}}}
-    labels = head["metadata"]["labels"] | {names.ROLE_LABEL: names.WORKER_ROLE, names.WORKER_SET_LABEL: name}
-    annotations = _without(head["metadata"]["annotations"], _FOR_THE_GATEWAY)
+    worker_labels = {names.ROLE_LABEL: names.WORKER_ROLE, names.WORKER_SET_LABEL: set_name}
     return {
-        "metadata": {"labels": labels, "annotations": annotations},
-        "spec": head["spec"] | {"containers": [container]},
+        "metadata": {
+            "labels": as_head["metadata"]["labels"] | worker_labels,
+            "annotations": _without(as_head["metadata"]["annotations"], _GATEWAY_ANNOTATIONS),
+        },
+        "spec": as_head["spec"] | {"containers": [container]},
     }
 
 

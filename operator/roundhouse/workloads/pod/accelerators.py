@@ -1,4 +1,4 @@
-"""Accelerator profiles: the built-in ones, with the admin's laid over them."""
+"""Accelerator profiles: the built-in ones, with the chart's `accelerators` merged over them."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,23 +12,26 @@ from roundhouse.api.status import Reason
 
 @dataclass(frozen=True)
 class Hardware:
+    """An accelerator profile with every field resolved: a built-in one, plus what the admin changed."""
+
     name: str
     family: Family
     resource: str | None = None
     """The extended resource that counts its devices."""
     device_class_name: str | None = None
     device_files: str | None = None
-    """How its device files begin, where they can be used without a device plugin."""
+    """The path of a device file without its number, if the devices can be used without a device plugin."""
     sdk: tuple[int, ...] = ()
     needs_root: bool = False
-    """Its device files belong to root and a group whose number differs between nodes."""
+    """Whether pods run as root, because the device files' group has another number on each node."""
     runtime_class_name: str | None = None
     node_selector: dict[str, str] = field(default_factory=dict)
     tolerations: list[Object] = field(default_factory=list)
     env: list[EnvVar] = field(default_factory=list)
 
 
-def _devices(family: Family, resource: str, **more: Any) -> Hardware:
+def _built_in(family: Family, resource: str, **more: Any) -> Hardware:
+    """Return a built-in profile that is named after its family and tolerates its devices' taint."""
     return Hardware(family, family, resource, tolerations=[_toleration(resource)], **more)
 
 
@@ -41,41 +44,50 @@ BUILT_IN = {
     for hardware in (
         # Without this, a CUDA image that asks for no GPU may be given all of the node's.
         Hardware("cpu", "cpu", env=[EnvVar(name="NVIDIA_VISIBLE_DEVICES", value="void")]),
-        _devices("nvidia", "nvidia.com/gpu"),
-        _devices("amd", "amd.com/gpu", needs_root=True),
-        _devices("gaudi", "habana.ai/gaudi", needs_root=True),
-        _devices("qaic", "qualcomm.com/qaic", needs_root=True, device_files="/dev/accel/accel"),
+        _built_in("nvidia", "nvidia.com/gpu"),
+        _built_in("amd", "amd.com/gpu", needs_root=True),
+        _built_in("gaudi", "habana.ai/gaudi", needs_root=True),
+        _built_in("qaic", "qualcomm.com/qaic", needs_root=True, device_files="/dev/accel/accel"),
     )
 }
 
 
 def hardware_named(name: str, config: ClusterConfig) -> Hardware:
+    """Return the accelerator profile of this name. Raises a SpecError if there is none, or it is unusable."""
     profile = config.accelerators.get(name, Profile())
     base = BUILT_IN.get(profile.base or name)
     if base is None:
-        names = sorted(BUILT_IN.keys() | config.accelerators.keys())
-        problem = (
-            f"the profile {name} needs a base; set the chart's accelerators.{name}.base"
-            if name in config.accelerators
-            else f"{name} is none of {', '.join(names)} (the chart's accelerators adds more)"
-            + did_you_mean(name, names)
-        )
-        raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, f"accelerator.type: {problem}")
+        raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, f"accelerator.type: {_why_unknown(name, config)}")
     if base.family == "cpu" and (profile.resource or profile.device_class_name):
         problem = f"the profile {name} has devices, so its base cannot be cpu"
         raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, f"accelerator.type: {problem}")
     if base.name != name:
-        base = _with(base, config.accelerators.get(base.name, Profile()), base.name)
-    return _with(base, profile, name)
+        # What the admin changed in a built-in profile also holds for the profiles that are based on it.
+        base = _apply_profile(base, config.accelerators.get(base.name, Profile()), base.name)
+    return _apply_profile(base, profile, name)
+
+
+def _why_unknown(name: str, config: ClusterConfig) -> str:
+    """Return the message for a name that leads to no built-in profile."""
+    if name in config.accelerators:
+        return f"the profile {name} needs a base; set the chart's accelerators.{name}.base"
+    names = sorted(BUILT_IN.keys() | config.accelerators.keys())
+    suggestion = did_you_mean(name, names)
+    return f"{name} is none of {', '.join(names)} (the chart's accelerators adds more){suggestion}"
 
 
 def device_resources(config: ClusterConfig) -> set[str]:
+    """Return every extended resource that some profile counts its devices with."""
     profiles: list[Hardware | Profile] = [*BUILT_IN.values(), *config.accelerators.values()]
     return {profile.resource for profile in profiles if profile.resource}
 
 
-def _with(base: Hardware, profile: Profile, name: str) -> Hardware:
-    own = [_toleration(profile.resource)] if profile.resource and profile.resource != base.resource else []
+def _apply_profile(base: Hardware, profile: Profile, name: str) -> Hardware:
+    """Return `base` with the fields that the admin's profile sets, under the given name."""
+    tolerations = list(base.tolerations)
+    if profile.resource and profile.resource != base.resource:
+        tolerations.append(_toleration(profile.resource))
+    tolerations += [toleration.dump() for toleration in profile.tolerations]
     return replace(
         base,
         name=name,
@@ -84,6 +96,6 @@ def _with(base: Hardware, profile: Profile, name: str) -> Hardware:
         sdk=tuple(map(int, profile.sdk.split("."))) if profile.sdk else base.sdk,
         runtime_class_name=profile.runtime_class_name or base.runtime_class_name,
         node_selector=base.node_selector | profile.node_selector,
-        tolerations=[*base.tolerations, *own, *(toleration.dump() for toleration in profile.tolerations)],
+        tolerations=tolerations,
         env=base.env + profile.env,
     )

@@ -11,43 +11,51 @@ from roundhouse.settings.values import Settings
 from roundhouse.workloads.pod.accelerators import Hardware
 from roundhouse.workloads.pod.storage import Volume
 
-_CLAIM = "devices"
-_FIRST_PORT = 64000
-_NO_NODES_ADDRESS = "192.0.2.1"  # reserved for documentation, so nothing is published
+_CLAIM_NAME = "devices"
+_FIRST_HOST_PORT = 64000
+_UNUSED_ADDRESS = "192.0.2.1"  # reserved for documentation, so nothing is published
 
 
 @dataclass(frozen=True)
 class Devices:
+    """What must be added to a pod for it to get its devices."""
+
     limits: dict[str, str] = field(default_factory=dict)
+    """For the container's `resources.limits`."""
     claims: list[Object] = field(default_factory=list)
     """For the container's `resources.claims`."""
     pod_fields: Object = field(default_factory=dict)
+    """For the pod's spec."""
     labels: dict[str, str] = field(default_factory=dict)
     volumes: list[Volume] = field(default_factory=list)
     ports: list[Object] = field(default_factory=list)
-    templates: list[Object] = field(default_factory=list)
-    """ResourceClaimTemplates for the endpoint to own."""
+    claim_templates: list[Object] = field(default_factory=list)
+    """The ResourceClaimTemplates that are made for the endpoint."""
 
     @property
     def privileged(self) -> bool:
-        """Mounting a device file does not give the right to open it."""
+        """Whether the container must be privileged: mounting a device file gives no right to open it."""
         return bool(self.volumes)
 
 
-def devices_of(endpoint: Endpoint, hardware: Hardware, settings: Settings) -> Devices:
+def build_devices(endpoint: Endpoint, hardware: Hardware, settings: Settings) -> Devices:
+    """Return what gives a pod its devices: the files that the spec names, else a DRA claim or a limit."""
     count = settings.devices
     if endpoint.spec.accelerator.devices:
-        if placing := sorted(endpoint.spec.pod_template.spec.keys() & {"affinity", "nodeName"}):
+        if placement_fields := sorted(endpoint.spec.pod_template.spec.keys() & {"affinity", "nodeName"}):
             problem = "would undo the rule that keeps two pods off one device; use accelerator.node"
-            raise SpecError(Reason.INVALID_SPEC, f"podTemplate.spec.{placing[0]}: {problem}")
-        return _files(endpoint.spec.accelerator, settings.device_ids)
+            raise SpecError(Reason.INVALID_SPEC, f"podTemplate.spec.{placement_fields[0]}: {problem}")
+        return _device_files(endpoint.spec.accelerator, settings.device_ids)
     if count and hardware.device_class_name:
-        return _claimed(endpoint.metadata.name, hardware.device_class_name, count)
+        return _dra_claim(endpoint.metadata.name, hardware.device_class_name, count)
     return Devices(limits={hardware.resource: str(count)} if count and hardware.resource else {})
 
 
 def device_ids(accelerator: Accelerator, hardware: Hardware) -> tuple[int, ...]:
-    """A privileged pod sees every device of the node, so the engine must be told which are its own."""
+    """Return the numbers of the device files that `accelerator.devices` names.
+
+    A privileged pod sees every device of the node, so the engine must be told which are its own.
+    """
     if accelerator.devices and not hardware.device_files:
         message = f"accelerator.devices: {hardware.name} needs its device plugin; use accelerator.count"
         raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, message)
@@ -60,7 +68,8 @@ def device_ids(accelerator: Accelerator, hardware: Hardware) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _files(accelerator: Accelerator, ids: tuple[int, ...]) -> Devices:
+def _device_files(accelerator: Accelerator, ids: tuple[int, ...]) -> Devices:
+    """Mount device files of one node, and keep any other pod that names one of them off that node."""
     names = {path: path.removeprefix("/dev/").replace("/", "-") for path in accelerator.devices}
     labels = {DEVICE_LABEL_PREFIX + name: "held" for name in names.values()}
     # The scheduler keeps two pods with one of these labels off the same node, in whatever namespaces.
@@ -81,23 +90,25 @@ def _files(accelerator: Accelerator, ids: tuple[int, ...]) -> Devices:
     volumes = [
         Volume(name, path, {"hostPath": {"path": path, "type": "CharDevice"}}) for path, name in names.items()
     ]
-    # When a holder goes, the scheduler retries a waiting pod at once only if the holder matched all of its
-    # rules, else after five minutes. A shared host port always wakes it.
+    # When a pod frees a device, the scheduler retries a waiting pod at once only if the first pod matched all
+    # of the waiting pod's rules, and otherwise after five minutes. Freeing a host port always makes it retry.
     ports = [
-        {"containerPort": port, "hostPort": port, "hostIP": _NO_NODES_ADDRESS, "protocol": "UDP"}
-        for port in (_FIRST_PORT + number for number in ids)
+        {"containerPort": port, "hostPort": port, "hostIP": _UNUSED_ADDRESS, "protocol": "UDP"}
+        for port in (_FIRST_HOST_PORT + number for number in ids)
     ]
     return Devices(pod_fields={"affinity": affinity}, labels=labels, volumes=volumes, ports=ports)
 
 
-def _claimed(endpoint: str, device_class: str, count: int) -> Devices:
-    name = child_name(endpoint, digest(f"{device_class} {count}"))  # a template cannot be edited
+def _dra_claim(endpoint: str, device_class: str, count: int) -> Devices:
+    """Claim the devices through Dynamic Resource Allocation."""
+    # A ResourceClaimTemplate cannot be edited, so each content gets a name of its own.
+    name = child_name(endpoint, digest(f"{device_class} {count}"))
     exactly = {"deviceClassName": device_class, "allocationMode": "ExactCount", "count": count}
     template = {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaimTemplate",
         "metadata": {"name": name},
-        "spec": {"spec": {"devices": {"requests": [{"name": _CLAIM, "exactly": exactly}]}}},
+        "spec": {"spec": {"devices": {"requests": [{"name": _CLAIM_NAME, "exactly": exactly}]}}},
     }
-    pod_fields = {"resourceClaims": [{"name": _CLAIM, "resourceClaimTemplateName": name}]}
-    return Devices(claims=[{"name": _CLAIM}], pod_fields=pod_fields, templates=[template])
+    pod_fields = {"resourceClaims": [{"name": _CLAIM_NAME, "resourceClaimTemplateName": name}]}
+    return Devices(claims=[{"name": _CLAIM_NAME}], pod_fields=pod_fields, claim_templates=[template])

@@ -1,15 +1,18 @@
 """Which image an engine runs in."""
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.endpoint import EngineName
+from roundhouse.api.engine_names import EngineName
 from roundhouse.api.errors import SpecError
 from roundhouse.api.status import Reason
 from roundhouse.engines.registry import ENGINES
 from roundhouse.workloads.pod.accelerators import BUILT_IN, Hardware, hardware_named
 
 
-def check_pair(name: EngineName, hardware: Hardware) -> None:
-    """Whatever the image: an engine's flags are only known for the families that it lists."""
+def check_engine_supports(name: EngineName, hardware: Hardware) -> None:
+    """Raise a SpecError unless the engine runs on the accelerator's family.
+
+    A custom image does not help, because the engine's flags are known only for the families that it lists.
+    """
     if hardware.family not in ENGINES[name].images:
         others = ", ".join(other for other, engine in ENGINES.items() if hardware.family in engine.images)
         raise SpecError(
@@ -20,29 +23,36 @@ def check_pair(name: EngineName, hardware: Hardware) -> None:
 
 
 def default_image(name: EngineName, variant: str | None, hardware: Hardware, config: ClusterConfig) -> str:
-    if image := _chosen(name, variant, hardware, config):
+    """Return the image for a spec that names none. Raises a SpecError if there is no default."""
+    if image := _find_image(name, variant, hardware, config):
         return image
     message = f"image: there is no default for this use of {name} on {hardware.name}; name one"
     raise SpecError(Reason.UNSUPPORTED_ACCELERATOR, message)
 
 
 def default_images(config: ClusterConfig) -> list[dict[str, str]]:
+    """Return the default image of every combination of engine, accelerator profile and variant."""
     profiles = [hardware_named(name, config) for name in dict.fromkeys([*BUILT_IN, *config.accelerators])]
     return [
         {"engine": name, "accelerator": hardware.name, "variant": variant or "", "image": image}
         for name, engine in ENGINES.items()
         for hardware in profiles
         for variant in (None, *engine.image_variants)
-        if hardware.family in engine.images and (image := _chosen(name, variant, hardware, config))
+        if hardware.family in engine.images and (image := _find_image(name, variant, hardware, config))
     ]
 
 
-def _chosen(name: EngineName, variant: str | None, hardware: Hardware, config: ClusterConfig) -> str | None:
-    overrides, suffix = config.images.get(name, {}), f"-{variant}" if variant else ""
+def _find_image(
+    name: EngineName, variant: str | None, hardware: Hardware, config: ClusterConfig
+) -> str | None:
+    """Return the image that the chart's `images` sets, else the engine's own in the chart's registry."""
+    overrides = config.images.get(name, {})
+    suffix = f"-{variant}" if variant else ""
     # A profile that states its SDK has one image, so its own name is enough.
     keys = [hardware.name + suffix, *([hardware.name] if hardware.sdk else []), hardware.family + suffix]
-    if override := next(filter(None, map(overrides.get, keys)), None):
-        return override
+    for key in keys:
+        if key in overrides:
+            return overrides[key]
     engine = ENGINES[name]
     image = (engine.image_variants[variant] if variant else engine.images).get(hardware.family)
     if image and config.image_registry:

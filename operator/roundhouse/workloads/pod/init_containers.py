@@ -11,17 +11,25 @@ from roundhouse.settings.flags import compact_json
 from roundhouse.settings.weights import CACHE_PATH, HUB_CACHE_VARIABLES
 from roundhouse.workloads.pod.storage import CACHE_VOLUME, Storage
 
-# With one of these, the user has taken charge of where the engine finds hub models.
-_OWN_HUB_CACHE = HUB_CACHE_VARIABLES | {"HF_HUB_OFFLINE", "VLLM_USE_MODELSCOPE"}
-_NEEDS_THE_HUB = re.compile(r"\w/\w|remote.code|(load|config).format|download.dir|tokenizer|code.revision")
-_OFF = ("", "0", "false", "no", "off")
+# A user who sets one of these has taken charge of where the engine finds hub models.
+_HUB_CONTROL_VARIABLES = HUB_CACHE_VARIABLES | {"HF_HUB_OFFLINE", "VLLM_USE_MODELSCOPE"}
+# A word of `args` that may make the engine load something from the hub that the fetch did not download.
+_MAY_NEED_HUB = re.compile(r"\w/\w|remote.code|(load|config).format|download.dir|tokenizer|code.revision")
+_FALSE_VALUES = ("", "0", "false", "no", "off")
 
 
-def needed_downloads(downloads: list[Download], engine_text: str, user_env: list[Object]) -> list[Download]:
-    """`engine_text` is all that the engine is told. A hub model that it finds by id is only fetched ahead."""
-    if not any(
-        entry["name"] in _OWN_HUB_CACHE and entry.get("value", "1").lower() not in _OFF for entry in user_env
-    ):
+def needed_downloads(downloads: list[Download], engine_text: str, env: list[Object]) -> list[Download]:
+    """Return the downloads that the engine will use.
+
+    An engine that is given a hub id finds the download through the hub client's cache. If `env` takes charge
+    of that cache, such a download would go unused and is left out. A download is always kept if its folder
+    appears in `engine_text`, which is the engine's whole command line, variables and files.
+    """
+    user_controls_hub = any(
+        entry["name"] in _HUB_CONTROL_VARIABLES and entry.get("value", "1").lower() not in _FALSE_VALUES
+        for entry in env
+    )
+    if not user_controls_hub:
         return downloads
     return [
         each
@@ -32,61 +40,83 @@ def needed_downloads(downloads: list[Download], engine_text: str, user_env: list
 
 
 def may_go_offline(args: list[str], env: list[Object]) -> bool:
-    """Unless the user has decided, or gave a flag that may need more from the hub than the fetch took."""
-    is_decided = not _OWN_HUB_CACHE.isdisjoint(entry["name"] for entry in env)
-    return not is_decided and not any(map(_NEEDS_THE_HUB.search, args))
+    """Return whether the engine's hub client can be set offline once the fetch has run.
+
+    It cannot if `env` configures the hub client, or if a flag may need more from the hub than was fetched.
+    """
+    is_configured = any(entry["name"] in _HUB_CONTROL_VARIABLES for entry in env)
+    return not is_configured and not any(_MAY_NEED_HUB.search(word) for word in args)
 
 
 def init_containers(
     downloads: list[Download], storage: Storage, engine: Object, config: ClusterConfig
 ) -> list[Object]:
-    """`engine` is the engine's container, whose variables, resources and restrictions they share."""
-    shared = {
+    """Return the init containers that the downloads and the cache need, which may be none.
+
+    `engine` is the engine's container, whose variables, mounts and resources they share.
+    """
+    common = {
         "image": config.image.reference,
         "imagePullPolicy": config.image.pull_policy,
         "resources": _without_devices(engine.get("resources", {})),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    security = {
+    containers = []
+    if storage.cache.node:
+        containers.append(_open_cache_container(common))
+    if downloads:
+        containers.append(_fetch_container(common, downloads, engine))
+    return containers
+
+
+def _open_cache_container(common: Object) -> Object:
+    """Return the container that makes a cache on the node writable for the pod's group.
+
+    The kubelet makes the folder for root alone, and fsGroup does not apply to a node's folders.
+    """
+    return {
+        "name": "open-cache",
+        **common,
+        "command": ["chmod", "g+rwx", CACHE_PATH],
+        "volumeMounts": [{"name": CACHE_VOLUME, "mountPath": CACHE_PATH}],
+        "securityContext": _restricted_context() | {"runAsUser": 0, "runAsNonRoot": False},
+    }
+
+
+def _fetch_container(common: Object, downloads: list[Download], engine: Object) -> Object:
+    """Return the container that runs `roundhouse fetch`, with the variables and mounts of the engine's."""
+    request = {"name": REQUEST_VARIABLE, "value": escape(compact_json([each.dump() for each in downloads]))}
+    return {
+        "name": FETCH_CONTAINER,
+        **common,
+        "args": ["fetch", "--cache", CACHE_PATH],
+        "env": [*(entry for entry in engine["env"] if not _is_image_specific(entry["name"])), request],
+        "envFrom": engine.get("envFrom", []),
+        "volumeMounts": [
+            each for each in engine["volumeMounts"] if not each["mountPath"].startswith("/dev/")
+        ],
+        "securityContext": _restricted_context(),
+    }
+
+
+def _restricted_context() -> Object:
+    return {
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": True,
         "capabilities": {"drop": ["ALL"]},
     }
-    containers = []
-    if storage.cache.node:
-        # The kubelet makes the folder for root alone, and fsGroup does not apply to a node's folders.
-        containers.append(
-            {"name": "open-cache", **shared, "command": ["chmod", "g+rwx", CACHE_PATH]}
-            | {"volumeMounts": [{"name": CACHE_VOLUME, "mountPath": CACHE_PATH}]}
-            | {"securityContext": security | {"runAsUser": 0, "runAsNonRoot": False}}
-        )
-    if downloads:
-        request = {
-            "name": REQUEST_VARIABLE,
-            "value": escape(compact_json([each.dump() for each in downloads])),
-        }
-        containers.append(
-            {"name": FETCH_CONTAINER, **shared, "args": ["fetch", "--cache", CACHE_PATH]}
-            | {
-                "env": [*filter(_suits_any_image, engine["env"]), request],
-                "envFrom": engine.get("envFrom", []),
-            }
-            | {
-                "volumeMounts": [
-                    each for each in engine["volumeMounts"] if not each["mountPath"].startswith("/dev/")
-                ]
-            }
-            | {"securityContext": security}
-        )
-    return containers
 
 
-def _suits_any_image(entry: Object) -> bool:
-    return entry["name"] != "PATH" and not entry["name"].startswith(("PYTHON", "LD_"))
+def _is_image_specific(variable: str) -> bool:
+    """Return whether a variable that is meant for the engine's image could break Roundhouse's image."""
+    return variable == "PATH" or variable.startswith(("PYTHON", "LD_"))
 
 
 def _without_devices(resources: Object) -> Object:
-    """A quota may demand these of every container. They add nothing, as init containers run alone."""
+    """Return the requests and limits without extended resources, such as `nvidia.com/gpu`.
+
+    A quota may demand the rest of every container. They add nothing to the pod, as init containers run alone.
+    """
     return {
         kind: {name: amount for name, amount in resources[kind].items() if "/" not in name}
         for kind in ("requests", "limits")

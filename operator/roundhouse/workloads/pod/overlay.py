@@ -1,4 +1,4 @@
-"""Lays the user's `podTemplate` over the generated pod, as a strategic merge patch would."""
+"""Merges the user's `podTemplate` over the generated pod, as a strategic merge patch would."""
 
 import copy
 from typing import Any
@@ -8,7 +8,8 @@ from roundhouse.api.errors import SpecError
 from roundhouse.api.names import ENGINE_CONTAINER, GROUP, Object
 from roundhouse.api.status import Reason
 
-# Lists that the generated pod may have. Others have nothing to merge with.
+# The lists that the generated pod may have, each with the field by which entries are matched.
+# Any other list has nothing to merge with.
 _MERGE_KEYS = {
     "containers": "name",
     "initContainers": "name",
@@ -20,78 +21,97 @@ _MERGE_KEYS = {
     "volumeMounts": "mountPath",
     "ports": "containerPort",
 }
-# Each entry is one of several alternatives, so two of them never mix.
+# An entry of these lists holds one of several alternatives, so it is replaced whole and never merged.
 _ENTRIES_REPLACED = ("env", "volumes", "volumeMounts", "resourceClaims")
-USERS_MAPS = ("nodeSelector", "matchLabels", "labels", "annotations", "volumeAttributes", "options")
-"""Their keys are the user's words, not fields."""
+FREE_FORM_MAPS = ("nodeSelector", "matchLabels", "labels", "annotations", "volumeAttributes", "options")
+"""Maps whose keys are chosen by the user, and so must not be taken for fields of a pod."""
 _HANDLERS = frozenset({"httpGet", "exec", "tcpSocket", "grpc", "sleep"})
 
 
 def overlay(generated: Object, template: PodTemplate) -> Object:
-    metadata = dict(generated["metadata"])
-    for kind, entries in template.metadata:
-        if reserved := [key for key in entries if _is_ours(key, generated["metadata"]["labels"])]:
-            raise _refusal(f"podTemplate.metadata.{kind}", f"{reserved[0]} is Roundhouse's own")
-        metadata[kind] = metadata[kind] | entries
-    for index, container in enumerate(
-        _merged_list([], template.spec.get("containers") or [], "podTemplate.spec.containers", "containers")
-    ):
-        if container["name"] == ENGINE_CONTAINER and "args" in container and "command" not in container:
-            problem = "would replace the model and every setting; put flags in the endpoint's own args"
-            raise _refusal(f"podTemplate.spec.containers[{index}].args", problem)
-    spec = copy.deepcopy(_merged(generated["spec"], template.spec, "podTemplate.spec"))
+    """Return the generated pod template with the user's merged over it. Neither argument is changed."""
+    metadata = _merge_metadata(generated["metadata"], template)
+    _check_engine_args(template)
+    spec = copy.deepcopy(_merge(generated["spec"], template.spec, "podTemplate.spec"))
     if "containers" not in spec:
-        raise _refusal("podTemplate.spec.containers", "cannot be removed")
+        raise _spec_error("podTemplate.spec.containers", "cannot be removed")
     for container in (*spec["containers"], *spec.get("initContainers", ())):
         if "image" not in container:
             problem = f"{container['name']} has no image; the engine's container is named {ENGINE_CONTAINER}"
-            raise _refusal("podTemplate.spec", problem)
-        _reconcile_security(spec.get("securityContext", {}), container.get("securityContext", {}))
+            raise _spec_error("podTemplate.spec", problem)
+        _drop_conflicting_defaults(spec.get("securityContext", {}), container.get("securityContext", {}))
     if spec.get("hostPID") and "shareProcessNamespace" not in template.spec:
-        spec.pop("shareProcessNamespace", None)  # the two exclude each other, and either serves our end
+        # The two exclude each other, and either keeps the engine from being process 1.
+        spec.pop("shareProcessNamespace", None)
     return {"metadata": metadata, "spec": spec}
 
 
-def _is_ours(key: str, labels: Object) -> bool:
-    return key in labels or f".{key}".partition("/")[0].endswith(f".{GROUP}")
+def _merge_metadata(generated: Object, template: PodTemplate) -> Object:
+    """Add the user's labels and annotations. Raises a SpecError for a key that is Roundhouse's own."""
+    metadata = dict(generated)
+    for kind, entries in template.metadata:
+        if reserved := [key for key in entries if _is_reserved(key, generated["labels"])]:
+            raise _spec_error(f"podTemplate.metadata.{kind}", f"{reserved[0]} is Roundhouse's own")
+        metadata[kind] = metadata[kind] | entries
+    return metadata
 
 
-def _merged(base: Any, patch: Any, path: str) -> Any:
+def _is_reserved(key: str, generated_labels: Object) -> bool:
+    """Return whether the key is a generated label, or its prefix is roundhouse.dev or a subdomain of that."""
+    prefix = key.partition("/")[0]
+    return key in generated_labels or prefix == GROUP or prefix.endswith(f".{GROUP}")
+
+
+def _check_engine_args(template: PodTemplate) -> None:
+    """Raise a SpecError if the user replaces the engine's `args` but keeps its program."""
+    path = "podTemplate.spec.containers"
+    # Merging over nothing checks the list's shape.
+    containers = _merge_list([], template.spec.get("containers") or [], path, "containers")
+    for index, container in enumerate(containers):
+        if container["name"] == ENGINE_CONTAINER and "args" in container and "command" not in container:
+            problem = "would replace the model and every setting; put flags in the endpoint's own args"
+            raise _spec_error(f"{path}[{index}].args", problem)
+
+
+def _merge(base: Any, patch: Any, path: str) -> Any:
+    """Merge `patch` over `base`, which are both at `path`. A null in the patch removes its field."""
     field = path.rpartition(".")[2]
     if field in _MERGE_KEYS:
-        return _merged_list(base or [], patch, path, field)
+        return _merge_list(base or [], patch, path, field)
     if not isinstance(patch, dict):
         if isinstance(base, dict) or field == "securityContext":
-            raise _refusal(path, "must be a mapping")
+            raise _spec_error(path, "must be a mapping")
         return patch
     merged = dict(base) if isinstance(base, dict) else {}
     if field.endswith(("Probe", "preStop")) and _HANDLERS & patch.keys():
+        # A probe or hook has only one handler, so the user's replaces the generated one.
         merged = {key: value for key, value in merged.items() if key in patch or key not in _HANDLERS}
     for key, value in patch.items():
         if value is None:
             merged.pop(key, None)
-        elif key in USERS_MAPS and isinstance(value, dict):
+        elif key in FREE_FORM_MAPS and isinstance(value, dict):
             merged[key] = merged.get(key, {}) | value
         else:
-            merged[key] = _merged(merged.get(key), value, f"{path}.{key}")
+            merged[key] = _merge(merged.get(key), value, f"{path}.{key}")
     return merged
 
 
-def _merged_list(base: list[Object], patch: Any, path: str, field: str) -> list[Object]:
+def _merge_list(base: list[Object], patch: Any, path: str, field: str) -> list[Object]:
+    """Merge two lists entry by entry, matched by the field's merge key. New entries go last."""
     key = _MERGE_KEYS[field]
     if not isinstance(patch, list):
-        raise _refusal(path, "must be a list")
+        raise _spec_error(path, "must be a list")
     entries = {entry[key]: entry for entry in base}
     for index, entry in enumerate(patch):
         if not isinstance(entry, dict) or not isinstance(entry.get(key), str | int):
-            raise _refusal(f"{path}[{index}]", f"needs {key}")
+            raise _spec_error(f"{path}[{index}]", f"needs {key}")
         earlier = None if field in _ENTRIES_REPLACED else entries.get(entry[key])
-        entries[entry[key]] = _merged(earlier, entry, f"{path}[{index}]")
+        entries[entry[key]] = _merge(earlier, entry, f"{path}[{index}]")
     return list(entries.values())
 
 
-def _reconcile_security(pod: Object, container: Object) -> None:
-    """Drops those of our defaults that contradict what the user asked for."""
+def _drop_conflicting_defaults(pod: Object, container: Object) -> None:
+    """Change the two security contexts in place, where a generated default contradicts the user's fields."""
     if pod.get("runAsUser") == 0:
         pod.pop("runAsNonRoot", None)
     if container.get("runAsUser") == 0:
@@ -100,5 +120,5 @@ def _reconcile_security(pod: Object, container: Object) -> None:
         container.pop("allowPrivilegeEscalation", None)
 
 
-def _refusal(path: str, problem: str) -> SpecError:
+def _spec_error(path: str, problem: str) -> SpecError:
     return SpecError(Reason.INVALID_SPEC, f"{path}: {problem}")

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.tgi.variables import VARIABLES
+from roundhouse.settings.values import WEIGHT_KEYS
 from roundhouse.workloads.launch.report import SettingsError
 from tests.support.specs.pairs import spec_of
-from tests.support.specs.rendering import Built, endpoint, env, roundhouse
+from tests.support.specs.rendering import Built, endpoint, env, roundhouse_in_process
 from tests.support.specs.tgi_configurations import REAL_CASES, spec_of_case
 
 NVIDIA = {"type": "nvidia"}
@@ -30,18 +31,99 @@ def test_a_quantization_at_load_is_never_dropped(variable):
         Built(env=env(**variable))
 
 
+# The keys whose example value an engine follows anyway, so that the pod stays as it is.
+ALREADY_FOLLOWED = {
+    "llamacpp": {"trust_remote_code", "usage_stats"},
+    "ollama": {"trust_remote_code", "usage_stats"},
+    "transformers": {"cuda_graphs", "prefix_caching"},
+}
+# The keys that an engine's module never mentions, so that the user gets no advice.
+NEVER_MENTIONED = {
+    "triton": {"json_logs"},
+    "lmi": {"json_logs"},
+    "llamacpp": {"trace_endpoint", "chunked_prefill"},
+    "ollama": {
+        "trace_endpoint",
+        "chunked_prefill",
+        "json_logs",
+        "kv_cache_tokens",
+        "rope_scaling",
+        "rope_factor",
+    },
+}
+NEVER_MENTIONED["transformers"] = NEVER_MENTIONED["ollama"]
+
+
+def pod_text(built):
+    """Return the pod template as text, without the revision's id, which every variable changes."""
+    return str(built.revision.pod).replace(built.revision.id, "")
+
+
+def check_translated(engine, setting, changes_pod):
+    """A translated variable changes the pod, unless nothing needs to change."""
+    row = VARIABLES[setting.name]
+    if row.is_needless:
+        assert (setting.note, changes_pod) == (f"not needed: {row.text}", False)
+    elif row.key in ALREADY_FOLLOWED.get(engine, ()):
+        assert not changes_pod
+    elif setting.name != "SHARDED":  # false, which one device is anyway
+        assert changes_pod
+    assert setting.result or setting.note
+
+
+def check_unsupported(engine, setting, changes_pod):
+    """An unsupported variable leaves the pod as it is, and its note is the advice that was written for it."""
+    row = VARIABLES[setting.name]
+    assert changes_pod == setting.note.startswith("shown in /info")
+    if setting.name in ENGINES[engine].refused_variables:
+        assert setting.note == ENGINES[engine].refused_variables[setting.name]
+    elif row.key is None:
+        assert setting.note.endswith(row.text)
+    else:
+        assert setting.note
+        assert ("has no such setting" in setting.note) == (row.key in NEVER_MENTIONED.get(engine, ()))
+
+
+def check_passed(engine, setting, changes_pod):
+    """Only TGI gets one of TGI's variables as it is."""
+    assert (engine, changes_pod) == ("tgi", True)
+
+
+def check_overridden(engine, setting, changes_pod):
+    """Only the spec's model and TGI's address override a variable that stands alone."""
+    assert not changes_pod
+    if VARIABLES[setting.name].key == "model":
+        assert setting.note == "model wins"
+    else:
+        assert (engine, setting.note) == ("tgi", "Roundhouse sets it")
+        assert setting.name in ("HOSTNAME", "PORT")
+
+
+CHECKS = {
+    "translated": check_translated,
+    "unsupported": check_unsupported,
+    "passed": check_passed,
+    "overridden": check_overridden,
+}
+
+
 @pytest.mark.parametrize("engine", ENGINES)
-def test_every_variable_has_an_outcome_and_does_not_leak(engine):
+def test_each_variables_outcome_is_true_of_the_pod_and_the_variable_does_not_leak(engine):
+    spec = spec_of(engine, "nvidia")
+    plain = pod_text(Built(**spec))
     for name, row in VARIABLES.items():
+        print(name)  # pytest shows the last one if it fails
         try:
-            built = Built(**spec_of(engine, "nvidia"), env=env(**{name: row.example}))
+            built = Built(**spec, env=env(**{name: row.example}))
         except SettingsError as error:
             (setting,) = (each for each in error.report if each.name == name)
+            assert row.blocks or row.key in WEIGHT_KEYS
+            assert setting.outcome == "unsupported"
+            check_unsupported(engine, setting, changes_pod=False)
         else:
             setting = built.settings[name]
             assert engine == "tgi" or name not in built.env
-        assert setting.result or setting.note or (engine, setting.outcome) == ("tgi", "passed"), name
-        assert setting.outcome != "invalid", name
+            CHECKS[setting.outcome](engine, setting, pod_text(built) != plain)
 
 
 def test_tgi_gets_each_with_its_meaning():
@@ -131,7 +213,8 @@ def test_explain():
     text = json.dumps(
         endpoint(env=env(MODEL_ID="a/b", QUANTIZE="eetq", NOTE="[red]\x1b[2J", HF_TOKEN="hunter2"))
     )
-    as_json, as_table = (roundhouse("explain", "-", *more, stdin=text) for more in (["-o", "json"], []))
+    as_json = roundhouse_in_process("explain", "-", "-o", "json", stdin=text)
+    as_table = roundhouse_in_process("explain", "-", stdin=text)
     rows = json.loads(as_json.stdout)
     assert rows[0] == {
         "name": "MODEL_ID",
@@ -145,4 +228,4 @@ def test_explain():
     assert "[red]" in as_table.stdout
     assert "\x1b" not in as_table.stdout
     assert "hunter2" not in as_json.stdout + as_table.stdout
-    assert roundhouse("explain", "absent.yaml").returncode == 2
+    assert roundhouse_in_process("explain", "absent.yaml").returncode == 2

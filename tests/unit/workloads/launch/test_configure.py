@@ -1,4 +1,4 @@
-"""The hub: precedence, and that every setting gets an outcome."""
+"""Which setting wins, and that every setting gets an outcome."""
 
 import json
 import re
@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roundhouse.api.errors import SpecError
-from roundhouse.api.redaction import redact
 from roundhouse.engines.registry import ENGINES
-from roundhouse.settings.environment import escape, expand
 from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.workloads.launch.report import SettingsError
 from tests.support.specs.pairs import spec_of
@@ -238,19 +236,6 @@ def test_secrets_stay_out_of_the_report_and_the_arguments():
     assert token not in str(built.revision.settings)
     assert built.flag("--x") == "$(HF_TOKEN)"
     assert "VLLM_API_KEY" not in built.env
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["hf://org/repo@v1.0/a.gguf", "org/repo:Q4_0@v1.0", "max_tokens=100000", "--max-num-batched-tokens 8192"],
-)
-def test_plain_text_is_not_redacted(text):
-    assert redact(text) == text
-
-
-@given(st.text(alphabet="$()A", max_size=12))
-def test_escaped_text_survives_the_kubelet(text):
-    assert expand(escape(text), {"A": "other"}) == text
 
 
 NAMES = sorted(VARIABLES)

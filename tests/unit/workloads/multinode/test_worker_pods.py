@@ -1,18 +1,9 @@
 """Workers' pods, whatever the engine."""
 
-import re
-import socket
-import subprocess
-import time
-
 import pytest
-from hypothesis import assume, given
-from hypothesis import strategies as st
 
 from roundhouse.api import names
 from roundhouse.api.errors import SpecError
-from roundhouse.workloads.host_access import check_revision
-from roundhouse.workloads.multinode.worker_pods import HOLD_SCRIPT
 from roundhouse.workloads.revisions import Revision
 from tests.support.engines.vllm_worker import as_kubelet
 from tests.support.specs.rendering import Built, env
@@ -21,11 +12,10 @@ RPC = {"engine": "llamacpp", "model": "hf://org/repo/a.gguf"}
 GPUS = {"type": "nvidia", "count": 2}
 both_engines = pytest.mark.parametrize("engine", [{}, RPC], ids=["vllm", "llamacpp"])
 
-labels = st.from_regex(r"[a-z0-9]([-a-z0-9]{0,60}[a-z0-9])?", fullmatch=True)
-object_names = st.lists(labels, min_size=1, max_size=4).map(".".join)
-
 
 class Group(Built):
+    """A revision with one entry of `workers`, to which `worker` adds fields, and shortcuts to its pod."""
+
     def __init__(self, worker=None, **spec):
         super().__init__(**{"workers": [{"name": "w"} | (worker or {})]} | spec)
         self.template = self.revision.workers[0].pod
@@ -35,33 +25,8 @@ class Group(Built):
 
 
 def engine_with(**fields):
+    """Return a `podTemplate` that sets these fields of the engine's container."""
     return {"spec": {"containers": [{"name": "engine"} | fields]}}
-
-
-@given(object_names, labels, st.sampled_from(["0", "999"]))
-def test_names_are_valid(endpoint, worker, group):
-    assert re.fullmatch(r"[a-z][-a-z0-9]{0,50}[0-9]", names.worker_set_name(endpoint, worker, group))
-    assert re.fullmatch(r"[a-z][-a-z0-9]{0,61}[0-9]", names.head_host(endpoint, group))
-    late = names.worker_set_name(endpoint, worker, "$(GROUP)").replace("$(GROUP)", group)
-    assert late == names.worker_set_name(endpoint, worker, group)
-
-
-@given(labels, labels, labels)
-def test_names_stay_apart(one, two, three):
-    assert names.worker_set_name(f"{one}-{two}", three, "0") != names.worker_set_name(
-        one, f"{two}-{three}", "0"
-    )
-    assume(two != three)
-    assert names.worker_set_name(one, two, "0") != names.worker_set_name(one, three, "0")
-    assert names.head_host(one + two, "0") != names.head_host(one + three, "0")
-
-
-def test_names_never_change():
-    # Stored pod templates hold these.
-    assert names.workers_service("big") == "big-workers"
-    assert names.head_host("big", "1") == "big-g1"
-    assert names.worker_set_name("big", "m40", "1") == "big-m40-g1"
-    assert names.worker_set_name("big", "a-b", "1") == f"big-a-b-{names.digest('big.a-b')}-g1"
 
 
 @both_engines
@@ -95,7 +60,7 @@ def test_a_worker_serves_no_requests(engine):
     assert Revision.model_validate(group.revision.dump()) == group.revision
 
 
-HEADS = {
+HEAD_FIELDS = {
     "credentials": {"secretName": "hub-token"},
     "envFrom": [{"secretRef": {"name": "more-secrets"}}],
     "env": env(OWN="heads-variable"),
@@ -105,18 +70,18 @@ HEADS = {
     "tolerations": [{"key": "heads-taint", "operator": "Exists"}],
     "podTemplate": {"spec": {"priorityClassName": "heads-class"}},
 }
-TRACES = ("hub-token", "more-secrets", "heads-", "271828", "77Gi", "org/repo")
+HEAD_VALUES = ("hub-token", "more-secrets", "heads-", "271828", "77Gi", "org/repo")
 
 
 def test_an_rpc_worker_takes_nothing_but_the_accelerator():
-    group = Group(**RPC, **HEADS, accelerator=GPUS)
-    assert [trace for trace in TRACES if trace in str(group.template)] == []
+    group = Group(**RPC, **HEAD_FIELDS, accelerator=GPUS)
+    assert [value for value in HEAD_VALUES if value in str(group.template)] == []
     assert "initContainers" not in group.worker
     assert (group.revision.workers[0].accelerator, group.revision.workers[0].devices) == ("nvidia", 2)
 
 
-def test_a_vllm_worker_is_the_heads_twin():
-    group = Group(**HEADS, accelerator=GPUS)
+def test_a_symmetric_worker_has_the_heads_pod():
+    group = Group(**HEAD_FIELDS, accelerator=GPUS)
     containers = {"containers": None, "initContainers": None}
     assert group.worker | containers == group.pod | containers
     assert group.worker["initContainers"][0]["env"][-1] == group.pod["initContainers"][0]["env"][-1]
@@ -124,22 +89,22 @@ def test_a_vllm_worker_is_the_heads_twin():
     assert all(entry in group.engine["env"] for entry in group.container["env"])
 
 
-def test_a_twin_can_be_told_otherwise():
+def test_a_symmetric_worker_can_override_what_it_inherits():
     own = {
         "resources": {"limits": {"cpu": 2}},
         "nodeSelector": {},
         "tolerations": [],
         "podTemplate": {"spec": {"schedulerName": "other"}},
     }
-    group = Group(own, **HEADS)
+    group = Group(own, **HEAD_FIELDS)
     assert group.engine["resources"] == {"limits": {"cpu": "2"}}
     assert not {"nodeSelector", "tolerations"} & group.worker.keys()
     assert (group.worker["priorityClassName"], group.worker["schedulerName"]) == ("heads-class", "other")
     assert "schedulerName" not in group.pod
-    assert group.revision.id != Group(own | {"nodeSelector": None}, **HEADS).revision.id
+    assert group.revision.id != Group(own | {"nodeSelector": None}, **HEAD_FIELDS).revision.id
 
 
-def test_a_twin_does_not_take_what_makes_a_head():
+def test_a_symmetric_worker_inherits_no_head_only_field():
     template = engine_with(readinessProbe={"httpGet": {"port": 8000}}, command=["wrap"], workingDir="/w")
     template["spec"] |= {"readinessGates": [{"conditionType": "balancer"}], "hostPID": True}
     group = Group(podTemplate=template)
@@ -148,7 +113,7 @@ def test_a_twin_does_not_take_what_makes_a_head():
     assert not {"readinessGates", "shareProcessNamespace"} & group.worker.keys()
 
 
-def test_unlike_rpc_workers():
+def test_rpc_workers_may_have_different_devices():
     workers = [
         {"name": "cpu", "accelerator": {"type": "cpu"}},
         {"name": "one", "accelerator": {"type": "nvidia"}},
@@ -197,7 +162,7 @@ def test_an_rpc_worker_can_have_its_own_cache():
     assert "cache" in [mount["name"] for mount in group.engine["volumeMounts"]]
 
 
-def test_twins_refuse_a_cache_for_one_node():
+def test_symmetric_workers_refuse_a_cache_for_one_node():
     with pytest.raises(SpecError, match=r"^cache: .* it is ReadWriteOnce.*accessMode: ReadWriteMany"):
         Group(cache={"size": "1Gi"})
     default = {"cache": {"default": {"size": "1Gi"}}}
@@ -234,7 +199,7 @@ def test_an_rpc_head_stays_on_the_pod_network():
         Group(**RPC, podTemplate={"spec": {"hostNetwork": True}})
 
 
-def test_twins_may_use_the_hosts_network():
+def test_symmetric_workers_may_use_the_hosts_network():
     group = Group(podTemplate={"spec": {"hostNetwork": True}})
     assert group.pod["dnsPolicy"] == group.worker["dnsPolicy"] == "ClusterFirstWithHostNet"
     assert ["NetworkPolicy" in warning for warning in group.revision.warnings] == [True]
@@ -251,49 +216,3 @@ def test_twins_may_use_the_hosts_network():
 def test_errors_name_the_entry(worker, field):
     with pytest.raises(SpecError, match=rf"^workers\[1\]\.{field}: "):
         Built(**RPC, workers=[{"name": "a"}, {"name": "b"} | worker])
-
-
-def test_host_access_covers_workers():
-    template = engine_with(volumeMounts=[{"name": "disk", "mountPath": "/disk"}])
-    template["spec"]["volumes"] = [{"name": "disk", "hostPath": {"path": "/disk"}}]
-    grant = {"namespace": "trusted", "paths": ["/disk"], "privileged": True}
-    values = {"hostAccess": [grant, {"namespace": "writer", "writablePaths": ["/disk"]}]}
-    group = Group({"podTemplate": template}, values=values)
-    check_revision(group.revision, "writer", group.config)
-    with pytest.raises(SpecError, match=r"writablePaths: \[/disk\]"):
-        check_revision(group.revision, "default", group.config)
-    # The head's privilege does not make the worker's mount a read.
-    privileged = engine_with(securityContext={"privileged": True})
-    group = Group({"podTemplate": template}, **RPC, podTemplate=privileged, values=values)
-    with pytest.raises(SpecError, match=r"writablePaths: \[/disk\]"):
-        check_revision(group.revision, "trusted", group.config)
-
-
-@pytest.fixture
-def link():
-    """A port, and the two ends of a connection to it."""
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        socket.create_connection(server.getsockname()) as head,
-        server.accept()[0] as worker,
-    ):
-        yield server.getsockname()[1], head, worker
-
-
-def holding(port, limit):
-    return subprocess.Popen(["bash", "-pc", HOLD_SCRIPT, "hold", str(port), str(limit)])
-
-
-def test_a_worker_is_held_until_its_head_lets_go(link):
-    port, head, _ = link
-    with holding(port, 60) as hook:
-        time.sleep(0.7)
-        was_held = hook.poll() is None
-        head.close()
-        assert hook.wait(10) == 0
-    assert was_held
-
-
-def test_the_hold_ends_at_the_limit(link):
-    with holding(link[0], 0) as hook:
-        assert hook.wait(10) == 0

@@ -1,4 +1,4 @@
-"""Engines on accelerators, Qualcomm's two spellings above all."""
+"""Each engine on each accelerator, and the different flags of Qualcomm's older and current SDKs."""
 
 import json
 from typing import get_args
@@ -9,7 +9,8 @@ import yaml
 from hack.generate import SAMPLE_OPTIONS
 from hack.paths import EXAMPLES, ROOT
 from roundhouse.api.config import Family
-from roundhouse.api.endpoint import EngineName, Options
+from roundhouse.api.endpoint import Options
+from roundhouse.api.engine_names import EngineName
 from roundhouse.api.errors import SpecError
 from roundhouse.engines.registry import ENGINES
 from tests.support.specs.pairs import PAIRS, spec_of
@@ -29,6 +30,7 @@ def sdk(version):
 
 
 def downloads(built):
+    """Return each source that the pod's init container downloads, with what the engine wants of it."""
     request = built.pod["initContainers"][-1]["env"][-1]["value"]
     return [(each["source"], each["want"]) for each in json.loads(request)]
 

@@ -6,7 +6,7 @@ import pytest
 
 from roundhouse.api.errors import SpecError
 from roundhouse.api.sources import format_source, parse_source
-from roundhouse.workloads.children import children
+from roundhouse.workloads.render import render_children
 from tests.support.specs.rendering import Built, env
 
 SHA = "0" * 64
@@ -17,6 +17,7 @@ def volume(built, name):
 
 
 def fetched(built):
+    """Return the sources that the pod's init container is asked to download."""
     variables = [entry for each in built.pod.get("initContainers", ()) for entry in each.get("env", ())]
     return [each["source"] for each in json.loads(variables[-1]["value"])] if variables else []
 
@@ -80,13 +81,13 @@ def test_a_user_who_manages_the_hub_cache_gets_no_fetch():
     assert fetched(Built(engine="llamacpp", env=env(HF_HUB_OFFLINE="1"))) == ["org/repo"]
 
 
-def test_adapters_get_folders_and_selectors_of_their_own():
+def test_adapters_get_folders_and_request_fields_of_their_own():
     adapters = [{"name": name, "model": f"org/{name}"} for name in ("sql", "chat")]
     built = Built(adapters=adapters)
     start = built.args.index("--lora-modules") + 1
     assert built.args[start : start + 2] == ["sql=/mnt/fetched/adapters", "chat=/mnt/fetched/adapters-2"]
-    selectors = Built(engine="llamacpp", adapters=adapters).revision.pod["metadata"]["annotations"]
-    assert json.loads(selectors["roundhouse.dev/adapters"])["chat"] == {"lora": [{"id": 1, "scale": 1}]}
+    annotations = Built(engine="llamacpp", adapters=adapters).revision.pod["metadata"]["annotations"]
+    assert json.loads(annotations["roundhouse.dev/adapters"])["chat"] == {"lora": [{"id": 1, "scale": 1}]}
 
 
 @pytest.mark.parametrize(
@@ -119,10 +120,12 @@ def test_one_claim_is_one_volume():
 def test_caches():
     default = {"cache": {"default": {"size": "5Gi"}}}
     own = Built(default)
-    made = {each["kind"]: each for each in children(own.endpoint, own.revision, own.config, "home")}
+    children = {
+        each["kind"]: each for each in render_children(own.endpoint, own.revision, own.config, "system")
+    }
     assert volume(own, "cache")["persistentVolumeClaim"]["claimName"] == "model-cache"
-    assert made["PersistentVolumeClaim"]["metadata"]["name"] == "model-cache"
-    assert made["Deployment"]["spec"]["strategy"]["type"] == "Recreate"
+    assert children["PersistentVolumeClaim"]["metadata"]["name"] == "model-cache"
+    assert children["Deployment"]["spec"]["strategy"]["type"] == "Recreate"
 
     assert "emptyDir" in volume(Built(default, cache={}), "cache")
     assert Built(default, cache={}).revision.id != own.revision.id

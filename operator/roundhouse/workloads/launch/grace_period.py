@@ -1,0 +1,58 @@
+"""How long a stopping pod may finish its requests, and what the report says about that."""
+
+import math
+from collections.abc import Mapping
+
+from roundhouse.api.durations import seconds_of
+from roundhouse.api.endpoint import DEFAULT_DRAIN_TIMEOUT, Spec
+from roundhouse.settings.inputs import SettingOutcome, overridden, translated
+from roundhouse.settings.values import Settings
+
+GRACE_PERIOD_FIELD = "terminationGracePeriodSeconds"
+EXIT_SECONDS = 10
+"""What the grace period adds to the drain, for the engine to exit."""
+
+
+def drain_timeout_seconds(spec: Spec) -> int | None:
+    """Return `rollout.drainTimeout` in whole seconds, or None if the spec does not set it."""
+    timeout = spec.rollout.drain_timeout
+    return None if timeout is None else math.ceil(seconds_of(timeout))
+
+
+def drain_seconds(spec: Spec, settings: Settings) -> int:
+    """Return how long a pod may drain: `rollout.drainTimeout`, else TGI's variable, else the default."""
+    if (seconds := drain_timeout_seconds(spec)) is not None:
+        return seconds
+    if settings.stop_seconds is not None:
+        return settings.stop_seconds
+    return int(seconds_of(DEFAULT_DRAIN_TIMEOUT))
+
+
+def engine_got_stop_seconds(engine_outcomes: Mapping[str, SettingOutcome]) -> bool:
+    """Return whether the engine is told to go on with its requests for `stop_seconds` after SIGTERM."""
+    return "stop_seconds" in engine_outcomes and engine_outcomes["stop_seconds"].kind == "translated"
+
+
+def stop_seconds_outcome(settings: Settings, engine_outcomes: Mapping[str, SettingOutcome]) -> SettingOutcome:
+    """Return the outcome of `stop_seconds` where it sets the pod's grace period."""
+    for_engine = engine_outcomes.get("stop_seconds", translated()).result
+    for_pod = f"{GRACE_PERIOD_FIELD}={(settings.stop_seconds or 0) + EXIT_SECONDS}"
+    note = (
+        "" if engine_got_stop_seconds(engine_outcomes) else "only requests through the gateway are waited for"
+    )
+    return translated(f"{for_engine} {for_pod}".strip(), note)
+
+
+def overridden_stop_seconds_outcome(
+    spec: Spec, engine_outcomes: Mapping[str, SettingOutcome]
+) -> SettingOutcome | None:
+    """Return the outcome of `stop_seconds` if a field of the spec sets the grace period instead of it."""
+    if GRACE_PERIOD_FIELD in spec.pod_template.spec:
+        winner = f"podTemplate's {GRACE_PERIOD_FIELD}"
+    elif spec.rollout.drain_timeout is not None:
+        winner = "rollout.drainTimeout"
+    else:
+        return None
+    if for_engine := engine_outcomes.get("stop_seconds", translated()).result:
+        return translated(for_engine, f"for the pod, {winner} wins")
+    return overridden(f"{winner} wins")
