@@ -1,0 +1,131 @@
+"""Revision ids and stored revisions. A change in either would restart users' models at an upgrade."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hack.paths import EXAMPLES
+from roundhouse.api.config import ClusterConfig
+from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.manifests import read_manifests
+from roundhouse.api.names import REVISION_LABEL
+from roundhouse.settings.environment import resolve
+from roundhouse.workloads.children import stored_revision
+from roundhouse.workloads.pool_membership import as_member
+from roundhouse.workloads.render import render_children
+from roundhouse.workloads.revisions import Revision, revision_id
+from tests.support.specs.rendering import Built, endpoint, env
+
+# The id of each endpoint in each example. Change one only when you edit that example's spec.
+EXAMPLE_IDS = {
+    "demo.yaml": {"smol": "4a10e5f6cb"},
+    "llamacpp-nvidia.yaml": {"qwen": "f7a65683bb"},
+    "llamacpp-rpc-nvidia.yaml": {"deepseek": "e5598f884d"},
+    "llamacpp-rpc.yaml": {"spread": "afd3b8ab1c"},
+    "lmi-nvidia.yaml": {"qwen-lmi": "bc2eca80f0"},
+    "ollama.yaml": {"smol-ollama": "cbd5523820"},
+    "pool.yaml": {"alpha": "b7b6da40e1", "beta": "191a510061"},
+    "tgi-nvidia.yaml": {"qwen-tgi": "1516059a16"},
+    "transformers.yaml": {"smol-transformers": "9b140a5c53"},
+    "triton-repository.yaml": {"classifiers": "410cea0891"},
+    "triton-tensorrt-llm.yaml": {"qwen-tensorrt": "6d084358f7"},
+    "triton-vllm.yaml": {"qwen-triton": "3e48edce73"},
+    "vllm-adapters.yaml": {"base": "343552fb95"},
+    "vllm-amd.yaml": {"qwen-amd": "12d17c29f5"},
+    "vllm-embeddings.yaml": {"embeddings": "da82b38978"},
+    "vllm-gaudi.yaml": {"qwen-gaudi": "9707e4405e"},
+    "vllm-multi-node.yaml": {"llama-405b": "a4499d0ecf"},
+    "vllm-nvidia.yaml": {"llama": "f9b7c01276"},
+    "vllm-qaic-plugin.yaml": {"qwen-qaic": "b0a1a16fe6"},
+    "vllm-qaic.yaml": {"llama-70b": "c084c8bec8"},
+    "vllm-tgi-variables.yaml": {"smol-vllm": "97989553b3"},
+}
+STORED = {
+    item["metadata"]["ownerReferences"][0]["name"]: item
+    for item in yaml.load_all(Path(__file__).with_name("stored_revisions.yaml").read_text(), yaml.CSafeLoader)
+}
+
+
+def test_only_what_affects_pods_makes_a_revision():
+    plain = Built().revision
+    assert plain.pod["metadata"]["labels"][REVISION_LABEL] == plain.id
+    assert Built(replicas=3, aliases=["a"], rollout={"strategy": "Replace"}, engine="vllm").revision == plain
+    assert Built({"imageRegistry": "other"}).revision.id == plain.id
+    assert Built(options={"dtype": "float16"}).revision.id != plain.id
+
+    one_key = [{"name": "A", "valueFrom": {"configMapKeyRef": {"name": "map", "key": "a"}}}]
+    ids = [
+        Built(config_maps={"map": data}, env=one_key).revision.id
+        for data in ({"a": "1"}, {"a": "1", "b": "2"}, {"a": "2"})
+    ]
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_revision_ids_never_change():
+    # If this fails, upgrading Roundhouse would restart every model.
+    spec = {
+        "accelerator": {"type": "nvidia", "count": 2},
+        "options": {"memoryFraction": 0.5, "cudaGraphs": False},
+        "env": env(A="$(B)"),
+        "envFrom": [{"configMapRef": {"name": "map"}}],
+        "resources": {"limits": {"memory": "1Gi", "cpu": 2}},
+        "podTemplate": {"spec": {"priorityClassName": "high"}},
+    }
+    assert [Built().revision.id, Built(config_maps={"map": {"B": "$"}}, **spec).revision.id] == [
+        "282c85fb33",
+        "b680d53769",
+    ]
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.yaml")))
+def test_the_examples_keep_their_revision_ids(example):
+    ids = {}
+    for manifest in read_manifests(str(EXAMPLES / example), "default"):
+        membership = manifest.endpoint.spec.pool
+        pool = manifest.pools[membership.name] if membership else None
+        member = as_member(manifest.endpoint, pool, ClusterConfig())
+        ids[member.metadata.name] = revision_id(member, resolve(member.spec, manifest.config_maps))
+    assert ids == EXAMPLE_IDS.get(example)
+
+
+def open_stored(name):
+    """Return the endpoint that owns one of the STORED objects, and the revision in that object."""
+    data = endpoint(name, model="org/repo")
+    data["metadata"] |= {"uid": "the-uid", "generation": 1}
+    return Endpoint.model_validate(data), Revision.model_validate(STORED[name]["data"])
+
+
+def children_of_stored(name):
+    owner, revision = open_stored(name)
+    return {child["kind"]: child for child in render_children(owner, revision, ClusterConfig(), "system")}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_revision_of_an_earlier_release_loses_nothing_when_it_is_read(name):
+    assert stored_revision(*open_stored(name)) == STORED[name]
+
+
+def test_a_revision_of_an_earlier_release_gives_the_same_pods():
+    data = STORED["single"]["data"]
+    children = children_of_stored("single")
+    assert children["Deployment"]["spec"]["template"] == data["pod"]
+    assert children["PersistentVolumeClaim"]["spec"] == data["parts"][0]["spec"]
+
+
+def test_a_revision_of_an_earlier_release_gives_the_same_group():
+    head = STORED["group"]["data"]["pod"]
+    worker = STORED["group"]["data"]["workers"][0]["pod"]
+    children = children_of_stored("group")
+
+    def with_labels(template, labels):
+        return template["metadata"] | {"labels": template["metadata"]["labels"] | labels}
+
+    assert children["Deployment"]["spec"]["template"] == {
+        "metadata": with_labels(head, {"roundhouse.dev/group": "0"}),
+        "spec": head["spec"] | {"hostname": "group-g0", "subdomain": "group-workers"},
+    }
+    assert children["StatefulSet"]["spec"]["template"] == {
+        "metadata": with_labels(worker, {"roundhouse.dev/group": "0", "roundhouse.dev/stamp": "7d7380a0"}),
+        "spec": worker["spec"],
+    }
