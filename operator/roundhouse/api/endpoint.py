@@ -19,8 +19,7 @@ from roundhouse.api.base import (
     rules,
 )
 from roundhouse.api.durations import Duration, Timeout
-from roundhouse.api.engine_names import DEFAULT_ENGINE, MULTI_NODE_ENGINES
-from roundhouse.api.engine_names import EngineName as EngineName
+from roundhouse.api.engine_names import DEFAULT_ENGINE, MULTI_NODE_ENGINES, EngineName
 from roundhouse.api.names import MOST_GROUPS, FullName
 from roundhouse.api.routing import Routing
 

@@ -90,14 +90,6 @@ class Engine:
     parse_placement: Callable[[str], LayerPlacement | None] | None = None
     """Reads where the layers went from the start of a head's log. It returns None if the log does not say."""
 
-    @property
-    def health_path(self) -> str:
-        return self.traits.health_path
-
-    @property
-    def metrics_port(self) -> int | None:
-        return self.metrics.port if self.metrics else None
-
     def with_workers(self) -> Self:
         """Return this engine with the rules for flags and variables that hold only beside workers."""
         multi_node = self.spreading
