@@ -1,1 +1,1 @@
-"""The `roundhouse` command."""
+"""The `roundhouse` command: `main` registers the subcommands, and each is in `commands/`."""

@@ -1,4 +1,4 @@
-"""The `roundhouse` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
+"""Registers the subcommands, and turns their errors into a message and an exit code."""
 
 import sys
 from typing import Annotated
@@ -9,36 +9,38 @@ from roundhouse import __version__
 from roundhouse.api.errors import InputError, RoundhouseError
 from roundhouse.cli.commands.bench.command import bench
 from roundhouse.cli.commands.chat.command import chat
+from roundhouse.cli.commands.crds import crds
 from roundhouse.cli.commands.doctor.command import doctor
-from roundhouse.cli.commands.explain import explain
+from roundhouse.cli.commands.explain.command import explain
 from roundhouse.cli.commands.fetch import fetch
 from roundhouse.cli.commands.gateway import gateway
+from roundhouse.cli.commands.images import images
 from roundhouse.cli.commands.import_ import import_
-from roundhouse.cli.commands.keys import command as keys
-from roundhouse.cli.commands.listings import crds, images
+from roundhouse.cli.commands.keys.command import keys_app
 from roundhouse.cli.commands.load.command import load, unload
 from roundhouse.cli.commands.logs.command import logs
 from roundhouse.cli.commands.operator import operator
 from roundhouse.cli.commands.plan.command import plan
-from roundhouse.cli.commands.ps import ps
-from roundhouse.cli.commands.render.command import render
+from roundhouse.cli.commands.ps.command import ps
+from roundhouse.cli.commands.render import render
 from roundhouse.cli.commands.run.command import run
-from roundhouse.cli.output import printable
+from roundhouse.cli.formatting import sanitize_line
 
-# Plain help: rich's table cuts long flags short on a terminal of 80 columns.
+# The help is plain text, because rich's table cuts long flags short on a terminal of 80 columns.
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for daily in (run, chat, logs, bench, doctor):
-    app.command()(daily)
-for command in (ps, load, unload, render, explain, plan, images, crds, operator, gateway, fetch):
+# --help lists the commands in this order, so those for daily use come first.
+for daily_command in (run, chat, logs, bench, doctor, ps, load, unload):
+    app.command()(daily_command)
+for command in (render, explain, plan, images, crds, operator, gateway, fetch):
     app.command()(command)
 app.command("import")(import_)
-app.add_typer(keys.app, name="keys")
+app.add_typer(keys_app, name="keys")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"roundhouse {__version__}")
         raise typer.Exit
 
@@ -53,8 +55,10 @@ def _root(
 
 
 def main() -> None:
+    """Run the command line. The exit code is 2 for bad input and 1 for any other failure."""
     try:
         app()
     except RoundhouseError as error:
-        print(*map(printable, f"error: {error}".split("\n")), sep="\n", file=sys.stderr)
+        for line in f"error: {error}".split("\n"):
+            print(sanitize_line(line), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

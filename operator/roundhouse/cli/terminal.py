@@ -1,30 +1,18 @@
-"""Long text from a model or a container, written so that it cannot steer the terminal."""
+"""Writes to the terminal. Text from a model or a cluster is sanitized, so it cannot send terminal codes."""
 
-import re
 import sys
 from typing import TextIO
 
-from roundhouse.cli.output import printable
-
-# Unlike `printable`, this keeps lines, tabs, and the joiners and spaces that scripts and emoji need.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from roundhouse.cli.formatting import sanitize_line, sanitize_text
 
 
-def inert(text: str) -> str:
-    """It looks at one character at a time, so a code that is split over two tokens is caught too."""
-    return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r", ""))
-
-
-def write(text: str, stream: TextIO) -> None:
+def write_sanitized(text: str, stream: TextIO) -> None:
+    """Write and flush untrusted text. A character that the stream cannot encode becomes `?`."""
     encoding = stream.encoding or "utf-8"
-    stream.write(inert(text).encode(encoding, "replace").decode(encoding))
+    stream.write(sanitize_text(text).encode(encoding, "replace").decode(encoding))
     stream.flush()
 
 
-def say(line: str) -> None:
-    """For what is not the command's output."""
-    print(printable(line), file=sys.stderr, flush=True)
-
-
-def say_step(seconds: float, step: str) -> None:
-    say(f"{seconds:6.1f} s  {step}")
+def print_status(line: str) -> None:
+    """Print one line to standard error, which keeps it out of the command's real output."""
+    print(sanitize_line(line), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""`chat` and `bench` as processes, before a real gateway: with real llama.cpp, and scripted for faults."""
+"""`chat` and `bench`, through a real gateway, to real llama.cpp or to a scripted engine."""
 
 import asyncio
 import json
@@ -16,6 +16,7 @@ import yaml
 from hack import models
 from hack.process import free_port, wait_until
 from hack.tools import tool
+from tests.support.cli import run_in_process
 from tests.support.engines.scripted_engine import DONE, ScriptedEngine, listener, token, url_of
 from tests.support.gateway.process import KEY, environment, running_gateway, until
 
@@ -23,14 +24,16 @@ USAGE = b'data: {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens
 
 
 @pytest.fixture(scope="module")
-def places():
+def addresses():
+    """The scripted engine's listening socket, and a port for llama.cpp."""
     with listener() as scripted:
         yield scripted, free_port()
 
 
 @pytest.fixture(scope="module")
-def gateway(places, tmp_path_factory):
-    folder, (scripted, port) = tmp_path_factory.mktemp("gateway"), places
+def gateway(addresses, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gateway")
+    scripted, port = addresses
     routes = [{"name": name, "engine": "vllm", "backends": [url_of(scripted)]} for name in ("a", "b")]
     routes.append({"name": "smol", "engine": "llamacpp", "backends": [f"http://127.0.0.1:{port}"]})
     (folder / "routes.yaml").write_text(yaml.safe_dump({"routes": routes}))
@@ -39,15 +42,15 @@ def gateway(places, tmp_path_factory):
 
 
 @pytest.fixture
-async def engine(places):
-    async with ScriptedEngine().serving(places[0]) as engine:
+async def engine(addresses):
+    async with ScriptedEngine().serving(addresses[0]) as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
-def llamacpp(places):
-    url = f"http://127.0.0.1:{places[1]}"
-    command = [tool("llama-server"), "--model", models.directory() / models.GGUF, "--port", str(places[1])]
+def llamacpp(addresses):
+    url = f"http://127.0.0.1:{addresses[1]}"
+    command = [tool("llama-server"), "--model", models.directory() / models.GGUF, "--port", str(addresses[1])]
     command += ["--ctx-size", "1024", "--parallel", "2", "--threads", "1", "--log-disable"]
 
     def is_healthy():
@@ -78,11 +81,17 @@ async def started(gateway, *arguments, **streams):
         await process.wait()
 
 
-async def roundhouse(gateway, *arguments, piped=b""):
-    async with started(gateway, *arguments) as process:
-        out, err = await process.communicate(piped)
-    assert b"Traceback" not in err, err.decode()
-    return process.returncode, out.decode(), err.decode()
+@pytest.fixture
+def roundhouse(gateway, monkeypatch):
+    """Return a function that runs the command in this process, and gives its exit code and output."""
+    monkeypatch.setenv("ROUNDHOUSE_URL", gateway.url)
+    monkeypatch.setenv("ROUNDHOUSE_API_KEY", KEY)
+
+    async def run(*arguments, piped=""):
+        done = await asyncio.to_thread(run_in_process, *arguments, stdin=piped)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
 
 
 async def test_a_terminal_chat_keeps_its_history_through_a_stop_and_a_failure(gateway, engine):
@@ -94,7 +103,8 @@ async def test_a_terminal_chat_keeps_its_history_through_a_stop_and_a_failure(ga
         if question != "broken":
             await call.send(token("", "stop"), USAGE, DONE)
 
-    engine.script, screen = script, bytearray()
+    engine.script = script
+    screen = bytearray()
     ours, theirs = pty.openpty()
     loop = asyncio.get_running_loop()
     loop.add_reader(ours, lambda: screen.extend(os.read(ours, 4096)))
@@ -116,13 +126,13 @@ async def test_a_terminal_chat_keeps_its_history_through_a_stop_and_a_failure(ga
         loop.remove_reader(ours)
         os.close(ours)
         os.close(theirs)
-    asked = [[message["content"] for message in call.json["messages"]] for call in engine.calls]
-    assert asked[2:] == [["endless", "\x1b]0;title\x07partly", "two\nlines"], ["anew"]]
+    sent = [[message["content"] for message in call.json["messages"]] for call in engine.calls]
+    assert sent[2:] == [["endless", "\x1b]0;title\x07partly", "two\nlines"], ["anew"]]
     assert b"\x1b]" not in screen
     assert all(words in screen for words in (b"(stopped)", b"error: ", b"2 tokens")), screen
 
 
-async def test_bench_takes_models_in_turn_and_counts_failures(gateway, engine):
+async def test_bench_takes_models_in_turn_and_counts_failures(roundhouse, engine):
     together = asyncio.Barrier(2)
 
     async def script(call):
@@ -135,7 +145,7 @@ async def test_bench_takes_models_in_turn_and_counts_failures(gateway, engine):
 
     engine.script = script
     flags = ["-m", "a", "-m", "absent", "-m", "b", "--runs=4", "--concurrency=2", "-o", "json"]
-    code, out, err = await roundhouse(gateway, "bench", *flags)
+    code, out, err = await roundhouse("bench", *flags)
     outcomes = [
         (each["succeeded"], each["failed"], each["completionTokens"]) for each in json.loads(out)["models"]
     ]
@@ -145,23 +155,21 @@ async def test_bench_takes_models_in_turn_and_counts_failures(gateway, engine):
     assert "b: 1 of 4 failed" in err
 
 
-@pytest.mark.slow
-async def test_a_real_model_answers_a_prompt_and_piped_input(gateway, llamacpp):
+async def test_a_real_model_answers_a_prompt_and_piped_input(roundhouse, llamacpp):
     flags = ["chat", "smol", "--temperature=0", "--max-tokens=16"]
-    code, out, _ = await roundhouse(gateway, *flags, "What is the capital of", piped=b"France?\r\n")
+    code, out, _ = await roundhouse(*flags, "What is the capital of", piped="France?\r\n")
     assert code == 0
     assert "Paris" in out
-    code, out, err = await roundhouse(gateway, *flags, piped=b"word " * 2000)
+    code, out, err = await roundhouse(*flags, piped="word " * 2000)
     assert (code, out) == (1, "")
     assert "context size" in err
-    assert (await roundhouse(gateway, *flags))[0] == 2
-    assert (await roundhouse(gateway, "chat", "absent", "Hello"))[0] == 2
+    assert (await roundhouse(*flags))[0] == 2
+    assert (await roundhouse("chat", "absent", "Hello"))[0] == 2
 
 
-@pytest.mark.slow
-async def test_bench_measures_a_real_model_directly_and_through_the_gateway(gateway, llamacpp, tmp_path):
+async def test_bench_measures_a_real_model_directly_and_through_the_gateway(roundhouse, llamacpp, tmp_path):
     flags = ["bench", "--runs=2", "--concurrency=2", "--max-tokens=8", "--prompt-words=60"]
-    code, out, err = await roundhouse(gateway, *flags, "--base-url", llamacpp, "-o", "json")
+    code, out, err = await roundhouse(*flags, "--base-url", llamacpp, "-o", "json")
     assert code == 0, err
     (figures,) = json.loads(out)["models"]
     assert 2 < figures["completionTokens"] <= 16
@@ -169,6 +177,6 @@ async def test_bench_measures_a_real_model_directly_and_through_the_gateway(gate
     assert figures["totalTokensPerSecond"] == figures["completionTokens"] / figures["seconds"]
     assert "from a cache" not in err
 
-    code, out, err = await roundhouse(gateway, *flags, "-m", "smol", "--html", tmp_path / "report.html")
+    code, out, err = await roundhouse(*flags, "-m", "smol", "--html", tmp_path / "report.html")
     assert (code, out.splitlines()[1].split()[:2]) == (0, ["smol", "2/2"]), err
     assert (tmp_path / "report.html").read_text().count("<figure>") == 4

@@ -6,8 +6,9 @@ import pytest
 from aiohttp import web
 
 from roundhouse.api.errors import RoundhouseError
-from roundhouse.cli.commands.logs import stream as log_reading
-from roundhouse.cli.commands.logs.select import Wanted
+from roundhouse.api.names import FullName
+from roundhouse.cli.commands.logs import stream
+from roundhouse.cli.commands.logs.selection import LogFlags
 from roundhouse.kube.client import Client
 from tests.support.kube.scripted_api_server import ScriptedApiServer
 
@@ -48,21 +49,25 @@ class BreakingLogs(ScriptedApiServer):
 @pytest.fixture
 async def server(tmp_path, monkeypatch):
     @asynccontextmanager
-    async def logged_in(_):
+    async def connect_to_cluster(_):
         client = await Client.connect(str(tmp_path / "config"))
         try:
             yield client
         finally:
             await client.close()
 
-    monkeypatch.setattr(log_reading, "logged_in", logged_in)
-    monkeypatch.setattr(log_reading, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(stream, "connect_to_cluster", connect_to_cluster)
+    monkeypatch.setattr(stream, "POLL_SECONDS", 0.01)
     async with BreakingLogs().serving(tmp_path / "config") as server:
         yield server
 
 
+async def show_logs(follow):
+    await stream.show_logs(FullName("m", "lab"), LogFlags(), context=None, tail=None, follow=follow)
+
+
 async def test_following_goes_on_after_a_break_without_losing_or_repeating(server, capsys):
-    await log_reading.show_logs("m", "lab", None, Wanted(), None, follow=True)
+    await show_logs(follow=True)
     assert capsys.readouterr() == (
         "line 0 é\nline 1 é\nline 2 é\n",
         "==> pod m-1, container engine\nm was deleted\n",
@@ -71,11 +76,11 @@ async def test_following_goes_on_after_a_break_without_losing_or_repeating(serve
 
 async def test_a_log_that_breaks_off_is_an_error(server):
     with pytest.raises(RoundhouseError, match="before the log's end"):
-        await log_reading.show_logs("m", "lab", None, Wanted(), None, follow=False)
+        await show_logs(follow=False)
 
 
 @pytest.mark.parametrize("follow", [False, True])
 async def test_a_missing_permission_is_named(server, follow):
     server.forbids = True
     with pytest.raises(RoundhouseError, match="pods/log"):
-        await log_reading.show_logs("m", "lab", None, Wanted(), None, follow=follow)
+        await show_logs(follow=follow)

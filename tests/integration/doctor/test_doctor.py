@@ -1,11 +1,13 @@
-"""The command, before a real gateway and real llama.cpp. Only the API server and the GPUs are scripted."""
+"""`doctor` against a real gateway and real llama.cpp. Only the API server and the GPUs are scripted."""
 
 import asyncio
 import base64
 import json
+import os
 import subprocess
 import sys
 from datetime import UTC, datetime
+from unittest import mock
 
 import httpx
 import pytest
@@ -17,6 +19,7 @@ from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.kube.client import Client
 from roundhouse.kube.exec import Ran, execute
+from tests.support.cli import run_in_process
 from tests.support.doctor import samples
 from tests.support.doctor.cluster import DoctorCluster
 from tests.support.engines.scripted_engine import (
@@ -74,67 +77,73 @@ def gateway(engine_port, scripted, tmp_path_factory):
 @pytest.fixture
 async def cluster(gateway, engine_port, tmp_path):
     """`chat` is on two GPUs. Both engine pods have the real engine's address."""
-    home = {"namespace": SYSTEM_NAMESPACE}
-    world = DoctorCluster()
+    in_system = {"namespace": SYSTEM_NAMESPACE}
+    api_server = DoctorCluster()
     gpus = {"engine": "llamacpp", "model": "pvc://m/a.gguf", "accelerator": {"type": "nvidia", "count": 2}}
-    made = [
+    pods_and_policies = [
         samples.engine_pod(name, address="127.0.0.1", args=["--port", str(engine_port)], **gpus)
         for name in ("chat", "narrow")
     ]
     ports = [{"name": "http", "containerPort": 1}, {"name": "ops", "containerPort": 2}]
     labels = {"app.kubernetes.io/name": "roundhouse", "app.kubernetes.io/component": "gateway"}
     others = [
-        ({"name": "gateway", "labels": labels} | home, {"name": "gateway", "ports": ports}),
+        ({"name": "gateway", "labels": labels} | in_system, {"name": "gateway", "ports": ports}),
         ({"name": "dcgm", "namespace": "gpu", "labels": {"app": "nvidia-dcgm-exporter"}}, {"name": "dcgm"}),
     ]
     lease = {"holderIdentity": "one", "leaseDurationSeconds": 900, "renewTime": datetime.now(UTC).isoformat()}
     key = {"key": base64.b64encode(KEY.encode()).decode()}
-    world.objects |= {
-        "pods": [pod for pod, _ in made]
+    api_server.objects |= {
+        "pods": [pod for pod, _ in pods_and_policies]
         + [
-            {"metadata": one, "spec": {"containers": [two]}, "status": samples.running()}
-            for one, two in others
+            {"metadata": metadata, "spec": {"containers": [container]}, "status": samples.running_status()}
+            for metadata, container in others
         ],
-        "networkpolicies": [policy for _, policies in made for policy in policies],
+        "networkpolicies": [policy for _, policies in pods_and_policies for policy in policies],
         "namespaces": [{"metadata": {"name": "lab"}}],
         "nodes": [samples.node("a", capacity={"nvidia.com/gpu": "8"})],
-        "leases": [{"metadata": {"name": "roundhouse-operator"} | home, "spec": lease}],
-        "secrets": [{"metadata": {"name": "roundhouse-admin-key"} | home, "data": key}],
+        "leases": [{"metadata": {"name": "roundhouse-operator"} | in_system, "spec": lease}],
+        "secrets": [{"metadata": {"name": "roundhouse-admin-key"} | in_system, "data": key}],
         "inferenceendpoints": [
-            samples.served("chat", **gpus, options={"maxBatchSize": 1}),
-            samples.served("narrow", **gpus, routing={"maxConcurrency": 1}),
+            samples.endpoint_with_status("chat", **gpus, options={"maxBatchSize": 1}),
+            samples.endpoint_with_status("narrow", **gpus, routing={"maxConcurrency": 1}),
         ],
     }
-    world.ports = {
+    api_server.ports = {
         1: httpx.URL(gateway.url).port,
         2: httpx.URL(gateway.ops_url).port,
         engine_port: engine_port,
     }
-    world.outputs = {
+    api_server.outputs = {
         "--query-gpu": samples.SMI_HOT,
         "--query-compute-apps": samples.PROCESSES,
         "topo": samples.topology("NV4"),
     }
-    world.proxied = {"dcgm:9400": samples.dcgm("XID_ERRORS", 0)}
-    world.variables = {"KUBECONFIG": str(tmp_path / "config")}
-    async with world.serving(tmp_path / "config"):
-        yield world
-    assert world.methods <= {"GET"}
+    api_server.proxied = {"dcgm:9400": samples.dcgm("XID_ERRORS", 0)}
+    api_server.variables = {"KUBECONFIG": str(tmp_path / "config")}
+    async with api_server.serving(tmp_path / "config"):
+        yield api_server
+    assert api_server.methods <= {"GET"}
 
 
 async def run(*arguments, **variables):
-    command = [sys.executable, "-m", "roundhouse", "doctor", *arguments]
-    options = {"env": environment(**variables), "capture_output": True, "text": True, "timeout": 300}
-    done = await asyncio.to_thread(subprocess.run, command, **options)
+    """Run doctor with these environment variables. Only a run that reads a kubeconfig needs a process."""
+    if "ROUNDHOUSE_URL" in variables:
+        with mock.patch.dict(os.environ, environment(**variables), clear=True):
+            done = await asyncio.to_thread(run_in_process, "doctor", *arguments)
+    else:
+        command = [sys.executable, "-m", "roundhouse", "doctor", *arguments]
+        options = {"env": environment(**variables), "capture_output": True, "text": True, "timeout": 300}
+        done = await asyncio.to_thread(subprocess.run, command, **options)
     assert "Traceback" not in done.stderr, done.stderr
     assert KEY not in done.stdout + done.stderr
     return done
 
 
 async def doctor(*arguments, **variables):
-    """The findings of each check."""
+    """Run doctor, and return its findings by check."""
     done = await run(*arguments, "-o", "json", **variables)
-    report, found = json.loads(done.stdout), {}
+    report = json.loads(done.stdout)
+    found = {}
     assert done.returncode == report["broken"]
     for finding in report["findings"]:
         found.setdefault(finding["check"], []).append(finding)
@@ -145,14 +154,14 @@ def states(found):
     return {check: " ".join(each["state"] for each in findings) for check, findings in found.items()}
 
 
-def direct(gateway, key=KEY):
+def by_url(gateway, key=KEY):
     return {"ROUNDHOUSE_URL": gateway.url, "ROUNDHOUSE_API_KEY": key}
 
 
-async def test_a_whole_visit(cluster):
+async def test_every_check_of_a_healthy_install(cluster):
     found = await doctor("org/chat", *SHORT, **cluster.variables)
-    well = ("cluster", "crds", "operator", "gateways", "admin-key", "device-plugins", "free-devices")
-    assert states(found).items() >= dict.fromkeys((*well, "connection", "endpoint"), "ok").items(), found
+    healthy = ("cluster", "crds", "operator", "gateways", "admin-key", "device-plugins", "free-devices")
+    assert states(found).items() >= dict.fromkeys((*healthy, "connection", "endpoint"), "ok").items(), found
     assert found["free-devices"][0]["data"]["free"] == 4
     assert found["network-policy"][0]["message"].startswith("not enforced: lab/narrow reached lab/chat")
     assert [each["message"] for each in found["hardware"]] == [
@@ -164,12 +173,11 @@ async def test_a_whole_visit(cluster):
     assert request["data"]["seconds"]["waking"] == request["data"]["seconds"]["queueing"] == 0
 
 
-@pytest.mark.slow
-async def test_each_missing_right_is_named_and_stops_nothing_else(cluster):
+async def test_each_missing_permission_is_named_and_stops_nothing_else(cluster):
     cluster.forbidden = {"customresourcedefinitions", "leases", "nodes", "daemonsets", "pods/exec", "secrets"}
     cluster.proxied["dcgm:9400"] = samples.dcgm("XID_ERRORS", 79)
     found = await doctor("chat", *SHORT, **cluster.variables, ROUNDHOUSE_API_KEY=KEY)
-    for check, right in {
+    for check, permission in {
         "crds": "`get` on customresourcedefinitions cluster-wide",
         "operator": "`get` on leases in roundhouse-system",
         "admin-key": "`get` on the Secret",
@@ -177,7 +185,7 @@ async def test_each_missing_right_is_named_and_stops_nothing_else(cluster):
         "network-policy": "`list` on daemonsets",
         "hardware": "`get` and `create` on pods/exec in lab",
     }.items():
-        assert (found[check][-1]["state"], f"needs {right}" in found[check][-1]["message"]) == (
+        assert (found[check][-1]["state"], f"needs {permission}" in found[check][-1]["message"]) == (
             "unknown",
             True,
         )
@@ -189,10 +197,11 @@ async def test_each_missing_right_is_named_and_stops_nothing_else(cluster):
     assert set(" ".join(states(found).values()).split()) == {"ok", "unknown"}
 
 
-@pytest.mark.slow
 async def test_a_broken_install_and_endpoint(cluster):
     cause = ("ModelNotFound", "check model")
-    cluster.objects["inferenceendpoints"] = [samples.served("chat", "Failed", cause, available=False)]
+    cluster.objects["inferenceendpoints"] = [
+        samples.endpoint_with_status("chat", "Failed", cause, available=False)
+    ]
     cluster.objects["secrets"] = []
     cluster.objects["leases"][0]["spec"]["renewTime"] = "2020-01-01T00:00:00.000000Z"
     with refusing_socket() as closed:
@@ -202,10 +211,10 @@ async def test_a_broken_install_and_endpoint(cluster):
     assert states(found).items() >= dict.fromkeys(("operator", "admin-key", "connection"), "broken").items()
     assert found["endpoint"][0]["message"] == "chat@lab: ModelNotFound: check model"
     assert found["network-policy"][0]["message"].startswith("enforced: ")
+    cluster.objects["leases"] = []  # spares the next run its wait for a renewal
     assert (await run("absent", **cluster.variables)).returncode == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "field"), [("narrow", "routing.maxConcurrency"), ("chat", "options.maxBatchSize")]
 )
@@ -213,48 +222,45 @@ async def test_a_wait_behind_another_request_is_queueing(cluster, gateway, model
     """In the gateway for `narrow`, and in llama.cpp's only slot for `chat`."""
     endless = {"model": model, "messages": HELLO, "stream": True, "max_tokens": 1_000_000, "ignore_eos": True}
     async with gateway.http(KEY) as http, http.stream("POST", "/v1/chat/completions", json=endless):
-        visit = asyncio.create_task(doctor(model, *SHORT, **cluster.variables))
+        doctor_task = asyncio.create_task(doctor(model, *SHORT, **cluster.variables))
         async with asyncio.timeout(200):
-            while not visit.done() and await gateway.metric("requests_in_flight") < 2:  # noqa: ASYNC110
+            while not doctor_task.done() and await gateway.metric("requests_in_flight") < 2:  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
-        await asyncio.sleep(10)
-    (request,) = (await visit)["request"]
+        await asyncio.sleep(3)  # far longer than the short request's own work
+    (request,) = (await doctor_task)["request"]
     assert request["data"]["cause"] == "queueing", request
     assert f"{field} (now 1)" in request["advice"][0]
 
 
-@pytest.mark.slow
 async def test_with_a_url_alone(gateway):
-    done = await run("chat", "--max-tokens", "4", **direct(gateway))
+    done = await run("chat", "--max-tokens", "4", **by_url(gateway))
     assert done.returncode == 0, done.stdout
     assert (
         "could not check: the install, devices, NetworkPolicy and hardware need a kubeconfig" in done.stdout
     )
     assert "tokens/s), decode " in done.stdout
     assert done.stdout.endswith("1 not checked\n")
-    assert "3 of 3 endpoints" in (await doctor(**direct(gateway)))["endpoint"][0]["message"]
-    assert "request" not in await doctor("chat", "--no-request", **direct(gateway))
-    assert states(await doctor("chat", **direct(gateway, "wrong")))["connection"] == "broken"
-    too_long = await doctor("chat", "--prompt", "word " * 1000, **direct(gateway))
+    assert "3 of 3 endpoints" in (await doctor(**by_url(gateway)))["endpoint"][0]["message"]
+    assert "request" not in await doctor("chat", "--no-request", **by_url(gateway))
+    assert states(await doctor("chat", **by_url(gateway, "wrong")))["connection"] == "broken"
+    too_long = await doctor("chat", "--prompt", "word " * 1000, **by_url(gateway))
     assert states(too_long)["request"] == "unknown"
 
 
-@pytest.mark.slow
 async def test_an_engine_that_fails_or_hangs(gateway, scripted):
     async with ScriptedEngine().serving(scripted) as engine:
         engine.script = lambda call: call.reply({"error": {"message": "CUDA error"}}, 500)
-        (request,) = (await doctor("faulty", **direct(gateway)))["request"]
+        (request,) = (await doctor("faulty", **by_url(gateway)))["request"]
         assert (request["state"], "CUDA error" in request["message"]) == ("broken", True)
         engine.script = never_answer
-        (request,) = (await doctor("faulty", "--timeout", "1", **direct(gateway)))["request"]
+        (request,) = (await doctor("faulty", "--timeout", "1", **by_url(gateway)))["request"]
         assert (request["state"], request["message"]) == ("broken", "no answer began within 1 s")
         await until(engine.calls[-1].abandoned.is_set)
 
 
-@pytest.mark.slow
 async def test_bad_input_and_no_cluster(gateway):
     for arguments in (["absent"], [""], ["a@"], ["a@../b"], ["--prompt", "x"], ["a", "--max-tokens", "0"]):
-        assert (await run(*arguments, **direct(gateway))).returncode == 2, arguments
+        assert (await run(*arguments, **by_url(gateway))).returncode == 2, arguments
     assert states(await doctor()) == {"cluster": "broken"}
 
 

@@ -1,4 +1,4 @@
-"""An API server with what only nodes with devices could give: exec's answers, and a DCGM exporter."""
+"""A fake API server for doctor, with scripted device tools and DCGM metrics, which need real GPUs."""
 
 import asyncio
 import json
@@ -16,12 +16,12 @@ class DoctorCluster:
         self.objects = {"customresourcedefinitions": definitions()}
         self.forbidden = set()
         self.methods = set()
-        self.commands = []
         self.outputs = {}
-        """By a word of the command. An `env` command really runs, and any other is not installed."""
+        """The output of exec, by a word in the command. `env` really runs; other commands are missing."""
         self.proxied = {}
+        """The text that the pod proxy returns, by POD:PORT."""
         self.ports = {}
-        """For each port of a pod, the local one that a port-forward reaches."""
+        """For each port of a pod, the local port that a port-forward reaches."""
 
     @asynccontextmanager
     async def serving(self, kubeconfig):
@@ -66,7 +66,9 @@ class DoctorCluster:
             await socket.close()
             return socket
         items = [
-            item for item in self.objects.get(plural, ()) if _is_asked(item, namespace, name, request.query)
+            item
+            for item in self.objects.get(plural, ())
+            if _matches_request(item, namespace, name, request.query)
         ]
         if name:
             return web.json_response(items[0] if items else {}, status=200 if items else 404)
@@ -76,8 +78,10 @@ class DoctorCluster:
         return web.json_response({"metadata": more, "items": items[start:end]})
 
     async def _execute(self, query, socket):
-        command, code, errors = query.getall("command"), 0, b""
-        self.commands.append(command)
+        """Play the kubelet's side of an exec: send standard output, standard error and the status."""
+        command = query.getall("command")
+        code = 0
+        errors = b""
         output = next(
             (text.encode() for word, text in self.outputs.items() if word in " ".join(command)), None
         )
@@ -96,19 +100,19 @@ class DoctorCluster:
     async def _forward(self, query, socket):
         reader, writer = await asyncio.open_connection("127.0.0.1", self.ports[int(query["ports"])])
 
-        async def answer():
+        async def copy_to_client():
             await socket.send_bytes(b"\0\0\0")
             while data := await reader.read(65536):
                 await socket.send_bytes(b"\0" + data)
 
-        answering = asyncio.create_task(answer())
+        copying = asyncio.create_task(copy_to_client())
         async for message in socket:
             writer.write(message.data[1:])
-        answering.cancel()
+        copying.cancel()
         writer.close()
 
 
-def _is_asked(item, namespace, name, query):
+def _matches_request(item, namespace, name, query):
     metadata = item["metadata"]
     labels = metadata.get("labels", {})
     terms = [term.partition("=") for term in query.get("labelSelector", "").split(",") if term]

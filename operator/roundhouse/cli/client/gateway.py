@@ -1,142 +1,102 @@
-"""A connection to a gateway: at the user's URL, or through a port-forward."""
+"""Connects to a gateway: at the user's URL, or through a port-forward."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from urllib.parse import quote
 
 import httpx
 
-from roundhouse.api.errors import InputError, RoundhouseError
+from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import Object
-from roundhouse.api.redaction import shortened
-from roundhouse.cli.client.target import KEY_VARIABLE, Target
+from roundhouse.cli.client.errors import ForbiddenError, UnreachableError
+from roundhouse.cli.client.models import ADMIN_MODELS_PATH, Listing, ResolvedModel
+from roundhouse.cli.client.responses import json_or_raise
+from roundhouse.cli.client.target import Target
 
-TIMEOUT = httpx.Timeout(40)  # above the API server's, whose errors say more
-
-
-class UnreachableError(RoundhouseError):
-    """No answer began. `Gateway.explaining` says more."""
-
-    def __init__(self, error: httpx.RequestError) -> None:
-        self.why = str(error) or type(error).__name__
-        super().__init__(f"the connection failed: {self.why}")
+TIMEOUT = httpx.Timeout(40)  # longer than the timeout of calls to the API server, whose errors say more
 
 
 @dataclass(frozen=True)
-class Gateway:
+class GatewayClient:
     http: httpx.AsyncClient
-    """Has the base URL and the key."""
-    namespace: str | None
-    """The kubeconfig context's, if one is in use."""
-    explain: Callable[[str], str]
-    """What to tell the user when the connection fails with these words."""
+    """A client that has the base URL and the API key."""
+    context_namespace: str | None
+    """The namespace of the kubeconfig's context. None if the gateway was given as a URL."""
+    connection_error: Callable[[str], RoundhouseError]
+    """Turns the cause of a failed connection into an error that names the URL or the port-forward."""
 
-    async def call(self, method: str, path: str, *, patient: bool = False) -> Object:
-        """A `patient` call leaves the time limit to the gateway."""
-        timeout = httpx.Timeout(TIMEOUT.connect, read=None) if patient else TIMEOUT
-        with self.explaining():
-            return answer_of(await self.http.request(method, path, timeout=timeout))
+    async def call(self, method: str, path: str, *, timeout: httpx.Timeout = TIMEOUT) -> Object:
+        """Send a request without a body, and return the response's JSON. A failure is a RoundhouseError."""
+        with self.explaining_connection_errors():
+            return json_or_raise(await self.http.request(method, path, timeout=timeout))
+
+    async def list_models(self) -> Listing:
+        """Fetch the state of each endpoint that the key may use."""
+        return Listing.parse(await self.call("GET", ADMIN_MODELS_PATH))
+
+    async def resolve_endpoint(self, model: str) -> str:
+        """Return the NAME@NAMESPACE of the endpoint behind a model's name, alias or adapter."""
+        return ResolvedModel.parse(await self.call("GET", f"/v1/models/{quote(model, safe='@')}")).endpoint
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining_connection_errors(self) -> Iterator[None]:
+        """Turn a failed connection in the block into an error that says how the gateway was to be reached."""
         try:
             yield
         except httpx.RequestError as error:
-            raise RoundhouseError(self.explain(UnreachableError(error).why)) from None
+            raise self.connection_error(UnreachableError(error).cause) from None
         except UnreachableError as error:
-            raise RoundhouseError(self.explain(error.why)) from None
-
-
-def answer_of(response: httpx.Response) -> Object:
-    body = _body_of(response)
-    if response.is_success and isinstance(body, dict) and not complaint_in(body):
-        return body
-    raise refusal_of(response, "a gateway's", "the gateway")
-
-
-def refusal_of(response: httpx.Response, expected: str, who: str = "the server") -> RoundhouseError:
-    body = _body_of(response)
-    match body:
-        case {"error": {"code": "model_not_found" | "model_ambiguous", "message": str(message)}}:
-            return InputError(message)
-        case {"error": {"code": "route_not_found"}}:
-            return RoundhouseError(
-                "the gateway lacks this route: check the URL's path, or upgrade Roundhouse"
-            )
-    if not (complaint := complaint_in(body)):
-        said = excerpt(response.headers.get("Location") or response.text)
-        return RoundhouseError(f"the answer is not {expected}: {response.status_code} {said}")
-    if response.status_code in (401, 403):
-        return RoundhouseError(f"{who} refused the key; put one that fits in {KEY_VARIABLE}: {complaint}")
-    return RoundhouseError(complaint)
-
-
-def complaint_in(body: object) -> str | None:
-    """The message of an error in OpenAI's shape, TGI's or older vLLM's."""
-    match body:
-        case {"error": {"message": str(message)} | str(message)} | {
-            "object": "error",
-            "message": str(message),
-        }:
-            return message or "the server failed without saying why"
-        case {"error": error} if error:
-            return excerpt(str(error))
-    return None
-
-
-def excerpt(text: str) -> str:
-    return shortened(" ".join(text.split()), 200)
-
-
-def _body_of(response: httpx.Response) -> Any:
-    try:
-        return response.json()
-    except ValueError:
-        return None
+            raise self.connection_error(error.cause) from None
 
 
 @asynccontextmanager
-async def connected(target: Target) -> AsyncIterator[Gateway]:
+async def connect_to_gateway(target: Target) -> AsyncIterator[GatewayClient]:
+    """Yield a client for the target's URL, or without a URL for the gateway in the user's cluster."""
     if url := target.url:
-        async with _http(url, target.key, through_proxies=True) as http:
-            yield Gateway(http, None, lambda why: f"the connection to {url} failed: {why}")
+        async with _http_client(url, target.key, use_proxies=True) as http:
+            yield GatewayClient(
+                http, None, lambda cause: RoundhouseError(f"the connection to {url} failed: {cause}")
+            )
     else:
-        async with _forwarded(target) as gateway:
+        async with _connect_by_port_forward(target) as gateway:
             yield gateway
 
 
 @asynccontextmanager
-async def _forwarded(target: Target) -> AsyncIterator[Gateway]:
-    # Here, so that --url does not wait for the Kubernetes client to load.
+async def _connect_by_port_forward(target: Target) -> AsyncIterator[GatewayClient]:
+    """Find a ready gateway pod, and forward a local port to it. The key defaults to the admin key."""
+    # Imported late, so that --url does not wait for the Kubernetes client to load.
     from roundhouse.cli.client import discovery
-    from roundhouse.cli.client import kube as cluster
+    from roundhouse.cli.client.kube import connect_to_cluster, context_namespace
     from roundhouse.kube.portforward import Tunnel
 
     async with AsyncExitStack() as stack:
-        client = await stack.enter_async_context(cluster.logged_in(target.context))
-        pod = await discovery.gateway_pod(client, target.gateway_namespace)
-        key = target.key or await discovery.admin_key(client, pod)
-        home, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
-        tunnel = Tunnel(client, home, name, discovery.public_port(pod))
-        port = await stack.enter_async_context(tunnel.listening())
+        client = await stack.enter_async_context(connect_to_cluster(target.context))
+        pod = await discovery.find_gateway_pod(client, target.gateway_namespace)
+        key = target.key or await discovery.read_admin_key(client, pod)
+        tunnel = Tunnel(client, pod.namespace, pod.name, discovery.public_port(pod))
+        local_port = await stack.enter_async_context(tunnel.listening())
 
-        def explain(why: str) -> str:
+        def connection_error(cause: str) -> RoundhouseError:
             if tunnel.failure and tunnel.failure.status == 403:
-                return (
-                    f"you may not port-forward in {home}: ask for `get` and `create` on pods/portforward, "
-                    f"{discovery.OR_USE_URL}"
+                return ForbiddenError(
+                    f"you may not port-forward in {pod.namespace}: ask for `get` and `create` on "
+                    f"pods/portforward, {discovery.OR_USE_URL}"
                 )
-            return f"the port-forward to {name} in {home} failed: {tunnel.failure or why}"
+            return RoundhouseError(
+                f"the port-forward to {pod.name} in {pod.namespace} failed: {tunnel.failure or cause}"
+            )
 
-        http = await stack.enter_async_context(_http(f"http://127.0.0.1:{port}", key, through_proxies=False))
-        yield Gateway(http, cluster.namespace_of(target.context), explain)
+        async with _http_client(f"http://127.0.0.1:{local_port}", key, use_proxies=False) as http:
+            yield GatewayClient(http, context_namespace(target.context), connection_error)
 
 
-def _http(url: str, key: str | None, *, through_proxies: bool) -> httpx.AsyncClient:
+def _http_client(url: str, key: str | None, *, use_proxies: bool) -> httpx.AsyncClient:
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    # Past httpx's usual limits, a benchmark's requests would wait here and be timed as the server's.
+    # With httpx's default limits, a benchmark's requests would queue here, and the wait would count as the
+    # server's.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
     return httpx.AsyncClient(
-        base_url=url, headers=headers, timeout=TIMEOUT, limits=limits, trust_env=through_proxies
+        base_url=url, headers=headers, timeout=TIMEOUT, limits=limits, trust_env=use_proxies
     )

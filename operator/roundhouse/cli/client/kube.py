@@ -1,7 +1,5 @@
-"""Reading from the user's cluster, chosen as kubectl would choose it."""
+"""Connects to the user's cluster, which is chosen as kubectl would choose it."""
 
-import asyncio
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -9,17 +7,20 @@ import yaml
 from kubernetes.aio.config import ConfigException
 from kubernetes.aio.config.kube_config import KUBE_CONFIG_DEFAULT_LOCATION, KubeConfigMerger
 
-from roundhouse.api.base import DNS_NAME
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.api.names import Object
+from roundhouse.api.names import FullName, Object
+from roundhouse.cli.client.endpoint import StoredEndpoint
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.kinds import ENDPOINT, NODE
 
 
 @asynccontextmanager
-async def logged_in(context: str | None) -> AsyncIterator[Client]:
-    if context and (names := _contexts()[0]) and context not in names:
-        raise InputError(f"--context: the kubeconfig has no {context!r}, only {', '.join(names)}")
+async def connect_to_cluster(context: str | None) -> AsyncIterator[Client]:
+    """Yield a client for this kubeconfig context, or for the current context if it is None."""
+    if context:
+        contexts, _ = _read_contexts()
+        if contexts and context not in contexts:
+            raise InputError(f"--context: the kubeconfig has no {context!r}, only {', '.join(contexts)}")
     client = await Client.connect(context=context)
     try:
         yield client
@@ -27,42 +28,38 @@ async def logged_in(context: str | None) -> AsyncIterator[Client]:
         await client.close()
 
 
-def namespace_of(context: str | None) -> str:
-    contexts, current = _contexts()
+def context_namespace(context: str | None) -> str:
+    """Return the namespace of this kubeconfig context (None is the current one), or else "default"."""
+    contexts, current = _read_contexts()
     return str(contexts.get(context or current or "", {}).get("namespace") or "default")
 
 
-async def list_nodes(client: Client, if_refused: RoundhouseError) -> list[Object]:
+async def list_nodes(client: Client, *, if_forbidden: RoundhouseError) -> list[Object]:
+    """List the cluster's nodes. If the user may not, raise `if_forbidden`."""
     try:
-        return list((await client.call("GET", NODE.path()))["items"])
+        body = await client.call("GET", NODE.path())
     except ApiError as error:
         if error.status == 403:
-            raise if_refused from None
+            raise if_forbidden from None
         raise
+    return list(body["items"])
 
 
-def get_endpoint(name: str, namespace: str | None, context: str | None) -> Object:
-    for word in filter(None, (name, namespace)):
-        if not re.fullmatch(DNS_NAME, word):
-            raise InputError(f"{word!r} is neither a file nor a name that Kubernetes allows")
-    return asyncio.run(_get_endpoint(name, namespace, context))
+async def find_endpoint(client: Client, name: FullName) -> StoredEndpoint | None:
+    """Fetch an InferenceEndpoint. Returns None if it does not exist."""
+    raw = await client.find(ENDPOINT.path(name.namespace, name.name))
+    return None if raw is None else StoredEndpoint.parse(raw)
 
 
-async def _get_endpoint(name: str, namespace: str | None, context: str | None) -> Object:
-    async with logged_in(context) as client:
-        namespace = namespace or namespace_of(context)
-        endpoint = await client.find(ENDPOINT.path(namespace, name))
-    if endpoint is None:
-        raise InputError(f"there is no file {name}, and no InferenceEndpoint of that name in {namespace}")
-    return endpoint
+def _read_contexts() -> tuple[dict[str, Object], str | None]:
+    """Return the kubeconfig's contexts by name, and the current context's name.
 
-
-def _contexts() -> tuple[dict[str, Object], str | None]:
-    """By name, and the current one's name. There are none inside a pod; `connect` reports a broken file."""
+    There are none inside a pod, and none if the file is broken, which `Client.connect` reports.
+    """
     try:
         merged = KubeConfigMerger(KUBE_CONFIG_DEFAULT_LOCATION).config
         config = merged.value if merged else {}
-        contexts = {each["name"]: each["context"] for each in config.get("contexts") or ()}
+        contexts = {entry["name"]: entry["context"] for entry in config.get("contexts") or ()}
     except (ConfigException, OSError, TypeError, yaml.YAMLError):
         return {}, None
-    return {name: each.value for name, each in contexts.items()}, config.get("current-context")
+    return {name: context.value for name, context in contexts.items()}, config.get("current-context")

@@ -1,32 +1,38 @@
-"""The gateway's account of its models, and how it is shown."""
+"""Parses what the gateway reports about its models."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from roundhouse.api.errors import RoundhouseError
-from roundhouse.api.names import Object
-from roundhouse.cli.output import duration, table
+from roundhouse.api.names import FullName, Object
 
-ROUTE = "/roundhouse/v1/models"
-_SELF_EVIDENT = (None, "", "Serving", "Sleeping", "Stopped")
+ADMIN_MODELS_PATH = "/roundhouse/v1/models"
 
 
-class _Answer(BaseModel):
+class _ResponseBody(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)  # a newer gateway's extra fields are ignored
 
+    @classmethod
+    def parse(cls, body: Object) -> Self:
+        """Validate a response's JSON. A mismatch is reported as a response from some other kind of server."""
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = ".".join(map(str, first["loc"]))
+            raise RoundhouseError(f"the answer is not a gateway's: {path}: {first['msg']}") from None
 
-A = TypeVar("A", bound=_Answer)
 
-
-class PodState(_Answer):
+class PodState(_ResponseBody):
     node: str | None
     stopping: bool
 
 
-class ModelState(_Answer):
+class ModelState(_ResponseBody):
+    """One endpoint's entry in the gateway's listing."""
+
     name: str
     namespace: str
     engine: str
@@ -43,7 +49,7 @@ class ModelState(_Answer):
 
     @property
     def full_name(self) -> str:
-        return f"{self.name}@{self.namespace}"
+        return str(FullName(self.name, self.namespace))
 
     @property
     def nodes(self) -> list[str]:
@@ -51,47 +57,24 @@ class ModelState(_Answer):
 
     @property
     def step(self) -> str:
+        """What the endpoint is doing, as "Reason: message". The state stands in for a missing reason."""
         return ": ".join(filter(None, (self.reason or self.state, self.message)))
 
 
-class Listing(_Answer):
+class Listing(_ResponseBody):
+    """The response to `GET /roundhouse/v1/models`."""
+
     complete: bool
+    """False if a gateway replica did not respond, so that the counts of requests may be too low."""
     data: list[ModelState]
 
+    def find(self, full_name: str) -> ModelState | None:
+        """Return the entry of the endpoint NAME@NAMESPACE, if it is listed."""
+        return next((model for model in self.data if model.full_name == full_name), None)
 
-class Resolved(_Answer):
+
+class ResolvedModel(_ResponseBody):
+    """The response to `GET /v1/models/NAME`."""
+
     endpoint: str
-
-
-def parsed(shape: type[A], answer: Object) -> A:
-    try:
-        return shape.model_validate(answer)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise RoundhouseError(f"the answer is not a gateway's: {place}: {fault['msg']}") from None
-
-
-def table_of(models: Sequence[ModelState], *, with_namespace: bool) -> str:
-    headings = ["NAMESPACE", "NAME", "ENGINE", "STATE", "READY", "ACCELERATOR", "POOL", "NODES"]
-    headings += ["IN-FLIGHT", "WAITING", "IDLE", "REASON"]
-    rows = [headings, *map(_row, sorted(models, key=lambda model: (model.namespace, model.name)))]
-    return table(rows if with_namespace else [row[1:] for row in rows])
-
-
-def _row(model: ModelState) -> list[str]:
-    cells = (
-        model.namespace,
-        model.name,
-        model.engine,
-        model.state,
-        f"{model.ready_replicas}/{max(len(model.pods), model.ready_replicas)}",
-        model.accelerator,
-        model.pool,
-        ",".join(model.nodes),
-        str(model.in_flight),
-        str(model.waiting),
-        None if model.idle_seconds is None else duration(model.idle_seconds),
-        None if model.reason in _SELF_EVIDENT else model.reason,
-    )
-    return [cell or "-" for cell in cells]
+    """The NAME@NAMESPACE of the endpoint that serves the model."""

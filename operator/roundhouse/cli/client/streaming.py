@@ -2,48 +2,26 @@
 
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import Annotated
 
 import httpx
-import orjson
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+import msgspec
+from pydantic import BaseModel, Field, ValidationError
 
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import Object
-from roundhouse.cli.client.gateway import TIMEOUT, UnreachableError, complaint_in, excerpt, refusal_of
+from roundhouse.cli.client.completion import TimedCompletion
+from roundhouse.cli.client.errors import UnreachableError
+from roundhouse.cli.client.gateway import TIMEOUT
+from roundhouse.cli.client.responses import error_from_response, error_message_in, excerpt
 
-# A long prompt on a CPU is silent for minutes. A held stream is not: it gets comments.
-LONGEST_SILENCE = 600
+# An engine on a CPU sends nothing for minutes while it reads a long prompt. A request that the gateway holds
+# can wait longer, because the gateway sends comments meanwhile.
+MAX_SILENCE_SECONDS = 600
 
-Listener = Callable[[str], object]
-
-
-@dataclass(frozen=True)
-class Timed:
-    """Times are in seconds, counted from just before the request was sent."""
-
-    first_token: float
-    """Reasoning counts. For an answer without any text, its end."""
-    gaps: list[float]
-    """Between events that carried text. Most engines send one token an event."""
-    total: float
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    """From the server's usage report, and None without one."""
-    text: str
-    """Without the reasoning."""
-    headers: httpx.Headers
-    finish_reason: str | None = None
-    cached_tokens: int | None = None
-    """The part of the prompt that came from a cache, where the server says."""
-
-    @property
-    def tokens_per_second(self) -> float | None:
-        """While decoding, so without the first token and the wait for it."""
-        if not self.gaps or not self.completion_tokens or self.completion_tokens < 2:
-            return None
-        return (self.completion_tokens - 1) / (self.total - self.first_token)
+TextCallback = Callable[[str], object]
+_TokenCount = Annotated[int, Field(ge=0, lt=2**64)]  # the bound keeps rates from overflowing a float
 
 
 class _Delta(BaseModel):
@@ -58,12 +36,12 @@ class _Choice(BaseModel):
 
 
 class _PromptDetails(BaseModel):
-    cached_tokens: NonNegativeInt | None = None
+    cached_tokens: _TokenCount | None = None
 
 
 class _Usage(BaseModel):
-    prompt_tokens: NonNegativeInt | None = None
-    completion_tokens: NonNegativeInt | None = None
+    prompt_tokens: _TokenCount | None = None
+    completion_tokens: _TokenCount | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -72,87 +50,116 @@ class _Chunk(BaseModel):
     usage: _Usage | None = None
 
 
-async def timed_chat(
+async def stream_chat(
     http: httpx.AsyncClient,
     body: Object,
-    on_text: Listener | None = None,
     *,
-    on_reasoning: Listener | None = None,
+    on_text: TextCallback | None = None,
+    on_reasoning: TextCallback | None = None,
     path: str = "/v1/chat/completions",
-) -> Timed:
-    """`http` has the base URL and the key. Any failure is a RoundhouseError."""
+) -> TimedCompletion:
+    """Send `body` as a streamed chat request, and pass each piece of the reply to the callbacks.
+
+    `http` has the base URL and the API key. Every failure is raised as a RoundhouseError.
+    """
     body = {**body, "stream": True, "stream_options": {"include_usage": True}}
-    timeout = httpx.Timeout(TIMEOUT.connect, read=LONGEST_SILENCE)
+    timeout = httpx.Timeout(TIMEOUT.connect, read=MAX_SILENCE_SECONDS)
     request = http.build_request("POST", path, json=body, timeout=timeout)
-    started = time.perf_counter()
+    recorder = _Recorder(on_text, on_reasoning)
     try:
         response = await http.send(request, stream=True)
     except httpx.RequestError as error:
         raise UnreachableError(error) from None
     try:
-        kind = response.headers.get("Content-Type", "").lower()
-        if not response.is_success or "event-stream" not in kind:
+        content_type = response.headers.get("Content-Type", "").lower()
+        if not response.is_success or "event-stream" not in content_type:
             await response.aread()
-            raise refusal_of(response, "a stream of chat events")
-        return await _read(response, started, on_text, on_reasoning)
+            raise error_from_response(response, expected="a stream of chat events", server="the server")
+        # Reading on after [DONE], to the end of the body, lets the connection be used again.
+        async for data in _event_data(response):
+            recorder.add_event(data)
+        return recorder.completion(served_by=response.headers.get("X-Roundhouse-Endpoint"))
     except httpx.RequestError as error:
         raise RoundhouseError(f"the answer was cut off: {str(error) or type(error).__name__}") from None
     finally:
         await response.aclose()
 
 
-async def _read(
-    response: httpx.Response, started: float, on_text: Listener | None, on_reasoning: Listener | None
-) -> Timed:
-    arrivals: list[float] = []
-    pieces: list[str] = []
-    usage, finish_reason, ended = _Usage(), None, None
-    async for data in _events(response):
-        now = time.perf_counter() - started
+class _Recorder:
+    """Collects a stream's text, usage and arrival times. Its clock starts when it is made."""
+
+    def __init__(self, on_text: TextCallback | None, on_reasoning: TextCallback | None) -> None:
+        self._on_text = on_text
+        self._on_reasoning = on_reasoning
+        self._arrivals: list[float] = []
+        self._pieces: list[str] = []
+        self._usage = _Usage()
+        self._finish_reason: str | None = None
+        self._ended_at: float | None = None
+        self._started = time.perf_counter()
+
+    def add_event(self, data: bytes) -> None:
+        """Record a server-sent event that has just arrived. Only a chunk's first choice is read."""
+        now = time.perf_counter() - self._started
         if data == b"[DONE]":
-            ended = ended or now
-            continue  # to the body's end, so that the connection can be used again
-        chunk = _chunk_of(data)
-        usage = chunk.usage or usage
-        for choice in (chunk.choices or [])[:1]:
-            delta = choice.delta or _Delta()
-            reasoning = delta.reasoning or delta.reasoning_content
-            if reasoning or delta.content:
-                arrivals.append(now)
-            if reasoning and on_reasoning:
-                on_reasoning(reasoning)
-            if delta.content:
-                pieces.append(delta.content)
-                if on_text:
-                    on_text(delta.content)
-            if choice.finish_reason:
-                finish_reason, ended = choice.finish_reason, now
-    if ended is None:
-        raise RoundhouseError("the answer was cut off: its stream ended without a finish reason or [DONE]")
-    return Timed(
-        first_token=arrivals[0] if arrivals else ended,
-        gaps=[later - earlier for earlier, later in pairwise(arrivals)],
-        total=max(ended, *arrivals[-1:], 0.0),
-        prompt_tokens=usage.prompt_tokens,
-        completion_tokens=usage.completion_tokens,
-        text="".join(pieces),
-        headers=response.headers,
-        finish_reason=finish_reason,
-        cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
-    )
+            self._ended_at = self._ended_at or now
+            return
+        chunk = _parse_chunk(data)
+        self._usage = chunk.usage or self._usage
+        if not chunk.choices:
+            return
+        choice = chunk.choices[0]
+        if choice.delta:
+            self._add_delta(choice.delta, now)
+        if choice.finish_reason:
+            self._finish_reason = choice.finish_reason
+            self._ended_at = now
+
+    def _add_delta(self, delta: _Delta, now: float) -> None:
+        reasoning = delta.reasoning or delta.reasoning_content
+        if reasoning or delta.content:
+            self._arrivals.append(now)
+        if reasoning and self._on_reasoning:
+            self._on_reasoning(reasoning)
+        if delta.content:
+            self._pieces.append(delta.content)
+            if self._on_text:
+                self._on_text(delta.content)
+
+    def completion(self, served_by: str | None) -> TimedCompletion:
+        """Sum up the stream once its body has ended. Raises if the server never marked the reply's end."""
+        if self._ended_at is None:
+            raise RoundhouseError(
+                "the answer was cut off: its stream ended without a finish reason or [DONE]"
+            )
+        prompt_details = self._usage.prompt_tokens_details or _PromptDetails()
+        return TimedCompletion(
+            first_token=self._arrivals[0] if self._arrivals else self._ended_at,
+            gaps=[later - earlier for earlier, later in pairwise(self._arrivals)],
+            total=max([self._ended_at, *self._arrivals]),
+            prompt_tokens=self._usage.prompt_tokens,
+            completion_tokens=self._usage.completion_tokens,
+            text="".join(self._pieces),
+            finish_reason=self._finish_reason,
+            cached_tokens=prompt_details.cached_tokens,
+            served_by=served_by,
+        )
 
 
-async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Each event's data. httpx's own lines also end at U+2028, which a model may write."""
-    rest = b""
+async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
+    """Yield the data of each server-sent event in the response.
+
+    httpx's `aiter_lines` is not used, because it also ends a line at U+2028, which a model may write.
+    """
+    partial_line = b""
     data: list[bytes] = []
     async for received in response.aiter_bytes():
-        *lines, rest = (rest + received).split(b"\n")
+        *lines, partial_line = (partial_line + received).split(b"\n")
         for line in lines:
             field, _, value = line.partition(b":")
             if field == b"data":
                 data.append(value.strip())
-            elif field == b"error":  # older llama.cpp
+            elif field == b"error":  # how older llama.cpp reports an error
                 data.append(b'{"error":%s}' % value)
             elif not line.strip():
                 if any(data):
@@ -162,12 +169,13 @@ async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
         yield b"\n".join(data)
 
 
-def _chunk_of(data: bytes) -> _Chunk:
+def _parse_chunk(data: bytes) -> _Chunk:
+    """Parse an event's data as a chat chunk. An error event, or anything else, is raised as an error."""
     try:
-        event = orjson.loads(data)
-        if complaint := complaint_in(event):
-            raise RoundhouseError(complaint)
+        event = msgspec.json.decode(data)
+        if message := error_message_in(event):
+            raise RoundhouseError(message)
         return _Chunk.model_validate(event)
-    except (orjson.JSONDecodeError, ValidationError):
-        said = excerpt(data.decode(errors="replace"))
-        raise RoundhouseError(f"the stream has an event that is not a chat's: {said}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ValidationError):
+        content = excerpt(data.decode(errors="replace"))
+        raise RoundhouseError(f"the stream has an event that is not a chat's: {content}") from None

@@ -32,9 +32,10 @@ def fetch(
     from roundhouse.fetch.command import fetch_one, fetch_requested
     from roundhouse.fetch.errors import RequestError
 
-    if source is not None and into:
+    names_one_model = source is not None or into or want
+    if source is not None and into:  # run by a user
         fetch_one(source, into, want, cache)
-    elif source is None and not (into or want) and cache and REQUEST_VARIABLE in os.environ:
+    elif not names_one_model and cache and REQUEST_VARIABLE in os.environ:  # run as a pod's container
         fetch_requested(cache)
     else:
         raise RequestError(f"give SOURCE and --into FOLDER, or else --cache DIR and {REQUEST_VARIABLE}")

@@ -11,11 +11,11 @@ import typer
 from roundhouse.api.errors import InputError
 from roundhouse.api.keys import InvalidKeyError, Scope, scope_of
 from roundhouse.api.names import SYSTEM_NAMESPACE
-from roundhouse.cli.options import host_and_port
+from roundhouse.cli.options import parse_host_and_port
 
-MAX_BODY_BYTES = 64 * 2**20
-BODY_BUDGET_BYTES = 512 * 2**20
-MAX_HELD_REQUESTS = 10_000
+DEFAULT_MAX_BODY_BYTES = 64 * 2**20
+DEFAULT_BODY_BUDGET_BYTES = 512 * 2**20
+DEFAULT_MAX_HELD_REQUESTS = 10_000
 
 
 def gateway(
@@ -41,13 +41,13 @@ def gateway(
     ] = None,
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="The largest request body.")
-    ] = MAX_BODY_BYTES,
+    ] = DEFAULT_MAX_BODY_BYTES,
     body_budget_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most request bytes held at once.")
-    ] = BODY_BUDGET_BYTES,
+    ] = DEFAULT_BODY_BUDGET_BYTES,
     max_held_requests: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most requests that wait for a replica at once.")
-    ] = MAX_HELD_REQUESTS,
+    ] = DEFAULT_MAX_HELD_REQUESTS,
     peers: Annotated[
         str | None,
         typer.Option(
@@ -88,19 +88,21 @@ def gateway(
         raise InputError(f"--body-budget-bytes must be at least --max-body-bytes ({max_body_bytes})")
     if bool(tls_cert) != bool(tls_key):
         raise InputError("--tls-cert and --tls-key go together")
-    secure = Address(*host_and_port("--tls-listen", tls_listen))
+    tls_address = Address(*parse_host_and_port("--tls-listen", tls_listen))
     options = Options(
-        listen=Address(*host_and_port("--listen", listen)),
-        ops_listen=Address(*host_and_port("--ops-listen", ops_listen)),
+        listen=Address(*parse_host_and_port("--listen", listen)),
+        ops_listen=Address(*parse_host_and_port("--ops-listen", ops_listen)),
         max_body_bytes=max_body_bytes,
         body_budget_bytes=body_budget_bytes,
         max_held_requests=max_held_requests,
         drain_seconds=drain_timeout,
-        peers=None if peers is None else Address(*host_and_port("--peers", peers)),
-        policy=Policy(not no_auth, _open_models(open_model), frozenset(map(_origin, cors_origin or ()))),
+        peers=None if peers is None else Address(*parse_host_and_port("--peers", peers)),
+        policy=Policy(
+            not no_auth, _parse_open_models(open_model), frozenset(map(_parse_origin, cors_origin or ()))
+        ),
         client_seconds=client_timeout,
         logs_access=access_log,
-        tls=TlsOptions(secure, tls_cert, tls_key) if tls_cert and tls_key else None,
+        tls=TlsOptions(tls_address, tls_cert, tls_key) if tls_cert and tls_key else None,
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
@@ -112,21 +114,22 @@ def gateway(
     for flag, value in (("--watch-namespace", watch_namespace), ("--peers", peers)):
         if value:
             raise InputError(f"{flag} needs a cluster; it cannot be used with --routes")
-    directory = load_routes(routes, os.environ.get(KEY_VARIABLE))
-    if not (directory.keys or no_auth or open_model):
+    source = load_routes(routes, os.environ.get(KEY_VARIABLE))
+    if not (source.keys or no_auth or open_model):
         raise InputError(f"no API key is set: set {KEY_VARIABLE}, add `keys` to {routes}, or pass --no-auth")
-    run_with_routes(directory, options)
+    run_with_routes(source, options)
 
 
-def _open_models(full_names: list[str] | None) -> Scope | None:
+def _parse_open_models(full_names: list[str] | None) -> Scope | None:
+    """Return the scope that a client without a key gets from --open-model, or None if no model is open."""
     try:
         return scope_of(None, full_names) if full_names else None
     except InvalidKeyError:
         raise InputError("--open-model takes a full name, NAME@NAMESPACE, such as llama@default") from None
 
 
-def _origin(text: str) -> str:
-    """As a browser sends it."""
+def _parse_origin(text: str) -> str:
+    """Write a --cors-origin as a browser sends it: in lower case, without a closing / or default port."""
     origin = text.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][-+.a-z0-9]*://[-.\w\[\]:]+", origin, re.ASCII):
         raise InputError(

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from roundhouse.api.errors import InputError, SpecError
-from roundhouse.cli.options import engine_named
+from roundhouse.cli.options import parse_engine
 
 if TYPE_CHECKING:
     from roundhouse.api.endpoint import Endpoint
+    from roundhouse.api.status import Setting
     from roundhouse.importers.workload import Note
 
 
@@ -39,35 +40,41 @@ def import_(
     from roundhouse.importers.expansion import Scope
     from roundhouse.importers.formats import read_servers
 
-    engine = engine_named(engine)
-    scope = Scope(_given(assignments or []))
+    engine = parse_engine(engine)
+    scope = Scope(_parse_assignments(assignments or []))
     folder = Path(file).parent
-    servers = read_servers(read_text(file), display_name(file), scope, lambda path: _read_in(folder, path))
+    servers = read_servers(
+        read_text(file), display_name(file), scope, lambda path: _read_within(folder, path)
+    )
     try:
         results = import_servers(servers, scope, Choices(engine, name, service))
     except InputError as error:
         raise InputError(f"{display_name(file)}: {error}") from None
-    text = dump_documents(each for result in results for each in result.objects)
+    text = dump_documents(item for result in results for item in result.objects)
     typer.echo(text.encode(), nl=False)  # YAML is UTF-8, whatever the terminal's encoding
     for result in results:
-        notes = [*result.notes, *_on_engine(result.endpoint)]
+        notes = [*result.notes, *_compatibility_notes(result.endpoint)]
         for note in sorted(notes, key=lambda note: note.is_warning):
             level = "warning" if note.is_warning else "note"
             print(f"{level}: {result.endpoint.metadata.name}: {note.text}", file=sys.stderr)
 
 
-def _given(assignments: list[str]) -> dict[str, str]:
-    given = {}
+def _parse_assignments(assignments: list[str]) -> dict[str, str]:
+    """Parse each NAME=VALUE of --set."""
+    variables = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
         if not equals or not name.replace("_", "a").isalnum():
             raise InputError("--set takes NAME=VALUE")
-        given[name] = value
-    return given
+        variables[name] = value
+    return variables
 
 
-def _read_in(folder: Path, path: str) -> str | None:
-    """Keeps to the folder, so that someone else's file cannot make this print an arbitrary one of yours."""
+def _read_within(folder: Path, path: str) -> str | None:
+    """Read a file that the imported file refers to. Returns None if it is missing or outside `folder`.
+
+    Otherwise a file from someone else could make the command print any of the user's files.
+    """
     from roundhouse.api.documents import read_text
 
     try:
@@ -79,8 +86,8 @@ def _read_in(folder: Path, path: str) -> str | None:
     return read_text(file).replace("\r\n", "\n").replace("\0", "")
 
 
-def _on_engine(endpoint: "Endpoint") -> Iterator["Note"]:
-    """What the operator will make of each setting that does not simply carry over."""
+def _compatibility_notes(endpoint: "Endpoint") -> Iterator["Note"]:
+    """Yield a note on each setting that the chosen engine changes, ignores or refuses."""
     from roundhouse.api.config import ClusterConfig
     from roundhouse.engines.registry import ENGINES
     from roundhouse.importers.workload import Note
@@ -97,24 +104,33 @@ def _on_engine(endpoint: "Endpoint") -> Iterator["Note"]:
             is_warning=True,
         )
         return
-    refusal, warnings = "", []
+    refusal = ""
+    warnings = []
     try:
         revision = build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig())
-        settings, warnings = revision.settings, revision.warnings
+        settings = revision.settings
+        warnings = revision.warnings
     except SpecError as error:
-        settings, refusal = error.report if isinstance(error, SettingsError) else [], str(error)
-    said = set()
+        settings = error.report if isinstance(error, SettingsError) else []
+        refusal = str(error)
+    # The refusal and the warnings may quote a setting's note. Nothing is said twice.
+    setting_notes = set()
     for setting in settings:
-        text = f"{setting.name}: {setting.note}"
-        said.add(text)
-        if setting.note and text in refusal:
-            continue
-        if setting.outcome not in ("translated", "passed"):
-            yield Note(f"{setting.name} is {setting.outcome} on {title}: {setting.note}")
-        elif setting.result not in ("", setting.value, f"{setting.name}={setting.value}"):
-            yield Note(f"{setting.name} becomes {setting.result}{setting.note and '; '}{setting.note}")
-        elif setting.note:
+        setting_note = f"{setting.name}: {setting.note}"
+        setting_notes.add(setting_note)
+        is_in_refusal = setting.note and setting_note in refusal
+        if not is_in_refusal and (text := _describe_setting(setting, title)):
             yield Note(text)
-    yield from (Note(warning) for warning in warnings if warning not in said)
+    yield from (Note(warning) for warning in warnings if warning not in setting_notes)
     if refusal:
         yield Note(f"WILL NOT START on {title} until you change this: {refusal}", is_warning=True)
+
+
+def _describe_setting(setting: "Setting", engine_title: str) -> str | None:
+    """Say what becomes of a setting on the engine. Returns None if the setting simply carries over."""
+    if setting.outcome not in ("translated", "passed"):
+        return f"{setting.name} is {setting.outcome} on {engine_title}: {setting.note}"
+    if setting.result not in ("", setting.value, f"{setting.name}={setting.value}"):
+        note = f"; {setting.note}" if setting.note else ""
+        return f"{setting.name} becomes {setting.result}{note}"
+    return f"{setting.name}: {setting.note}" if setting.note else None

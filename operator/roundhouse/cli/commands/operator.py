@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from roundhouse.api.names import SYSTEM_NAMESPACE
-from roundhouse.cli.options import Values, host_and_port
+from roundhouse.cli.options import Values, parse_host_and_port, read_values
 
 
 class LogLevel(StrEnum):
@@ -30,14 +30,12 @@ def operator(
     ] = LogLevel.INFO,
 ) -> None:
     """Turn InferenceEndpoints into pods, and report on them."""
-    from roundhouse.api.config import ClusterConfig, read_config
-
-    address = host_and_port("--ops-listen", ops_listen)
-    config = read_config(values) if values else ClusterConfig()
+    ops_address = parse_host_and_port("--ops-listen", ops_listen)
+    config = read_values(values)
     # Libraries stay quiet: at debug level they log whole objects, and a spec may hold a token.
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("roundhouse").setLevel(log_level.upper())
 
     from roundhouse.controller.main import run
 
-    run(config, namespace, address)
+    run(config, namespace, ops_address)

@@ -1,1 +1,1 @@
-"""What `roundhouse bench` does: send requests, sum them up, and report."""
+"""`roundhouse bench`: `measure` sends the requests, `report` sums them up, `text` and `page` show that."""

@@ -1,12 +1,13 @@
-"""`roundhouse bench`."""
+"""The flags of `roundhouse bench`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from roundhouse.cli.client.target import KEY_VARIABLE, GatewayNamespace, Namespace, Url
-from roundhouse.cli.options import Context, Format, Output
+from roundhouse.api.errors import InputError
+from roundhouse.cli.client.target import KEY_VARIABLE, Target
+from roundhouse.cli.options import Context, Format, GatewayNamespace, Namespace, Output, Url
 
 
 def bench(
@@ -42,10 +43,21 @@ def bench(
     url: Url = None,
 ) -> None:
     """Time models in turn. Gives time to first token, time between tokens and tokens a second."""
-    from roundhouse.cli.commands.bench.run import run
-    from roundhouse.cli.commands.bench.server import Server
+    from roundhouse.cli.commands.bench.run import run_benchmark
+    from roundhouse.cli.commands.bench.server import BenchServer
     from roundhouse.cli.commands.bench.workload import Workload
 
-    server = Server.of(base_url, url, context, gateway_namespace, namespace)
+    if base_url is None:
+        target = Target.from_flags(
+            url=url, context=context, gateway_namespace=gateway_namespace, namespace=namespace
+        )
+        server = BenchServer(target)
+    elif context or namespace:
+        raise InputError("--base-url needs no cluster: leave out --context and -n")
+    else:  # --url and --gateway-namespace are ignored, since they may come from the environment
+        server = BenchServer.from_base_url(base_url)
     runs = runs or max(10, 3 * concurrency)
-    run(server, models or [], Workload(runs, min(concurrency, runs), prompt_words, max_tokens), output, html)
+    workload = Workload(
+        runs=runs, concurrency=min(concurrency, runs), prompt_words=prompt_words, max_tokens=max_tokens
+    )
+    run_benchmark(server, models or [], workload, output=output, html=html)

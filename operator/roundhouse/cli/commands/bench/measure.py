@@ -1,56 +1,50 @@
-"""Warms one model up, then keeps a fixed number of requests in flight."""
+"""Measures one model: warms it up, then keeps a fixed number of requests in flight."""
 
 import asyncio
 import time
-from dataclasses import dataclass, field
 from random import Random
 
 from roundhouse.api.errors import RoundhouseError
-from roundhouse.cli.client.gateway import Gateway
-from roundhouse.cli.client.streaming import Timed, timed_chat
+from roundhouse.cli.client.completion import TimedCompletion
+from roundhouse.cli.client.gateway import GatewayClient
+from roundhouse.cli.client.streaming import stream_chat
+from roundhouse.cli.commands.bench.report import Measurement
 from roundhouse.cli.commands.bench.workload import Workload
 
-
-@dataclass(frozen=True)
-class Measured:
-    model: str
-    warm_up: float | None
-    """The first request's time to its first token, with any wake. None if it failed, which ends the run."""
-    seconds: float = 0.0
-    answers: list[Timed] = field(default_factory=list)
-    errors: list[RoundhouseError] = field(default_factory=list)
+_Outcome = TimedCompletion | RoundhouseError
 
 
-async def measure(connection: Gateway, path: str, model: str, workload: Workload) -> Measured:
-    random = Random()  # unseeded: the server may remember the last benchmark's prompts
+async def measure(client: GatewayClient, path: str, model: str, workload: Workload) -> Measurement:
+    """Send the warm-up and then the workload to the chat route `path`. A failed first request ends it."""
+    random = Random()  # unseeded, because the server may have cached the last benchmark's prompts
 
-    async def ask() -> Timed | RoundhouseError:
+    async def send_one() -> _Outcome:
         try:
-            with connection.explaining():
-                return await timed_chat(connection.http, workload.body(model, random), path=path)
+            with client.explaining_connection_errors():
+                return await stream_chat(client.http, workload.request_body(model, random), path=path)
         except RoundhouseError as error:
             return error
 
-    async def batch(requests: int) -> list[Timed | RoundhouseError]:
-        turns = iter(range(requests))
+    async def send_many(count: int) -> list[_Outcome]:
+        remaining = iter(range(count))  # shared, so that whichever sender is free takes the next request
 
-        async def client() -> list[Timed | RoundhouseError]:
-            return [await ask() for _ in turns]
+        async def sender() -> list[_Outcome]:
+            return [await send_one() for _ in remaining]
 
-        clients = await asyncio.gather(*(client() for _ in range(workload.concurrency)))
-        return [outcome for outcomes in clients for outcome in outcomes]
+        by_sender = await asyncio.gather(*(sender() for _ in range(workload.concurrency)))
+        return [outcome for outcomes in by_sender for outcome in outcomes]
 
-    first = await ask()
+    first = await send_one()
     if isinstance(first, RoundhouseError):
-        return Measured(model, None, errors=[first])
-    if workload.concurrency > 1:  # opens the connections, and lets the engine meet this batch size
-        await batch(workload.concurrency)
+        return Measurement(model, warm_up_seconds=None, errors=[first])
+    if workload.concurrency > 1:  # opens the connections, and warms the engine up for this batch size
+        await send_many(workload.concurrency)
     started = time.perf_counter()
-    outcomes = await batch(workload.runs)
-    return Measured(
+    outcomes = await send_many(workload.runs)
+    return Measurement(
         model,
-        first.first_token,
-        time.perf_counter() - started,
-        [each for each in outcomes if isinstance(each, Timed)],
-        [each for each in outcomes if isinstance(each, RoundhouseError)],
+        warm_up_seconds=first.first_token,
+        seconds=time.perf_counter() - started,
+        completions=[outcome for outcome in outcomes if isinstance(outcome, TimedCompletion)],
+        errors=[outcome for outcome in outcomes if isinstance(outcome, RoundhouseError)],
     )

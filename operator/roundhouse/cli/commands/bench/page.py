@@ -1,4 +1,4 @@
-"""The report as one HTML file, with its plots as inline SVG."""
+"""Renders a benchmark's report as one HTML file, with its plots as inline SVG."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from roundhouse.api.names import Object
-from roundhouse.cli.commands.bench.measure import Measured
-from roundhouse.cli.commands.bench.results import percentiles
-from roundhouse.cli.commands.bench.text import number, remarks_of, rows_of
+from roundhouse.cli.commands.bench.report import Measurement, percentiles
+from roundhouse.cli.commands.bench.text import format_number, median_rate, notes_and_errors, table_rows
 
 
 @dataclass(frozen=True)
@@ -16,26 +15,23 @@ class Plot:
     title: str
     unit: str
     series: dict[int, list[float]]
-    """By the model's place in the report: its percentiles, or the one value of its bar."""
+    """For each model's index in the report: its percentiles in a curve, or its one value in a bar chart."""
 
     @property
     def ticks(self) -> list[float]:
-        return ticks_to(max(map(max, self.series.values()), default=0))
+        return axis_ticks(max(map(max, self.series.values()), default=0))
 
 
-def ticks_to(highest: float) -> list[float]:
-    """Round numbers from 0 to at least `highest`."""
+def axis_ticks(highest: float) -> list[float]:
+    """Return about five evenly spaced round numbers, from 0 to at least `highest`."""
     highest = highest or 1
     power = 10.0 ** math.floor(math.log10(highest / 5))
-    step = next(each * power for each in (1, 2, 5, 10, 20) if each * power * 5 >= highest)
+    step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power * 5 >= highest)
     return [step * count for count in range(math.ceil(highest / step) + 1)]
 
 
-def page_of(report: Object, measured: list[Measured]) -> str:
-    first = [[answer.first_token for answer in each.answers] for each in measured]
-    between = [[gap for answer in each.answers for gap in answer.gaps] for each in measured]
-    each_rate = [(each["tokensPerSecond"] or {}).get("p50") for each in report["models"]]
-    all_rate = [each["totalTokensPerSecond"] for each in report["models"]]
+def render_page(report: Object, measurements: list[Measurement]) -> str:
+    """Render `page.html`. The curves need `measurements`, as the report keeps only a few percentiles."""
     environment = Environment(
         loader=PackageLoader("roundhouse.cli.commands.bench", "."),
         autoescape=True,
@@ -43,25 +39,33 @@ def page_of(report: Object, measured: list[Measured]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["number"] = number
+    environment.filters["number"] = format_number
+    entries = report["models"]
     return environment.get_template("page.html").render(
         report=report,
-        rows=rows_of(report),
-        remarks=remarks_of(report),
-        curves=[_curves("Time to first token", first), _curves("Time between tokens", between)],
+        rows=table_rows(report),
+        notes=notes_and_errors(report),
+        curves=[
+            _percentile_curves("Time to first token", [each.first_token_times for each in measurements]),
+            _percentile_curves("Time between tokens", [each.gaps for each in measurements]),
+        ],
         bars=[
-            _bars("Tokens a second, the median request", each_rate),
-            _bars("Tokens a second, all requests together", all_rate),
+            _rate_bars("Tokens a second, the median request", [median_rate(entry) for entry in entries]),
+            _rate_bars(
+                "Tokens a second, all requests together", [entry["totalTokensPerSecond"] for entry in entries]
+            ),
         ],
     )
 
 
-def _curves(title: str, samples: list[list[float]]) -> Plot:
+def _percentile_curves(title: str, seconds_by_model: list[list[float]]) -> Plot:
     series = {
-        place: [1000 * mark for mark in percentiles(each)] for place, each in enumerate(samples) if each
+        index: [1000 * value for value in percentiles(seconds)]
+        for index, seconds in enumerate(seconds_by_model)
+        if seconds
     }
     return Plot(title, "milliseconds", series)
 
 
-def _bars(title: str, rates: list[float | None]) -> Plot:
-    return Plot(title, "tokens a second", {place: [rate] for place, rate in enumerate(rates) if rate})
+def _rate_bars(title: str, rate_by_model: list[float | None]) -> Plot:
+    return Plot(title, "tokens a second", {index: [rate] for index, rate in enumerate(rate_by_model) if rate})

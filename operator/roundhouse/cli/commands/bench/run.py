@@ -9,60 +9,66 @@ from pathlib import Path
 import typer
 
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.api.names import Object
-from roundhouse.cli.client.gateway import connected
-from roundhouse.cli.commands.bench.measure import Measured, measure
-from roundhouse.cli.commands.bench.page import page_of
-from roundhouse.cli.commands.bench.results import figures_of
-from roundhouse.cli.commands.bench.server import Server
-from roundhouse.cli.commands.bench.text import remarks_of, rows_of
+from roundhouse.cli.client.gateway import GatewayClient, connect_to_gateway
+from roundhouse.cli.commands.bench.measure import measure
+from roundhouse.cli.commands.bench.page import render_page
+from roundhouse.cli.commands.bench.report import Measurement, build_report
+from roundhouse.cli.commands.bench.server import BenchServer
+from roundhouse.cli.commands.bench.text import notes_and_errors, table_rows
 from roundhouse.cli.commands.bench.workload import Workload
+from roundhouse.cli.formatting import format_table
 from roundhouse.cli.options import Format
-from roundhouse.cli.output import table
-from roundhouse.cli.terminal import say
-
-_FORWARDED = "the times include a port-forward through the API server; --url measures without it"
+from roundhouse.cli.terminal import print_status
 
 
-def run(server: Server, models: list[str], workload: Workload, output: Format, html: Path | None) -> None:
+def run_benchmark(
+    server: BenchServer, models: list[str], workload: Workload, *, output: Format, html: Path | None
+) -> None:
+    """Measure the models and print the report. The exit code is not 0 if any request failed."""
+    # Bad input is refused before the long wait, not after it.
     for model in models:
-        server.name_of(model, None)
-    if html and not (html.parent.is_dir() and os.access(html if html.exists() else html.parent, os.W_OK)):
-        raise InputError(f"--html: cannot write {html}")  # now, rather than after the wait
-    began = datetime.now(UTC)
-    measured = asyncio.run(_measure_all(server, models, workload))
-    report = report_of(server, workload, measured, began)
-    print(json.dumps(report, indent=2) if output is Format.JSON else table(rows_of(report)), flush=True)
-    for remark in remarks_of(report):
-        say(remark)
+        server.request_name(model, context_namespace=None)
+    if html and not _is_writable(html):
+        raise InputError(f"--html: cannot write {html}")
+
+    started = datetime.now(UTC)
+    measurements = asyncio.run(_measure_models(server, models, workload))
+    report = build_report(server, workload, measurements, started)
+    text = json.dumps(report, indent=2) if output is Format.JSON else format_table(table_rows(report))
+    print(text, flush=True)
+    for line in notes_and_errors(report):
+        print_status(line)
     if html:
         try:
-            html.write_text(page_of(report, measured), encoding="utf-8", errors="replace")
+            html.write_text(render_page(report, measurements), encoding="utf-8", errors="replace")
         except OSError as error:
             raise RoundhouseError(f"--html: cannot write {html}: {error.strerror}") from None
-    if errors := [error for each in measured for error in each.errors]:
+    if errors := [error for measurement in measurements for error in measurement.errors]:
         raise typer.Exit(2 if all(isinstance(error, InputError) for error in errors) else 1)
 
 
-def report_of(server: Server, workload: Workload, measured: list[Measured], began: datetime) -> Object:
-    return {
-        "address": server.address,
-        "time": f"{began:%Y-%m-%dT%H:%M:%SZ}",
-        "runs": workload.runs,
-        "concurrency": workload.concurrency,
-        "promptWords": workload.prompt_words,
-        "maxTokens": workload.max_tokens,
-        "notes": [] if server.address else [_FORWARDED],
-        "models": [figures_of(each, server.target.key) for each in measured],
-    }
+def _is_writable(file: Path) -> bool:
+    return file.parent.is_dir() and os.access(file if file.exists() else file.parent, os.W_OK)
 
 
-async def _measure_all(server: Server, models: list[str], workload: Workload) -> list[Measured]:
-    """Never two at once: they may share a device."""
-    measured = []
-    async with connected(server.target) as connection:
-        names = [server.name_of(model, connection.namespace) for model in models]
-        for name in names or [await server.only_model(connection)]:
-            say(f"{name}: a warm-up, then {workload.runs} requests, {workload.concurrency} at once")
-            measured.append(await measure(connection, f"{server.root}/chat/completions", name, workload))
-    return measured
+async def _measure_models(server: BenchServer, models: list[str], workload: Workload) -> list[Measurement]:
+    """Measure the models one after another, since they may share a device. By default, the only model."""
+    measurements = []
+    async with connect_to_gateway(server.target) as client:
+        names = [server.request_name(model, client.context_namespace) for model in models]
+        for name in names or [await _only_model(client, server.api_prefix)]:
+            print_status(f"{name}: a warm-up, then {workload.runs} requests, {workload.concurrency} at once")
+            measurements.append(
+                await measure(client, f"{server.api_prefix}/chat/completions", name, workload)
+            )
+    return measurements
+
+
+async def _only_model(client: GatewayClient, api_prefix: str) -> str:
+    """Return the name of the server's only model. Raises if the server lists none or several."""
+    body = await client.call("GET", f"{api_prefix}/models")
+    entries = body["data"] if isinstance(body.get("data"), list) else []
+    names = [str(entry["id"]) for entry in entries if isinstance(entry, dict) and "id" in entry]
+    if len(names) != 1:
+        raise InputError(f"give --model; the server lists {', '.join(names[:20]) or 'none'}")
+    return names[0]

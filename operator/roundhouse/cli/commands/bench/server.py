@@ -1,62 +1,43 @@
-"""What is measured: a gateway, or any OpenAI address."""
+"""Works out from the flags which server to measure: a gateway, or any OpenAI-compatible address."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 from urllib.parse import urlsplit
 
 from roundhouse.api.errors import InputError
-from roundhouse.cli.client.gateway import Gateway
-from roundhouse.cli.client.target import KEY_VARIABLE, Target, base_url, full_name
+from roundhouse.cli.client.target import KEY_VARIABLE, Target, parse_base_url, qualify_model_name
 
 
 @dataclass(frozen=True)
-class Server:
+class BenchServer:
     target: Target
     is_gateway: bool = True
-    root: str = "/v1"
-    """What comes between the target's URL and OpenAI's routes."""
+    api_prefix: str = "/v1"
+    """The part of the path between the target's URL and OpenAI's routes, such as /chat/completions."""
 
     @classmethod
-    def of(
-        cls,
-        address: str | None,
-        url: str | None,
-        context: str | None,
-        gateway_namespace: str | None,
-        namespace: str | None,
-    ) -> Self:
-        if address is None:
-            return cls(Target.of(url, context, gateway_namespace, namespace))
-        if context or namespace:
-            raise InputError("--base-url needs no cluster: leave out --context and -n")
+    def from_base_url(cls, base_url: str) -> Self:
+        """Read --base-url as OpenAI's clients read a base URL, except that a bare host means its /v1."""
         try:
-            base = base_url(address)
+            url = parse_base_url(base_url)
         except InputError:
             raise InputError(
                 "--base-url takes an address such as https://models.example.com/v1, without a user or query; "
                 f"a key goes in {KEY_VARIABLE}"
             ) from None
-        # As OpenAI's clients take it, but a bare host means its /v1.
-        path = urlsplit(address.strip()).path.rstrip("/")
-        root = "/v1" if not path or path.endswith("/v1") else ""
-        return cls(replace(Target.of(None, None, None, None), url=base), False, root)
+        path = urlsplit(base_url.strip()).path.rstrip("/")
+        api_prefix = "/v1" if not path or path.endswith("/v1") else ""
+        return cls(replace(Target.from_flags(), url=url), is_gateway=False, api_prefix=api_prefix)
 
     @property
     def address(self) -> str | None:
-        """None for a port-forward."""
-        return self.target.url and self.target.url + self.root
+        """The base URL to show in the report. None if the gateway is reached through a port-forward."""
+        return self.target.url and self.target.url + self.api_prefix
 
-    def name_of(self, model: str, usual_namespace: str | None) -> str:
+    def request_name(self, model: str, context_namespace: str | None) -> str:
+        """Check a --model, and return the name to put in requests. Only a gateway knows namespaces."""
         if self.is_gateway:
-            return full_name(model, self.target.namespace, usual_namespace)
+            return qualify_model_name(model, self.target.namespace, context_namespace)
         if not model.strip() or not model.isprintable():
             raise InputError(f"--model: {model!r} is not a model's name")
         return model
-
-    async def only_model(self, connection: Gateway) -> str:
-        listed = (await connection.call("GET", f"{self.root}/models")).get("data")
-        entries = listed if isinstance(listed, list) else []
-        names = [str(each["id"]) for each in entries if isinstance(each, dict) and "id" in each]
-        if len(names) != 1:
-            raise InputError(f"give --model; the server lists {', '.join(names[:20]) or 'none'}")
-        return names[0]

@@ -1,11 +1,11 @@
-"""The requests of a benchmark."""
+"""Generates the requests of a benchmark."""
 
 from dataclasses import dataclass
 from random import Random
 
 from roundhouse.api.names import Object
 
-# Short and common, so that most tokenizers make one token of each.
+# The words are short and common, so that most tokenizers make one token of each.
 _TEXT = """
 air apple arm baby bag ball bank bed bell bird boat book box boy bread bridge cake car cat chair child city
 clock cloud coat cup day desk dog door dream egg eye farm field fire fish flag floor food forest friend game
@@ -19,13 +19,18 @@ _WORDS = _TEXT.split()
 
 @dataclass(frozen=True)
 class Workload:
+    """How many requests each model gets, how many at once, and how large they are."""
+
     runs: int
     concurrency: int
     prompt_words: int
     max_tokens: int
 
-    def body(self, model: str, random: Random) -> Object:
-        """Each prompt differs from its first token on, so a prefix cache holds only the chat template."""
+    def request_body(self, model: str, random: Random) -> Object:
+        """Build a chat request with a random prompt.
+
+        Prompts differ from their first token on, so a prefix cache can hold only the chat template.
+        """
         words = " ".join(random.choices(_WORDS, k=self.prompt_words))
         prompt = f"{random.getrandbits(32):08x} {words}\n\nWrite a very long story that uses these words."
         messages = [{"role": "user", "content": prompt}]

@@ -1,1 +1,1 @@
-"""`roundhouse chat`."""
+"""`roundhouse chat`, which `roundhouse run` also goes on to."""

@@ -1,22 +1,18 @@
-"""`roundhouse chat`."""
-
-from typing import Annotated
-
-import typer
+"""The flags of `roundhouse chat`."""
 
 from roundhouse.api.errors import InputError
-from roundhouse.cli.client.target import GatewayNamespace, ModelName, Namespace, Target, Url, full_name
-from roundhouse.cli.options import Context
-
-Prompt = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[PROMPT]", help="Answer this, followed by any piped input, and exit."),
-]
-System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
-MaxTokens = Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest answer.")]
-Temperature = Annotated[
-    float | None, typer.Option(metavar="T", min=0, help="0 always picks the likeliest token.")
-]
+from roundhouse.cli.client.target import Target, check_model_name
+from roundhouse.cli.options import (
+    Context,
+    GatewayNamespace,
+    MaxTokens,
+    ModelName,
+    Namespace,
+    Prompt,
+    System,
+    Temperature,
+    Url,
+)
 
 
 def chat(
@@ -31,11 +27,16 @@ def chat(
     url: Url = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
-    from roundhouse.cli.commands.chat.session import Manner, question_in, talk
+    from roundhouse.cli.commands.chat.prompts import read_prompt
+    from roundhouse.cli.commands.chat.request import ChatOptions
+    from roundhouse.cli.commands.chat.session import ChatSession
 
-    target = Target.of(url, context, gateway_namespace, namespace)
-    full_name(name, namespace, None)  # a bad name is refused before anything connects
-    manner, question = Manner(system, max_tokens, temperature), question_in(prompt or [])
-    if question == "":
+    target = Target.from_flags(
+        url=url, context=context, gateway_namespace=gateway_namespace, namespace=namespace
+    )
+    check_model_name(name, namespace)
+    options = ChatOptions(system=system, max_tokens=max_tokens, temperature=temperature)
+    text = read_prompt(prompt or [])
+    if text == "":
         raise InputError("there is nothing to ask: give a PROMPT, pipe one in, or use a terminal")
-    talk(name, target, manner, question)
+    ChatSession(name, target, options).run(text)

@@ -1,1 +1,5 @@
-"""`roundhouse doctor`. `visit`, `reader`, `cluster_checks`, `following` and `sensors` do its I/O."""
+"""`roundhouse doctor`.
+
+`run` orders the checks. `gather/` does all I/O, `parse/` reads the output of other tools, and `judge/` turns
+what was gathered into `findings`.
+"""

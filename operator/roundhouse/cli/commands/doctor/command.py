@@ -1,4 +1,4 @@
-"""`roundhouse doctor`."""
+"""The flags of `roundhouse doctor`."""
 
 import json
 from typing import Annotated
@@ -6,9 +6,15 @@ from typing import Annotated
 import typer
 
 from roundhouse.api.errors import InputError
-from roundhouse.cli.client.target import GatewayNamespace, Namespace, Target, Url, full_name
-from roundhouse.cli.commands.doctor.findings import Finding, State, document_of, summary_of, text_of
-from roundhouse.cli.options import Context, Format, Output
+from roundhouse.cli.client.target import Target, check_model_name
+from roundhouse.cli.commands.doctor.findings import (
+    Finding,
+    any_broken,
+    format_finding,
+    format_summary,
+    to_json_document,
+)
+from roundhouse.cli.options import Context, Format, GatewayNamespace, Namespace, Output, Url
 
 
 def doctor(
@@ -30,24 +36,30 @@ def doctor(
     """Say what is broken or slow, and what to try."""
     import asyncio
 
-    from roundhouse.cli.commands.doctor.run import visit
-    from roundhouse.cli.commands.doctor.trace_request import Question
+    from roundhouse.cli.commands.doctor.gather.request import RequestFlags
+    from roundhouse.cli.commands.doctor.run import Doctor
 
-    target = Target.of(url, context, gateway_namespace, namespace)
+    target = Target.from_flags(
+        url=url, context=context, gateway_namespace=gateway_namespace, namespace=namespace
+    )
     if name is not None:
-        full_name(name, namespace, None)  # a bad name is refused before anything connects
+        check_model_name(name, namespace)
     if prompt is not None and not (name and request):
         raise InputError("--prompt needs a NAME, and cannot go with --no-request")
     if prompt is not None and prompt != prompt.encode(errors="replace").decode():
         raise InputError("--prompt is not UTF-8 text")
     findings: list[Finding] = []
 
-    def tell(*found: Finding) -> None:
-        findings.extend(found)
-        if found and output is Format.TEXT:
-            print(*map(text_of, found), sep="\n", flush=True)
+    def on_finding(finding: Finding) -> None:
+        findings.append(finding)
+        if output is Format.TEXT:
+            print(format_finding(finding), flush=True)
 
-    asyncio.run(visit(target, name, Question(prompt, max_tokens, timeout) if request else None, tell))
-    print(json.dumps(document_of(findings), indent=2) if output is Format.JSON else summary_of(findings))
-    if any(each.state is State.BROKEN for each in findings):
+    request_flags = RequestFlags(prompt=prompt, max_tokens=max_tokens, timeout=timeout) if request else None
+    asyncio.run(Doctor(target, on_finding).run(name, request_flags))
+    if output is Format.JSON:
+        print(json.dumps(to_json_document(findings), indent=2))
+    else:
+        print(format_summary(findings))
+    if any_broken(findings):
         raise typer.Exit(1)

@@ -1,176 +1,190 @@
-"""One run of doctor: which checks, in which order, with a cluster or only a gateway."""
+"""Runs doctor's checks in order: the cluster, the connection to the gateway, and then one model."""
 
 import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from urllib.parse import quote
 
 from roundhouse.api.base import DNS_LABEL
-from roundhouse.api.config import ClusterConfig
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.api.names import SYSTEM_NAMESPACE, Object
-from roundhouse.cli.client import discovery
-from roundhouse.cli.client import kube as cluster
-from roundhouse.cli.client.gateway import Gateway, connected
-from roundhouse.cli.client.models import ROUTE, Listing, ModelState, Resolved, parsed
-from roundhouse.cli.client.target import Target, check_namespace, full_name
-from roundhouse.cli.commands.doctor import endpoints
-from roundhouse.cli.commands.doctor.advice import Setup
-from roundhouse.cli.commands.doctor.cluster_checks import ClusterChecks, chart_values, is_about_rights
-from roundhouse.cli.commands.doctor.findings import State, broken, counted, ok, unknown, warning
-from roundhouse.cli.commands.doctor.reader import Reader
-from roundhouse.cli.commands.doctor.sensors import Sensors
-from roundhouse.cli.commands.doctor.trace_request import Follower, Question
+from roundhouse.api.names import FullName
+from roundhouse.cli.client.endpoint import StoredEndpoint
+from roundhouse.cli.client.errors import ForbiddenError, UnknownModelError
+from roundhouse.cli.client.gateway import GatewayClient, connect_to_gateway
+from roundhouse.cli.client.kube import connect_to_cluster, context_namespace
+from roundhouse.cli.client.models import ModelState
+from roundhouse.cli.client.target import Target, check_namespace, qualify_model_name
+from roundhouse.cli.commands.doctor.findings import Check, Finding, broken, ok, pluralize, unknown, warning
+from roundhouse.cli.commands.doctor.gather.cluster_checks import ClusterChecks
+from roundhouse.cli.commands.doctor.gather.hardware import check_hardware
+from roundhouse.cli.commands.doctor.gather.installation import Installation, find_installation
+from roundhouse.cli.commands.doctor.gather.pods import EndpointPods
+from roundhouse.cli.commands.doctor.gather.request import RequestFlags, RequestTracer
+from roundhouse.cli.commands.doctor.judge import endpoints
+from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup
 from roundhouse.kube.kinds import ENDPOINT
 
-Tell = Callable[..., None]
-"""Takes findings, as soon as they are made."""
 
+class Doctor:
+    """One run of the checks. It goes on with whichever of the cluster and the gateway it can reach."""
 
-@dataclass(frozen=True)
-class _Cluster:
-    reader: Reader
-    home: str
-    config: ClusterConfig
+    def __init__(self, target: Target, on_finding: Callable[[Finding], None]) -> None:
+        """`on_finding` gets each finding as soon as it is made."""
+        self._target = target
+        self._on_finding = on_finding
+        self._connections = AsyncExitStack()
+        self._installation: Installation | None = None
+        self._gateway: GatewayClient | None = None
+        self._listed_models: list[ModelState] = []
 
-
-@dataclass(frozen=True)
-class _Reached:
-    gateway: Gateway
-    models: list[ModelState]
-
-
-async def visit(target: Target, name: str | None, question: Question | None, tell: Tell) -> None:
-    async with AsyncExitStack() as stack:
-        usual = None if target.url else cluster.namespace_of(target.context)
-        asked = full_name(name, target.namespace, usual) if name else None
-        namespace = (asked or "").partition("@")[2] or target.namespace
+    async def run(self, name: str | None, request: RequestFlags | None) -> None:
+        """Check the model `name` in depth, or else all endpoints briefly. `request` is the test request."""
+        target = self._target
+        default_namespace = None if target.url else context_namespace(target.context)
+        model = qualify_model_name(name, target.namespace, default_namespace) if name else None
+        namespace = FullName.parse(model or "").namespace or target.namespace
         check_namespace("NAME@NAMESPACE", namespace)
-        found = None
-        if usual is None:
-            tell(unknown("cluster", "the install, devices, NetworkPolicy and hardware need a kubeconfig"))
-        elif found := await _enter(stack, target, tell):
-            checks = ClusterChecks(found.reader, found.home, found.config, namespace, usual)
-            tell(*await checks.run(with_endpoints=not asked))
-        else:
-            return
-        reached = await _reach(stack, target, tell)
-        if asked:
-            await _look_into(asked, found, reached, question, tell)
-        elif reached and not found:
-            models = [model for model in reached.models if namespace in (None, model.namespace)]
-            where = f"in {namespace}" if namespace else "in this key's reach"
-            tell(*endpoints.overview(list(map(endpoints.judge_model, models)), where))
+        async with self._connections:
+            if default_namespace is None:
+                cause = "the install, devices, NetworkPolicy and hardware need a kubeconfig"
+                self._report(unknown(Check.CLUSTER, cause))
+            else:
+                self._installation = await self._connect_to_cluster()
+                if self._installation is None:
+                    return
+                checks = ClusterChecks(
+                    self._installation, namespace=namespace, context_namespace=default_namespace
+                )
+                self._report(*await checks.run(with_endpoints=not model))
+            self._report(await self._connect_to_gateway())
+            if model:
+                await self._check_model(model, request)
+            elif self._gateway and not self._installation:
+                self._check_listed_models(namespace)
 
+    def _report(self, *findings: Finding) -> None:
+        for finding in findings:
+            self._on_finding(finding)
 
-async def _enter(stack: AsyncExitStack, target: Target, tell: Tell) -> _Cluster | None:
-    try:
-        client = await stack.enter_async_context(cluster.logged_in(target.context))
-        version = await client.call("GET", "/version")
-    except InputError:
-        raise
-    except RoundhouseError as error:
-        tell(broken("cluster", str(error), "see to the kubeconfig and its login, or give a gateway's --url"))
-        return None
-    tell(ok("cluster", f"Kubernetes {version.get('gitVersion')} answers"))
-    try:
-        home = target.gateway_namespace or await discovery.gateway_home(client)
-    except InputError:
-        raise
-    except RoundhouseError:  # the gateways' own check says why
-        home = SYSTEM_NAMESPACE
-    reader = Reader(client)
-    return _Cluster(reader, home, await chart_values(reader, home))
-
-
-async def _reach(stack: AsyncExitStack, target: Target, tell: Tell) -> _Reached | None:
-    try:
-        gateway = await stack.enter_async_context(connected(target))
-        usable = await gateway.call("GET", "/v1/models")
-    except RoundhouseError as error:
-        tell((unknown if is_about_rights(error) else broken)("connection", str(error)))
-        return None
-    try:
-        listing = parsed(Listing, await gateway.call("GET", ROUTE))
-    except RoundhouseError as error:
-        # Open models are listed and served without a key, and their state is not.
-        is_open = not target.key and bool(usable.get("data"))
-        tell((unknown if is_open else broken)("connection", str(error)))
-        return _Reached(gateway, []) if is_open else None
-    if listing.complete:
-        tell(ok("connection", f"the gateway answers, and lists {counted(len(listing.data), 'endpoint')}"))
-    else:
-        advice = "see that gateway pods reach each other's operations port"
-        tell(warning("connection", "the gateway answers, but did not hear from all its replicas", advice))
-    return _Reached(gateway, listing.data)
-
-
-async def _look_into(
-    asked: str, found: _Cluster | None, reached: _Reached | None, question: Question | None, tell: Tell
-) -> None:
-    name, unlisted = asked, None
-    if reached:
-        try:  # it may be an alias, or an adapter's name
-            entry = await reached.gateway.call("GET", f"/v1/models/{quote(asked, safe='@')}")
-            name = parsed(Resolved, entry).endpoint
+    async def _connect_to_cluster(self) -> Installation | None:
+        """Report whether the API server responds. Returns None if it does not."""
+        try:
+            client = await self._connections.enter_async_context(connect_to_cluster(self._target.context))
+            version = await client.call("GET", "/version")
+        except InputError:
+            raise
         except RoundhouseError as error:
-            unlisted = error
-    model = next((each for each in reached.models if each.full_name == name), None) if reached else None
-    endpoint = await _diagnose(name, found, model, unlisted, tell)
-    sensors = Sensors(found.reader, endpoint, found.home, found.config) if found and endpoint else None
-    if found and not sensors:
-        tell(unknown("hardware", "the endpoint could not be read"))
+            advice = "see to the kubeconfig and its login, or give a gateway's --url"
+            self._report(broken(Check.CLUSTER, str(error), advice))
+            return None
+        self._report(ok(Check.CLUSTER, f"Kubernetes {version.get('gitVersion')} answers"))
+        return await find_installation(client, self._target.gateway_namespace)
 
-    obstacle = unlisted or _obstacle(endpoint, model)
-    if question and reached and not obstacle:
-        setup = _setup(endpoint, model, is_forwarded=bool(found))
-        tell(*await Follower(reached.gateway, asked, name, sensors).follow(question, setup))
-        return
-    if sensors:
-        tell(*await sensors.hardware())
-    if question:
-        tell(unknown("request", obstacle or "the gateway was not reached"))
+    async def _connect_to_gateway(self) -> Finding:
+        """Return how the connection went. If the gateway is usable, keep it and its listing for later."""
+        try:
+            gateway = await self._connections.enter_async_context(connect_to_gateway(self._target))
+            usable_models = await gateway.call("GET", "/v1/models")
+        except (ForbiddenError, UnknownModelError) as error:  # the URL may be that of a model which is hidden
+            return unknown(Check.CONNECTION, error)
+        except RoundhouseError as error:
+            return broken(Check.CONNECTION, str(error))
+        try:
+            listing = await gateway.list_models()
+        except RoundhouseError as error:
+            # Without a key, a client can use the open models, but cannot read their state.
+            if self._target.key or not usable_models.get("data"):
+                return broken(Check.CONNECTION, str(error))
+            self._gateway = gateway
+            return unknown(Check.CONNECTION, error)
+        self._gateway = gateway
+        self._listed_models = listing.data
+        if not listing.complete:
+            message = "the gateway answers, but did not hear from all its replicas"
+            return warning(
+                Check.CONNECTION, message, "see that gateway pods reach each other's operations port"
+            )
+        return ok(
+            Check.CONNECTION, f"the gateway answers, and lists {pluralize(len(listing.data), 'endpoint')}"
+        )
 
+    def _check_listed_models(self, namespace: str | None) -> None:
+        """Judge the endpoints by the gateway's listing, which is all there is without a cluster."""
+        models = [model for model in self._listed_models if namespace in (None, model.namespace)]
+        where = f"in {namespace}" if namespace else "in this key's reach"
+        self._report(*endpoints.summarize([endpoints.judge_listed_model(model) for model in models], where))
 
-async def _diagnose(
-    name: str, found: _Cluster | None, model: ModelState | None, unlisted: Exception | None, tell: Tell
-) -> Object | None:
-    endpoint, unread = None, None
-    bare, _, namespace = name.partition("@")
-    try:
-        if found and re.fullmatch(rf"{DNS_LABEL}(\.{DNS_LABEL})*", bare):
-            endpoint = await found.reader.get(ENDPOINT, namespace, bare)
-    except RoundhouseError as error:
-        unread = error
-    if endpoint:
-        tell(endpoints.judge_endpoint(endpoint), *endpoints.judge_settings(endpoint))
-    elif model:
-        tell(endpoints.judge_model(model))
-    elif isinstance(unlisted, InputError):
-        raise unlisted
-    elif found and not unread:
-        raise InputError(f"there is no InferenceEndpoint {bare} in {namespace}")
-    else:
-        tell(unknown(endpoints.CHECK, unread or f"the gateway did not give the state of {name}"))
-    return endpoint
+    async def _check_model(self, model: str, request: RequestFlags | None) -> None:
+        """Check the endpoint behind a model's name and its hardware, and trace a request if one can help."""
+        name, resolve_error = await self._resolve_endpoint(model)
+        state = next((listed for listed in self._listed_models if listed.full_name == name), None)
+        endpoint = await self._check_endpoint(FullName.parse(name), state, resolve_error)
+        pods = None
+        if self._installation and endpoint:
+            pods = EndpointPods(self._installation, endpoint)
+        elif self._installation:
+            self._report(unknown(Check.HARDWARE, "the endpoint could not be read"))
 
+        obstacle = resolve_error or endpoints.why_no_request(endpoint, state)
+        if request and self._gateway and not obstacle:
+            tracer = RequestTracer(self._gateway, model=model, endpoint=name, pods=pods)
+            self._report(*await tracer.run(request, self._describe_setup(endpoint, state)))
+            return
+        if pods:
+            self._report(*await check_hardware(pods))
+        if request:
+            self._report(unknown(Check.REQUEST, obstacle or "the gateway was not reached"))
 
-def _obstacle(endpoint: Object | None, model: ModelState | None) -> str | None:
-    """Why a request would show nothing, or be held in vain."""
-    if model and model.state in ("Stopped", "Failed") and not model.ready_replicas:
-        return f"the endpoint is {model.state.lower()}"
-    if not endpoint:
-        return None
-    if (task := endpoint["spec"].get("task", "generate")) != "generate":
-        return f"doctor follows a chat, and this endpoint's task is {task}"
-    if endpoints.judge_endpoint(endpoint).state is State.BROKEN and not endpoints.can_answer(endpoint):
-        return "the endpoint cannot answer"
-    return None
+    async def _resolve_endpoint(self, model: str) -> tuple[str, RoundhouseError | None]:
+        """Return the endpoint's name for a name that may be an alias or an adapter's, and any error.
 
+        If the gateway cannot tell, the model's name is taken for the endpoint's.
+        """
+        if self._gateway is None:
+            return model, None
+        try:
+            return await self._gateway.resolve_endpoint(model), None
+        except RoundhouseError as error:
+            return model, error
 
-def _setup(endpoint: Object | None, model: ModelState | None, *, is_forwarded: bool) -> Setup:
-    spec = endpoint["spec"] if endpoint else {}
-    accelerator = model.accelerator if model else None
-    engine = model.engine if model else spec.get("engine", "")
-    return Setup(engine, accelerator == "cpu", spec, is_forwarded)
+    async def _check_endpoint(
+        self, name: FullName, state: ModelState | None, resolve_error: RoundhouseError | None
+    ) -> StoredEndpoint | None:
+        """Judge the endpoint by its status, or else by its `state` in the gateway's listing.
+
+        Returns the endpoint if it could be read from the cluster. Raises InputError if it does not exist.
+        """
+        endpoint = None
+        read_error = None
+        try:
+            endpoint = await self._read_endpoint(name)
+        except RoundhouseError as error:
+            read_error = error
+        if endpoint:
+            self._report(endpoints.judge_endpoint(endpoint), *endpoints.judge_settings(endpoint))
+        elif state:
+            self._report(endpoints.judge_listed_model(state))
+        elif isinstance(resolve_error, InputError):
+            raise resolve_error
+        elif self._installation and not read_error:
+            raise InputError(f"there is no InferenceEndpoint {name.name} in {name.namespace}")
+        else:
+            cause = read_error or f"the gateway did not give the state of {name}"
+            self._report(unknown(Check.ENDPOINT, cause))
+        return endpoint
+
+    async def _read_endpoint(self, name: FullName) -> StoredEndpoint | None:
+        """Fetch the endpoint. Returns None without a cluster, or if no object has or can have this name."""
+        if self._installation is None or not re.fullmatch(rf"{DNS_LABEL}(\.{DNS_LABEL})*", name.name):
+            return None
+        raw = await self._installation.reader.get(ENDPOINT, name.namespace, name.name)
+        return StoredEndpoint.parse(raw) if raw else None
+
+    def _describe_setup(self, endpoint: StoredEndpoint | None, state: ModelState | None) -> EndpointSetup:
+        """Combine what the cluster and the gateway's listing say about the endpoint, for the advice."""
+        spec = endpoint.spec if endpoint else {}
+        return EndpointSetup(
+            engine=state.engine if state else spec.get("engine", ""),
+            on_cpu=state is not None and state.accelerator == "cpu",
+            spec=spec,
+            is_port_forwarded=self._installation is not None,
+        )

@@ -1,1 +1,1 @@
-"""`roundhouse load` and `roundhouse unload`."""
+"""`roundhouse load` and `roundhouse unload`, which wake a model or put it to sleep."""

@@ -1,7 +1,7 @@
-"""`roundhouse load` and `roundhouse unload`."""
+"""The flags of `roundhouse load` and `roundhouse unload`."""
 
-from roundhouse.cli.client.target import GatewayNamespace, ModelName, Namespace, Target, Url
-from roundhouse.cli.options import Context, Format, Output
+from roundhouse.cli.client.target import Target
+from roundhouse.cli.options import Context, Format, GatewayNamespace, ModelName, Namespace, Output, Url
 
 
 def load(
@@ -13,9 +13,12 @@ def load(
     url: Url = None,
 ) -> None:
     """Wake a model now, and show its progress until it answers."""
-    from roundhouse.cli.commands.load.wait import change
+    from roundhouse.cli.commands.load.run import load_or_unload
 
-    change("load", name, Target.of(url, context, gateway_namespace, namespace), output)
+    target = Target.from_flags(
+        url=url, context=context, gateway_namespace=gateway_namespace, namespace=namespace
+    )
+    load_or_unload("load", name, target, output)
 
 
 def unload(
@@ -27,6 +30,9 @@ def unload(
     url: Url = None,
 ) -> None:
     """Put a model to sleep now. Its requests finish, and the next one wakes it."""
-    from roundhouse.cli.commands.load.wait import change
+    from roundhouse.cli.commands.load.run import load_or_unload
 
-    change("unload", name, Target.of(url, context, gateway_namespace, namespace), output)
+    target = Target.from_flags(
+        url=url, context=context, gateway_namespace=gateway_namespace, namespace=namespace
+    )
+    load_or_unload("unload", name, target, output)

@@ -1,1 +1,1 @@
-"""`roundhouse logs`."""
+"""`roundhouse logs`: `selection` decides which log to show, and `stream` prints or follows it."""

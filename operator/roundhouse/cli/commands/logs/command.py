@@ -1,12 +1,13 @@
-"""`roundhouse logs`."""
+"""The flags of `roundhouse logs`."""
 
 from typing import Annotated
 
 import typer
 
 from roundhouse.api.errors import InputError
-from roundhouse.cli.client.target import Namespace, check_namespace, full_name
-from roundhouse.cli.options import Context
+from roundhouse.api.names import FullName
+from roundhouse.cli.client.target import check_namespace, qualify_model_name
+from roundhouse.cli.options import Context, Namespace
 
 
 def logs(
@@ -30,14 +31,14 @@ def logs(
     """Print the log that says most about an endpoint. That is its download's, last crash's or engine's."""
     import asyncio
 
-    from roundhouse.cli.commands.logs.select import Wanted
+    from roundhouse.cli.commands.logs.selection import LogFlags
     from roundhouse.cli.commands.logs.stream import show_logs
 
-    name, _, namespace = full_name(name, namespace, None).partition("@")
-    check_namespace("the namespace", namespace)
+    endpoint = FullName.parse(qualify_model_name(name, namespace, context_namespace=None))
+    check_namespace("the namespace", endpoint.namespace)
     if workers and pod:
         raise InputError("give --workers or --pod, not both")
     if follow and previous:
         raise InputError("the previous run has ended: give --follow or --previous, not both")
-    wanted = Wanted(workers, pod, container, previous)
-    asyncio.run(show_logs(name, namespace, context, wanted, tail, follow))
+    flags = LogFlags(workers=workers, pod=pod, container=container, previous=previous)
+    asyncio.run(show_logs(endpoint, flags, context=context, tail=tail, follow=follow))

@@ -4,166 +4,183 @@ import asyncio
 import re
 import sys
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 
 from aiohttp import WSMsgType
 
 from roundhouse.api.base import DNS_NAME
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.api.names import ENDPOINT_LABEL, Object, label_value
-from roundhouse.api.pods import condition
-from roundhouse.cli.client.kube import logged_in, namespace_of
-from roundhouse.cli.commands.logs.select import Run, Wanted, check_container, pods_for, runs_of, why_no_log
-from roundhouse.cli.terminal import say, write
+from roundhouse.api.names import ENDPOINT_LABEL, FullName, label_value
+from roundhouse.api.objects import Pod
+from roundhouse.cli.client.kube import connect_to_cluster, context_namespace, find_endpoint
+from roundhouse.cli.commands.logs.selection import (
+    ContainerRun,
+    LogFlags,
+    check_flags,
+    select_pods,
+    select_runs,
+    why_no_log,
+)
+from roundhouse.cli.terminal import print_status, write_sanitized
 from roundhouse.kube.client import ApiError, Client
-from roundhouse.kube.kinds import ENDPOINT, POD
+from roundhouse.kube.kinds import POD
 
 POLL_SECONDS = 1.0
-_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_STAMPED = re.compile(r"(?:([0-9]{4}-[0-9-]{5}T\S+) )?(.*)", re.DOTALL)
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LEADING_TIMESTAMP = re.compile(r"([0-9]{4}-[0-9-]{5}T\S+) ")
 
 
 async def show_logs(
-    name: str, namespace: str | None, context: str | None, wanted: Wanted, tail: int | None, follow: bool
+    name: FullName, flags: LogFlags, *, context: str | None, tail: int | None, follow: bool
 ) -> None:
-    if not re.fullmatch(DNS_NAME, name):
-        raise InputError(f"{name!r} is not an endpoint's name; `roundhouse ps` lists them")
-    async with logged_in(context) as client:
-        reader = _Reader(client, name, namespace or namespace_of(context), wanted, tail)
-        if not (endpoint := await reader.endpoint()):
-            raise InputError(f"there is no InferenceEndpoint {name} in {reader.namespace}")
-        pods = await reader.pods()
-        chosen = pods_for(pods, wanted)
-        if wanted.pod and not chosen:
-            names = ", ".join(pod["metadata"]["name"] for pod in pods) or "none"
-            raise InputError(f"--pod: {name} has no pod {wanted.pod}; it has {names}")
-        if wanted.workers and not endpoint["spec"].get("workers"):
-            raise InputError(f"--workers: {name} has none")
-        for pod in chosen:
-            check_container(pod, wanted)
-        runs = [run for pod in chosen for run in runs_of(pod, wanted)[:1]]
-        if not runs:
-            why = _why_none(endpoint, chosen, wanted)
-            if not follow:
-                raise RoundhouseError(why)
-            say(f"Waiting, as {why}")
+    """Print the endpoint's selected logs. If `name` has no namespace, the context's namespace is used."""
+    if not re.fullmatch(DNS_NAME, name.name):
+        raise InputError(f"{name.name!r} is not an endpoint's name; `roundhouse ps` lists them")
+    async with connect_to_cluster(context) as client:
+        name = FullName(name.name, name.namespace or context_namespace(context))
+        endpoint = await find_endpoint(client, name)
+        if endpoint is None:
+            raise InputError(f"there is no InferenceEndpoint {name.name} in {name.namespace}")
+        pods = await _list_pods(client, name)
+        check_flags(endpoint, pods, flags)
+        selected = select_pods(pods, flags)
+        oldest_runs = [run for pod in selected for run in select_runs(pod, flags)[:1]]
+        printer = _LogPrinter(client, name, flags, tail)
         if follow:
-            await reader.follow()
+            if not oldest_runs:
+                print_status(f"Waiting, as {why_no_log(endpoint, selected, flags)}")
+            await printer.follow()
             return
-        for run in runs:
-            await reader.show(run, follow=False)
-        if not (wanted.workers or wanted.pod) and len(pods) > 1:
-            others = sorted(pod["metadata"]["name"] for pod in pods if pod not in chosen)
-            say(f"--pod picks another: {', '.join(others)}")
+        if not oldest_runs:
+            raise RoundhouseError(why_no_log(endpoint, selected, flags))
+        for run in oldest_runs:
+            await printer.print_run(run, follow=False)
+        if not (flags.workers or flags.pod) and len(pods) > 1:
+            others = sorted(pod.name for pod in pods if pod not in selected)
+            print_status(f"--pod picks another: {', '.join(others)}")
 
 
-def plain(line: str) -> str:
-    """Without its colours, and with only the last state of a progress bar."""
-    return _CODES.sub("", line).rstrip("\r").rpartition("\r")[2]
+def strip_terminal_codes(line: str) -> str:
+    """Remove a line's colours, and keep only the last state of a progress bar."""
+    return _TERMINAL_CODES.sub("", line).rstrip("\r").rpartition("\r")[2]
 
 
-def _why_none(endpoint: Object, chosen: list[Object], wanted: Wanted) -> str:
-    why = why_no_log(chosen[0], wanted) if chosen else f"{endpoint['metadata']['name']} has no pod"
-    ready = condition(endpoint, "Ready")
-    return f"{why}. {ready['reason']}: {ready.get('message', '')}" if ready and not wanted.previous else why
+class _LogPrinter:
+    """Prints one endpoint's logs, and remembers what it has printed, so that no line is printed twice."""
 
-
-@dataclass
-class _Reader:
-    client: Client
-    name: str
-    namespace: str
-    wanted: Wanted
-    tail: int | None
-    _begun: set[str] = field(default_factory=set)
-    _finished: set[str] = field(default_factory=set)
-    _reached: dict[tuple[str, str], str] = field(default_factory=dict)
-    """The time of each container's last line, from which a broken stream goes on."""
-
-    async def endpoint(self) -> Object | None:
-        return await self.client.find(ENDPOINT.path(self.namespace, self.name))
-
-    async def pods(self) -> list[Object]:
-        query = {"labelSelector": f"{ENDPOINT_LABEL}={label_value(self.name)}"}
-        return list((await self.client.call("GET", POD.path(self.namespace), query=query))["items"] or ())
+    def __init__(self, client: Client, endpoint: FullName, flags: LogFlags, tail: int | None) -> None:
+        self._client = client
+        self._endpoint = endpoint
+        self._flags = flags
+        self._tail = tail
+        self._announced_ids: set[str] = set()
+        self._finished_ids: set[str] = set()
+        # The timestamp of the last line of each pod and container, from which a broken stream resumes.
+        self._last_timestamps: dict[tuple[str, str], str] = {}
 
     async def follow(self) -> None:
-        tasks: dict[str, asyncio.Task[None]] = {}
+        """Follow the selected pods, and select again whenever a log ends, until nothing is left to follow."""
+        tasks_by_uid: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                for uid in [uid for uid, task in tasks.items() if task.done()]:
-                    tasks.pop(uid).result()
-                if self.wanted.workers or not tasks:
-                    if (pods := await self._look_again()) is None:
-                        say(f"{self.wanted.pod or self.name} was deleted")
+                for uid in [uid for uid, task in tasks_by_uid.items() if task.done()]:
+                    tasks_by_uid.pop(uid).result()  # raises the task's error
+                if self._flags.workers or not tasks_by_uid:
+                    pods = await self._select_pods_again()
+                    if pods is None:
+                        print_status(f"{self._flags.pod or self._endpoint.name} was deleted")
                         return
                     for pod in pods:
-                        if (uid := pod["metadata"]["uid"]) not in tasks:
-                            tasks[uid] = asyncio.create_task(self._follow_pod(pod))
+                        if pod.uid not in tasks_by_uid:
+                            tasks_by_uid[pod.uid] = asyncio.create_task(self._follow_pod(pod))
                 await asyncio.sleep(POLL_SECONDS)
         finally:
-            for task in tasks.values():
+            for task in tasks_by_uid.values():
                 task.cancel()
-            await asyncio.gather(*tasks.values(), return_exceptions=True)
+            await asyncio.gather(*tasks_by_uid.values(), return_exceptions=True)
 
-    async def _look_again(self) -> list[Object] | None:
-        """None once there can be no more."""
+    async def _select_pods_again(self) -> list[Pod] | None:
+        """Return the pods to follow now, or None if the endpoint or the pod of --pod has been deleted."""
         try:
-            pods = pods_for(await self.pods(), self.wanted)
-            return pods if pods or (not self.wanted.pod and await self.endpoint()) else None
+            if pods := select_pods(await _list_pods(self._client, self._endpoint), self._flags):
+                return pods
+            if self._flags.pod or await find_endpoint(self._client, self._endpoint) is None:
+                return None
         except ApiError as error:
-            _raise_if_refused(error)
-            return []
+            _raise_if_denied(error)
+        return []
 
-    async def _follow_pod(self, pod: Object) -> None:
+    async def _follow_pod(self, pod: Pod) -> None:
+        """Print the pod's selected runs that are not finished yet, until the log ends or breaks."""
         try:
-            for run in runs_of(pod, self.wanted):
-                if run.identity not in self._finished:
-                    await self.show(run, follow=run.ended is None)
-        except ApiError as error:  # such as a pod that has just gone
-            _raise_if_refused(error)
+            for run in select_runs(pod, self._flags):
+                if run.container_id not in self._finished_ids:
+                    await self.print_run(run, follow=run.termination is None)
+        except ApiError as error:  # for example, the pod has just gone
+            _raise_if_denied(error)
 
-    async def show(self, run: Run, *, follow: bool) -> None:
-        place = (run.pod, run.container)
-        reached = self._reached.get(place, "")
-        query = {"container": run.container, "timestamps": "true"}
-        query |= {"previous": str(run.is_previous).lower(), "follow": str(follow).lower()}
-        if reached:
-            query["sinceTime"] = reached
-        elif self.tail is not None:
-            query["tailLines"] = str(self.tail)
-        if run.identity not in self._begun:
-            self._begun.add(run.identity)
-            say(f"==> {run}")
-        prefix = f"[{run.pod}] " if self.wanted.workers else ""
-        async for line in self._lines(f"{POD.path(self.namespace, run.pod)}/log", query):
-            parts = _STAMPED.fullmatch(line)
-            assert parts
-            if not parts[1] or parts[1] > reached:  # sinceTime is kept to the second only
-                self._reached[place] = parts[1] or self._reached.get(place, "")
-                write(f"{prefix}{plain(parts[2])}\n", sys.stdout)
-        if run.ended is not None:
-            self._finished.add(run.identity)
-
-    async def _lines(self, path: str, query: dict[str, str]) -> AsyncIterator[str]:
-        try:
-            socket = await self.client.websocket(path, query, "binary.k8s.io")
-        except ApiError:
-            # A refused WebSocket gives only a status. The same question asked plainly gets the reason.
-            await self.client.text(path, query | {"follow": "false", "limitBytes": "1"})
-            raise
-        rest = b""
-        async with socket:
-            while (message := await socket.receive()).type is WSMsgType.BINARY:
-                *lines, rest = (rest + message.data).split(b"\n")
-                for line in lines:
-                    yield line.decode(errors="replace")
-        if message.type is not WSMsgType.CLOSE:
-            raise ApiError(0, "the connection to the API server broke before the log's end")
-        if rest:
-            yield rest.decode(errors="replace")
+    async def print_run(self, run: ContainerRun, *, follow: bool) -> None:
+        """Print the lines of a run's log that come after the last line printed for its container."""
+        key = (run.pod, run.container)
+        since = self._last_timestamps.get(key, "")
+        query = {
+            "container": run.container,
+            "timestamps": "true",
+            "previous": str(run.is_previous).lower(),
+            "follow": str(follow).lower(),
+        }
+        if since:
+            query["sinceTime"] = since
+        elif self._tail is not None:
+            query["tailLines"] = str(self._tail)
+        if run.container_id not in self._announced_ids:
+            self._announced_ids.add(run.container_id)
+            print_status(f"==> {run}")
+        prefix = f"[{run.pod}] " if self._flags.workers else ""
+        path = f"{POD.path(self._endpoint.namespace, run.pod)}/log"
+        async for line in _log_lines(self._client, path, query):
+            timestamp, text = _split_timestamp(line)
+            if timestamp:
+                if timestamp <= since:  # Kubernetes rounds sinceTime down to a second, so lines come again
+                    continue
+                self._last_timestamps[key] = timestamp
+            write_sanitized(f"{prefix}{strip_terminal_codes(text)}\n", sys.stdout)
+        if run.termination is not None:
+            self._finished_ids.add(run.container_id)
 
 
-def _raise_if_refused(error: ApiError) -> None:
+async def _list_pods(client: Client, endpoint: FullName) -> list[Pod]:
+    query = {"labelSelector": f"{ENDPOINT_LABEL}={label_value(endpoint.name)}"}
+    body = await client.call("GET", POD.path(endpoint.namespace), query=query)
+    return [Pod.parse(item) for item in body["items"] or ()]
+
+
+async def _log_lines(client: Client, path: str, query: dict[str, str]) -> AsyncIterator[str]:
+    """Yield a log's lines from a WebSocket. Raises ApiError if the connection breaks before the log's end."""
+    try:
+        socket = await client.websocket(path, query, "binary.k8s.io")
+    except ApiError:
+        # A refused WebSocket gives only a status. The same request over plain HTTP raises with the reason.
+        await client.text(path, query | {"follow": "false", "limitBytes": "1"})
+        raise
+    partial_line = b""
+    async with socket:
+        while (message := await socket.receive()).type is WSMsgType.BINARY:
+            *lines, partial_line = (partial_line + message.data).split(b"\n")
+            for line in lines:
+                yield line.decode(errors="replace")
+    if message.type is not WSMsgType.CLOSE:
+        raise ApiError(0, "the connection to the API server broke before the log's end")
+    if partial_line:
+        yield partial_line.decode(errors="replace")
+
+
+def _split_timestamp(line: str) -> tuple[str, str]:
+    """Split a log line into the kubelet's timestamp, which is empty if there is none, and the text."""
+    match = _LEADING_TIMESTAMP.match(line)
+    return (match[1], line[match.end() :]) if match else ("", line)
+
+
+def _raise_if_denied(error: ApiError) -> None:
+    """Raise an error about the login or a permission. Any other error may pass, and is worth a retry."""
     if error.status in (401, 403):
         raise error

@@ -1,1 +1,1 @@
-"""`roundhouse plan`."""
+"""`roundhouse plan`, the command line of the `sizing` package."""

@@ -1,4 +1,4 @@
-"""`roundhouse plan`."""
+"""The flags of `roundhouse plan`."""
 
 from typing import Annotated
 
@@ -59,7 +59,7 @@ def plan(
     output: Output = Format.TEXT,
 ) -> None:
     """Say whether a model fits some devices, from its metadata alone. No weights are downloaded."""
-    from roundhouse.cli.commands.plan.run import Request, run
+    from roundhouse.cli.commands.plan.run import PlanFlags, print_plan
 
     options = {
         "maxModelLen": max_model_len,
@@ -69,7 +69,15 @@ def plan(
         "kvCacheDtype": kv_cache_dtype and kv_cache_dtype.lower(),
         "memoryFraction": memory_fraction,
     }
-    request = Request(
-        model, engine, options, devices or [], cluster or bool(context), context, endpoint, name, source
+    flags = PlanFlags(
+        model=model,
+        engine=engine,
+        options=options,
+        devices=devices or [],
+        use_cluster=cluster or bool(context),
+        context=context,
+        print_endpoint=endpoint,
+        endpoint_name=name,
+        source=source,
     )
-    run(request, output)
+    print_plan(flags, output)

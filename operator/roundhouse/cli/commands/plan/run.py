@@ -1,4 +1,4 @@
-"""What `roundhouse plan` does: read the metadata and the machines, plan, and print."""
+"""Reads a model's metadata and the machines, works out whether the model fits, and prints the result."""
 
 import asyncio
 import json
@@ -15,8 +15,10 @@ from roundhouse.api.endpoint import Endpoint, Options
 from roundhouse.api.errors import InputError, RoundhouseError, SpecError
 from roundhouse.api.names import Object
 from roundhouse.api.sources import OnHost, Remote, Source, parse_source
-from roundhouse.cli.commands.plan.text import text_of
-from roundhouse.cli.options import Format, engine_named
+from roundhouse.cli.commands.plan.text import format_report
+from roundhouse.cli.options import Format, parse_engine
+from roundhouse.engines.formats import ModelFormat
+from roundhouse.engines.registry import default_engine
 from roundhouse.settings.environment import resolve
 from roundhouse.sizing.endpoint import endpoint_of
 from roundhouse.sizing.machines import Machine, machines_of, parse_machines
@@ -27,46 +29,53 @@ from roundhouse.sizing.search import Plan, Question, plan
 from roundhouse.workloads.revisions import build_revision
 
 
-@dataclass(frozen=True)
-class Request:
+@dataclass(frozen=True, kw_only=True)
+class PlanFlags:
     model: str
     engine: str | None
     options: Object
+    """The flags that stand for fields of the spec's `options`, by the fields' names."""
     devices: list[str]
-    in_cluster: bool
+    use_cluster: bool
     context: str | None
-    wants_endpoint: bool
-    name: str | None
+    print_endpoint: bool
+    endpoint_name: str | None
     source: str | None
 
 
-def run(request: Request, output: Format) -> None:
-    engine = None if request.engine is None else engine_named(request.engine)
-    options = _options(request.options)
-    machines, notes = _machines(request)
-    found = read_model(request.model, engine in GGUF_ENGINES if engine else None, options.quantization)
-    if found.is_picked:
+def print_plan(flags: PlanFlags, output: Format) -> None:
+    """Print whether the model fits. With --endpoint, print its endpoint, and the plan on standard error."""
+    engine = None if flags.engine is None else parse_engine(flags.engine)
+    options = _parse_options(flags.options)
+    _check_combination(flags)
+    machines, notes = _find_machines(flags)
+    wants_gguf = engine in GGUF_ENGINES if engine else None
+    metadata = read_model(flags.model, wants_gguf, options.quantization)
+    if metadata.is_picked:  # --quantization chose the file, so the weights are quantized already
         options = options.model_copy(update={"quantization": None})
-    engine = engine or ("llamacpp" if found.model.is_gguf else "vllm")
-    made = plan(Question(found.model, engine, options, tuple(machines), request.in_cluster))
-    report: Object = {"model": found.shown} | report_of(made)
+    engine = engine or default_engine(
+        ModelFormat.GGUF if metadata.model.is_gguf else ModelFormat.TRANSFORMERS
+    )
+    result = plan(Question(metadata.model, engine, options, tuple(machines), flags.use_cluster))
+    report: Object = {"model": metadata.shown} | report_of(result)
     report["notes"] += notes
-    if request.wants_endpoint:
+    if flags.print_endpoint:
         try:
-            report["endpoint"] = _endpoint(request, found, made, report["notes"])
+            report["endpoint"] = _build_endpoint(flags, metadata, result, report["notes"])
         except RoundhouseError:
-            print(text_of(report), file=sys.stderr)
+            print(format_report(report), file=sys.stderr)
             raise
     if output is Format.JSON:
         print(json.dumps(report, indent=2))
-    elif request.wants_endpoint:
-        print(text_of(report), file=sys.stderr)
+    elif flags.print_endpoint:
+        print(format_report(report), file=sys.stderr)
         typer.echo(dump_documents([report["endpoint"]]).encode(), nl=False)
     else:
-        print(text_of(report))
+        print(format_report(report))
 
 
-def _options(values: Object) -> Options:
+def _parse_options(values: Object) -> Options:
+    """Validate the flags as the spec's `options`. An error names the flag, not the field."""
     try:
         return Options.model_validate(values)
     except ValidationError as error:
@@ -75,38 +84,48 @@ def _options(values: Object) -> Options:
         raise InputError(f"--{flag}: {problem['msg']}") from None
 
 
-def _machines(request: Request) -> tuple[list[Machine], list[str]]:
-    if request.devices and request.in_cluster:
+def _check_combination(flags: PlanFlags) -> None:
+    """Refuse flags that contradict each other, or that need a flag which is missing."""
+    if flags.devices and flags.use_cluster:
         raise InputError("give --devices, or else --cluster or --context")
-    if request.wants_endpoint and not (request.devices or request.in_cluster):
+    if flags.print_endpoint and not (flags.devices or flags.use_cluster):
         raise InputError("--endpoint needs --devices or --cluster")
-    if (request.name or request.source) and not request.wants_endpoint:
+    if (flags.endpoint_name or flags.source) and not flags.print_endpoint:
         raise InputError("--name and --source are for --endpoint")
-    if not request.in_cluster:
-        return parse_machines(request.devices), []
-    if request.context and re.fullmatch(r"[0-9]+[kK]?", request.context):
+
+
+def _find_machines(flags: PlanFlags) -> tuple[list[Machine], list[str]]:
+    """Return the machines of --devices or of the cluster, and notes for the report about the nodes."""
+    if not flags.use_cluster:
+        return parse_machines(flags.devices), []
+    if flags.context and re.fullmatch(r"[0-9]+[kK]?", flags.context):
         print("note: --context names a kubeconfig context; tokens go in --max-model-len", file=sys.stderr)
-    machines, notes = machines_of(asyncio.run(_nodes(request.context)))
+    machines, notes = machines_of(asyncio.run(_list_cluster_nodes(flags.context)))
     if not machines:
         raise RoundhouseError("\n".join(["no node can be planned for; give --devices instead", *notes[:10]]))
     return machines, notes
 
 
-async def _nodes(context: str | None) -> list[Object]:
-    from roundhouse.cli.client.kube import list_nodes, logged_in
+async def _list_cluster_nodes(context: str | None) -> list[Object]:
+    # Imported late, so that --devices does not wait for the Kubernetes client to load.
+    from roundhouse.cli.client.kube import connect_to_cluster, list_nodes
 
-    async with logged_in(context) as client:
-        return await list_nodes(client, RoundhouseError("you may not list nodes; give --devices instead"))
+    async with connect_to_cluster(context) as client:
+        return await list_nodes(
+            client, if_forbidden=RoundhouseError("you may not list nodes; give --devices instead")
+        )
 
 
-def _endpoint(request: Request, found: Found, made: Plan, notes: list[str]) -> Object:
-    job, placement = made.job, made.placement
+def _build_endpoint(flags: PlanFlags, metadata: Found, result: Plan, notes: list[str]) -> Object:
+    """Return the InferenceEndpoint that runs the plan, and append any warnings about it to `notes`."""
+    job = result.job
+    placement = result.placement
     if not (job and placement):
         raise RoundhouseError("no endpoint is printed, as its memory is not known")
     if not placement.runs:
         raise RoundhouseError("no endpoint is printed, as the model does not fit")
-    source = _source(request, found, job.weights.is_another_model, notes)
-    document = endpoint_of(made.question, job, placement, source, request.name)
+    source = _endpoint_source(flags, metadata, job.weights.is_another_model, notes)
+    document = endpoint_of(result.question, job, placement, source, flags.endpoint_name)
     try:
         endpoint = Endpoint.model_validate(document)
         notes += build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig()).warnings
@@ -117,17 +136,22 @@ def _endpoint(request: Request, found: Found, made: Plan, notes: list[str]) -> O
     return document
 
 
-def _source(request: Request, found: Found, is_another_model: bool, notes: list[str]) -> Source:
+def _endpoint_source(flags: PlanFlags, metadata: Found, is_another_model: bool, notes: list[str]) -> Source:
+    """Return where the endpoint gets its weights: from --source, or else from where the metadata was read.
+
+    `is_another_model` means that the plan is for other weights than MODEL's, such as a quantized copy.
+    Anything that the user must see to is appended to `notes`.
+    """
     try:
-        source = parse_source(request.source) if request.source else found.source
+        source = parse_source(flags.source) if flags.source else metadata.source
     except ValueError as error:
         raise InputError(f"--source: {error}") from None
-    if source is None or (is_another_model and not request.source):
+    if source is None or (is_another_model and not flags.source):
         raise InputError("--endpoint needs --source here: where the cluster finds the weights of this plan")
     if isinstance(source, Remote) and "?" in source.url:
         notes.append("The address's query is left out, as it may be a secret; add it to spec.model yourself.")
         return replace(source, url=source.url.partition("?")[0])
-    if isinstance(source, OnHost) and not request.source:
+    if isinstance(source, OnHost) and not flags.source:
         notes.append(
             "host:// needs this path on the node, and the chart's hostAccess; --source names another."
         )

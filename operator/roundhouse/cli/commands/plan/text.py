@@ -1,104 +1,112 @@
-"""A plan's report, for a person to read."""
+"""Formats the report of `roundhouse plan` for a person to read."""
 
 from collections.abc import Iterator
 from itertools import groupby
 
 from roundhouse.api.names import Object
-from roundhouse.cli.output import printable, table
+from roundhouse.cli.formatting import format_table, sanitize_line
 
-_PARTS = {"weights": "Weights", "kvCache": "KV cache", "overhead": "Overhead"}
+_MEMORY_PART_TITLES = {"weights": "Weights", "kvCache": "KV cache", "overhead": "Overhead"}
 
 
-def text_of(report: Object) -> str:
+def format_report(report: Object) -> str:
+    """Format the report that `-o json` prints as paragraphs and tables. Empty parts are left out."""
     layout = report["layout"]
     paragraphs = [
-        _lines(_model(report)),
-        table(list(_memory(report))) if report["weights"] else "",
-        table(list(_devices(layout))) if layout else "",
-        _lines(_verdict(report)),
-        _advice(report),
-        _lines(f"note: {note}" for note in report["notes"]),
+        _paragraph(_model_lines(report)),
+        format_table(list(_memory_rows(report))) if report["weights"] else "",
+        format_table(list(_device_rows(layout))) if layout else "",
+        _paragraph(_conclusion_lines(report)),
+        _format_advice(report),
+        _paragraph(f"note: {note}" for note in report["notes"]),
     ]
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _lines(lines: Iterator[str]) -> str:
-    return "\n".join(map(printable, lines))
+def _paragraph(lines: Iterator[str]) -> str:
+    return "\n".join(map(sanitize_line, lines))
 
 
-def _size(size: int) -> str:
+def _format_size(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
-def _requests(count: int) -> str:
+def _count_requests(count: int) -> str:
     return f"{count:,} request{'s' if count != 1 else ''}"
 
 
-def _model(report: Object) -> Iterator[str]:
+def _count_parameters(count: int | None) -> str:
+    if not count:
+        return ""
+    return f"{count / 1e9:.1f} B parameters" if count >= 1e9 else f"{count / 1e6:.0f} M parameters"
+
+
+def _model_lines(report: Object) -> Iterator[str]:
     yield f"{report['model']} on {report['engine']}"
-    count = report["parameters"]
-    counted = count and (
-        f"{count / 1e9:.1f} B parameters" if count >= 1e9 else f"{count / 1e6:.0f} M parameters"
-    )
-    yield ", ".join(filter(None, [report["architecture"], counted, *report["features"]]))
+    parameters = _count_parameters(report["parameters"])
+    yield ", ".join(filter(None, [report["architecture"], parameters, *report["features"]]))
 
 
-def _memory(report: Object) -> Iterator[list[str]]:
-    for key, title in _PARTS.items():
+def _memory_rows(report: Object) -> Iterator[list[str]]:
+    """Yield a table row for each use of memory, and for the total if the KV cache's size is known."""
+    for key, title in _MEMORY_PART_TITLES.items():
         if not (part := report[key]):
             yield [title, "unknown", "", ""]
             continue
         detail = part.get("type", "")
         if key == "kvCache":
-            detail += f", {_requests(report['maxBatchSize'])} of {report['maxModelLen']:,} tokens"
-        yield [title, _size(part["bytes"]), "exact" if part["exact"] else "estimate", detail]
+            detail += f", {_count_requests(report['maxBatchSize'])} of {report['maxModelLen']:,} tokens"
+        yield [title, _format_size(part["bytes"]), "exact" if part["exact"] else "estimate", detail]
     if report["kvCache"]:
-        yield ["Total", _size(sum(report[key]["bytes"] for key in _PARTS)), "estimate", ""]
-
-
-def _devices(layout: Object) -> Iterator[list[str]]:
-    yield ["MACHINE", "DEVICES", "LAYERS", "WEIGHTS", "KV CACHE", "OVERHEAD", "FREE"]
-    for load, alike in groupby(layout["devices"]):
-        free = load["usable"] - sum(load[key] for key in _PARTS)
-        sizes = [*(_size(load[key]) for key in _PARTS), f"{'-' if free < 0 else ''}{_size(abs(free))}"]
-        yield [load["machine"], str(len(list(alike))), str(load["layers"]), *sizes]
-    if load := layout["leftOnCpu"]:
         yield [
-            load["machine"],
-            "CPU",
-            str(load["layers"]),
-            _size(load["weights"]),
-            _size(load["kvCache"]),
-            "",
+            "Total",
+            _format_size(sum(report[key]["bytes"] for key in _MEMORY_PART_TITLES)),
+            "estimate",
             "",
         ]
 
 
-def _verdict(report: Object) -> Iterator[str]:
+def _device_rows(layout: Object) -> Iterator[list[str]]:
+    """Yield the headings, a row for each run of identical devices, and a row for any layers on the CPU."""
+    yield ["MACHINE", "DEVICES", "LAYERS", "WEIGHTS", "KV CACHE", "OVERHEAD", "FREE"]
+    for device, identical in groupby(layout["devices"]):
+        free = device["usable"] - sum(device[key] for key in _MEMORY_PART_TITLES)
+        sizes = [_format_size(device[key]) for key in _MEMORY_PART_TITLES]
+        sizes.append(f"-{_format_size(-free)}" if free < 0 else _format_size(free))
+        yield [device["machine"], str(len(list(identical))), str(device["layers"]), *sizes]
+    if on_cpu := layout["leftOnCpu"]:
+        sizes = [_format_size(on_cpu["weights"]), _format_size(on_cpu["kvCache"]), "", ""]
+        yield [on_cpu["machine"], "CPU", str(on_cpu["layers"]), *sizes]
+
+
+def _conclusion_lines(report: Object) -> Iterator[str]:
+    """Say whether the model fits, with its limits or with what is missing. Nothing if that is not known."""
     if not (layout := report["layout"]):
         if report["fits"] is False:
             yield "It does not fit: the weights alone are larger than the devices."
         return
     if report["fits"]:
         yield f"It fits {layout['text']}."
-        yield f"Longest context for {_requests(report['maxBatchSize'])}: {report['longestContext']:,} tokens."
-        yield f"Most at once with {report['maxModelLen']:,} tokens each: {_requests(report['mostRequests'])}."
+        batch = _count_requests(report["maxBatchSize"])
+        yield f"Longest context for {batch}: {report['longestContext']:,} tokens."
+        max_batch = _count_requests(report["mostRequests"])
+        yield f"Most at once with {report['maxModelLen']:,} tokens each: {max_batch}."
     elif layout["runs"]:
         left = layout["leftOnCpu"]
         yield f"It does not fit {layout['text']}."
         yield (
-            f"It runs, more slowly, with {left['layers']} layers in {_size(layout['missingBytes'])} "
+            f"It runs, more slowly, with {left['layers']} layers in {_format_size(layout['missingBytes'])} "
             f"of {left['machine']}'s own memory."
         )
     else:
-        yield f"It does not fit {layout['text']}: {_size(layout['missingBytes'])} are missing."
+        yield f"It does not fit {layout['text']}: {_format_size(layout['missingBytes'])} are missing."
 
 
-def _advice(report: Object) -> str:
-    if not (rows := [[f"  {each['text']}", " ".join(each["flags"])] for each in report["advice"]]):
-        return (
-            "No single change makes it fit; try two together."
-            if report["layout"] and not report["fits"]
-            else ""
-        )
-    return f"It would fit with any one of these:\n{table(rows)}"
+def _format_advice(report: Object) -> str:
+    """List the changes that would each make the model fit, with their flags. Empty if none is needed."""
+    rows = [[f"  {change['text']}", " ".join(change["flags"])] for change in report["advice"]]
+    if rows:
+        return f"It would fit with any one of these:\n{format_table(rows)}"
+    if report["layout"] and not report["fits"]:
+        return "No single change makes it fit; try two together."
+    return ""

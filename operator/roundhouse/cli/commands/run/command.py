@@ -1,13 +1,21 @@
-"""`roundhouse run`."""
+"""The flags of `roundhouse run`."""
 
 from typing import Annotated
 
 import typer
 
 from roundhouse.api.errors import InputError
-from roundhouse.cli.client.target import GatewayNamespace, Namespace, Target, Url
-from roundhouse.cli.commands.chat.command import MaxTokens, Prompt, System, Temperature
-from roundhouse.cli.options import Context
+from roundhouse.cli.client.target import Target
+from roundhouse.cli.options import (
+    Context,
+    GatewayNamespace,
+    MaxTokens,
+    Namespace,
+    Prompt,
+    System,
+    Temperature,
+    Url,
+)
 
 
 def run(
@@ -55,19 +63,35 @@ def run(
     import asyncio
 
     from roundhouse.api.durations import is_duration, seconds_of
-    from roundhouse.cli.commands.chat.session import Manner, question_in, talk
-    from roundhouse.cli.commands.run.spec import Wish
-    from roundhouse.cli.commands.run.wait import start
+    from roundhouse.cli.commands.chat.prompts import read_prompt
+    from roundhouse.cli.commands.chat.request import ChatOptions
+    from roundhouse.cli.commands.chat.session import ChatSession
+    from roundhouse.cli.commands.run.spec import DesiredEndpoint
+    from roundhouse.cli.commands.run.start import start_endpoint
 
     if no_chat and prompt:
         raise InputError("give a PROMPT or --no-chat, not both")
     if not is_duration(timeout):
         raise InputError("--timeout takes a duration such as 90s or 10m")
-    wish = Wish.of(model, name, engine, accelerator, count, max_model_len, credentials, pool, idle_timeout)
-    # The context still says where to create the endpoint when a URL says where to chat.
-    target = Target.of(url, None if url else context, gateway_namespace, namespace)
-    manner = Manner(system, max_tokens, temperature)
-    question = "" if no_chat else question_in(prompt or [])
-    started = asyncio.run(start(wish, namespace, context, seconds_of(timeout)))
-    if question != "":
-        talk(started, target, manner, question)
+    desired = DesiredEndpoint.from_flags(
+        model,
+        name=name,
+        engine=engine,
+        accelerator=accelerator,
+        count=count,
+        max_model_len=max_model_len,
+        credentials=credentials,
+        pool=pool,
+        idle_timeout=idle_timeout,
+    )
+    # With --url, the URL says where to chat, and --context only says where to create the endpoint.
+    target = Target.from_flags(
+        url=url, context=None if url else context, gateway_namespace=gateway_namespace, namespace=namespace
+    )
+    chat_options = ChatOptions(system=system, max_tokens=max_tokens, temperature=temperature)
+    text = "" if no_chat else read_prompt(prompt or [])
+    endpoint = asyncio.run(
+        start_endpoint(desired, namespace=namespace, context=context, timeout=seconds_of(timeout))
+    )
+    if text != "":  # None opens a conversation
+        ChatSession(str(endpoint), target, chat_options).run(text)

@@ -1,7 +1,6 @@
-"""The endpoint that `roundhouse run` makes for a model, and whether one that exists will do."""
+"""Decides which endpoint `roundhouse run` creates for a model, and whether an existing endpoint will do."""
 
 import os.path
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,31 +12,34 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import InputError, SpecError
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, Object
 from roundhouse.api.redaction import redact
-from roundhouse.api.sources import Hub, OllamaName, Source, format_source, last_name, parse_source
-from roundhouse.cli.options import engine_named
-from roundhouse.engines.registry import ENGINES
+from roundhouse.api.sources import Hub, Source, format_source, parse_source
+from roundhouse.cli.client.endpoint import StoredEndpoint
+from roundhouse.cli.options import parse_engine
+from roundhouse.engines.formats import guess_format
+from roundhouse.engines.registry import default_engine, find_engine
 from roundhouse.scheduler.nodes import nodes_of, usable_nodes
 from roundhouse.settings.environment import resolve
 from roundhouse.sizing.endpoint import name_for
 from roundhouse.workloads.pod.accelerators import BUILT_IN
 from roundhouse.workloads.revisions import build_revision
 
-# In GiB. Left alone, vLLM on a CPU sizes its cache by the whole node's memory.
-_CPU_CACHE = {"name": "VLLM_CPU_KVCACHE_SPACE", "value": "4"}
-_WHEN_ABSENT = {"accelerator.count": 1, "accelerator.type": "cpu"}
+_FIELD_DEFAULTS = {"accelerator.count": 1, "accelerator.type": "cpu"}
 
 
 @dataclass(frozen=True)
-class Wish:
+class DesiredEndpoint:
+    """The endpoint that the command line asks for, before defaults are filled in."""
+
     source: Source
     name: str
     fields: dict[str, Any]
-    """What flags asked for, by dotted path in the spec."""
+    """The values that flags gave, by their dotted paths in the spec."""
 
     @classmethod
-    def of(
+    def from_flags(
         cls,
         model: str,
+        *,
         name: str | None = None,
         engine: str | None = None,
         accelerator: str | None = None,
@@ -47,8 +49,9 @@ class Wish:
         pool: str | None = None,
         idle_timeout: str | None = None,
     ) -> Self:
-        source = _source(model)
-        engine = engine and engine_named(engine)
+        """Check the flags as far as is possible without a cluster."""
+        source = _parse_model(model)
+        engine = engine and parse_engine(engine)
         if credentials and redact(credentials) != credentials:
             raise InputError("--credentials takes the name of a Secret, not the token itself")
         if pool and count and not accelerator:
@@ -62,56 +65,58 @@ class Wish:
             "pool.name": pool,
             "scaling.idleTimeout": idle_timeout,
         }
-        wish = cls(source, name or name_for(source), {key: value for key, value in fields.items() if value})
-        # Before anything connects, so with a stand-in for the type that the nodes will decide.
-        stand_in = {"accelerator.type": "nvidia"} if wish.needs_nodes else {}
-        _validated(_document(wish, "default", wish.fields | stand_in))
-        return wish
+        given_fields = {path: value for path, value in fields.items() if value}
+        desired = cls(source, name or name_for(source), given_fields)
+        # The nodes have not been listed yet, so a placeholder stands for the type that they will decide.
+        placeholder = {"accelerator.type": "nvidia"} if desired.needs_nodes else {}
+        _validate(_to_document(desired, "default", given_fields | placeholder))
+        return desired
 
     @property
     def engine(self) -> str:
-        return str(self.fields.get("engine") or engine_for(self.source))
+        return str(self.fields.get("engine") or default_engine(guess_format(self.source)))
 
     @property
     def needs_nodes(self) -> bool:
-        return not self.fields.keys() & {"accelerator.type", "pool.name"}
+        """Whether the accelerator has to be chosen from what the cluster's nodes offer."""
+        return "accelerator.type" not in self.fields and "pool.name" not in self.fields
 
 
-def engine_for(source: Source) -> str:
-    match source:
-        case OllamaName():
-            return "ollama"
-        case Hub(repo, _, file, quant):
-            is_gguf = bool(quant) or "gguf" in (file or repo).lower()
-        case _:
-            is_gguf = "gguf" in last_name(source).lower()
-    return "llamacpp" if is_gguf else "vllm"
+def choose_accelerator(engine_name: str, nodes: list[Object], count: int | None = None) -> str:
+    """Return the built-in profile with the most devices on nodes that could run the engine's pod, or "cpu".
+
+    `count` is the value of --count. If it is given, some node has to have that many devices.
+    """
+    engine = find_engine(engine_name)
+    devices_by_profile = {}
+    for profile, hardware in BUILT_IN.items():
+        if not (hardware.resource and engine and profile in engine.images):
+            continue
+        tolerated = usable_nodes({"tolerations": hardware.tolerations}, nodes, ())
+        with_devices = nodes_of({}, hardware.resource, nodes, ())
+        device_counts = [node.devices for node in with_devices if node.is_open and node.name in tolerated]
+        if max(device_counts, default=0) >= (count or 1):
+            devices_by_profile[profile] = sum(device_counts)
+    if count and not devices_by_profile:
+        raise InputError(
+            f"--count: no open node offers {count} for {engine_name}; name the --accelerator too"
+        )
+    return max(devices_by_profile, key=lambda profile: devices_by_profile[profile], default="cpu")
 
 
-def accelerator_for(engine: str, nodes: list[Object], count: int | None = None) -> str:
-    """The built-in profile with the most devices that this engine's pod could be placed on."""
-    offered = {}
-    for name, hardware in BUILT_IN.items():
-        if hardware.resource and any(key == engine and name in each.images for key, each in ENGINES.items()):
-            usable = usable_nodes({"tolerations": hardware.tolerations}, nodes, ())
-            having = nodes_of({}, hardware.resource, nodes, ())
-            sizes = [node.devices for node in having if node.is_open and node.name in usable]
-            if any(size >= (count or 1) for size in sizes):
-                offered[name] = sum(sizes)
-    if count and not offered:
-        raise InputError(f"--count: no open node offers {count} for {engine}; name the --accelerator too")
-    return max(offered, key=offered.__getitem__, default="cpu")
-
-
-def draft(wish: Wish, namespace: str, nodes: list[Object]) -> Object:
-    fields: dict[str, Any] = {"engine": wish.engine, **wish.fields}
-    if wish.needs_nodes:
-        fields["accelerator.type"] = accelerator_for(wish.engine, nodes, fields.get("accelerator.count"))
-    if (wish.engine, fields.get("accelerator.type")) == ("vllm", "cpu"):
-        fields["env"] = [_CPU_CACHE]
-    document = _document(wish, namespace, fields)
-    endpoint = _validated(document)
-    if fields.get("accelerator.type") in BUILT_IN:  # only the operator knows pools and the admin's profiles
+def build_endpoint(desired: DesiredEndpoint, namespace: str, nodes: list[Object]) -> Object:
+    """Return the InferenceEndpoint to create, with defaults filled in. Raises if it would not start."""
+    fields: dict[str, Any] = {"engine": desired.engine, **desired.fields}
+    if desired.needs_nodes:
+        count = fields.get("accelerator.count")
+        fields["accelerator.type"] = choose_accelerator(desired.engine, nodes, count)
+    accelerator = fields.get("accelerator.type")
+    engine = find_engine(desired.engine)
+    if accelerator == "cpu" and engine and engine.suggested_cpu_env:
+        fields["env"] = [{"name": name, "value": value} for name, value in engine.suggested_cpu_env.items()]
+    document = _to_document(desired, namespace, fields)
+    endpoint = _validate(document)
+    if accelerator in BUILT_IN:  # only the operator knows the pools and the administrator's own profiles
         try:
             build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig())
         except SpecError as error:
@@ -119,29 +124,40 @@ def draft(wish: Wish, namespace: str, nodes: list[Object]) -> Object:
     return document
 
 
-def check_reusable(existing: Object, wish: Wish) -> None:
-    """Someone may rely on it as it is, so it is never changed."""
-    name, namespace, spec = wish.name, existing["metadata"]["namespace"], existing["spec"]
-    model = spec.get("model") or existing.get("status", {}).get("model") or ""
-    source = None
-    with suppress(ValueError):
-        source = parse_source(model)
-    if source != wish.source:
+def check_reusable(existing: StoredEndpoint, desired: DesiredEndpoint) -> None:
+    """Refuse an existing endpoint that has another model, or that differs from a flag.
+
+    `run` never changes an endpoint, because someone may rely on it as it is.
+    """
+    full_name = existing.full_name
+    model = existing.spec.get("model") or existing.status.get("model") or ""
+    if not _is_same_model(model, desired.source):
         raise InputError(
-            f"{name}@{namespace} exists and serves {redact(model) or 'another model'}: give another --name, "
-            f"or talk to it with `roundhouse chat {name}@{namespace}`"
+            f"{full_name} exists and serves {redact(model) or 'another model'}: give another --name, "
+            f"or talk to it with `roundhouse chat {full_name}`"
         )
-    for path, wanted in wish.fields.items():
+    for path, wanted in desired.fields.items():
         section, _, key = path.rpartition(".")
-        has = (spec.get(section, {}) if section else spec).get(key, _WHEN_ABSENT.get(path))
-        if has != wanted:
+        parent = existing.spec.get(section, {}) if section else existing.spec
+        actual = parent.get(key, _FIELD_DEFAULTS.get(path))
+        if actual != wanted:
             raise InputError(
-                f"{name}@{namespace} exists with {path} {'unset' if has is None else has}, not {wanted}: "
-                f"give another --name, or first run `kubectl -n {namespace} delete ie {name}`"
+                f"{full_name} exists with {path} {'unset' if actual is None else actual}, not {wanted}: "
+                "give another --name, or first run "
+                f"`kubectl -n {existing.namespace} delete ie {existing.name}`"
             )
 
 
-def _source(model: str) -> Source:
+def _is_same_model(model: str, source: Source) -> bool:
+    try:
+        return parse_source(model) == source
+    except ValueError:
+        return False
+
+
+def _parse_model(model: str) -> Source:
+    """Parse the MODEL argument, with advice for a local path or a name from Ollama's library."""
+    # Unlike Path.is_file, os.path.isfile does not raise for a name that is too long.
     if "://" not in model and (os.path.isfile(model) or model.startswith(("/", ".", "~"))):  # noqa: PTH113
         raise InputError(
             "MODEL: the cluster cannot read this machine's files; name the place as pvc://claim/path, "
@@ -156,16 +172,18 @@ def _source(model: str) -> Source:
     return source
 
 
-def _document(wish: Wish, namespace: str, fields: dict[str, Any]) -> Object:
-    spec: Object = {"model": format_source(wish.source)}
+def _to_document(desired: DesiredEndpoint, namespace: str, fields: dict[str, Any]) -> Object:
+    """Build an InferenceEndpoint with the desired name and model, and with `fields` set by dotted path."""
+    spec: Object = {"model": format_source(desired.source)}
     for path, value in fields.items():
         section, _, key = path.rpartition(".")
-        (spec.setdefault(section, {}) if section else spec)[key] = value
-    metadata = {"name": wish.name, "namespace": namespace}
+        parent = spec.setdefault(section, {}) if section else spec
+        parent[key] = value
+    metadata = {"name": desired.name, "namespace": namespace}
     return {"apiVersion": API_VERSION, "kind": ENDPOINT_KIND, "metadata": metadata, "spec": spec}
 
 
-def _validated(document: Object) -> Endpoint:
+def _validate(document: Object) -> Endpoint:
     try:
         return Endpoint.model_validate(document)
     except ValidationError as error:

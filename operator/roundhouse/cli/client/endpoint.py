@@ -1,0 +1,32 @@
+"""A typed view of an InferenceEndpoint as the cluster stores it."""
+
+from typing import Any
+
+from roundhouse.api.names import FullName, Object
+from roundhouse.api.objects import KubeObject, ObjectCondition
+
+
+class StoredEndpoint(KubeObject, frozen=True, kw_only=True):
+    """Unlike `api.endpoint.Endpoint`, this is not validated: the operator may be of another version."""
+
+    spec: Object
+    status: Object
+    phase: str
+
+    @staticmethod
+    def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        return {"spec": spec, "status": status, "phase": status.get("phase") or ""}
+
+    @property
+    def full_name(self) -> FullName:
+        return FullName(self.name, self.namespace)
+
+    @property
+    def is_status_current(self) -> bool:
+        """Whether the operator has reported on the latest spec."""
+        return self.status.get("observedGeneration") == self.generation
+
+
+def describe_condition(condition: ObjectCondition) -> str:
+    """Write a condition as "Reason: message", leaving out a part that is empty."""
+    return ": ".join(filter(None, (condition.reason, condition.message)))

@@ -1,0 +1,1 @@
+"""Pure functions that parse the output of other tools."""

@@ -1,0 +1,1 @@
+"""`roundhouse explain`, which shows the outcome of each setting of an endpoint."""

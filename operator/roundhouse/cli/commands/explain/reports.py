@@ -1,0 +1,65 @@
+"""Gets the settings reports of the endpoints in a file, or of one endpoint in the cluster."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+from roundhouse.api.base import DNS_NAME
+from roundhouse.api.config import ClusterConfig
+from roundhouse.api.errors import InputError, SpecError
+from roundhouse.api.manifests import Manifest, read_manifests
+from roundhouse.api.names import FullName
+from roundhouse.api.status import Setting
+from roundhouse.cli.offline import revision_from_manifest
+from roundhouse.workloads.launch.report import SettingsError
+
+
+@dataclass(frozen=True)
+class EndpointSettings:
+    endpoint_name: str
+    settings: list[Setting]
+
+
+def settings_from_file(path: str, namespace: str, config: ClusterConfig) -> list[EndpointSettings]:
+    """Work out the settings of each endpoint in the file as the operator would, and print any warnings."""
+    return [
+        EndpointSettings(manifest.endpoint.metadata.name, _settings_from_manifest(manifest, config))
+        for manifest in read_manifests(path, namespace)
+    ]
+
+
+def _settings_from_manifest(manifest: Manifest, config: ClusterConfig) -> list[Setting]:
+    try:
+        revision = revision_from_manifest(manifest, config)
+    except SettingsError as error:
+        print(f"warning: {manifest.place} would not start: {error}", file=sys.stderr)
+        return error.report
+    except SpecError as error:
+        raise InputError(f"{manifest.place}: {error}") from None
+    setting_names = {setting.name for setting in revision.settings}
+    for warning in revision.warnings:
+        if warning.partition(":")[0] not in setting_names:  # the table shows a warning about a setting
+            print(f"warning: {manifest.place}: {warning}", file=sys.stderr)
+    return revision.settings
+
+
+async def settings_from_cluster(name: str, namespace: str | None, context: str | None) -> EndpointSettings:
+    """Read the settings from an endpoint's status. Warns if they are out of date, or stop the endpoint."""
+    # Imported late, so that a file does not wait for the Kubernetes client to load.
+    from roundhouse.cli.client.kube import connect_to_cluster, context_namespace, find_endpoint
+
+    for word in filter(None, (name, namespace)):
+        if not re.fullmatch(DNS_NAME, word):
+            raise InputError(f"{word!r} is neither a file nor a name that Kubernetes allows")
+    async with connect_to_cluster(context) as client:
+        namespace = namespace or context_namespace(context)
+        endpoint = await find_endpoint(client, FullName(name, namespace))
+    if endpoint is None:
+        raise InputError(f"there is no file {name}, and no InferenceEndpoint of that name in {namespace}")
+    configured = endpoint.condition("Configured")
+    if not endpoint.is_status_current:
+        print(f"warning: the operator has not reported on the current spec of {name} yet", file=sys.stderr)
+    elif configured.status == "False":
+        print(f"warning: {name} is not configured: {configured.message}", file=sys.stderr)
+    settings = [Setting.model_validate(setting) for setting in endpoint.status.get("settings", ())]
+    return EndpointSettings(name, settings)

@@ -1,0 +1,79 @@
+"""Turns the flags of `keys create` into a new API key and its Secret."""
+
+import base64
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+
+from roundhouse.api.base import DNS_NAME
+from roundhouse.api.errors import InputError
+from roundhouse.api.keys import ALL, InvalidKeyError, digest_of, key_from_secret, moment_of
+from roundhouse.api.names import API_KEY_LABEL, FullName, Object
+from roundhouse.api.timestamps import format_timestamp
+
+_UNITS = {"d": "days", "h": "hours", "m": "minutes", "s": "seconds"}
+_MAX_NAME_LENGTH = 253
+
+
+def scope_fields(
+    *, namespaces: Sequence[str], all_namespaces: bool, models: Sequence[str], context_namespace: str
+) -> dict[str, str | None]:
+    """Return the Secret's `namespaces` and `models` fields, which say what the key may use.
+
+    By default the key reaches the context's namespace. That default does not apply if every model is given
+    with its own namespace.
+    """
+    if namespaces and all_namespaces:
+        raise InputError("give --namespace or --all-namespaces, not both")
+    models = _split_at_commas(models)
+    namespaces = [ALL] if all_namespaces else _split_at_commas(namespaces)
+    models_name_their_namespaces = bool(models) and all("@" in model for model in models)
+    if not namespaces and not models_name_their_namespaces:
+        namespaces = [context_namespace]
+    if namespaces and ALL not in namespaces:
+        _check_models_are_within(models, namespaces)
+    return {
+        "namespaces": ",".join(namespaces) if namespaces else None,
+        "models": ",".join(models) if models else None,
+    }
+
+
+def _split_at_commas(values: Sequence[str]) -> list[str]:
+    return [part.strip() for value in values for part in value.split(",")]
+
+
+def _check_models_are_within(models: Sequence[str], namespaces: Sequence[str]) -> None:
+    for model in models:
+        own_namespace = FullName.parse(model).namespace
+        if own_namespace and own_namespace not in namespaces:
+            raise InputError(f"--model: {model} is not in {', '.join(namespaces)}; add its namespace with -n")
+
+
+def parse_expiry(text: str, now: datetime) -> str:
+    """Turn --expires, which is a date, a time or a duration from `now`, into a timestamp in the future."""
+    duration = re.fullmatch(r"([0-9]{1,5})([dhms])", text.strip().lower())
+    try:
+        expires = now + timedelta(**{_UNITS[duration[2]]: int(duration[1])}) if duration else moment_of(text)
+    except InvalidKeyError:
+        raise InputError(
+            f"--expires: {text!r} is neither a date such as 2030-01-31 nor such as 90d"
+        ) from None
+    if expires <= now:
+        raise InputError(f"--expires: {text!r} has passed")
+    return format_timestamp(expires)
+
+
+def generate_key(name: str, fields: Mapping[str, object]) -> tuple[str, Object]:
+    """Return a random key, and a Secret that holds the key's hash and the `fields` that are not None."""
+    if len(name) > _MAX_NAME_LENGTH or not re.fullmatch(DNS_NAME, name):
+        raise InputError(f"{name!r} cannot name a Secret: use lower-case letters, digits, - and .")
+    key = f"rh-{secrets.token_urlsafe(32)}"
+    texts = {field: str(value) for field, value in fields.items() if value is not None}
+    texts["sha256"] = digest_of(key)
+    data = {field: base64.b64encode(text.encode(errors="replace")).decode() for field, text in texts.items()}
+    try:
+        key_from_secret(name, data)  # the gateway's own parser, so that no unusable key is stored
+    except InvalidKeyError as error:
+        raise InputError(str(error)) from None
+    return key, {"metadata": {"name": name, "labels": {API_KEY_LABEL: "true"}}, "data": data}

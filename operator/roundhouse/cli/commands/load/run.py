@@ -1,0 +1,64 @@
+"""Asks the gateway to load or unload a model, and shows each step meanwhile."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Literal
+from urllib.parse import quote
+
+import httpx
+
+from roundhouse.api.errors import RoundhouseError
+from roundhouse.api.names import Object
+from roundhouse.cli.client.gateway import TIMEOUT, GatewayClient, connect_to_gateway
+from roundhouse.cli.client.models import ADMIN_MODELS_PATH, ModelState
+from roundhouse.cli.client.target import Target, check_model_name, qualify_model_name
+from roundhouse.cli.formatting import sanitize_line
+from roundhouse.cli.options import Format
+from roundhouse.cli.progress import POLL_SECONDS, StepPrinter, in_background
+
+Action = Literal["load", "unload"]
+
+_NO_READ_TIMEOUT = httpx.Timeout(TIMEOUT.connect, read=None)  # the gateway limits the wait itself
+
+
+def load_or_unload(action: Action, name: str, target: Target, output: Format) -> None:
+    """Wait until the gateway has loaded or unloaded the model, and print the result."""
+    check_model_name(name, target.namespace)
+    entry, seconds = asyncio.run(_request(action, name, target))
+    model = ModelState.parse(entry)
+    if output is Format.JSON:
+        print(json.dumps(entry, indent=2))
+    else:
+        print(sanitize_line(_result_message(action, model, seconds)))
+
+
+def _result_message(action: Action, model: ModelState, seconds: float) -> str:
+    if action == "load":
+        where = f" on {', '.join(model.nodes)}" if model.nodes else ""
+        return f"{model.full_name} is ready{where} after {seconds:.1f} s"
+    draining = "; its pods stop once their requests have finished" if model.pods else ""
+    return f"{model.full_name} is unloaded{draining}"
+
+
+async def _request(action: Action, name: str, target: Target) -> tuple[Object, float]:
+    """Send the load or unload request. Returns the model's entry afterwards, and the seconds it took."""
+    async with connect_to_gateway(target) as gateway:
+        model = qualify_model_name(name, target.namespace, gateway.context_namespace)
+        # The name may be an alias or an adapter's, but progress is listed under the endpoint's own name.
+        endpoint = await gateway.resolve_endpoint(model)
+        path = f"{ADMIN_MODELS_PATH}/{quote(endpoint, safe='@')}/{action}"
+        steps = StepPrinter()
+        async with in_background(_show_steps(gateway, endpoint, steps)):
+            entry = await gateway.call("POST", path, timeout=_NO_READ_TIMEOUT)
+        return entry, steps.elapsed
+
+
+async def _show_steps(gateway: GatewayClient, endpoint: str, steps: StepPrinter) -> None:
+    """Poll the gateway's listing and show what the endpoint is doing, until this task is cancelled."""
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        with suppress(RoundhouseError):  # the load or unload request reports any failure that matters
+            listing = await gateway.list_models()
+            if model := listing.find(endpoint):
+                steps.show(model.step)

@@ -1,0 +1,47 @@
+"""Formats the table of `roundhouse ps`."""
+
+from collections.abc import Sequence
+
+from roundhouse.cli.client.models import ModelState
+from roundhouse.cli.formatting import format_duration, format_table
+
+_HEADINGS = (
+    "NAMESPACE",
+    "NAME",
+    "ENGINE",
+    "STATE",
+    "READY",
+    "ACCELERATOR",
+    "POOL",
+    "NODES",
+    "IN-FLIGHT",
+    "WAITING",
+    "IDLE",
+    "REASON",
+)
+_REASONS_THAT_REPEAT_THE_STATE = ("Serving", "Sleeping", "Stopped")
+
+
+def format_models(models: Sequence[ModelState], *, with_namespace: bool) -> str:
+    """Format a table with one row for each model, sorted by namespace and name."""
+    ordered = sorted(models, key=lambda model: (model.namespace, model.name))
+    rows = [_HEADINGS, *map(_row, ordered)]
+    return format_table(rows if with_namespace else [row[1:] for row in rows])
+
+
+def _row(model: ModelState) -> Sequence[str]:
+    cells = (
+        model.namespace,
+        model.name,
+        model.engine,
+        model.state,
+        f"{model.ready_replicas}/{max(len(model.pods), model.ready_replicas)}",
+        model.accelerator,
+        model.pool,
+        ",".join(model.nodes),
+        str(model.in_flight),
+        str(model.waiting),
+        None if model.idle_seconds is None else format_duration(model.idle_seconds),
+        None if model.reason in _REASONS_THAT_REPEAT_THE_STATE else model.reason,
+    )
+    return [cell or "-" for cell in cells]

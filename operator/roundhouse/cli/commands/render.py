@@ -1,0 +1,63 @@
+"""`roundhouse render`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roundhouse.api.errors import InputError, SpecError
+from roundhouse.api.names import SYSTEM_NAMESPACE, Object
+from roundhouse.cli.options import Values, read_values
+
+if TYPE_CHECKING:
+    from roundhouse.api.config import ClusterConfig
+    from roundhouse.api.manifests import Manifest
+
+
+def render(
+    file: Annotated[
+        str, typer.Argument(help="InferenceEndpoints and their ConfigMaps; - is standard input.")
+    ],
+    values: Values = None,
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", metavar="NS", help="For objects that name none.")
+    ] = "default",
+) -> None:
+    """Print the objects that the operator would make. Needs no cluster."""
+    from roundhouse.api.documents import dump_documents
+    from roundhouse.api.manifests import read_manifests
+
+    if file == values == "-":
+        raise InputError("the file and --values cannot both be standard input")
+    config = read_values(values)
+    objects = []
+    for manifest in read_manifests(file, namespace):
+        try:
+            objects += _render_endpoint(manifest, config, assume_host_access=not values)
+        except SpecError as error:
+            raise InputError(f"{manifest.place}: {error}") from None
+    print(dump_documents(objects), end="")
+
+
+def _render_endpoint(
+    manifest: "Manifest", config: "ClusterConfig", *, assume_host_access: bool
+) -> list[Object]:
+    """Return the objects of an endpoint's first start, and print its warnings.
+
+    Only the chart's values say who may use the host. With `assume_host_access`, a refusal is only a note.
+    """
+    from roundhouse.cli.offline import revision_from_manifest
+    from roundhouse.workloads.host_access import check_revision
+    from roundhouse.workloads.render import render_children
+
+    endpoint = manifest.endpoint
+    revision = revision_from_manifest(manifest, config)
+    try:
+        check_revision(revision, endpoint.metadata.namespace, config)
+    except SpecError as error:
+        if not assume_host_access:
+            raise
+        print(f"note: {manifest.place}: host access is assumed: {error}", file=sys.stderr)
+    for warning in revision.warnings:
+        print(f"warning: {manifest.place}: {warning}", file=sys.stderr)
+    return render_children(endpoint, revision, config, SYSTEM_NAMESPACE)

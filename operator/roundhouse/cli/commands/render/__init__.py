@@ -1,1 +1,0 @@
-"""`roundhouse render`."""

@@ -1,0 +1,41 @@
+"""Shows the progress of a model's start while a command waits for it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from roundhouse.cli.terminal import print_status
+
+POLL_SECONDS = 0.5
+
+
+class StepPrinter:
+    """Prints each step of a wait once, after the seconds that have passed since the printer was made."""
+
+    def __init__(self, initial_step: str | None = None) -> None:
+        """`initial_step` counts as printed already."""
+        self._started = time.monotonic()
+        self._last_step = initial_step
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def show(self, step: str) -> None:
+        """Print the step, unless it is the same as the last step."""
+        if step != self._last_step:
+            self._last_step = step
+            print_status(f"{self.elapsed:6.1f} s  {step}")
+
+
+@asynccontextmanager
+async def in_background(coroutine: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Run the coroutine as a task during the block. Then cancel the task and wait until it has ended."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
