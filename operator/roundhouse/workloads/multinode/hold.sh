@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# A worker's preStop hook. Returns once the head has closed its connections to this worker, or after LIMIT seconds.
+# A worker's preStop hook. Returns once the head has disconnected from this worker, or after LIMIT seconds.
 #
 #   bash hold.sh PORT LIMIT
 #

@@ -1,12 +1,12 @@
 # shellcheck shell=sh
 # Kills every process of this container, 1.5 seconds from now. NEVER RUN IT OUTSIDE A CONTAINER.
 #
-# This is the end of both preStop hooks: prestop.sh for a head, and ../multinode/hold.sh for a worker. Its text
-# is pasted into the hook, so it reads the hook's arguments:
+# This is the end of both preStop hooks: prestop.sh for a head, and ../multinode/hold.sh for a worker. Its
+# text is pasted into the hook, so it reads the hook's arguments:
 #
 #   $4  the engine's port. Read only if $6 is set.
-#   $6  if set, the kill also waits until that port has no established connection. A worker's hook has only two
-#       arguments, so it never waits.
+#   $6  if set, the kill also waits until that port has no established connection. A worker's hook has only
+#       two arguments, so it never waits.
 #
 # It runs in the background and outlives the hook, because the kubelet sends SIGTERM only when the hook ends.
 {
