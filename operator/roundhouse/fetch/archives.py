@@ -1,7 +1,7 @@
-"""Unpacks tarballs and image layers, and never writes outside the folder.
+"""Unpacks tarballs and image layers, and never writes outside the target folder.
 
-Symbolic links are made last, so no file is written through one. tarfile's own filter instead
-resolves links on disk, which has been escaped in Python versions that are still in use.
+Symbolic links are created last, so no file is ever written through a link. tarfile's own filters instead
+resolve links on disk, and can be escaped in Python versions that are still in use.
 """
 
 import gzip
@@ -16,126 +16,154 @@ from pathlib import Path, PurePosixPath
 from roundhouse.fetch.errors import FetchError, wrong_format
 from roundhouse.fetch.selection import is_litter
 
-_WHITEOUT = ".wh."
-_OPAQUE = ".wh..wh..opq"
-_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+# In an image layer, the file .wh.NAME deletes NAME, and the opaque whiteout empties its whole folder.
+_WHITEOUT_PREFIX = ".wh."
+_OPAQUE_WHITEOUT = ".wh..wh..opq"
+_CORRUPT_ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+_BUFFER_BYTES = 2**20
 
 
 class Unpacker:
+    """Unpacks archives into the folder `root`. Call `unpack` for each archive, and then `create_symlinks`."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._links: dict[PurePosixPath, PurePosixPath] = {}
+        # The target of each symbolic link that is still to be created. Both are relative to the root.
+        self._symlinks: dict[PurePosixPath, PurePosixPath] = {}
 
     def unpack(self, archive: Path, is_layer: bool = False) -> None:
+        """Extract a tarball's files and folders over those already unpacked. Devices and pipes are skipped.
+
+        With `is_layer`, the tarball is an image layer, which can also delete what earlier layers hold.
+        """
         try:
             with tarfile.open(archive) as tar:
-                if is_layer:  # a layer deletes from those below it, never from itself
+                if is_layer:  # whiteouts come first, since a layer never deletes its own files
                     for member in tar:
-                        self._white_out(_inside(member.name))
+                        self._apply_whiteout(_safe_path(member.name))
                 for member in tar:
-                    self._add(tar, member, is_layer)
-                _check_end(tar)
+                    self._extract(tar, member, is_layer)
+                _check_complete(tar)
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             name = Path(error.filename2 or error.filename).name
             raise wrong_format(
                 f"{archive.name} has both a file and a folder at {name}; pack it again"
             ) from None
-        except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno:  # the disk's fault; bz2 gives no number
+        except (*_CORRUPT_ARCHIVE_ERRORS, OSError) as error:
+            # An OSError with a number is the disk's fault. bz2 reports corrupt data as one without a number.
+            if isinstance(error, OSError) and error.errno:
                 raise
             raise wrong_format(
                 f"{archive.name} is not a whole tarball (plain, gzip, xz or bzip2); check the address, "
                 "or pack and upload it again"
             ) from None
 
-    def make_links(self) -> None:
-        for name, target in self._links.items():
-            if any(parent in self._links for parent in name.parents):
+    def create_symlinks(self) -> None:
+        """Create the archives' symbolic links, except those whose own path leads through another link."""
+        for name, target in self._symlinks.items():
+            if any(parent in self._symlinks for parent in name.parents):
                 continue
             path = self._root / name
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
-                # Its own folders are real and `..` only leads, so the link means what its text says.
+                # The link's parents are real folders, and a relative path has `..` only at its start.
+                # So the link leads where its text says, which is inside the root.
                 path.symlink_to(os.path.relpath(self._root / target, path.parent))
 
-    def _add(self, tar: tarfile.TarFile, member: tarfile.TarInfo, is_layer: bool) -> None:
-        name = _inside(member.name)
-        if not name.parts or is_litter(str(name)) or (is_layer and name.name.startswith(_WHITEOUT)):
+    def _extract(self, tar: tarfile.TarFile, member: tarfile.TarInfo, is_layer: bool) -> None:
+        """Extract one member in place of whatever has its name. A symbolic link is only recorded."""
+        name = _safe_path(member.name)
+        is_whiteout = is_layer and name.name.startswith(_WHITEOUT_PREFIX)
+        if not name.parts or is_litter(str(name)) or is_whiteout:
             return
         path = self._root / name
-        self._links.pop(name, None)
-        if not (member.isdir() and path.is_dir()) and (is_layer or not path.is_dir()) and path.exists():
+        self._symlinks.pop(name, None)
+        # Folders are merged, and only a layer may replace a folder with something else.
+        keeps_folder = path.is_dir() and (member.isdir() or not is_layer)
+        if path.exists() and not keeps_folder:
             self._remove(name)
         if member.isdir():
             path.mkdir(parents=True, exist_ok=True)
         elif member.issym():
-            self._note_link(name, member.linkname, is_layer)
+            self._record_symlink(name, member.linkname, is_layer)
         elif member.islnk():
-            self._hard_link(name, _inside(member.linkname))
+            self._create_hard_link(name, _safe_path(member.linkname))
         elif member.isfile() and (content := tar.extractfile(member)):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb") as output:
-                shutil.copyfileobj(content, output, 2**20)
+                shutil.copyfileobj(content, output, _BUFFER_BYTES)
                 output.flush()
                 os.fsync(output.fileno())
-            if member.mode & 0o111:
+            if member.mode & 0o111:  # executable
                 path.chmod(0o775)
 
-    def _note_link(self, name: PurePosixPath, text: str, is_layer: bool) -> None:
-        if is_layer:  # in an image, / is the image's own root
-            self._links[name] = _inside(posixpath.normpath(f"/{name.parent / text}"))
+    def _record_symlink(self, name: PurePosixPath, link_text: str, is_layer: bool) -> None:
+        """Remember a symbolic link for `create_symlinks`. Raise if it points outside the archive."""
+        if is_layer:  # in an image, / is the image's own root, and nothing lies above it
+            self._symlinks[name] = _safe_path(posixpath.normpath(f"/{name.parent / link_text}"))
             return
-        target = PurePosixPath(posixpath.normpath(name.parent / text))
+        target = PurePosixPath(posixpath.normpath(name.parent / link_text))
         if target.is_absolute() or ".." in target.parts:
-            raise _outside(f"the link {name}")
-        self._links[name] = target
+            raise _points_outside(f"the link {name}")
+        self._symlinks[name] = target
 
-    def _hard_link(self, name: PurePosixPath, target: PurePosixPath) -> None:
+    def _create_hard_link(self, name: PurePosixPath, target: PurePosixPath) -> None:
+        """Make `name` a second name for an unpacked file or a recorded symbolic link, if `target` is one."""
         if (self._root / target).is_file():
             link_or_copy(self._root / target, self._root / name)
-        elif target in self._links:
-            self._links[name] = self._links[target]
+        elif target in self._symlinks:
+            self._symlinks[name] = self._symlinks[target]
 
-    def _white_out(self, name: PurePosixPath) -> None:
-        if name.name == _OPAQUE:
+    def _apply_whiteout(self, name: PurePosixPath) -> None:
+        """If a layer's member `name` is a whiteout, delete what it stands for."""
+        if name.name == _OPAQUE_WHITEOUT:
             self._remove(name.parent)
-        elif name.name.startswith(_WHITEOUT):
-            self._remove(_inside(f"{name.parent}/{name.name.removeprefix(_WHITEOUT)}"))
+        elif name.name.startswith(_WHITEOUT_PREFIX):
+            self._remove(_safe_path(f"{name.parent}/{name.name.removeprefix(_WHITEOUT_PREFIX)}"))
 
     def _remove(self, name: PurePosixPath) -> None:
-        self._links = {link: to for link, to in self._links.items() if not link.is_relative_to(name)}
-        if (path := self._root / name).is_dir():
+        """Delete an unpacked file or folder, and forget the symbolic links recorded at or below it."""
+        self._symlinks = {
+            link: target for link, target in self._symlinks.items() if not link.is_relative_to(name)
+        }
+        path = self._root / name
+        if path.is_dir():
             shutil.rmtree(path)
         elif path.exists():
             path.unlink()
 
 
 def link_or_copy(source: Path | str, target: Path | str) -> None:
+    """Make `target` a hard link to `source`, or a copy on volumes that have no hard links."""
     Path(target).parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(Path(source).resolve(), target)
-    except OSError:  # some network volumes have no hard links
+    except OSError:
         shutil.copyfile(source, target)
 
 
-def _check_end(tar: tarfile.TarFile) -> None:
-    """tarfile takes a missing or damaged header for the end, and stops before the compressor's checksum."""
+def _check_complete(tar: tarfile.TarFile) -> None:
+    """Raise unless the members are followed by tar's end marker and the compressor's checksum is right.
+
+    tarfile takes a missing or damaged header for the end, and stops reading before the checksum.
+    """
     assert tar.fileobj
     tar.fileobj.seek(tar.offset)
     if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise EOFError
-    while tar.fileobj.read(2**20):
+    while tar.fileobj.read(_BUFFER_BYTES):
         pass
 
 
-def _inside(name: str) -> PurePosixPath:
+def _safe_path(name: str) -> PurePosixPath:
+    """Return a member's name as a path relative to the root. Raise if it contains `..`."""
     path = PurePosixPath(name.lstrip("/"))
     if ".." in path.parts:
-        raise _outside(name)
+        raise _points_outside(name)
     return path
 
 
-def _outside(what: str) -> FetchError:
+def _points_outside(what: str) -> FetchError:
     return wrong_format(
         f"{what} points outside the archive; pack it again from inside the model's folder, "
         "with `tar --dereference`"

@@ -1,4 +1,7 @@
-"""The cache's layout, a stored format that docs/models.md describes, and its locks."""
+"""The cache's layout on disk, its locks, and atomic writes to it.
+
+The layout is a stored format, which docs/models.md describes: caches outlive releases.
+"""
 
 import fcntl
 import hashlib
@@ -12,70 +15,81 @@ from pathlib import Path
 
 from roundhouse.api.downloads import Want
 from roundhouse.fetch.origin import Listing, Origin
-from roundhouse.fetch.progress import say
+from roundhouse.fetch.progress import log
 
 LAYOUT = "v1"
 MODEL_LINK = "model"
+"""In each version's folder, the link to the folder that the engine is given."""
 
 
 @dataclass(frozen=True)
-class Entry:
-    """All versions of what one source gives for one want."""
+class CacheEntry:
+    """The folder that holds all cached versions of one source, for one kind of wanted files."""
 
     folder: Path
 
     @classmethod
-    def of(cls, cache: Path, origin: Origin, want: Want) -> "Entry":
+    def of(cls, cache: Path, origin: Origin, want: Want) -> "CacheEntry":
         return cls(cache / LAYOUT / short_hash([origin.identity, want]))
 
-    def version(self, listing: Listing) -> Path:
-        """It exists only once it is complete, and never changes."""
+    def version_folder(self, listing: Listing) -> Path:
+        """Return the folder for this listing's files. It exists only once complete, and never changes."""
         files = sorted([file.name, file.size, file.version, file.digest] for file in listing.files)
         return self.folder / short_hash([listing.revision, files])
 
     def current(self) -> Path | None:
+        """Return the folder of the version that was last fetched or confirmed, if that is still intact."""
         link = self.folder / "current"
         return self.folder / link.readlink() if (link / MODEL_LINK).is_dir() else None
 
     def set_current(self, version: Path) -> None:
+        """Make `version` the current version. Nothing is written if it already is."""
         if self.current() != version:
             replace_link(self.folder / "current", Path(version.name))
 
 
 def short_hash(value: object) -> str:
+    """Return a file name for a JSON value. Changing this hash would orphan every existing cache."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
 @contextmanager
 def locked(path: Path, what: str) -> Iterator[None]:
-    """The kernel releases it when its holder dies. The file stays, so that all lock the same one."""
+    """Hold an exclusive lock on the file `path`. If another process holds it, log a wait for `what`.
+
+    The kernel releases the lock when its holder dies. The file is never deleted, so that all processes lock
+    the same file.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(f"waiting for another download of {what}")
+            log(f"waiting for another download of {what}")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
 def replace_link(link: Path, target: Path) -> None:
-    temporary = _beside(link)
+    """Atomically create or replace a symbolic link."""
+    temporary = _temporary_sibling(link)
     temporary.symlink_to(target)
     temporary.replace(link)
 
 
 def replace_text(path: Path, text: str) -> None:
-    temporary = _beside(path)
+    """Atomically create or replace a text file."""
+    temporary = _temporary_sibling(path)
     temporary.write_text(text)
     temporary.replace(path)
 
 
-def relative(target: Path, link: Path) -> Path:
-    """Links inside the cache are relative, so that it can be mounted anywhere."""
+def relative_target(target: Path, link: Path) -> Path:
+    """Return `target` relative to the link's folder. Relative links let the cache be mounted anywhere."""
     return Path(os.path.relpath(target, link.parent))
 
 
-def _beside(path: Path) -> Path:
+def _temporary_sibling(path: Path) -> Path:
+    """Return an unused path in the same folder as `path`, and create that folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{secrets.token_hex(8)}.tmp")

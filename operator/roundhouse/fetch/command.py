@@ -1,4 +1,4 @@
-"""What `roundhouse fetch` does: put each source where it was asked for, or say why not."""
+"""The work of `roundhouse fetch`: puts each source at the requested folder, or reports why it cannot."""
 
 import os
 import shutil
@@ -21,15 +21,15 @@ from roundhouse.api.sources import (
 from roundhouse.api.status import Reason
 from roundhouse.fetch.archives import link_or_copy
 from roundhouse.fetch.cache import replace_link
-from roundhouse.fetch.errors import FetchError, RequestError, of_disk
+from roundhouse.fetch.errors import FetchError, RequestError, disk_error
 from roundhouse.fetch.fetcher import fetch
 
-_SCRATCH = ".roundhouse-partial"
+_SCRATCH_FOLDER = ".roundhouse-partial"
 _CREDENTIAL_PREFIXES = ("AWS_", "GOOGLE_", "OCI_", "HF_", "HUGGING")
 
 
 def fetch_requested(cache: Path) -> None:
-    """As a pod's init container."""
+    """Fetch the downloads that the environment lists, and link each folder into the cache, as pods do."""
     try:
         downloads = TypeAdapter(list[Download]).validate_json(os.environ[REQUEST_VARIABLE])
     except ValidationError as error:
@@ -37,72 +37,90 @@ def fetch_requested(cache: Path) -> None:
         raise RequestError(
             f"{REQUEST_VARIABLE} must be a JSON list of {{source, want, folder}}; check {places}"
         ) from None
-    sources = [_parsed(download.source) for download in downloads]
+    sources = [_parse_source(download.source) for download in downloads]
     _prepare_process()
     for source, download in zip(sources, downloads, strict=True):
         _fetch_and_link(source, download.want, Path(download.folder), cache)
 
 
 def fetch_one(text: str, folder: Path, want: str | None, cache: Path | None) -> None:
-    source = _parsed(text)
-    chosen = _want(want, source)
+    """Fetch the source `text`, as a user does. `folder` gets the files, or with a `cache` becomes a link."""
+    source = _parse_source(text)
+    parsed_want = _parse_want(want, source)
     _prepare_process()
     if cache:
-        _fetch_and_link(source, chosen, folder, cache)
+        _fetch_and_link(source, parsed_want, folder, cache)
     else:
-        _fetch_into(source, chosen, folder.absolute())
+        _fetch_into(source, parsed_want, folder.absolute())
 
 
 def _fetch_and_link(source: Source, want: Want, folder: Path, cache: Path) -> None:
-    with _explained(source, cache):
+    """Fetch a source into the cache, and make `folder` a link to the model's folder there."""
+    with _translate_errors(source, cache):
         if not folder.is_symlink():
             _check_empty(folder)
-        found = fetch(source, want, cache.absolute()).resolve()
-        if folder.is_dir() and not folder.is_symlink():
-            folder.rmdir()
-        replace_link(folder, found)
+        _replace_with_link(folder, fetch(source, want, cache.absolute()).resolve())
 
 
 def _fetch_into(source: Source, want: Want, folder: Path) -> None:
-    """With no cache, the folder gets the files themselves. It may be a volume's root, so work inside it."""
-    scratch = folder / _SCRATCH
-    with _explained(source, folder):
-        copying = scratch / "copying"  # from here on, what is in the folder is ours
-        if not copying.exists():
+    """Fetch a source without a cache, so that `folder` gets the files themselves.
+
+    The temporary cache lies inside `folder`, because `folder` may be the root of a volume.
+    """
+    scratch = folder / _SCRATCH_FOLDER
+    with _translate_errors(source, folder):
+        # If this marker exists, the files in `folder` come from an interrupted run and may be overwritten.
+        copying_marker = scratch / "copying"
+        if not copying_marker.exists():
             _check_empty(folder)
         found = fetch(source, want, scratch).resolve()
-        if not scratch.exists():  # a folder on this machine, which is never copied
-            if folder.is_dir() and not folder.is_symlink():
-                folder.rmdir()
-            replace_link(folder, found)
+        if not scratch.exists():  # the source is a local folder, which is never copied
+            _replace_with_link(folder, found)
             return
-        copying.touch()
-        for parent, _, names in os.walk(found):
-            (folder / Path(parent).relative_to(found)).mkdir(exist_ok=True)
-            for path in (Path(parent, name) for name in names):
-                target = folder / path.relative_to(found)
-                if path.name == FIRST_GGUF and path.is_symlink():
-                    replace_link(target, path.readlink())
-                elif path.is_file():
-                    target.unlink(missing_ok=True)
-                    link_or_copy(path, target)
+        copying_marker.touch()
+        _copy_tree(found, folder)
         shutil.rmtree(scratch)
 
 
+def _replace_with_link(folder: Path, target: Path) -> None:
+    """Make `folder` a symbolic link to `target`. It may be absent, an empty folder, or another link."""
+    if folder.is_dir() and not folder.is_symlink():
+        folder.rmdir()
+    replace_link(folder, target)
+
+
+def _copy_tree(source: Path, destination: Path) -> None:
+    """Hard-link or copy every file under `source`. Only the link to the first GGUF file stays symbolic."""
+    for parent, _, names in os.walk(source):
+        (destination / Path(parent).relative_to(source)).mkdir(exist_ok=True)
+        for name in names:
+            path = Path(parent, name)
+            target = destination / path.relative_to(source)
+            if name == FIRST_GGUF and path.is_symlink():
+                replace_link(target, path.readlink())
+            elif path.is_file():
+                target.unlink(missing_ok=True)
+                link_or_copy(path, target)
+
+
 def _check_empty(folder: Path) -> None:
-    ours = ("lost+found", _SCRATCH)
-    if folder.exists() and (not folder.is_dir() or any(path.name not in ours for path in folder.iterdir())):
+    """Raise unless `folder` is absent or holds nothing of the user's."""
+    ignored = ("lost+found", _SCRATCH_FOLDER)
+    if folder.exists() and (
+        not folder.is_dir() or any(path.name not in ignored for path in folder.iterdir())
+    ):
         raise RequestError(f"{folder} already holds something; name a new or empty folder")
 
 
-def _parsed(text: str) -> Source:
+def _parse_source(text: str) -> Source:
     try:
         return parse_source(text)
     except ValueError as error:
         raise RequestError(f"the source: {error}") from None
 
 
-def _want(text: str | None, source: Source) -> Want:
+def _parse_want(text: str | None, source: Source) -> Want:
+    """Return the value of --want, or if it was not given, the default for this source."""
     if text is None:
         return "gguf" if is_gguf_model(source) else "weights"
     wants: tuple[Want, ...] = get_args(Want)
@@ -113,8 +131,9 @@ def _want(text: str | None, source: Source) -> Want:
 
 
 def _prepare_process() -> None:
+    """Set the umask and the signal handlers, and strip whitespace from the credentials in the environment."""
     os.umask(0o002)  # pods of different users share the cache through group 0
-    # A container's first process ignores signals that it has no handler for. Any moment is safe to stop at.
+    # A container's first process ignores signals that it has no handler for. Exiting is safe at any time.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: os._exit(128 + received))
     # A Secret that was made from a file ends each value with a line break.
@@ -127,17 +146,18 @@ def _prepare_process() -> None:
 
 
 @contextmanager
-def _explained(source: Source, cache: Path) -> Iterator[None]:
-    shown = source.url.partition("?")[0] if isinstance(source, Remote) else format_source(source)
+def _translate_errors(source: Source, cache: Path) -> Iterator[None]:
+    """Turn any failure into a FetchError that names the source and shows no secret."""
+    display_name = source.url.partition("?")[0] if isinstance(source, Remote) else format_source(source)
     try:
         try:
             yield
         except OSError as error:
-            raise of_disk(error, cache) from None
+            raise disk_error(error, cache) from None
     except RequestError:
         raise
     except FetchError as error:
-        raise FetchError(error.reason, f"{shown}: {error.message}") from None
-    except Exception as error:  # only the kind: a library's text or a traceback may hold a secret
-        message = f"{shown}: unexpected {type(error).__name__}; check the proxy and CA settings in env"
+        raise FetchError(error.reason, f"{display_name}: {error.message}") from None
+    except Exception as error:  # only its type is shown: its text or traceback may hold a secret
+        message = f"{display_name}: unexpected {type(error).__name__}; check the proxy and CA settings in env"
         raise FetchError(Reason.DOWNLOAD_FAILED, message) from None

@@ -1,4 +1,4 @@
-"""Why a fetch failed, in the form that the operator reads from the log."""
+"""The errors of a fetch. The operator parses their text, `REASON: message`, from the container's log."""
 
 import errno
 from pathlib import Path
@@ -7,10 +7,12 @@ from roundhouse.api.errors import InputError, RoundhouseError
 from roundhouse.api.redaction import redact, shortened
 from roundhouse.api.status import Reason
 
-MORE_ROOM = "raise cache.size, name a larger cache.claimName, or free space on the volume or node"
+DISK_FULL_ADVICE = "raise cache.size, name a larger cache.claimName, or free space on the volume or node"
 
 
 class FetchError(RoundhouseError):
+    """A failed fetch: the reason for the endpoint's status, and a message with the cause and the fix."""
+
     def __init__(self, reason: Reason, message: str) -> None:
         self.reason = reason
         self.message = message
@@ -25,7 +27,7 @@ class RequestError(FetchError, InputError):
 
 
 class TransientError(FetchError):
-    """Another try may succeed."""
+    """A failure that a retry may overcome. `wait_seconds` is how long the server asked the client to wait."""
 
     def __init__(self, message: str, wait_seconds: float = 0) -> None:
         super().__init__(Reason.DOWNLOAD_FAILED, message)
@@ -33,7 +35,7 @@ class TransientError(FetchError):
 
 
 class SourceChangedError(FetchError):
-    """A file is no longer the one that was listed."""
+    """A file has changed since it was listed. The user sees the message only if restarting did not help."""
 
     def __init__(self, name: str) -> None:
         super().__init__(
@@ -46,9 +48,10 @@ def wrong_format(message: str) -> FetchError:
     return FetchError(Reason.WRONG_FORMAT, message)
 
 
-def of_disk(error: OSError, cache: Path) -> FetchError:
+def disk_error(error: OSError, cache: Path) -> FetchError:
+    """Return the FetchError for a failure of the file system, with advice if the cause is a common one."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return FetchError(Reason.DISK_FULL, f"no space is left for {cache}; {MORE_ROOM}")
+        return FetchError(Reason.DISK_FULL, f"no space is left for {cache}; {DISK_FULL_ADVICE}")
     cause = f"cannot use {error.filename2 or error.filename or cache}: {error.strerror or error}"
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         cause += "; group 0 must be able to write the cache's volume, and to read the model's"
@@ -56,6 +59,9 @@ def of_disk(error: OSError, cache: Path) -> FetchError:
 
 
 def one_line(text: str) -> str:
-    """Names and answers come from the source: they can neither forge a line nor show a secret."""
+    """Return `text` as one short, printable line with secrets redacted.
+
+    File names and responses come from the source, and must neither forge a log line nor reveal a secret.
+    """
     printable = "".join(each if each.isprintable() else " " for each in text[:5000])
     return shortened(redact(" ".join(printable.split())), 900)

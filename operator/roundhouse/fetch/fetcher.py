@@ -1,40 +1,42 @@
-"""One source, from its address to a folder in the cache."""
+"""Fetches one source: finds its current version in the cache, or downloads that version."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from roundhouse.api.downloads import Want
 from roundhouse.api.sources import Hub, InImage, Remote, Source, is_archive
-from roundhouse.fetch.cache import MODEL_LINK, Entry, locked, replace_text
+from roundhouse.fetch.cache import MODEL_LINK, CacheEntry, locked, replace_text
 from roundhouse.fetch.errors import FetchError, RequestError, SourceChangedError
-from roundhouse.fetch.fill import fill
 from roundhouse.fetch.local import LocalArchive, check_readable, find_in_folder
 from roundhouse.fetch.origin import CHECK_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Listing, Origin
-from roundhouse.fetch.progress import say
+from roundhouse.fetch.populate import populate_version
+from roundhouse.fetch.progress import log
 from roundhouse.fetch.retries import retrying
 from roundhouse.fetch.selection import choose_downloads
 
-_FRESH_STARTS = 2
+# How often a fetch starts again because a file changed at its source.
+_MAX_RESTARTS = 2
 
 
 def fetch(source: Source, want: Want, cache: Path) -> Path:
-    """The folder that holds what is wanted."""
+    """Return the folder that holds the wanted files of `source`, downloading them to `cache` if need be."""
     if isinstance(source, InImage):
         check_readable(Path(source.path))
         if not (is_archive(source) and Path(source.path).is_file()):
             return find_in_folder(Path(source.path), want)
-    origin = _origin(source, want, cache)
-    entry = Entry.of(cache, origin, want)
-    for _ in range(_FRESH_STARTS):
+    origin = _origin_for(source, want, cache)
+    entry = CacheEntry.of(cache, origin, want)
+    for _ in range(_MAX_RESTARTS):
         try:
-            return _version(entry, origin, want) / MODEL_LINK
+            return _ensure_version(entry, origin, want) / MODEL_LINK
         except SourceChangedError:
-            say(f"{origin.shown} changed at its source; starting again")
-    return _version(entry, origin, want) / MODEL_LINK
+            log(f"{origin.display_name} changed at its source; starting again")
+    return _ensure_version(entry, origin, want) / MODEL_LINK
 
 
-def _origin(source: Source, want: Want, cache: Path) -> Origin:
-    # Each imports its own library, which takes time and memory.
+def _origin_for(source: Source, want: Want, cache: Path) -> Origin:
+    """Return the origin that reads this kind of source."""
+    # Each origin is imported only when needed, because its library takes time and memory to load.
     match source:
         case Hub():
             from roundhouse.fetch.hub import HubRepository
@@ -49,48 +51,52 @@ def _origin(source: Source, want: Want, cache: Path) -> Origin:
 
             return Bucket(source, want)
         case Remote("oci"):
-            from roundhouse.fetch.registry import Registry
+            from roundhouse.fetch.registry import OciRegistry
 
-            return Registry(source)
+            return OciRegistry(source)
         case InImage(path):
             return LocalArchive(Path(path))
     raise RequestError("pvc://, host:// and ollama:// are not downloaded; for a path here, write file://")
 
 
-def _version(entry: Entry, origin: Origin, want: Want) -> Path:
-    """A cached version is found without a lock or a write, so a full cache still serves."""
+def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
+    """Return the folder of the source's current version, and download that version unless it is cached.
+
+    If the source cannot be reached, the last cached version is used. A cached version is found without a
+    lock or a write, so a cache on a full volume still serves.
+    """
     cached = entry.current()
     if cached and origin.is_pinned:
-        say(f"{origin.shown} is in the cache")
+        log(f"{origin.display_name} is in the cache")
         return cached
     try:
-        whole = (
-            origin.listing(CHECK_TIMEOUT_SECONDS)
-            if cached
-            else retrying(lambda: origin.listing(TIMEOUT_SECONDS))
-        )
+        if cached:  # one quick try is enough, since there is a version to fall back on
+            full_listing = origin.listing(CHECK_TIMEOUT_SECONDS)
+        else:
+            full_listing = retrying(lambda: origin.listing(TIMEOUT_SECONDS))
     except FetchError as error:
         if not cached:
             raise
-        say(f"{origin.shown} is in the cache, and cannot be checked for changes: {error.message}")
+        log(f"{origin.display_name} is in the cache, and cannot be checked for changes: {error.message}")
         return cached
 
-    listing = _needed(whole, want, origin.quant)
-    version = entry.version(listing)
+    listing = _select_downloads(full_listing, want, origin.quant)
+    version = entry.version_folder(listing)
     outcome = "is in the cache"
     if not (version / MODEL_LINK).is_dir():
-        with locked(entry.folder / "lock", origin.shown):
-            if not (version / MODEL_LINK).is_dir():
-                replace_text(entry.folder / "source", f"{origin.shown} {want}\n")
-                fill(version, origin, listing.files, want)
+        with locked(entry.folder / "lock", origin.display_name):
+            if not (version / MODEL_LINK).is_dir():  # the lock's previous holder may have fetched it
+                replace_text(entry.folder / "source", f"{origin.display_name} {want}\n")
+                populate_version(version, origin, listing.files, want)
                 outcome = "is fetched"
-    origin.announce(listing)
+    origin.publish(listing)
     entry.set_current(version)
-    say(f"{origin.shown} {outcome}")
+    log(f"{origin.display_name} {outcome}")
     return version
 
 
-def _needed(listing: Listing, want: Want, quant: str | None) -> Listing:
+def _select_downloads(listing: Listing, want: Want, quant: str | None) -> Listing:
+    """Return the listing with only the files to download: all of them, if any is declared a tarball."""
     if any(file.packing for file in listing.files):
         return listing
     names = set(choose_downloads([file.name for file in listing.files], want, quant))

@@ -1,4 +1,4 @@
-"""Which GGUF files make up the model. Pure."""
+"""Decides, from file names alone, which GGUF files make up the model."""
 
 import re
 from collections.abc import Collection
@@ -9,8 +9,9 @@ from roundhouse.fetch.errors import FetchError, wrong_format
 
 DEFAULT_QUANT = "Q4_K_M"
 
+# A split model's files are named like STEM-00001-of-00003.gguf.
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I)
-_COMPANION = re.compile(r"mmproj|^imatrix|[-_.]imatrix\.gguf$", re.I)
+_COMPANION_NAME = re.compile(r"mmproj|^imatrix|[-_.]imatrix\.gguf$", re.I)
 
 
 def is_gguf(name: str) -> bool:
@@ -18,15 +19,16 @@ def is_gguf(name: str) -> bool:
 
 
 def parts_of(name: str) -> list[str]:
-    """The names of all the parts of the model that `name` belongs to, in order."""
-    if not (part := _PART.fullmatch(name)) or not 1 <= int(part["number"]) <= int(part["count"]):
+    """Return the names of all parts of the model that the file `name` belongs to, in order."""
+    part = _PART.fullmatch(name)
+    if not part or not 1 <= int(part["number"]) <= int(part["count"]):
         return [name]
     numbers = range(1, int(part["count"]) + 1)
     return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]
 
 
 def named_parts(name: str) -> list[str]:
-    """What to fetch for a source that names one file."""
+    """Return the files to fetch for a source that names one file. Raise if that is not the first part."""
     parts = parts_of(name)
     if parts[0] != name:
         raise wrong_format(f"{name} is a later part of a split model; name the first, {parts[0]}, in model")
@@ -34,18 +36,17 @@ def named_parts(name: str) -> list[str]:
 
 
 def choose_gguf(names: Collection[str], quant: str | None) -> list[str]:
-    """The parts of one model. `names` has at least one GGUF file."""
+    """Return the parts of the one model among `names` that has the quantization `quant`, or raise.
+
+    Without `quant`, a lone model is chosen, or else the default quantization. `names` must have a GGUF file.
+    """
     models = sorted({parts_of(name)[0] for name in names if is_gguf(name) and not _is_companion(name, names)})
     if not models:
         raise wrong_format("it holds only a projector (mmproj) or an importance matrix; name the model")
-    # Some publishers offer one model both whole and split.
-    models = [
-        name
-        for name in models
-        if not (part := _PART.fullmatch(name)) or part["stem"] + part["suffix"] not in models
-    ]
+    # Some publishers offer one model both whole and split. The whole file is preferred.
+    models = [name for name in models if _unsplit_name(name) not in models]
     quant = None if quant == "latest" else quant
-    matching = models if len(models) == 1 and not quant else _of_quant(models, quant or DEFAULT_QUANT)
+    matching = models if len(models) == 1 and not quant else _filter_by_quant(models, quant or DEFAULT_QUANT)
     if len(matching) != 1:
         choices = matching or models
         listed = ", ".join(choices[:12]) + (f" and {len(choices) - 12} more" if len(choices) > 12 else "")
@@ -59,14 +60,25 @@ def choose_gguf(names: Collection[str], quant: str | None) -> list[str]:
     return parts
 
 
+def _unsplit_name(name: str) -> str | None:
+    """Return the name that a split model would have as one file, or None if `name` is not a part."""
+    part = _PART.fullmatch(name)
+    return part["stem"] + part["suffix"] if part else None
+
+
 def _is_companion(name: str, names: Collection[str]) -> bool:
+    """Return whether a GGUF file among `names` is only a vision projector or an importance matrix."""
     base = PurePosixPath(name).name.lower()
-    # A model that was quantized with an importance matrix may be named after it.
+    # A model that was quantized with an importance matrix may have "imatrix" in its own name.
     is_quantized = re.search(r"q[1-8]_", base) or len(names) == 1
-    return "mmproj" in base or bool(_COMPANION.search(base) and not is_quantized)
+    return "mmproj" in base or bool(_COMPANION_NAME.search(base) and not is_quantized)
 
 
-def _of_quant(models: list[str], quant: str) -> list[str]:
+def _filter_by_quant(models: list[str], quant: str) -> list[str]:
+    """Return the models that have `quant` as a whole word in their name.
+
+    Variants with the prefix UD- (Unsloth Dynamic) count only if there is no plain match.
+    """
     word = rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])"
     found = [name for name in models if re.search(word, name, re.I)]
     return [name for name in found if not re.search(f"UD-{word}", name, re.I)] or found

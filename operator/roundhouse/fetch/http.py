@@ -1,4 +1,4 @@
-"""Requests, with their failures put into the endpoint's terms. The web, the hub and registries share it."""
+"""The HTTP client that the web, hub and registry origins share. It turns failures into FetchErrors."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,40 +10,46 @@ import httpx
 from roundhouse import __version__
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, SourceChangedError, TransientError
-from roundhouse.fetch.origin import TIMEOUT_SECONDS, Body
+from roundhouse.fetch.origin import TIMEOUT_SECONDS, FileStream
 
-LONGEST_RANGE = 16 * 2**30
-"""Content networks refuse to send 50 GB in one answer."""
+MAX_RANGE_BYTES = 16 * 2**30
+"""Larger files are requested in several ranges, because CDNs refuse to send 50 GB in one response."""
 
-CHECK_THE_ROUTE = "check the address, the network policies, and HTTPS_PROXY in env"
-TRUST_THE_CA = "give its authority to the chart's podDefaults.caBundle"
+CONNECTION_ADVICE = "check the address, the network policies, and HTTPS_PROXY in env"
+CERTIFICATE_ADVICE = "give its authority to the chart's podDefaults.caBundle"
 
 
 @dataclass(frozen=True)
-class Advice:
-    """What to say when the server refuses."""
+class RefusalAdvice:
+    """The fixes to suggest to the user when a server refuses a request."""
 
+    # For 404 and 410.
     missing: str
+    # For 401 and 403.
     denied: str
 
 
 class Http:
+    """Makes GET requests with these headers and this authentication, and follows redirects."""
+
     def __init__(
-        self, advice: Advice, headers: Mapping[str, str] = {}, auth: httpx.Auth | None = None
+        self, advice: RefusalAdvice, headers: Mapping[str, str] = {}, auth: httpx.Auth | None = None
     ) -> None:
         self._advice = advice
-        # Offsets count stored bytes. httpx drops Authorization on a redirect to another host.
-        own = {"User-Agent": f"roundhouse/{__version__}", "Accept-Encoding": "identity"}
-        self._client = httpx.Client(headers={**own, **headers}, auth=auth, follow_redirects=True)
+        # Compression is declined, because offsets must count the stored bytes.
+        default_headers = {"User-Agent": f"roundhouse/{__version__}", "Accept-Encoding": "identity"}
+        # Following redirects is safe: httpx drops Authorization on a redirect to another host.
+        self._client = httpx.Client(headers={**default_headers, **headers}, auth=auth, follow_redirects=True)
 
     @contextmanager
     def get(
-        self, url: str, headers: Mapping[str, str], timeout: float, allow: int | None = None
+        self, url: str, headers: Mapping[str, str], timeout: float, allowed_status: int | None = None
     ) -> Iterator[httpx.Response]:
+        """Yield a streamed response. Raise a FetchError unless its status is 2xx or `allowed_status`."""
         try:
             with self._client.stream("GET", url, headers=headers, timeout=timeout) as response:
-                if not response.is_success and response.status_code != allow:
-                    raise refusal(response.status_code, response.headers, self._advice)
+                if not response.is_success and response.status_code != allowed_status:
+                    raise status_error(response.status_code, response.headers, self._advice)
                 yield response
         except (
             httpx.InvalidURL,
@@ -51,50 +57,59 @@ class Http:
             httpx.LocalProtocolError,
             httpx.TooManyRedirects,
         ):
-            # Their texts may quote the address or a header.
+            # The error's text is dropped, because it may quote the address or a header.
             raise FetchError(
                 Reason.DOWNLOAD_FAILED, "the address, a redirect from it, or a credential is malformed"
             ) from None
         except httpx.RequestError as error:
-            raise broken_connection(error) from None
+            raise connection_error(error) from None
 
     @contextmanager
-    def body(self, url: str, name: str, size: int | None, offset: int) -> Iterator[Body]:
-        last = offset + LONGEST_RANGE - 1 if size and size - offset > LONGEST_RANGE else ""
-        headers = {"Range": f"bytes={offset}-{last}"} if offset or last else {}
-        with self.get(url, headers, TIMEOUT_SECONDS, allow=416) as response:
+    def open_file(self, url: str, name: str, size: int | None, offset: int) -> Iterator[FileStream]:
+        """Open a listed file for reading from `offset`. Raise SourceChangedError if its size changed."""
+        last_byte = offset + MAX_RANGE_BYTES - 1 if size and size - offset > MAX_RANGE_BYTES else ""
+        headers = {"Range": f"bytes={offset}-{last_byte}"} if offset or last_byte else {}
+        with self.get(url, headers, TIMEOUT_SECONDS, allowed_status=416) as response:
             start, total = extent(response)
             if response.status_code == 416 or start not in (0, offset):
                 raise SourceChangedError(name)
             if size is not None and total not in (None, size):
                 raise SourceChangedError(name)
-            chunks = response.iter_bytes() if _is_encoded(response) else response.iter_raw()
-            yield Body(start, version_of(response), chunks)
+            chunks = response.iter_bytes() if _is_compressed_in_transit(response) else response.iter_raw()
+            yield FileStream(start, version_of(response), chunks)
 
 
 def extent(response: httpx.Response) -> tuple[int, int | None]:
-    """Where in the file the answer starts, and the whole file's size."""
-    if _is_encoded(response):
+    """Return the offset in the file at which the response starts, and the whole file's size if known."""
+    if _is_compressed_in_transit(response):
         return 0, None
     if response.status_code == 200:
         length = response.headers.get("Content-Length", "")
         return 0, int(length) if length.isdecimal() else None
     found = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(?:(\d+)|\*)", response.headers.get("Content-Range", ""))
-    return (int(found[1] or 0), int(found[2]) if found[2] else None) if found else (0, None)
+    if not found:
+        return 0, None
+    start, size = found.groups()
+    return int(start or 0), int(size) if size else None
 
 
 def version_of(response: httpx.Response) -> str | None:
+    """Return a header that changes when the file does, if the response has one."""
     version: str | None = response.headers.get("ETag") or response.headers.get("Last-Modified")
     return version
 
 
-def _is_encoded(response: httpx.Response) -> bool:
-    """Compressed for the journey, though not asked to. Some servers label a stored .tar.gz so."""
-    is_stored = response.url.path.lower().endswith((".gz", ".tgz"))
-    return response.headers.get("Content-Encoding", "identity") in ("gzip", "deflate") and not is_stored
+def _is_compressed_in_transit(response: httpx.Response) -> bool:
+    """Return whether the server compressed the file for transport, although it was asked not to.
+
+    Some servers also label a stored .tar.gz as gzip-encoded. That file must not be decompressed.
+    """
+    is_gzip_file = response.url.path.lower().endswith((".gz", ".tgz"))
+    return response.headers.get("Content-Encoding", "identity") in ("gzip", "deflate") and not is_gzip_file
 
 
-def refusal(status: int, headers: Mapping[str, str], advice: Advice) -> FetchError:
+def status_error(status: int, headers: Mapping[str, str], advice: RefusalAdvice) -> FetchError:
+    """Return the error for an unsuccessful HTTP status. It is a TransientError if a retry may help."""
     if status in (404, 410):
         return FetchError(Reason.MODEL_NOT_FOUND, f"not found (HTTP {status}); {advice.missing}")
     if status in (401, 403):
@@ -106,7 +121,12 @@ def refusal(status: int, headers: Mapping[str, str], advice: Advice) -> FetchErr
     return FetchError(Reason.DOWNLOAD_FAILED, f"the server answered HTTP {status}; check the address")
 
 
-def broken_connection(error: Exception) -> FetchError:
+def connection_error(error: Exception) -> FetchError:
+    """Return the error for a failed connection. It is transient unless the certificate was refused."""
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return FetchError(Reason.DOWNLOAD_FAILED, f"the server's certificate is not trusted; {TRUST_THE_CA}")
-    return TransientError(f"the connection failed ({str(error) or type(error).__name__}); {CHECK_THE_ROUTE}")
+        return FetchError(
+            Reason.DOWNLOAD_FAILED, f"the server's certificate is not trusted; {CERTIFICATE_ADVICE}"
+        )
+    return TransientError(
+        f"the connection failed ({str(error) or type(error).__name__}); {CONNECTION_ADVICE}"
+    )

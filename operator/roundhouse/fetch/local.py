@@ -1,4 +1,4 @@
-"""Sources that are already on a volume: an archive to unpack, or a folder to search."""
+"""Handles sources that are already on a volume: an archive to unpack, or a folder to search."""
 
 import hashlib
 import os
@@ -8,17 +8,20 @@ from pathlib import Path
 from roundhouse.api.downloads import Want
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, wrong_format
-from roundhouse.fetch.origin import Body, File, Listing, Origin
+from roundhouse.fetch.origin import File, FileStream, Listing, Origin
 from roundhouse.fetch.selection import choose
 
 _SAMPLE_BYTES = 2**16
 
 
 class LocalArchive(Origin):
+    """A tarball on a mounted volume. It is unpacked from where it lies, and is never copied."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.shown = str(path)
-        # Endpoints that share a cache mount different volumes at one path, so that alone is no identity.
+        self.display_name = str(path)
+        # Endpoints that share a cache may mount different volumes at the same path, so the path alone does
+        # not identify the archive. Its size, its time and a sample from each of its ends are added.
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             sample = file.read(_SAMPLE_BYTES)
@@ -31,11 +34,12 @@ class LocalArchive(Origin):
         return Listing([File(self.path.name, None, _never_copied, packing="archive")])
 
 
-def _never_copied(offset: int) -> AbstractContextManager[Body]:
+def _never_copied(offset: int) -> AbstractContextManager[FileStream]:
     raise AssertionError("an archive on a volume is unpacked where it lies")
 
 
 def check_readable(path: Path) -> None:
+    """Raise a FetchError with advice if `path` does not exist or may not be read."""
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except (FileNotFoundError, NotADirectoryError):
@@ -45,12 +49,13 @@ def check_readable(path: Path) -> None:
 
 
 def find_in_folder(folder: Path, want: Want) -> Path:
+    """Return the folder, at or below `folder`, that holds the wanted files."""
     if not folder.is_dir() or want == "gguf":
         raise wrong_format("of what is on a volume, only a tarball or a folder to search can be fetched")
-    return folder / choose(names_in(folder), want).folder
+    return folder / choose(list_files(folder), want).folder
 
 
-def names_in(root: Path) -> list[str]:
-    """Of the files, and of the links that lead to one."""
+def list_files(root: Path) -> list[str]:
+    """Return the relative paths of all files under `root`, including links that lead to a file."""
     paths = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
     return [str(path.relative_to(root)) for path in paths if path.is_file()]

@@ -1,4 +1,4 @@
-"""What every kind of source offers: a listing of files, and their bytes from any offset."""
+"""The interface to every kind of source: a listing of files, each of which can be read from an offset."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -12,59 +12,77 @@ TIMEOUT_SECONDS = 60
 CHECK_TIMEOUT_SECONDS = 10
 """For a listing that only asks whether the cached copy is still current."""
 
+Packing = Literal["archive", "layer"]
+
 
 @dataclass(frozen=True)
-class Body:
+class FileStream:
+    """An opened file's bytes, as they arrive."""
+
     start: int
     """The offset that was asked for, or 0 where the server cannot resume."""
     version: str | None
+    """The file's version at present, to compare with the listed version."""
     chunks: Iterable[bytes]
 
 
 @dataclass(frozen=True)
 class File:
+    """One file of a source, as it was listed."""
+
     name: str
     """A relative path."""
     size: int | None
-    open: Callable[[int], AbstractContextManager[Body]]
+    open: Callable[[int], AbstractContextManager[FileStream]]
+    """Opens the file for reading from an offset."""
     version: str | None = None
-    """Changes when the content does, as an ETag."""
+    """A text that changes when the content does, such as an ETag."""
     digest: str | None = None
-    """`sha256:HEX`, `sha512:HEX`, or `git:HEX` for a Git blob's name."""
-    packing: Literal["archive", "layer"] | None = None
-    """Set where the source says that it is a tarball, whatever its name."""
+    """`sha256:HEX`, `sha512:HEX`, or `git:HEX` for a Git blob's id."""
+    packing: Packing | None = None
+    """Set if the source declares the file to be a tarball or an image layer, whatever the file's name."""
 
     def __post_init__(self) -> None:
         path = PurePosixPath(self.name)
         if not path.parts or path.is_absolute() or ".." in path.parts or "\0" in self.name:
             raise wrong_format(f"the source has a file named {self.name!r}, which is no path inside it")
 
+    @property
+    def is_versioned(self) -> bool:
+        """Whether a change of the file would be noticed. Only then can bytes from an earlier try be kept."""
+        return bool(self.version or self.digest)
+
 
 @dataclass(frozen=True)
 class Listing:
     files: list[File]
     revision: str = ""
+    """The commit that the files belong to, if the source has commits."""
 
 
 class Origin:
-    shown: str
+    """Reads one source. There is a subclass for each kind: hub, web, bucket, registry and local archive."""
+
+    display_name: str
     """The source without secrets, for messages."""
     identity: str
     """Equal for sources that mean the same content. Only its hash is stored."""
     is_pinned = False
-    """The content cannot change, so a cached copy needs no check."""
+    """Whether the content cannot change, so that a cached copy needs no check."""
     quant: str | None = None
+    """The GGUF quantization that the source asks for, such as Q4_K_M."""
 
     def listing(self, timeout: float) -> Listing:
+        """Ask the source which files it has. `timeout` is the longest silence to accept, in seconds."""
         raise NotImplementedError
 
     def shared_path(self, file: File) -> Path | None:
-        """Where the file is kept for other sources and other programs too, if it is."""
+        """Return where the file is stored if other cache entries and programs share it, or else None."""
         return None
 
     def lock_path(self, file: File) -> Path:
-        """Guards `shared_path`."""
+        """Return the lock file that guards the file's `shared_path`."""
         raise NotImplementedError
 
-    def announce(self, listing: Listing) -> None:
-        """Called once the listed files are in the cache."""
+    def publish(self, listing: Listing) -> None:
+        """Make the listed files, which are in the cache, visible to other programs. Most origins need not."""

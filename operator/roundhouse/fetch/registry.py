@@ -1,4 +1,4 @@
-"""oci://: an artifact whose layers are files, or an image that holds a model."""
+"""The origin for oci://: an artifact whose layers are files, or a container image that holds a model."""
 
 import base64
 import hashlib
@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field, ValidationError
 from roundhouse.api.sources import Remote
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, wrong_format
-from roundhouse.fetch.http import Advice, Http
-from roundhouse.fetch.origin import File, Listing, Origin
+from roundhouse.fetch.http import Http, RefusalAdvice
+from roundhouse.fetch.origin import File, Listing, Origin, Packing
 
 _DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
 _REFERENCE = re.compile(
@@ -24,15 +24,15 @@ _REFERENCE = re.compile(
     rf"(?::(?P<tag>\w[\w.-]*))?(?:@(?P<digest>{_DIGEST}))?",
     re.ASCII,
 )
-_MANIFESTS = (
+_MANIFEST_TYPES = (
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
-_LARGEST_MANIFEST = 4 * 2**20
+_MAX_MANIFEST_BYTES = 4 * 2**20
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_ADVICE = Advice(
+_ADVICE = RefusalAdvice(
     missing="correct the name or the tag",
     denied="check the name; if it is private, credentials.secretName must name a Secret with "
     "OCI_USERNAME and OCI_PASSWORD that may pull it",
@@ -41,6 +41,8 @@ _ADVICE = Advice(
 
 @dataclass(frozen=True)
 class Reference:
+    """The parts of an oci:// address."""
+
     host: str
     name: str
     version: str
@@ -48,16 +50,20 @@ class Reference:
 
 
 def parse_reference(url: str) -> Reference:
+    """Parse an oci:// address, with Docker's defaults for Docker Hub and for the tag."""
     if not (found := _REFERENCE.fullmatch(url)):
         message = "it must be oci://registry/name[:tag][@sha256:DIGEST], with the name in lower case"
         raise FetchError(Reason.MODEL_NOT_FOUND, message)
     host, name = found["host"], found["name"]
     if host in ("docker.io", "index.docker.io"):
-        host, name = "registry-1.docker.io", name if "/" in name else f"library/{name}"
+        host = "registry-1.docker.io"
+        name = name if "/" in name else f"library/{name}"
     return Reference(host, name, found["digest"] or found["tag"] or "latest")
 
 
 class Descriptor(BaseModel):
+    """A manifest's pointer to a layer or to another manifest."""
+
     media_type: str = Field("", alias="mediaType")
     digest: str = Field(pattern=f"^({_DIGEST})$")
     size: int = Field(ge=0)
@@ -66,33 +72,42 @@ class Descriptor(BaseModel):
 
 
 class Manifest(BaseModel):
+    """An image manifest, which has `layers`, or an index, which has a manifest for each platform."""
+
     layers: list[Descriptor] = []
     manifests: list[Descriptor] = []
 
 
-class Registry(Origin):
+class OciRegistry(Origin):
+    """An artifact or image in an OCI registry."""
+
     def __init__(self, source: Remote) -> None:
         self._reference = parse_reference(source.url)
-        is_plain = os.environ.get("OCI_PLAIN_HTTP", "").lower() in ("true", "1", "yes")
-        self._base = f"{'http' if is_plain else 'https'}://{self._reference.host}/v2/{self._reference.name}"
-        self._http = Http(_ADVICE, auth=_Login())
-        self.shown = self.identity = source.url
-        self.is_pinned = ":" in self._reference.version
+        is_plain_http = os.environ.get("OCI_PLAIN_HTTP", "").lower() in ("true", "1", "yes")
+        self._base_url = (
+            f"{'http' if is_plain_http else 'https'}://{self._reference.host}/v2/{self._reference.name}"
+        )
+        self._http = Http(_ADVICE, auth=_RegistryAuth())
+        self.display_name = self.identity = source.url
+        self.is_pinned = ":" in self._reference.version  # a digest has a colon, and a tag has none
 
     def listing(self, timeout: float) -> Listing:
-        manifest = self._manifest(self._reference.version, timeout)
+        """List the layers as files, in order. Of two layers with the same file name, the later counts."""
+        manifest = self._get_manifest(self._reference.version, timeout)
         if manifest.manifests:
-            manifest = self._manifest(min(manifest.manifests, key=_distance).digest, timeout)
+            manifest = self._get_manifest(min(manifest.manifests, key=_platform_preference).digest, timeout)
         layers = manifest.layers
-        files = [file for number in range(len(layers)) if (file := self._file(layers, number))]
+        files = [file for index in range(len(layers)) if (file := self._layer_as_file(layers, index))]
         return Listing(list({file.name: file for file in files}.values()))
 
-    def _manifest(self, version: str, timeout: float) -> Manifest:
+    def _get_manifest(self, version: str, timeout: float) -> Manifest:
+        """Download the manifest with this tag or digest, and verify it if it is a digest."""
         content = b""
-        accept = {"Accept": ", ".join(_MANIFESTS)}
-        with self._http.get(f"{self._base}/manifests/{version}", accept, timeout) as response:
+        accept = {"Accept": ", ".join(_MANIFEST_TYPES)}
+        with self._http.get(f"{self._base_url}/manifests/{version}", accept, timeout) as response:
             for chunk in response.iter_bytes():
-                if len(content := content + chunk) > _LARGEST_MANIFEST:
+                content += chunk
+                if len(content) > _MAX_MANIFEST_BYTES:
                     raise wrong_format("its manifest is larger than 4 MiB; check the registry's address")
         algorithm, _, expected = version.rpartition(":")
         if algorithm and hashlib.new(algorithm, content).hexdigest() != expected:
@@ -104,82 +119,105 @@ class Registry(Origin):
         except ValidationError:
             raise wrong_format("the answer is not an OCI manifest; check the registry's address") from None
 
-    def _file(self, layers: list[Descriptor], number: int) -> File | None:
-        layer = layers[number]
-        notes = layer.annotations
-        name = notes.get("org.cncf.model.filepath") or notes.get("org.opencontainers.image.title")
+    def _layer_as_file(self, layers: list[Descriptor], index: int) -> File | None:
+        """Return the layer at `index` as a file to download, or None if it is neither named nor a tarball."""
+        layer = layers[index]
+        annotations = layer.annotations
         is_tarball = bool(re.search(r"[.+]tar\b", layer.media_type))
         if is_tarball and "zstd" in layer.media_type:
             raise wrong_format("its layers are compressed with zstd; push it with gzip or no compression")
-        if not name and not is_tarball and re.search(r"gguf|ollama\.image\.model", layer.media_type):
-            parts = [index for index, each in enumerate(layers) if each.media_type == layer.media_type]
-            name = (
-                f"model-{parts.index(number) + 1:05}-of-{len(parts):05}.gguf" if parts[1:] else "model.gguf"
-            )
+        name = annotations.get("org.cncf.model.filepath") or annotations.get("org.opencontainers.image.title")
+        if not name and not is_tarball:
+            name = _gguf_layer_name(layers, index)
 
-        def file(name: str) -> partial[File]:
-            opener = partial(self._http.body, f"{self._base}/blobs/{layer.digest}", name, layer.size)
-            return partial(File, name, layer.size, opener, digest=layer.digest)
-
-        # ORAS gives a tarball's media type to plain files too, and marks the folders that it packed.
-        is_model_pack = "org.cncf.model.filepath" in notes and "cncf.model" in layer.media_type
-        if notes.get("io.deis.oras.content.unpack") == "true" or (is_tarball and is_model_pack):
-            return file(f"layer {number + 1}")(packing="archive")
+        # ORAS gives a tarball's media type to plain files too, and marks the folders that it really packed.
+        is_oras_folder = annotations.get("io.deis.oras.content.unpack") == "true"
+        is_model_pack = "org.cncf.model.filepath" in annotations and "cncf.model" in layer.media_type
+        if is_oras_folder or (is_tarball and is_model_pack):
+            return self._blob_file(layer, f"layer {index + 1}", packing="archive")
         if name:
-            return file(name)()
-        return file(f"layer {number + 1}")(packing="layer") if is_tarball else None
+            return self._blob_file(layer, name, packing=None)
+        if is_tarball:
+            return self._blob_file(layer, f"layer {index + 1}", packing="layer")
+        return None
+
+    def _blob_file(self, layer: Descriptor, name: str, packing: Packing | None) -> File:
+        opener = partial(self._http.open_file, f"{self._base_url}/blobs/{layer.digest}", name, layer.size)
+        return File(name, layer.size, opener, digest=layer.digest, packing=packing)
 
 
-def _distance(image: Descriptor) -> tuple[bool, bool]:
-    """Weights suit any machine, so another architecture's image will do; an attestation will not."""
+def _gguf_layer_name(layers: list[Descriptor], index: int) -> str | None:
+    """Make up a file name for the layer at `index` if its media type says GGUF, or else return None.
+
+    Several layers of that type are the parts of a split model.
+    """
+    media_type = layers[index].media_type
+    if not re.search(r"gguf|ollama\.image\.model", media_type):
+        return None
+    parts = [position for position, layer in enumerate(layers) if layer.media_type == media_type]
+    if len(parts) == 1:
+        return "model.gguf"
+    return f"model-{parts.index(index) + 1:05}-of-{len(parts):05}.gguf"
+
+
+def _platform_preference(image: Descriptor) -> tuple[bool, bool]:
+    """Return a sort key for an index's images: this machine's architecture, then others, then attestations.
+
+    Weights suit any machine, so another architecture's image will do. An attestation holds no model.
+    """
     architecture = image.platform.get("architecture")
     return architecture == "unknown", architecture != _ARCHITECTURES.get(platform.machine())
 
 
-class _Login(httpx.Auth):
-    """Answers a registry's challenge: with the password, or with a token from the service that it names."""
+class _RegistryAuth(httpx.Auth):
+    """Responds to a registry's 401 with the password, or with a token from the service that the 401 names."""
 
     def __init__(self) -> None:
         user, password = os.environ.get("OCI_USERNAME", ""), os.environ.get("OCI_PASSWORD", "")
         basic = base64.b64encode(f"{user}:{password}".encode()).decode()
-        self._password = {"Authorization": f"Basic {basic}"} if user or password else {}
-        self._accepted: dict[str, str] = {}
+        self._basic_header = {"Authorization": f"Basic {basic}"} if user or password else {}
+        # The header that answered the last challenge. It is sent until the registry refuses it.
+        self._auth_header: dict[str, str] = {}
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
-        request.headers.update(self._accepted)
+        """Send the request. If the registry challenges it, log in and send it once more."""
+        request.headers.update(self._auth_header)
         response = yield request
-        # A host that blobs are redirected to has no claim to the password.
+        # Another host, to which blobs are redirected, must not be sent the password.
         if response.status_code != 401 or response.url.netloc != request.url.netloc:
             return
         scheme, _, rest = response.headers.get("WWW-Authenticate", "").partition(" ")
         fields = dict(re.findall(r'(\w+)="([^"]*)"', rest))
         if scheme.lower() == "bearer" and "realm" in fields:
             realm = httpx.URL(fields["realm"])
-            asked = {name: fields[name] for name in ("service", "scope") if name in fields}
-            is_safe = realm.scheme == "https" or request.url.scheme == "http"
-            answer = yield httpx.Request(
+            query = {name: fields[name] for name in ("service", "scope") if name in fields}
+            # The password goes over plain HTTP only if the user chose that for the registry itself.
+            may_send_password = realm.scheme == "https" or request.url.scheme == "http"
+            token_response = yield httpx.Request(
                 "GET",
-                realm.copy_merge_params(asked),
-                headers=self._password if is_safe else {},
+                realm.copy_merge_params(query),
+                headers=self._basic_header if may_send_password else {},
                 extensions=request.extensions,
             )
-            if not answer.is_success:
+            if not token_response.is_success:
                 return
             try:
-                granted = _Grant.model_validate_json(answer.read())
+                granted = _TokenResponse.model_validate_json(token_response.read())
             except ValidationError:
                 raise FetchError(
                     Reason.ACCESS_DENIED, f"the registry gave no token; {_ADVICE.denied}"
                 ) from None
-            self._accepted = {"Authorization": f"Bearer {granted.token or granted.access_token}"}
-        elif self._password:
-            self._accepted = self._password
+            self._auth_header = {"Authorization": f"Bearer {granted.token or granted.access_token}"}
+        elif self._basic_header:
+            self._auth_header = self._basic_header
         else:
             return
-        request.headers.update(self._accepted)
+        request.headers.update(self._auth_header)
         yield request
 
 
-class _Grant(BaseModel):
+class _TokenResponse(BaseModel):
+    """A token service's response. Services use either of the two names."""
+
     token: str = ""
     access_token: str = ""

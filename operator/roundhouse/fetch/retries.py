@@ -1,30 +1,37 @@
-"""How long to keep trying. The kubelet starts a failed fetch again, and that one resumes."""
+"""Retries transient failures for a short while. After that the kubelet restarts the fetch, which resumes."""
 
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from roundhouse.fetch.errors import TransientError
-from roundhouse.fetch.progress import say
+from roundhouse.fetch.progress import log
 
-PAUSES = (0.2, 1.0, 2.0, 4.0, 8.0)
-LONGEST_PAUSE = 60
+PAUSE_SECONDS = (0.2, 1.0, 2.0, 4.0, 8.0)
+MAX_PAUSE_SECONDS = 60
+"""The cap on a server's Retry-After."""
 
 T = TypeVar("T")
 
 
-def retrying(attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -> T:
-    """An attempt that got further than any before it, by `reached`, is not counted."""
-    furthest, failures = reached(), 0
+def retrying(attempt: Callable[[], T], get_progress: Callable[[], int] = lambda: 0) -> T:
+    """Call `attempt` until it raises no TransientError, with growing pauses, and return its result.
+
+    `get_progress` says how far the work has come. An attempt that gets further than any before it resets the
+    count of failures, so a download survives any number of cuts as long as bytes arrive.
+    """
+    furthest = get_progress()
+    failures = 0
     while True:
         try:
             return attempt()
         except TransientError as error:
-            if reached() > furthest:
-                furthest, failures = reached(), 0
-            if failures == len(PAUSES):
+            if get_progress() > furthest:
+                furthest = get_progress()
+                failures = 0
+            if failures == len(PAUSE_SECONDS):
                 raise
-            pause = max(PAUSES[failures], min(error.wait_seconds, LONGEST_PAUSE))
-            say(f"trying again in {pause:g} s: {error.message}")
+            pause = max(PAUSE_SECONDS[failures], min(error.wait_seconds, MAX_PAUSE_SECONDS))
+            log(f"trying again in {pause:g} s: {error.message}")
             time.sleep(pause)
             failures += 1

@@ -1,4 +1,4 @@
-"""Which of a source's files the engine needs, and which folder it is given. Pure: only names count."""
+"""Decides, from file names alone, which of a source's files the engine needs and which folder it is given."""
 
 import re
 from collections import defaultdict
@@ -13,16 +13,16 @@ from roundhouse.fetch.errors import FetchError, wrong_format
 from roundhouse.fetch.gguf import choose_gguf, is_gguf
 
 _ROOT = PurePosixPath()
-_CONFIGS = r"(adapter_)?config\.json|params\.json"
-# The file that marks the wanted folder, and what to call it.
+_CONFIG_FILES = r"(adapter_)?config\.json|params\.json"
+# For each want: the pattern of a file that marks the wanted folder, and what messages call that file.
 _MARKERS: dict[Want, tuple[str, str]] = {
-    "weights": (_CONFIGS, "config.json"),
-    "metadata": (rf"{_CONFIGS}|tokenizer.*|tekken\.json", "config.json or tokenizer"),
+    "weights": (_CONFIG_FILES, "config.json"),
+    "metadata": (rf"{_CONFIG_FILES}|tokenizer.*|tekken\.json", "config.json or tokenizer"),
     "qpc": (r"programqpc\.bin", "programqpc.bin"),
     "engine": (r".*\.engine", "TensorRT-LLM engine (rank0.engine)"),
 }
 
-# In order of preference. Of each folder, only the first that it has is taken.
+# In order of preference. Repositories often hold several formats, and each folder keeps only its best.
 _WEIGHT_FORMATS = (
     r"(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?",
     r"(?!consolidated).*\.safetensors(\.index(\.\w+)?\.json)?",
@@ -30,53 +30,63 @@ _WEIGHT_FORMATS = (
     r"consolidated.*\.safetensors(\.index\.json)?",
     r"(?!training_args|optimizer|scheduler|rng_state).*\.(bin|pt|pth)(\.index(\.\w+)?\.json)?",
 )
-# Weights that come with any format: a model's further heads and encoders.
+# Weights that are kept whichever format is chosen: a model's further heads and encoders.
 _EXTRA_WEIGHTS = re.compile(r"(?!consolidated|(pytorch_|adapter_)?model\.).*\.(safetensors|pt)")
-_UNUSED = re.compile(
+# Files and folders that no engine loads: other runtimes' formats, archives, pictures and training state.
+_UNUSED_FILE = re.compile(
     r".*\.(onnx(_data\w*|\.data)?|h5|msgpack|ot|gguf|ggml|tflite|mlmodel|nemo|ckpt|llamafile|zip|tar|tgz"
     r"|tar\.\w+|png|jpe?g|gif|webp|svg|mp4|pdf)(\.index\.json)?"
     r"|(training_args|optimizer|scheduler|rng_state\w*)\.(bin|pt|pth)|openvino_.*|events\.out\..*",
     re.I,
 )
 _UNUSED_FOLDER = re.compile(r"original|onnx|openvino|coreml|metal|runs|checkpoint-\d+|global_step\d+|\..*")
-_MODULE = re.compile(r"[0-9]+_\w+")  # of sentence-transformers, such as 2_Dense
+# The folder of a sentence-transformers module, such as 2_Dense.
+_MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
 
 
 @dataclass(frozen=True)
-class Choice:
+class FileSelection:
+    """The files that an engine needs. All paths are relative to the source's root."""
+
     folder: PurePosixPath
+    """The folder to give the engine."""
     names: list[str]
-    """For GGUF, the first part comes first."""
+    """For a split GGUF model, the parts in order."""
 
 
-def choose(all_names: Collection[str], want: Want, quant: str | None = None) -> Choice:
+def choose(all_names: Collection[str], want: Want, quant: str | None = None) -> FileSelection:
+    """Select the wanted files among a source's file names. Raise, with advice, if they are absent."""
     names = sorted(name for name in all_names if not is_litter(name))
     if want == "files":
         if not names:
             raise wrong_format("it is empty; name a source that holds the model")
-        return Choice(_top_folder(names), names)
+        return FileSelection(_top_folder(names), names)
     if want == "gguf":
         if any(map(is_gguf, names)):
             parts = choose_gguf(set(names), quant)
-        elif _is_nameless(names):
+        elif _is_single_unknown_file(names):
             parts = names
         else:
-            raise _lacks("GGUF file", names, want)
-        return Choice(PurePosixPath(parts[0]).parent, parts)
+            raise _missing_files_error("GGUF file", names, want)
+        return FileSelection(PurePosixPath(parts[0]).parent, parts)
 
     folder = _marked_folder(names, want)
     inside = [path.relative_to(folder) for path in map(PurePosixPath, names) if path.is_relative_to(folder)]
     if want in ("weights", "metadata"):
         inside = _transformers_files(inside, want)
     if want == "weights" and not any(_is_weights(path.name) and path.suffix != ".json" for path in inside):
-        raise _lacks("safetensors or PyTorch weights", names, want)
-    return Choice(folder, [str(folder / path) for path in inside])
+        raise _missing_files_error("safetensors or PyTorch weights", names, want)
+    return FileSelection(folder, [str(folder / path) for path in inside])
 
 
 def choose_downloads(names: Collection[str], want: Want, quant: str | None) -> list[str]:
-    """As `choose`, but a tarball may hold what the listing lacks."""
+    """Return the names of the files to download.
+
+    These are the wanted files or, if the listing lacks them, a single tarball or file of unknown type that
+    may turn out to hold them.
+    """
     names = [name for name in names if not is_litter(name)]
-    if _is_nameless(names):
+    if _is_single_unknown_file(names):
         return names
     try:
         return choose(names, want, quant).names
@@ -92,52 +102,65 @@ def is_archive_name(name: str) -> bool:
 
 
 def is_litter(name: str) -> bool:
-    """What macOS and Git leave among a model's files."""
+    """Return whether a path is something that macOS or Git leaves among a model's files."""
     parts = PurePosixPath(name).parts
     return any(part in ("__MACOSX", ".DS_Store", ".git") or part.startswith("._") for part in parts)
 
 
-def _is_nameless(names: list[str]) -> bool:
-    """One file, whose name does not tell what it is."""
+def _is_single_unknown_file(names: list[str]) -> bool:
+    """Return whether there is just one file, whose name does not tell its type."""
     known = (".gguf", ".safetensors", ".json", ".md", ".zip", ".onnx", ".pt", ".pth", *ARCHIVE_SUFFIXES)
     return len(names) == 1 and not names[0].lower().endswith(known)
 
 
 def _top_folder(names: list[str]) -> PurePosixPath:
-    """Looks through folders that hold only one folder, but not into the one model of a Triton repository."""
+    """Return the first folder, from the root down, that holds more than a single folder.
+
+    The descent stops above a Triton model, because Triton must be given the repository, not its only model.
+    """
     folder = _ROOT
-    rests = [PurePosixPath(name).parts for name in names]
-    while len({rest[0] for rest in rests}) == 1 and all(len(rest) > 1 for rest in rests):
-        if any(rest[1] == "config.pbtxt" or (len(rest) > 2 and rest[1].isdigit()) for rest in rests):
+    paths = [PurePosixPath(name).parts for name in names]  # relative to `folder`
+    while len({path[0] for path in paths}) == 1 and all(len(path) > 1 for path in paths):
+        # A Triton model has a config.pbtxt, or numbered version folders.
+        if any(path[1] == "config.pbtxt" or (len(path) > 2 and path[1].isdigit()) for path in paths):
             break
-        folder /= rests[0][0]
-        rests = [rest[1:] for rest in rests]
+        folder /= paths[0][0]
+        paths = [path[1:] for path in paths]
     return folder
 
 
 def _marked_folder(names: list[str], want: Want) -> PurePosixPath:
-    marker, called = _MARKERS[want]
+    """Return the outermost folder that has the want's marker file. Raise unless there is exactly one."""
+    marker, marker_name = _MARKERS[want]
     marked = {path.parent for path in map(PurePosixPath, names) if re.fullmatch(marker, path.name)}
     outermost = sorted(folder for folder in marked if marked.isdisjoint(folder.parents))
     if not outermost:
-        raise _lacks(called, names, want)
+        raise _missing_files_error(marker_name, names, want)
     if len(outermost) > 1:
         listed = ", ".join(map(str, outermost[:8]))
-        raise wrong_format(f"several folders hold a {called} ({listed}); name or pack only one of them")
+        raise wrong_format(f"several folders hold a {marker_name} ({listed}); name or pack only one of them")
     return outermost[0]
 
 
 def _transformers_files(
     paths: list[PurePosixPath], want: Literal["weights", "metadata"]
 ) -> list[PurePosixPath]:
+    """Return the files of a Transformers model that engines load: weights in one format, or no weights.
+
+    A subfolder with its own config.json is another model, such as a draft model, and keeps no weights.
+    """
     folders: dict[PurePosixPath, list[str]] = defaultdict(list)
     for path in paths:
-        if not _UNUSED.fullmatch(path.name) and not any(map(_UNUSED_FOLDER.fullmatch, path.parent.parts)):
+        if not _UNUSED_FILE.fullmatch(path.name) and not any(
+            map(_UNUSED_FOLDER.fullmatch, path.parent.parts)
+        ):
             folders[path.parent].append(path.name)
     kept = []
     for folder, names in folders.items():
-        is_another_model = folder != _ROOT and "config.json" in names and not _MODULE.fullmatch(folder.name)
-        weights = _one_format(names) if want == "weights" and not is_another_model else set()
+        is_another_model = (
+            folder != _ROOT and "config.json" in names and not _MODULE_FOLDER.fullmatch(folder.name)
+        )
+        weights = _weights_in_best_format(names) if want == "weights" and not is_another_model else set()
         kept += [folder / name for name in names if name in weights or not _is_weights(name)]
     return kept
 
@@ -146,7 +169,8 @@ def _is_weights(name: str) -> bool:
     return any(re.fullmatch(pattern, name) for pattern in _WEIGHT_FORMATS)
 
 
-def _one_format(names: list[str]) -> set[str]:
+def _weights_in_best_format(names: list[str]) -> set[str]:
+    """Return one folder's weight files in the best format that it has. An index alone does not count."""
     for pattern in _WEIGHT_FORMATS:
         found = {name for name in names if re.fullmatch(pattern, name)}
         if any(not name.endswith(".json") for name in found):
@@ -154,21 +178,22 @@ def _one_format(names: list[str]) -> set[str]:
     return set()
 
 
-def _lacks(what: str, names: list[str], want: Want) -> FetchError:
-    bases = [PurePosixPath(name).name.lower() for name in names]
+def _missing_files_error(what: str, names: list[str], want: Want) -> FetchError:
+    """Return the error for a source that has no `what`, with a fix that suits the files it does have."""
+    file_names = [PurePosixPath(name).name.lower() for name in names]
     if want in ("qpc", "engine"):
         fix = "options.compiledModel must name the compiler's output, as a folder or a tarball"
-    elif any(map(is_gguf, bases)):
+    elif any(map(is_gguf, file_names)):
         fix = "for its GGUF, set engine: llamacpp or ollama"
-    elif "programqpc.bin" in bases or any(base.endswith(".engine") for base in bases):
+    elif "programqpc.bin" in file_names or any(file_name.endswith(".engine") for file_name in file_names):
         fix = "it is a compiled model, which belongs in options.compiledModel"
-    elif want == "gguf" and any(map(_is_weights, bases)):
+    elif want == "gguf" and any(map(_is_weights, file_names)):
         fix = "for these weights set engine: vllm, or name a GGUF conversion of them in model"
-    elif any(base.endswith((".zip", ".zst", ".7z")) for base in bases):
+    elif any(file_name.endswith((".zip", ".zst", ".7z")) for file_name in file_names):
         fix = f"only these archives are unpacked: {', '.join(ARCHIVE_SUFFIXES)}"
     elif want == "gguf":
         fix = "name a .gguf file in model"
     else:
         fix = "model must name a folder or a tarball with the configuration, the tokenizer and the weights"
-    held = ", ".join(names[:4]) + (", …" if len(names) > 4 else "")
-    return wrong_format(f"it has no {what}; {fix}. It holds {held or 'nothing'}")
+    sample = ", ".join(names[:4]) + (", …" if len(names) > 4 else "")
+    return wrong_format(f"it has no {what}; {fix}. It holds {sample or 'nothing'}")

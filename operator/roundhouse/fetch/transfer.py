@@ -1,4 +1,4 @@
-"""Brings one file to disk: resumed, checked, and under its name only when it is whole."""
+"""Downloads one file. The download resumes, is verified, and gets its final name only when it is complete."""
 
 import hashlib
 import os
@@ -10,114 +10,127 @@ from typing import BinaryIO
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, SourceChangedError, TransientError
 from roundhouse.fetch.origin import File
-from roundhouse.fetch.progress import Progress, say, size_text
+from roundhouse.fetch.progress import Progress, format_size, log
 from roundhouse.fetch.retries import retrying
 
 
-def transfer(file: File, target: Path, part: Path, progress: Progress, stop: threading.Event) -> None:
-    """`part` holds the bytes so far, and is of this version of the file alone. The caller has its lock."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    part.parent.mkdir(parents=True, exist_ok=True)
-    # A pod that fails is started again and again. Two equal wrong results are not the network's doing.
-    notes = part.with_name(f"{part.name}.mismatch")
-    wrong = notes.read_text().split() if notes.exists() else []
-    if len(wrong) >= 2 and wrong[-1] == wrong[-2]:
-        raise _mismatch(file, wrong[-1])
+def download_file(
+    file: File, target: Path, partial_file: Path, progress: Progress, stop: threading.Event
+) -> None:
+    """Download `file` to `target`, resuming from the bytes in `partial_file`.
 
-    with part.open("a+b") as output:
-        writer = _Writer(file, output, progress, stop)
-        found = writer.complete()
-        if found != file.digest and writer.was_resumed:
-            say(f"{file.name} has the wrong checksum after a resume; starting it again")
-            writer.clear()
-            found = writer.complete()
-        if found != file.digest:
-            part.unlink()
-            if file.version:
-                notes.write_text(" ".join([*wrong[-1:], str(found)]))
-            raise _mismatch(file, str(found))
+    `partial_file` must belong to this version of the file alone, and the caller must hold its lock.
+    Setting `stop` cancels the download.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial_file.parent.mkdir(parents=True, exist_ok=True)
+    # A pod that fails is restarted again and again. If two downloads gave the same wrong digest, the network
+    # is not to blame, so the file is not downloaded a third time.
+    mismatch_record = partial_file.with_name(f"{partial_file.name}.mismatch")
+    wrong_digests = mismatch_record.read_text().split() if mismatch_record.exists() else []
+    if len(wrong_digests) >= 2 and wrong_digests[-1] == wrong_digests[-2]:
+        raise _checksum_error(file, wrong_digests[-1])
+
+    with partial_file.open("a+b") as output:
+        download = _Download(file, output, progress, stop)
+        actual_digest = download.download_rest()
+        if actual_digest != file.digest and download.was_resumed:
+            log(f"{file.name} has the wrong checksum after a resume; starting it again")
+            download.clear()
+            actual_digest = download.download_rest()
+        if actual_digest != file.digest:
+            partial_file.unlink()
+            if file.version:  # without a version, a repaired file would be refused for ever
+                mismatch_record.write_text(" ".join([*wrong_digests[-1:], str(actual_digest)]))
+            raise _checksum_error(file, str(actual_digest))
         output.flush()
         os.fsync(output.fileno())
-    part.replace(target)
+    partial_file.replace(target)
 
 
-def _mismatch(file: File, found: str) -> FetchError:
+def _checksum_error(file: File, actual_digest: str) -> FetchError:
     expected = str(file.digest).replace(":", " ")
     return FetchError(
         Reason.CHECKSUM_MISMATCH,
-        f"{file.name} has {found.replace(':', ' ')}, not {expected}; "
+        f"{file.name} has {actual_digest.replace(':', ' ')}, not {expected}; "
         "correct #sha256= in model, or repair the file at its source",
     )
 
 
-class _Writer:
+class _Download:
+    """Appends a file's missing bytes to `output`, and hashes the whole file if there is a digest to check."""
+
     def __init__(self, file: File, output: BinaryIO, progress: Progress, stop: threading.Event) -> None:
         self._file = file
         self._output = output
         self._progress = progress
         self._stop = stop
         self._algorithm = (file.digest or "").partition(":")[0]
-        self._held = output.tell()
+        self._stored_bytes = output.tell()
         self._hash = self._new_hash()
         self.was_resumed = False
-        if file.size is not None and self._held > file.size:
+        if file.size is not None and self._stored_bytes > file.size:
             self.clear()
-        if self._held and self._algorithm:
+        if self._stored_bytes and self._algorithm:
             output.seek(0)
             while chunk := output.read(2**20):
                 self._hash.update(chunk)
             self.was_resumed = True
 
-    def complete(self) -> str | None:
-        """The digest, if the file came with one."""
-        retrying(self._attempt, lambda: self._held)
+    def download_rest(self) -> str | None:
+        """Download the missing bytes, with retries. Return the file's digest, if it was listed with one."""
+        retrying(self._attempt, lambda: self._stored_bytes)
         return f"{self._algorithm}:{self._hash.hexdigest()}" if self._algorithm else None
 
     def clear(self) -> None:
+        """Discard the stored bytes, so that the download starts from the beginning."""
         self._output.truncate(0)
-        self._held = 0
+        self._stored_bytes = 0
         self._hash = self._new_hash()
         self.was_resumed = False
 
     def _new_hash(self) -> "hashlib._Hash":
+        """Return an empty hash of the digest's kind. Git hashes a header before a blob's content."""
         if self._algorithm == "git":
             return hashlib.sha1(f"blob {self._file.size}\0".encode(), usedforsecurity=False)
         return hashlib.sha512() if self._algorithm == "sha512" else hashlib.sha256()
 
     def _attempt(self) -> None:
+        """Request ranges until the file is complete. Raise a TransientError if the server ends it early."""
         file = self._file
-        if file.size is None or not (file.version or file.digest):
-            self.clear()  # nothing would show that the rest belongs to what is here
-        while self._held != file.size:
-            before = self._held
+        if file.size is None or not file.is_versioned:
+            self.clear()  # nothing would show that the rest belongs to the stored bytes
+        while self._stored_bytes != file.size:
+            before = self._stored_bytes
             self._receive()
             if file.size is None:
                 return
-            if self._held != file.size and (self._held <= before or not (file.version or file.digest)):
-                raise TransientError(
-                    f"the server ended {file.name} after {size_text(self._held)} of {size_text(file.size)}"
-                )
+            can_continue = self._stored_bytes > before and file.is_versioned
+            if self._stored_bytes != file.size and not can_continue:
+                share = f"{format_size(self._stored_bytes)} of {format_size(file.size)}"
+                raise TransientError(f"the server ended {file.name} after {share}")
 
     def _receive(self) -> None:
+        """Make one request for the missing bytes, and store those that arrive."""
         file = self._file
         if self._stop.is_set():
             raise CancelledError
-        with file.open(self._held) as body:
-            if body.version != file.version and not file.digest:
+        with file.open(self._stored_bytes) as body:
+            if body.version != file.version and not file.digest:  # a digest is the better judge
                 raise SourceChangedError(file.name)
-            if body.start != self._held:
+            if body.start != self._stored_bytes:  # the server cannot resume, and sends the whole file
                 self.clear()
-            elif self._held:
+            elif self._stored_bytes:
                 self.was_resumed = True
-                say(f"resuming {file.name} at {size_text(self._held)}")
+                log(f"resuming {file.name} at {format_size(self._stored_bytes)}")
             for chunk in body.chunks:
                 if self._stop.is_set():
                     raise CancelledError
-                if file.size is not None and self._held + len(chunk) > file.size:
+                if file.size is not None and self._stored_bytes + len(chunk) > file.size:
                     self.clear()
                     raise SourceChangedError(file.name)
                 self._output.write(chunk)
                 if self._algorithm:
                     self._hash.update(chunk)
-                self._held += len(chunk)
-                self._progress.arrived(file.name, self._held)
+                self._stored_bytes += len(chunk)
+                self._progress.update(file.name, self._stored_bytes)

@@ -1,4 +1,4 @@
-"""http:// and https://: one file, a tarball, or the parts of a split GGUF model."""
+"""The origin for http:// and https://: one file, a tarball, or the parts of a split GGUF model."""
 
 import re
 from functools import partial
@@ -8,15 +8,16 @@ from roundhouse.api.downloads import Want
 from roundhouse.api.sources import Remote, last_name
 from roundhouse.fetch.errors import FetchError
 from roundhouse.fetch.gguf import named_parts
-from roundhouse.fetch.http import Advice, Http, extent, version_of
+from roundhouse.fetch.http import Http, RefusalAdvice, extent, version_of
 from roundhouse.fetch.origin import File, Listing, Origin
 
-_ADVICE = Advice(
+_ADVICE = RefusalAdvice(
     missing="correct the address",
     denied="if the address is signed, it may have expired: sign a new one",
 )
-# What Amazon, Google and Azure add to sign an address. A new signature is not a new file.
-_SIGNATURE = re.compile(
+# The query parameters with which Amazon, Google and Azure sign a URL. They are left out of the origin's
+# identity, because a new signature does not mean a new file.
+_SIGNATURE_PARAMETER = re.compile(
     r"(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|s[etpvrs]|srt|spr|sip|sk(oid|tid|[tesv]))",
     re.I,
@@ -24,18 +25,25 @@ _SIGNATURE = re.compile(
 
 
 class Web(Origin):
+    """A file at a URL."""
+
     def __init__(self, source: Remote, want: Want) -> None:
         self._url = urlsplit(source.url)
         self._name = last_name(source) or "download"
         self._digest = source.sha256 and f"sha256:{source.sha256}"
         self._want = want
         self._http = Http(_ADVICE)
-        self.shown = self._url._replace(query="").geturl()
-        query = [each for each in self._url.query.split("&") if not _SIGNATURE.fullmatch(each.split("=")[0])]
-        self.identity = f"{self.shown} {self._digest or '&'.join(filter(None, query))}"
+        self.display_name = self._url._replace(query="").geturl()
+        query = [
+            each
+            for each in self._url.query.split("&")
+            if not _SIGNATURE_PARAMETER.fullmatch(each.split("=")[0])
+        ]
+        self.identity = f"{self.display_name} {self._digest or '&'.join(filter(None, query))}"
         self.is_pinned = bool(self._digest)
 
     def listing(self, timeout: float) -> Listing:
+        """List the file, and the other parts beside it if it is the first part of a split GGUF model."""
         first, *others = named_parts(self._name) if self._want == "gguf" else [self._name]
         files = [self._file(first, self._url.geturl(), self._digest, timeout)]
         for name in others:
@@ -48,7 +56,10 @@ class Web(Origin):
         return Listing(files)
 
     def _file(self, name: str, url: str, digest: str | None, timeout: float) -> File:
-        # Not HEAD: an address is signed for one method. 416 is an empty file's answer.
-        with self._http.get(url, {"Range": "bytes=0-0"}, timeout, allow=416) as response:
+        """Learn a file's size and version by requesting its first byte."""
+        # HEAD cannot be used, because a URL is signed for one method. An empty file responds with 416.
+        with self._http.get(url, {"Range": "bytes=0-0"}, timeout, allowed_status=416) as response:
             size = 0 if response.status_code == 416 else extent(response)[1]
-            return File(name, size, partial(self._http.body, url, name, size), version_of(response), digest)
+            return File(
+                name, size, partial(self._http.open_file, url, name, size), version_of(response), digest
+            )

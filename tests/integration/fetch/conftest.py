@@ -13,11 +13,12 @@ from roundhouse.api.errors import RoundhouseError
 from roundhouse.fetch import command, retries
 from tests.support.models.faulty_server import FaultyServer, Settings
 
-_OF_THIS_MACHINE = ("AWS_", "GOOGLE_", "GCE_", "OCI_", "HF_TOKEN", "HF_API", "HF_ENDPOINT", "HUGGING")
+# Variables with these prefixes are the developer's own settings, which tests must not use.
+_HOST_VARIABLE_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "OCI_", "HF_TOKEN", "HF_API", "HF_ENDPOINT", "HUGGING")
 
 
 class Fetch:
-    """Calls run in this process, which is quick. `start` gives a real one, to kill or to read the log of."""
+    """Runs a fetch: in this process when called, which is quick, or with `start` as a process of its own."""
 
     def __init__(self, folder):
         self.cache = folder / "cache"
@@ -29,13 +30,14 @@ class Fetch:
         return self.into
 
     def failure(self, source, want="gguf"):
-        """The reason and the message, as the operator reads them."""
+        """Run a fetch that must fail, and return `REASON: message` as the operator would parse it."""
         with pytest.raises(RoundhouseError) as caught:
             self(source, want)
         reason, message = parse_failure(f"error: {caught.value}")
         return f"{reason}: {message}"
 
     def start(self, source, want="gguf", into=None):
+        """Start a fetch as a process, for a test that kills it or reads its log."""
         return subprocess.Popen(
             [sys.executable, "-m", "roundhouse", "fetch", "--cache", self.cache],
             env=os.environ | {REQUEST_VARIABLE: self._request(source, want, into or self.into)},
@@ -44,7 +46,7 @@ class Fetch:
             text=True,
         )
 
-    def bytes_held(self):
+    def cached_bytes(self):
         return sum(path.stat().st_size for path in self.cache.rglob("*") if path.is_file())
 
     def _request(self, source, want, into):
@@ -53,10 +55,10 @@ class Fetch:
 
 @pytest.fixture
 def fetch(tmp_path, monkeypatch, metadata_service):
-    monkeypatch.setattr(retries, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retries, "PAUSE_SECONDS", (0, 0, 0))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     environment, umask = os.environ.copy(), os.umask(0o022)
-    for name in [name for name in environment if name.startswith(_OF_THIS_MACHINE)]:
+    for name in [name for name in environment if name.startswith(_HOST_VARIABLE_PREFIXES)]:
         del os.environ[name]
     # Should a library look for a cloud's credentials after all, it finds this server and fails the test.
     os.environ.update(
@@ -75,12 +77,14 @@ def fetch(tmp_path, monkeypatch, metadata_service):
 
 @pytest.fixture
 def metadata_service(tmp_path):
+    """A local stand-in for a cloud's metadata service, which no test may reach."""
     with FaultyServer(Settings(folder=str(tmp_path / "nothing"))) as server:
         yield server
 
 
 @pytest.fixture
 def served(tmp_path):
+    """The folder that the `web` server serves."""
     return tmp_path / "served"
 
 

@@ -27,6 +27,7 @@ def minio(tmp_path_factory):
 
 @pytest.fixture
 def relay(minio, fetch):
+    """A proxy in front of MinIO that records requests and can inject faults."""
     with FaultyServer(Settings(upstream=minio)) as server:
         os.environ.update(stores.S3_KEYS, AWS_ENDPOINT_URL=server.url, GOOGLE_BASE_URL=server.url)
         yield server
@@ -34,6 +35,7 @@ def relay(minio, fetch):
 
 @pytest.fixture
 def upload(minio, relay):
+    """A function that uploads files under this test's own prefix, and returns BUCKET/PREFIX."""
     prefix = secrets.token_hex(4)
 
     def upload(files, bucket="private"):
@@ -58,7 +60,7 @@ def test_an_object_survives_a_cut_and_a_kill(fetch, relay, upload):
     source = f"s3://{upload({'m.gguf': MODEL})}/m.gguf#sha256={sha256(MODEL)}"
     relay.settings.faults = ["cut", "stall"]
     with fetch.start(source) as process:
-        wait_until(lambda: fetch.bytes_held() > relay.settings.after * 1.2, "the resumed bytes", 60, 0.05)
+        wait_until(lambda: fetch.cached_bytes() > relay.settings.after * 1.2, "the resumed bytes", 60, 0.05)
         process.kill()
     assert (fetch(source) / "m.gguf").read_bytes() == MODEL
     first, second, third = relay.transfers("m.gguf")
@@ -162,7 +164,7 @@ def test_a_service_account_key_in_a_variable_signs_the_requests(fetch, web, tmp_
     account = {"private_key": pem.read_text(), "private_key_id": "1", "client_email": "reader@example.com"}
     os.environ.update({variable: json.dumps(account, indent=2) + "\n"}, GOOGLE_BASE_URL=web.url)
     headers = {"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
-    web.settings.answers["/bucket/m.gguf"] = (200, headers, MODEL)
+    web.settings.responses["/bucket/m.gguf"] = (200, headers, MODEL)
 
     assert (fetch("gs://bucket/m.gguf") / "m.gguf").read_bytes() == MODEL
 

@@ -1,4 +1,4 @@
-"""The real hub, and a folder that answers as one for what the real one cannot be made to do."""
+"""Fetches from the real hub, and from a fake hub for what the real hub cannot be made to do."""
 
 import hashlib
 import json
@@ -21,6 +21,7 @@ TOKEN = "opensesame"
 
 @pytest.fixture
 def publish(fetch, web, served):
+    """A function that publishes files as org/repo on the fake hub, and returns the commit."""
     os.environ["HF_ENDPOINT"] = web.url + "/"
 
     def publish(files, revision="main"):
@@ -48,7 +49,7 @@ def publish(fetch, web, served):
 
 
 def snapshot(fetch, repo="org/repo", revision=None):
-    """As an engine's own hub client finds it."""
+    """Return the model's files as an engine's own hub client finds them in the cache."""
     found = huggingface_hub.snapshot_download(
         repo, revision=revision, cache_dir=fetch.cache / HUB_CACHE, local_files_only=True
     )
@@ -69,7 +70,7 @@ def test_the_hub_client_downloads_nothing_more_of_a_real_model(fetch):
 
 def test_metadata_of_a_real_model_comes_without_weights(fetch):
     assert "tokenizer.json" in read(fetch(REAL, "metadata"))
-    assert fetch.bytes_held() < 10**7
+    assert fetch.cached_bytes() < 10**7
     assert re.match("WrongFormat: .*set engine: vllm", fetch.failure(REAL, "gguf"))
 
 
@@ -107,7 +108,7 @@ def test_a_killed_download_is_resumed_and_never_seen_by_the_hub_client(fetch, we
     publish(LARGE)
     web.settings.faults = ["stall"]
     with fetch.start("org/repo", "weights") as process:
-        wait_until(lambda: fetch.bytes_held() > web.settings.after // 2, "the first bytes", 60, 0.05)
+        wait_until(lambda: fetch.cached_bytes() > web.settings.after // 2, "the first bytes", 60, 0.05)
         process.kill()
     with pytest.raises(huggingface_hub.errors.LocalEntryNotFoundError):
         snapshot(fetch)
@@ -148,7 +149,7 @@ def test_the_token_goes_to_the_hub_and_not_where_it_redirects(fetch, web, served
     path = f"/org/repo/resolve/{publish(WEIGHTS)}/model.safetensors"
     os.environ[variable] = f"{TOKEN}\r\n"
     with FaultyServer(Settings(folder=str(served))) as network:
-        web.settings.answers[path] = (302, {"Location": network.url + path}, "")
+        web.settings.responses[path] = (302, {"Location": network.url + path}, "")
         assert read(fetch("org/repo", "weights")) == WEIGHTS
     assert {each["login"] for each in web.requests} == {f"Bearer {TOKEN}"}
     assert [each["login"] for each in network.requests] == [None]
@@ -166,14 +167,14 @@ def test_the_token_goes_to_the_hub_and_not_where_it_redirects(fetch, web, served
 )
 def test_what_the_hub_refuses(fetch, web, publish, status, code, expected):
     os.environ["HF_TOKEN"] = TOKEN
-    web.settings.answers["/api/models/org/repo/revision/main"] = (status, {"X-Error-Code": code}, TOKEN)
+    web.settings.responses["/api/models/org/repo/revision/main"] = (status, {"X-Error-Code": code}, TOKEN)
     message = fetch.failure("org/repo", "weights")
     assert re.match(expected, message)
     assert TOKEN not in message
 
 
 def test_a_gated_model_lists_its_files_but_refuses_them(fetch, web, publish):
-    web.settings.answers[f"/org/repo/resolve/{publish(WEIGHTS)}/config.json"] = (401, {}, "")
+    web.settings.responses[f"/org/repo/resolve/{publish(WEIGHTS)}/config.json"] = (401, {}, "")
     assert re.match("AccessDenied: .*HF_TOKEN.*credentials.secretName", fetch.failure("org/repo", "weights"))
 
 

@@ -25,7 +25,7 @@ def test_a_failed_try_does_not_allow_overwriting(tmp_path):
     assert (tmp_path / "into" / "config.json").read_text() == "mine"
 
 
-def test_litter_does_not_become_a_triton_model(tmp_path):
+def test_junk_does_not_become_a_triton_model(tmp_path):
     pack(tmp_path, "a/config.pbtxt", "b/config.pbtxt", "__MACOSX/a/._config.pbtxt", ".git/HEAD")
     done = roundhouse("fetch", f"file://{tmp_path}/model.tar", "--want=files", "--into", tmp_path / "into")
     assert done.returncode == 0, done.stderr

@@ -21,6 +21,8 @@ MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 
 
 class Repository:
+    """A new repository in the registry. Tests push to it directly, and fetch `source` through the relay."""
+
     def __init__(self, host, relay, folder):
         self.name = f"team/{secrets.token_hex(4)}"
         self.address = f"{host}/{self.name}"
@@ -37,17 +39,17 @@ class Repository:
 
     def blob(self, media_type, content, annotations=None):
         self.oras("blob", "push", self.address, "blob", files={"blob": content})
-        return described(media_type, content) | {"annotations": annotations or {}}
+        return descriptor(media_type, content) | {"annotations": annotations or {}}
 
     def manifest(self, tag, media_type=MANIFEST, **fields):
         if media_type == MANIFEST:
             fields["config"] = self.blob("application/vnd.oci.image.config.v1+json", b"{}")
         content = json.dumps({"schemaVersion": 2, "mediaType": media_type} | fields).encode()
         self.oras("manifest", "push", f"{self.address}:{tag}", "manifest", files={"manifest": content})
-        return described(media_type, content)
+        return descriptor(media_type, content)
 
 
-def described(media_type, content):
+def descriptor(media_type, content):
     return {"mediaType": media_type, "digest": f"sha256:{sha256(content)}", "size": len(content)}
 
 
@@ -137,7 +139,7 @@ def test_failures(fetch, repository):
 def test_a_registry_that_hands_out_tokens_which_expire(fetch, web, served, login):
     """Scripted: Distribution checks tokens, but has no service that issues them."""
     os.environ.update(login, OCI_PLAIN_HTTP="true")
-    layer = described(LAYER, MODEL) | {"annotations": {"org.opencontainers.image.title": "m.gguf"}}
+    layer = descriptor(LAYER, MODEL) | {"annotations": {"org.opencontainers.image.title": "m.gguf"}}
     files = {"manifests/latest": json.dumps({"layers": [layer]}).encode(), f"blobs/{layer['digest']}": MODEL}
     write(served, under("v2/m", files))
     tokens = ["first"]
@@ -148,8 +150,8 @@ def test_a_registry_that_hands_out_tokens_which_expire(fetch, web, served, login
     def guard(headers):
         return None if headers["Authorization"] == f"Bearer {tokens[-1]}" else (401, challenge, "")
 
-    web.settings.answers = {f"/v2/m/{name}": guard for name in files}
-    web.settings.answers["/token"] = lambda _: (200, {}, json.dumps({"token": tokens[-1]}))
+    web.settings.responses = {f"/v2/m/{name}": guard for name in files}
+    web.settings.responses["/token"] = lambda _: (200, {}, json.dumps({"token": tokens[-1]}))
     web.settings.faults = [lambda: tokens.append("second")]
 
     assert (fetch(f"oci://{web.host}/m") / "m.gguf").read_bytes() == MODEL

@@ -23,10 +23,10 @@ def url(web, served):
     return f"{web.url}/m.gguf"
 
 
-def killed_midway(fetch, web, source):
+def kill_midway(fetch, web, source):
     web.settings.faults = ["stall"]
     with fetch.start(source) as process:
-        wait_until(lambda: fetch.bytes_held() > web.settings.after // 2, "the first bytes", 60, 0.02)
+        wait_until(lambda: fetch.cached_bytes() > web.settings.after // 2, "the first bytes", 60, 0.02)
         process.kill()
     assert not fetch.into.exists()
 
@@ -51,14 +51,14 @@ def test_cut_connections_are_resumed_however_many_as_long_as_bytes_arrive(fetch,
 
 @pytest.mark.parametrize("checksum", ["", f"#sha256={sha256(MODEL)}"])
 def test_a_killed_process_is_resumed_even_with_a_new_signature(fetch, web, url, checksum):
-    killed_midway(fetch, web, f"{url}?X-Amz-Signature=one{checksum}")
+    kill_midway(fetch, web, f"{url}?X-Amz-Signature=one{checksum}")
     assert (fetch(f"{url}?X-Amz-Signature=two{checksum}") / "m.gguf").read_bytes() == MODEL
     first, second = web.transfers()
     assert first == 0 < second
 
 
 def test_a_file_that_changed_after_a_kill_is_not_spliced(fetch, web, served, url):
-    killed_midway(fetch, web, url)
+    kill_midway(fetch, web, url)
     write(served, {"m.gguf": OTHER})
     assert (fetch(url) / "m.gguf").read_bytes() == OTHER
     assert list(fetch.cache.rglob("*.partial")) == []
@@ -88,15 +88,18 @@ def test_a_server_that_gives_no_size(fetch, web, url):
 
 
 def test_a_very_large_file_comes_in_several_ranges(fetch, web, url, monkeypatch):
-    monkeypatch.setattr(http, "LONGEST_RANGE", 400_000)
+    monkeypatch.setattr(http, "MAX_RANGE_BYTES", 400_000)
     assert (fetch(url) / "m.gguf").read_bytes() == MODEL
     assert web.transfers() == [0, 400_000, 800_000]
 
 
-def test_compression_for_the_journey_is_undone_and_a_stored_one_is_not(fetch, web):
+def test_compression_in_transit_is_undone_and_a_stored_one_is_not(fetch, web):
     encoded = {"Content-Encoding": "gzip"}
     packed = tarball(WEIGHTS)
-    web.settings.answers = {"/m.gguf": (200, encoded, gzip.compress(MODEL)), "/m.tgz": (200, encoded, packed)}
+    web.settings.responses = {
+        "/m.gguf": (200, encoded, gzip.compress(MODEL)),
+        "/m.tgz": (200, encoded, packed),
+    }
     assert (fetch(f"{web.url}/m.gguf") / "m.gguf").read_bytes() == MODEL
     assert read(fetch(f"{web.url}/m.tgz#sha256={sha256(packed)}", "weights")) == WEIGHTS
 
@@ -127,7 +130,7 @@ def test_a_wrong_checksum_names_both_and_stops_costing_downloads(fetch, web, ser
     (message,) = {fetch.failure(source) for _ in range(4)}
     assert re.match(rf"ChecksumMismatch: .* {sha256(MODEL)}, not sha256 {sha256(OTHER)}", message)
     assert web.transfers() == [0, 0]
-    assert fetch.bytes_held() < 1000
+    assert fetch.cached_bytes() < 1000
     write(served, {"m.gguf": OTHER})
     assert (fetch(source) / "m.gguf").read_bytes() == OTHER
 
@@ -191,11 +194,11 @@ def test_the_cache_is_group_writable_movable_and_free_of_secrets(fetch, web, ser
     assert web.transfers() == [0]
 
 
-def test_fillers_at_once_download_once(fetch, web, url, tmp_path):
+def test_simultaneous_fetches_download_once(fetch, web, url, tmp_path):
     web.settings.faults = ["stall"]
     folders = [tmp_path / f"pod-{number}" for number in range(3)]
     with fetch.start(url, into=folders[0]) as holder:
-        wait_until(lambda: fetch.bytes_held() > web.settings.after // 2, "the first bytes", 60, 0.02)
+        wait_until(lambda: fetch.cached_bytes() > web.settings.after // 2, "the first bytes", 60, 0.02)
         waiters = [fetch.start(url, into=folder) for folder in folders[1:]]
         for waiter in waiters:
             assert waiter.stdout.readline().startswith("waiting for another download")
@@ -272,7 +275,7 @@ def test_on_a_volume_an_archive_is_unpacked_once_and_a_folder_is_not_copied(fetc
     assert fetch.failure(f"file://{served}/gone.tgz", "qpc").startswith("ModelNotFound")
 
 
-def test_progress_is_told_while_bytes_arrive(fetch, web, url, capsys, monkeypatch):
+def test_progress_is_logged_while_bytes_arrive(fetch, web, url, capsys, monkeypatch):
     monkeypatch.setattr(progress, "INTERVAL_SECONDS", 0)
     fetch(url)
     *lines, _ = capsys.readouterr().err.splitlines()

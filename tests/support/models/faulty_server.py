@@ -21,23 +21,31 @@ CHUNK = 2**16
 
 @dataclass
 class Settings:
+    """What the server serves and how it misbehaves. Tests may change these while it runs."""
+
     folder: str = ""
     upstream: str = ""
-    """HOST:PORT, in place of a folder."""
+    """The HOST:PORT of a server to relay to, instead of serving a folder."""
     faults: list = field(default_factory=list)
-    """One for each answer longer than `after`, until they are used up: "cut", "stall", or a function."""
+    """Each response longer than `after` bytes uses up the next fault, and ends after that many bytes.
+
+    "cut" closes the connection, "stall" first hangs until `released` is set, and a function is first called.
+    """
     after: int = 4 * CHUNK
     statuses: list = field(default_factory=list)
-    """The next requests get these, and nothing else."""
-    answers: dict = field(default_factory=dict)
-    """By path: (status, headers, text), or a function of the request's headers that gives that or None."""
+    """The next requests each get one of these statuses, with an empty body."""
+    responses: dict = field(default_factory=dict)
+    """Fixed responses by path: (status, headers, text), or a function of the headers giving that or None."""
     seconds_per_chunk: float = 0
+    # Whether the server supports Range, and sends ETag and Content-Length.
     ranges: bool = True
     etags: bool = True
     lengths: bool = True
 
 
 class FaultyServer(ThreadingHTTPServer):
+    """Serves in a thread within a `with` block, and records `requests`. With `echo` it also prints them."""
+
     def __init__(self, settings, address=("127.0.0.1", 0), echo=False):
         super().__init__(address, _Handler)
         self.settings = settings
@@ -63,11 +71,12 @@ class FaultyServer(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
     def transfers(self, name=""):
-        """The offsets at which a file was asked for. A look at its first byte is not a transfer."""
+        """Return the offset of each download of a file whose path ends in `name`."""
         return offsets(self.requests, name)
 
 
 def offsets(requests, name=""):
+    """Return the offset of each GET whose path ends in `name`, except probes of a file's first byte."""
     return [
         int(re.match(r"bytes=(\d+)", each["range"] or "bytes=0")[1])
         for each in requests
@@ -87,38 +96,40 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.echo:
             sys.stdout.write(json.dumps(request) + "\n")
             sys.stdout.flush()
-        answer = settings.answers.get(path)
-        answer = answer(self.headers) if callable(answer) else answer
+        fixed = settings.responses.get(path)
+        fixed = fixed(self.headers) if callable(fixed) else fixed
         with contextlib.suppress(ConnectionError):
             if settings.statuses:
-                self._text(settings.statuses.pop(0), {}, "")
-            elif answer:
-                self._text(*answer)
+                self._send_text(settings.statuses.pop(0), {}, "")
+            elif fixed:
+                self._send_text(*fixed)
             elif settings.upstream:
                 self._relay(settings.upstream)
             else:
-                self._file(Path(settings.folder, path.lstrip("/")))
+                self._send_file(Path(settings.folder, path.lstrip("/")))
 
     do_HEAD = do_PUT = do_GET  # noqa: N815
 
-    def _text(self, status, headers, text):
+    def _send_text(self, status, headers, text):
         content = text if isinstance(text, bytes) else text.encode()
-        self._head(status, {"Content-Length": len(content)} | headers)
+        self._send_headers(status, {"Content-Length": len(content)} | headers)
         if self.command != "HEAD":
             self.wfile.write(content)
 
     def _relay(self, upstream):
         with contextlib.closing(http.client.HTTPConnection(upstream)) as connection:
             connection.request(self.command, self.path, headers=dict(self.headers))
-            answer = connection.getresponse()
+            response = connection.getresponse()
             dropped = ("transfer-encoding", "connection")
-            self._head(answer.status, {k: v for k, v in answer.getheaders() if k.lower() not in dropped})
-            self._send(answer, answer.length)
+            self._send_headers(
+                response.status, {k: v for k, v in response.getheaders() if k.lower() not in dropped}
+            )
+            self._send_body(response, response.length)
 
-    def _file(self, path):
+    def _send_file(self, path):
         settings = self.server.settings
         if not path.is_file():
-            self._text(404, {}, "")
+            self._send_text(404, {}, "")
             return
         size = path.stat().st_size
         headers = {"ETag": f'"{path.stat().st_mtime_ns}"'} if settings.etags else {}
@@ -126,26 +137,30 @@ class _Handler(BaseHTTPRequestHandler):
         if settings.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
             status, first, last = 206, int(asked[1]), min(int(asked[2] or last), last)
             if first >= size:
-                self._text(416, headers | {"Content-Range": f"bytes */{size}"}, "")
+                self._send_text(416, headers | {"Content-Range": f"bytes */{size}"}, "")
                 return
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"
-        self._head(status, headers | ({"Content-Length": last - first + 1} if settings.lengths else {}))
+        self._send_headers(
+            status, headers | ({"Content-Length": last - first + 1} if settings.lengths else {})
+        )
         if self.command != "HEAD":
             with path.open("rb") as file:
                 file.seek(first)
-                self._send(file, last - first + 1)
+                self._send_body(file, last - first + 1)
 
-    def _head(self, status, headers):
+    def _send_headers(self, status, headers):
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
 
-    def _send(self, content, length):
+    def _send_body(self, content, length):
+        """Send a body, or only its beginning if a fault is due."""
         settings = self.server.settings
         is_long = (length or 0) > settings.after and self.headers["Range"] != "bytes=0-0"
         fault = settings.faults.pop(0) if is_long and settings.faults else None
-        limit, sent = settings.after if fault else length, 0
+        limit = settings.after if fault else length
+        sent = 0
         while chunk := content.read(CHUNK if limit is None else min(CHUNK, limit - sent)):
             self.wfile.write(chunk)
             sent += len(chunk)

@@ -23,7 +23,7 @@ OCI_LOGIN = {"OCI_USERNAME": "reader", "OCI_PASSWORD": "not-a-real-password"}
 
 
 def minio_folder():
-    """Under MODELS, which pods can mount. The program, bin/minio, is static."""
+    """Install MinIO under MODELS, which pods can mount, and return its folder. bin/minio is static."""
     spec = "minio-server=2025.01.20.14.49.07"
     return cached(MODELS / f"minio-{content_key(spec)}", lambda prefix: install_conda([spec], prefix))
 
@@ -35,7 +35,7 @@ def oras_program():
 
 
 def registry_program():
-    """Unpacked from Debian's package. Installing that would start a service on the machine."""
+    """Return the registry's binary, unpacked from Debian's package. Installing that would start a service."""
 
     def unpack(folder):
         with exclusive("apt"):
@@ -47,6 +47,7 @@ def registry_program():
 
 
 def s3_put_command(url, *more):
+    """Return a curl command for a PUT that is signed with S3_KEYS. `more` are further arguments for curl."""
     return [
         *("curl", "--silent", "--show-error", "--fail-with-body", "--noproxy", "*", "--request", "PUT"),
         *("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(S3_KEYS.values())),
@@ -56,7 +57,7 @@ def s3_put_command(url, *more):
 
 @contextmanager
 def minio(folder):
-    """HOST:PORT of a server with the buckets `private` and `public`."""
+    """Run MinIO, and yield its HOST:PORT. It has the buckets `private` and `public`."""
     host = f"127.0.0.1:{free_port()}"
     command = [minio_folder() / "bin" / "minio", "server", "--address", host, folder / "data"]
     with _running(command, MINIO_ENV | {"HOME": str(folder)}, f"http://{host}/minio/health/cluster"):
@@ -71,7 +72,7 @@ def minio(folder):
 
 @contextmanager
 def registry(folder):
-    """HOST:PORT of a registry that asks for OCI_LOGIN."""
+    """Run a registry that requires OCI_LOGIN, and yield its HOST:PORT."""
     host = f"127.0.0.1:{free_port()}"
     user, password = OCI_LOGIN.values()
     hashed = run("perl", "-e", "print crypt($ARGV[0], q($2b$04$) . q(.) x 22)", password)
@@ -89,7 +90,9 @@ def registry(folder):
 
 @contextmanager
 def _running(command, env, health_url):
-    def answers():
+    """Run a server for the duration of the block, which begins once `health_url` responds with 2xx."""
+
+    def is_healthy():
         try:
             return httpx.get(health_url, trust_env=False).is_success
         except httpx.TransportError:
@@ -100,7 +103,7 @@ def _running(command, env, health_url):
         command, env={"PATH": os.environ["PATH"]} | env, stdout=quiet, stderr=quiet
     ) as server:
         try:
-            wait_until(answers, str(command[0]), 60, interval=0.1)
+            wait_until(is_healthy, str(command[0]), 60, interval=0.1)
             yield
         finally:
             server.kill()

@@ -14,12 +14,13 @@ from tests.support.models.files import gguf, read, tarball, write
 
 
 def unpack(folder, *archives, is_layer=False):
+    """Unpack the archives, given as bytes, into a new folder under `folder`, and return that folder."""
     root = folder / "root"
     root.mkdir()
     unpacker = Unpacker(root)
     for content in archives:
         unpacker.unpack(write(folder, {"archive": content}) / "archive", is_layer)
-    unpacker.make_links()
+    unpacker.create_symlinks()
     return root
 
 

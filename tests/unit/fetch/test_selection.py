@@ -1,15 +1,6 @@
-import re
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from roundhouse.api.downloads import parse_failure
-from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError
-from roundhouse.fetch.gguf import choose_gguf
-from roundhouse.fetch.origin import File
-from roundhouse.fetch.progress import progress_line
 from roundhouse.fetch.selection import choose
 
 SHARDS = "model-00001-of-00002.safetensors model-00002-of-00002.safetensors model.safetensors.index.json"
@@ -61,7 +52,7 @@ def test_the_folder_that_the_engine_gets(names, want, folder):
 
 
 @pytest.mark.parametrize(
-    ("names", "want", "words"),
+    ("names", "want", "message"),
     [
         ("config.json m.gguf", "weights", "set engine: llamacpp"),
         ("config.json model.safetensors.index.json", "weights", "no safetensors"),
@@ -70,66 +61,6 @@ def test_the_folder_that_the_engine_gets(names, want, folder):
         ("", "files", "empty"),
     ],
 )
-def test_what_lacks_the_model(names, want, words):
-    with pytest.raises(FetchError, match=f"^WrongFormat: .*{words}"):
+def test_what_lacks_the_model(names, want, message):
+    with pytest.raises(FetchError, match=f"^WrongFormat: .*{message}"):
         choose(names.split(), want)
-
-
-@pytest.mark.parametrize(
-    ("names", "quant", "chosen"),
-    [
-        ("m-f16 mmproj-f16", None, "m-f16"),
-        ("m-Q8_0 m.q4_k_m m.mmproj-Q4_K_M", None, "m.q4_k_m"),
-        ("m-Q8_0 m-Q4_K_M", "latest", "m-Q4_K_M"),
-        ("m-Q4_K m-Q4_K_M m-Q4_K_S", "Q4_K", "m-Q4_K"),
-        ("m-BF16 m-F16", "f16", "m-F16"),
-        ("m-IQ4_0 m-Q4_0 m-Q4_0_4_4", "Q4_0", "m-Q4_0"),
-        ("m-Q4_K_M m-UD-Q4_K_M", None, "m-Q4_K_M"),
-        ("m-Q4_K_M m-UD-Q4_K_XL", "Q4_K_XL", "m-UD-Q4_K_XL"),
-        ("m-f16 imatrix_unsloth m.imatrix", None, "m-f16"),
-        ("m-Q4_K_M-imatrix m-Q8_0-imatrix", None, "m-Q4_K_M-imatrix"),
-        ("m m-00001-of-00002 m-00002-of-00002", None, "m"),
-        (
-            "Q8_0/m-00002-of-00002 Q8_0/m-00001-of-00002 m-Q4_0",
-            "Q8_0",
-            "Q8_0/m-00001-of-00002 Q8_0/m-00002-of-00002",
-        ),
-    ],
-)
-def test_which_gguf(names, quant, chosen):
-    found = choose_gguf([f"{name}.gguf" for name in names.split()], quant)
-    assert found == [f"{name}.gguf" for name in chosen.split()]
-
-
-@pytest.mark.parametrize(
-    ("names", "quant", "words"),
-    [
-        ("m-Q8_0 m-F16", None, "WrongFormat: .*:QUANT.* m-F16.gguf, m-Q8_0.gguf"),
-        ("7b-Q4_K_M 13b-Q4_K_M 7b-F16", None, "WrongFormat: .* has 13b-Q4_K_M.gguf, 7b-Q4_K_M.gguf$"),
-        ("m-Q8_0", "Q4_0", "ModelNotFound: it has no Q4_0"),
-        ("m-00002-of-00002", None, "ModelNotFound: m-00001-of-00002.gguf is missing"),
-    ],
-)
-def test_a_gguf_is_not_guessed(names, quant, words):
-    with pytest.raises(FetchError, match=words):
-        choose_gguf([f"{name}.gguf" for name in names.split()], quant)
-
-
-@pytest.mark.parametrize("name", ["", ".", "/etc/m", "../m", "a/../../m", "a\0"])
-def test_a_listed_name_stays_inside_its_folder(name):
-    with pytest.raises(FetchError, match="no path inside it"):
-        File(name, 1, open)
-
-
-def test_the_progress_line():
-    line = progress_line(1_234_000_000, 4_500_000_000, "model.gguf")
-    assert line == "downloading 1.2 GB of 4.5 GB (27%) of model.gguf"
-    assert progress_line(999_999, None, "m") == "downloading 1.0 MB of m"
-
-
-@given(st.text())
-def test_a_failure_is_one_line_whatever_a_source_calls_its_files(name):
-    error = FetchError(Reason.WRONG_FORMAT, f"of {name}\nerror: DiskFull: at https://host/m?sig=opensesame")
-    assert len(str(error).splitlines()) == 1
-    assert parse_failure(f"error: {error}")[0] == Reason.WRONG_FORMAT
-    assert not re.search("opensesame", str(error))

@@ -1,0 +1,183 @@
+"""Builds one version of a cache entry: downloads its files, unpacks them, and finds the model's folder."""
+
+import shutil
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from roundhouse.api.downloads import FIRST_GGUF, Want
+from roundhouse.api.status import Reason
+from roundhouse.fetch.archives import Unpacker, link_or_copy
+from roundhouse.fetch.cache import MODEL_LINK, locked, relative_target, replace_link, short_hash
+from roundhouse.fetch.errors import DISK_FULL_ADVICE, FetchError, wrong_format
+from roundhouse.fetch.gguf import is_gguf
+from roundhouse.fetch.local import LocalArchive, list_files
+from roundhouse.fetch.origin import File, Origin
+from roundhouse.fetch.progress import Progress, format_size, log
+from roundhouse.fetch.selection import choose, is_archive_name
+from roundhouse.fetch.transfer import download_file
+
+MAX_PARALLEL_FILES = 4
+
+_STAGING_SUFFIX = ".partial"
+# A "modelcar" is a container image that holds a model in this folder.
+_MODELCAR_FOLDER = "models"
+
+
+def populate_version(version: Path, origin: Origin, files: list[File], want: Want) -> None:
+    """Create the folder `version` from these files of the origin. The caller holds the entry's lock.
+
+    The work is done in a staging folder, which is renamed at the end. After a failure or a kill, the next
+    call resumes the downloads in that folder.
+    """
+    staging = version.with_name(version.name + _STAGING_SUFFIX)
+    downloaded = staging / "files"
+    unpacked = staging / "unpacked"
+    partial_files = staging / "parts"
+    # Other versions' staging folders are out of date, and unpacking cannot be resumed.
+    for abandoned in [*version.parent.glob(f"*{_STAGING_SUFFIX}"), unpacked]:
+        if abandoned != staging and abandoned.exists():
+            shutil.rmtree(abandoned)
+    staging.mkdir(exist_ok=True)
+
+    if isinstance(origin, LocalArchive):
+        paths = [origin.path]
+    else:
+        paths = [downloaded / file.name for file in files]
+        _download_all(origin, files, downloaded, partial_files)
+    is_packed = any(file.packing for file in files) or (len(paths) == 1 and _is_tarball(paths[0]))
+    try:
+        root = _unpack_all(files, paths, unpacked) if is_packed else downloaded
+        model_folder = _prepare_model_folder(root, want, origin.quant)
+    except (FetchError, OSError):
+        shutil.rmtree(unpacked, ignore_errors=True)  # the download stays, so that the next try needs none
+        raise
+
+    replace_link(staging / MODEL_LINK, model_folder.relative_to(staging))
+    shutil.rmtree(partial_files, ignore_errors=True)
+    if is_packed:
+        shutil.rmtree(downloaded, ignore_errors=True)
+    shutil.rmtree(version, ignore_errors=True)  # it exists only if someone deleted a part of it
+    staging.rename(version)
+
+
+def _download_all(origin: Origin, files: list[File], folder: Path, partial_folder: Path) -> None:
+    """Download files into `folder`, several at a time. The first failure stops the other downloads."""
+
+    def paths_of(file: File) -> tuple[Path, Path]:
+        """Return where a file is stored when it is complete, and where while it is incomplete."""
+        if shared := origin.shared_path(file):
+            return shared, shared.with_name(f"{shared.name}.roundhouse.incomplete")
+        return folder / file.name, partial_folder / short_hash(file.name)
+
+    def download(file: File) -> None:
+        target, partial_file = paths_of(file)
+        if origin.shared_path(file):
+            with locked(origin.lock_path(file), file.name):
+                if not target.exists():
+                    download_file(file, target, partial_file, progress, stop)
+            _link_shared_file(target, folder / file.name)
+        elif not (target.exists() and file.is_versioned):
+            download_file(file, target, partial_file, progress, stop)
+
+    bytes_by_file = {file.name: max(map(_size_on_disk, paths_of(file))) for file in files}
+    total_bytes = None if any(file.size is None for file in files) else sum(file.size or 0 for file in files)
+    _check_free_space(folder.parent, (total_bytes or 0) - sum(bytes_by_file.values()))
+    progress = Progress(files[0].name if len(files) == 1 else origin.display_name, total_bytes, bytes_by_file)
+    stop = threading.Event()
+    with ThreadPoolExecutor(MAX_PARALLEL_FILES) as threads:
+        try:
+            for finished in as_completed([threads.submit(download, file) for file in files]):
+                finished.result()
+        finally:
+            stop.set()
+            threads.shutdown(cancel_futures=True)
+
+
+def _size_on_disk(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _link_shared_file(shared: Path, link: Path) -> None:
+    """Make `link` a hard link to `shared`, or else a symbolic link.
+
+    A hard link is better: some model loaders resolve a symbolic link, and then lose the file's name.
+    """
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    try:
+        link.hardlink_to(shared.resolve())
+    except OSError:
+        link.symlink_to(relative_target(shared, link))
+
+
+def _check_free_space(folder: Path, needed_bytes: int) -> None:
+    """Raise DiskFull if the folder's volume has less than `needed_bytes` free."""
+    usage = shutil.disk_usage(folder)
+    if usage.total and needed_bytes > usage.free:  # some network volumes report no size
+        raise FetchError(
+            Reason.DISK_FULL,
+            f"it needs {format_size(needed_bytes)} more, but the cache has {format_size(usage.free)} free; "
+            f"{DISK_FULL_ADVICE}",
+        )
+
+
+def _is_tarball(path: Path) -> bool:
+    """Return whether a file is a tarball: by its name if that tells, and otherwise by its content."""
+    if is_archive_name(path.name):
+        return True
+    if is_gguf(path.name):
+        return False
+    try:
+        with tarfile.open(path) as tar:
+            return tar.next() is not None
+    except (tarfile.TarError, EOFError):
+        return False
+
+
+def _unpack_all(files: list[File], paths: list[Path], root: Path) -> Path:
+    """Unpack the tarballs into `root`, and link the other files beside them. Return the folder to search.
+
+    `paths` says where each of `files` is on disk.
+    """
+    root.mkdir()
+    unpacker = Unpacker(root)
+    for file, path in zip(files, paths, strict=True):
+        if file.packing or len(files) == 1:
+            log(f"unpacking {file.name}")
+            unpacker.unpack(path, is_layer=file.packing == "layer")
+        else:
+            link_or_copy(path, root / file.name)
+    unpacker.create_symlinks()
+    is_modelcar = any(file.packing == "layer" for file in files) and (root / _MODELCAR_FOLDER).is_dir()
+    return root / _MODELCAR_FOLDER if is_modelcar else root
+
+
+def _prepare_model_folder(root: Path, want: Want, quant: str | None) -> Path:
+    """Return the folder under `root` that the engine is to be given.
+
+    A GGUF model is checked, and gets a link of a fixed name, since the pod is built before its name is known.
+    """
+    selection = choose(list_files(root), want, quant)
+    folder = root / selection.folder
+    if want == "gguf":
+        for name in selection.names:
+            _check_gguf(root / name)
+        replace_link(folder / FIRST_GGUF, Path(Path(selection.names[0]).name))
+    return folder
+
+
+def _check_gguf(path: Path) -> None:
+    """Raise WrongFormat unless the file begins like a GGUF file. The usual mix-ups get their own advice."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.lstrip().startswith(b"<"):
+        raise wrong_format(f"{path.name} is a web page; model must be the address of the file itself")
+    if start.startswith(b"version https://git-lfs"):
+        raise wrong_format(f"{path.name} is a Git LFS pointer; upload the file that `git lfs pull` gives")
+    if not start.startswith(b"GGUF"):
+        raise wrong_format(f"{path.name} is not a GGUF file; name one in model, or choose another engine")

@@ -1,0 +1,44 @@
+import pytest
+
+from roundhouse.fetch.errors import FetchError
+from roundhouse.fetch.gguf import choose_gguf
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "chosen"),
+    [
+        ("m-f16 mmproj-f16", None, "m-f16"),
+        ("m-Q8_0 m.q4_k_m m.mmproj-Q4_K_M", None, "m.q4_k_m"),
+        ("m-Q8_0 m-Q4_K_M", "latest", "m-Q4_K_M"),
+        ("m-Q4_K m-Q4_K_M m-Q4_K_S", "Q4_K", "m-Q4_K"),
+        ("m-BF16 m-F16", "f16", "m-F16"),
+        ("m-IQ4_0 m-Q4_0 m-Q4_0_4_4", "Q4_0", "m-Q4_0"),
+        ("m-Q4_K_M m-UD-Q4_K_M", None, "m-Q4_K_M"),
+        ("m-Q4_K_M m-UD-Q4_K_XL", "Q4_K_XL", "m-UD-Q4_K_XL"),
+        ("m-f16 imatrix_unsloth m.imatrix", None, "m-f16"),
+        ("m-Q4_K_M-imatrix m-Q8_0-imatrix", None, "m-Q4_K_M-imatrix"),
+        ("m m-00001-of-00002 m-00002-of-00002", None, "m"),
+        (
+            "Q8_0/m-00002-of-00002 Q8_0/m-00001-of-00002 m-Q4_0",
+            "Q8_0",
+            "Q8_0/m-00001-of-00002 Q8_0/m-00002-of-00002",
+        ),
+    ],
+)
+def test_which_gguf(names, quant, chosen):
+    found = choose_gguf([f"{name}.gguf" for name in names.split()], quant)
+    assert found == [f"{name}.gguf" for name in chosen.split()]
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "message"),
+    [
+        ("m-Q8_0 m-F16", None, "WrongFormat: .*:QUANT.* m-F16.gguf, m-Q8_0.gguf"),
+        ("7b-Q4_K_M 13b-Q4_K_M 7b-F16", None, "WrongFormat: .* has 13b-Q4_K_M.gguf, 7b-Q4_K_M.gguf$"),
+        ("m-Q8_0", "Q4_0", "ModelNotFound: it has no Q4_0"),
+        ("m-00002-of-00002", None, "ModelNotFound: m-00001-of-00002.gguf is missing"),
+    ],
+)
+def test_a_gguf_is_not_guessed(names, quant, message):
+    with pytest.raises(FetchError, match=message):
+        choose_gguf([f"{name}.gguf" for name in names.split()], quant)
