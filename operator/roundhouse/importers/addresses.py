@@ -1,12 +1,12 @@
-"""The endpoint's name, and how clients of the old one reach it."""
+"""Chooses the endpoint's name, and builds the Services that keep the old server's clients working."""
 
 import re
 from dataclasses import dataclass
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import GATEWAY_SERVICE, SYSTEM_NAMESPACE, Object
-from roundhouse.importers.expansion import unknowns
-from roundhouse.importers.workload import Workload, quotable
+from roundhouse.importers.expansion import unknown_names
+from roundhouse.importers.workload import Server, for_message
 
 _SUFFIX = "-endpoint"
 _GATEWAY_PORT = "80"
@@ -14,81 +14,108 @@ _GATEWAY_PORT = "80"
 
 @dataclass(frozen=True)
 class Names:
+    """The names of the objects that replace one server."""
+
     endpoint: str
     aliases: list[str]
+    """The server's old names, which clients may go on giving as `model`."""
     services: list[str]
+    """The Services that are to point at the gateway."""
 
 
-def names_of(
-    workload: Workload, model: str, wanted: str | None, with_service: bool, taken: set[str]
+def choose_names(
+    server: Server, model: str, *, requested: str | None, with_service: bool, taken: set[str]
 ) -> Names:
-    """The endpoint's Deployment and Service are named like it, so it cannot have an old object's name."""
-    if wanted is not None and wanted != _label(wanted):
+    """Name the endpoint for a server, and add that name to `taken`.
+
+    `requested` is the value of --name. An endpoint's Deployment and Service are named after the endpoint, so
+    its name must differ from those of the old objects if both are to run side by side.
+    """
+    if requested is not None and requested != _as_endpoint_name(requested):
         raise InputError("--name takes up to 50 of a-z, 0-9 and -, beginning with a letter")
-    old = list(dict.fromkeys(filter(None, map(_address, workload.names + workload.addresses))))
-    if not old and with_service:
-        old = [wanted or _after(model)]
-        workload.note(f"the file names no address, so the Service is {old[0]}; --name changes that")
-    name = wanted or (_label(old[0]) if old else _after(model))
-    if name in old and wanted and not with_service:
-        workload.warn(f"delete any Deployment or Service named {name} first: the endpoint makes its own")
-    elif old and (name in old or not wanted):
+    old_names = list(dict.fromkeys(filter(None, map(_as_dns_label, server.names + server.service_names))))
+    if not old_names and with_service:
+        old_names = [requested or _name_from_model(model)]
+        server.note(f"the file names no address, so the Service is {old_names[0]}; --name changes that")
+
+    name = requested or (_as_endpoint_name(old_names[0]) if old_names else _name_from_model(model))
+    if requested and requested in old_names and not with_service:
+        server.warn(f"delete any Deployment or Service named {name} first: the endpoint makes its own")
+    elif old_names and (name in old_names or not requested):
         name += _SUFFIX
-    stem, number = name, 1
-    while name in taken or (name in old and name != wanted):
+    name = _first_free_name(name, taken | (set(old_names) - {requested or ""}))
+    taken.add(name)
+
+    if name != requested and old_names:
+        server.note(f"named apart from {old_names[0]}, so that both can run; the old name is an alias")
+    services = [_as_dns_label(each) for each in server.service_names] or old_names[:1]
+    return Names(
+        endpoint=name,
+        aliases=[old_name for old_name in old_names if old_name != name],
+        services=services if with_service else [],
+    )
+
+
+def _first_free_name(stem: str, unavailable: set[str]) -> str:
+    """Return the first of STEM, STEM-2, STEM-3 and so on that is available."""
+    name = stem
+    number = 1
+    while name in unavailable:
         number += 1
         name = f"{stem}-{number}"
-    taken.add(name)
-    if name != wanted and old:
-        workload.note(f"named apart from {old[0]}, so that both can run; the old name is an alias")
-    services = [_address(each) for each in workload.addresses] or old[:1]
-    return Names(name, [each for each in old if each != name], services if with_service else [])
+    return name
 
 
-def _label(text: str) -> str:
-    return re.sub(r"^[^a-z]+", "", _address(text))[:50].strip("-")
+def _as_endpoint_name(text: str) -> str:
+    """Return `text` as a valid endpoint name, which may be empty."""
+    return re.sub(r"^[^a-z]+", "", _as_dns_label(text))[:50].strip("-")
 
 
-def _address(text: str) -> str:
-    if unknowns(text) or quotable(text) != text:
+def _as_dns_label(text: str) -> str:
+    """Return `text` as a DNS label, or "" if it holds an undefined variable or is unsafe to print."""
+    if unknown_names(text) or for_message(text) != text:
         return ""
     return re.sub(r"[^a-z0-9-]+", "-", text.lower())[:63].strip("-")
 
 
-def _after(model: str) -> str:
-    return _label(model.strip().rstrip("/").rpartition("/")[2]) or "tgi"
+def _name_from_model(model: str) -> str:
+    """Return an endpoint name that is made of the last part of a model's id or path."""
+    return _as_endpoint_name(model.strip().rstrip("/").rpartition("/")[2]) or "tgi"
 
 
-def services_of(workload: Workload, names: Names) -> list[Object]:
+def build_services(server: Server, names: Names) -> list[Object]:
+    """Return a Service that points each old address at the gateway, and warn of what may break clients."""
     gateway = f"{GATEWAY_SERVICE}.{SYSTEM_NAMESPACE}.svc.cluster.local"
-    full_name = f"{names.endpoint}@{workload.namespace or 'NAMESPACE'}"
-    if workload.variables.get("API_KEY"):
-        workload.warn("API_KEY: the gateway checks keys, not the engine; add this one to the gateway's keys")
+    full_name = f"{names.endpoint}@{server.namespace or 'NAMESPACE'}"
+    if server.variables.get("API_KEY"):
+        server.warn("API_KEY: the gateway checks keys, not the engine; add this one to the gateway's keys")
     elif names.services:
-        workload.warn(
+        server.warn(
             f"old clients send no key, and the gateway asks for one; add {full_name} to the chart's "
             "gateway.auth.openModels, or give them a key"
         )
     if names.services:
-        workload.warn(
+        server.warn(
             f"Service {', '.join(names.services)} takes over the old address as soon as it is applied; "
             "wait until the endpoint is Ready"
         )
-        if ports := [port for port in dict.fromkeys(workload.ports) if port != _GATEWAY_PORT]:
-            workload.warn(
-                f"clients use port {quotable(', '.join(ports))}, and an ExternalName Service cannot change "
-                f"it; set the chart's gateway.service.port to it, or have them use port {_GATEWAY_PORT}"
+        if ports := [port for port in dict.fromkeys(server.ports) if port != _GATEWAY_PORT]:
+            server.warn(
+                f"clients use port {for_message(', '.join(ports))}, and an ExternalName Service cannot "
+                "change it; set the chart's gateway.service.port to it, or have them use port "
+                f"{_GATEWAY_PORT}"
             )
     return [
         {
             "apiVersion": "v1",
             "kind": "Service",
-            "metadata": metadata(name, workload),
+            "metadata": object_metadata(name, server),
             "spec": {"type": "ExternalName", "externalName": gateway},
         }
         for name in names.services
     ]
 
 
-def metadata(name: str, workload: Workload) -> Object:
-    return {"name": name} | ({"namespace": workload.namespace} if workload.namespace else {})
+def object_metadata(name: str, server: Server) -> Object:
+    """Return the metadata for a new object, in the server's namespace if the file names one."""
+    return {"name": name} | ({"namespace": server.namespace} if server.namespace else {})

@@ -1,4 +1,4 @@
-"""The services of a compose file."""
+"""Reads the TGI servers among the services of a compose file."""
 
 import shlex
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 from roundhouse.api.documents import MAX_DEPTH
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
-from roundhouse.importers.data import at, expect, mappings, whole_number
-from roundhouse.importers.docker import add_mount, set_option, set_resource
-from roundhouse.importers.envfile import ReadBeside, include
-from roundhouse.importers.expansion import Scope, known
-from roundhouse.importers.workload import Workload, quotable, servers_among
+from roundhouse.importers.data import expect_type, mappings_at, value_at, whole_number
+from roundhouse.importers.docker_options import add_mount, set_option, set_resource
+from roundhouse.importers.envfile import FileReader, include_env_file
+from roundhouse.importers.expansion import Scope, require_known
+from roundhouse.importers.workload import Server, for_message, select_tgi_servers
 
-_OPTIONS = {
+# The option of `docker run` that each of these fields stands for.
+_DOCKER_OPTIONS = {
     "container_name": "name",
     "runtime": "runtime",
     "cpus": "cpus",
@@ -21,113 +22,126 @@ _OPTIONS = {
 }
 
 
-def read_compose(document: Object, scope: Scope, read_beside: ReadBeside) -> list[Workload]:
-    services = at(document, "services", dict)
-    read = []
+def read_compose(document: Object, scope: Scope, read_file: FileReader) -> list[Server]:
+    """Return the TGI servers in a compose file."""
+    services = value_at(document, "services", dict)
+    candidates = []
     for name in services:
-        service = _interpolated(_extended(services, name), scope)
-        read.append((_identity(name, service, scope, read_beside), service))
-    servers = servers_among([workload for workload, _ in read])
-    chosen = {id(server) for server in servers}
-    for workload, service in read:
-        if id(workload) in chosen:  # another service's undefined variables do not matter
-            _machine(workload, service)
-            _storage(workload, service)
+        service = _interpolate(_resolve_extends(services, name), scope)
+        candidates.append((_read_candidate(name, service, scope, read_file), service))
+    servers = select_tgi_servers([server for server, _ in candidates])
+    # The rest is read only for TGI's services, so that an undefined variable in another service is no error.
+    server_ids = {id(server) for server in servers}
+    for server, service in candidates:
+        if id(server) in server_ids:
+            _read_resources(server, service)
+            _read_volumes_and_ports(server, service)
     return servers
 
 
-def _extended(services: Object, name: str) -> Object:
-    service = expect(services.get(name), dict, f"services.{quotable(name)}")
+def _resolve_extends(services: Object, name: str) -> Object:
+    """Return the service `name` merged with the services that it `extends` in the same file."""
+    service = expect_type(services.get(name), dict, f"services.{for_message(name)}")
     for _ in range(MAX_DEPTH):
         base = service.get("extends")
         if not base or (isinstance(base, dict) and base.get("file")):
             return service
-        base_name = at(base, "service", str) if isinstance(base, dict) else expect(base, str, "extends")
-        inherited = expect(services.get(base_name), dict, "extends")
+        base_name = (
+            value_at(base, "service", str) if isinstance(base, dict) else expect_type(base, str, "extends")
+        )
+        inherited = expect_type(services.get(base_name), dict, "extends")
         merged = {
             "environment": _environment(inherited) | _environment(service),
-            "volumes": at(inherited, "volumes", list) + at(service, "volumes", list),
+            "volumes": value_at(inherited, "volumes", list) + value_at(service, "volumes", list),
             "extends": inherited.get("extends"),
         }
         service = inherited | service | merged
-    raise InputError(f"services.{quotable(name)} extends itself")
+    raise InputError(f"services.{for_message(name)} extends itself")
 
 
-def _interpolated(data: Any, scope: Scope) -> Any:
+def _interpolate(data: Any, scope: Scope) -> Any:
+    """Return a service with its variables expanded. Health checks are dropped, since they are never used."""
     if isinstance(data, dict):
-        return {key: _interpolated(value, scope) for key, value in data.items() if key != "healthcheck"}
+        return {key: _interpolate(value, scope) for key, value in data.items() if key != "healthcheck"}
     if isinstance(data, list):
-        return [_interpolated(value, scope) for value in data]
+        return [_interpolate(value, scope) for value in data]
     return scope.interpolate(data) if isinstance(data, str) and "$" in data else data
 
 
 def _environment(service: Object) -> Object:
-    """None stands for a variable that is taken from the shell."""
+    """Return a service's `environment` as a dict. None stands for a variable that is taken from the shell."""
     if not isinstance(service.get("environment"), list):
-        return at(service, "environment", dict)
+        return value_at(service, "environment", dict)
     entries = (
-        expect(entry, str, "each entry of environment").partition("=") for entry in service["environment"]
+        expect_type(entry, str, "each entry of environment").partition("=")
+        for entry in service["environment"]
     )
     return {name.strip(): _unquoted(value) if equals else None for name, equals, value in entries}
 
 
 def _unquoted(value: str) -> str:
-    """In `- NAME="value"` compose keeps the quotes, which no author means."""
+    """Strip the quotes from the value in `- NAME="value"`. Compose keeps them, but no author means that."""
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
 
 
-def _identity(name: str, service: Object, scope: Scope, read_beside: ReadBeside) -> Workload:
-    workload = Workload(names=[name], image=at(service, "image", str), secrets=scope.secrets())
-    workload.command = _words(service, "entrypoint") + _words(service, "command")
+def _read_candidate(name: str, service: Object, scope: Scope, read_file: FileReader) -> Server:
+    """Read what tells whether a service is TGI: its image, its command and its variables."""
+    server = Server(names=[name], image=value_at(service, "image", str), shell_secrets=scope.secret_values())
+    server.command = _command_words(service, "entrypoint") + _command_words(service, "command")
     files = service.get("env_file") or []
     for file in files if isinstance(files, list) else [files]:
-        path = at(file, "path", str) if isinstance(file, dict) else expect(file, str, "env_file")
-        include(path, workload, scope, read_beside)
+        path = value_at(file, "path", str) if isinstance(file, dict) else expect_type(file, str, "env_file")
+        include_env_file(path, server, scope, read_file)
     for key, value in _environment(service).items():
-        place = f"environment.{quotable(key)}"
-        workload.variables[key] = scope.value(key) if value is None else expect(value, str, place)
+        place = f"environment.{for_message(key)}"
+        server.variables[key] = scope.value_or_mark(key) if value is None else expect_type(value, str, place)
     if service.get("extends"):
-        workload.warn("extends names another file, which is not read; pipe in `docker compose config`")
-    return workload
+        server.warn("extends names another file, which is not read; pipe in `docker compose config`")
+    return server
 
 
-def _words(service: Object, field: str) -> list[str]:
+def _command_words(service: Object, field: str) -> list[str]:
+    """Return the words of `command` or `entrypoint`, which may be written as a list or as one string."""
     if not isinstance(service.get(field), str):
-        return [expect(word, str, f"each entry of {field}") for word in at(service, field, list)]
+        return [expect_type(word, str, f"each entry of {field}") for word in value_at(service, field, list)]
     try:
         return [word for word in shlex.split(service[field]) if word.strip() or not word]
     except ValueError:
         raise InputError(f"{field} has a quote that is never closed") from None
 
 
-def _machine(workload: Workload, service: Object) -> None:
-    for field, option in _OPTIONS.items():
-        if value := at(service, field, str):
-            set_option(workload, option, value)
+def _read_resources(server: Server, service: Object) -> None:
+    """Read a service's container name, resources, replicas and devices into `server`."""
+    for field, option in _DOCKER_OPTIONS.items():
+        if value := value_at(service, field, str):
+            set_option(server, option, value)
     for field, kind in (("limits", "limits"), ("reservations", "requests")):
         for name in ("cpus", "memory"):
-            if amount := at(service, f"deploy.resources.{field}.{name}", str):
-                set_resource(workload, kind, name, amount)
-    if replicas := at(service, "deploy.replicas", str) or at(service, "scale", str):
-        workload.replicas = whole_number(replicas, "replicas")
-    for device in at(service, "devices", list):
-        set_option(workload, "device", str(device.get("source") if isinstance(device, dict) else device))
-    requests = mappings(service, "deploy.resources.reservations.devices")
-    requests += [{}] if service.get("gpus") == "all" else mappings(service, "gpus")
+            if amount := value_at(service, f"deploy.resources.{field}.{name}", str):
+                set_resource(server, kind, name, amount)
+    if replicas := value_at(service, "deploy.replicas", str) or value_at(service, "scale", str):
+        server.replicas = whole_number(replicas, "replicas")
+    for device in value_at(service, "devices", list):
+        set_option(server, "device", str(device.get("source") if isinstance(device, dict) else device))
+    requests = mappings_at(service, "deploy.resources.reservations.devices")
+    requests += [{}] if service.get("gpus") == "all" else mappings_at(service, "gpus")
     for request in requests:
-        ids = ",".join(expect(each, str, "device_ids") for each in at(request, "device_ids", list))
-        count = f"device={ids.replace('=', '')}" if ids else at(request, "count", str) or "all"
-        set_option(workload, "gpus", known(count, "the number of GPUs"))
+        ids = ",".join(expect_type(each, str, "device_ids") for each in value_at(request, "device_ids", list))
+        count = f"device={ids.replace('=', '')}" if ids else value_at(request, "count", str) or "all"
+        set_option(server, "gpus", require_known(count, "the number of GPUs"))
 
 
-def _storage(workload: Workload, service: Object) -> None:
-    for volume in at(service, "volumes", list):
+def _read_volumes_and_ports(server: Server, service: Object) -> None:
+    """Read a service's volumes and published ports into `server`."""
+    for volume in value_at(service, "volumes", list):
         if isinstance(volume, dict):
-            add_mount(workload, at(volume, "source", str), at(volume, "target", str))
+            add_mount(server, value_at(volume, "source", str), value_at(volume, "target", str))
         else:
-            set_option(workload, "volume", expect(volume, str, "each entry of volumes"))
-    for port in at(service, "ports", list):
+            set_option(server, "volume", expect_type(volume, str, "each entry of volumes"))
+    for port in value_at(service, "ports", list):
         if isinstance(port, str):
-            set_option(workload, "publish", port)
+            set_option(server, "publish", port)
         elif isinstance(port, dict) and port.get("published"):
-            set_option(workload, "publish", f"{at(port, 'published', str)}:{at(port, 'target', str)}")
+            set_option(
+                server, "publish", f"{value_at(port, 'published', str)}:{value_at(port, 'target', str)}"
+            )

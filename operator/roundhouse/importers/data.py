@@ -1,4 +1,4 @@
-"""YAML and JSON with each value as it was written, and checked steps into it."""
+"""Loads YAML and JSON with every scalar kept as it was written, and reads fields with type checks."""
 
 import re
 from typing import Any, TypeVar, cast
@@ -8,62 +8,69 @@ import yaml
 from roundhouse.api.documents import parse_documents
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
-from roundhouse.importers.expansion import known
+from roundhouse.importers.expansion import require_known
 
 _T = TypeVar("_T", dict[str, Any], list[Any], str)
-_KINDS = {dict: "a mapping", list: "a list", str: "a single value"}
+_TYPE_NAMES = {dict: "a mapping", list: "a list", str: "a single value"}
 
 
-class _Bare(str):
-    """A number or a boolean. As a variable's value, `off` must stay `off`, and `1.10` must stay `1.10`."""
+class _UnquotedScalar(str):
+    """The text of an unquoted number or boolean.
+
+    As a variable's value, `off` must stay `off`, and `1.10` must stay `1.10`.
+    """
 
 
 class _Loader(yaml.CSafeLoader):
-    pass
+    """A safe loader that leaves numbers, booleans and timestamps as text."""
 
 
 for _tag in ("bool", "int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: _Bare(node.value))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: _UnquotedScalar(node.value))
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def load(text: str, name: str) -> list[Any]:
-    parse_documents(text, name)  # for its limits and its errors
+def load_documents(text: str, name: str) -> list[Any]:
+    """Return the documents in YAML or JSON text that are not empty. `name` is the file's name in messages."""
+    parse_documents(text, name)  # called only to enforce its limits and to raise its clearer errors
     return [document for document in yaml.load_all(text, _Loader) if document is not None]
 
 
-def typed(data: Any) -> Any:
-    """With numbers and booleans, as Kubernetes reads it."""
+def with_native_types(data: Any) -> Any:
+    """Return loaded data with its numbers and booleans converted, as Kubernetes would read it."""
     if isinstance(data, dict):
-        return {str(key): typed(value) for key, value in data.items()}
+        return {str(key): with_native_types(value) for key, value in data.items()}
     if isinstance(data, list):
-        return [typed(value) for value in data]
-    return yaml.load(str(data), yaml.CSafeLoader) if isinstance(data, _Bare) else data
+        return [with_native_types(value) for value in data]
+    return yaml.load(str(data), yaml.CSafeLoader) if isinstance(data, _UnquotedScalar) else data
 
 
-def expect(value: Any, kind: type[_T], place: str) -> _T:
-    """Absent counts as empty."""
-    if value is not None and not isinstance(value, kind):
-        raise InputError(f"{place} must be {_KINDS[kind]}")
+def expect_type(value: Any, expected: type[_T], place: str) -> _T:
+    """Return `value` as a dict, list or str, or raise an error that names `place`. None counts as empty."""
+    if value is not None and not isinstance(value, expected):
+        raise InputError(f"{place} must be {_TYPE_NAMES[expected]}")
     if isinstance(value, dict):
         return cast(_T, {str(key): each for key, each in value.items()})
-    if isinstance(value, _Bare) and value.lower() in ("true", "false"):
+    if isinstance(value, _UnquotedScalar) and value.lower() in ("true", "false"):
         value = value.lower()
-    return kind() if value is None else kind(value)
+    return expected() if value is None else expected(value)
 
 
-def at(data: Object, path: str, kind: type[_T]) -> _T:
+def value_at(data: Object, path: str, expected: type[_T]) -> _T:
+    """Return the value at a dotted path, checked to be a dict, list or str. Absent counts as empty."""
     *steps, last = path.split(".")
     for step in steps:
-        data = expect(data.get(step), dict, step)
-    return expect(data.get(last), kind, path)
+        data = expect_type(data.get(step), dict, step)
+    return expect_type(data.get(last), expected, path)
 
 
-def mappings(data: Object, path: str) -> list[Object]:
-    return [expect(entry, dict, f"each entry of {path}") for entry in at(data, path, list)]
+def mappings_at(data: Object, path: str) -> list[Object]:
+    """Return the list at a dotted path, with each entry checked to be a mapping."""
+    return [expect_type(entry, dict, f"each entry of {path}") for entry in value_at(data, path, list)]
 
 
 def whole_number(text: str, setting: str) -> int:
-    if not (number := re.fullmatch(r"([0-9]{1,9})(\.0)?", known(text, setting).strip())):
+    """Parse a count such as 2 or 2.0, or raise an InputError that names `setting`."""
+    if not (number := re.fullmatch(r"([0-9]{1,9})(\.0)?", require_known(text, setting).strip())):
         raise InputError(f"{setting} must be a whole number")
     return int(number[1])

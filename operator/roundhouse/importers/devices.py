@@ -1,16 +1,17 @@
-"""Which devices a server ran on, and how many."""
+"""Works out which accelerators a server ran on, and how many."""
 
 import re
 
 from roundhouse.api.names import Object
 from roundhouse.importers.data import whole_number
-from roundhouse.importers.expansion import known
-from roundhouse.importers.workload import Workload, quotable
+from roundhouse.importers.expansion import require_known
+from roundhouse.importers.workload import Server, for_message
 
-_RESOURCES = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd", "habana.ai/gaudi": "gaudi"}
-_IMAGES = {"rocm": "amd", "gaudi": "gaudi", "intel-cpu": "cpu"}
-# The first that is set counts, as it chooses among the devices that the later ones let in.
-_LISTS = {
+# The accelerator type that each Kubernetes resource, and each word in an image's name, stands for.
+_TYPE_BY_RESOURCE = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd", "habana.ai/gaudi": "gaudi"}
+_TYPE_BY_IMAGE_WORD = {"rocm": "amd", "gaudi": "gaudi", "intel-cpu": "cpu"}
+# Variables that list devices. The first that is set counts: it picks among those that the later ones expose.
+_DEVICE_LIST_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "nvidia",
     "NVIDIA_VISIBLE_DEVICES": "nvidia",
     "HIP_VISIBLE_DEVICES": "amd",
@@ -19,57 +20,73 @@ _LISTS = {
 }
 
 
-def accelerator_of(workload: Workload) -> Object:
-    """Takes what names devices out of the workload's resources and variables."""
-    _from_resources(workload)
-    _from_variables(workload)
-    of_image = next((family for word, family in _IMAGES.items() if word in workload.image), None)
-    family = of_image or workload.family
-    if other := re.search(r"xpu|neuron|\btpu\b", workload.image):
-        workload.warn(f"its image is built for {other[0]} devices, for which there is no accelerator type")
-    if family is None and not workload.states_devices:
-        workload.note("the file does not say which devices it ran on, so accelerator.type is nvidia")
-        family = "nvidia"
-    if family in (None, "cpu") or workload.devices == 0:
-        workload.note("it asks for no GPU, so the endpoint runs on the CPU; accelerator.type changes that")
+def take_accelerator(server: Server) -> Object:
+    """Return the endpoint's `accelerator`, or {} for the CPU.
+
+    The resources and variables that name devices are removed from `server`, since `accelerator` replaces
+    them.
+    """
+    _take_gpu_resources(server)
+    _take_device_variables(server)
+    type_of_image = next(
+        (accelerator_type for word, accelerator_type in _TYPE_BY_IMAGE_WORD.items() if word in server.image),
+        None,
+    )
+    accelerator_type = type_of_image or server.accelerator_type
+    if other := re.search(r"xpu|neuron|\btpu\b", server.image):
+        server.warn(f"its image is built for {other[0]} devices, for which there is no accelerator type")
+    if accelerator_type is None and not server.format_names_gpus:
+        server.note("the file does not say which devices it ran on, so accelerator.type is nvidia")
+        accelerator_type = "nvidia"
+    if accelerator_type in (None, "cpu") or server.device_count == 0:
+        server.note("it asks for no GPU, so the endpoint runs on the CPU; accelerator.type changes that")
         return {}
-    if workload.devices:
-        return {"type": family, "count": workload.devices}
-    shards = (workload.text("SM_NUM_GPUS") or workload.text("NUM_SHARD")).strip()
+    if server.device_count:
+        return {"type": accelerator_type, "count": server.device_count}
+    shards = (server.variable_text("SM_NUM_GPUS") or server.variable_text("NUM_SHARD")).strip()
     if re.fullmatch(r"[1-9][0-9]{0,2}", shards):
-        return {"type": family, "count": int(shards)}
-    if workload.text("SHARDED") == "false":
-        return {"type": family, "count": 1}
-    workload.warn("the file does not say how many GPUs it ran on; set accelerator.count, or it gets one")
-    return {"type": family}
+        return {"type": accelerator_type, "count": int(shards)}
+    if server.variable_text("SHARDED") == "false":
+        return {"type": accelerator_type, "count": 1}
+    server.warn("the file does not say how many GPUs it ran on; set accelerator.count, or it gets one")
+    return {"type": accelerator_type}
 
 
-def _from_resources(workload: Workload) -> None:
-    for amounts in workload.resources.values():
-        for name in [name for name in amounts if name in _RESOURCES or name.startswith("nvidia.com/")]:
-            if not (count := whole_number(amounts.pop(name), quotable(name))):
+def _take_gpu_resources(server: Server) -> None:
+    """Set the server's accelerator type and count from its GPU resources, and remove those resources."""
+    for amounts in server.resources.values():
+        for name in [name for name in amounts if name in _TYPE_BY_RESOURCE or name.startswith("nvidia.com/")]:
+            if not (count := whole_number(amounts.pop(name), for_message(name))):
                 continue
-            workload.family, workload.devices = _RESOURCES.get(name, "nvidia"), count
-            if name not in _RESOURCES:
-                workload.warn(
-                    f"it asked for {quotable(name)}, and accelerator.type nvidia takes whole GPUs; add a "
+            server.accelerator_type = _TYPE_BY_RESOURCE.get(name, "nvidia")
+            server.device_count = count
+            if name not in _TYPE_BY_RESOURCE:
+                server.warn(
+                    f"it asked for {for_message(name)}, and accelerator.type nvidia takes whole GPUs; add a "
                     "profile with that resource to the chart's accelerators, and name it there"
                 )
 
 
-def _from_variables(workload: Workload) -> None:
-    lists = {name: workload.text(name).strip() for name in _LISTS if workload.text(name).strip()}
-    for name in _LISTS:
-        workload.variables.pop(name, None)  # a machine's own numbers mean nothing in a pod
+def _take_device_variables(server: Server) -> None:
+    """Refine the server's devices by variables such as CUDA_VISIBLE_DEVICES, and remove those variables."""
+    lists = {
+        name: server.variable_text(name).strip()
+        for name in _DEVICE_LIST_VARIABLES
+        if server.variable_text(name).strip()
+    }
+    for name in _DEVICE_LIST_VARIABLES:
+        server.variables.pop(name, None)  # the old machine's device numbers mean nothing in a pod
     if not lists:
         return
     name, listed = next(iter(lists.items()))
-    workload.family = workload.family or _LISTS[name]
-    if workload.devices and "\0" in listed:
+    server.accelerator_type = server.accelerator_type or _DEVICE_LIST_VARIABLES[name]
+    if server.device_count and "\0" in listed:  # the list has an undefined variable, but the count is known
         return
-    if known(listed, name) in ("void", "none", "-1"):
-        workload.devices = workload.devices if workload.namespace or workload.labels else 0
+    if require_known(listed, name) in ("void", "none", "-1"):
+        # In a pod, the resources decide which devices there are.
+        if not (server.namespace or server.labels):
+            server.device_count = 0
     elif listed != "all":
         count = len(listed.strip(",").split(","))
-        workload.devices = min(count, workload.devices or count)
-    workload.note(f"{name} is left out: Kubernetes chooses the devices, and accelerator says how many")
+        server.device_count = min(count, server.device_count or count)
+    server.note(f"{name} is left out: Kubernetes chooses the devices, and accelerator says how many")

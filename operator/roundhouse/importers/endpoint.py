@@ -1,4 +1,4 @@
-"""From a TGI server to the objects that replace it."""
+"""Converts a TGI server into the InferenceEndpoint, and any Services, that replace it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,108 +10,128 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import API_VERSION, ENDPOINT_LABEL, ENGINE_CONTAINER, Object
 from roundhouse.api.redaction import HIDDEN, redact
-from roundhouse.importers.addresses import metadata, names_of, services_of
-from roundhouse.importers.devices import accelerator_of
-from roundhouse.importers.environment import check_size, env_of, secrets_of
-from roundhouse.importers.expansion import Scope, unknowns
+from roundhouse.importers.addresses import build_services, choose_names, object_metadata
+from roundhouse.importers.devices import take_accelerator
+from roundhouse.importers.environment import build_env, check_size, secret_values
+from roundhouse.importers.expansion import Scope, unknown_names
 from roundhouse.importers.launcher import apply_flags
-from roundhouse.importers.volumes import Storage, storage_of
-from roundhouse.importers.workload import Note, Workload, quotable
+from roundhouse.importers.volumes import Storage, take_storage
+from roundhouse.importers.workload import Note, Server, for_message
 
-_IN_SPEC = ("nodeSelector", "tolerations")
+# The fields of a PodSpec that an endpoint's spec has too. The others go into `podTemplate`.
+_SPEC_LEVEL_FIELDS = ("nodeSelector", "tolerations")
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The command's options: --engine, --name and --service."""
+
     engine: str = "tgi"
     name: str | None = None
     service: bool = False
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
+    """What one server becomes, and what the user should be told about it."""
+
     endpoint: Endpoint
     objects: list[Object]
     """The endpoint as it is printed, then any Services."""
     notes: list[Note]
 
 
-def import_servers(servers: list[Workload], scope: Scope, choices: Choices) -> list[Imported]:
-    if choices.name and len(servers) > 1:
+def import_servers(servers: list[Server], scope: Scope, options: Choices) -> list[ImportResult]:
+    """Convert each server, giving every endpoint a different name. This modifies the servers."""
+    if options.name and len(servers) > 1:
         raise InputError(f"holds {len(servers)} TGI servers, and --name can name only one")
     taken: set[str] = set()
-    return [_imported(server, scope, choices, taken) for server in servers]
+    return [_import_server(server, scope, options, taken) for server in servers]
 
 
-def _imported(workload: Workload, scope: Scope, choices: Choices, taken: set[str]) -> Imported:
-    check_size(workload)
-    apply_flags(workload, scope)
-    check_size(workload)
-    if not workload.model_variable() and not workload.env_from:
-        causes = "".join(f"; {note.text}" for note in workload.notes if note.is_warning)
+def _import_server(server: Server, scope: Scope, options: Choices, taken: set[str]) -> ImportResult:
+    """Convert one server. `taken` holds the endpoint names that are in use, and gains this one.
+
+    The order of the steps matters: each removes from `server` the variables and resources that it replaces,
+    and whatever is left becomes `env` and `resources`.
+    """
+    check_size(server)
+    apply_flags(server, scope)
+    check_size(server)  # again, because the flags have become variables
+    if not server.model_variable() and not server.env_from:
+        causes = "".join(f"; {note.text}" for note in server.notes if note.is_warning)
         raise InputError(f"its TGI server names no model: add --model-id or MODEL_ID{causes}")
-    accelerator = accelerator_of(workload)
-    storage = storage_of(workload)
-    model = storage.model or workload.text(workload.model_variable() or "")
-    names = names_of(workload, model, choices.name, choices.service, taken)
+    accelerator = take_accelerator(server)
+    storage = take_storage(server)
+    model = storage.model or server.variable_text(server.model_variable() or "")
+    names = choose_names(server, model, requested=options.name, with_service=options.service, taken=taken)
     spec = {
-        "engine": choices.engine,
+        "engine": options.engine,
         "model": storage.model,
         "aliases": names.aliases,
         "accelerator": accelerator,
-        "env": env_of(workload, f"{names.endpoint}-secrets"),
-        "envFrom": workload.env_from,
-        "replicas": None if workload.replicas == 1 else workload.replicas,
+        "env": build_env(server, f"{names.endpoint}-secrets"),
+        "envFrom": server.env_from,
+        "replicas": None if server.replicas == 1 else server.replicas,
         "cache": storage.cache,
-        "image": _image(workload, storage, choices.engine),
-        "resources": _without_empty({**workload.resources}),
-        **{field: workload.pod.get(field) for field in _IN_SPEC},
-        "podTemplate": _without_empty({"spec": _pod(workload, storage, names.endpoint)}),
+        "image": _image_to_keep(server, storage, options.engine),
+        "resources": _without_empty({**server.resources}),
+        **{field: server.pod_spec.get(field) for field in _SPEC_LEVEL_FIELDS},
+        "podTemplate": _without_empty({"spec": _pod_template_spec(server, storage, names.endpoint)}),
     }
     document = {
         "apiVersion": API_VERSION,
         "kind": "InferenceEndpoint",
-        "metadata": metadata(names.endpoint, workload),
+        "metadata": object_metadata(names.endpoint, server),
         "spec": _without_empty(spec),
     }
     try:
         endpoint = Endpoint.model_validate(document)
     except ValidationError as error:
         raise InputError(f"cannot be made an endpoint: {describe(error, Endpoint)}") from None
-    objects = [document, *services_of(workload, names)]
-    return Imported(endpoint, objects, _without_secrets(workload))
+    objects = [document, *build_services(server, names)]
+    return ImportResult(endpoint, objects, _redacted_notes(server))
 
 
-def _image(workload: Workload, storage: Storage, engine: str) -> str | None:
-    """Only for a model inside it: the pod starts TGI in a way that old releases lack."""
-    image = workload.image
-    if engine != "tgi" or not image or unknowns(image):
+def _image_to_keep(server: Server, storage: Storage, engine: str) -> str | None:
+    """Return the old image if the model is inside it, and otherwise None, for Roundhouse's own image.
+
+    The old image is not kept in general, because the pod starts TGI in a way that old releases do not
+    support.
+    """
+    image = server.image
+    if engine != "tgi" or not image or unknown_names(image):
         return None
     if storage.model_is_in_image and "huggingface" not in image and redact(image) == image:
         return image
-    workload.note(f"it runs Roundhouse's TGI image in place of {quotable(image)}; set image to keep yours")
+    server.note(f"it runs Roundhouse's TGI image in place of {for_message(image)}; set image to keep yours")
     return None
 
 
-def _pod(workload: Workload, storage: Storage, name: str) -> Object:
-    pod = {field: value for field, value in workload.pod.items() if field not in _IN_SPEC}
+def _pod_template_spec(server: Server, storage: Storage, name: str) -> Object:
+    """Return the endpoint's `podTemplate.spec`: the old pod's placement rules, and the volumes to keep."""
+    pod = {field: value for field, value in server.pod_spec.items() if field not in _SPEC_LEVEL_FIELDS}
     containers = [{"name": ENGINE_CONTAINER, "volumeMounts": storage.mounts}] if storage.mounts else []
-    own = _retargeted(pod, workload.labels, name)
-    return _without_empty(own | {"containers": containers, "volumes": storage.volumes})
+    pod = _retarget_selectors(pod, server.labels, name)
+    return _without_empty(pod | {"containers": containers, "volumes": storage.volumes})
 
 
-def _retargeted(data: Any, labels: Object, name: str) -> Any:
-    """A rule that spread the old pods must spread the new ones, which have other labels."""
+def _retarget_selectors(data: Any, labels: Object, name: str) -> Any:
+    """Return `data` with the selectors that match the old pods' `labels` changed to the endpoint `name`.
+
+    A rule that spread the old pods must spread the new pods, which have other labels.
+    """
     if isinstance(data, list):
-        return [_retargeted(each, labels, name) for each in data]
+        return [_retarget_selectors(each, labels, name) for each in data]
     if not isinstance(data, dict):
         return data
     if _selects(data.get("labelSelector"), labels):
         return data | {"labelSelector": {"matchLabels": {ENDPOINT_LABEL: name}}}
-    return {key: _retargeted(value, labels, name) for key, value in data.items()}
+    return {key: _retarget_selectors(value, labels, name) for key, value in data.items()}
 
 
 def _selects(selector: Any, labels: Object) -> bool:
+    """Return whether a simple label selector matches `labels`. A complex selector never matches."""
     match selector:
         case {"matchExpressions": [{"key": str(key), "operator": "In", "values": [value]}]}:
             return bool(labels.get(key) == value)
@@ -124,8 +144,9 @@ def _without_empty(fields: Object) -> Object:
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
 
-def _without_secrets(workload: Workload) -> list[Note]:
-    notes = list(dict.fromkeys(workload.notes))
-    for secret in secrets_of(workload):
+def _redacted_notes(server: Server) -> list[Note]:
+    """Return the server's notes without duplicates, and with the values of its secrets hidden."""
+    notes = list(dict.fromkeys(server.notes))
+    for secret in secret_values(server):
         notes = [Note(note.text.replace(secret, HIDDEN), note.is_warning) for note in notes]
     return notes

@@ -1,4 +1,4 @@
-"""A .env file, which is also what `--env-file` and `env_file` name."""
+"""Reads a .env file: on its own, or where `--env-file` or `env_file` names it."""
 
 import io
 import re
@@ -8,41 +8,49 @@ from dotenv.parser import parse_stream
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.redaction import is_secret_name
-from roundhouse.importers.expansion import Scope, known, unknown
-from roundhouse.importers.workload import Workload, quotable
+from roundhouse.importers.expansion import Scope, mark_unknown, require_known
+from roundhouse.importers.workload import Server, for_message
 
-MAX_LENGTH = 2**18
-_LONGEST_GAP = 1000
+MAX_ENV_FILE_LENGTH = 2**18
+_MAX_SPACE_RUN = 1000
 
-ReadBeside = Callable[[str], str | None]
-"""The text of a file in the imported file's folder or below it, if there is one."""
-
-
-def read_env_file(text: str, scope: Scope) -> Workload:
-    variables = _variables(text, scope)
-    return Workload(variables={**variables}, secrets=scope.secrets(), states_devices=False)
+FileReader = Callable[[str], str | None]
+"""Returns the text of a file, or None unless that file lies in or below the imported file's folder."""
 
 
-def include(path: str, workload: Workload, scope: Scope, read_beside: ReadBeside) -> None:
-    text = read_beside(known(path, "the env file's name"))
+def read_env_file(text: str, scope: Scope) -> Server:
+    """Return the server whose only description is the variables in this .env file."""
+    variables = _parse_variables(text, scope)
+    return Server(variables={**variables}, shell_secrets=scope.secret_values(), format_names_gpus=False)
+
+
+def include_env_file(path: str, server: Server, scope: Scope, read_file: FileReader) -> None:
+    """Add the variables of the env file at `path` to `server`, or warn that the file could not be read."""
+    text = read_file(require_known(path, "the env file's name"))
     if text is None:
-        workload.warn(f"the env file {quotable(path)} was not read: put it beside this file, under that name")
+        server.warn(
+            f"the env file {for_message(path)} was not read: put it beside this file, under that name"
+        )
         return
     try:
-        workload.variables |= _variables(text, Scope(scope.given))
+        server.variables |= _parse_variables(text, Scope(scope.overrides))
     except InputError as error:
-        raise InputError(f"{quotable(path)}: {error}") from None
+        raise InputError(f"{for_message(path)}: {error}") from None
 
 
-def _variables(text: str, scope: Scope) -> dict[str, str]:
-    if len(text) > MAX_LENGTH:
-        raise InputError(f"larger than the limit of {MAX_LENGTH // 2**10} KiB for a .env file")
-    if re.search(rf"(?<![^\S\n])[^\S\n]{{{_LONGEST_GAP}}}", text):  # python-dotenv takes quadratic time
-        raise InputError(f"has {_LONGEST_GAP} spaces in a row; remove them")
+def _parse_variables(text: str, scope: Scope) -> dict[str, str]:
+    """Return the variables that a .env file sets, expanded. They are also added to `scope`."""
+    if len(text) > MAX_ENV_FILE_LENGTH:
+        raise InputError(f"larger than the limit of {MAX_ENV_FILE_LENGTH // 2**10} KiB for a .env file")
+    if re.search(
+        rf"(?<![^\S\n])[^\S\n]{{{_MAX_SPACE_RUN}}}", text
+    ):  # python-dotenv would take quadratic time
+        raise InputError(f"has {_MAX_SPACE_RUN} spaces in a row; remove them")
     variables = {}
     for binding in parse_stream(io.StringIO(re.sub(r"\\\n[ \t]*", "", text))):
-        written, name = binding.original.string, binding.key
-        if re.fullmatch(r"set [-+]\w+", written.strip()):
+        written = binding.original.string
+        name = binding.key
+        if re.fullmatch(r"set [-+]\w+", written.strip()):  # such as `set -a`, in a file that is sourced
             continue
         if binding.error or (name and not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII)):
             line = binding.original.line + written[: -len(written.lstrip())].count("\n")
@@ -50,11 +58,13 @@ def _variables(text: str, scope: Scope) -> dict[str, str]:
         if name is None:
             continue
         if binding.value is None:
-            value = scope.value(name)
-        elif written.partition("=")[2].lstrip().startswith("'"):
+            value = scope.value_or_mark(name)
+        elif written.partition("=")[2].lstrip().startswith("'"):  # single quotes prevent expansion
             value = binding.value
         elif is_secret_name(name) and "$" in binding.value:
-            value = unknown(name)  # read as a reference, part of it could appear in a message
+            value = mark_unknown(
+                name
+            )  # if expanded, a part of the secret could appear in a message as a name
         else:
             value = scope.interpolate(binding.value)
         variables[name] = scope.values[name] = value

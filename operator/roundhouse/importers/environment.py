@@ -1,93 +1,121 @@
-"""A server's variables as the endpoint's `env`, with each secret replaced by a reference."""
+"""Converts a server's variables into the endpoint's `env`, with each secret replaced by a reference."""
 
 import re
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
 from roundhouse.api.redaction import is_secret_name, redact
-from roundhouse.importers.expansion import COMPUTED, MARK, PLACEHOLDER, missing, unknowns
-from roundhouse.importers.workload import MODEL_VARIABLES, Workload, quotable
+from roundhouse.importers.expansion import COMPUTED, PLACEHOLDER, UNKNOWN_MARK, explain_unknown, unknown_names
+from roundhouse.importers.workload import MODEL_VARIABLES, Server, for_message
 from roundhouse.settings.environment import MAX_EXPANDED_LENGTH, MAX_VARIABLES, escape
 from roundhouse.settings.tgi.reader import is_tgi_name
 from roundhouse.settings.tgi.variables import VARIABLES
 
-_HUB_TOKENS = ("HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN", "HF_API_TOKEN")
-_OF_THE_IMAGE = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
-_SHORTEST_SECRET = 6  # a shorter one is found in other values by chance
+_HF_TOKEN_ALIASES = ("HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN", "HF_API_TOKEN")
+# These variables name folders of the old image.
+_IMAGE_PATH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
+_MIN_SECRET_LENGTH = 6  # a shorter secret would be found in other values by chance
 
 
-def secrets_of(workload: Workload) -> set[str]:
-    return _telling({workload.text(name) for name in workload.variables if is_secret_name(name)})
+def secret_values(server: Server) -> set[str]:
+    """Return the values of the server's variables that are named like secrets, to search other text for."""
+    return _searchable({server.variable_text(name) for name in server.variables if is_secret_name(name)})
 
 
-def _telling(secrets: set[str]) -> set[str]:
-    return {secret for secret in secrets if len(secret) >= _SHORTEST_SECRET and not unknowns(secret)}
+def _searchable(secrets: set[str]) -> set[str]:
+    """Return the secrets that can be searched for: those that are fully known and are not too short."""
+    return {secret for secret in secrets if len(secret) >= _MIN_SECRET_LENGTH and not unknown_names(secret)}
 
 
-def check_size(workload: Workload) -> None:
-    if len(workload.variables) > MAX_VARIABLES:
+def check_size(server: Server) -> None:
+    """Raise an InputError if the server has more or longer variables than an endpoint may have."""
+    if len(server.variables) > MAX_VARIABLES:
         raise InputError(f"more than the limit of {MAX_VARIABLES:,} variables")
-    for name in workload.variables:
-        if len(workload.text(name)) > MAX_EXPANDED_LENGTH:
+    for name in server.variables:
+        if len(server.variable_text(name)) > MAX_EXPANDED_LENGTH:
             raise InputError(
-                f"{quotable(name)} is longer than the limit of {MAX_EXPANDED_LENGTH:,} characters"
+                f"{for_message(name)} is longer than the limit of {MAX_EXPANDED_LENGTH:,} characters"
             )
 
 
-def env_of(workload: Workload, secret_name: str) -> list[Object]:
+def build_env(server: Server, secret_name: str) -> list[Object]:
+    """Return the endpoint's `env`. A secret value becomes a reference to the Secret `secret_name`."""
     entries: dict[str, Object] = {}
-    hidden = {}
-    secrets = secrets_of(workload)
-    # A script may well keep its model in $MODEL_KEY, so such a name counts only for variables not TGI's.
-    suspects = secrets | _telling(workload.secrets)
-    for name, value in workload.variables.items():
+    secret_entries: dict[str, Object] = {}
+    secrets = secret_values(server)
+    # A shell variable that is named like a secret may be none: a script may keep its model in $MODEL_KEY.
+    # So such values are looked for only in variables that are not TGI's.
+    suspected_secrets = secrets | _searchable(server.shell_secrets)
+    for name, value in server.variables.items():
         if not re.fullmatch(r"[A-Za-z_][\w.-]{0,200}", name, re.ASCII) or redact(name) != name:
-            workload.warn("a variable is left out, as its name is not a variable's name")
-        elif name in _OF_THE_IMAGE:
-            workload.note(f"{name} is left out: it names folders of the old image")
+            server.warn("a variable is left out, as its name is not a variable's name")
+        elif name in _IMAGE_PATH_VARIABLES:
+            server.note(f"{name} is left out: it names folders of the old image")
         elif not isinstance(value, str):
             entries[name] = {"valueFrom": value}
         elif not value.strip():
-            entries |= {name: {"value": ""}} if workload.env_from else {}  # it may hide a ConfigMap's value
-        elif (alias := MARK.fullmatch(value)) and isinstance(
-            source := workload.variables.get(alias[1]), dict
-        ):
+            if server.env_from:  # an empty value matters only if it may hide a ConfigMap's value
+                entries[name] = {"value": ""}
+        elif (source := _aliased_reference(value, server)) is not None:
             entries[name] = {"valueFrom": source}
-        elif _is_secret(name, value, secrets if is_tgi_name(name) else suspects):
-            key = "HF_TOKEN" if name in _HUB_TOKENS else name
-            hidden[key] = {"valueFrom": {"secretKeyRef": {"name": secret_name, "key": key}}}
-        elif (written := _written(name, value, workload)) is not None:
-            entries[name] = {"value": written}
-    if hidden := {key: entry for key, entry in hidden.items() if key not in entries}:
-        namespace = f" -n {workload.namespace}" if workload.namespace else ""
-        literals = " ".join(f"--from-literal={key}=..." for key in hidden)
-        workload.warn(
-            f"{', '.join(hidden)}: not printed, but read from a Secret, which you must create: "
-            f"kubectl{namespace} create secret generic {secret_name} {literals}"
-        )
-    return [{"name": name} | entry for name, entry in (hidden | entries).items()]
+        elif _is_secret(name, value, secrets if is_tgi_name(name) else suspected_secrets):
+            key = "HF_TOKEN" if name in _HF_TOKEN_ALIASES else name
+            secret_entries[key] = {"valueFrom": {"secretKeyRef": {"name": secret_name, "key": key}}}
+        elif (pod_value := _to_pod_syntax(name, value, server)) is not None:
+            entries[name] = {"value": pod_value}
+    secret_entries = {key: entry for key, entry in secret_entries.items() if key not in entries}
+    _warn_to_create_secret(server, secret_name, list(secret_entries))
+    return [{"name": name} | entry for name, entry in (secret_entries | entries).items()]
+
+
+def _aliased_reference(value: str, server: Server) -> Object | None:
+    """If `value` is just $(OTHER), and the variable OTHER has a `valueFrom`, return that `valueFrom`."""
+    alias = UNKNOWN_MARK.fullmatch(value)
+    source = server.variables.get(alias[1]) if alias else None
+    return source if isinstance(source, dict) else None
+
+
+def _warn_to_create_secret(server: Server, secret_name: str, keys: list[str]) -> None:
+    """Tell the user how to create the Secret that holds these keys, if there are any."""
+    if not keys:
+        return
+    namespace = f" -n {server.namespace}" if server.namespace else ""
+    literals = " ".join(f"--from-literal={key}=..." for key in keys)
+    server.warn(
+        f"{', '.join(keys)}: not printed, but read from a Secret, which you must create: "
+        f"kubectl{namespace} create secret generic {secret_name} {literals}"
+    )
 
 
 def _is_secret(name: str, value: str, secrets: set[str]) -> bool:
+    """Return whether a variable is a secret: by its name, by its value's look, or by containing a secret.
+
+    Raises an InputError if that variable names the model, since the model cannot be hidden in a Secret.
+    """
     if is_secret_name(name):
-        # Such as HF_HUB_DISABLE_IMPLICIT_TOKEN=1, or MAX_TOTAL_TOKEN=4096 for want of an S.
+        # Not secrets: HF_HUB_DISABLE_IMPLICIT_TOKEN=1, or MAX_TOTAL_TOKEN=4096, a typo for ..._TOKENS.
         is_switch = value.lower() in ("0", "1", "true", "false")
         return not is_switch and not (value.isdigit() and f"{name}S" in VARIABLES)
-    holds_one = redact(value) != value or any(secret in value for secret in secrets)
-    if holds_one and name in MODEL_VARIABLES:
+    holds_secret = redact(value) != value or any(secret in value for secret in secrets)
+    if holds_secret and name in MODEL_VARIABLES:
         raise InputError(f"{name} seems to hold a token; name the model there, and put the token in HF_TOKEN")
-    return holds_one
+    return holds_secret
 
 
-def _written(name: str, value: str, workload: Workload) -> str | None:
-    """In a Pod's syntax, where a variable that only the cluster knows stays a `$(NAME)`."""
-    for other in unknowns(value):
-        is_in_cluster = isinstance(workload.variables.get(other), dict) or workload.env_from
+def _to_pod_syntax(name: str, value: str, server: Server) -> str | None:
+    """Return a value in a Pod's syntax, where a variable that only the cluster knows stays a `$(NAME)`.
+
+    If the value depends on anything else that is undefined, a TGI setting that matters raises an InputError.
+    Any other variable gets a note and the result None, and is left out.
+    """
+    for other in unknown_names(value):
+        is_in_cluster = isinstance(server.variables.get(other), dict) or server.env_from
         if not is_in_cluster or other in (COMPUTED, PLACEHOLDER):
-            problem = missing(value[value.index(f"\0{other}\0") :])
+            problem = explain_unknown(value[value.index(f"\0{other}\0") :])
             if name in VARIABLES and not VARIABLES[name].is_needless:
                 raise InputError(f"{name} {problem}")
-            workload.note(f"{name} is left out: it {problem}")
+            server.note(f"{name} is left out: it {problem}")
             return None
-    parts = MARK.split(value.strip() if is_tgi_name(name) else value)
+    # The parts alternate between literal text and the names of undefined variables.
+    parts = UNKNOWN_MARK.split(value.strip() if is_tgi_name(name) else value)
     return "".join(f"$({part})" if index % 2 else escape(part) for index, part in enumerate(parts))

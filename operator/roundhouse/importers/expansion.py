@@ -1,6 +1,7 @@
-"""`$NAME` and `${NAME:-default}`, as shells, compose files and .env files share them.
+"""Expands `$NAME` and `${NAME:-default}`, the syntax that shells, compose files and .env files share.
 
-What the file does not define stays in the text as a mark, so that it is an error only where it matters.
+A value that the file does not define stays in the text as a *mark*: its name between two NUL characters,
+which no input contains. So an undefined variable is an error only where its value is needed.
 """
 
 import re
@@ -10,30 +11,38 @@ from roundhouse.api.documents import MAX_BYTES, MAX_DEPTH
 from roundhouse.api.errors import InputError
 from roundhouse.api.redaction import is_secret_name, redact
 
+# The names in the marks for a command's output or an expression, and for a <placeholder> in an example.
 COMPUTED = "$(...)"
 PLACEHOLDER = "<...>"
-MARK = re.compile("\0([^\0]*)\0")
+UNKNOWN_MARK = re.compile("\0([^\0]*)\0")
 
+_COST_PER_EXPANSION = 16
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*]", re.ASCII)
+# The inside of ${...}. The groups are the name, the operator and its operand.
 _BRACED = re.compile(r"(\w+|[@*])(?:\[[@*]\])?(?:(:?[-=+?])(.*))?", re.ASCII | re.S)
 _BRACKETS = {"{": re.compile(r"[{}]"), "(": re.compile(r"[()]")}
 
 
-def unknown(name: str) -> str:
+def mark_unknown(name: str) -> str:
+    """Return the mark that stands for the undefined value of `name`."""
     return f"\0{name}\0"
 
 
-def unknowns(text: str) -> list[str]:
-    return MARK.findall(text)
+def unknown_names(text: str) -> list[str]:
+    """Return the names in the marks that `text` holds. The list is empty if `text` is fully known."""
+    return UNKNOWN_MARK.findall(text)
 
 
-def readable(text: str) -> str:
-    return MARK.sub(lambda mark: mark[1] if mark[1] in (COMPUTED, PLACEHOLDER) else f"${mark[1]}", text)
+def spell_marks(text: str) -> str:
+    """Return `text` with each mark spelled as the user would recognize it, such as $NAME."""
+    return UNKNOWN_MARK.sub(
+        lambda mark: mark[1] if mark[1] in (COMPUTED, PLACEHOLDER) else f"${mark[1]}", text
+    )
 
 
-def missing(text: str) -> str:
-    """Why the text is not known, and the fix."""
-    name = unknowns(text)[0]
+def explain_unknown(text: str) -> str:
+    """Return the end of a message that says what the first mark in `text` stands for, and the fix."""
+    name = unknown_names(text)[0]
     if name == COMPUTED:
         return "depends on a command or an expression, and nothing is executed; write its value in the file"
     if name == PLACEHOLDER:
@@ -42,83 +51,104 @@ def missing(text: str) -> str:
     return f"depends on ${name}, which the file gives no fixed value; add --set {name}=VALUE"
 
 
-def known(text: str, setting: str) -> str:
-    if unknowns(text):
-        raise InputError(f"{setting} {missing(text)}")
+def require_known(text: str, setting: str) -> str:
+    """Return `text`, or raise an InputError that names `setting` if `text` holds a mark."""
+    if unknown_names(text):
+        raise InputError(f"{setting} {explain_unknown(text)}")
     return text
 
 
 class Scope:
-    """The variables of one file. Those that the user gave beat the file's own."""
+    """The shell variables of one file. `overrides` come from --set, and win over the file's own values."""
 
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self.given = given
+    def __init__(self, overrides: Mapping[str, str]) -> None:
+        self.overrides = overrides
+        # What the file has assigned so far.
         self.values: dict[str, str] = {}
-        self._room = MAX_BYTES
+        self._bytes_left = MAX_BYTES
 
     def get(self, name: str) -> str | None:
-        return self.given.get(name, self.values.get(name))
+        """Return a variable's value, or None if it is undefined."""
+        return self.overrides.get(name, self.values.get(name))
 
-    def value(self, name: str) -> str:
+    def value_or_mark(self, name: str) -> str:
+        """Return a variable's value, or its mark if it is undefined."""
         value = self.get(name)
-        return unknown(name) if value is None else self.counted(value)
+        return mark_unknown(name) if value is None else self.count_expansion(value)
 
-    def counted(self, text: str) -> str:
-        """A few lines that each double a variable would otherwise fill the memory."""
-        self._room -= len(text) + 16
-        if self._room < 0:
+    def count_expansion(self, text: str) -> str:
+        """Count `text` against the limit on all expansions in the file, and return `text`.
+
+        Without the limit, a few lines that each double a variable would fill the memory.
+        """
+        self._bytes_left -= len(text) + _COST_PER_EXPANSION
+        if self._bytes_left < 0:
             raise InputError(f"its variables expand past the limit of {MAX_BYTES // 2**20} MiB")
         return text
 
-    def secrets(self) -> set[str]:
-        return {value for name, value in {**self.values, **self.given}.items() if is_secret_name(name)}
+    def secret_values(self) -> set[str]:
+        """Return the values of the variables that are named like secrets."""
+        return {value for name, value in {**self.values, **self.overrides}.items() if is_secret_name(name)}
 
     def interpolate(self, text: str, depth: int = 0) -> str:
-        """As in a compose file, where `$$` is a dollar sign."""
-        parts, position = [], 0
+        """Expand every reference in `text`. As in a compose file, `$$` stands for a dollar sign."""
+        parts = []
+        position = 0
         while (start := text.find("$", position)) >= 0:
-            value, end = ("$", start + 2) if text.startswith("$$", start) else self.read(text, start, depth)
+            if text.startswith("$$", start):
+                value, end = "$", start + 2
+            else:
+                value, end = self.expand_reference(text, start, depth)
             parts += [text[position:start], value]
             position = end
         return "".join(parts) + text[position:]
 
-    def read(self, text: str, start: int, depth: int = 0) -> tuple[str, int]:
-        """The value of the reference whose `$` is at `start`, and where it ends."""
+    def expand_reference(self, text: str, start: int, depth: int = 0) -> tuple[str, int]:
+        """Expand the one reference whose `$` is at `start`. Return its value, and the offset after it."""
         if depth > MAX_DEPTH:
             raise InputError(f"${{...}} is nested deeper than the limit of {MAX_DEPTH} levels")
-        self.counted("")
+        self.count_expansion("")  # even an empty reference uses up some of the limit
         if name := _NAME.match(text, start + 1):
-            return self._parameter(name[0], None, "", depth), name.end()
+            return self._expand_parameter(name[0], None, "", depth), name.end()
         if text[start + 1 : start + 2] not in _BRACKETS:
             return "$", start + 1
-        end = _closing(text, start + 1)
+        end = _end_of_brackets(text, start + 1)
         inside = text[start + 2 : end - 1]
         if text[start + 1] == "(":
-            return (self.value("PWD") if inside.strip() == "pwd" else unknown(COMPUTED)), end
+            return (self.value_or_mark("PWD") if inside.strip() == "pwd" else mark_unknown(COMPUTED)), end
         if braced := _BRACED.fullmatch(inside):
-            return self._parameter(braced[1], braced[2], braced[3], depth), end
-        return unknown(COMPUTED), end
+            return self._expand_parameter(braced[1], braced[2], braced[3], depth), end
+        return mark_unknown(COMPUTED), end
 
-    def _parameter(self, name: str, operator: str | None, other: str, depth: int) -> str:
-        value = self.get(name)
-        if name in "@*":  # the script's own arguments
-            value = ""
-        elif operator is None or operator.endswith("?"):
-            return self.value(name)
+    def _expand_parameter(self, name: str, operator: str | None, operand: str, depth: int) -> str:
+        """Return the value of $NAME, or of ${NAME} with one of -, =, + and ?, with or without `:`."""
+        is_script_arguments = name in "@*"  # the script is taken to be run without arguments
         if operator is None:
-            return ""
+            return "" if is_script_arguments else self.value_or_mark(name)
+        if operator.endswith("?") and not is_script_arguments:
+            return self.value_or_mark(name)
+
+        value = "" if is_script_arguments else self.get(name)
+        # With a colon, an empty variable counts as unset.
         is_set = bool(value) if operator.startswith(":") else value is not None
-        if is_set != operator.endswith("+"):
-            return self.counted(value or "")
-        if value and unknowns(value):
+        uses_operand = is_set if operator.endswith("+") else not is_set
+        if not uses_operand:
+            return self.count_expansion(value or "")
+        if value and unknown_names(value):  # it is not known whether the variable is empty
             return value
-        other = self.interpolate(re.sub(r"""^(["'])(.*)\1$""", r"\2", other), depth + 1)
+        operand = self.interpolate(strip_quotes(operand), depth + 1)
         if operator.endswith("="):
-            self.values[name] = other
-        return other
+            self.values[name] = operand
+        return operand
 
 
-def _closing(text: str, start: int) -> int:
+def strip_quotes(text: str) -> str:
+    """Remove one pair of single or double quotes from around a line of text."""
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", text)
+
+
+def _end_of_brackets(text: str, start: int) -> int:
+    """Return the offset after the bracket that closes the `{` or `(` at `start`."""
     depth = 0
     for bracket in _BRACKETS[text[start]].finditer(text, start):
         depth += 1 if bracket[0] == text[start] else -1

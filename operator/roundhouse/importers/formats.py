@@ -1,4 +1,4 @@
-"""Tells from its text which form a file has, and reads the TGI servers in it."""
+"""Detects a file's format from its text, and hands the file to the reader for that format."""
 
 import re
 from typing import Any
@@ -7,47 +7,49 @@ from roundhouse.api.errors import InputError
 from roundhouse.importers import data
 from roundhouse.importers.compose import read_compose
 from roundhouse.importers.docker import read_script
-from roundhouse.importers.envfile import ReadBeside, read_env_file
+from roundhouse.importers.envfile import FileReader, read_env_file
 from roundhouse.importers.expansion import Scope
 from roundhouse.importers.kubernetes import read_objects
-from roundhouse.importers.sagemaker import python_data, read_environments
-from roundhouse.importers.workload import LAUNCHER, MAX_SERVERS, Workload, servers_among
+from roundhouse.importers.sagemaker import dicts_in_python, read_environments
+from roundhouse.importers.workload import LAUNCHER, MAX_SERVERS, Server, select_tgi_servers
 
-_FORMS = (
+_SUPPORTED_FORMATS = (
     "import reads a Deployment or StatefulSet, a compose file, a docker run or launcher line, "
     "a .env file with MODEL_ID, or a SageMaker environment"
 )
-_HELM = "render the chart first: helm template RELEASE CHART --values FILE | roundhouse import -"
+_HELM_ADVICE = "render the chart first: helm template RELEASE CHART --values FILE | roundhouse import -"
+# Top-level keys that are typical of a chart's values.
 _HELM_KEYS = {"image", "replicaCount", "resources", "model", "models", "modelId", "global", "extraEnv"}
 
+# How YAML or JSON begins.
 _STRUCTURED = re.compile(r"""[{\[]\s*(?:["'{\[\]}]|\w+:|$)|---|%YAML|- |["']?[\w.-]+["']? *:(?:\s|$)""")
 _SCRIPT = re.compile(rf"(?:docker|podman|nerdctl)(?:\.exe)?(?:[ \t\xa0]+\S+){{0,3}}?[\s\\]+run\b|{LAUNCHER}")
 _PYTHON = re.compile(r"""["'](?:HF_)?MODEL_ID["']\s*:""")
 
 
-def read_servers(text: str, file: str, scope: Scope, read_beside: ReadBeside) -> list[Workload]:
-    """`file` is its name in messages."""
-    if "\0" in text:
+def read_servers(text: str, file: str, scope: Scope, read_file: FileReader) -> list[Server]:
+    """Return the TGI servers in a file's text, or raise an InputError. `file` is its name in messages."""
+    if "\0" in text:  # this also keeps NUL free for the marks of undefined values
         raise InputError(f"{file}: not UTF-8 text; save it as UTF-8")
-    # Without Markdown's fences, and the comments that editors allow in JSON.
+    # Remove Markdown's code fences, and the // comments that editors allow in JSON.
     text = re.sub(r"(?m)^(```\w*|[ \t]*// .*)$", "", re.sub(r"\r\n?", "\n", text))
     content = "\n".join(line for line in text.split("\n") if not line.lstrip().startswith("#")).strip()
-    documents = _documents(text, file) if _STRUCTURED.match(content) else None
+    documents = _load_structured(text, file) if _STRUCTURED.match(content) else None
     try:
         if not content or documents == []:
-            raise InputError(f"empty; {_FORMS}")
+            raise InputError(f"empty; {_SUPPORTED_FORMATS}")
         if documents:
-            servers = _in_documents(documents, scope, read_beside)
+            servers = _read_documents(documents, scope, read_file)
         elif _SCRIPT.search(content):
-            servers = servers_among(read_script(text, scope, read_beside))
+            servers = select_tgi_servers(read_script(text, scope, read_file))
         elif _PYTHON.search(content):
-            servers = read_environments(python_data(text, scope), scope)
+            servers = read_environments(dicts_in_python(text, scope), scope)
         elif "MODEL_ID" in content:
             servers = [each for each in [read_env_file(text, scope)] if each.model_variable()]
         else:
             servers = []
         if not servers:
-            raise InputError(f"holds no TGI server; {_FORMS}")
+            raise InputError(f"holds no TGI server; {_SUPPORTED_FORMATS}")
         if len(servers) > MAX_SERVERS:
             raise InputError(f"holds more than the limit of {MAX_SERVERS} TGI servers")
     except InputError as error:
@@ -55,26 +57,28 @@ def read_servers(text: str, file: str, scope: Scope, read_beside: ReadBeside) ->
     return servers
 
 
-def _documents(text: str, file: str) -> list[Any]:
+def _load_structured(text: str, file: str) -> list[Any]:
+    """Load YAML or JSON. If that fails because the text is a Helm template, the error says so."""
     try:
-        return data.load(text, file)
+        return data.load_documents(text, file)
     except InputError:
         if re.search(r"\{\{-? *(\.Values|\.Release|include|if|range)\b", text):
-            raise InputError(f"{file}: this is a Helm template; {_HELM}") from None
+            raise InputError(f"{file}: this is a Helm template; {_HELM_ADVICE}") from None
         raise
 
 
-def _in_documents(documents: list[Any], scope: Scope, read_beside: ReadBeside) -> list[Workload]:
-    tops = [top for each in documents for top in (each if isinstance(each, list) else [each])]
-    tops = [top for top in tops if isinstance(top, dict)]
-    if any("kind" in top and "apiVersion" in top for top in tops):
+def _read_documents(documents: list[Any], scope: Scope, read_file: FileReader) -> list[Server]:
+    """Return the TGI servers in YAML or JSON: Kubernetes objects, compose files or SageMaker environments."""
+    roots = [root for each in documents for root in (each if isinstance(each, list) else [each])]
+    roots = [root for root in roots if isinstance(root, dict)]
+    if any("kind" in root and "apiVersion" in root for root in roots):
         if servers := read_objects(documents, scope):
             return servers
-        if any(top.get("kind") == "InferenceEndpoint" for top in tops):
+        if any(root.get("kind") == "InferenceEndpoint" for root in roots):
             raise InputError("holds an InferenceEndpoint already; `roundhouse explain` shows its settings")
         return []
-    if files := [top for top in tops if isinstance(top.get("services"), dict)]:
-        return [server for file in files for server in read_compose(file, scope, read_beside)]
-    if any(_HELM_KEYS & top.keys() for top in tops):
-        raise InputError(f"holds no TGI server. If these are Helm values, {_HELM}")
+    if files := [root for root in roots if isinstance(root.get("services"), dict)]:
+        return [server for file in files for server in read_compose(file, scope, read_file)]
+    if any(_HELM_KEYS & root.keys() for root in roots):
+        raise InputError(f"holds no TGI server. If these are Helm values, {_HELM_ADVICE}")
     return read_environments(documents, scope)

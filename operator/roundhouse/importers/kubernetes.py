@@ -1,4 +1,4 @@
-"""Deployments and StatefulSets, with the ConfigMaps and Services beside them."""
+"""Reads the TGI servers in Deployments, StatefulSets and Pods, with the file's ConfigMaps and Services."""
 
 import posixpath
 import re
@@ -7,171 +7,209 @@ from typing import Any
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
-from roundhouse.importers.data import at, expect, mappings, typed, whole_number
-from roundhouse.importers.expansion import Scope, unknown
-from roundhouse.importers.workload import Mount, Workload, quotable, servers_among
+from roundhouse.importers.data import expect_type, mappings_at, value_at, whole_number, with_native_types
+from roundhouse.importers.expansion import Scope, mark_unknown
+from roundhouse.importers.workload import Mount, Server, for_message, select_tgi_servers
 from roundhouse.settings.environment import MAX_VARIABLES
 
-_KINDS = ("Deployment", "StatefulSet", "DeploymentConfig", "Pod")
-_CARRIED = (
+_KINDS_WITH_PODS = ("Deployment", "StatefulSet", "DeploymentConfig", "Pod")
+# The fields of a PodSpec that the endpoint keeps.
+_KEPT_POD_FIELDS = (
     *("nodeSelector", "tolerations", "affinity", "topologySpreadConstraints", "nodeName", "schedulerName"),
     *("priorityClassName", "runtimeClassName", "serviceAccountName", "imagePullSecrets", "hostAliases"),
 )
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
 
 
-def read_objects(documents: list[Any], scope: Scope) -> list[Workload]:
-    objects = list(_flattened(documents))
-    read: dict[int, tuple[Object, Object]] = {}
-    workloads = []
+def read_objects(documents: list[Any], scope: Scope) -> list[Server]:
+    """Return the TGI servers among the containers of Kubernetes objects."""
+    objects = list(_flatten(documents))
+    candidates = []
+    # The object and the container that each candidate was read from, by the candidate's id().
+    origins: dict[int, tuple[Object, Object]] = {}
     for item in objects:
-        if item.get("kind") in _KINDS and not at(item, "metadata.ownerReferences", list):
+        # An object with an owner, such as a Deployment's Pod, would only repeat its owner.
+        if item.get("kind") in _KINDS_WITH_PODS and not value_at(item, "metadata.ownerReferences", list):
             config_maps = {
-                at(each, "metadata.name", str): at(each, "data", dict)
-                for each in _beside(item, objects, "ConfigMap", scope)
+                value_at(each, "metadata.name", str): value_at(each, "data", dict)
+                for each in _in_same_namespace(item, objects, "ConfigMap", scope)
             }
-            for container in mappings(_template(item), "spec.containers"):
-                workloads.append(_identity(container, config_maps, scope))
-                read[id(workloads[-1])] = item, container
-    servers = servers_among(workloads)
+            for container in mappings_at(_pod_template(item), "spec.containers"):
+                candidate = _read_candidate(container, config_maps, scope)
+                candidates.append(candidate)
+                origins[id(candidate)] = item, container
+    servers = select_tgi_servers(candidates)
     for server in servers:
-        item, container = read[id(server)]
-        _pod(server, item, container)
-        _mounts(server, item, container)
-        _services(server, _beside(item, objects, "Service", scope))
+        item, container = origins[id(server)]
+        _read_pod(server, item, container)
+        _read_mounts(server, item, container)
+        _read_services(server, _in_same_namespace(item, objects, "Service", scope))
     return servers
 
 
-def _flattened(documents: list[Any]) -> Iterator[Object]:
+def _flatten(documents: list[Any]) -> Iterator[Object]:
+    """Yield the objects in the documents, including those inside arrays and List objects."""
     for document in documents:
         if isinstance(document, list):
-            yield from _flattened(document)
+            yield from _flatten(document)
         elif isinstance(document, dict) and str(document.get("kind")).endswith("List"):
-            yield from _flattened(at(document, "items", list))
+            yield from _flatten(value_at(document, "items", list))
         elif isinstance(document, dict):
             yield document
 
 
-def _template(item: Object) -> Object:
-    return item if item["kind"] == "Pod" else at(item, "spec.template", dict)
+def _pod_template(item: Object) -> Object:
+    """Return an object's pod template. A Pod is its own template."""
+    return item if item["kind"] == "Pod" else value_at(item, "spec.template", dict)
 
 
-def _beside(item: Object, objects: list[Object], kind: str, scope: Scope) -> list[Object]:
-    """An object without a namespace may be applied to any."""
-    scope.counted(" " * len(objects))
-    namespace = at(item, "metadata.namespace", str)
+def _in_same_namespace(item: Object, objects: list[Object], kind: str, scope: Scope) -> list[Object]:
+    """Return the objects of this kind in the namespace of `item`. A missing namespace matches any."""
+    scope.count_expansion(" " * len(objects))  # limits the work on a file with very many objects
+    namespace = value_at(item, "metadata.namespace", str)
     return [
         each
         for each in objects
         if each.get("kind") == kind
-        and (not namespace or at(each, "metadata.namespace", str) in ("", namespace))
+        and (not namespace or value_at(each, "metadata.namespace", str) in ("", namespace))
     ]
 
 
-def _identity(container: Object, config_maps: Mapping[str, Object], scope: Scope) -> Workload:
-    workload = Workload(image=at(container, "image", str), secrets=scope.secrets())
+def _read_candidate(container: Object, config_maps: Mapping[str, Object], scope: Scope) -> Server:
+    """Read what tells whether a container is TGI: its image, its command and its variables.
+
+    `config_maps` holds the data of the file's ConfigMaps by name. Their values are copied into the variables,
+    while references to any other ConfigMap or Secret stay references.
+    """
+    server = Server(image=value_at(container, "image", str), shell_secrets=scope.secret_values())
     inlined = set()
-    for source in mappings(container, "envFrom"):
-        name = at(source, "configMapRef.name", str)
+    for source in mappings_at(container, "envFrom"):
+        name = value_at(source, "configMapRef.name", str)
         if name not in config_maps:
-            workload.env_from.append(typed(source))
+            server.env_from.append(with_native_types(source))
             continue
         inlined.add(name)
         for key, value in config_maps[name].items():
-            text = scope.counted(expect(value, str, "a ConfigMap's value"))
-            workload.variables[at(source, "prefix", str) + key] = text
-    for entry in mappings(container, "env"):
-        name, source_name = at(entry, "name", str), at(entry, "valueFrom.configMapKeyRef.name", str)
-        key = at(entry, "valueFrom.configMapKeyRef.key", str)
+            text = scope.count_expansion(expect_type(value, str, "a ConfigMap's value"))
+            server.variables[value_at(source, "prefix", str) + key] = text
+    for entry in mappings_at(container, "env"):
+        name = value_at(entry, "name", str)
+        source_name = value_at(entry, "valueFrom.configMapKeyRef.name", str)
+        key = value_at(entry, "valueFrom.configMapKeyRef.key", str)
         if key in config_maps.get(source_name, ()):
             inlined.add(source_name)
-            workload.variables[name] = expect(config_maps[source_name][key], str, "a ConfigMap's value")
+            server.variables[name] = expect_type(config_maps[source_name][key], str, "a ConfigMap's value")
         elif entry.get("valueFrom"):
-            workload.variables[name] = typed(at(entry, "valueFrom", dict))
+            server.variables[name] = with_native_types(value_at(entry, "valueFrom", dict))
         else:
-            workload.variables[name] = _expanded(at(entry, "value", str), workload, scope)
-        if len(workload.variables) > MAX_VARIABLES:
+            server.variables[name] = _expand_references(value_at(entry, "value", str), server, scope)
+        if len(server.variables) > MAX_VARIABLES:
             raise InputError(f"more than the limit of {MAX_VARIABLES:,} variables")
-    words = at(container, "command", list) + at(container, "args", list)
-    workload.command = [_expanded(expect(word, str, "each argument"), workload, scope) for word in words]
+    words = value_at(container, "command", list) + value_at(container, "args", list)
+    server.command = [
+        _expand_references(expect_type(word, str, "each argument"), server, scope) for word in words
+    ]
     for name in sorted(inlined):
-        workload.note(f"the values of ConfigMap {quotable(name)} are copied into env")
-    return workload
+        server.note(f"the values of ConfigMap {for_message(name)} are copied into env")
+    return server
 
 
-def _expanded(text: str, workload: Workload, scope: Scope) -> str:
+def _expand_references(text: str, server: Server, scope: Scope) -> str:
+    """Expand `$(NAME)` and `$$` as Kubernetes does, from the variables that the server has so far."""
+
     def value_of(reference: re.Match[str]) -> str:
         if (name := reference[1]) is None:
             return "$"
-        value = workload.variables.get(name)
+        value = server.variables.get(name)
         if isinstance(value, str):
-            return scope.counted(value)
-        return unknown(name) if value else scope.value(name)
+            return scope.count_expansion(value)
+        # A variable with a valueFrom is known only in the cluster.
+        return mark_unknown(name) if value else scope.value_or_mark(name)
 
     return _REFERENCE.sub(value_of, text)
 
 
-def _pod(workload: Workload, item: Object, container: Object) -> None:
-    template = _template(item)
-    pod = at(template, "spec", dict)
-    workload.names = [at(item, "metadata.name", str)]
-    workload.namespace = at(item, "metadata.namespace", str) or None
-    workload.labels = at(template, "metadata.labels", dict)
-    workload.replicas = whole_number(at(item, "spec.replicas", str) or "1", "replicas")
-    workload.pod = {field: typed(pod[field]) for field in _CARRIED if pod.get(field)}
-    if selector := at(pod, "nodeSelector", dict):
-        workload.pod["nodeSelector"] = {
-            key: expect(each, str, "nodeSelector") for key, each in selector.items()
+def _read_pod(server: Server, item: Object, container: Object) -> None:
+    """Read the name, replicas, placement and resources of `item` and its TGI container into `server`."""
+    template = _pod_template(item)
+    pod = value_at(template, "spec", dict)
+    server.names = [value_at(item, "metadata.name", str)]
+    server.namespace = value_at(item, "metadata.namespace", str) or None
+    server.labels = value_at(template, "metadata.labels", dict)
+    server.replicas = whole_number(value_at(item, "spec.replicas", str) or "1", "replicas")
+    server.pod_spec = {field: with_native_types(pod[field]) for field in _KEPT_POD_FIELDS if pod.get(field)}
+    if selector := value_at(pod, "nodeSelector", dict):  # its values must stay strings, even unquoted
+        server.pod_spec["nodeSelector"] = {
+            key: expect_type(each, str, "nodeSelector") for key, each in selector.items()
         }
     for kind in ("requests", "limits"):
-        amounts = at(container, f"resources.{kind}", dict)
-        workload.resources[kind] = {name: expect(each, str, "a resource") for name, each in amounts.items()}
+        amounts = value_at(container, f"resources.{kind}", dict)
+        server.resources[kind] = {
+            name: expect_type(each, str, "a resource") for name, each in amounts.items()
+        }
+    _report_dropped_fields(server, template, container)
 
-    left = {
+
+def _report_dropped_fields(server: Server, template: Object, container: Object) -> None:
+    """Tell the user which parts of the old pod the endpoint does not keep."""
+    pod = value_at(template, "spec", dict)
+    dropped = {
         "probes": any(field.endswith("Probe") for field in container),
         "securityContext": pod.get("securityContext") or container.get("securityContext"),
-        "the pod's annotations": at(template, "metadata.annotations", dict),
+        "the pod's annotations": value_at(template, "metadata.annotations", dict),
         "terminationGracePeriodSeconds": pod.get("terminationGracePeriodSeconds") not in (None, "30"),
         "lifecycle": container.get("lifecycle"),
         "hostNetwork": pod.get("hostNetwork"),
         "hostIPC": pod.get("hostIPC"),
     }
-    if fields := [name for name, value in left.items() if value]:
-        workload.note(f"not carried over: {', '.join(fields)}; podTemplate takes what you still need")
+    if fields := [name for name, value in dropped.items() if value]:
+        server.note(f"not carried over: {', '.join(fields)}; podTemplate takes what you still need")
     others = [
-        each for each in mappings(pod, "initContainers") + mappings(pod, "containers") if each != container
+        each
+        for each in mappings_at(pod, "initContainers") + mappings_at(pod, "containers")
+        if each != container
     ]
     if others:
-        names = ", ".join(quotable(at(each, "name", str)) for each in others)
-        workload.warn(f"its other containers are not carried over: {names}; podTemplate can add them")
+        names = ", ".join(for_message(value_at(each, "name", str)) for each in others)
+        server.warn(f"its other containers are not carried over: {names}; podTemplate can add them")
     if pod.get("resourceClaims"):
-        workload.states_devices = False
-        workload.warn("resourceClaims are not carried over; use an accelerator profile with deviceClassName")
+        server.format_names_gpus = False
+        server.warn("resourceClaims are not carried over; use an accelerator profile with deviceClassName")
 
 
-def _mounts(workload: Workload, item: Object, container: Object) -> None:
-    volumes = {at(each, "name", str): each for each in mappings(_template(item), "spec.volumes")}
-    templates = {at(each, "metadata.name", str): each for each in mappings(item, "spec.volumeClaimTemplates")}
-    for mount in mappings(container, "volumeMounts"):
-        name = at(mount, "name", str)
-        volume = {key: value for key, value in typed(volumes.get(name, {})).items() if key != "name"}
-        claim = at(volume, "ephemeral.volumeClaimTemplate.spec", dict) if volume.get("ephemeral") else None
-        if name in templates:
-            volume = {"persistentVolumeClaim": {"claimName": f"{name}-{workload.names[0]}-0"}}
-            claim = typed(at(templates[name], "spec", dict))
-        path = posixpath.normpath(at(mount, "mountPath", str))
-        workload.mounts.append(Mount(path, volume, name, at(mount, "subPath", str), claim))
+def _read_mounts(server: Server, item: Object, container: Object) -> None:
+    """Read the container's volume mounts, each with its volume, into `server`."""
+    volumes = {value_at(each, "name", str): each for each in mappings_at(_pod_template(item), "spec.volumes")}
+    claim_templates = {
+        value_at(each, "metadata.name", str): each for each in mappings_at(item, "spec.volumeClaimTemplates")
+    }
+    for mount in mappings_at(container, "volumeMounts"):
+        name = value_at(mount, "name", str)
+        volume = {
+            key: value for key, value in with_native_types(volumes.get(name, {})).items() if key != "name"
+        }
+        claim = (
+            value_at(volume, "ephemeral.volumeClaimTemplate.spec", dict) if volume.get("ephemeral") else None
+        )
+        if name in claim_templates:  # name the claim that the StatefulSet made for its first pod
+            volume = {"persistentVolumeClaim": {"claimName": f"{name}-{server.names[0]}-0"}}
+            claim = with_native_types(value_at(claim_templates[name], "spec", dict))
+        path = posixpath.normpath(value_at(mount, "mountPath", str))
+        server.mounts.append(
+            Mount(path, volume, origin=name, sub_path=value_at(mount, "subPath", str), claim=claim)
+        )
 
 
-def _services(workload: Workload, services: list[Object]) -> None:
+def _read_services(server: Server, services: list[Object]) -> None:
+    """Record the names and ports of the Services that select the server's pods."""
     for service in services:
-        selector = at(service, "spec.selector", dict)
-        if selector and all(workload.labels.get(key) == value for key, value in selector.items()):
-            name = at(service, "metadata.name", str)
-            workload.addresses.append(name)
-            workload.ports += [at(port, "port", str) for port in mappings(service, "spec.ports")[:1]]
-            if at(service, "spec.type", str) in ("LoadBalancer", "NodePort"):
-                workload.warn(
-                    f"Service {quotable(name)} is reached from outside the cluster; expose the gateway "
+        selector = value_at(service, "spec.selector", dict)
+        if selector and all(server.labels.get(key) == value for key, value in selector.items()):
+            name = value_at(service, "metadata.name", str)
+            server.service_names.append(name)
+            server.ports += [value_at(port, "port", str) for port in mappings_at(service, "spec.ports")[:1]]
+            if value_at(service, "spec.type", str) in ("LoadBalancer", "NodePort"):
+                server.warn(
+                    f"Service {for_message(name)} is reached from outside the cluster; expose the gateway "
                     "for those clients before you replace it"
                 )

@@ -1,4 +1,4 @@
-"""A SageMaker environment: alone, or inside a request or a description, as JSON or as a Python dict."""
+"""Reads TGI's SageMaker environment from JSON or Python: alone, or inside a request or a description."""
 
 import ast
 import re
@@ -8,104 +8,136 @@ from typing import Any
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
-from roundhouse.importers.data import expect, whole_number
-from roundhouse.importers.expansion import COMPUTED, Scope, unknown, unknowns
-from roundhouse.importers.workload import MAX_SERVERS, MODEL_VARIABLES, Workload, quotable
+from roundhouse.importers.data import expect_type, whole_number
+from roundhouse.importers.expansion import COMPUTED, Scope, mark_unknown, unknown_names
+from roundhouse.importers.workload import MAX_SERVERS, MODEL_VARIABLES, Server, for_message
 
 MAX_PYTHON_LENGTH = 2**18
 
-_OTHER_SERVER = re.compile(r"OPTION_|SERVING_|SM_VLLM_")
+# Variables and images of other model servers, which also use HF_MODEL_ID.
+_OTHER_SERVER_PREFIX = re.compile(r"OPTION_|SERVING_|SM_VLLM_")
 _OTHER_IMAGE = re.compile(r"djl-inference|/tei\b|vllm")
-_GPUS = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
+# In the g4dn, g5, g6 and g6e series, these sizes have several GPUs and all others have one.
+_GPUS_BY_SIZE = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
 
 
-def read_environments(data: Any, scope: Scope) -> list[Workload]:
-    found = list(_mappings(data))
+def read_environments(data: Any, scope: Scope) -> list[Server]:
+    """Return a server for each distinct mapping, anywhere in `data`, that has a variable for TGI's model."""
+    found = list(_all_mappings(data))
     fields = {str(key): value for each in found for key, value in each.items() if isinstance(value, str)}
     if _OTHER_IMAGE.search(fields.get("Image", "")):
         return []
-    workloads: list[Workload] = []
+    servers: list[Server] = []
     for environment in found:
-        if environment.keys() & MODEL_VARIABLES and len(workloads) <= MAX_SERVERS:
+        if environment.keys() & MODEL_VARIABLES and len(servers) <= MAX_SERVERS:
             variables = {
-                str(name): expect(value, str, quotable(str(name))) for name, value in environment.items()
+                str(name): expect_type(value, str, for_message(str(name)))
+                for name, value in environment.items()
             }
-            is_new = all(variables != each.variables for each in workloads)
-            if is_new and not any(_OTHER_SERVER.match(name) for name in variables):
-                workloads.append(_workload(variables, fields, scope))
-    return workloads
+            is_new = all(variables != each.variables for each in servers)
+            if is_new and not any(_OTHER_SERVER_PREFIX.match(name) for name in variables):
+                servers.append(_build_server(variables, fields, scope))
+    return servers
 
 
-def _mappings(data: Any) -> Iterator[Object]:
+def _all_mappings(data: Any) -> Iterator[Object]:
+    """Yield every mapping in `data`, at any depth."""
     if isinstance(data, dict):
         yield data
-    for value in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        yield from _mappings(value)
+        for value in data.values():
+            yield from _all_mappings(value)
+    elif isinstance(data, list):
+        for value in data:
+            yield from _all_mappings(value)
 
 
-def _workload(variables: dict[str, str], fields: dict[str, str], scope: Scope) -> Workload:
+def _build_server(variables: dict[str, str], fields: dict[str, str], scope: Scope) -> Server:
+    """Return the server with these variables. `fields` are the file's scalar fields, from any depth."""
+
     def field(*names: str) -> str:
+        """Return the first of these fields that the file has and that is fully known, or ""."""
         return next(
-            (str(fields[name]) for name in names if name in fields and not unknowns(fields[name])), ""
+            (str(fields[name]) for name in names if name in fields and not unknown_names(fields[name])), ""
         )
 
-    workload = Workload(variables={**variables}, states_devices=False, secrets=scope.secrets())
-    workload.image = field("Image", "image_uri")
-    workload.names = [name] if (name := field("EndpointName", "endpoint_name", "ModelName")) else []
-    workload.model_data = field("ModelDataUrl", "S3Uri", "model_data")
+    server = Server(variables={**variables}, format_names_gpus=False, shell_secrets=scope.secret_values())
+    server.image = field("Image", "image_uri")
+    server.names = [name] if (name := field("EndpointName", "endpoint_name", "ModelName")) else []
+    server.model_data = field("ModelDataUrl", "S3Uri", "model_data")
     if replicas := field("InitialInstanceCount", "initial_instance_count", "CopyCount"):
-        workload.replicas = whole_number(replicas, "the number of instances")
+        server.replicas = whole_number(replicas, "the number of instances")
     instance = field("InstanceType", "instance_type")
     if count := field("NumberOfAcceleratorDevicesRequired"):
-        workload.devices = whole_number(count, "NumberOfAcceleratorDevicesRequired")
+        server.device_count = whole_number(count, "NumberOfAcceleratorDevicesRequired")
     else:
-        workload.devices = _gpus_of(instance)
+        server.device_count = _gpu_count(instance)
     if re.match(r"ml\.(inf|trn)", instance):
-        workload.warn(f"{quotable(instance)} has AWS Neuron devices, for which there is no accelerator type")
+        server.warn(f"{for_message(instance)} has AWS Neuron devices, for which there is no accelerator type")
     elif re.match(r"ml\.[gp][0-9]", instance) or "SM_NUM_GPUS" in variables:
-        workload.family = "nvidia"
-    return workload
+        server.accelerator_type = "nvidia"
+    return server
 
 
-def _gpus_of(instance: str) -> int | None:
+def _gpu_count(instance: str) -> int | None:
+    """Return the number of GPUs that a SageMaker instance type has, or None if the type is not known."""
     if known_series := re.fullmatch(r"ml\.(?:g4dn|g5|g6|g6e)\.(\w+)", instance):
-        return _GPUS.get(known_series[1], 1)
+        return _GPUS_BY_SIZE.get(known_series[1], 1)
     return 8 if re.fullmatch(r"ml\.(p4de?\.24|p5(e|en)?\.48)xlarge", instance) else None
 
 
-def python_data(text: str, scope: Scope) -> list[Any]:
-    """The dicts and keyword arguments that a Python file writes out. It is parsed, never run."""
+def dicts_in_python(text: str, scope: Scope) -> list[Any]:
+    """Return each dict literal, and each call's keyword arguments, in a Python file as a dict of strings.
+
+    The file is parsed and never run. Assignments to names are followed in `scope`, in the order of the text.
+    """
+    nodes = sorted(
+        (
+            node
+            for node in ast.walk(_parse_python(text))
+            if isinstance(node, ast.Assign | ast.Dict | ast.Call)
+        ),
+        key=lambda node: (node.lineno, node.col_offset),
+    )
+    dicts: list[dict[str, str]] = []
+    for node in nodes:
+        if isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            dicts.append({_evaluate(key, scope): _evaluate(value, scope) for key, value in pairs if key})
+        elif isinstance(node, ast.Call):
+            dicts.append({each.arg: _evaluate(each.value, scope) for each in node.keywords if each.arg})
+        else:
+            _follow_assignment(node, dicts, scope)
+    return dicts
+
+
+def _parse_python(text: str) -> ast.Module:
+    """Parse Python source, or raise an InputError that quotes none of it, since it may hold a secret."""
     if len(text) > MAX_PYTHON_LENGTH:
         raise InputError(f"larger than the limit of {MAX_PYTHON_LENGTH // 2**10} KiB for Python")
     try:
-        with warnings.catch_warnings(action="ignore"):  # they would quote the line
-            tree = ast.parse(text)
+        with warnings.catch_warnings(action="ignore"):  # a warning would quote the line
+            return ast.parse(text)
     except SyntaxError as error:
         raise InputError(f"line {error.lineno}: not valid Python; give the environment as JSON") from None
     except (RecursionError, MemoryError):
         raise InputError("nested too deeply; give the environment as JSON") from None
-    nodes = sorted(
-        (node for node in ast.walk(tree) if isinstance(node, ast.Assign | ast.Dict | ast.Call)),
-        key=lambda node: (node.lineno, node.col_offset),
-    )
-    data = []
-    for node in nodes:
-        if isinstance(node, ast.Dict):
-            pairs = zip(node.keys, node.values, strict=True)
-            data.append({_text(key, scope): _text(value, scope) for key, value in pairs if key})
-        elif isinstance(node, ast.Call):
-            data.append({each.arg: _text(each.value, scope) for each in node.keywords if each.arg})
-        elif isinstance(target := node.targets[0], ast.Name):
-            value = _text(node.value, scope)
-            scope.values[target.id] = unknown(target.id) if COMPUTED in unknowns(value) else value
-        elif isinstance(target, ast.Subscript):  # env["NAME"] = value
-            for environment in [each for each in data if each.keys() & MODEL_VARIABLES][-1:]:
-                if (name := _text(target.slice, scope)).isupper():
-                    environment[name] = _text(node.value, scope)
-    return data
 
 
-def _text(node: ast.expr, scope: Scope) -> str:
+def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: Scope) -> None:
+    """Record `name = value` in `scope`, or `env["NAME"] = value` in the last dict that names a model."""
+    target = node.targets[0]
+    if isinstance(target, ast.Name):
+        value = _evaluate(node.value, scope)
+        # A computed value is marked with the variable's name, so that the user can give it with --set.
+        scope.values[target.id] = mark_unknown(target.id) if COMPUTED in unknown_names(value) else value
+    elif isinstance(target, ast.Subscript):
+        environments = [each for each in dicts if each.keys() & MODEL_VARIABLES]
+        if environments and (name := _evaluate(target.slice, scope)).isupper():
+            environments[-1][name] = _evaluate(node.value, scope)
+
+
+def _evaluate(node: ast.expr, scope: Scope) -> str:
+    """Return a constant, a variable, or str() or json.dumps() of one, as text. Anything else gives a mark."""
     match node:
         case ast.Constant(value=None):
             return ""
@@ -116,7 +148,7 @@ def _text(node: ast.expr, scope: Scope) -> str:
         case ast.Constant(value=int(number) | float(number)) if abs(number) < 2**64:
             return str(number)
         case ast.Name(id=name):
-            return scope.value(name)
+            return scope.value_or_mark(name)
         case ast.Call(func=ast.Name(id="str") | ast.Attribute(attr="dumps"), args=[argument]):
-            return _text(argument, scope)
-    return unknown(COMPUTED)
+            return _evaluate(argument, scope)
+    return mark_unknown(COMPUTED)

@@ -1,4 +1,8 @@
-"""The commands of a shell script, with its own variables filled in. Nothing is executed."""
+"""Splits a shell script into commands, with the script's own variables expanded. Nothing is executed.
+
+shlex and bashlex do not fit, because this parser must be lenient: people paste commands from documentation,
+with prompts, <placeholders>, PowerShell's line endings and comments in the middle.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,204 +10,254 @@ from dataclasses import dataclass
 
 from roundhouse.api.documents import MAX_VALUES
 from roundhouse.api.errors import InputError
-from roundhouse.importers.expansion import COMPUTED, PLACEHOLDER, Scope, unknown, unknowns
+from roundhouse.importers.expansion import COMPUTED, PLACEHOLDER, Scope, mark_unknown, unknown_names
 
 # More lenient than a shell: a comment or an empty line in the middle of a command is passed over, and
 # the line may end as in PowerShell or cmd.
 _CONTINUATION = (
     r"\\\n(?![ \t]*[#\n])|(?:\\|(?<=\s)[`^])[ \t]*(?:(?<=\s)\#[^\n]*)?\n(?:[ \t]*(?:\#[^\n]*)?\n)*"
 )
+# What separates words: spaces, line continuations and comments.
 _GAP = re.compile(rf"(?:[ \t\xa0]+|{_CONTINUATION}|\\\Z|`\#[^`]*`|\#[^\n]*)++")
-_JOIN = re.compile(_CONTINUATION)
-_END = re.compile(r"[\n;|()]|&(?!>)")
+_LINE_CONTINUATION = re.compile(_CONTINUATION)
+_COMMAND_END = re.compile(r"[\n;|()]|&(?!>)")
 _PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./-]{0,80}(?<! )>")
 _HEREDOC = re.compile(r"""<<-?[ \t]*["']?(\w+)["']?""")
 _REDIRECTION = re.compile(r"[0-9&]?[<>]+&?[ \t]*")
-_PLAIN = re.compile(r"""[^ \t\xa0\n;|&()<>'"`$\\]+""")
-_IN_QUOTES = re.compile(r"""[^"`$\\]+""")
+_UNQUOTED_TEXT = re.compile(r"""[^ \t\xa0\n;|&()<>'"`$\\]+""")
+_QUOTED_TEXT = re.compile(r"""[^"`$\\]+""")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=", re.ASCII)
 _WHOLE_ARRAY = re.compile(r'"\$\{\w+\[@\]\}"')
 
+# Commands whose arguments may be assignments.
 _DECLARATIONS = ("export", "local", "declare", "readonly", "env")
-_OPENERS, _CLOSERS = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
+_BLOCK_OPENERS = ("if", "case", "for", "while", "until")
+_BLOCK_CLOSERS = ("fi", "esac", "done")
+# Words that may precede the command itself: a pasted prompt, keywords and wrappers.
 _PREFIXES = ("$", "!", "{", "then", "else", "do", "sudo", "exec", "nohup", "time")
 
 
 @dataclass(frozen=True)
 class Command:
+    """One simple command of a script, with its words expanded and unquoted."""
+
     line: int
     words: list[str]
     exported: dict[str, str]
-    """The variables that the script hands to it."""
+    """The variables that the script passes to the command."""
 
 
 def commands(text: str, scope: Scope) -> Iterator[Command]:
-    """`scope` follows the script, so at each command it holds what was assigned before."""
-    return _Reader(text, scope).commands()
+    """Yield a script's commands. At each command, `scope` holds what the script has assigned so far."""
+    return _Parser(text, scope).commands()
 
 
-class _Reader:
+class _Parser:
+    """A cursor over a script. Its methods read from `position`, and advance past what they read."""
+
     def __init__(self, text: str, scope: Scope) -> None:
-        self.text, self.scope = text, scope
-        self.position = self.pieces = self.open_blocks = 0
-        self.is_guarded = False
+        self.text = text
+        self.scope = scope
+        self.position = 0
+        # The words and separators read so far, which are limited.
+        self.token_count = 0
+        # How many if, case and loop blocks enclose the position.
+        self.open_blocks = 0
+        # Whether the command follows `||` or `[ ... ] &&`, and so may not run.
+        self.may_be_skipped = False
+        # The exported names, as an ordered set.
         self.exported: dict[str, None] = {}
-        self.heredoc: str | None = None
+        # The delimiter of a here-document that begins on the next line.
+        self.heredoc_end: str | None = None
 
     def commands(self) -> Iterator[Command]:
-        line, counted = 1, 0
+        """Yield each command that runs a program. Assignments and exports only update the state."""
+        line = 1
+        previous_start = 0
         while self.position < len(self.text):
-            line, counted = line + self.text.count("\n", counted, self.position), self.position
+            line += self.text.count("\n", previous_start, self.position)
+            previous_start = self.position
             try:
-                words, assigned = self._command()
+                words, assigned = self._read_command()
             except InputError as error:
                 raise InputError(f"line {line}: {error}") from None
             if "export" in words[:1]:
                 self.exported |= dict.fromkeys([*assigned, *words[1:]])
-            if all(word in _DECLARATIONS for word in words[:1]) and "env" not in words[:1]:
+            only_assigns = not words or (words[0] in _DECLARATIONS and words[0] != "env")
+            if only_assigns:
                 self._assign(assigned)
             else:
-                exported = {name: self.scope.value(name) for name in self.exported}
+                exported = {name: self.scope.value_or_mark(name) for name in self.exported}
                 yield Command(line, words, exported | assigned)
-            self._end()
+            self._skip_separator()
 
     def _assign(self, assigned: dict[str, str]) -> None:
-        for name, value in assigned.items():
-            # Which branch would run is not known, nor what a command would print.
-            is_open = self.open_blocks or self.is_guarded or {COMPUTED, PLACEHOLDER} & set(unknowns(value))
-            self.scope.values[name] = unknown(name) if is_open else value
+        """Store assignments in the scope.
 
-    def _command(self) -> tuple[list[str], dict[str, str]]:
+        A variable becomes undefined if the assignment may not run, or if its value depends on a command or a
+        placeholder. The user can then give the variable with --set.
+        """
+        for name, value in assigned.items():
+            is_conditional = self.open_blocks or self.may_be_skipped
+            is_computed = {COMPUTED, PLACEHOLDER} & set(unknown_names(value))
+            self.scope.values[name] = mark_unknown(name) if is_conditional or is_computed else value
+
+    def _read_command(self) -> tuple[list[str], dict[str, str]]:
+        """Read up to the end of one command. Return its words, and the assignments written before them."""
         words: list[str] = []
         assigned: dict[str, str] = {}
         while self._has_word():
-            if not self._at(_PLACEHOLDER) and self._skipped_redirection():
+            if not self._peek(_PLACEHOLDER) and self._skip_redirection():
                 continue
             may_assign = not words or (
                 words[0] in _DECLARATIONS and (len(words) == 1 or words[-1][:1] == "-")
             )
             if may_assign and (assignment := self._take(_ASSIGNMENT)):
-                name = assignment[1]
-                assigned[name] = (self.scope.get(name) or "" if assignment[2] else "") + self._value()
+                name, plus = assignment.groups()
+                old_value = (self.scope.get(name) or "") if plus else ""
+                assigned[name] = old_value + self._read_value()
                 continue
-            for word in self._word(split=True):
-                if not words and word in (*_OPENERS, *_CLOSERS):
-                    self.open_blocks = max(self.open_blocks + (1 if word in _OPENERS else -1), 0)
+            for word in self._read_word(split=True):
+                if not words and word in (*_BLOCK_OPENERS, *_BLOCK_CLOSERS):
+                    self.open_blocks = max(self.open_blocks + (1 if word in _BLOCK_OPENERS else -1), 0)
                 if words or word not in _PREFIXES:
                     words.append(word)
         return words, assigned
 
     def _has_word(self) -> bool:
+        """Skip spaces and comments, and return whether the command has another word."""
         self._take(_GAP)
-        return self.position < len(self.text) and not self._at(_END)
+        return self.position < len(self.text) and not self._peek(_COMMAND_END)
 
-    def _end(self) -> None:
-        self._count()
-        self.is_guarded = self.text.startswith("||", self.position) or self.text.endswith(
-            ("] &&", "||"), 0, self.position + 1
-        )
+    def _skip_separator(self) -> None:
+        """Skip one separator after a command, and at the end of a line also any here-document's body."""
+        self._count_token()
+        # A separator of two characters takes two calls, so `||` is looked for on both sides.
+        is_before_or = self.text.startswith("||", self.position)
         self.position += 1
-        if self.heredoc and self.text[self.position - 1 : self.position] == "\n":
-            end = re.compile(rf"^[ \t]*{self.heredoc}$", re.M).search(self.text, self.position)
-            self.position, self.heredoc = end.end() if end else len(self.text), None
+        self.may_be_skipped = is_before_or or self.text.endswith(("] &&", "||"), 0, self.position)
+        if self.heredoc_end and self.text[self.position - 1 : self.position] == "\n":
+            end = re.compile(rf"^[ \t]*{self.heredoc_end}$", re.M).search(self.text, self.position)
+            self.position = end.end() if end else len(self.text)
+            self.heredoc_end = None
 
-    def _skipped_redirection(self) -> bool:
+    def _skip_redirection(self) -> bool:
+        """Skip a redirection or the start of a here-document, and return whether there was one."""
         if heredoc := self._take(_HEREDOC):
-            self.heredoc = heredoc[1]
+            self.heredoc_end = heredoc[1]
         elif self._take(_REDIRECTION):
-            self._word(split=False)
+            self._read_word(split=False)
         else:
             return False
         return True
 
-    def _value(self) -> str:
-        """An array is kept as its words with a space before each."""
+    def _read_value(self) -> str:
+        """Read an assignment's value. An array becomes its words, with a space before each."""
         if not self.text.startswith("(", self.position):
-            return "".join(self._word(split=False))
+            return "".join(self._read_word(split=False))
         words: list[str] = []
         while self.position < len(self.text) and self.text[self.position] != ")":
             self.position += 1
-            self._count()
-            while self._has_word() and not self._skipped_redirection():
-                words += self._word(split=True)
+            self._count_token()
+            while self._has_word() and not self._skip_redirection():
+                words += self._read_word(split=True)
         return "".join(f" {word}" for word in words)
 
-    def _word(self, split: bool) -> list[str]:
-        """What one written word becomes: none, one or several."""
-        if split and self._at(_WHOLE_ARRAY):
-            value, end = self.scope.read(self.text, self.position + 1)
+    def _read_word(self, split: bool) -> list[str]:
+        """Read one written word, and return the words that it expands to: none, one or several.
+
+        With `split`, the values of unquoted variables are split at whitespace.
+        """
+        if split and self._peek(_WHOLE_ARRAY):
+            value, end = self.scope.expand_reference(self.text, self.position + 1)
             self.position = end + 1
             return value.split()
         words: list[list[str]] = [[]]
-        while piece := self._piece():
+        while piece := self._read_word_part():
             text, is_expansion = piece
             for index, part in enumerate(re.split(r"\s+", text) if split and is_expansion else [text]):
-                self._count()
-                words += [[]] if index else []
-                words[-1] += [part] if part or not is_expansion else []
+                self._count_token()
+                if index:  # whitespace in the expansion begins a new word
+                    words.append([])
+                if part or not is_expansion:  # "" makes a word, but an empty variable does not
+                    words[-1].append(part)
         return ["".join(parts) for parts in words if parts]
 
-    def _piece(self) -> tuple[str, bool] | None:
-        """The next part of a word, and whether it came from a variable outside quotes."""
-        if plain := self._take(_PLAIN):
+    def _read_word_part(self) -> tuple[str, bool] | None:
+        """Read the next part of a word, or return None at its end.
+
+        Returns the part's text, and whether it is subject to splitting, as an unquoted variable's value is.
+        """
+        if plain := self._take(_UNQUOTED_TEXT):
             return plain[0], False
         if self._take(_PLACEHOLDER):
-            return unknown(PLACEHOLDER), False
-        if join := self._take(_JOIN):
-            return "" if join[0] == "\\\n" else " ", True
+            return mark_unknown(PLACEHOLDER), False
+        if join := self._take(_LINE_CONTINUATION):
+            # A plain continuation joins the two halves of a word. A lenient one separates words.
+            return ("" if join[0] == "\\\n" else " "), True
         match self.text[self.position : self.position + 1]:
             case "'":
-                return self._until("'"), False
+                return self._read_until("'"), False
             case '"':
-                return self._quoted(), False
+                return self._read_double_quoted(), False
             case "$" | "`":
-                return self._expansion(), True
-            case "\\":
+                return self._read_expansion(), True
+            case "\\":  # an escaped character, or nothing at the end of the text
                 self.position += 2
                 return self.text[self.position - 1 : self.position], self.position > len(self.text)
         return None
 
-    def _quoted(self) -> str:
+    def _read_double_quoted(self) -> str:
+        """Read a string in double quotes, and return it with escapes and variables expanded."""
         self.position += 1
         parts = []
-        while (mark := self.text[self.position : self.position + 1]) != '"':
-            self._count()
-            if not mark:
+        while (char := self.text[self.position : self.position + 1]) != '"':
+            self._count_token()
+            if not char:
                 raise InputError('a " is never closed')
-            if plain := self._take(_IN_QUOTES):
+            if plain := self._take(_QUOTED_TEXT):
                 parts.append(plain[0])
-            elif mark == "\\":
+            elif char == "\\":
                 escaped = self.text[self.position + 1 : self.position + 2]
-                parts.append("" if escaped == "\n" else escaped if escaped in '"`$\\' else mark + escaped)
+                if escaped != "\n":  # only these four characters can be escaped within double quotes
+                    parts.append(escaped if escaped in '"`$\\' else char + escaped)
                 self.position += 2
             else:
-                parts.append(self._expansion())
+                parts.append(self._read_expansion())
         self.position += 1
         return "".join(parts)
 
-    def _expansion(self) -> str:
+    def _read_expansion(self) -> str:
+        """Read a `$` reference or a command in backticks, and return its value or a mark."""
         if self.text[self.position] == "`":
-            return self.scope.value("PWD") if self._until("`") == "pwd" else unknown(COMPUTED)
-        value, self.position = self.scope.read(self.text, self.position)
+            return (
+                self.scope.value_or_mark("PWD") if self._read_until("`") == "pwd" else mark_unknown(COMPUTED)
+            )
+        value, self.position = self.scope.expand_reference(self.text, self.position)
         return value
 
-    def _until(self, quote: str) -> str:
-        start, end = self.position + 1, self.text.find(quote, self.position + 1)
+    def _read_until(self, quote: str) -> str:
+        """Read from the opening `quote` at the position to the closing one, and return the text between."""
+        start = self.position + 1
+        end = self.text.find(quote, start)
         if end < 0:
             raise InputError(f"a {quote} is never closed")
         self.position = end + 1
         return self.text[start:end]
 
-    def _at(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+    def _peek(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Match `pattern` at the position, without advancing."""
         return pattern.match(self.text, self.position)
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := self._at(pattern):
-            self._count()
+        """Match `pattern` at the position, and advance past the match if there is one."""
+        if found := self._peek(pattern):
+            self._count_token()
             self.position = found.end()
         return found
 
-    def _count(self) -> None:
-        self.pieces += 1
-        if self.pieces > MAX_VALUES:
+    def _count_token(self) -> None:
+        """Count one word or separator, and raise an InputError if the script has too many."""
+        self.token_count += 1
+        if self.token_count > MAX_VALUES:
             raise InputError(f"more than the limit of {MAX_VALUES:,} words and separators")

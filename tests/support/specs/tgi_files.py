@@ -1,6 +1,6 @@
-"""Files that TGI is started from, one for each form, all describing the same server."""
+"""Files that TGI is started from, one for each format, all describing the same server."""
 
-TOKEN = "swordfish-0123"  # of no known shape, so that only its place gives it away
+TOKEN = "swordfish-0123"  # it looks like no known token, so only its variable's name shows it to be a secret
 IMAGE = "ghcr.io/huggingface/text-generation-inference:2.4.0"
 SETTINGS = {"MODEL_ID": "org/chat-7b", "MAX_TOTAL_TOKENS": "4096", "TRUST_REMOTE_CODE": "true"}
 

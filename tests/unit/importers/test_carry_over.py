@@ -1,4 +1,4 @@
-"""What must not carry over from TGI, or must not go without a word."""
+"""What must not carry over from TGI, or must not be dropped without a note."""
 
 import pytest
 import yaml

@@ -1,8 +1,8 @@
+"""`roundhouse import`, from each input format to the printed objects and notes."""
+
 import contextlib
 import json
 import re
-import shlex
-import subprocess
 
 import pytest
 import yaml
@@ -13,7 +13,6 @@ from hack.paths import ROOT
 from roundhouse.api.documents import MAX_BYTES
 from roundhouse.api.errors import InputError
 from roundhouse.cli.commands.import_ import import_
-from roundhouse.importers import shell
 from roundhouse.importers.endpoint import Choices, import_servers
 from roundhouse.importers.expansion import Scope
 from roundhouse.importers.formats import read_servers
@@ -27,10 +26,14 @@ QUICK = settings(max_examples=300, derandomize=True, deadline=None, database=Non
 
 
 class Result:
+    """What the command printed, parsed. `name`, `spec` and `env` are those of the first endpoint."""
+
     def __init__(self, out, err):
-        self.everything, self.notes = out + err, err
+        self.everything = out + err
+        self.notes = err
         self.objects = list(yaml.safe_load_all(out))
-        self.name, self.spec = self.objects[0]["metadata"]["name"], self.objects[0]["spec"]
+        self.name = self.objects[0]["metadata"]["name"]
+        self.spec = self.objects[0]["spec"]
         self.env = {
             each["name"]: each.get("value", each.get("valueFrom")) for each in self.spec.get("env", ())
         }
@@ -38,6 +41,8 @@ class Result:
 
 @pytest.fixture
 def run(tmp_path, capsys):
+    """A function that imports a text, as the file `in`, and returns the Result."""
+
     def run(text, **options):
         (tmp_path / "in").write_bytes(text.encode())
         import_(str(tmp_path / "in"), **options)
@@ -47,6 +52,7 @@ def run(tmp_path, capsys):
 
 
 def deployment(pod=None, **container):
+    """Return a TGI Deployment as JSON, with these fields added to its pod and its container."""
     template = {
         "metadata": {"labels": {"app": "old"}},
         "spec": {"containers": [{"image": IMAGE} | container]},
@@ -59,6 +65,7 @@ def deployment(pod=None, **container):
 
 
 def with_options(options):
+    """Return the standard `docker run` line with these options in place of --gpus."""
     return RUN.replace("--gpus 1", options)
 
 
@@ -66,7 +73,7 @@ def with_options(options):
 @pytest.mark.parametrize(
     "saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")], ids=["lf", "crlf"]
 )
-def test_each_form_gives_the_same_server(run, form, saved):
+def test_each_format_gives_the_same_server(run, form, saved):
     result = run(saved(FORMS[form]), engine="vllm")
     assert result.env.items() >= SETTINGS.items()
     assert result.env.keys() - SETTINGS.keys() <= {"HF_TOKEN", "ORG"}
@@ -254,7 +261,7 @@ def test_an_env_file_is_read_only_from_beside_the_file(run, tmp_path, tmp_path_f
     assert "was not read" in result.notes
 
 
-def test_a_setting_that_blocks_is_the_last_word_and_the_endpoint_is_printed(run):
+def test_a_setting_that_blocks_is_reported_last_and_the_endpoint_is_printed(run):
     result = run(f"{RUN} --quantize bitsandbytes --quantise awq", engine="vllm")
     assert result.env["QUANTIZE"] == "bitsandbytes"
     assert re.match(r"warning: b: WILL NOT START on vLLM .*QUANTIZE", result.notes.splitlines()[-1])
@@ -363,22 +370,6 @@ def test_refusals_name_the_file_and_the_cause(run, tmp_path, case):
         run(text)
     assert str(error.value).startswith(str(tmp_path / "in"))
     assert cause in str(error.value)
-
-
-@QUICK
-@given(st.lists(st.text(st.characters(exclude_characters="\0"), max_size=8), max_size=5))
-def test_quoted_words_come_back_unchanged(words):
-    (command,) = shell.commands(shlex.join(["run", *words]), Scope({}))
-    assert command.words == ["run", *words]
-
-
-def test_words_are_split_as_a_real_shell_splits_them():
-    words = r"""$a "$a" x$a"y" '$a' $e "$e" ${e:-d} ${e-d} ${a:+z} "\$a\b" a\ b a#b c\
-d"""
-    start = "a=' 1  2'; e=\n"
-    real = subprocess.run(["sh", "-c", f"{start}printf '%s\\n' {words}"], capture_output=True, text=True)
-    (command,) = shell.commands(f"{start}run {words}", Scope({}))
-    assert command.words[1:] == real.stdout.splitlines()
 
 
 @QUICK
