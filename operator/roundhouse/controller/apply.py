@@ -1,4 +1,4 @@
-"""Writes an endpoint's children: only its own, and only where they differ."""
+"""Makes the reconcilers' writes. A child is written only if it is the endpoint's own and has drifted."""
 
 import logging
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import APPLIED_ANNOTATION, ENDPOINT_LABEL, Object
+from roundhouse.api.objects import is_owned_by
 from roundhouse.controller.drift import matches, stamped
-from roundhouse.controller.endpoint.decide.observed import is_owned_by
 from roundhouse.controller.metrics import Metrics
 from roundhouse.kube import kinds
 from roundhouse.kube.client import ApiError, Client
@@ -15,145 +15,193 @@ from roundhouse.kube.informer import Cache, key_of
 
 log = logging.getLogger(__name__)
 
-_APPLY = "application/apply-patch+yaml"
-_MERGE = "application/merge-patch+json"
-_MANAGER = {"fieldManager": "roundhouse"}
+_APPLY_PATCH = "application/apply-patch+yaml"
+_MERGE_PATCH = "application/merge-patch+json"
+_FIELD_MANAGER = {"fieldManager": "roundhouse"}
 # Apply refuses unknown fields regardless. Validation would only parse the body again, for duplicate keys.
-_APPLY_OPTIONS = {"force": "true", "fieldValidation": "Ignore"}
+_APPLY_QUERY = _FIELD_MANAGER | {"force": "true", "fieldValidation": "Ignore"}
+_MERGE_QUERY = _FIELD_MANAGER | {"fieldValidation": "Strict"}
 
 
 class NameClashError(RoundhouseError):
-    pass
+    """An object with a child's name exists and belongs to someone else."""
 
 
-@dataclass
-class Memory:
-    """What passes over one endpoint remember, to repeat no write in vain. Losing it costs one write."""
+@dataclass(slots=True)
+class ApplyMemory:
+    """What `Writer.apply` remembers about one endpoint's children, so that it repeats no write in vain.
 
-    uid: str
-    rejected: dict[str, str] = field(default_factory=dict)
-    taken: set[str] = field(default_factory=set)
-    """Paths that were someone else's."""
-    altered: dict[str, Object] = field(default_factory=dict)
-    """By path, what a mutating webhook made of our last write."""
-    wake_began: float | None = None
+    Losing it costs one write. Objects are identified by their path in the API.
+    """
+
+    owner_uid: str
+    foreign_paths: set[str] = field(default_factory=set)
+    """The objects that belonged to someone else when they were last applied."""
+    mutated: dict[str, Object] = field(default_factory=dict)
+    """For each object that a mutating webhook changed, what the webhook made of the last write."""
 
 
 class Writer:
-    def __init__(self, client: Client, caches: Mapping[str, Cache], metrics: Metrics) -> None:
-        """`caches` are by kind."""
+    """Writes to the API server, and puts each write's result into the informer of the object's kind.
+
+    The next reconcile therefore never acts on the state before a write.
+    """
+
+    def __init__(self, client: Client, informers_by_kind: Mapping[str, Cache], metrics: Metrics) -> None:
         self._client = client
-        self._caches = caches
+        self._informers = informers_by_kind
         self._metrics = metrics
 
-    async def apply(self, desired: Object, memory: Memory) -> None:
+    async def apply(self, desired: Object, memory: ApplyMemory) -> None:
+        """Create the child, or update it if it has drifted. Raises NameClashError if it is someone else's."""
         desired = stamped(desired)
-        kind = desired["kind"]
-        cache = self._caches[kind]
-        path = cache.kind.path(*key_of(desired))
-        live = cache.get(*key_of(desired))
-        if live is None and path not in memory.taken and await self._create(cache, desired):
-            return
-        live = live or await self._client.find(path)  # not ours, or stripped of our label
-        if live and not is_owned_by(live, memory.uid):
-            memory.taken.add(path)
-            raise _clash(live, desired)
-        memory.taken.discard(path)
+        path = self._path_of(desired)
+        live = self._informers[desired["kind"]].get(*key_of(desired))
         if live is None:
-            if not await self._create(cache, desired):
-                raise ApiError(409, f"{kind} {key_of(desired)[1]} was created meanwhile")
-        elif not matches(desired, live) and not _as_left(live, desired, memory.altered.get(path)):
-            written = await self._update(cache, desired, live["metadata"]["uid"])
-            memory.altered.pop(path, None)
-            if not matches(desired, written):
-                memory.altered[path] = written
+            if path not in memory.foreign_paths and await self._create(desired):
+                return
+            # The informer sees only objects with the endpoint label. This object is someone else's, or
+            # has been stripped of the label.
+            live = await self._client.find(path)
 
-    async def rehearse(self, desired: Object) -> None:
-        path = self._caches[desired["kind"]].kind.path(*key_of(desired))
-        query = _MANAGER | _APPLY_OPTIONS | {"dryRun": "All"}
-        await self._client.call("PATCH", path, desired, query=query, content_type=_APPLY)
+        if live and not is_owned_by(live, memory.owner_uid):
+            memory.foreign_paths.add(path)
+            raise _name_clash_error(live, desired)
+        memory.foreign_paths.discard(path)
+
+        if live is None:
+            if not await self._create(desired):
+                raise ApiError(409, f"{desired['kind']} {desired['metadata']['name']} was created meanwhile")
+        elif not matches(desired, live) and not _is_as_webhook_left_it(
+            live, desired, memory.mutated.get(path)
+        ):
+            written = await self._update(desired, live["metadata"]["uid"])
+            memory.mutated.pop(path, None)
+            if not matches(desired, written):
+                memory.mutated[path] = written
+
+    async def dry_run(self, desired: Object) -> None:
+        """Have the API server validate the object without storing it. Raises ApiError if it is refused."""
+        query = _APPLY_QUERY | {"dryRun": "All"}
+        path = self._path_of(desired)
+        await self._client.call("PATCH", path, desired, query=query, content_type=_APPLY_PATCH)
 
     async def delete(self, item: Object, grace_seconds: int | None = None) -> None:
-        path = self._caches[item["kind"]].kind.path(*key_of(item))
-        self._metrics.writes.labels(item["kind"]).inc()
-        # A Job's pods would otherwise stay.
-        options = {"preconditions": {"uid": item["metadata"]["uid"]}, "propagationPolicy": "Background"}
+        """Delete this very object. It is no error if it has gone, or if a new object has taken its name."""
+        options = {
+            "preconditions": {"uid": item["metadata"]["uid"]},
+            "propagationPolicy": "Background",  # A Job's pods would otherwise stay.
+            "gracePeriodSeconds": grace_seconds,
+        }
+        self._count_write(item["kind"])
         try:
-            await self._client.call("DELETE", path, options | {"gracePeriodSeconds": grace_seconds})
+            response = await self._client.call("DELETE", self._path_of(item), options)
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
+            return
+        informer = self._informers[item["kind"]]
+        # An object with a grace period or a finalizer is only terminating, and may still hold devices.
+        if "deletionTimestamp" in response.get("metadata", {}):
+            informer.remember(response)
+        else:
+            informer.forget(item)
 
-    async def disown(self, item: Object) -> None:
-        """Without our label too, so that it leaves the cache."""
-        identity = {key: item["metadata"][key] for key in ("name", "namespace", "uid")}
-        metadata = identity | {"ownerReferences": None, "labels": {ENDPOINT_LABEL: None}}
-        self._metrics.writes.labels(item["kind"]).inc()
-        path = self._caches[item["kind"]].kind.path(*key_of(item))
-        await self._client.call("PATCH", path, {"metadata": metadata}, query=_MANAGER, content_type=_MERGE)
+    async def orphan(self, child: Object) -> None:
+        """Remove a child's owner references and its endpoint label, so that it outlives the endpoint."""
+        metadata = _identity(child, "name", "namespace", "uid")["metadata"]
+        patch = {"metadata": metadata | {"ownerReferences": None, "labels": {ENDPOINT_LABEL: None}}}
+        self._count_write(child["kind"])
+        path = self._path_of(child)
+        await self._client.call("PATCH", path, patch, query=_FIELD_MANAGER, content_type=_MERGE_PATCH)
+        self._informers[child["kind"]].forget(child)  # Without the label, it is no longer watched.
 
     async def patch_status(self, endpoint: Object, status: Object) -> None:
-        body = _head(endpoint, "name", "namespace", "uid") | {"status": status}
-        await self._patch(self._caches[endpoint["kind"]], body, _APPLY, "/status")
+        """Replace the endpoint's status, even if the endpoint was edited meanwhile."""
+        body = _identity(endpoint, "name", "namespace", "uid") | {"status": status}
+        await self._patch(body, _APPLY_PATCH, "/status")
 
     async def patch_pool_status(self, pool: Object, status: Object) -> None:
-        """Only over the version that was decided on, so that two operators cannot both grant a device."""
-        body = _head(pool, "name", "uid", "resourceVersion") | {"status": status}
-        await self._patch(self._caches[pool["kind"]], body, _APPLY, "/status")
+        """Replace the pool's status, or raise a conflict if the pool has changed since it was read.
+
+        The check ensures that two operators cannot both grant the same device.
+        """
+        body = _identity(pool, "name", "uid", "resourceVersion") | {"status": status}
+        await self._patch(body, _APPLY_PATCH, "/status")
 
     async def patch_pod(self, pod: Object, patch: Object) -> None:
-        head = _head(pod, "name", "namespace", "uid")
+        """Send a merge patch, which must have `metadata`, to this very pod, unless it has gone."""
+        body = _with_metadata(patch | _identity(pod, "name", "namespace", "uid"), **patch["metadata"])
         try:
-            await self._patch(self._caches["Pod"], _with_metadata(patch | head, **patch["metadata"]), _MERGE)
+            await self._patch(body, _MERGE_PATCH)
         except ApiError as error:
             if error.status != 404:
                 raise
 
     async def post_events(self, events: list[Object]) -> None:
+        """Log and post each Event. An Event that cannot be posted is dropped with a warning."""
         for event in events:
-            about = "/".join(filter(None, key_of({"metadata": event["involvedObject"]})))
-            log.info("%s: %s: %s", about, event["reason"], event["message"])
-            self._metrics.writes.labels("Event").inc()
+            involved = event["involvedObject"]
+            subject = "/".join(filter(None, (involved.get("namespace"), involved["name"])))
+            log.info("%s: %s: %s", subject, event["reason"], event["message"])
+            self._count_write("Event")
             try:
                 await self._client.call("POST", kinds.EVENT.path(event["metadata"]["namespace"]), event)
             except ApiError as error:
-                log.warning("%s: cannot post an Event: %s", about, error)
+                log.warning("%s: cannot post an Event: %s", subject, error)
 
-    async def _create(self, cache: Cache, desired: Object) -> bool:
-        """Apply has no create-only mode, but a version that no object has is ignored only on creation."""
+    async def _create(self, desired: Object) -> bool:
+        """Create the object. Returns False, and changes nothing, if an object of that name exists.
+
+        Server-side apply has no create-only mode. But it ignores a resourceVersion when it creates an
+        object, and no existing object has version 1.
+        """
         try:
-            await self._patch(cache, _with_metadata(desired, resourceVersion="1"), _APPLY)
+            await self._patch(_with_metadata(desired, resourceVersion="1"), _APPLY_PATCH)
         except ApiError as error:
             if error.status != 409:
                 raise
             return False
         return True
 
-    async def _update(self, cache: Cache, desired: Object, uid: str) -> Object:
+    async def _update(self, desired: Object, uid: str) -> Object:
+        """Update the object with this UID, and return what the API server stored.
+
+        Server-side apply keeps what others have added to a list, which may even clash with the desired
+        entries. If apply leaves a difference or is found invalid, a merge patch replaces the lists.
+        """
         desired = _with_metadata(desired, uid=uid)
         try:
-            written = await self._patch(cache, desired, _APPLY)
+            written = await self._patch(desired, _APPLY_PATCH)
             if matches(desired, written):
                 return written
         except ApiError as error:
             if error.status != 422:
                 raise
-        # Apply keeps what others added to a list, which may even clash with ours. A merge patch does not.
         if strategy := desired.get("spec", {}).get("strategy"):
+            # A merge patch keeps the fields that it does not name, and Recreate forbids `rollingUpdate`.
             desired = desired | {"spec": desired["spec"] | {"strategy": {"rollingUpdate": None} | strategy}}
-        return await self._patch(cache, desired, _MERGE)
+        return await self._patch(desired, _MERGE_PATCH)
 
-    async def _patch(self, cache: Cache, body: Object, content_type: str, subresource: str = "") -> Object:
-        self._metrics.writes.labels(body["kind"]).inc()
-        query = _MANAGER | (_APPLY_OPTIONS if content_type == _APPLY else {"fieldValidation": "Strict"})
-        path = cache.kind.path(*key_of(body)) + subresource
+    async def _patch(self, body: Object, content_type: str, subresource: str = "") -> Object:
+        """Patch the object that `body` names, store the response in the informer, and return it."""
+        self._count_write(body["kind"])
+        query = _APPLY_QUERY if content_type == _APPLY_PATCH else _MERGE_QUERY
+        path = self._path_of(body) + subresource
         written = await self._client.call("PATCH", path, body, query=query, content_type=content_type)
-        cache.remember(written)
+        self._informers[body["kind"]].remember(written)
         return written
 
+    def _path_of(self, item: Object) -> str:
+        return self._informers[item["kind"]].kind.path(*key_of(item))
 
-def _head(item: Object, *keys: str) -> Object:
-    metadata = {key: item["metadata"][key] for key in keys}
+    def _count_write(self, kind: str) -> None:
+        self._metrics.writes.labels(kind).inc()
+
+
+def _identity(item: Object, *metadata_keys: str) -> Object:
+    """Return the start of a patch for `item`: its type, and only these keys of its metadata."""
+    metadata = {key: item["metadata"][key] for key in metadata_keys}
     return {"apiVersion": item["apiVersion"], "kind": item["kind"], "metadata": metadata}
 
 
@@ -161,20 +209,30 @@ def _with_metadata(item: Object, **fields: object) -> Object:
     return item | {"metadata": item["metadata"] | fields}
 
 
-def _as_left(live: Object, desired: Object, written: Object | None) -> bool:
-    mark = desired["metadata"]["annotations"][APPLIED_ANNOTATION]
+def _is_as_webhook_left_it(live: Object, desired: Object, mutated: Object | None) -> bool:
+    """Return whether `live` is still what a webhook made of this same `desired` object.
+
+    `mutated` is the result of the last write, if a webhook changed it. Writing again would change nothing.
+    """
+    if mutated is None:
+        return False
+    desired_hash = desired["metadata"]["annotations"][APPLIED_ANNOTATION]
     return (
-        written is not None
-        and written["metadata"].get("annotations", {}).get(APPLIED_ANNOTATION) == mark
-        and live.get("spec") == written.get("spec")
-        and live["metadata"].get("labels") == written["metadata"].get("labels")
+        mutated["metadata"].get("annotations", {}).get(APPLIED_ANNOTATION) == desired_hash
+        and live.get("spec") == mutated.get("spec")
+        and live["metadata"].get("labels") == mutated["metadata"].get("labels")
     )
 
 
-def _clash(live: Object, desired: Object) -> RoundhouseError:
-    what = f"{desired['kind']} {desired['metadata']['name']}"
-    (ours,) = desired["metadata"]["ownerReferences"]
+def _name_clash_error(live: Object, desired: Object) -> RoundhouseError:
+    """Return the error for a `live` object that has the `desired` child's name but another owner.
+
+    If that owner was an earlier endpoint of the same name, the clash ends by itself. The error is then a
+    conflict, which is retried and not reported.
+    """
+    subject = f"{desired['kind']} {desired['metadata']['name']}"
+    (endpoint,) = desired["metadata"]["ownerReferences"]
     for owner in live["metadata"].get("ownerReferences", ()):
-        if (owner["kind"], owner["name"]) == (ours["kind"], ours["name"]):
-            return ApiError(409, f"{what} of a deleted endpoint with this name is still being removed")
-    return NameClashError(f"{what} exists and is not this endpoint's; delete it, or rename the endpoint")
+        if (owner["kind"], owner["name"]) == (endpoint["kind"], endpoint["name"]):
+            return ApiError(409, f"{subject} of a deleted endpoint with this name is still being removed")
+    return NameClashError(f"{subject} exists and is not this endpoint's; delete it, or rename the endpoint")

@@ -1,4 +1,4 @@
-"""Whether a live object still says what was applied. Pure."""
+"""Detects drift: a live object that no longer has the fields that the operator applied. Pure."""
 
 import json
 from typing import Any
@@ -7,36 +7,44 @@ from kubernetes.utils.quantity import parse_quantity
 
 from roundhouse.api.names import APPLIED_ANNOTATION, Object, digest
 
-# One more key in these changes what they mean.
-_WHOLE_MAPS = frozenset({"selector", "podSelector", "namespaceSelector", "matchLabels", "nodeSelector"})
+# One more key in these maps changes what they select.
+_EXACT_MAPS = frozenset({"selector", "podSelector", "namespaceSelector", "matchLabels", "nodeSelector"})
 _FALSE_WHEN_ABSENT = frozenset({"hostNetwork", "hostPID", "hostIPC", "readOnly", "stdin", "tty"})
-_QUANTITIES = frozenset({"requests", "limits", "sizeLimit"})
+# The API server rewrites the quantities in and under these fields, for example 0.5 to 500m.
+_QUANTITY_FIELDS = frozenset({"requests", "limits", "sizeLimit"})
 
 
 def stamped(desired: Object) -> Object:
-    """With a hash of itself, which shows a field that is no longer wanted; comparing cannot."""
-    mark = {APPLIED_ANNOTATION: digest(json.dumps(desired, sort_keys=True), 16)}
-    return desired | {"metadata": desired["metadata"] | {"annotations": mark}}
+    """Return the object with a hash of itself in an annotation.
+
+    When the operator stops setting a field, comparing the remaining fields shows no change. The hash does.
+    """
+    annotations = {APPLIED_ANNOTATION: digest(json.dumps(desired, sort_keys=True), 16)}
+    return desired | {"metadata": desired["metadata"] | {"annotations": annotations}}
 
 
-def matches(desired: Any, live: Any, field: str = "", in_quantities: bool = False) -> bool:
-    """The server's defaults and other people's labels and annotations may come on top."""
-    in_quantities = in_quantities or field in _QUANTITIES
+def matches(desired: Any, live: Any, field: str = "", is_quantity: bool = False) -> bool:
+    """Return whether the `live` value has everything that the `desired` value sets.
+
+    The live value may have more, such as the API server's defaults and other people's labels. `field` and
+    `is_quantity` are for the recursion: the key that holds these values, and whether they are quantities.
+    """
+    is_quantity = is_quantity or field in _QUANTITY_FIELDS
     if live is None:
-        # The server leaves out what is empty. But an absent switch may mean true.
-        return not desired and (desired is not False or field in _FALSE_WHEN_ABSENT)
+        # The API server leaves out what is empty. But a boolean that is absent may default to true.
+        return field in _FALSE_WHEN_ABSENT if desired is False else not desired
     if isinstance(desired, dict):
-        if not isinstance(live, dict) or (field in _WHOLE_MAPS and live.keys() - desired.keys()):
+        if not isinstance(live, dict) or (field in _EXACT_MAPS and live.keys() - desired.keys()):
             return False
-        return all(matches(value, live.get(key), key, in_quantities) for key, value in desired.items())
+        return all(matches(value, live.get(key), key, is_quantity) for key, value in desired.items())
     if isinstance(desired, list):
         if field == "ownerReferences":
             return all(owner in live for owner in desired)
         return isinstance(live, list) and len(desired) == len(live) and all(map(matches, desired, live))
-    return bool(desired == live) or (in_quantities and _same_quantity(desired, live))
+    return bool(desired == live) or (is_quantity and _is_same_quantity(desired, live))
 
 
-def _same_quantity(one: Any, other: Any) -> bool:
+def _is_same_quantity(one: Any, other: Any) -> bool:
     try:
         return bool(parse_quantity(one) == parse_quantity(other))
     except ValueError:

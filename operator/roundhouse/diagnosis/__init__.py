@@ -1,1 +1,1 @@
-"""Pure: from the state of pods to a cause and its fix."""
+"""Explains a pod's state: how far its start has come, or why it fails and how to fix that. Pure."""

@@ -1,13 +1,12 @@
-"""What diagnosis gives: a stable reason, and the cause and fix in words."""
+"""The input and the result of a diagnosis."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from roundhouse.api.names import Object
+from roundhouse.api.objects import KubeEvent
 from roundhouse.api.redaction import redact, shortened
 from roundhouse.api.status import Reason
 
-WAITS = frozenset(
+WAITING_FOR_ROOM = frozenset(
     {
         Reason.INSUFFICIENT_DEVICES,
         Reason.UNSCHEDULABLE,
@@ -17,32 +16,34 @@ WAITS = frozenset(
         Reason.QUOTA_EXCEEDED,
     }
 )
-"""Problems that end by themselves when room is made."""
-
-Logs = Mapping[str, str]
-"""By pod: the end of its engine's last run, or while it is ready the start of this one."""
+"""The reasons of problems that end by themselves once a device, node, volume or quota is free."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem, or a step of a start: a stable reason for programs, and a message for people."""
+
     reason: str
     message: str
-    is_passing: bool = False
-    """It says nothing against the revision, which is expected to serve again."""
+    """For a problem, its cause and its fix."""
+    is_transient: bool = False
+    """The problem is not the fault of the pod's revision, which is expected to serve again."""
 
 
 @dataclass(frozen=True)
-class News:
-    """What was asked about a starting pod, beyond its status."""
+class PolledDetails:
+    """What the operator polls from a pod's log or Events, because the pod's status does not say it."""
 
-    download: str = ""
-    """The last progress line of its fetch."""
-    last_event: Object = field(default_factory=dict)
-    start_log: str = ""
-    """The beginning of a head's log, once it is ready."""
+    download_progress: str = ""
+    """The last progress line that the fetch container logged."""
+    last_event: KubeEvent | None = None
+    """The newest Event about a pod that has a node but has run no container yet."""
+    startup_log: str = ""
+    """The beginning of a ready head's log, which says where the model's layers went."""
 
 
-def quoted(text: str, longest: int = 600) -> str:
-    """Someone else's message, made fit for status."""
-    plain = "".join(letter if letter.isprintable() else " " for letter in text[: longest * 10])
-    return shortened(redact(" ".join(plain.split())), longest).rstrip(".")
+def quoted(text: str, max_length: int = 600) -> str:
+    """Make another program's message fit for a status: one short line, without secrets or a final stop."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text[: max_length * 10])
+    one_line = " ".join(printable.split())
+    return shortened(redact(one_line), max_length).rstrip(".")

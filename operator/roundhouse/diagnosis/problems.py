@@ -1,26 +1,25 @@
-"""Why a pod is not made or does not start, from what Kubernetes says about it."""
+"""Explains why a pod does not start, or has failed, from its status and its engine's log."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from roundhouse.api.downloads import parse_failure
-from roundhouse.api.names import (
-    ENGINE_CONTAINER,
-    RESTARTED_AT_ANNOTATION,
-    Object,
-)
-from roundhouse.api.pods import condition, created, has_ended, is_live, limits
+from roundhouse.api.names import ENGINE_CONTAINER, RESTARTED_AT_ANNOTATION
+from roundhouse.api.objects import ContainerStatus, Pod, Termination, Waiting
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.findings import Finding, News, quoted
+from roundhouse.diagnosis.findings import Finding, PolledDetails, quoted
 from roundhouse.diagnosis.logs import last_words, recognised
 from roundhouse.diagnosis.scheduling import scheduling_problem, setup_problem
 from roundhouse.diagnosis.signatures import IMPAIRMENTS
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-# `args` outrank `options`, so a fix that names the option is not enough beside one of these.
-_FLAGS = {
+_CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError")
+# How a fetch container's run ends if its download breaks off, or if it is killed.
+_INTERRUPTED_DOWNLOAD = (Reason.DOWNLOAD_FAILED, Reason.ENGINE_CRASHED)
+# The flags that set the same thing as a field of `spec.options`, in any engine.
+_FLAGS_BY_OPTION = {
     "maxModelLen": ("--max-model-len", "--max-total-tokens", "--ctx-size", "-c"),
     "maxBatchTokens": ("--max-num-batched-tokens", "--max-batch-prefill-tokens", "--batch-size", "-b"),
     "memoryFraction": ("--gpu-memory-utilization", "--cuda-memory-fraction"),
@@ -29,146 +28,138 @@ _FLAGS = {
 }
 
 
-def creation_problem(deployment: Object) -> Finding | None:
-    failure = condition(deployment, "ReplicaFailure")
-    if failure.get("status") != "True":
-        return None
-    return pod_refusal(failure.get("message", ""), "a pod")
+def pod_problem(pod: Pod, details: PolledDetails, now: datetime, log: str = "") -> Finding | None:
+    """Return what keeps the pod from becoming ready, or None if its start is going well.
+
+    `log` is the end of the engine's last run. Without it, the shorter termination message is searched.
+    """
+    if pod.has_ended:
+        return _failed_pod_problem(pod)
+    scheduled = pod.condition("PodScheduled")
+    if scheduled.reason == "Unschedulable":
+        return scheduling_problem(pod, scheduled.message, now)
+    for container in pod.all_container_statuses:
+        problem = None if container.is_ready else _container_problem(pod, container, log)
+        if problem is None:
+            continue
+        if details.download_progress and problem.reason in _INTERRUPTED_DOWNLOAD:
+            return None  # The download has resumed, so nobody needs to act.
+        return replace(problem, is_transient=_last_run_was_ready(pod, container))
+    return setup_problem(pod, details.last_event) if details.last_event else None
 
 
-def pod_refusal(message: str, what: str) -> Finding:
-    # Each attempt has a new pod name, which would change the status for nothing.
-    return refusal(
-        re.sub(r'^(create Pod .*? failed error: )?(pods "[^"]*" is forbidden: )?', "", message), what
+def has_no_successor(failed: Pod, pods: Iterable[Pod]) -> bool:
+    """Return whether no kubelet has yet accepted a live pod that was created after the `failed` pod."""
+    return not any(
+        pod.is_live and pod.start_time and pod.creation_timestamp >= failed.creation_timestamp for pod in pods
     )
 
 
-def refusal(message: str, what: str) -> Finding:
-    """Explains why admission refused `what`."""
-    if "exceeded quota" in message:
-        return Finding(Reason.QUOTA_EXCEEDED, f"{what} {quoted(message)}. Raise the quota, or ask for less")
-    if "failed quota" in message:
-        return Finding(Reason.QUOTA_EXCEEDED, f"{what} {quoted(message)}. Set these in resources")
-    if "violates PodSecurity" in message:
-        fix = "Remove that from the endpoint, or give the namespace a looser level"
-        return Finding(Reason.POD_SECURITY, f"{what} {quoted(message)}. {fix}")
-    return Finding(Reason.REFUSED, f"Kubernetes refused {what}: {quoted(message)}")
+def stuck_pod_problem(pod: Pod) -> Finding:
+    """Return the problem to report for a pod that is still terminating long after its grace period."""
+    fix = f"If node {pod.node_name or ''} is gone, run kubectl delete pod {pod.name} --force"
+    return Finding(Reason.POD_FAILED, f"pod {pod.name} does not stop. {fix}", is_transient=True)
 
 
-def pod_problem(pod: Object, news: News, now: datetime, log: str = "") -> Finding | None:
-    status = pod.get("status", {})
-    if has_ended(pod):
-        cause = quoted(f"{status.get('reason', 'it ended')}: {status.get('message', '')}").rstrip(":")
-        node = pod["spec"].get("nodeName", "")
-        if known := recognised(cause, pod):
-            return replace(known, message=f"a pod failed on node {node}: {known.message}")
-        return Finding(
-            Reason.POD_FAILED, f"a pod failed on node {node}: {cause}. Check that node and its devices"
-        )
-    scheduled = condition(pod, "PodScheduled")
-    if scheduled.get("reason") == "Unschedulable":
-        return scheduling_problem(pod, scheduled.get("message", ""), now)
-    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        if not container["ready"] and (problem := _container_problem(pod, container, log)):
-            # A download that broke off, or was killed, and now goes on needs nobody.
-            is_resumed = news.download and problem.reason in (Reason.DOWNLOAD_FAILED, Reason.ENGINE_CRASHED)
-            return None if is_resumed else replace(problem, is_passing=_had_served(pod, container))
-    return setup_problem(pod, news.last_event)
-
-
-def is_still_failing(failed: Object, pods: list[Object]) -> bool:
-    """Whether no pod that was made after this failed one has been let onto a node."""
-    later = (pod for pod in pods if is_live(pod) and created(pod)[0] >= created(failed)[0])
-    return not any(pod.get("status", {}).get("startTime") for pod in later)
-
-
-def stuck_problem(pod: Object) -> Finding:
-    name, node = pod["metadata"]["name"], pod["spec"].get("nodeName", "")
-    message = f"pod {name} does not stop. If node {node} is gone, run kubectl delete pod {name} --force"
-    return Finding(Reason.POD_FAILED, message, is_passing=True)
-
-
-def _had_served(pod: Object, container: Object) -> bool:
-    """Whether the run that ended had been ready: only then has readiness changed since it began."""
-    ended = last_end(container)
-    changed = condition(pod, "Ready").get("lastTransitionTime", "")
-    began = ended.get("startedAt") or "1970"  # the runtime's word for a container that could not start
-    return not began.startswith("1970") and bool(changed > began)
-
-
-def _container_problem(pod: Object, container: Object, log: str) -> Finding | None:
-    name = container["name"]
-    waiting = container["state"].get("waiting", {})
-    if waiting.get("reason") in _PULL_FAILURES:
-        # Back-off wraps the same cause in more words.
-        cause = re.sub(r'^Back-off pulling image "[^"]*"(: \w+: )?', "", waiting.get("message", ""))
-        return Finding(
-            Reason.IMAGE_PULL_FAILED,
-            f"cannot pull {container['image']}: {quoted(cause) or waiting['reason']}. "
-            "Check the name and the pull Secret. "
-            f"After a fix in the chart's values, change the annotation {RESTARTED_AT_ANNOTATION}",
-        )
-    if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
-        cause = waiting.get("message", "")
-        is_missing = re.search(r"not found|couldn't find key", cause)
-        fix = (
-            "Create it in this namespace, or correct credentials, env or envFrom"
-            if is_missing
-            else "Check podTemplate"
-        )
-        return recognised(cause, pod) or Finding(
-            Reason.CONTAINER_CONFIG, f"{name} cannot start: {quoted(cause)}. {fix}"
-        )
-
-    # The last state too, so that the finding holds while a crashing container is between crashes.
-    ended = last_end(container)
-    if not ended or ended.get("reason") == "Unknown":  # the node restarted
+def cpu_fallback_problem(pod: Pod, startup_log: str) -> Finding | None:
+    """Return a problem if the log of a ready pod shows that its engine is not using the pod's device."""
+    known = recognised(startup_log, pod.raw, IMPAIRMENTS)
+    if known is None:
         return None
-    if name == ENGINE_CONTAINER and container.get("started"):  # it has loaded since
+    symptom = f"it holds a device on node {pod.node_name}, and runs on the CPU"
+    return replace(known, message=f"{symptom}: {known.message}")
+
+
+def mention_overriding_flag(problem: Finding, args: Sequence[str]) -> Finding:
+    """Extend a fix that says to change an option, if a flag in `spec.args` would override that option."""
+    given_flags = {word.partition("=")[0].replace("_", "-") for word in args}
+    for option, flags in _FLAGS_BY_OPTION.items():
+        overriding = [flag for flag in flags if flag in given_flags]
+        if overriding and f"options.{option}" in problem.message:
+            return replace(problem, message=f"{problem.message}, and remove {overriding[0]} from args")
+    return problem
+
+
+def describe_exit(pod: Pod, termination: Termination, log: str = "") -> str:
+    """Return "exited with code N: " and the last telling lines of `log` or of the termination message."""
+    return f"exited with code {termination.exit_code}: {last_words(log or termination.message, pod.raw)}"
+
+
+def _failed_pod_problem(pod: Pod) -> Finding:
+    """Explain a pod that ended as a whole, for example because its kubelet evicted or refused it."""
+    cause = quoted(f"{pod.reason or 'it ended'}: {pod.message}").rstrip(":")
+    symptom = f"a pod failed on node {pod.node_name or ''}"
+    if known := recognised(cause, pod.raw):
+        return replace(known, message=f"{symptom}: {known.message}")
+    return Finding(Reason.POD_FAILED, f"{symptom}: {cause}. Check that node and its devices")
+
+
+def _last_run_was_ready(pod: Pod, container: ContainerStatus) -> bool:
+    """Return whether the pod was ready during the container's last finished run.
+
+    The pod is not ready now, so its Ready condition changed after that run began only if it was ready then.
+    """
+    termination = container.last_termination
+    started_at = termination.started_at if termination else ""
+    # The runtime gives the epoch as the start time of a container that could not start.
+    if not started_at or started_at.startswith("1970"):
+        return False
+    return pod.condition("Ready").last_transition_time > started_at
+
+
+def _container_problem(pod: Pod, container: ContainerStatus, log: str) -> Finding | None:
+    """Return why a container that is not ready cannot be created, or why it crashed."""
+    waiting = container.waiting
+    if waiting and waiting.reason in _PULL_FAILURES:
+        return _image_pull_problem(container.image, waiting)
+    if waiting and waiting.reason in _CREATE_FAILURES:
+        return _container_config_problem(pod, container.name, waiting.message)
+
+    # An earlier run counts too, so that the finding holds steady while a container is between crashes.
+    termination = container.last_termination
+    if termination is None or termination.reason == "Unknown":  # "Unknown" means that the node restarted.
         return None
-    if failure := parse_failure(ended.get("message", "")):  # from the fetch, or from an engine that pulls
-        return Finding(failure[0], quoted(failure[1]))
-    if ended["exitCode"] == 0 and name != ENGINE_CONTAINER:
+    if container.name == ENGINE_CONTAINER and container.is_started:  # The engine has loaded since.
         return None
-    if ended.get("reason") == "OOMKilled":
-        limit = limits(pod, name).get("memory")
+    return _termination_problem(pod, container.name, termination, log)
+
+
+def _image_pull_problem(image: str, waiting: Waiting) -> Finding:
+    # ImagePullBackOff wraps the message of ErrImagePull. Unwrapped, both give the same finding.
+    cause = re.sub(r'^Back-off pulling image "[^"]*"(: \w+: )?', "", waiting.message)
+    return Finding(
+        Reason.IMAGE_PULL_FAILED,
+        f"cannot pull {image}: {quoted(cause) or waiting.reason}. Check the name and the pull Secret. "
+        f"After a fix in the chart's values, change the annotation {RESTARTED_AT_ANNOTATION}",
+    )
+
+
+def _container_config_problem(pod: Pod, container_name: str, cause: str) -> Finding:
+    """Explain why the kubelet could not create a container. Usually a Secret or ConfigMap is missing."""
+    if known := recognised(cause, pod.raw):
+        return known
+    if re.search(r"not found|couldn't find key", cause):
+        fix = "Create it in this namespace, or correct credentials, env or envFrom"
+    else:
+        fix = "Check podTemplate"
+    return Finding(Reason.CONTAINER_CONFIG, f"{container_name} cannot start: {quoted(cause)}. {fix}")
+
+
+def _termination_problem(pod: Pod, container_name: str, termination: Termination, log: str) -> Finding | None:
+    """Explain how a container's run ended. Returns None if a container other than the engine succeeded."""
+    is_engine = container_name == ENGINE_CONTAINER
+    # The fetch container names its own failure, and so does an engine that pulls its model itself.
+    if download_failure := parse_failure(termination.message):
+        reason, message = download_failure
+        return Finding(reason, quoted(message))
+    if termination.exit_code == 0 and not is_engine:
+        return None
+    if termination.reason == "OOMKilled":
+        limit = pod.limits(container_name).get("memory")
         fix = f"Raise resources.limits.memory above {limit}" if limit else "Set resources.requests.memory"
-        return Finding(Reason.HOST_OUT_OF_MEMORY, f"{name} ran out of host memory. {fix}")
-    if name != ENGINE_CONTAINER:
-        return Finding(Reason.ENGINE_CRASHED, f"{name} {_ending(ended, pod)}")
-    return recognised(log or ended.get("message", ""), pod) or Finding(
-        Reason.ENGINE_CRASHED, f"{name} {_ending(ended, pod, log)}"
-    )
-
-
-def impairment(pod: Object, log: str) -> Finding | None:
-    """What is wrong with a pod that answers."""
-    known = recognised(log, pod, IMPAIRMENTS)
-    where = f"on node {pod['spec'].get('nodeName')}"
-    return known and replace(
-        known, message=f"it holds a device {where}, and runs on the CPU: {known.message}"
-    )
-
-
-def beside_args(problem: Finding, args: Sequence[str]) -> Finding:
-    given = {word.partition("=")[0].replace("_", "-") for word in args}
-    flags = [flag for field, own in _FLAGS.items() if f"options.{field}" in problem.message for flag in own]
-    winner = next((flag for flag in flags if flag in given), None)
-    return (
-        replace(problem, message=f"{problem.message}, and remove {winner} from args") if winner else problem
-    )
-
-
-def last_crash(pod: Object) -> str | None:
-    """How the pod's engine last ended, if it ever has."""
-    containers = pod.get("status", {}).get("containerStatuses", ())
-    ends = (last_end(each) for each in containers if each["name"] == ENGINE_CONTAINER)
-    return next((_ending(ended, pod) for ended in ends if ended), None)
-
-
-def last_end(container: Object) -> Object:
-    return container["state"].get("terminated") or container.get("lastState", {}).get("terminated") or {}
-
-
-def _ending(ended: Object, pod: Object, log: str = "") -> str:
-    return f"exited with code {ended['exitCode']}: {last_words(log or ended.get('message', ''), pod)}"
+        return Finding(Reason.HOST_OUT_OF_MEMORY, f"{container_name} ran out of host memory. {fix}")
+    if not is_engine:
+        return Finding(Reason.ENGINE_CRASHED, f"{container_name} {describe_exit(pod, termination)}")
+    if known := recognised(log or termination.message, pod.raw):
+        return known
+    return Finding(Reason.ENGINE_CRASHED, f"{container_name} {describe_exit(pod, termination, log)}")

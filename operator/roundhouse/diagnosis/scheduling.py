@@ -1,67 +1,85 @@
-"""Why a pod has no node, or cannot be set up on the one that it has."""
+"""Explains why a pod gets no node, or cannot be set up on the node that it got."""
 
 import re
 from datetime import datetime
 
-from roundhouse.api.names import DEVICE_LABEL_PREFIX, ENGINE_CONTAINER, Object
-from roundhouse.api.pods import age, limits
+from roundhouse.api.names import DEVICE_LABEL_PREFIX, ENGINE_CONTAINER
+from roundhouse.api.objects import KubeEvent, Pod
 from roundhouse.api.status import Reason
 from roundhouse.diagnosis.findings import Finding, quoted
 from roundhouse.diagnosis.logs import recognised
 
+# A new claim is unbound for a moment while its volume is being provisioned.
 _PROVISIONING_SECONDS = 20
-_SHARE = (
+_VOLUME_ON_ANOTHER_NODE = re.compile(
+    "volume node affinity|PersistentVolume's node affinity|ReadWriteOncePod|Multi-Attach"
+)
+_SHARE_THE_VOLUME = (
     "Use a storage class that nodes can share (cache.accessMode: ReadWriteMany) or cache.node. "
     "For one replica, rollout.strategy: Replace is enough"
 )
-_ELSEWHERE = re.compile("volume node affinity|PersistentVolume's node affinity|ReadWriteOncePod|Multi-Attach")
 
 
-def scheduling_problem(pod: Object, message: str, now: datetime) -> Finding | None:
+def scheduling_problem(pod: Pod, message: str, now: datetime) -> Finding | None:
+    """Explain the `message` with which Kubernetes' scheduler marked the pod unschedulable.
+
+    Returns None while a young pod only waits for its volume to be provisioned.
+    """
     evidence = quoted(re.split(r"\s*(?:no new claims to deallocate|preemption:)", message)[0])
-    held = [key for key in pod["metadata"].get("labels", {}) if key.startswith(DEVICE_LABEL_PREFIX)]
-    if held and re.search("anti-affinity|free ports", message):
-        paths = [each["hostPath"]["path"] for each in pod["spec"]["volumes"] if "hostPath" in each]
-        devices = ", ".join(path for path in paths if path.startswith("/dev/"))
-        return Finding(
-            Reason.DEVICE_IN_USE,
-            f"another endpoint holds at least one of {devices} on that node. The pod starts when it lets go; "
-            f"kubectl get pods -A -L {','.join(held)} shows which",
-        )
-    if _ELSEWHERE.search(message):
-        return Finding(Reason.VOLUME_IN_USE, f"{evidence}. {_SHARE}")
+    # A pod that mounts device files by path has a label for each, so that no two pods share a device.
+    device_labels = [key for key in pod.labels if key.startswith(DEVICE_LABEL_PREFIX)]
+    if device_labels and re.search("anti-affinity|free ports", message):
+        return _device_files_in_use(pod, device_labels)
+    if _VOLUME_ON_ANOTHER_NODE.search(message):
+        return Finding(Reason.VOLUME_IN_USE, f"{evidence}. {_SHARE_THE_VOLUME}")
     if "cannot allocate all claims" in message:
         fix = "The pod starts when devices are free: stop another model, or check the DRA driver"
         return Finding(Reason.INSUFFICIENT_DEVICES, f"{evidence}. {fix}")
-    if "unbound immediate" in message and age(pod, now) < _PROVISIONING_SECONDS:
+    if "unbound immediate" in message and pod.age_seconds(now) < _PROVISIONING_SECONDS:
         return None
     if "persistentvolumeclaim" in message.lower():
         fix = "Create the claim, or give it a storage class that exists"
         return Finding(Reason.CLAIM_UNBOUND, f"{evidence}. {fix}")
-    for resource, amount in limits(pod, ENGINE_CONTAINER).items():
+    if "Insufficient" in message:
+        return _insufficient_resource(pod, message, evidence)
+    field = "accelerator.node" if device_labels else "nodeSelector"
+    return Finding(Reason.UNSCHEDULABLE, f"{evidence}. Check {field} and tolerations")
+
+
+def setup_problem(pod: Pod, event: KubeEvent) -> Finding | None:
+    """Return the problem with the pod's volumes or sandbox that `event` reports, if it reports any.
+
+    `event` is the newest Event about a pod that has a node but has run no container yet.
+    """
+    on_node = f"on node {pod.node_name or ''}"
+    cause = quoted(event.message)
+    if event.reason in ("FailedMount", "FailedAttachVolume"):
+        if _VOLUME_ON_ANOTHER_NODE.search(event.message):
+            return Finding(Reason.VOLUME_IN_USE, f"{cause}. {_SHARE_THE_VOLUME}")
+        return Finding(Reason.MOUNT_FAILED, f"{on_node}: {cause}. Check that it exists there")
+    if event.reason == "FailedCreatePodSandBox":
+        if known := recognised(event.message, pod.raw):
+            return Finding(known.reason, f"{on_node}: {known.message}")
+        return Finding(Reason.CONTAINER_CONFIG, f"{on_node}: {cause}. Check that node's runtime")
+    return None
+
+
+def _device_files_in_use(pod: Pod, device_labels: list[str]) -> Finding:
+    devices = ", ".join(path for path in pod.host_paths if path.startswith("/dev/"))
+    return Finding(
+        Reason.DEVICE_IN_USE,
+        f"another endpoint holds at least one of {devices} on that node. The pod starts when it lets go; "
+        f"kubectl get pods -A -L {','.join(device_labels)} shows which",
+    )
+
+
+def _insufficient_resource(pod: Pod, message: str, evidence: str) -> Finding:
+    """Tell a lack of devices from a lack of CPU or memory. Only a device's resource name has a slash."""
+    for resource, amount in pod.limits(ENGINE_CONTAINER).items():
         if "/" in resource and f"Insufficient {resource}" in message:
             return Finding(
                 Reason.INSUFFICIENT_DEVICES,
                 f"no node has {amount} free {resource} ({evidence}). The pod starts when one does: stop "
                 "another model or lower accelerator.count. If no node offers any, install the device plugin",
             )
-    if "Insufficient" in message:
-        return Finding(Reason.UNSCHEDULABLE, f"{evidence}. Lower resources.requests, or add a node")
-    fields = "accelerator.node" if held else "nodeSelector"
-    return Finding(Reason.UNSCHEDULABLE, f"{evidence}. Check {fields} and tolerations")
-
-
-def setup_problem(pod: Object, event: Object) -> Finding | None:
-    """`event` is the newest about a pod that has a node and has not begun."""
-    message, node = event.get("message", ""), pod["spec"].get("nodeName", "")
-    if event.get("reason") in ("FailedMount", "FailedAttachVolume"):
-        if _ELSEWHERE.search(message):
-            return Finding(Reason.VOLUME_IN_USE, f"{quoted(message)}. {_SHARE}")
-        return Finding(Reason.MOUNT_FAILED, f"on node {node}: {quoted(message)}. Check that it exists there")
-    if event.get("reason") == "FailedCreatePodSandBox":
-        if known := recognised(message, pod):
-            return Finding(known.reason, f"on node {node}: {known.message}")
-        return Finding(
-            Reason.CONTAINER_CONFIG, f"on node {node}: {quoted(message)}. Check that node's runtime"
-        )
-    return None
+    return Finding(Reason.UNSCHEDULABLE, f"{evidence}. Lower resources.requests, or add a node")

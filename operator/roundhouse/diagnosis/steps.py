@@ -1,41 +1,35 @@
-"""How far a starting pod has come."""
+"""Says how far a starting pod has come."""
 
-from roundhouse.api.names import FETCH_CONTAINER, Object
-from roundhouse.api.pods import is_live
+from roundhouse.api.names import FETCH_CONTAINER
+from roundhouse.api.objects import Pod
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.findings import Finding, News, quoted
+from roundhouse.diagnosis.findings import Finding, PolledDetails, quoted
 
 NO_POD_YET = Finding(Reason.SCHEDULING, "waiting for a pod to be created")
 
 
-def is_downloading(pod: Object) -> bool:
-    containers = pod.get("status", {}).get("initContainerStatuses", ())
-    return is_live(pod) and any(
-        each["name"] == FETCH_CONTAINER and "running" in each["state"] for each in containers
+def is_downloading(pod: Pod) -> bool:
+    """Return whether the pod's fetch container is running."""
+    return pod.is_live and any(
+        status.name == FETCH_CONTAINER and status.is_running for status in pod.init_container_statuses
     )
 
 
-def has_begun(pod: Object) -> bool:
-    """Whether any of its containers has run, so its volumes and network are there."""
-    status = pod.get("status", {})
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    return any("waiting" not in each["state"] or each["restartCount"] for each in containers)
+def has_run_a_container(pod: Pod) -> bool:
+    """Return whether any container has run, which proves that the pod's volumes and network are set up."""
+    return any(status.waiting is None or status.restart_count for status in pod.all_container_statuses)
 
 
-def step_of(pod: Object, news: News) -> Finding:
-    name = pod["metadata"]["name"]
-    if not pod["spec"].get("nodeName"):
-        return Finding(Reason.SCHEDULING, f"pod {name} is waiting for a node")
+def startup_step(pod: Pod, details: PolledDetails) -> Finding:
+    """Return the step of its start that a pod is at. The pod is live and not ready."""
+    if not pod.node_name:
+        return Finding(Reason.SCHEDULING, f"pod {pod.name} is waiting for a node")
     if is_downloading(pod):
-        return Finding(
-            Reason.DOWNLOADING, f"pod {name} is {quoted(news.download, 300) or 'downloading the model'}"
-        )
-    status = pod.get("status", {})
-    for container in status.get("initContainerStatuses", ()):
-        if "running" in container["state"] and not container["ready"]:
-            return Finding(Reason.LOADING, f"pod {name} is running its init container {container['name']}")
-    if any(
-        "running" in each["state"] or each["restartCount"] for each in status.get("containerStatuses", ())
-    ):
-        return Finding(Reason.LOADING, f"pod {name} is loading the model")
-    return Finding(Reason.PULLING_IMAGE, f"pod {name} is mounting its volumes and pulling its image")
+        progress = quoted(details.download_progress, 300) or "downloading the model"
+        return Finding(Reason.DOWNLOADING, f"pod {pod.name} is {progress}")
+    for status in pod.init_container_statuses:
+        if status.is_running and not status.is_ready:
+            return Finding(Reason.LOADING, f"pod {pod.name} is running its init container {status.name}")
+    if any(status.is_running or status.restart_count for status in pod.container_statuses):
+        return Finding(Reason.LOADING, f"pod {pod.name} is loading the model")
+    return Finding(Reason.PULLING_IMAGE, f"pod {pod.name} is mounting its volumes and pulling its image")

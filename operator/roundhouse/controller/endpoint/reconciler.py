@@ -1,6 +1,5 @@
-"""One pass over one endpoint: observe, plan, apply, one status patch."""
+"""Reconciles one endpoint: observe, plan, write, observe again, and patch the status once."""
 
-import re
 from dataclasses import replace
 
 from pydantic import ValidationError
@@ -8,32 +7,31 @@ from pydantic import ValidationError
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.documents import describe
 from roundhouse.api.endpoint import Endpoint
-from roundhouse.api.names import GROUP_LABEL, Object
-from roundhouse.api.pods import is_ready, label_of, revision_of
-from roundhouse.api.status import Reason
+from roundhouse.api.names import Object
 from roundhouse.autoscaling.replicas import target_concurrency
 from roundhouse.controller import clock
 from roundhouse.controller.allocation.board import Board
-from roundhouse.controller.apply import Memory, NameClashError, Writer
-from roundhouse.controller.endpoint.decide.events import events_of, restart_events
+from roundhouse.controller.apply import ApplyMemory, Writer
+from roundhouse.controller.endpoint.decide.events import endpoint_events, group_restart_events
+from roundhouse.controller.endpoint.decide.health import assess_health, updated_history
+from roundhouse.controller.endpoint.decide.history import History, RecordedStatus
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.plan import Plan, plan
-from roundhouse.controller.endpoint.decide.status import status_of, status_of_unreadable
+from roundhouse.controller.endpoint.decide.plan import Plan, plan_endpoint
+from roundhouse.controller.endpoint.decide.status import build_status, gateway_url, status_for_unreadable_spec
+from roundhouse.controller.endpoint.execute import execute_plan
+from roundhouse.controller.endpoint.memory import EndpointMemory
 from roundhouse.controller.metrics import Metrics
 from roundhouse.controller.observe.informers import Observer
 from roundhouse.controller.workqueue import WorkQueue
-from roundhouse.diagnosis.findings import Finding, quoted
-from roundhouse.diagnosis.problems import refusal
-from roundhouse.kube.client import ApiError
-from roundhouse.kube.informer import Key
+from roundhouse.diagnosis.findings import Finding
+from roundhouse.kube.informer import Key, key_of
 
-_ANSWER_SECONDS = 1
-_SHORT_GRACE_SECONDS = 3
-_WRONG_SHAPE = "failed to create typed patch object"  # apply's words for an unknown field or a wrong type
-_IN_TEMPLATE = re.compile(r"(?:is invalid: \[?|: (?:errors:\s+)?\.)spec\.template\.")
+_ALLOCATION_RESULT_TIMEOUT_SECONDS = 1
 
 
 class Reconciler:
+    """Brings each endpoint's children and status in line with its spec, its demand and its pool."""
+
     def __init__(
         self,
         observer: Observer,
@@ -41,142 +39,126 @@ class Reconciler:
         board: Board,
         queue: WorkQueue[Key],
         config: ClusterConfig,
-        home: str,
+        system_namespace: str,
         metrics: Metrics,
     ) -> None:
-        self._board = board
-        self._queue = queue
-        self._metrics = metrics
         self._observer = observer
         self._writer = writer
+        self._board = board
+        self._queue = queue
         self._config = config
-        self._home = home
-        self._memories: dict[Key, Memory] = {}
+        self._system_namespace = system_namespace
+        self._metrics = metrics
+        self._gateway_url = gateway_url(config, system_namespace)
+        self._memories: dict[Key, EndpointMemory] = {}
 
     async def reconcile(self, key: Key) -> bool:
-        """False if something is left to try again later."""
+        """Reconcile the endpoint once. Returns False if a write was refused and is to be retried."""
         raw = self._observer.endpoints.get(*key)
         if raw is None or "deletionTimestamp" in raw["metadata"]:
-            self._memories.pop(key, None)
-            self._board.post(key, None, None)
-            self._queue.add_at(key, None)
-            self._metrics.forget(key)
+            self._forget(key)
             return True
+        memory = self._memory_of(raw)
         try:
             endpoint = Endpoint.model_validate(raw)
         except ValidationError as error:
-            await self._report(raw, status_of_unreadable(raw, describe(error), clock.now()), [])
+            status = status_for_unreadable_spec(raw, describe(error), clock.now())
+            await self._write_status(raw, status, setting_warnings=[])
+            memory.history = History.recover(status)
             return True
+
+        observed = await self._observe(key, endpoint, memory)
+        plan = plan_endpoint(observed, self._config, self._system_namespace, clock.now())
+        self._arrange_requeue(key, endpoint, plan)
+        awaits_pool = self._send_allocation_request(key, endpoint, plan)
+
+        refusal = await execute_plan(plan, self._writer, memory, has_deployment=bool(observed.deployment))
+        self._measure_wake(key, observed, plan, memory)
+        if refusal is None:
+            await self._writer.post_events(group_restart_events(raw, plan.restart_messages, clock.now()))
+            if awaits_pool:
+                # The pool's result brings the next reconcile, which writing a status now would only delay.
+                self._queue.add_at(key, clock.timestamp() + _ALLOCATION_RESULT_TIMEOUT_SECONDS)
+                return True
+
+        await self._report(raw, observed, plan, refusal, memory)
+        return refusal is None
+
+    def _memory_of(self, raw_endpoint: Object) -> EndpointMemory:
+        """Return the endpoint's memory. A new endpoint does not inherit that of an old one of its name."""
+        key = key_of(raw_endpoint)
+        uid = raw_endpoint["metadata"]["uid"]
         memory = self._memories.get(key)
-        if memory is None or memory.uid != raw["metadata"]["uid"]:
-            memory = self._memories[key] = Memory(raw["metadata"]["uid"])
+        if memory is None or memory.applied.owner_uid != uid:
+            memory = EndpointMemory(ApplyMemory(uid), History.recover(raw_endpoint.get("status", {})))
+            self._memories[key] = memory
+        return memory
 
-        config_maps = await self._observer.read_config_maps(endpoint)
-        await self._observer.read_logs(key)
-        seen = self._observer.observe(endpoint, config_maps, memory.rejected)
-        seen = replace(seen, answer=self._board.answer_to(key))
-        planned = plan(seen, self._config, self._home, clock.now())
-        is_asking = self._follow_up(key, endpoint, planned)
-        refused = await self._carry_out(planned, seen, memory)
-        self._time_wake(key, seen, planned, memory)
-        if not refused:
-            await self._writer.post_events(restart_events(raw, planned.losses, clock.now()))
-        if is_asking and not refused:
-            # The pool's answer brings the next pass, which a status would only delay.
-            self._queue.add_at(key, clock.timestamp() + _ANSWER_SECONDS)
-            return True
+    def _forget(self, key: Key) -> None:
+        """Drop all that is kept about a deleted endpoint. Kubernetes itself deletes the children."""
+        self._memories.pop(key, None)
+        self._board.post(key, None, None)
+        self._queue.add_at(key, None)
+        self._metrics.forget(key)
 
-        await self._observer.read_logs(key)
-        seen = self._observer.observe(endpoint, config_maps, memory.rejected)  # with what was just written
-        seen = await self._observer.with_news(seen, clock.now())
-        status = status_of(seen, planned, refused, self._config, self._home, clock.now())
-        await self._report(raw, status, planned.revision.warnings if planned.revision else [])
-        return refused is None
+    async def _observe(self, key: Key, endpoint: Endpoint, memory: EndpointMemory) -> Observed:
+        """Gather all that the plan is made from."""
+        known = Observed(
+            endpoint=endpoint,
+            recorded=RecordedStatus.parse(endpoint.status),
+            history=memory.history,
+            rejected_revisions=memory.rejected_revisions,
+            config_maps=await self._observer.config_maps.read(endpoint),
+        )
+        observed = await self._observer.with_cluster_state(known)
+        return replace(observed, allocation_result=self._board.answer_to(key))
 
-    def _follow_up(self, key: Key, endpoint: Endpoint, planned: Plan) -> bool:
-        """Arranges the next pass. True if it has just asked its pool for a first replica."""
-        spec, scale = endpoint.spec, planned.scale
-        self._queue.add_at(key, min(filter(None, (scale.recheck_at, planned.trial.recheck_at)), default=None))
-        can_grow = 0 < scale.wanted < spec.most_replicas
-        self._observer.expect_demand(key, scale.wanted * target_concurrency(spec) if can_grow else None)
-        is_news = self._board.post(key, spec.pool.name if spec.pool else None, scale.claim)
-        return is_news and scale.wait is not None
+    def _arrange_requeue(self, key: Key, endpoint: Endpoint, plan: Plan) -> None:
+        """Have the endpoint reconciled again when time, or a rise in demand, may change the plan."""
+        self._queue.add_at(key, plan.requeue_at)
+        replicas = plan.scale.desired_replicas
+        can_scale_up = 0 < replicas < endpoint.spec.most_replicas
+        capacity = replicas * target_concurrency(endpoint.spec) if can_scale_up else None
+        self._observer.triggers.set_demand_threshold(key, capacity)
 
-    def _time_wake(self, key: Key, seen: Observed, planned: Plan, memory: Memory) -> None:
-        since = seen.demand.waiting_since
-        if planned.scale.size.replicas and not seen.running and since:
+    def _send_allocation_request(self, key: Key, endpoint: Endpoint, plan: Plan) -> bool:
+        """Tell the endpoint's pool, if any, what it wants. Returns True if it now waits on a new request."""
+        pool_name = endpoint.spec.pool.name if endpoint.spec.pool else None
+        is_new_request = self._board.post(key, pool_name, plan.scale.allocation_request)
+        return is_new_request and plan.scale.pool_wait is not None
+
+    def _measure_wake(self, key: Key, observed: Observed, plan: Plan, memory: EndpointMemory) -> None:
+        """Count a start that a request caused, and later record how long it took to get a ready pod."""
+        if not plan.scale.size.replicas:
+            memory.wake_requested_at = None
+        elif not observed.applied_replicas and observed.demand.waiting_since:
             self._metrics.wakes.labels(*key).inc()
-            memory.wake_began = since
-        elif not planned.scale.size.replicas:
-            memory.wake_began = None
-        elif memory.wake_began and any(map(is_ready, seen.pods)):
-            self._metrics.wake_seconds.labels(*key).observe(clock.timestamp() - memory.wake_began)
-            memory.wake_began = None
+            memory.wake_requested_at = observed.demand.waiting_since
+        elif memory.wake_requested_at and observed.has_ready_head:
+            self._metrics.wake_seconds.labels(*key).observe(clock.timestamp() - memory.wake_requested_at)
+            memory.wake_requested_at = None
 
-    async def _carry_out(self, planned: Plan, seen: Observed, memory: Memory) -> Finding | None:
-        """Returns the first lasting refusal. A passing failure raises, and the pass is tried again."""
-        for item in planned.rehearse:
-            try:
-                await self._writer.rehearse(item)
-            except ApiError as error:
-                if rejection := _rejection(item, error, memory):
-                    return rejection
-        for item in planned.disown:
-            await self._writer.disown(item)
-        for item in planned.cut_short:  # first, as a kubelet keeps to the grace period that it began with
-            await self._writer.delete(item, _SHORT_GRACE_SECONDS)
-        for item in planned.delete:
-            await self._writer.delete(item)
-        refused, unguarded = None, set()
-        for item in planned.apply:
-            # Nothing starts half equipped, but what runs can still be edited and scaled.
-            if refused and not seen.deployment:
-                break
-            group = label_of(item, GROUP_LABEL)
-            if item["kind"] == "StatefulSet" and item["spec"]["replicas"] and group in unguarded:
-                continue
-            if problem := await self._apply(item, memory):
-                refused = problem
-                unguarded |= {group} if item["kind"] == "NetworkPolicy" else set()
-        return refused
+    async def _report(
+        self, raw: Object, observed: Observed, plan: Plan, refusal: Finding | None, memory: EndpointMemory
+    ) -> None:
+        """Assess the endpoint as it is after the writes, write its status, and update its history."""
+        observed = await self._observer.with_cluster_state(observed)
+        observed = await self._observer.startup.with_polled_details(observed, clock.now())
+        now = clock.now()
+        health = assess_health(observed, plan, refusal, now)
+        status = build_status(observed, plan, health, self._gateway_url, now)
+        await self._write_status(raw, status, plan.revision.warnings if plan.revision else [])
 
-    async def _apply(self, item: Object, memory: Memory) -> Finding | None:
-        try:
-            await self._writer.apply(item, memory)
-        except NameClashError as error:
-            return Finding(Reason.NAME_CLASH, str(error))
-        except ApiError as error:
-            if rejection := _rejection(item, error, memory):
-                return rejection
-            if (
-                (_is_invalid(error) and item["kind"] != "ControllerRevision")
-                or error.status in (400, 403, 404)
-                or "webhook" in str(error)
-            ):
-                return refusal(str(error), f"the {item['kind']}")
-            raise
-        return None
+        history = updated_history(memory.history, health, now)
+        # A new problem may call for a rollback. After an operator restart the status already names the
+        # problem, so no status write brings the reconcile that would decide on it.
+        if plan.rollout.can_roll_back and history.problem != memory.history.problem:
+            self._queue.add(key_of(raw))
+        memory.history = history
 
-    async def _report(self, endpoint: Object, status: Object, warnings: list[str]) -> None:
-        if status == endpoint.get("status"):
+    async def _write_status(self, raw_endpoint: Object, status: Object, setting_warnings: list[str]) -> None:
+        """Patch the status and post its Events, unless the endpoint already has exactly this status."""
+        if status == raw_endpoint.get("status"):
             return
-        await self._writer.patch_status(endpoint, status)
-        await self._writer.post_events(events_of(endpoint, status, warnings, clock.now()))
-
-
-def _is_invalid(error: ApiError) -> bool:
-    return error.status == 422 or _WRONG_SHAPE in str(error)
-
-
-def _rejection(item: Object, error: ApiError, memory: Memory) -> Finding | None:
-    """A policy may deny with 422 too, but only a fault in the template lasts as long as the revision."""
-    if (
-        _is_invalid(error)
-        and item["kind"] in ("Deployment", "StatefulSet")
-        and _IN_TEMPLATE.search(str(error))
-    ):
-        what = "the pod" if item["kind"] == "Deployment" else "a worker's pod"
-        message = f"Kubernetes found {what} invalid: {quoted(str(error))}"
-        memory.rejected = {revision_of(item): message}
-        return Finding(Reason.REJECTED, message)
-    return None
+        await self._writer.patch_status(raw_endpoint, status)
+        await self._writer.post_events(endpoint_events(raw_endpoint, status, setting_warnings, clock.now()))

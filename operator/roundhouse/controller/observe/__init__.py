@@ -1,1 +1,1 @@
-"""Reads the cluster and the gateways for the reconcilers."""
+"""Reads the cluster and the gateways for the reconcilers. `Observer` holds the parts together."""

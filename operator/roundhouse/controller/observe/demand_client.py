@@ -1,4 +1,4 @@
-"""Holds a stream of demand from each gateway pod."""
+"""Streams demand from every gateway pod: how many requests each endpoint has in flight and waiting."""
 
 import asyncio
 import base64
@@ -6,13 +6,14 @@ import logging
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import httpx
 import msgspec
 
-from roundhouse.api import demand as wire
-from roundhouse.api.names import Object, component_selector
-from roundhouse.api.pods import has_ended
+from roundhouse.api import demand as protocol
+from roundhouse.api.names import component_selector
+from roundhouse.api.objects import Pod
 from roundhouse.autoscaling.demand import Demand, DemandBook
 from roundhouse.controller import clock
 from roundhouse.kube import kinds
@@ -21,102 +22,126 @@ from roundhouse.kube.informer import Cache
 
 log = logging.getLogger(__name__)
 
-_SELECTOR = component_selector("gateway")
-_TIMEOUT = httpx.Timeout(wire.HEARTBEAT_SECONDS * 5, connect=2)
+_GATEWAY_SELECTOR = component_selector("gateway")
+_TIMEOUT = httpx.Timeout(protocol.HEARTBEAT_SECONDS * 5, connect=2)
 _RETRY_SECONDS = 0.25
-_FIRST_REPORTS_SECONDS = 3
-_COMPLAIN_AFTER_TRIES = 60
+_FIRST_REPORTS_TIMEOUT_SECONDS = 3
+_FAILURES_PER_WARNING = 60
 
 
-class Gateways:
-    def __init__(self, client: Client, home: str, on_change: Callable[[str, Demand], None]) -> None:
-        """`on_change` takes a model's full name and its demand before the change."""
+class _GatewayPod(NamedTuple):
+    uid: str
+    ip: str
+
+
+class DemandClient:
+    """Keeps a stream open to each gateway pod, and sums their reports in `book`.
+
+    `on_change` is called with an endpoint's full name and with its demand before the change.
+    """
+
+    def __init__(
+        self, client: Client, system_namespace: str, on_change: Callable[[str, Demand], None]
+    ) -> None:
         self.book = DemandBook(clock.timestamp())
         self._client = client
-        self._home = home
+        self._system_namespace = system_namespace
         self._on_change = on_change
-        self._changed = asyncio.Event()
-        self._following = asyncio.Event()
+        self._pods_changed = asyncio.Event()
+        self._streams_started = asyncio.Event()
         self._token: str | None = None
         self._pods = Cache(
-            client, kinds.POD, namespaces=[home], selector=_SELECTOR, on_change=lambda *_: self._changed.set()
+            client,
+            kinds.POD,
+            namespaces=[system_namespace],
+            selector=_GATEWAY_SELECTOR,
+            on_change=lambda before, after: self._pods_changed.set(),
         )
 
     async def run(self) -> None:
-        followed: dict[tuple[str, str], asyncio.Task[None]] = {}
-        unlimited = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        """Start and stop streams as gateway pods come and go, until cancelled."""
+        streams: dict[_GatewayPod, asyncio.Task[None]] = {}
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         async with (
-            httpx.AsyncClient(timeout=_TIMEOUT, limits=unlimited, trust_env=False) as http,
+            httpx.AsyncClient(timeout=_TIMEOUT, limits=limits, trust_env=False) as http,
             asyncio.TaskGroup() as tasks,
         ):
             tasks.create_task(self._pods.run())
             await self._pods.synced.wait()
             while True:
-                self._changed.clear()
-                running = {_identity(pod) for pod in self._pods if _has_address(pod)}
-                for gateway in followed.keys() - running:
-                    followed.pop(gateway).cancel()
-                    self._tell(self.book.ended(str(gateway), clock.timestamp()))
-                for gateway in running - followed.keys():
+                self._pods_changed.clear()
+                running = self._running_gateways()
+                for gateway in streams.keys() - running:
+                    streams.pop(gateway).cancel()
+                    self._notify(self.book.ended(str(gateway), clock.timestamp()))
+                for gateway in running - streams.keys():
                     self.book.expect(str(gateway), clock.timestamp())
-                    followed[gateway] = tasks.create_task(self._follow(http, str(gateway), gateway[1]))
-                self._following.set()
-                await self._changed.wait()
+                    streams[gateway] = tasks.create_task(self._follow(http, gateway))
+                self._streams_started.set()
+                await self._pods_changed.wait()
 
     async def until_heard(self) -> None:
-        """So that a successor does not decide on the waiters of one gateway alone."""
-        await self._following.wait()
+        """Wait until every gateway has reported, but for a few seconds at most.
+
+        A new leader would otherwise decide on the waiting requests of only the first gateway to report.
+        """
+        await self._streams_started.wait()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_REPORTS_SECONDS):
+            async with asyncio.timeout(_FIRST_REPORTS_TIMEOUT_SECONDS):
                 while self.book.unheard:  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
 
-    async def _follow(self, http: httpx.AsyncClient, gateway: str, address: str) -> None:
-        url = httpx.URL(scheme="http", host=address, port=wire.OPERATIONS_PORT, path=wire.DEMAND_PATH)
+    def _running_gateways(self) -> set[_GatewayPod]:
+        """Return the gateway pods that have an address. A terminating one counts: it still has requests."""
+        pods = map(Pod.parse, self._pods)
+        return {_GatewayPod(pod.uid, pod.ip) for pod in pods if pod.ip and not pod.has_ended}
+
+    async def _follow(self, http: httpx.AsyncClient, gateway: _GatewayPod) -> None:
+        """Read one gateway's reports until cancelled, and reconnect whenever the stream ends or fails."""
+        url = httpx.URL(
+            scheme="http", host=gateway.ip, port=protocol.OPERATIONS_PORT, path=protocol.DEMAND_PATH
+        )
         failures = 0
         while True:
             try:
-                self._token = self._token or await self._shared_token()
-                async with http.stream(
-                    "GET", url, headers={"Authorization": f"Bearer {self._token}"}
-                ) as answer:
-                    if answer.status_code == httpx.codes.UNAUTHORIZED:
-                        self._token = None  # the Secret may have been replaced
-                    answer.raise_for_status()
-                    failures, is_first = 0, True
-                    async for line in answer.aiter_lines():
-                        report = msgspec.json.decode(line, type=wire.Report)
-                        self._tell(self.book.heard(gateway, report, is_first, clock.timestamp()))
-                        is_first = False
+                self._token = self._token or await self._read_or_create_token()
+                headers = {"Authorization": f"Bearer {self._token}"}
+                async with http.stream("GET", url, headers=headers) as response:
+                    if response.status_code == httpx.codes.UNAUTHORIZED:
+                        self._token = None  # The Secret may have been replaced.
+                    response.raise_for_status()
+                    failures = 0
+                    await self._read_reports(response, gateway)
             except (httpx.HTTPError, msgspec.DecodeError, ApiError) as error:
                 failures += 1
-                if failures % _COMPLAIN_AFTER_TRIES == 0:
-                    # Not httpx's own words, which may quote the header.
+                if failures % _FAILURES_PER_WARNING == 0:
+                    # The message of an httpx error may quote the token, so only its type is logged.
                     cause = error if isinstance(error, ApiError) else type(error).__name__
                     log.warning("no demand from %s (%s): its requests wake no model", url, cause)
-            self._tell(self.book.missed(gateway, clock.timestamp()))
+            self._notify(self.book.missed(str(gateway), clock.timestamp()))
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _shared_token(self) -> str:
-        secret = await self._client.find(kinds.SECRET.path(self._home, wire.SECRET))
+    async def _read_reports(self, response: httpx.Response, gateway: _GatewayPod) -> None:
+        """Record each report of one stream. The first is complete, and later ones hold only changes."""
+        is_first = True
+        async for line in response.aiter_lines():
+            report = msgspec.json.decode(line, type=protocol.Report)
+            self._notify(self.book.heard(str(gateway), report, is_first, clock.timestamp()))
+            is_first = False
+
+    async def _read_or_create_token(self) -> str:
+        """Return the token that the operator shares with the gateways, creating its Secret if needed."""
+        secret = await self._client.find(kinds.SECRET.path(self._system_namespace, protocol.SECRET))
         if secret is None:
-            metadata = {"name": wire.SECRET, "labels": {wire.SECRET_LABEL: "true"}}
-            new = {"metadata": metadata, "stringData": {wire.SECRET_KEY: secrets.token_urlsafe(32)}}
-            secret = await self._client.call("POST", kinds.SECRET.path(self._home), new)
-        return (
-            base64.b64decode(secret.get("data", {}).get(wire.SECRET_KEY, ""))
-            .decode("ascii", "ignore")
-            .strip()
-        )
+            new_secret = {
+                "metadata": {"name": protocol.SECRET, "labels": {protocol.SECRET_LABEL: "true"}},
+                "stringData": {protocol.SECRET_KEY: secrets.token_urlsafe(32)},
+            }
+            secret = await self._client.call("POST", kinds.SECRET.path(self._system_namespace), new_secret)
+        encoded = secret.get("data", {}).get(protocol.SECRET_KEY, "")
+        return base64.b64decode(encoded).decode("ascii", "ignore").strip()
 
-    def _tell(self, changes: dict[str, Demand]) -> None:
-        for model, before in changes.items():
-            self._on_change(model, before)
-
-
-def _has_address(pod: Object) -> bool:
-    return bool(pod.get("status", {}).get("podIP")) and not has_ended(pod)
-
-
-def _identity(pod: Object) -> tuple[str, str]:
-    return pod["metadata"]["uid"], pod["status"]["podIP"]
+    def _notify(self, previous_demand: dict[str, Demand]) -> None:
+        """Call `on_change` for each endpoint whose demand has changed."""
+        for full_name, before in previous_demand.items():
+            self._on_change(full_name, before)

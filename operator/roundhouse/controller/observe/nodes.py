@@ -1,4 +1,4 @@
-"""Keeps what pools need to know of the whole cluster: nodes, volumes, and every pod that holds a device."""
+"""Watches what pools need to know of the whole cluster: nodes, volumes, and every pod that holds a device."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,46 +10,61 @@ from roundhouse.kube.informer import Cache, Key, key_of
 from roundhouse.scheduler.nodes import slim_node, slim_pod, slim_volume
 
 
-class HardwareWatch:
-    """Starts with the first pool, so that a cluster without one pays nothing for it."""
+class NodeObserver:
+    """Holds the cluster-wide informers, and calls `on_change` when anything changes that a pool could use.
+
+    The informers start with the first pool, so that a cluster without pools pays nothing for them.
+    """
 
     def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._needed = asyncio.Event()
+        self._is_needed = asyncio.Event()
         self.nodes = Cache(client, kinds.NODE, keep=slim_node, on_change=self._changed)
         self.volumes = Cache(client, kinds.VOLUME, keep=slim_volume, on_change=self._changed)
         self.holders: dict[Key, Object] = {}
+        """The pods of the whole cluster that hold devices."""
         self._pods = Cache(client, kinds.POD, keep=slim_pod, on_change=self._pod_changed)
-        self._caches = (self.nodes, self.volumes, self._pods)
+        self._informers = (self.nodes, self.volumes, self._pods)
 
     async def run(self) -> None:
-        await self._needed.wait()
+        """Wait for `start`, and then watch until cancelled."""
+        await self._is_needed.wait()
         async with asyncio.TaskGroup() as tasks:
-            for cache in self._caches:
-                tasks.create_task(cache.run())
-            for cache in self._caches:
-                await cache.synced.wait()
-            self._on_change()
+            for informer in self._informers:
+                tasks.create_task(informer.run())
+            for informer in self._informers:
+                await informer.synced.wait()
+            self._on_change()  # No pool is reconciled before this point.
 
     def start(self) -> None:
-        self._needed.set()
+        """Let `run` begin to watch. Further calls do nothing."""
+        self._is_needed.set()
 
     @property
     def is_synced(self) -> bool:
-        return all(cache.synced.is_set() for cache in self._caches)
+        return all(informer.synced.is_set() for informer in self._informers)
 
     def _pod_changed(self, before: Object | None, after: Object | None) -> None:
-        was, now = (pod if pod and "spec" in pod else None for pod in (before, after))
-        if was:
-            del self.holders[key_of(was)]
-        if now:
-            self.holders[key_of(now)] = now
-        self._changed(was, now)
+        holder_before = _if_holding_devices(before)
+        holder_after = _if_holding_devices(after)
+        if holder_before:
+            del self.holders[key_of(holder_before)]
+        if holder_after:
+            self.holders[key_of(holder_after)] = holder_after
+        self._changed(holder_before, holder_after)
 
     def _changed(self, before: Object | None, after: Object | None) -> None:
-        if _content(before) != _content(after):
+        """Call `on_change`, unless the change was only in fields that the informer does not keep."""
+        if _without_version(before) != _without_version(after):
             self._on_change()
 
 
-def _content(item: Object | None) -> Object | None:
-    return item and item | {"metadata": item["metadata"] | {"resourceVersion": ""}}
+def _if_holding_devices(pod: Object | None) -> Object | None:
+    """Return the pod if it holds devices. The informer keeps a `spec` for such pods only."""
+    return pod if pod and "spec" in pod else None
+
+
+def _without_version(item: Object | None) -> Object | None:
+    if item is None:
+        return None
+    return item | {"metadata": item["metadata"] | {"resourceVersion": ""}}

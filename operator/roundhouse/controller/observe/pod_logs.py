@@ -1,97 +1,128 @@
-"""The logs for diagnosis: the end of a run that failed, and the start of one that may lack its device."""
+"""Reads engines' logs for diagnosis: the end of a run that failed, or the start of a run that is ready.
+
+The start of a ready run shows whether the engine has fallen back to the CPU although its pod has a device.
+"""
 
 import asyncio
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from roundhouse.api.names import ENGINE_CONTAINER, ENGINE_LABEL, Object
-from roundhouse.api.pods import created, is_live, is_ready, label_of, limits, restarts
-from roundhouse.diagnosis.findings import Logs
-from roundhouse.diagnosis.problems import last_end
+from roundhouse.api.names import ENGINE_CONTAINER, ENGINE_LABEL
+from roundhouse.api.objects import Pod, creation_order
+from roundhouse.controller.observe.event_reader import list_events
+from roundhouse.engines.registry import find_engine
 from roundhouse.kube.client import ApiError, Client
-from roundhouse.kube.informer import Key, key_of
-from roundhouse.kube.kinds import EVENT, POD
+from roundhouse.kube.informer import Key
+from roundhouse.kube.kinds import POD
 
-_MOST_PODS = 4
+_MAX_PODS_PER_ENDPOINT = 4
+_MAX_LOG_CHARACTERS = 128 * 1024
 _RETRY_SECONDS = 5
-_KEPT_CHARACTERS = 128 * 1024
-# vLLM's cause can lie two tracebacks above the end, far outside a pod's termination message.
-_TAIL = {"tailLines": "400", "limitBytes": str(2**20)}
-_START = {"limitBytes": str(16 * 1024)}
-# The others fail without their device.
-_FALL_BACK_TO_THE_CPU = ("llamacpp", "ollama", "triton")
+# The cause of a crash can lie two tracebacks above the end, far outside a pod's termination message.
+_END_OF_LOG = {"container": ENGINE_CONTAINER, "tailLines": "400", "limitBytes": str(2**20)}
+_START_OF_LOG = {"container": ENGINE_CONTAINER, "limitBytes": str(16 * 1024)}
+# The kubelet sends this in place of a log that it has lost, with status 200.
+_LOG_IS_LOST = "unable to retrieve container logs"
 
 
 class _Run(NamedTuple):
-    uid: str
-    ended: str
-    """Empty for the one that is running."""
-    number: int = 0
+    """Identifies one run of a pod's engine: a failed run by its end, and a ready run by its number."""
+
+    pod_uid: str
+    has_failed: bool
+    finished_at: str = ""
+    restart_count: int = 0
+
+
+class _StoredLog(NamedTuple):
+    text: str
+    refresh_at: float
+    """When to read the log again, by the event loop's clock. It is infinite once the log has been read."""
 
 
 class LogReader:
-    """Reads each run once."""
+    """Reads the log of each run once, and keeps it for as long as that run explains its pod's state."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._read: dict[Key, dict[_Run, tuple[str, float]]] = {}
+        self._logs: dict[Key, dict[_Run, _StoredLog]] = {}
 
-    async def catch_up(self, endpoint: Key, pods: list[Object]) -> None:
-        before, after = self._read.pop(endpoint, {}), {}
-        wanted = [(pod, run) for pod in sorted(filter(is_live, pods), key=created) if (run := _run_of(pod))]
-        for pod, run in sorted(wanted, key=lambda each: not each[1].ended)[:_MOST_PODS]:
-            text, good_until = before.get(run, ("", 0))
-            if asyncio.get_running_loop().time() >= good_until:
-                text = await self._fetch(pod, run)
-                good_until = math.inf if text else asyncio.get_running_loop().time() + _RETRY_SECONDS
-            after[run] = text, good_until
-        if after:
-            self._read[endpoint] = after
+    async def refresh(self, endpoint: Key, pods: Sequence[Pod]) -> bool:
+        """Read the logs that the endpoint's pods call for, and drop the rest. Returns True if any was read."""
+        loop = asyncio.get_running_loop()
+        previous = self._logs.pop(endpoint, {})
+        current = {}
+        has_read = False
+        for pod, run in _runs_to_read(pods):
+            stored = previous.get(run)
+            if stored is None or loop.time() >= stored.refresh_at:
+                text = await self._read(pod, run)
+                stored = _StoredLog(text, math.inf if text else loop.time() + _RETRY_SECONDS)
+                has_read = True
+            current[run] = stored
+        if current:
+            self._logs[endpoint] = current
+        return has_read
 
-    def known(self, endpoint: Key, pods: list[Object]) -> Logs:
-        read = self._read.get(endpoint, {})
-        return {
-            pod["metadata"]["name"]: read[run][0] for pod in pods if read and (run := _run_of(pod)) in read
-        }
+    def logs_of(self, endpoint: Key, pods: Sequence[Pod]) -> dict[str, str]:
+        """Return, by pod name, the stored logs that explain the present state of these pods."""
+        stored = self._logs.get(endpoint)
+        if not stored:
+            return {}
+        return {pod.name: stored[run].text for pod in pods if (run := _run_to_read(pod)) in stored}
 
     def forget(self, endpoint: Key) -> None:
-        self._read.pop(endpoint, None)
+        self._logs.pop(endpoint, None)
 
-    async def _fetch(self, pod: Object, run: _Run) -> str:
-        """Empty if it cannot be had: the termination message is still there."""
-        query, text = {"container": ENGINE_CONTAINER} | (_TAIL if run.ended else _START), ""
-        is_previous = run.ended and "terminated" not in _engine(pod)["state"]
+    async def _read(self, pod: Pod, run: _Run) -> str:
+        """Return the run's log, or "" if it cannot be had. Diagnosis then uses the termination message."""
+        query = _END_OF_LOG if run.has_failed else _START_OF_LOG
+        engine = pod.engine_status
+        if run.has_failed and engine and engine.terminated is None:
+            query = query | {"previous": "true"}
+        text = ""
         with suppress(ApiError):
-            query |= {"previous": "true"} if is_previous else {}
-            text = (await self._client.text(f"{POD.path(*key_of(pod))}/log", query))[-_KEPT_CHARACTERS:]
-            if text.startswith("unable to retrieve container logs"):  # the kubelet's words, with status 200
+            text = await self._client.text(f"{POD.path(pod.namespace, pod.name)}/log", query)
+            text = text[-_MAX_LOG_CHARACTERS:]
+            if text.startswith(_LOG_IS_LOST):
                 text = ""
-            if run.ended:
-                text += await self._killing(pod, last_end(_engine(pod)))
+            if run.has_failed:
+                text += await self._kill_messages(pod)
         return text
 
-    async def _killing(self, pod: Object, ended: Object) -> str:
-        """Only an Event says that it was a probe that ended the run."""
-        about = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']},reason=Killing"}
-        events = (await self._client.call("GET", EVENT.path(key_of(pod)[0]), query=about))["items"] or []
-        during = (
-            each for each in events if (each.get("lastTimestamp") or "") > (ended.get("startedAt") or "")
-        )
-        return "".join(f"\n{each.get('message', '')}" for each in during)
+    async def _kill_messages(self, pod: Pod) -> str:
+        """Return, as further log lines, why the kubelet killed the engine's last run, if it did.
+
+        Only an Event says that a failed probe ended a run.
+        """
+        termination = pod.engine_termination
+        started_at = termination.started_at if termination else ""
+        events = await list_events(self._client, pod, reason="Killing")
+        return "".join(f"\n{event.message}" for event in events if event.last_timestamp > started_at)
 
 
-def _run_of(pod: Object) -> _Run | None:
-    uid = pod["metadata"]["uid"]
-    if is_ready(pod):
-        holds_devices = any("/" in name for name in limits(pod, ENGINE_CONTAINER))
-        may_lack_them = holds_devices and label_of(pod, ENGINE_LABEL) in _FALL_BACK_TO_THE_CPU
-        return _Run(uid, "", restarts(pod)) if may_lack_them else None
-    engine = _engine(pod)
-    ended = last_end(engine) if engine else {}
-    return _Run(uid, ended.get("finishedAt") or "?") if ended else None
+def _runs_to_read(pods: Sequence[Pod]) -> list[tuple[Pod, _Run]]:
+    """Return the few runs whose logs are most worth reading: failed runs first, and then older pods first."""
+    runs = [(pod, run) for pod in pods if pod.is_live and (run := _run_to_read(pod))]
+    runs.sort(key=lambda each: (not each[1].has_failed, creation_order(each[0])))
+    return runs[:_MAX_PODS_PER_ENDPOINT]
 
 
-def _engine(pod: Object) -> Object:
-    statuses = pod.get("status", {}).get("containerStatuses", ())
-    return next((each for each in statuses if each["name"] == ENGINE_CONTAINER), {})
+def _run_to_read(pod: Pod) -> _Run | None:
+    """Return the run whose log may explain the pod's state, or None if no log is needed."""
+    if pod.is_ready:
+        if _may_have_fallen_back_to_cpu(pod):
+            return _Run(pod.uid, has_failed=False, restart_count=pod.engine_restarts)
+        return None
+    if termination := pod.engine_termination:
+        return _Run(pod.uid, has_failed=True, finished_at=termination.finished_at)
+    return None
+
+
+def _may_have_fallen_back_to_cpu(pod: Pod) -> bool:
+    """Return whether the pod holds a device, and has an engine that does not fail if it cannot use that."""
+    holds_devices = any("/" in resource for resource in pod.limits(ENGINE_CONTAINER))
+    engine = find_engine(pod.label(ENGINE_LABEL)) if holds_devices else None
+    return engine is not None and engine.falls_back_to_cpu

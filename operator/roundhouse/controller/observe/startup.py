@@ -1,73 +1,129 @@
-"""What a pod's status leaves out, and only its log or an Event says."""
+"""Polls logs and Events while an endpoint starts, for what no object's status says.
 
+That is a download's progress, a volume that does not mount, workers that admission refuses, and where the
+engine put the model's layers. Logs cannot be watched, so the endpoint is reconciled every few seconds for
+as long as there may be more to learn.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 
 from roundhouse.api.downloads import PROGRESS_PREFIX
-from roundhouse.api.names import ENGINE_CONTAINER, FETCH_CONTAINER, Object
-from roundhouse.api.pods import age, created, is_live, ready_since
-from roundhouse.diagnosis.findings import News
-from roundhouse.diagnosis.steps import has_begun, is_downloading
+from roundhouse.api.names import ENGINE_CONTAINER, FETCH_CONTAINER
+from roundhouse.api.objects import Pod, Workload, creation_order
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.endpoint.decide.worker_status import heads_with_unknown_layers
+from roundhouse.controller.observe.event_reader import newest_event
+from roundhouse.diagnosis.findings import PolledDetails
+from roundhouse.diagnosis.steps import has_run_a_container, is_downloading
 from roundhouse.kube.client import ApiError, Client
-from roundhouse.kube.informer import key_of
-from roundhouse.kube.kinds import EVENT, POD
+from roundhouse.kube.informer import Key
+from roundhouse.kube.kinds import POD
 
 POLL_SECONDS = 3
 
+# A few pods or StatefulSets are enough, because the status speaks only of the oldest.
+_MAX_POLLED_OBJECTS = 3
+# A pod's Events are read only once setting up its volumes and network has taken longer than this.
 _USUAL_SETUP_SECONDS = 8
-_MOST_PODS = 3  # the status speaks of the oldest
-_TAIL = {"container": FETCH_CONTAINER, "tailLines": "5", "limitBytes": "8192"}
-_START = {"container": ENGINE_CONTAINER, "limitBytes": str(2**20)}
-_LOG_SECONDS = 30
+# A young pod without a node is revisited, since its diagnosis changes with its age.
+_UNSCHEDULED_POLL_SECONDS = 60
+# After a head has been ready this long, its log is read again only if something else causes a reconcile.
+_LAYERS_POLL_SECONDS = 30
+_END_OF_FETCH_LOG = {"container": FETCH_CONTAINER, "tailLines": "5", "limitBytes": "8192"}
+_START_OF_ENGINE_LOG = {"container": ENGINE_CONTAINER, "limitBytes": str(2**20)}
 
 
-def worth_polling(pods: list[Object], now: datetime) -> list[Object]:
-    """Logs cannot be watched, and watching every Event would cost more than asking for a few."""
-    waiting = (
-        pod
-        for pod in pods
-        if is_downloading(pod)
-        or (is_live(pod) and not has_begun(pod) and (pod["spec"].get("nodeName") or age(pod, now) < 60))
-    )
-    return sorted(waiting, key=created)[:_MOST_PODS]
+class StartupPoller:
+    """Polls on behalf of each reconcile, and enqueues the endpoint when the next poll is due."""
 
+    def __init__(self, client: Client, enqueue: Callable[[Key], None]) -> None:
+        self._client = client
+        self._enqueue = enqueue
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._worker_refusals: dict[Key, dict[str, str]] = {}
 
-async def news_of(client: Client, pod: Object, now: datetime) -> News:
-    with suppress(ApiError):  # the step is known without it
+    async def with_polled_details(self, observed: Observed, now: datetime) -> Observed:
+        """Poll for the endpoint, and return `observed` with what was found."""
+        key = (observed.endpoint.metadata.namespace, observed.endpoint.metadata.name)
+        starting_pods = _pods_to_poll([*observed.engine_pods, *observed.prefetch_pods], now)
+        ready_heads = heads_with_unknown_layers(observed)
+        incomplete_sets = observed.incomplete_stateful_sets
+
+        polled = {}
+        for pod in starting_pods:
+            polled[pod.name] = await self._poll_starting_pod(pod, now)
+        for head in ready_heads:
+            polled[head.name] = PolledDetails(startup_log=await self._read_log(head, _START_OF_ENGINE_LOG))
+        refusals = await self._poll_worker_refusals(incomplete_sets)
+
+        self._worker_refusals.pop(key, None)
+        if refusals:
+            self._worker_refusals[key] = refusals
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if starting_pods or incomplete_sets or any(_is_newly_ready(head, now) for head in ready_heads):
+            self._timers[key] = asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll_is_due, key)
+        return replace(observed, polled=polled, worker_refusals=refusals)
+
+    def worker_refusals(self, key: Key) -> Mapping[str, str]:
+        """Return the refusals that the last poll found. The next plan needs them to give a start up."""
+        return self._worker_refusals.get(key, {})
+
+    def forget(self, key: Key) -> None:
+        self._worker_refusals.pop(key, None)
+
+    def _poll_is_due(self, key: Key) -> None:
+        del self._timers[key]
+        self._enqueue(key)
+
+    async def _poll_starting_pod(self, pod: Pod, now: datetime) -> PolledDetails:
+        """Return the pod's download progress, or its newest Event if its setup is taking long."""
         if is_downloading(pod):
-            log = await client.text(f"{POD.path(*key_of(pod))}/log", _TAIL)
-            return News(
-                download=next(
-                    (line for line in log.splitlines()[::-1] if line.startswith(PROGRESS_PREFIX)), ""
-                )
-            )
-        if pod["spec"].get("nodeName") and age(pod, now) > _USUAL_SETUP_SECONDS:
-            return News(last_event=await _last_event(client, pod))
-    return News()
+            log = await self._read_log(pod, _END_OF_FETCH_LOG)
+            progress_lines = [line for line in log.splitlines() if line.startswith(PROGRESS_PREFIX)]
+            return PolledDetails(download_progress=progress_lines[-1] if progress_lines else "")
+        if pod.node_name and pod.age_seconds(now) > _USUAL_SETUP_SECONDS:
+            with suppress(ApiError):  # The pod's step is known without the Event.
+                return PolledDetails(last_event=await newest_event(self._client, pod))
+        return PolledDetails()
+
+    async def _poll_worker_refusals(self, stateful_sets: list[Workload]) -> dict[str, str]:
+        """Return, by name, why each StatefulSet cannot create a pod.
+
+        Only an Event says so. Unlike a Deployment, a StatefulSet has no condition for that.
+        """
+        refusals = {}
+        for stateful_set in stateful_sets[:_MAX_POLLED_OBJECTS]:
+            with suppress(ApiError):
+                event = await newest_event(self._client, stateful_set)
+                if event and event.reason == "FailedCreate":
+                    refusals[stateful_set.name] = event.message
+        return refusals
+
+    async def _read_log(self, pod: Pod, query: dict[str, str]) -> str:
+        """Return the part of the pod's log that `query` asks for, or "" if it cannot be read."""
+        try:
+            return await self._client.text(f"{POD.path(pod.namespace, pod.name)}/log", query)
+        except ApiError:
+            return ""
 
 
-def is_newly_ready(pod: Object, now: datetime) -> bool:
-    """After that, a log that says nothing of layers is read again only when something else happens."""
-    return now.timestamp() - (ready_since(pod) or 0) < _LOG_SECONDS
+def _pods_to_poll(pods: Iterable[Pod], now: datetime) -> list[Pod]:
+    """Return the oldest few of the pods that are downloading or have not run a container yet."""
+    starting = [pod for pod in pods if is_downloading(pod) or _is_being_set_up(pod, now)]
+    return sorted(starting, key=creation_order)[:_MAX_POLLED_OBJECTS]
 
 
-async def start_log(client: Client, pod: Object) -> News:
-    with suppress(ApiError):
-        return News(start_log=await client.text(f"{POD.path(*key_of(pod))}/log", _START))
-    return News()
+def _is_being_set_up(pod: Pod, now: datetime) -> bool:
+    """Return whether the pod has run no container yet, and either has a node or is still young."""
+    if not pod.is_live or has_run_a_container(pod):
+        return False
+    return bool(pod.node_name) or pod.age_seconds(now) < _UNSCHEDULED_POLL_SECONDS
 
 
-async def refused_workers(client: Client, sets: list[Object]) -> dict[str, str]:
-    """Unlike a Deployment, a StatefulSet has no condition for that."""
-    refusals = {}
-    for each in sets[:_MOST_PODS]:
-        with suppress(ApiError):
-            if (event := await _last_event(client, each)).get("reason") == "FailedCreate":
-                refusals[each["metadata"]["name"]] = event.get("message", "")
-    return refusals
-
-
-async def _last_event(client: Client, item: Object) -> Object:
-    about = {"fieldSelector": f"involvedObject.uid={item['metadata']['uid']}"}
-    events = (await client.call("GET", EVENT.path(key_of(item)[0]), query=about))["items"] or []
-    return max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
+def _is_newly_ready(pod: Pod, now: datetime) -> bool:
+    return now.timestamp() - (pod.ready_since or 0) < _LAYERS_POLL_SECONDS

@@ -1,121 +1,131 @@
-"""Which conditions hold for an endpoint and why, and the phase that sums them up. Pure."""
+"""Words an endpoint's health for users, as five conditions and a phase. No decision depends on this."""
 
-from dataclasses import replace
-from datetime import UTC, datetime
+from typing import NamedTuple
 
-from roundhouse.api.status import FailedStart, Phase, Reason
-from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.progress import (
-    Progress,
-    impairment_of,
-    prefetch_progress,
-    progress_of,
+from roundhouse.api.names import RESTARTED_AT_ANNOTATION
+from roundhouse.api.status import Phase, Reason, Rollback
+from roundhouse.controller.endpoint.decide.health import (
+    Availability,
+    EndpointHealth,
+    HealthFacts,
+    Readiness,
 )
-from roundhouse.controller.endpoint.decide.rollback import CAUSES, Trial, explained
-from roundhouse.controller.endpoint.decide.scale import Scale
-from roundhouse.controller.endpoint.decide.sleep import Sleep, retry_at
-from roundhouse.diagnosis.findings import WAITS, Finding
+from roundhouse.controller.endpoint.decide.sleep import SleepCause
+from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
 from roundhouse.diagnosis.steps import NO_POD_YET
 
-Verdicts = dict[str, tuple[bool, Finding]]
-
 _STOPPED = Finding(Reason.STOPPED, "replicas is 0")
-_WAKES = "the next request starts it"
-_WHY_ASLEEP = {
-    Sleep.IDLE: "it was idle",
-    Sleep.DISPLACED: "its devices went to another model",
-    Sleep.UNLOADED: "it was unloaded",
-    Sleep.NO_ROOM: "no device was free to try it on",
-    Sleep.FAILED: "its last start failed",
+_VALID = Finding(Reason.VALID, "the spec was turned into pods")
+_SETTLED = Finding(Reason.SETTLED, "nothing is under way")
+_HEALTHY = Finding(Reason.HEALTHY, "nothing needs a person")
+_SLEEP_MESSAGES: dict[SleepCause | None, str] = {
+    SleepCause.IDLE: "it was idle",
+    SleepCause.PREEMPTED: "its devices went to another model",
+    SleepCause.UNLOADED: "it was unloaded",
+    SleepCause.NO_ROOM: "no device was free to try it on",
+    SleepCause.FAILED: "its last start failed",
 }
+_LOADING_STEPS = (Reason.PULLING_IMAGE, Reason.DOWNLOADING, Reason.LOADING)
 
 
-def standing_of(seen: Observed, scale: Scale, now: datetime) -> Progress:
-    """Where the pods stand, with what keeps them from existing."""
-    revision = seen.current_revision
-    if scale.is_prefetching:
-        return prefetch_progress(seen, revision, now)
-    pods = progress_of(seen, revision, scale.size.replicas, now)
-    if scale.wait and scale.wait.reason == Reason.NEVER_FITS:
-        return replace(pods, problem=scale.wait)
-    if scale.wait and not pods.ready:
-        return replace(pods, step=scale.wait)
-    if scale.asleep and scale.failed_start:
-        return replace(pods, problem=_failure(scale.failed_start, now))
-    return pods
+class ConditionValue(NamedTuple):
+    """Whether a condition is true, and the reason and message that it gives."""
+
+    is_true: bool
+    why: Finding
 
 
-def verdicts_of(
-    seen: Observed, scale: Scale, pods: Progress, misconfigured: Finding | None, now: datetime
-) -> Verdicts:
-    verdicts = awake_verdicts(pods, misconfigured, scale.wanted or seen.endpoint.spec.replicas)
-    has_served = seen.current_revision == seen.endpoint.status.get("lastServedRevision")
-    can_start = scale.can_start and seen.deployment is not None
-    is_trusted = has_served or misconfigured
-    is_returning = can_start and is_trusted and scale.wanted and not (pods.ready or pods.problem)
-    if scale.asleep and not scale.is_prefetching:
-        reason = Reason.SLEEPING if has_served else Reason.NEVER_STARTED
-        sleeping = Finding(reason, f"{_WHY_ASLEEP[scale.asleep]}; {_WAKES}")
-        if not (misconfigured or pods.problem):
-            verdicts["Ready"] = (True, sleeping)
-        if can_start and not (scale.failed_start and now.timestamp() < retry_at(scale.failed_start)):
-            verdicts["Available"] = (True, sleeping)
-    elif pods.step and is_returning and (seen.endpoint.spec.may_sleep or misconfigured):
-        # Saying so keeps the gateway holding requests, also beside a spec that is wrong.
-        verdicts["Available"] = (True, pods.step)
-    return verdicts
-
-
-def trial_verdicts(seen: Observed, trial: Trial, pods: Progress, usual: Verdicts) -> Verdicts:
-    """Those that a rollback, the prospect of one, or a pod without its device changes."""
-    if rollback := trial.rollback:
-        verdicts: Verdicts = {"Ready": (False, Finding(Reason.ROLLED_BACK, explained(rollback)))}
-        if not pods.problem or pods.problem.is_passing:  # else the old one fails too, which is the news
-            verdicts["Degraded"] = (True, Finding(rollback.reason, explained(rollback)))
-            if not usual["Available"][0] and seen.endpoint.spec.replicas:
-                verdicts["Available"] = (True, pods.step or NO_POD_YET)
-        elif pods.problem.reason in WAITS and not pods.ready:
-            verdicts["Available"] = (True, pods.problem)
-        return verdicts
-    if trial.has_way_back and pods.problem and pods.problem.reason in CAUSES and not pods.ready:
-        # Saying so keeps the gateway holding requests.
-        return {"Available": (True, Finding(pods.problem.reason, "if this lasts, it is rolled back"))}
-    impairment = None if pods.problem else impairment_of(seen)
-    return {"Degraded": (True, impairment)} if impairment else {}
-
-
-def awake_verdicts(pods: Progress, misconfigured: Finding | None, wanted: int) -> Verdicts:
-    problem = misconfigured or pods.problem
-    serving = Finding(Reason.SERVING, f"{pods.ready} of {wanted} replicas ready")
-    why_not = problem or ((pods.step or NO_POD_YET) if wanted else _STOPPED)
-    is_ready = pods.serving and wanted > 0 and not misconfigured
+def endpoint_conditions(health: EndpointHealth) -> dict[str, ConditionValue]:
+    """Return the endpoint's conditions by type, in the order in which the status lists them."""
+    facts = health.facts
+    summary = health.summary
     return {
-        "Ready": (is_ready, serving if is_ready else why_not),
-        "Available": (pods.ready > 0, serving if pods.ready else why_not),
-        "Configured": (
-            not misconfigured,
-            misconfigured or Finding(Reason.VALID, "the spec was turned into pods"),
-        ),
-        "Progressing": (bool(pods.step), pods.step or Finding(Reason.SETTLED, "nothing is under way")),
-        "Degraded": (bool(problem), problem or Finding(Reason.HEALTHY, "nothing needs a person")),
+        "Ready": ConditionValue(summary.is_ready, _explain_readiness(health)),
+        "Available": ConditionValue(summary.is_available, _explain_availability(health)),
+        "Configured": ConditionValue(not summary.is_misconfigured, facts.misconfiguration or _VALID),
+        "Progressing": ConditionValue(summary.is_progressing, facts.progress.step or _SETTLED),
+        "Degraded": ConditionValue(summary.needs_attention, _most_urgent_problem(facts) or _HEALTHY),
     }
 
 
-def phase_of(verdicts: Verdicts) -> Phase:
-    is_ready, why = verdicts["Ready"]
-    if is_ready:
-        return "Ready" if why.reason == Reason.SERVING else "Sleeping"
-    if why.reason == Reason.STOPPED:
+def endpoint_phase(health: EndpointHealth) -> Phase:
+    """Return the one word that sums up the endpoint's conditions."""
+    if health.readiness is Readiness.SERVING:
+        return "Ready"
+    if health.readiness is Readiness.ASLEEP:
+        return "Sleeping"
+    why_not_ready = _explain_readiness(health)
+    if why_not_ready.reason == Reason.STOPPED:
         return "Stopped"
-    if why.reason == Reason.WAITING_FOR_DEVICES:
+    if why_not_ready.reason == Reason.WAITING_FOR_DEVICES:
         return "Waiting"
-    if why.is_passing or why.reason in (Reason.PULLING_IMAGE, Reason.DOWNLOADING, Reason.LOADING):
+    if why_not_ready.is_transient or why_not_ready.reason in _LOADING_STEPS:
         return "Loading"
-    return "Failed" if verdicts["Degraded"][0] and why.reason not in WAITS else "Pending"
+    if health.summary.needs_attention and why_not_ready.reason not in WAITING_FOR_ROOM:
+        return "Failed"
+    return "Pending"
 
 
-def _failure(failed: FailedStart, now: datetime) -> Finding:
-    due = datetime.fromtimestamp(retry_at(failed), UTC)
-    request = "the next request" if due <= now else f"a request after {due:%H:%M:%S} UTC"
-    again = f"Its devices were freed; an edit, roundhouse load or {request} starts it again"
-    return Finding(failed.reason, f"{failed.message}. {again}")
+def _explain_readiness(health: EndpointHealth) -> Finding:
+    """Return the reason and message of the Ready condition."""
+    facts = health.facts
+    match health.readiness:
+        case Readiness.SERVING:
+            return _serving(facts)
+        case Readiness.ASLEEP:
+            return _sleeping(facts)
+        case Readiness.ROLLED_BACK if facts.rollback:
+            return Finding(Reason.ROLLED_BACK, _rollback_message(facts.rollback))
+        case _:
+            return _why_not_serving(facts)
+
+
+def _explain_availability(health: EndpointHealth) -> Finding:
+    """Return the reason and message of the Available condition."""
+    facts = health.facts
+    match health.availability:
+        case Availability.HAS_READY_REPLICAS:
+            return _serving(facts)
+        case Availability.WAKES_ON_REQUEST:
+            return _sleeping(facts)
+        case Availability.RESUMING | Availability.ROLLING_BACK:
+            return facts.progress.step or NO_POD_YET
+        case Availability.ROLLBACK_EXPECTED:
+            return Finding(_why_not_serving(facts).reason, "if this lasts, it is rolled back")
+        case Availability.ROLLBACK_WAITS_FOR_ROOM | Availability.UNAVAILABLE:
+            return _why_not_serving(facts)
+
+
+def _most_urgent_problem(facts: HealthFacts) -> Finding | None:
+    """Return what the Degraded condition reports, or None if nothing needs attention."""
+    problem = facts.problem
+    # After a rollback the cause stays in view, unless the restored revision fails too.
+    if facts.rollback and (problem is None or problem.is_transient):
+        return Finding(facts.rollback.reason, _rollback_message(facts.rollback))
+    return problem or facts.cpu_fallback
+
+
+def _why_not_serving(facts: HealthFacts) -> Finding:
+    """Return the endpoint's problem. Without one, the endpoint is either stopped or at a step of a start."""
+    if facts.problem:
+        return facts.problem
+    if not facts.wanted_replicas:
+        return _STOPPED
+    return facts.progress.step or NO_POD_YET
+
+
+def _serving(facts: HealthFacts) -> Finding:
+    ready = facts.progress.ready_replicas
+    return Finding(Reason.SERVING, f"{ready} of {facts.wanted_replicas} replicas ready")
+
+
+def _sleeping(facts: HealthFacts) -> Finding:
+    reason = Reason.SLEEPING if facts.has_served else Reason.NEVER_STARTED
+    return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; the next request starts it")
+
+
+def _rollback_message(rollback: Rollback) -> str:
+    return (
+        f"{rollback.message}. The last revision that served is back; "
+        f"an edit, or a new {RESTARTED_AT_ANNOTATION}, tries again"
+    )

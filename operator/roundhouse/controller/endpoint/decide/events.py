@@ -1,64 +1,76 @@
-"""The Events that a change of status calls for. Pure."""
+"""Builds the Kubernetes Events that announce a change in the status of an endpoint or a pool."""
 
 from datetime import datetime
 
 from roundhouse.api.names import Object, child_name
+from roundhouse.api.objects import parse_conditions
 from roundhouse.api.redaction import shortened
 from roundhouse.api.status import Reason
+from roundhouse.api.timestamps import format_timestamp
 
-_QUIET_AT_FIRST = (Reason.VALID, Reason.HEALTHY, Reason.SETTLED, Reason.STOPPED)
-_MOST_WARNINGS = 20
+# In an object's first status these reasons are no news, so they get no Event.
+_UNREMARKABLE_REASONS = (Reason.VALID, Reason.HEALTHY, Reason.SETTLED, Reason.STOPPED)
+_MAX_SETTING_WARNINGS = 20
+_MAX_MESSAGE_LENGTH = 1000
 
 
-def events_of(endpoint: Object, status: Object, warnings: list[str], now: datetime) -> list[Object]:
-    """`endpoint` still has its earlier status. `warnings` are those of the current revision."""
-    events = condition_events(endpoint, status, now)
-    if status.get("currentRevision") != endpoint.get("status", {}).get("currentRevision"):
-        events += [
-            event_about(endpoint, "Warning", Reason.SETTING_IGNORED, warning, now)
-            for warning in warnings[:_MOST_WARNINGS]
-        ]
+def endpoint_events(
+    endpoint: Object, new_status: Object, setting_warnings: list[str], now: datetime
+) -> list[Object]:
+    """Return the Events for an endpoint's new status. `endpoint` still has its previous status.
+
+    The `setting_warnings` of a revision are announced once, when that revision becomes the current one.
+    """
+    events = condition_events(endpoint, new_status, now)
+    if new_status.get("currentRevision") != endpoint.get("status", {}).get("currentRevision"):
+        for warning in setting_warnings[:_MAX_SETTING_WARNINGS]:
+            events.append(event_about(endpoint, "Warning", Reason.SETTING_IGNORED, warning, now))
     return events
 
 
-def restart_events(endpoint: Object, losses: list[str], now: datetime) -> list[Object]:
-    return [event_about(endpoint, "Warning", Reason.GROUP_RESTARTED, loss, now) for loss in losses]
+def group_restart_events(endpoint: Object, messages: list[str], now: datetime) -> list[Object]:
+    return [event_about(endpoint, "Warning", Reason.GROUP_RESTARTED, message, now) for message in messages]
 
 
-def condition_events(item: Object, status: Object, now: datetime) -> list[Object]:
-    """One for each new reason. `item` is an endpoint or a pool, with its earlier status."""
-    earlier = {each["type"]: each["reason"] for each in item.get("status", {}).get("conditions", ())}
-    trouble = {
-        each["reason"]
-        for each in status["conditions"]
-        if (each["type"], each["status"]) == ("Degraded", "True")
-    } | {Reason.ROLLED_BACK}
-    changed = {
-        each["reason"]: each.get("message", "")
-        for each in status["conditions"]
-        if each["reason"] != earlier.get(each["type"]) and (earlier or each["reason"] not in _QUIET_AT_FIRST)
-    }
+def condition_events(item: Object, new_status: Object, now: datetime) -> list[Object]:
+    """Return one Event for each reason that is new in a condition.
+
+    `item` is an endpoint or a pool that still has its previous status. The Event is a warning if its
+    reason is a rollback, or is why the object is Degraded.
+    """
+    previous_reasons = {each.type: each.reason for each in parse_conditions(item.get("status", {})).values()}
+    warning_reasons: set[str] = {Reason.ROLLED_BACK}
+    messages_by_reason = {}
+    for condition in parse_conditions(new_status).values():
+        if condition.type == "Degraded" and condition.is_true:
+            warning_reasons.add(condition.reason)
+        is_unremarkable = not previous_reasons and condition.reason in _UNREMARKABLE_REASONS
+        if condition.reason != previous_reasons.get(condition.type) and not is_unremarkable:
+            messages_by_reason[condition.reason] = condition.message
     return [
-        event_about(item, "Warning" if reason in trouble else "Normal", reason, message, now)
-        for reason, message in changed.items()
+        event_about(item, "Warning" if reason in warning_reasons else "Normal", reason, message, now)
+        for reason, message in messages_by_reason.items()
     ]
 
 
-def event_about(item: Object, kind: str, reason: str, message: str, now: datetime) -> Object:
+def event_about(item: Object, event_type: str, reason: str, message: str, now: datetime) -> Object:
+    """Return an Event about `item`. `event_type` is "Normal" or "Warning"."""
     metadata = item["metadata"]
-    time = f"{now:%Y-%m-%dT%H:%M:%SZ}"
-    namespace = metadata.get("namespace", "default")  # where Kubernetes keeps a cluster-scoped object's
+    involved_object = {"apiVersion": item["apiVersion"], "kind": item["kind"]}
+    involved_object |= {key: metadata[key] for key in ("name", "namespace", "uid") if key in metadata}
+    # Kubernetes keeps the Events of a cluster-scoped object in the default namespace.
+    namespace = metadata.get("namespace", "default")
+    timestamp = format_timestamp(now)
     return {
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"generateName": f"{child_name(metadata['name'])}-", "namespace": namespace},
-        "involvedObject": {key: item[key] for key in ("apiVersion", "kind")}
-        | {key: metadata[key] for key in ("name", "namespace", "uid") if key in metadata},
-        "type": kind,
+        "involvedObject": involved_object,
+        "type": event_type,
         "reason": str(reason),
-        "message": shortened(message, 1000),
+        "message": shortened(message, _MAX_MESSAGE_LENGTH),
         "source": {"component": "roundhouse"},
-        "firstTimestamp": time,
-        "lastTimestamp": time,
+        "firstTimestamp": timestamp,
+        "lastTimestamp": timestamp,
         "count": 1,
     }

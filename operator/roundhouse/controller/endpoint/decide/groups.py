@@ -1,30 +1,27 @@
-"""Starts, restarts and rolls each head with its workers as one. Pure.
+"""Starts, restarts and rolls out each group: a head together with its workers.
 
-A group starts with its workers, and gets a head when all are ready. When it is lost, outdated or unwanted,
-its head drains and goes first, and only then are the workers replaced. Its state is in the labels of its
-head's Deployment, and so changes in the same write as the replicas.
+A group starts with its workers, and gets its head once all workers are ready. When a group has lost a pod,
+is outdated or is no longer wanted, its head drains and goes first. Only then are the workers replaced.
+
+A group's state is kept in labels of its head's Deployment, so it changes in the same write as the replicas:
+
+- The membership hash covers the pods that the head was started with. Any loss shows as a mismatch, even one
+  that happened while the operator was away. The label is missing while the group has no head.
+- The restart generation goes up each time the head is stopped.
+- The template hash follows from the revision and the restart generation. A worker with another hash is left
+  from an earlier start.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from roundhouse.api import names
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import Object
-from roundhouse.api.pods import (
-    group_of,
-    has_ended,
-    is_live,
-    is_ready,
-    is_stopping,
-    label_of,
-    number_in,
-    restarts,
-    revision_of,
-    role_of,
-)
-from roundhouse.controller.endpoint.decide.observed import Observed, is_observed
-from roundhouse.diagnosis.problems import last_crash
+from roundhouse.api.objects import KubeObject, Pod, Workload
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.diagnosis.problems import describe_exit
 from roundhouse.workloads.children import Size
 from roundhouse.workloads.multinode.objects import (
     Group,
@@ -37,164 +34,268 @@ from roundhouse.workloads.multinode.objects import (
 from roundhouse.workloads.revisions import Revision
 from roundhouse.workloads.scheduling_gate import is_gated
 
-_STARTING, _SERVING = "starting", "serving"
-
 
 @dataclass(frozen=True)
-class Steps:
+class WorkloadChanges:
+    """The writes that bring an endpoint's Deployments, StatefulSets and pods one step nearer to the plan."""
+
     apply: list[Object] = field(default_factory=list)
-    delete: list[Object] = field(default_factory=list)
-    cut_short: list[Object] = field(default_factory=list)
-    """Heads that can finish no request, and would wait for them all the same."""
-    losses: list[str] = field(default_factory=list)
+    outdated_workers: list[Pod] = field(default_factory=list)
+    """Workers to delete, so that their StatefulSet replaces them."""
+    stranded_heads: list[Pod] = field(default_factory=list)
+    """Heads to stop without draining. They have lost a worker, and would wait in vain for their requests."""
+    restart_messages: list[str] = field(default_factory=list)
+    """For each group that has lost a pod, why it is restarted."""
 
 
-def group_steps(
-    seen: Observed, revision: Revision, stored: Mapping[str, Revision], size: Size, config: ClusterConfig
-) -> Steps:
-    endpoint, steps = seen.endpoint, Steps([workers_service(seen.endpoint)])
-    started = {number: _as_started(seen, number, stored) for number in range(size.replicas)}
-    intact = {number: group and _intact(seen, group) for number, group in started.items()}
-    rolling = _to_roll(intact, revision, size.has_gate)
-    for number in range(size.replicas or 1):
-        group = intact.get(number)
-        if group is None and (lost := started.get(number)):
-            steps.losses.append(f"group {number} is replaced, as {_loss(seen, lost)}")
-            steps.cut_short.extend(() if _can_finish(seen, lost) else filter(is_live, _heads(seen, number)))
-        if group is None or number in rolling:
-            fresh = Group(number, revision, size.has_gate, _turn(seen, number))
-            group = _restarted(seen, fresh, is_wanted=number < size.replicas)
-        steps.apply.append(group_policy(endpoint, group, config))
-        if group.members or not _heads(seen, number):
-            steps.apply.extend(worker_sets(endpoint, group, number < size.replicas, size.labels))
-            steps.delete.extend(_outdated_workers(seen, group))
-        # The first speaks for the endpoint, also while it has yet to roll.
-        whole = size.labels | {names.GROUPS_LABEL: str(size.replicas), names.REVISION_LABEL: revision.id}
-        steps.apply.append(head_deployment(endpoint, group, {} if number else whole))
-    return steps
+class _GroupState(Enum):
+    """Where a group is in its life."""
+
+    WAITING_FOR_WORKERS = auto()
+    """The group has no head yet. Its workers are not all ready, or its previous head has yet to go."""
+    WORKERS_READY = auto()
+    """The group has no head yet, and can get one."""
+    HEAD_STARTING = auto()
+    SERVING = auto()
+    BROKEN = auto()
+    """Since the head was started, one of the group's pods has gone or failed."""
+    OBSOLETE = auto()
+    """The group has a head, but is no longer wanted or is due to be rolled to another revision."""
 
 
-def still_needed(seen: Observed) -> list[Object]:
-    """A group that is going keeps its workers while its head drains, and their guard while they last."""
-    with_head = {label_of(pod, names.GROUP_LABEL) for pod in seen.pods if not has_ended(pod)} - {""}
-    with_pods = with_head | {label_of(pod, names.GROUP_LABEL) for pod in seen.workers}
-    service = names.workers_service(seen.endpoint.metadata.name)
-    return [
-        *(each for each in seen.of_kind("StatefulSet") if label_of(each, names.GROUP_LABEL) in with_head),
-        *(each for each in seen.of_kind("NetworkPolicy") if label_of(each, names.GROUP_LABEL) in with_pods),
-        *(each for each in seen.of_kind("Service") if with_pods and each["metadata"]["name"] == service),
-    ]
+def plan_groups(
+    observed: Observed, revision: Revision, stored: Mapping[str, Revision], size: Size, config: ClusterConfig
+) -> WorkloadChanges:
+    """Return the next step towards `size.replicas` serving groups of this revision."""
+    endpoint = observed.endpoint
+    changes = WorkloadChanges(apply=[workers_service(endpoint)])
+    for state, current in _group_states(observed, revision, stored, size):
+        if state is _GroupState.BROKEN:
+            cause = _describe_loss(observed, current)
+            changes.restart_messages.append(f"group {current.number} is replaced, as {cause}")
+            changes.stranded_heads.extend(_stranded_heads(observed, current))
+        group = _next_group(observed, state, current, revision, size)
+
+        changes.apply.append(group_policy(endpoint, group, config))
+        # While an old head drains, it needs its workers as they are.
+        is_draining = not group.members and _heads(observed, group.number)
+        if not is_draining:
+            is_wanted = group.number < size.replicas
+            changes.apply.extend(worker_sets(endpoint, group, is_wanted, size.labels))
+            changes.outdated_workers.extend(_outdated_workers(observed, group))
+        endpoint_labels = _endpoint_labels(revision, size) if group.number == 0 else {}
+        changes.apply.append(head_deployment(endpoint, group, endpoint_labels))
+    return changes
 
 
-def _as_started(seen: Observed, number: int, stored: Mapping[str, Revision]) -> Group | None:
-    """None while it has no head."""
-    head = _deployment(seen, number)
-    members = label_of(head, names.MEMBERS_LABEL) if head else ""
-    revision = stored.get(revision_of(head["spec"]["template"])) if head else None
-    if not (head and members and revision and revision.workers):
-        return None
-    return Group(number, revision, is_gated(head["spec"]["template"]), _turn(seen, number), members)
+def children_of_stopping_groups(observed: Observed) -> list[KubeObject]:
+    """Return the children that groups need for as long as they have pods, even if no longer wanted.
 
-
-def _intact(seen: Observed, group: Group) -> Group | None:
-    """None if it has lost somebody.
-
-    Until it serves, a container that restarts is left to the kubelet, whose back-off and record of the
-    crash would be lost with the pod.
+    A group keeps its StatefulSets while its head drains. It keeps its NetworkPolicy and the workers'
+    Service until its last pod has gone.
     """
-    workers, heads = _workers(seen, group), list(filter(is_live, _heads(seen, group.number)))
-    serving = _roll_call(_SERVING, [*heads, *workers]) if heads and all(map(is_ready, workers)) else None
-    if group.members != _roll_call(_STARTING, workers):
-        return group if group.members == serving else None
-    if len(heads) < len(_heads(seen, group.number)):  # its head is being replaced
+    label = names.GROUP_LABEL
+    with_head = {pod.label(label) for pod in observed.heads if pod.label(label) and not pod.has_ended}
+    with_pods = with_head | {pod.label(label) for pod in observed.workers}
+    if not with_pods:
+        return []
+    service_name = names.workers_service(observed.endpoint.metadata.name)
+    return [
+        *(child for child in observed.stateful_sets if child.label(label) in with_head),
+        *(child for child in observed.children_of_kind("NetworkPolicy") if child.label(label) in with_pods),
+        *(child for child in observed.children_of_kind("Service") if child.name == service_name),
+    ]
+
+
+def _group_states(
+    observed: Observed, revision: Revision, stored: Mapping[str, Revision], size: Size
+) -> list[tuple[_GroupState, Group]]:
+    """Name the state of each wanted group, and return each state with the group as it is now.
+
+    Group 0 is listed even with no replicas, because its Deployment holds the endpoint's labels.
+    """
+    groups = []
+    for number in range(size.replicas or 1):
+        is_wanted = number < size.replicas
+        if is_wanted and (started := _started_group(observed, number, stored)):
+            groups.append((_started_group_state(observed, started), started))
+        else:
+            deployment = _head_deployment_of(observed, number)
+            restart_generation = deployment.int_label(names.TURN_LABEL) if deployment else 0
+            group = Group(number, revision, size.has_gate, restart_generation)
+            groups.append((_unstarted_group_state(observed, group, is_wanted), group))
+
+    to_roll = _groups_to_roll(groups, revision, size)
+    return [(_GroupState.OBSOLETE if group.number in to_roll else state, group) for state, group in groups]
+
+
+def _next_group(
+    observed: Observed, state: _GroupState, group: Group, revision: Revision, size: Size
+) -> Group:
+    """Return what a group in this state is to become. A group has a head if it has a membership hash."""
+    match state:
+        case _GroupState.WAITING_FOR_WORKERS | _GroupState.HEAD_STARTING:
+            return group
+        case _GroupState.WORKERS_READY:
+            return replace(group, members=_starting_hash(_live_workers(observed, group)))
+        case _GroupState.SERVING:
+            return replace(group, members=_serving_hash(_live_pods(observed, group)))
+        case _GroupState.BROKEN | _GroupState.OBSOLETE:
+            # This stops the head, and the new restart generation makes all the workers outdated.
+            return Group(group.number, revision, size.has_gate, group.turn + 1)
+
+
+def _started_group(observed: Observed, number: int, stored: Mapping[str, Revision]) -> Group | None:
+    """Return the group as its Deployment records it, or None if no head of a known revision was started."""
+    deployment = _head_deployment_of(observed, number)
+    if deployment is None:
         return None
-    return replace(group, members=serving) if serving and all(map(is_ready, heads)) else group
+    membership_hash = deployment.label(names.MEMBERS_LABEL)
+    revision = stored.get(deployment.template_revision)
+    if not membership_hash or revision is None or not revision.workers:
+        return None
+    restart_generation = deployment.int_label(names.TURN_LABEL)
+    return Group(number, revision, is_gated(deployment.template), restart_generation, membership_hash)
 
 
-def _to_roll(intact: Mapping[int, Group | None], revision: Revision, has_gate: bool) -> list[int]:
-    """Of the outdated groups, those that do not serve anyway, or the first once all serve."""
-    idle = {number for number, group in intact.items() if not (group and group.members.startswith(_SERVING))}
-    outdated = [
-        number
-        for number, group in intact.items()
-        if group and (group.revision.id, group.has_gate) != (revision.id, has_gate)
-    ]
-    return [number for number in outdated if number in idle] if idle else outdated[:1]
+def _started_group_state(observed: Observed, group: Group) -> _GroupState:
+    """Name the state of a group whose head was started, by comparing its pods with its membership hash."""
+    workers = _live_workers(observed, group)
+    heads = _heads(observed, group.number)
+    live_heads = [pod for pod in heads if pod.is_live]
+    has_head_and_ready_workers = bool(live_heads) and all(pod.is_ready for pod in workers)
+
+    if group.members == _starting_hash(workers):
+        if any(pod.is_terminating for pod in heads):
+            return _GroupState.BROKEN
+        if has_head_and_ready_workers and all(pod.is_ready for pod in live_heads):
+            return _GroupState.SERVING
+        return _GroupState.HEAD_STARTING
+    if has_head_and_ready_workers and group.members == _serving_hash([*live_heads, *workers]):
+        return _GroupState.SERVING
+    return _GroupState.BROKEN
 
 
-def _can_finish(seen: Observed, group: Group) -> bool:
-    """A worker that is told to stop stays until its head lets go."""
-    there = [
-        pod
-        for pod in seen.workers
-        if _is_of(group, pod) and not has_ended(pod) and (is_ready(pod) or is_stopping(pod))
-    ]
-    return len(there) >= group.worker_pods
+def _unstarted_group_state(observed: Observed, group: Group, is_wanted: bool) -> _GroupState:
+    """Name the state of a group that is not wanted, or has no head that could be kept."""
+    deployment = _head_deployment_of(observed, group.number)
+    if deployment and (deployment.replicas or deployment.label(names.MEMBERS_LABEL)):
+        return _GroupState.OBSOLETE
+    ready_workers = [pod.is_ready for pod in _live_workers(observed, group)]
+    are_workers_ready = len(ready_workers) == group.worker_pods and all(ready_workers)
+    if is_wanted and are_workers_ready and not _heads(observed, group.number):
+        return _GroupState.WORKERS_READY
+    return _GroupState.WAITING_FOR_WORKERS
 
 
-def _loss(seen: Observed, group: Group) -> str:
-    for pod in (*(pod for pod in seen.workers if _is_of(group, pod)), *_heads(seen, group.number)):
-        name = f"{role_of(pod)} {pod['metadata']['name']}"
-        if is_stopping(pod):
-            return f"its {name} was told to stop"
-        if crash := last_crash(pod):
-            return f"its {name} {crash}"
-        if role_of(pod) == names.WORKER_ROLE and not is_ready(pod):
-            return f"its {name} is not ready"
+def _groups_to_roll(groups: list[tuple[_GroupState, Group]], revision: Revision, size: Size) -> list[int]:
+    """Return the numbers of the outdated groups that are to be replaced now.
+
+    A group that is still starting is replaced at once. Serving groups are replaced one at a time, and only
+    while all groups serve.
+    """
+    starting = []
+    serving = []
+    for state, group in groups:
+        if group.revision.id == revision.id and group.has_gate == size.has_gate:
+            continue
+        if state is _GroupState.HEAD_STARTING:
+            starting.append(group.number)
+        elif state is _GroupState.SERVING:
+            serving.append(group.number)
+    all_serve = all(state is _GroupState.SERVING for state, _ in groups)
+    return serving[:1] if all_serve else starting
+
+
+def _starting_hash(workers: Iterable[Pod]) -> str:
+    """Return the membership hash of a group whose head is starting, which covers only the workers' UIDs.
+
+    Until the group serves, a container that restarts is left to the kubelet. Replacing the pod would lose
+    the kubelet's back-off and its record of the crash.
+    """
+    return _membership_hash("starting", [(pod.uid, 0) for pod in workers])
+
+
+def _serving_hash(pods: Iterable[Pod]) -> str:
+    """Return the membership hash of a serving group, which covers each pod's UID and restart count."""
+    return _membership_hash("serving", [(pod.uid, pod.engine_restarts) for pod in pods])
+
+
+def _membership_hash(stage: str, uids_and_restarts: list[tuple[str, int]]) -> str:
+    # Running groups have this value in a label, so any change to the format would restart them all.
+    return f"{stage}-{names.digest(repr(sorted(uids_and_restarts)))}"
+
+
+def _endpoint_labels(revision: Revision, size: Size) -> dict[str, str]:
+    """Return the labels about the whole endpoint, which group 0's Deployment holds even before it rolls."""
+    return size.labels | {names.GROUPS_LABEL: str(size.replicas), names.REVISION_LABEL: revision.id}
+
+
+def _describe_loss(observed: Observed, group: Group) -> str:
+    """Say which pod a broken group has lost, and how."""
+    for pod in (*_workers(observed, group), *_heads(observed, group.number)):
+        subject = f"its {pod.role} {pod.name}"
+        if pod.is_terminating:
+            return f"{subject} was told to stop"
+        if termination := pod.engine_termination:
+            return f"{subject} {describe_exit(pod, termination)}"
+        if pod.role == names.WORKER_ROLE and not pod.is_ready:
+            return f"{subject} is not ready"
     return "one of its pods has gone"
 
 
-def _restarted(seen: Observed, group: Group, is_wanted: bool) -> Group:
-    head = _deployment(seen, group.number)
-    if head and (label_of(head, names.MEMBERS_LABEL) or head["spec"]["replicas"]):
-        return replace(group, turn=group.turn + 1)
-    workers = _workers(seen, group)
-    is_complete = len(workers) == group.worker_pods
-    if is_wanted and is_complete and all(map(is_ready, workers)) and not _heads(seen, group.number):
-        return replace(group, members=_roll_call(_STARTING, workers))
-    return group
+def _stranded_heads(observed: Observed, group: Group) -> list[Pod]:
+    """Return the live heads of a broken group if too few workers are left to finish any request.
+
+    A terminating worker still counts, because it keeps running until its head has disconnected.
+    """
+    usable_workers = [
+        pod for pod in _workers(observed, group) if not pod.has_ended and (pod.is_ready or pod.is_terminating)
+    ]
+    if len(usable_workers) >= group.worker_pods:
+        return []
+    return [pod for pod in _heads(observed, group.number) if pod.is_live]
 
 
-def _outdated_workers(seen: Observed, group: Group) -> list[Object]:
-    """Only once their StatefulSet would make them anew from the right template."""
-    current = {
-        label_of(each, names.WORKER_SET_LABEL)
-        for each in seen.of_kind("StatefulSet")
-        if (group_of(each), label_of(each, names.STAMP_LABEL)) == (group.number, group.stamp)
-        and is_observed(each)
+def _outdated_workers(observed: Observed, group: Group) -> list[Pod]:
+    """Return the workers from an earlier start whose StatefulSet would replace them with current ones."""
+    updated_sets = {
+        stateful_set.label(names.WORKER_SET_LABEL)
+        for stateful_set in observed.stateful_sets
+        if _belongs_to(stateful_set, group) and stateful_set.is_status_current
     }
     return [
         pod
-        for pod in seen.workers
-        if is_live(pod)
-        and group_of(pod) == group.number
-        and label_of(pod, names.WORKER_SET_LABEL) in current
-        and label_of(pod, names.STAMP_LABEL) != group.stamp
+        for pod in observed.workers
+        if pod.is_live
+        and pod.group == group.number
+        and not _belongs_to(pod, group)
+        and pod.label(names.WORKER_SET_LABEL) in updated_sets
     ]
 
 
-def _roll_call(stage: str, pods: list[Object]) -> str:
-    calls = sorted((pod["metadata"]["uid"], restarts(pod) if stage == _SERVING else 0) for pod in pods)
-    return f"{stage}-{names.digest(repr(calls))}"
+def _head_deployment_of(observed: Observed, group_number: int) -> Workload | None:
+    return observed.deployment_named(head_name(observed.endpoint.metadata.name, group_number))
 
 
-def _deployment(seen: Observed, number: int) -> Object | None:
-    name = head_name(seen.endpoint.metadata.name, number)
-    return next((each for each in seen.of_kind("Deployment") if each["metadata"]["name"] == name), None)
+def _heads(observed: Observed, group_number: int) -> list[Pod]:
+    """Return the group's heads that have not ended, including any that is still draining."""
+    return [pod for pod in observed.heads if pod.group == group_number and not pod.has_ended]
 
 
-def _turn(seen: Observed, number: int) -> int:
-    head = _deployment(seen, number)
-    return number_in(head, names.TURN_LABEL) if head else 0
+def _workers(observed: Observed, group: Group) -> list[Pod]:
+    """Return the workers of the group's current start, in whatever state."""
+    return [pod for pod in observed.workers if _belongs_to(pod, group)]
 
 
-def _heads(seen: Observed, number: int) -> list[Object]:
-    return [pod for pod in seen.pods if group_of(pod) == number and not has_ended(pod)]
+def _live_workers(observed: Observed, group: Group) -> list[Pod]:
+    return [pod for pod in _workers(observed, group) if pod.is_live]
 
 
-def _workers(seen: Observed, group: Group) -> list[Object]:
-    return [pod for pod in seen.workers if is_live(pod) and _is_of(group, pod)]
+def _live_pods(observed: Observed, group: Group) -> list[Pod]:
+    return [pod for pod in (*_heads(observed, group.number), *_workers(observed, group)) if pod.is_live]
 
 
-def _is_of(group: Group, worker: Object) -> bool:
-    return (group_of(worker), label_of(worker, names.STAMP_LABEL)) == (group.number, group.stamp)
+def _belongs_to(item: KubeObject, group: Group) -> bool:
+    """Return whether a worker or StatefulSet is part of the group's current start."""
+    return item.group == group.number and item.label(names.STAMP_LABEL) == group.stamp

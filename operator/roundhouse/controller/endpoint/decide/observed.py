@@ -1,90 +1,118 @@
-"""All that one pass knows about an endpoint."""
+"""Everything that one reconcile knows about an endpoint."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from roundhouse.api.endpoint import Endpoint
-from roundhouse.api.names import GROUPS_LABEL, WORKER_SET_LABEL, Object, child_name
-from roundhouse.api.pods import group_of, label_of, number_in, revision_of
+from roundhouse.api.names import GROUPS_LABEL, WORKER_SET_LABEL, child_name
+from roundhouse.api.objects import KubeObject, Pod, Workload
 from roundhouse.api.pool import Pool
 from roundhouse.api.routing import Link
 from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.messages import Answer
-from roundhouse.diagnosis.findings import Logs, News
+from roundhouse.controller.endpoint.decide.history import History, RecordedStatus
+from roundhouse.diagnosis.findings import PolledDetails
 from roundhouse.settings.environment import ConfigMaps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Observed:
+    """A snapshot of an endpoint and of all that concerns it. It is the input of every decision."""
+
     endpoint: Endpoint
+    recorded: RecordedStatus
+    history: History
     config_maps: ConfigMaps = field(default_factory=dict)
-    children: list[Object] = field(default_factory=list)
-    """The objects that it owns."""
-    pods: list[Object] = field(default_factory=list)
-    rejected: Mapping[str, str] = field(default_factory=dict)
-    """Revisions whose pod template the API server found invalid, with what it said."""
-    news: Mapping[str, News] = field(default_factory=dict)
-    """By the name of a starting pod."""
+    """The data of the ConfigMaps that the spec names."""
+    fallback_links: Sequence[Link] = ()
+    """The names and fallbacks of all endpoints in the namespace. Empty unless this one has a fallback."""
     demand: Demand = field(default_factory=Demand)
     pool: Pool | None = None
-    """The one that the spec names."""
-    answer: Answer | None = None
-    """What that pool last said to this endpoint."""
-    fetchers: list[Object] = field(default_factory=list)
-    """The pods of its prefetch Jobs. `pods` are those that take requests."""
-    logs: Logs = field(default_factory=dict)
-    links: list[Link] = field(default_factory=list)
-    """The endpoints of its namespace, if it has a fallback."""
-    workers: list[Object] = field(default_factory=list)
-    refused_workers: Mapping[str, str] = field(default_factory=dict)
-    """By StatefulSet, why it could not make a pod."""
+    """The pool that the spec names, if it exists."""
+    allocation_result: Answer | None = None
+    """The pool's latest result for this endpoint, which may belong to an earlier request."""
 
-    def news_of(self, pod: Object) -> News:
-        return self.news.get(pod["metadata"]["name"], News())
+    children: Sequence[KubeObject] = ()
+    """The objects that the endpoint owns. The Deployments and StatefulSets among them are `Workload`s."""
+    heads: Sequence[Pod] = ()
+    """The pods that take requests. For an endpoint without workers, these are all its engine pods."""
+    workers: Sequence[Pod] = ()
+    prefetch_pods: Sequence[Pod] = ()
+    """The pods of the Jobs that fill the endpoint's cache."""
 
-    def of_kind(self, kind: str) -> list[Object]:
-        return [child for child in self.children if child["kind"] == kind]
+    rejected_revisions: Mapping[str, str] = field(default_factory=dict)
+    """By revision id, why the API server found the revision's pod template invalid."""
+    worker_refusals: Mapping[str, str] = field(default_factory=dict)
+    """By the name of a StatefulSet, why it could not create a pod."""
+    logs: Mapping[str, str] = field(default_factory=dict)
+    """By pod name, the end of the engine's last failed run, or for a ready pod the start of its log."""
+    polled: Mapping[str, PolledDetails] = field(default_factory=dict)
+    """By pod name. It is empty for the plan, because polling comes after the writes."""
+
+    def polled_details(self, pod: Pod) -> PolledDetails:
+        return self.polled.get(pod.name, PolledDetails())
+
+    def children_of_kind(self, kind: str) -> list[KubeObject]:
+        return [child for child in self.children if child.kind == kind]
+
+    @cached_property
+    def deployments(self) -> list[Workload]:
+        """All of the endpoint's Deployments. With workers, each group has its own."""
+        return [child for child in self.children_of_kind("Deployment") if isinstance(child, Workload)]
+
+    @cached_property
+    def stateful_sets(self) -> list[Workload]:
+        return [child for child in self.children_of_kind("StatefulSet") if isinstance(child, Workload)]
+
+    @cached_property
+    def deployment(self) -> Workload | None:
+        """The Deployment whose labels hold the endpoint's state. With workers, it is that of group 0."""
+        return self.deployment_named(child_name(self.endpoint.metadata.name))
+
+    def deployment_named(self, name: str) -> Workload | None:
+        return next((deployment for deployment in self.deployments if deployment.name == name), None)
 
     @property
-    def deployment(self) -> Object | None:
-        name = child_name(self.endpoint.metadata.name)
-        return next((each for each in self.of_kind("Deployment") if each["metadata"]["name"] == name), None)
-
-    @property
-    def running(self) -> int:
-        """The replicas that were last asked for."""
-        if self.deployment and label_of(self.deployment, GROUPS_LABEL):
-            return number_in(self.deployment, GROUPS_LABEL)
-        return int(self.deployment["spec"]["replicas"]) if self.deployment else 0
-
-    @property
-    def engine_pods(self) -> list[Object]:
-        return [*self.pods, *self.workers]
-
-    @property
-    def short_sets(self) -> list[Object]:
-        """The StatefulSets that lack pods although their controller has tried."""
-        made = Counter((group_of(pod), label_of(pod, WORKER_SET_LABEL)) for pod in self.workers)
-        return [
-            each
-            for each in self.of_kind("StatefulSet")
-            if is_observed(each)
-            and made[group_of(each), label_of(each, WORKER_SET_LABEL)] < each["spec"]["replicas"]
-        ]
+    def applied_replicas(self) -> int:
+        """The number of replicas that the operator last asked Kubernetes for."""
+        if self.deployment is None:
+            return 0
+        if self.deployment.label(GROUPS_LABEL):
+            return self.deployment.int_label(GROUPS_LABEL)
+        return self.deployment.replicas
 
     @property
     def current_revision(self) -> str | None:
-        """What pods were last made from. The status remembers it for a Deployment that was deleted."""
-        return (self.deployment and revision_of(self.deployment)) or self.endpoint.status.get(
-            "currentRevision"
-        )
+        """The id of the revision last applied. If the Deployment was deleted, the status still has it."""
+        if self.deployment and self.deployment.revision:
+            return self.deployment.revision
+        return self.recorded.current_revision
 
+    @property
+    def engine_pods(self) -> list[Pod]:
+        return [*self.heads, *self.workers]
 
-def is_owned_by(item: Object, uid: str | None) -> bool:
-    return any(owner["uid"] == uid for owner in item["metadata"].get("ownerReferences", ()))
+    @property
+    def has_live_head(self) -> bool:
+        return any(pod.is_live for pod in self.heads)
 
+    @property
+    def has_ready_head(self) -> bool:
+        return any(pod.is_ready for pod in self.heads)
 
-def is_observed(workload: Object) -> bool:
-    """Whether its controller has seen its latest spec."""
-    return bool(workload.get("status", {}).get("observedGeneration", 0) >= workload["metadata"]["generation"])
+    def is_revision_ready(self, revision_id: str) -> bool:
+        """Return whether a head of this revision is ready."""
+        return any(pod.is_ready and pod.revision == revision_id for pod in self.heads)
+
+    @cached_property
+    def incomplete_stateful_sets(self) -> list[Workload]:
+        """The StatefulSets that lack pods although Kubernetes has tried to create them."""
+        pod_counts = Counter((pod.group, pod.label(WORKER_SET_LABEL)) for pod in self.workers)
+        return [
+            stateful_set
+            for stateful_set in self.stateful_sets
+            if stateful_set.is_status_current
+            and pod_counts[stateful_set.group, stateful_set.label(WORKER_SET_LABEL)] < stateful_set.replicas
+        ]

@@ -1,22 +1,21 @@
-"""Going back from a revision that never served, and fails for a lasting cause, to the last that did. Pure."""
+"""Decides when to give up a new revision that has never served, and run the last one that did."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum, auto
 
-from pydantic import ValidationError
-
-from roundhouse.api.names import RESTARTED_AT_ANNOTATION, ROLLED_BACK_LABEL, Object
-from roundhouse.api.pods import condition, is_ready, label_of, moment, restarts, revision_of
+from roundhouse.api.names import ROLLED_BACK_LABEL
+from roundhouse.api.objects import Pod
 from roundhouse.api.status import Reason, Rollback
+from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.progress import start_problem
+from roundhouse.controller.endpoint.decide.start_problems import start_problem
 from roundhouse.diagnosis.findings import Finding
 
-PATIENCE_SECONDS = 30
+ROLLBACK_DELAY_SECONDS = 30
 
-# The same pod would fail the same way on any node, however often it were tried.
-_CERTAIN = frozenset(
+# These cause a rollback at once: the pod would fail the same way on any node, however often it were tried.
+_PERMANENT_FAILURES = frozenset(
     {
         Reason.BAD_ARGUMENT,
         Reason.BAD_CHAT_TEMPLATE,
@@ -34,8 +33,9 @@ _CERTAIN = frozenset(
         Reason.WRONG_IMAGE,
     }
 )
-# These may pass: a Secret is applied a moment later, a registry comes back, the last pod's memory is freed.
-_LIKELY = frozenset(
+# These cause a rollback after the delay, because they may end by themselves: a Secret is applied a moment
+# later, a registry comes back, or the previous pod's memory is freed.
+_RECOVERABLE_FAILURES = frozenset(
     {
         Reason.ACCESS_DENIED,
         Reason.CONTAINER_CONFIG,
@@ -56,74 +56,128 @@ _LIKELY = frozenset(
         Reason.WORKER_UNREACHABLE,
     }
 )
-CAUSES = _CERTAIN | _LIKELY
+ROLLBACK_REASONS = _PERMANENT_FAILURES | _RECOVERABLE_FAILURES
 
 
 @dataclass(frozen=True)
-class Trial:
-    """How the spec's revision stands."""
+class Rollout:
+    """The decision about the rollout of the spec's revision."""
 
     rollback: Rollback | None = None
-    has_way_back: bool = False
-    """It is being tried, and one of CAUSES would end in a rollback."""
-    recheck_at: float | None = None
+    """Set if the spec's revision has been given up, now or earlier."""
+    can_roll_back: bool = False
+    """The spec's revision is still being tried, and one of `ROLLBACK_REASONS` would end in a rollback."""
+    requeue_at: float | None = None
+    """When the rollback is due if the present failure lasts."""
 
 
-def trial_of(seen: Observed, wanted: str, now: datetime) -> Trial:
-    """For an endpoint that has an earlier revision to go back to."""
-    status = seen.endpoint.status
-    if (earlier := recorded(seen, now)) and earlier.revision == wanted:
-        return Trial(earlier)
-    if any(is_ready(pod) and revision_of(pod) == wanted for pod in seen.pods):
-        return Trial()
+class _RolloutState(Enum):
+    """How the start of a new revision is going."""
 
-    problem = start_problem(seen, wanted, now)
-    if problem and problem.is_passing:  # it has served
-        return Trial()
-    if problem and problem.reason in _CERTAIN:
-        return Trial(_rollback(wanted, problem, now))
-    # By the status, which also knows of Events and of the pool, and keeps the time.
-    degraded = condition({"status": status}, "Degraded")
-    is_current = status.get("currentRevision") == wanted and "rollback" not in status
-    if not (is_current and degraded.get("status") == "True" and degraded["reason"] in CAUSES):
-        return Trial(has_way_back=True)
-    tried = [pod for pod in seen.engine_pods if revision_of(pod) == wanted]
-    if any(map(_is_on_second_try, tried)):
-        return Trial(has_way_back=True)
-    if now.timestamp() < (due := _failing_since(degraded, tried) + PATIENCE_SECONDS):
-        return Trial(has_way_back=True, recheck_at=due)
-    return Trial(_rollback(wanted, Finding(degraded["reason"], degraded["message"]), now))
+    ROLLED_BACK = auto()
+    """An earlier reconcile gave the revision up."""
+    HAS_SERVED = auto()
+    """A pod of the revision is ready, or was until it crashed."""
+    STARTING = auto()
+    """Nothing has gone wrong that would be the revision's fault."""
+    RETRYING = auto()
+    """The engine crashed once and is loading again, which may take long and still end well."""
+    FAILING = auto()
+    """The start fails, but has not yet done so for `ROLLBACK_DELAY_SECONDS`."""
+    FAILED = auto()
+    """The start cannot succeed, or has been failing for too long."""
 
 
-def explained(rollback: Rollback) -> str:
-    again = f"The last revision that served is back; an edit, or a new {RESTARTED_AT_ANNOTATION}, tries again"
-    return f"{rollback.message}. {again}"
+def decide_rollout(observed: Observed, revision_id: str, now: datetime) -> Rollout:
+    """Decide whether to keep trying the spec's revision. Call it only if a rollback is possible."""
+    state, cause = _rollout_state(observed, revision_id, now)
+    match state:
+        case _RolloutState.ROLLED_BACK:
+            return Rollout(rollback=recorded_rollback(observed, now))
+        case _RolloutState.HAS_SERVED:
+            return Rollout()
+        case _RolloutState.STARTING | _RolloutState.RETRYING:
+            return Rollout(can_roll_back=True)
+        case _RolloutState.FAILING:
+            return Rollout(can_roll_back=True, requeue_at=_rollback_due_at(observed, revision_id))
+        case _RolloutState.FAILED:
+            assert cause is not None
+            return Rollout(rollback=_new_rollback(revision_id, cause, now))
 
 
-def recorded(seen: Observed, now: datetime) -> Rollback | None:
-    """The Deployment's label is written with its template, and so outlasts a crash before the status is."""
-    with suppress(ValidationError):
-        return Rollback.model_validate(seen.endpoint.status.get("rollback"))
-    if seen.deployment and (revision := label_of(seen.deployment, ROLLED_BACK_LABEL)):
-        problem = Finding(Reason.ROLLED_BACK, f"revision {revision} did not start")
-        return _rollback(revision, problem, now)
+def recorded_rollback(observed: Observed, now: datetime) -> Rollback | None:
+    """Return the rollback that an earlier reconcile decided on, if there is one.
+
+    The status holds it. If the operator crashed before writing the status, the Deployment's label still
+    does, because that label is written together with the restored pod template.
+    """
+    if observed.recorded.rollback:
+        return observed.recorded.rollback
+    if observed.deployment and (revision_id := observed.deployment.label(ROLLED_BACK_LABEL)):
+        cause = Finding(Reason.ROLLED_BACK, f"revision {revision_id} did not start")
+        return _new_rollback(revision_id, cause, now)
     return None
 
 
-def _failing_since(degraded: Object, pods: list[Object]) -> float:
-    """Degraded keeps its time when a wait for a node turns straight into a failure on it."""
-    placed = [each for pod in pods if (each := condition(pod, "PodScheduled")).get("status") == "True"]
-    return max(
-        moment(each["lastTransitionTime"]) for each in (degraded, *placed) if "lastTransitionTime" in each
+def _rollout_state(
+    observed: Observed, revision_id: str, now: datetime
+) -> tuple[_RolloutState, Finding | None]:
+    """Name the state of the revision's rollout. For FAILED, also return the cause."""
+    earlier = recorded_rollback(observed, now)
+    if earlier and earlier.revision == revision_id:
+        return _RolloutState.ROLLED_BACK, None
+    if observed.is_revision_ready(revision_id):
+        return _RolloutState.HAS_SERVED, None
+
+    problem = start_problem(observed, revision_id, now)
+    if problem and problem.is_transient:
+        return _RolloutState.HAS_SERVED, None
+    if problem and problem.reason in _PERMANENT_FAILURES:
+        return _RolloutState.FAILED, problem
+
+    ongoing = _ongoing_failure(observed, revision_id)
+    if ongoing is None:
+        return _RolloutState.STARTING, None
+    if any(_is_on_second_run(pod) for pod in observed.engine_pods if pod.revision == revision_id):
+        return _RolloutState.RETRYING, None
+    if now.timestamp() < _rollback_due_at(observed, revision_id):
+        return _RolloutState.FAILING, None
+    return _RolloutState.FAILED, ongoing
+
+
+def _ongoing_failure(observed: Observed, revision_id: str) -> Finding | None:
+    """Return the problem that the last reconcile diagnosed, if it counts against this revision.
+
+    That diagnosis knows more than the pods' statuses do: it also covers Events, the pool and refused writes.
+    """
+    recorded = observed.recorded
+    problem = observed.history.problem
+    was_about_this_revision = recorded.current_revision == revision_id and recorded.rollback is None
+    if problem and was_about_this_revision and problem.reason in ROLLBACK_REASONS:
+        return problem
+    return None
+
+
+def _rollback_due_at(observed: Observed, revision_id: str) -> float:
+    """Return when a revision that keeps failing is to be rolled back, in seconds since the epoch.
+
+    Time that a pod spent waiting for a node does not count, although the endpoint was unhealthy then too.
+    """
+    failing_since = observed.history.unhealthy_since or 0
+    for pod in observed.engine_pods:
+        scheduled = pod.condition("PodScheduled")
+        if pod.revision == revision_id and scheduled.is_true and scheduled.last_transition_time:
+            failing_since = max(failing_since, parse_timestamp(scheduled.last_transition_time))
+    return failing_since + ROLLBACK_DELAY_SECONDS
+
+
+def _is_on_second_run(pod: Pod) -> bool:
+    """Return whether the pod's engine has crashed exactly once and is loading again."""
+    is_running = all(container.is_running for container in pod.container_statuses)
+    return pod.engine_restarts == 1 and is_running and not pod.is_ready
+
+
+def _new_rollback(revision_id: str, cause: Finding, now: datetime) -> Rollback:
+    return Rollback(
+        revision=revision_id, reason=str(cause.reason), message=cause.message, time=format_timestamp(now)
     )
-
-
-def _is_on_second_try(pod: Object) -> bool:
-    """Its one crash stays on record while it loads, which may take long and end well."""
-    containers = pod.get("status", {}).get("containerStatuses", ())
-    return restarts(pod) == 1 and not is_ready(pod) and all("running" in each["state"] for each in containers)
-
-
-def _rollback(revision: str, problem: Finding, now: datetime) -> Rollback:
-    time = f"{now:%Y-%m-%dT%H:%M:%SZ}"
-    return Rollback(revision=revision, reason=str(problem.reason), message=problem.message, time=time)

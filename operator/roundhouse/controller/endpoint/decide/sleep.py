@@ -1,149 +1,269 @@
-"""Whether an endpoint should be awake, and with how many pods, if devices were no object. Pure."""
+"""Decides whether an endpoint should be awake, and with how many replicas, if devices were unlimited."""
 
 from dataclasses import dataclass
 from datetime import datetime
-from enum import StrEnum
-
-from pydantic import ValidationError
+from enum import Enum, StrEnum, auto
 
 from roundhouse.api.durations import seconds_of
 from roundhouse.api.names import ASLEEP_LABEL
-from roundhouse.api.pods import is_live, is_ready, moment, ready_since, revision_of
 from roundhouse.api.status import FailedStart, Reason
+from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.autoscaling.replicas import awake_replicas
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.progress import start_problem
-from roundhouse.controller.endpoint.decide.rollback import CAUSES
-from roundhouse.diagnosis.findings import WAITS, Finding
+from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
+from roundhouse.controller.endpoint.decide.start_problems import start_problem
+from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
 
-FIRST_RETRY_SECONDS = 120
-LONGEST_RETRY_SECONDS = 3600
+FIRST_BACKOFF_SECONDS = 120
+MAX_BACKOFF_SECONDS = 3600
 
-_LOOK_AGAIN_SECONDS = 2
-_NO_ROOM = (Reason.INSUFFICIENT_DEVICES, Reason.DEVICE_IN_USE)
+_RECHECK_DEMAND_SECONDS = 2
+_NO_FREE_DEVICE = (Reason.INSUFFICIENT_DEVICES, Reason.DEVICE_IN_USE)
 
 
-class Sleep(StrEnum):
-    """Why it sleeps. Stored in a label of its Deployment."""
+class SleepCause(StrEnum):
+    """Why an endpoint sleeps. The value is stored in a label of its Deployment."""
 
     IDLE = "idle"
-    DISPLACED = "displaced"
+    PREEMPTED = "displaced"
     UNLOADED = "unloaded"
     NO_ROOM = "no-room"
     FAILED = "failed"
 
 
-@dataclass(frozen=True)
-class Wish:
-    replicas: int
-    asleep: Sleep | None = None
-    """With `replicas` too while a wake has no pod yet: it sleeps on if its clients leave."""
+@dataclass(frozen=True, kw_only=True)
+class DesiredScale:
+    """The replicas that an endpoint would like to have. Its pool may grant fewer."""
+
+    replicas: int = 0
+    sleep_cause: SleepCause | None = None
+    """A waking endpoint has both replicas and a cause. If its clients leave before it gets a pod, it stays
+    asleep for this cause."""
     failed_start: FailedStart | None = None
-    recheck_at: float | None = None
+    requeue_at: float | None = None
+    """When the passing of time alone may change this decision."""
 
 
-def wish_of(seen: Observed, revision: str, has_way_back: bool, now: datetime) -> Wish:
-    spec, demand, time = seen.endpoint.spec, seen.demand, now.timestamp()
+class _SleepState(Enum):
+    """Where an endpoint is in the cycle of sleeping and waking."""
+
+    STOPPED = auto()
+    """`spec.replicas` is 0, so no request wakes the endpoint."""
+    UNLOADING = auto()
+    """Someone has asked to unload the model."""
+    BACKING_OFF = auto()
+    """The endpoint sleeps after a failed start, and it is too early for a request to wake it."""
+    ASLEEP = auto()
+    WAKING = auto()
+    """The endpoint sleeps, and a request is waiting for it."""
+    START_FAILED = auto()
+    """The start fails, and is to be given up so that the devices become free."""
+    IDLE = auto()
+    """The endpoint has had no request for its idle timeout."""
+    NO_ROOM = auto()
+    """A first start that no client has asked for finds no free device."""
+    AWAKE = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SleepFacts:
+    """The facts from which the `_SleepState` follows."""
+
+    sleep_cause: SleepCause | None
+    """Why the endpoint is asleep at present, or None if it is awake."""
+    failed_start: FailedStart | None
+    problem: Finding | None
+    """Why no head is ready. None also for a problem that a rollback will end."""
+    idle_at: float | None
+    """When the idle timeout ends, or None if it is not running."""
+
+
+def desired_scale(observed: Observed, revision_id: str, can_roll_back: bool, now: datetime) -> DesiredScale:
+    """Decide how many replicas of this revision the endpoint should have, or why it should sleep."""
+    facts = _gather_facts(observed, revision_id, can_roll_back, now)
+    failed_start = facts.failed_start
+    match _sleep_state(observed, facts, now.timestamp()):
+        case _SleepState.STOPPED:
+            return DesiredScale()
+        case _SleepState.UNLOADING:
+            cause = SleepCause.FAILED if facts.sleep_cause is SleepCause.FAILED else SleepCause.UNLOADED
+            return DesiredScale(sleep_cause=cause, failed_start=failed_start)
+        case _SleepState.BACKING_OFF:
+            assert failed_start is not None
+            return _back_off(facts.sleep_cause, failed_start)
+        case _SleepState.ASLEEP:
+            return DesiredScale(sleep_cause=facts.sleep_cause, failed_start=failed_start)
+        case _SleepState.WAKING:
+            replicas = awake_replicas(observed.endpoint.spec, 0, observed.demand, now.timestamp())
+            return DesiredScale(replicas=replicas, sleep_cause=facts.sleep_cause, failed_start=failed_start)
+        case _SleepState.START_FAILED:
+            assert facts.problem is not None
+            newest = _next_failed_start(failed_start, facts.problem, revision_id, now)
+            return _back_off(SleepCause.FAILED, newest)
+        case _SleepState.IDLE:
+            return DesiredScale(sleep_cause=SleepCause.IDLE, failed_start=failed_start)
+        case _SleepState.NO_ROOM:
+            return DesiredScale(sleep_cause=SleepCause.NO_ROOM, failed_start=failed_start)
+        case _SleepState.AWAKE:
+            return _stay_awake(observed, facts, now.timestamp())
+
+
+def backoff_end(failed_start: FailedStart) -> float:
+    """Return when a request may start the endpoint again, in seconds since the epoch.
+
+    Until then requests get a 503, so that a broken model does not keep preempting others.
+    """
+    backoff_seconds: int = FIRST_BACKOFF_SECONDS * 2 ** min(failed_start.attempts - 1, 10)
+    return parse_timestamp(failed_start.time) + min(backoff_seconds, MAX_BACKOFF_SECONDS)
+
+
+def _gather_facts(observed: Observed, revision_id: str, can_roll_back: bool, now: datetime) -> _SleepFacts:
+    failed_start = observed.recorded.failed_start
+    if failed_start and (failed_start.revision != revision_id or observed.is_revision_ready(revision_id)):
+        failed_start = None
+
+    problem = None if observed.has_ready_head else start_problem(observed, revision_id, now)
+    if problem and can_roll_back and problem.reason in ROLLBACK_REASONS:
+        problem = None  # A rollback will end the problem, and then the waiting requests are served.
+
+    return _SleepFacts(
+        sleep_cause=_current_sleep_cause(observed, revision_id),
+        failed_start=failed_start,
+        problem=problem,
+        idle_at=_idle_at(observed, problem is not None, now.timestamp()),
+    )
+
+
+def _sleep_state(observed: Observed, facts: _SleepFacts, timestamp: float) -> _SleepState:
+    """Name the endpoint's state at the time `timestamp`."""
+    spec = observed.endpoint.spec
+    demand = observed.demand
     if not spec.replicas:
-        return Wish(0)
-    asleep, failed = _why_asleep(seen, revision), _failed_start(seen, revision)
+        return _SleepState.STOPPED
     if demand.unload:
-        return Wish(0, Sleep.FAILED if asleep is Sleep.FAILED else Sleep.UNLOADED, failed)
-    if asleep:
-        if failed and time < retry_at(failed) and (demand.load_at or 0) <= moment(failed.time):
-            return Wish(0, asleep, failed, retry_at(failed))
-        return Wish(awake_replicas(spec, 0, demand, time) if demand.waiting else 0, asleep, failed)
+        return _SleepState.UNLOADING
 
-    problem = None if any(map(is_ready, seen.pods)) else start_problem(seen, revision, now)
-    if problem and has_way_back and problem.reason in CAUSES:
-        problem = None  # a rollback will end it, and answer those who wait
-    idle_at = _idle_at(seen, problem, time)
-    is_idle = idle_at is not None and idle_at <= time and demand.is_complete
-    if problem and _is_lasting(problem, seen) and (spec.pool or is_idle):
-        return _given_up(problem, revision, failed, now)
+    if facts.sleep_cause:
+        if facts.failed_start and _is_backing_off(facts.failed_start, demand.load_at, timestamp):
+            return _SleepState.BACKING_OFF
+        return _SleepState.WAKING if demand.waiting else _SleepState.ASLEEP
+
+    # While a gateway's demand is unknown, the endpoint may be in use.
+    is_idle = facts.idle_at is not None and facts.idle_at <= timestamp and demand.is_complete
+    problem = facts.problem
+    # A pool member gives up at once, because others are waiting for its devices.
+    if problem and _fails_the_start(observed, problem) and (spec.pool or is_idle):
+        return _SleepState.START_FAILED
     if is_idle:
-        return Wish(0, Sleep.IDLE, failed)
-    if problem and problem.reason in _NO_ROOM and _is_trial(seen):
-        return Wish(0, Sleep.NO_ROOM, failed)
-
-    replicas = awake_replicas(spec, seen.running, demand, time)
-    soon = time + _LOOK_AGAIN_SECONDS
-    due = soon if replicas > spec.replicas else idle_at and (idle_at if idle_at > time else soon)
-    return Wish(replicas, None, failed, due)
+        return _SleepState.IDLE
+    if problem and problem.reason in _NO_FREE_DEVICE and _is_unrequested_first_start(observed):
+        return _SleepState.NO_ROOM
+    return _SleepState.AWAKE
 
 
-def retry_at(failed: FailedStart) -> float:
-    """Until then it answers 503, so that a broken model does not keep displacing others."""
-    pause: int = FIRST_RETRY_SECONDS * 2 ** min(failed.attempts - 1, 10)
-    return moment(failed.time) + min(pause, LONGEST_RETRY_SECONDS)
+def _current_sleep_cause(observed: Observed, revision_id: str) -> SleepCause | None:
+    """Return why the endpoint is asleep, or None if it is awake or an edit has ended its sleep."""
+    cause = _stored_sleep_cause(observed)
+    if cause is None or cause is SleepCause.UNLOADED:  # Any endpoint can be unloaded.
+        return cause
+    if not observed.endpoint.spec.may_sleep:
+        return None
+    # An endpoint that has failed, or has never served, tries a new revision without waiting for a request.
+    is_unproven = cause is SleepCause.FAILED or not observed.recorded.last_served_revision
+    if is_unproven and revision_id != observed.current_revision:
+        return None
+    return cause
 
 
-def _why_asleep(seen: Observed, revision: str) -> Sleep | None:
-    status = seen.endpoint.status
-    if seen.deployment:
-        label = seen.deployment["metadata"]["labels"].get(ASLEEP_LABEL)
-    else:
-        label = (
-            Sleep.IDLE if status.get("phase") == "Sleeping" else status.get("failedStart") and Sleep.FAILED
-        )
+def _stored_sleep_cause(observed: Observed) -> SleepCause | None:
+    """Return the cause in the Deployment's label. If the Deployment was deleted, go by the history."""
+    if observed.deployment is None:
+        if observed.history.was_asleep:
+            return SleepCause.IDLE
+        return SleepCause.FAILED if observed.recorded.failed_start else None
+    label = observed.deployment.label(ASLEEP_LABEL)
     if not label:
         return None
-    cause = next((each for each in Sleep if each == label), Sleep.IDLE)
-    if cause is Sleep.UNLOADED:
-        return cause
-    needs_proof = cause is Sleep.FAILED or not status.get("lastServedRevision")
-    is_new_trial = needs_proof and revision != seen.current_revision
-    return None if is_new_trial or not seen.endpoint.spec.may_sleep else cause
+    # A value that this release does not know still means that the endpoint sleeps.
+    return next((cause for cause in SleepCause if cause == label), SleepCause.IDLE)
 
 
-def _failed_start(seen: Observed, revision: str) -> FailedStart | None:
-    try:
-        failed = FailedStart.model_validate(seen.endpoint.status.get("failedStart"))
-    except ValidationError:
+def _idle_at(observed: Observed, has_problem: bool, timestamp: float) -> float | None:
+    """Return when the endpoint will have been unused for its idle timeout, or None if that is not running.
+
+    The timeout does not run during a healthy start: that start finishes even if its clients have left.
+    """
+    timeout = observed.endpoint.spec.scaling.idle_timeout
+    if timeout is None or not (observed.has_ready_head or has_problem):
         return None
-    has_served = any(is_ready(pod) and revision_of(pod) == revision for pod in seen.pods)
-    return failed if failed.revision == revision and not has_served else None
+    demand = observed.demand
+    busy_until = timestamp if demand.total else max((ended for _, ended in demand.peaks), default=0)
+    unused_since = max(_awake_since(observed), busy_until, demand.last_used or 0, demand.watched_since)
+    return unused_since + seconds_of(timeout)
 
 
-def _idle_at(seen: Observed, problem: Finding | None, now: float) -> float | None:
-    timeout, demand = seen.endpoint.spec.scaling.idle_timeout, seen.demand
-    live = [pod for pod in seen.pods if is_live(pod)]
-    ready = [since for pod in live if (since := ready_since(pod)) is not None]
-    # A start that has begun finishes, whoever still waits for it.
-    if timeout is None or not (ready or problem):
-        return None
-    began = min(
-        ready or [moment(pod["metadata"]["creationTimestamp"]) for pod in live] or [_wanted_since(seen)]
-    )
-    ended = now if demand.total else max((time for _, time in demand.peaks), default=0)
-    return max(began, ended, demand.last_used or 0, demand.watched_since) + seconds_of(timeout)
+def _awake_since(observed: Observed) -> float:
+    """Return when the first head became ready, or else was created, or else the endpoint's state changed."""
+    live = [pod for pod in observed.heads if pod.is_live]
+    ready_times = [since for pod in live if (since := pod.ready_since) is not None]
+    if ready_times:
+        return min(ready_times)
+    if live:
+        return min(parse_timestamp(pod.creation_timestamp) for pod in live)
+    return observed.history.changed_at
 
 
-def _wanted_since(seen: Observed) -> float:
-    conditions = seen.endpoint.status.get("conditions", ())
-    return max((moment(each["lastTransitionTime"]) for each in conditions), default=0)
+def _is_backing_off(failed_start: FailedStart, load_requested_at: float | None, timestamp: float) -> bool:
+    """Return whether the back-off is still running. A `roundhouse load` after the failure ends it early."""
+    is_overridden = (load_requested_at or 0) > parse_timestamp(failed_start.time)
+    return timestamp < backoff_end(failed_start) and not is_overridden
 
 
-def _is_lasting(problem: Finding, seen: Observed) -> bool:
-    if problem.reason == Reason.QUOTA_EXCEEDED:  # or each request would displace others for nothing
-        return bool(seen.endpoint.spec.pool)
-    return problem.reason not in WAITS and not problem.is_passing
+def _fails_the_start(observed: Observed, problem: Finding) -> bool:
+    """Return whether the problem is one that waiting will not end."""
+    if problem.reason == Reason.QUOTA_EXCEEDED:
+        # In a pool it fails the start. Otherwise each request would preempt other members for nothing.
+        return observed.endpoint.spec.pool is not None
+    return problem.reason not in WAITING_FOR_ROOM and not problem.is_transient
 
 
-def _is_trial(seen: Observed) -> bool:
-    """A first start that nobody has asked for. A pool answers those itself."""
-    spec, demand = seen.endpoint.spec, seen.demand
-    is_unasked = demand.is_complete and not (demand.total or demand.peaks or demand.last_used)
-    is_first = not seen.endpoint.status.get("lastServedRevision")
-    return bool(spec.scaling.idle_timeout) and not spec.pool and is_first and is_unasked
+def _is_unrequested_first_start(observed: Observed) -> bool:
+    """Return whether an endpoint with an idle timeout is starting for the first time, with no client yet.
+
+    It is false for a pool member, whose pool decides whether there is room for such a start.
+    """
+    spec = observed.endpoint.spec
+    if not spec.scaling.idle_timeout or spec.pool or observed.recorded.last_served_revision:
+        return False
+    demand = observed.demand
+    return demand.is_complete and not (demand.total or demand.peaks or demand.last_used)
 
 
-def _given_up(problem: Finding, revision: str, before: FailedStart | None, now: datetime) -> Wish:
-    failed = FailedStart(
-        revision=revision,
+def _next_failed_start(
+    earlier: FailedStart | None, problem: Finding, revision_id: str, now: datetime
+) -> FailedStart:
+    """Return the record of a start that is given up now, counting on from the `earlier` record."""
+    return FailedStart(
+        revision=revision_id,
         reason=str(problem.reason),
         message=problem.message,
-        attempts=before.attempts + 1 if before else 1,
-        time=f"{now:%Y-%m-%dT%H:%M:%S.%fZ}",
+        attempts=earlier.attempts + 1 if earlier else 1,
+        time=format_timestamp(now, "microseconds"),
     )
-    return Wish(0, Sleep.FAILED, failed, retry_at(failed))
+
+
+def _back_off(cause: SleepCause | None, failed_start: FailedStart) -> DesiredScale:
+    """Sleep, and reconcile again when the back-off after the failed start ends."""
+    return DesiredScale(sleep_cause=cause, failed_start=failed_start, requeue_at=backoff_end(failed_start))
+
+
+def _stay_awake(observed: Observed, facts: _SleepFacts, timestamp: float) -> DesiredScale:
+    """Follow the demand, and reconcile again when it may be time to scale down or to sleep."""
+    spec = observed.endpoint.spec
+    replicas = awake_replicas(spec, observed.applied_replicas, observed.demand, timestamp)
+    is_scaled_up = replicas > spec.replicas
+    # Past its idle timeout, an endpoint is awake only because some gateway's demand is unknown.
+    is_past_idle_timeout = facts.idle_at is not None and facts.idle_at <= timestamp
+    is_waiting_on_demand = is_scaled_up or is_past_idle_timeout
+    requeue_at = timestamp + _RECHECK_DEMAND_SECONDS if is_waiting_on_demand else facts.idle_at
+    return DesiredScale(replicas=replicas, failed_start=facts.failed_start, requeue_at=requeue_at)

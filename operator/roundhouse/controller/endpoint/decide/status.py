@@ -1,87 +1,77 @@
-"""An endpoint's status, from what was observed and planned. Pure."""
+"""Builds an endpoint's status from what was observed, planned and concluded about its health."""
 
 from datetime import datetime
 
+from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import GATEWAY_SERVICE, Object
 from roundhouse.api.redaction import shortened
 from roundhouse.api.status import Condition, Reason, Status
-from roundhouse.controller.endpoint.decide.conditions import (
-    Verdicts,
-    awake_verdicts,
-    phase_of,
-    standing_of,
-    trial_verdicts,
-    verdicts_of,
-)
+from roundhouse.controller.endpoint.decide.conditions import endpoint_conditions, endpoint_phase
+from roundhouse.controller.endpoint.decide.health import EndpointHealth, health_with_unreadable_spec
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.plan import Plan
-from roundhouse.controller.endpoint.decide.progress import Progress
-from roundhouse.controller.endpoint.decide.worker_status import hardware_of, layers_of, workers_of
+from roundhouse.controller.endpoint.decide.worker_status import (
+    describe_accelerators,
+    layer_statuses,
+    worker_statuses,
+)
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.workloads.labels import head_selector
 
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_LENGTH = 2000
 
 
-def status_of(
-    seen: Observed, planned: Plan, refused: Finding | None, config: ClusterConfig, home: str, now: datetime
+def gateway_url(config: ClusterConfig, system_namespace: str) -> str:
+    """Return the gateway's base URL: the one in the chart's values, or else that of its Service."""
+    return config.gateway.url.rstrip("/") or f"http://{GATEWAY_SERVICE}.{system_namespace}.svc"
+
+
+def build_status(
+    observed: Observed, plan: Plan, health: EndpointHealth, base_url: str, now: datetime
 ) -> Object:
-    """`refused` is why a child could not be written."""
-    metadata, before = seen.endpoint.metadata, seen.endpoint.status
-    revision = planned.revision
-    misconfigured = planned.problem or refused
-    current = seen.current_revision
-    pods = standing_of(seen, planned.scale, now)
-    verdicts = verdicts_of(seen, planned.scale, pods, misconfigured, now)
-    if not misconfigured:
-        verdicts |= trial_verdicts(seen, planned.trial, pods, verdicts)
-    gateway = config.gateway.url.rstrip("/") or f"http://{GATEWAY_SERVICE}.{home}.svc"
+    """Return the endpoint's whole status as JSON. `base_url` is the gateway's."""
+    endpoint = observed.endpoint
+    metadata = endpoint.metadata
+    revision = plan.revision
+    progress = health.facts.progress
+    last_served = observed.current_revision if progress.is_serving else observed.recorded.last_served_revision
     return Status(
         observed_generation=metadata.generation,
-        phase=phase_of(verdicts),
-        conditions=_conditions(verdicts, before, metadata.generation, now),
-        replicas=pods.live,
-        ready_replicas=pods.ready,
+        phase=endpoint_phase(health),
+        conditions=_conditions(health, ConditionBuilder(endpoint.status, metadata.generation, now)),
+        replicas=progress.live_replicas,
+        ready_replicas=progress.ready_replicas,
         selector=",".join(f"{key}={value}" for key, value in head_selector(metadata.name).items()),
-        url=f"{gateway}/models/{metadata.name}@{metadata.namespace}/v1",
+        url=f"{base_url}/models/{endpoint.full_name}/v1",
         model=revision.model if revision else None,
-        accelerator=hardware_of(revision) if revision else None,
+        accelerator=describe_accelerators(revision) if revision else None,
         adapters=revision.adapters if revision else [],
-        settings=planned.settings,
-        current_revision=current,
-        last_served_revision=current if pods.serving else before.get("lastServedRevision"),
-        failed_start=planned.scale.failed_start,
-        rollback=planned.trial.rollback,
-        workers=workers_of(seen, revision),
-        layers=layers_of(seen),
+        settings=plan.settings,
+        current_revision=observed.current_revision,
+        last_served_revision=last_served,
+        failed_start=plan.scale.failed_start,
+        rollback=plan.rollout.rollback,
+        workers=worker_statuses(observed, revision),
+        layers=layer_statuses(observed),
     ).dump()
 
 
-def status_of_unreadable(endpoint: Object, why: str, now: datetime) -> Object:
-    """For a spec that the API server took and the models do not. Its children are left as they are."""
-    before: Object = endpoint.get("status", {})
-    generation = endpoint["metadata"]["generation"]
-    ready = before.get("readyReplicas", 0)
-    verdicts = awake_verdicts(
-        Progress(ready, ready, False, None, None), Finding(Reason.INVALID_SPEC, why), ready or 1
-    )
-    conditions = _conditions(verdicts, before, generation, now)
-    return before | Status(observed_generation=generation, phase="Failed", conditions=conditions).dump()
+def status_for_unreadable_spec(raw_endpoint: Object, message: str, now: datetime) -> Object:
+    """Return the status for a spec that the API server accepted but that the operator cannot parse.
+
+    The endpoint's children are left as they are, so the rest of its previous status stays too.
+    """
+    previous: Object = raw_endpoint.get("status", {})
+    generation = raw_endpoint["metadata"]["generation"]
+    problem = Finding(Reason.INVALID_SPEC, message)
+    health = health_with_unreadable_spec(problem, previous.get("readyReplicas", 0))
+    conditions = _conditions(health, ConditionBuilder(previous, generation, now))
+    return previous | Status(observed_generation=generation, phase="Failed", conditions=conditions).dump()
 
 
-def _conditions(verdicts: Verdicts, before: Object, generation: int, now: datetime) -> list[Condition]:
-    since = {
-        (each["type"], each["status"]): each["lastTransitionTime"] for each in before.get("conditions", ())
-    }
+def _conditions(health: EndpointHealth, builder: ConditionBuilder) -> list[Condition]:
     return [
-        Condition(
-            type=kind,
-            status="True" if holds else "False",
-            reason=str(finding.reason),
-            message=shortened(finding.message, _LONGEST_MESSAGE),
-            observed_generation=generation,
-            last_transition_time=since.get((kind, str(holds)), f"{now:%Y-%m-%dT%H:%M:%SZ}"),
-        )
-        for kind, (holds, finding) in verdicts.items()
+        builder.build(condition_type, is_true, why.reason, shortened(why.message, _MAX_MESSAGE_LENGTH))
+        for condition_type, (is_true, why) in endpoint_conditions(health).items()
     ]

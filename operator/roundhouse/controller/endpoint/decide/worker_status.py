@@ -1,95 +1,99 @@
-"""What the status says of workers, and of where a model's layers are. Pure."""
+"""Builds the parts of an endpoint's status that describe its workers and where its layers are."""
 
-from contextlib import suppress
-from itertools import starmap
+from collections import Counter
+from collections.abc import Callable
 
-from pydantic import ValidationError
-
-from roundhouse.api.names import ENGINE_LABEL, GROUP_LABEL, WORKER_SET_LABEL, Object
-from roundhouse.api.pods import group_of, is_live, is_ready, label_of, revision_of
+from roundhouse.api.names import ENGINE_LABEL, GROUP_LABEL, WORKER_SET_LABEL
+from roundhouse.api.objects import Pod
 from roundhouse.api.status import DeviceLayers, Layers, Worker
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.engines.llamacpp.layers import parse_placement
+from roundhouse.engines.placement import LayerPlacement
+from roundhouse.engines.registry import find_engine
 from roundhouse.workloads.revisions import Revision
 
-_MOST_WORKERS = 256
+_MAX_LISTED_WORKERS = 256
 
 
-def unread_heads(seen: Observed) -> list[Object]:
-    """Those whose log has something to say that the status lacks."""
-    known = _known(seen)
-    return [pod for pod in _serving_heads(seen) if pod["metadata"]["name"] not in known]
-
-
-def layers_of(seen: Observed) -> list[Layers]:
-    """Kept from status to status, as a log is read once and may be rotated away."""
-    known = _known(seen)
-    found = (known.get(pod["metadata"]["name"]) or _from_log(pod, seen) for pod in _serving_heads(seen))
-    return sorted(filter(None, found), key=lambda each: each.group)
-
-
-def workers_of(seen: Observed, revision: Revision | None) -> list[Worker]:
-    sets = {(revision.id, each.name): each for each in revision.workers} if revision else {}
-    workers = []
-    for pod in sorted(
-        filter(is_live, seen.workers), key=lambda pod: (group_of(pod), pod["metadata"]["name"])
-    ):
-        own = sets.get((revision_of(pod), label_of(pod, WORKER_SET_LABEL)))
-        workers.append(
-            Worker(
-                pod=pod["metadata"]["name"],
-                group=group_of(pod),
-                node=pod["spec"].get("nodeName"),
-                accelerator=_described(own.accelerator, own.devices) if own else None,
-                ready=is_ready(pod),
-            )
-        )
-    return workers[:_MOST_WORKERS]
-
-
-def hardware_of(revision: Revision) -> str:
-    """The head's, and then the workers' in all."""
-    devices: dict[str, int] = {}
-    for each in revision.workers:
-        devices[each.accelerator] = devices.get(each.accelerator, 0) + each.pods * each.devices
-    return " + ".join(starmap(_described, [(revision.accelerator, revision.devices), *devices.items()]))
-
-
-def _described(accelerator: str, devices: int) -> str:
-    return f"{accelerator} x{devices}" if devices else accelerator
-
-
-def _serving_heads(seen: Observed) -> list[Object]:
+def worker_statuses(observed: Observed, revision: Revision | None) -> list[Worker]:
+    """Return the entries of `status.workers`. Only workers of this `revision` name their accelerator."""
+    accelerators = {}
+    if revision:
+        for worker_set in revision.workers:
+            accelerators[revision.id, worker_set.name] = _describe(worker_set.accelerator, worker_set.devices)
+    live = sorted((pod for pod in observed.workers if pod.is_live), key=lambda pod: (pod.group, pod.name))
     return [
-        pod
-        for pod in seen.pods
-        if is_ready(pod) and label_of(pod, GROUP_LABEL) and label_of(pod, ENGINE_LABEL) == "llamacpp"
+        Worker(
+            pod=pod.name,
+            group=pod.group,
+            node=pod.node_name,
+            accelerator=accelerators.get((pod.revision, pod.label(WORKER_SET_LABEL))),
+            ready=pod.is_ready,
+        )
+        for pod in live[:_MAX_LISTED_WORKERS]
     ]
 
 
-def _known(seen: Observed) -> dict[str, Layers]:
-    known = {}
-    for entry in seen.endpoint.status.get("layers", ()):
-        with suppress(ValidationError):
-            known[entry["head"]] = Layers.model_validate(entry)
-    return known
+def describe_accelerators(revision: Revision) -> str:
+    """Return the head's devices and then the total of one replica's workers, as in "cpu + nvidia x4"."""
+    worker_devices: Counter[str] = Counter()
+    for worker_set in revision.workers:
+        worker_devices[worker_set.accelerator] += worker_set.pods * worker_set.devices
+    of_head = _describe(revision.accelerator, revision.devices)
+    of_workers = [_describe(accelerator, devices) for accelerator, devices in worker_devices.items()]
+    return " + ".join([of_head, *of_workers])
 
 
-def _from_log(pod: Object, seen: Observed) -> Layers | None:
-    placement = parse_placement(seen.news_of(pod).start_log)
+def heads_with_unknown_layers(observed: Observed) -> list[Pod]:
+    """Return the heads whose log has to be read, because the status does not yet say where the layers are."""
+    return [pod for pod in _heads_with_layers(observed) if pod.name not in observed.recorded.layers_by_head]
+
+
+def layer_statuses(observed: Observed) -> list[Layers]:
+    """Return the entries of `status.layers`.
+
+    An entry is carried over from the previous status, because a log is read once and may be rotated away.
+    """
+    entries = []
+    for head in _heads_with_layers(observed):
+        entry = observed.recorded.layers_by_head.get(head.name)
+        entry = entry or _layers_from_log(head, observed.polled_details(head).startup_log)
+        if entry:
+            entries.append(entry)
+    return sorted(entries, key=lambda entry: entry.group)
+
+
+def _describe(accelerator: str, devices: int) -> str:
+    return f"{accelerator} x{devices}" if devices else accelerator
+
+
+def _heads_with_layers(observed: Observed) -> list[Pod]:
+    """Return the ready heads that have workers, and whose engine logs where it put the layers."""
+    return [pod for pod in observed.heads if pod.is_ready and pod.label(GROUP_LABEL) and _log_parser(pod)]
+
+
+def _log_parser(head: Pod) -> Callable[[str], LayerPlacement | None] | None:
+    """Return the function that reads the layers from this head's log, if its engine has one."""
+    engine = find_engine(head.label(ENGINE_LABEL))
+    return engine.parse_placement if engine else None
+
+
+def _layers_from_log(head: Pod, startup_log: str) -> Layers | None:
+    """Return the head's entry for `status.layers`, or None if its log does not say where the layers are."""
+    parse = _log_parser(head)
+    placement = parse(startup_log) if parse else None
     if placement is None:
         return None
-    head = pod["metadata"]["name"]
+    devices = [
+        DeviceLayers(
+            device=share.device, pod=share.host or head.name, layers=share.layers, mebibytes=share.mebibytes
+        )
+        for share in placement.devices
+    ]
     return Layers(
-        group=group_of(pod),
-        head=head,
+        group=head.group,
+        head=head.name,
         total=placement.layers,
         on_cpu=placement.cpu.layers,
         cpu_mebibytes=placement.cpu.mebibytes,
-        devices=[
-            DeviceLayers(
-                device=each.device, pod=each.host or head, layers=each.layers, mebibytes=each.mebibytes
-            )
-            for each in placement.devices
-        ],
+        devices=devices,
     )

@@ -1,0 +1,82 @@
+"""Finds the children and pods that an endpoint no longer needs."""
+
+from collections.abc import Mapping
+
+from roundhouse.api.names import Object
+from roundhouse.api.objects import KubeObject, Pod, creation_order
+from roundhouse.controller.endpoint.decide.groups import children_of_stopping_groups
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.diagnosis.problems import has_no_successor
+from roundhouse.workloads.pod.storage import cache_claim_name, claim_names
+from roundhouse.workloads.revisions import Revision
+
+
+def claims_to_orphan(observed: Observed, revision: Revision | None) -> list[KubeObject]:
+    """Return the PersistentVolumeClaims that the operator created and that the user now names as theirs."""
+    cache = observed.endpoint.spec.cache
+    users_names = {cache.claim_name} if cache else set()
+    if revision:
+        mounted_names = {name for template in revision.pods for name in claim_names(template)}
+        generated_names = {dependent["metadata"]["name"] for dependent in revision.parts}
+        users_names |= mounted_names - generated_names
+    claims = observed.children_of_kind("PersistentVolumeClaim")
+    return [claim for claim in claims if claim.name in users_names]
+
+
+def unneeded_children(
+    observed: Observed, wanted: list[Object], revision: Revision | None, stored: Mapping[str, Revision]
+) -> list[KubeObject]:
+    """Return the children to delete, given the `wanted` objects and the `revision` that is to run.
+
+    If nothing is wanted, the plan could not tell what should exist, so only ControllerRevisions are listed.
+    """
+    in_use = _revisions_in_use(observed, revision, stored)
+    unneeded = [
+        child for child in observed.children_of_kind("ControllerRevision") if child.revision not in in_use
+    ]
+    if not wanted:
+        return unneeded
+    needed = _needed_kinds_and_names(observed, wanted, in_use)
+    for child in observed.children:
+        if child.kind == "ControllerRevision" or child.is_terminating:
+            continue
+        if (child.kind, child.name) not in needed:
+            unneeded.append(child)
+    return unneeded
+
+
+def ended_pods_to_delete(observed: Observed, is_asleep: bool) -> list[Pod]:
+    """Return the ended heads to delete. A broken device fails each new pod, and nothing else clears them.
+
+    The newest stays as evidence until a kubelet accepts a newer pod. It does not stay through a sleep,
+    because it would fail the next start before that start had begun.
+    """
+    ended = [pod for pod in observed.heads if pod.has_ended and not pod.is_terminating]
+    ended.sort(key=creation_order)
+    if ended and not is_asleep and has_no_successor(ended[-1], observed.heads):
+        return ended[:-1]
+    return ended
+
+
+def _revisions_in_use(
+    observed: Observed, revision: Revision | None, stored: Mapping[str, Revision]
+) -> dict[str, Revision]:
+    """Return the stored revisions to keep: the next, the current, the last served and those with pods."""
+    ids = {observed.current_revision, observed.recorded.last_served_revision}
+    ids.update(item.revision for item in (*observed.engine_pods, *observed.stateful_sets))
+    if revision:
+        ids.add(revision.id)
+    return {revision_id: each for revision_id, each in stored.items() if revision_id in ids}
+
+
+def _needed_kinds_and_names(
+    observed: Observed, wanted: list[Object], in_use: Mapping[str, Revision]
+) -> set[tuple[str, str]]:
+    """Return the kind and name of each child that is wanted, or that older pods may still need."""
+    dependents = [dependent for revision in in_use.values() for dependent in revision.parts]
+    needed = {(item["kind"], item["metadata"]["name"]) for item in (*wanted, *dependents)}
+    needed.update((child.kind, child.name) for child in children_of_stopping_groups(observed))
+    cache = observed.endpoint.spec.cache
+    if cache and cache.size is not None:  # The cache stays even while no model needs it.
+        needed.add(("PersistentVolumeClaim", cache_claim_name(observed.endpoint.metadata.name)))
+    return needed

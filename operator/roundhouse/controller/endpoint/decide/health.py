@@ -1,0 +1,219 @@
+"""Names the state that an endpoint is in after its plan was applied. conditions.py words that for users."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from enum import Enum, auto
+
+from roundhouse.api.objects import creation_order
+from roundhouse.api.status import FailedStart, Reason, Rollback
+from roundhouse.controller.endpoint.decide.history import HealthSummary, History
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.endpoint.decide.plan import Plan
+from roundhouse.controller.endpoint.decide.progress import Progress, pod_progress, prefetch_progress
+from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
+from roundhouse.controller.endpoint.decide.scale import Scale
+from roundhouse.controller.endpoint.decide.sleep import SleepCause, backoff_end
+from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
+from roundhouse.diagnosis.problems import cpu_fallback_problem
+
+
+class Readiness(Enum):
+    """Whether an endpoint is running its spec. The first state that applies counts."""
+
+    MISCONFIGURED = auto()
+    """The spec cannot be turned into pods, or the API server refuses a child."""
+    ROLLED_BACK = auto()
+    ASLEEP = auto()
+    SERVING = auto()
+    NOT_SERVING = auto()
+    """The endpoint is starting, failing or stopped."""
+
+
+class Availability(Enum):
+    """Whether a request can expect a response. The first state that applies counts.
+
+    In every state but UNAVAILABLE, the gateway holds requests until a pod is ready.
+    """
+
+    ROLLBACK_WAITS_FOR_ROOM = auto()
+    """The revision that was rolled back to is waiting for a device, node, volume or quota."""
+    ROLLBACK_EXPECTED = auto()
+    """The new revision fails in a way that ends in a rollback if it lasts."""
+    WAKES_ON_REQUEST = auto()
+    RESUMING = auto()
+    """A revision that is expected to work is starting again."""
+    HAS_READY_REPLICAS = auto()
+    ROLLING_BACK = auto()
+    """The revision that was rolled back to is starting."""
+    UNAVAILABLE = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthFacts:
+    """The facts from which an endpoint's readiness and availability follow."""
+
+    progress: Progress
+    wanted_replicas: int
+    """The replicas that the endpoint has when all is well. It is 0 only for a stopped endpoint."""
+    misconfiguration: Finding | None = None
+    """Why the spec cannot be turned into pods, or why the API server refuses a child."""
+    rollback: Rollback | None = None
+    """The rollback in force. None while the endpoint is misconfigured, which is the more urgent news."""
+    sleep_cause: SleepCause | None = None
+    has_served: bool = False
+    """The current revision has served before."""
+    cpu_fallback: Finding | None = None
+    """A ready pod holds a device but runs on the CPU."""
+
+    @property
+    def problem(self) -> Finding | None:
+        """What is wrong with the spec, or else with the pods."""
+        return self.misconfiguration or self.progress.problem
+
+
+@dataclass(frozen=True)
+class EndpointHealth:
+    """How an endpoint is doing."""
+
+    readiness: Readiness
+    availability: Availability
+    facts: HealthFacts
+
+    @property
+    def summary(self) -> HealthSummary:
+        facts = self.facts
+        return HealthSummary(
+            is_ready=self.readiness in (Readiness.SERVING, Readiness.ASLEEP),
+            is_available=self.availability is not Availability.UNAVAILABLE,
+            is_misconfigured=facts.misconfiguration is not None,
+            is_progressing=facts.progress.step is not None,
+            needs_attention=bool(facts.problem or facts.rollback or facts.cpu_fallback),
+        )
+
+
+def assess_health(
+    observed: Observed, plan: Plan, write_refusal: Finding | None, now: datetime
+) -> EndpointHealth:
+    """Return how the endpoint is doing. `write_refusal` is why a child in the plan could not be written."""
+    scale = plan.scale
+    misconfiguration = plan.spec_problem or write_refusal
+    facts = HealthFacts(
+        progress=_progress(observed, scale, now),
+        wanted_replicas=scale.desired_replicas or observed.endpoint.spec.replicas,
+        misconfiguration=misconfiguration,
+        rollback=None if misconfiguration else plan.rollout.rollback,
+        sleep_cause=None if scale.prefetch.is_running else scale.sleep_cause,
+        has_served=observed.current_revision == observed.recorded.last_served_revision,
+        cpu_fallback=_cpu_fallback(observed),
+    )
+    return EndpointHealth(_readiness(facts), _availability(observed, plan, facts, now), facts)
+
+
+def health_with_unreadable_spec(problem: Finding, ready_replicas: int) -> EndpointHealth:
+    """Return the health of an endpoint whose spec cannot be parsed, so that its pods were not observed."""
+    facts = HealthFacts(
+        progress=Progress(live_replicas=ready_replicas, ready_replicas=ready_replicas),
+        wanted_replicas=ready_replicas or 1,
+        misconfiguration=problem,
+    )
+    availability = Availability.HAS_READY_REPLICAS if ready_replicas else Availability.UNAVAILABLE
+    return EndpointHealth(Readiness.MISCONFIGURED, availability, facts)
+
+
+def updated_history(history: History, health: EndpointHealth, now: datetime) -> History:
+    """Return what the next reconcile needs to know about this one."""
+    # Whole seconds, as in the status, so that a history that is recovered from the status is the same.
+    timestamp = int(now.timestamp())
+    summary = health.summary
+    return History(
+        summary=summary,
+        changed_at=history.changed_at if summary == history.summary else timestamp,
+        was_asleep=health.readiness is Readiness.ASLEEP,
+        unhealthy_since=(history.unhealthy_since or timestamp) if summary.needs_attention else None,
+        problem=health.facts.problem,
+    )
+
+
+def _readiness(facts: HealthFacts) -> Readiness:
+    if facts.misconfiguration:
+        return Readiness.MISCONFIGURED
+    if facts.rollback:
+        return Readiness.ROLLED_BACK
+    if facts.sleep_cause and not facts.progress.problem:
+        return Readiness.ASLEEP
+    if facts.progress.is_serving and facts.wanted_replicas:
+        return Readiness.SERVING
+    return Readiness.NOT_SERVING
+
+
+def _availability(observed: Observed, plan: Plan, facts: HealthFacts, now: datetime) -> Availability:
+    progress = facts.progress
+    problem = progress.problem
+    lasting_problem = None if problem is None or problem.is_transient else problem
+    can_roll_back = plan.rollout.can_roll_back and not facts.misconfiguration
+    can_start = plan.scale.can_start and observed.deployment is not None
+
+    if not progress.ready_replicas:
+        if facts.rollback and lasting_problem and lasting_problem.reason in WAITING_FOR_ROOM:
+            return Availability.ROLLBACK_WAITS_FOR_ROOM
+        if can_roll_back and problem and problem.reason in ROLLBACK_REASONS:
+            return Availability.ROLLBACK_EXPECTED
+    if can_start and facts.sleep_cause and not _is_in_backoff(plan.scale.failed_start, now):
+        return Availability.WAKES_ON_REQUEST
+    if can_start and plan.scale.desired_replicas and _is_resuming(observed, facts):
+        return Availability.RESUMING
+    if progress.ready_replicas:
+        return Availability.HAS_READY_REPLICAS
+    if facts.rollback and not lasting_problem and observed.endpoint.spec.replicas:
+        return Availability.ROLLING_BACK
+    return Availability.UNAVAILABLE
+
+
+def _is_in_backoff(failed_start: FailedStart | None, now: datetime) -> bool:
+    return failed_start is not None and now.timestamp() < backoff_end(failed_start)
+
+
+def _is_resuming(observed: Observed, facts: HealthFacts) -> bool:
+    """Return whether the first pod is starting, without a problem, from a revision that is trusted.
+
+    Trusted are a revision that served before it slept, and the one that keeps running beside a bad spec.
+    """
+    progress = facts.progress
+    if progress.step is None or progress.ready_replicas or progress.problem:
+        return False
+    if facts.misconfiguration:
+        return True
+    return facts.has_served and observed.endpoint.spec.may_sleep
+
+
+def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:
+    """Return the progress of the pods, including what keeps them from being created at all."""
+    if scale.prefetch.is_running:
+        return prefetch_progress(observed, now)
+    progress = pod_progress(observed, scale.size.replicas, now)
+    if scale.pool_wait and scale.pool_wait.reason == Reason.NEVER_FITS:
+        return replace(progress, problem=scale.pool_wait)
+    if scale.pool_wait and not progress.ready_replicas:
+        return replace(progress, step=scale.pool_wait)
+    if scale.sleep_cause and scale.failed_start:
+        return replace(progress, problem=_failed_start_problem(scale.failed_start, now))
+    return progress
+
+
+def _failed_start_problem(failed_start: FailedStart, now: datetime) -> Finding:
+    """Return the cause of a start that was given up, together with what will start the endpoint again."""
+    if _is_in_backoff(failed_start, now):
+        request = f"a request after {datetime.fromtimestamp(backoff_end(failed_start), UTC):%H:%M:%S} UTC"
+    else:
+        request = "the next request"
+    outlook = f"Its devices were freed; an edit, roundhouse load or {request} starts it again"
+    return Finding(failed_start.reason, f"{failed_start.message}. {outlook}")
+
+
+def _cpu_fallback(observed: Observed) -> Finding | None:
+    """Return the problem of the oldest ready head whose log shows that it is not using its device."""
+    for pod in sorted(observed.heads, key=creation_order):
+        log = observed.logs.get(pod.name)
+        if pod.is_ready and log and (problem := cpu_fallback_problem(pod, log)):
+            return problem
+    return None

@@ -1,0 +1,224 @@
+"""Decides what a pool member asks its pool for, and what the member does with the result.
+
+The member's reconcile makes an allocation request. The pool's reconcile writes its grants to the pool's
+status and then returns an allocation result, which brings the member's next reconcile. The number of
+granted replicas is always read from the pool's status, because only that outlasts an operator restart.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from roundhouse.api.durations import seconds_of
+from roundhouse.api.names import POOL_UID_LABEL, Object
+from roundhouse.api.objects import KubeObject
+from roundhouse.api.pool import Pool
+from roundhouse.api.status import Reason
+from roundhouse.controller.allocation.messages import Answer, Claim
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause
+from roundhouse.diagnosis.findings import Finding
+from roundhouse.scheduler.status import granted
+from roundhouse.workloads.prefetch_job import can_prefetch, prefetch_job
+from roundhouse.workloads.revisions import Revision
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """What to do about the Job that fills a member's cache, so that no device is held during a download."""
+
+    is_running: bool = False
+    """The member asks for no devices until the Job has completed."""
+    job_to_create: Object | None = None
+    job_to_keep: KubeObject | None = None
+    """An existing Job is kept as it is, because a Job cannot be edited."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberDecision:
+    """What a pool member runs, and what it asks its pool for."""
+
+    desired: DesiredScale
+    """The desired scale, changed by the pool's result."""
+    replicas: int
+    """The replicas that may run."""
+    request: Claim
+    pool_uid: str | None
+    """The value for the Deployment's pool label. None until the pool has counted the running pods."""
+    wait: Finding | None
+    """Why the pool has not let the member start."""
+    prefetch: Prefetch
+
+
+class _PrefetchState(Enum):
+    """Whether a member's cache has to be filled before its first start."""
+
+    NOT_NEEDED = auto()
+    RUNNING = auto()
+    ON_HOLD = auto()
+    """The cache is not filled yet, but the member was unloaded or can never fit. No new Job is started."""
+    COMPLETE = auto()
+    """The Job has completed. It stays as the record of that until the revision has served."""
+
+
+class _MemberState(Enum):
+    """How a member stands with its pool."""
+
+    NOT_ASKING = auto()
+    """The member sleeps, is stopped or is filling its cache."""
+    NEVER_FITS = auto()
+    """The pool could not hold one replica even if it were empty."""
+    DENIED = auto()
+    """The pool grants nothing and no request waits for the member, so the member goes to sleep."""
+    WAITING = auto()
+    """The pool has yet to grant the first replica, or that replica's devices are not free yet."""
+    GRANTED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MemberFacts:
+    """The facts from which the `_PrefetchState` and the `_MemberState` follow."""
+
+    granted_replicas: int
+    has_served: bool
+    """The revision has served before."""
+    awaits_first_start: bool
+    """The revision has never served, and the member has no grant and no live pod but is not stopped."""
+    never_fits: bool
+    wait_message: str | None
+    """The pool's reason why the member's first replica has no devices."""
+    job: KubeObject | None
+    """The revision's prefetch Job, if it exists."""
+
+
+def decide_as_member(
+    observed: Observed, revision: Revision, pool: Pool, desired: DesiredScale
+) -> MemberDecision:
+    """Fit the `desired` scale to what the pool has granted, and make the next allocation request."""
+    facts = _gather_facts(observed, revision, pool)
+    prefetch_state = _prefetch_state(facts, revision, desired)
+    wanted = 0 if prefetch_state is _PrefetchState.RUNNING else desired.replicas
+    request = _allocation_request(observed, revision, pool, wanted)
+    result = _result_of(observed, request)
+
+    wait = None
+    match _member_state(
+        facts, wanted, has_result=result is not None, has_clients=observed.demand.waiting > 0
+    ):
+        case _MemberState.NEVER_FITS:
+            wait = Finding(Reason.NEVER_FITS, facts.wait_message or "")
+            desired = replace(desired, sleep_cause=None)
+        case _MemberState.DENIED:
+            cause = SleepCause.PREEMPTED if facts.has_served else SleepCause.NO_ROOM
+            desired = DesiredScale(sleep_cause=cause, failed_start=desired.failed_start)
+            request = replace(request, wanted=0)
+        case _MemberState.WAITING:
+            message = facts.wait_message or f"asking the pool {pool.metadata.name} for devices"
+            wait = Finding(Reason.WAITING_FOR_DEVICES, message)
+        case _MemberState.NOT_ASKING | _MemberState.GRANTED:
+            pass
+
+    # An endpoint that joins a pool while it runs keeps its pods until the pool has decided about them.
+    is_undecided = request.is_joining and result is None
+    allowed_replicas = observed.applied_replicas if is_undecided else facts.granted_replicas
+    return MemberDecision(
+        desired=desired,
+        replicas=min(desired.replicas, allowed_replicas),
+        request=request,
+        pool_uid=None if is_undecided else request.pool_uid,
+        wait=wait,
+        prefetch=_prefetch(prefetch_state, observed, revision, facts.job, result),
+    )
+
+
+def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _MemberFacts:
+    granted_replicas = granted(pool.status, observed.endpoint.full_name)
+    has_served = revision.id == observed.recorded.last_served_revision
+    holds_nothing = not granted_replicas and not any(pod.is_live for pod in observed.engine_pods)
+    # What the pool said about this pod template holds even if the request was for another replica count.
+    result = observed.allocation_result
+    if result and result.claim.pod != revision.pod:
+        result = None
+    jobs = (job for job in observed.children_of_kind("Job") if job.revision == revision.id)
+    return _MemberFacts(
+        granted_replicas=granted_replicas,
+        has_served=has_served,
+        awaits_first_start=not has_served and holds_nothing and observed.endpoint.spec.replicas > 0,
+        never_fits=result.never_fits if result else False,
+        wait_message=result.wait if result else None,
+        job=next(jobs, None),
+    )
+
+
+def _prefetch_state(facts: _MemberFacts, revision: Revision, desired: DesiredScale) -> _PrefetchState:
+    if facts.has_served:
+        return _PrefetchState.NOT_NEEDED
+    if facts.job and facts.job.condition("Complete").is_true:
+        return _PrefetchState.COMPLETE
+    if not facts.awaits_first_start or not can_prefetch(revision):
+        return _PrefetchState.NOT_NEEDED
+    is_unloaded = desired.sleep_cause is SleepCause.UNLOADED and not desired.replicas
+    if is_unloaded or facts.never_fits:
+        return _PrefetchState.ON_HOLD
+    return _PrefetchState.RUNNING
+
+
+def _prefetch(
+    state: _PrefetchState,
+    observed: Observed,
+    revision: Revision,
+    existing_job: KubeObject | None,
+    result: Answer | None,
+) -> Prefetch:
+    """Return what to do about the prefetch Job in this state. A Job that is not kept gets deleted."""
+    match state:
+        case _PrefetchState.NOT_NEEDED:
+            return Prefetch()
+        case _PrefetchState.ON_HOLD | _PrefetchState.COMPLETE:
+            return Prefetch(job_to_keep=existing_job)
+        case _PrefetchState.RUNNING:
+            # A new Job waits for the pool's result, which names the nodes that could run a replica.
+            if existing_job is None and result:
+                job = prefetch_job(observed.endpoint, revision, result.nodes)
+                return Prefetch(is_running=True, job_to_create=job)
+            return Prefetch(is_running=True, job_to_keep=existing_job)
+
+
+def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_clients: bool) -> _MemberState:
+    """Name the state of a member that asks for `wanted` replicas.
+
+    `has_result` says that the pool has decided on this very request, and `has_clients` that requests are
+    waiting for the member at a gateway.
+    """
+    if facts.never_fits and not facts.granted_replicas and (wanted or facts.awaits_first_start):
+        return _MemberState.NEVER_FITS
+    if not wanted:
+        return _MemberState.NOT_ASKING
+    if facts.granted_replicas:
+        return _MemberState.WAITING if facts.wait_message else _MemberState.GRANTED
+    if has_result and not has_clients:
+        return _MemberState.DENIED
+    return _MemberState.WAITING
+
+
+def _allocation_request(observed: Observed, revision: Revision, pool: Pool, wanted: int) -> Claim:
+    """Build the request for `wanted` replicas of the revision."""
+    spec = observed.endpoint.spec
+    pool_uid = pool.metadata.uid or ""
+    counted_by = observed.deployment.labels.get(POOL_UID_LABEL) if observed.deployment else None
+    return Claim(
+        pool_uid=pool_uid,
+        pod=revision.pod,
+        devices=revision.devices,
+        wanted=wanted,
+        priority=spec.pool.priority if spec.pool else 0,
+        pinned=spec.pool.pinned if spec.pool else False,
+        wake_timeout=seconds_of(spec.scaling.wake_timeout),
+        is_joining=observed.applied_replicas > 0 and counted_by != pool_uid,
+        workers=tuple(revision.workers),
+    )
+
+
+def _result_of(observed: Observed, request: Claim) -> Answer | None:
+    """Return the pool's result for exactly this request, or None if the pool has yet to decide on it."""
+    result = observed.allocation_result
+    return result if result and result.claim == request else None

@@ -1,0 +1,174 @@
+"""Chooses the revision that an endpoint's pods are made from.
+
+Usually that is the spec's revision. After a rollback it is the last revision that served, and while the
+spec is invalid it is the revision that was already running.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from roundhouse.api.config import ClusterConfig
+from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.errors import SpecError
+from roundhouse.api.pool import Pool
+from roundhouse.api.routing import Link, fallback_cycle
+from roundhouse.api.status import Reason, Setting
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.endpoint.decide.rollback import Rollout, decide_rollout, recorded_rollback
+from roundhouse.diagnosis.findings import Finding
+from roundhouse.settings.environment import resolve
+from roundhouse.workloads.host_access import check_revision
+from roundhouse.workloads.launch.report import SettingsError
+from roundhouse.workloads.pool_membership import as_member
+from roundhouse.workloads.revisions import Revision, build_revision, revision_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class RevisionChoice:
+    """The revision to run, and what may be done with it."""
+
+    revision: Revision | None
+    """None if the spec is invalid and no earlier revision exists."""
+    spec_problem: Finding | None = None
+    """Why the spec cannot be turned into pods."""
+    settings: list[Setting]
+    """What became of each setting in the spec, also if an earlier revision runs."""
+    rollout: Rollout
+    pool: Pool | None
+    """The pool that has admitted the endpoint and has the revision's type of device."""
+    can_start: bool
+    """False if the revision may start no new pod, because it has lost its pool or its host access."""
+
+
+def read_stored_revisions(observed: Observed) -> dict[str, Revision]:
+    """Return the revisions in the endpoint's ControllerRevisions, by id.
+
+    An unreadable one is left out. The plan then deletes it, and builds it again if it is needed.
+    """
+    revisions = {}
+    for child in observed.children_of_kind("ControllerRevision"):
+        with suppress(ValidationError):
+            revision = Revision.model_validate(child.raw.get("data"))
+            revisions[revision.id] = revision
+    return revisions
+
+
+def choose_revision(
+    observed: Observed,
+    stored: Mapping[str, Revision],
+    config: ClusterConfig,
+    system_namespace: str,
+    now: datetime,
+) -> RevisionChoice:
+    """Choose between the spec's revision and the `stored` revisions."""
+    admitting_pool = None
+    try:
+        endpoint = as_member(observed.endpoint, observed.pool, config)
+        admitting_pool = observed.pool
+        _check_no_fallback_cycle(observed)
+        spec_revision = _spec_revision(endpoint, observed, stored, config, system_namespace)
+    except SpecError as error:
+        current = stored.get(observed.current_revision or "")
+        return _keep_current_revision(observed, current, error, admitting_pool, config, now)
+
+    revision = spec_revision
+    rollout = Rollout()
+    last_served = stored.get(observed.recorded.last_served_revision or "")
+    if last_served and last_served.id != spec_revision.id and _can_return_to(last_served, observed, config):
+        rollout = decide_rollout(observed, spec_revision.id, now)
+        if rollout.rollback:
+            revision = last_served
+
+    pool = _pool_if_suitable(admitting_pool, revision)
+    return RevisionChoice(
+        revision=revision,
+        settings=spec_revision.settings,
+        rollout=rollout,
+        pool=pool,
+        can_start=not _lacks_its_pool(observed, pool),
+    )
+
+
+def _keep_current_revision(
+    observed: Observed,
+    current: Revision | None,
+    error: SpecError,
+    admitting_pool: Pool | None,
+    config: ClusterConfig,
+    now: datetime,
+) -> RevisionChoice:
+    """Keep running the `current` revision, if there is one, while the spec has this `error`."""
+    pool = None
+    can_start = False
+    if current:
+        pool = _pool_if_suitable(admitting_pool, current)
+        can_start = _has_host_access(current, observed, config) and not _lacks_its_pool(observed, pool)
+    return RevisionChoice(
+        revision=current,
+        spec_problem=Finding(error.reason, str(error)),
+        settings=error.report if isinstance(error, SettingsError) else [],
+        # An earlier rollback stays on record. Otherwise fixing the error would bring the bad revision back.
+        rollout=Rollout(rollback=recorded_rollback(observed, now)),
+        pool=pool,
+        can_start=can_start,
+    )
+
+
+def _check_no_fallback_cycle(observed: Observed) -> None:
+    """Raise SpecError if following `routing.fallback` from the endpoint leads back to the endpoint."""
+    metadata = observed.endpoint.metadata
+    spec = observed.endpoint.spec
+    own_link = Link(metadata.name, spec.aliases, spec.routing.fallback)
+    if message := fallback_cycle(own_link, observed.fallback_links, metadata.namespace):
+        raise SpecError(Reason.FALLBACK_CYCLE, message)
+
+
+def _spec_revision(
+    endpoint: Endpoint,
+    observed: Observed,
+    stored: Mapping[str, Revision],
+    config: ClusterConfig,
+    system_namespace: str,
+) -> Revision:
+    """Return the revision that the spec asks for, or raise SpecError.
+
+    `endpoint` already has its pool's accelerator and node selector. A stored revision is never built again,
+    so that neither an upgrade nor new chart values restart a model.
+    """
+    variables = resolve(endpoint.spec, observed.config_maps)
+    wanted_id = revision_id(endpoint, variables)
+    if wanted_id in observed.rejected_revisions:
+        raise SpecError(Reason.REJECTED, observed.rejected_revisions[wanted_id])
+    revision = stored.get(wanted_id) or build_revision(endpoint, variables, config, system_namespace)
+    check_revision(revision, endpoint.metadata.namespace, config)
+    return revision
+
+
+def _can_return_to(revision: Revision, observed: Observed, config: ClusterConfig) -> bool:
+    """Return whether an earlier revision could run now: it suits the pool and still has its host access."""
+    if observed.pool and not _pool_if_suitable(observed.pool, revision):
+        return False
+    return _has_host_access(revision, observed, config)
+
+
+def _has_host_access(revision: Revision, observed: Observed, config: ClusterConfig) -> bool:
+    """Return whether the chart's values allow all access to the host that the revision's pods need."""
+    try:
+        check_revision(revision, observed.endpoint.metadata.namespace, config)
+    except SpecError:
+        return False
+    return True
+
+
+def _pool_if_suitable(pool: Pool | None, revision: Revision) -> Pool | None:
+    """Return the pool, unless the revision uses other devices, as one from before joining the pool may."""
+    return pool if pool and revision.device_types == {pool.spec.accelerator.type} else None
+
+
+def _lacks_its_pool(observed: Observed, usable_pool: Pool | None) -> bool:
+    """Return whether the spec names a pool from which the endpoint cannot get devices."""
+    return observed.endpoint.spec.pool is not None and usable_pool is None

@@ -1,0 +1,123 @@
+"""Finds the one problem that best explains why a revision's pods are not ready."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from roundhouse.api.names import STAMP_LABEL, WORKER_ROLE
+from roundhouse.api.objects import Pod, creation_order
+from roundhouse.api.status import Reason
+from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.diagnosis.admission import explain_pod_refusal, replica_failure
+from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
+from roundhouse.diagnosis.problems import (
+    has_no_successor,
+    mention_overriding_flag,
+    pod_problem,
+    stuck_pod_problem,
+)
+from roundhouse.diagnosis.steps import has_run_a_container
+from roundhouse.scheduler.status import free_since
+
+# How long a pool member's quota may still be full after its devices became free.
+_QUOTA_GRACE_SECONDS = 15
+_SIGTERM_EXIT_CODE = 143
+
+
+def start_problem(observed: Observed, revision_id: str | None, now: datetime) -> Finding | None:
+    """Return what keeps this revision's pods from starting, or None if nothing does.
+
+    Of several problems, the first that is not transient is chosen.
+    """
+    candidates = [_starting_pod_problem(observed, pod, now) for pod in starting_pods(observed, revision_id)]
+    candidates.append(_failed_pod_problem(observed, revision_id, now))
+    if revision_id == observed.current_revision:
+        candidates.append(_lasting_creation_refusal(observed, now))
+    problems = [problem for problem in candidates if problem]
+
+    terminating = [pod for pod in observed.engine_pods if pod.is_terminating]
+    stuck = [pod for pod in terminating if pod.is_overdue(now)]
+    if stuck:
+        problems.extend(map(stuck_pod_problem, stuck))
+    elif terminating:
+        # What the endpoint's own terminating pods hold is about to be free, so a wait for room is normal.
+        problems = [problem for problem in problems if problem.reason not in WAITING_FOR_ROOM]
+    return min(problems, key=lambda problem: problem.is_transient, default=None)
+
+
+def starting_pods(observed: Observed, revision_id: str | None) -> list[Pod]:
+    """Return the revision's live pods that are not ready, with the pod most worth reporting first.
+
+    Workers come before heads, because a head that has lost a worker fails only for lack of that worker.
+    Workers that merely stopped with their head come last.
+    """
+    # A worker with any other template hash is left from an earlier start of its group, and is going away.
+    current_hashes = {deployment.label(STAMP_LABEL) for deployment in observed.deployments}
+    workers = [pod for pod in observed.workers if pod.label(STAMP_LABEL) in current_hashes]
+    pods = [*sorted(workers, key=creation_order), *sorted(observed.heads, key=creation_order)]
+    starting = [pod for pod in pods if pod.is_live and not pod.is_ready and pod.revision == revision_id]
+    return sorted(starting, key=_stopped_with_its_head)
+
+
+def creation_refusal(observed: Observed) -> Finding | None:
+    """Return why the API server refuses to create the endpoint's pods, if it does. Workers come first."""
+    for stateful_set in observed.incomplete_stateful_sets:
+        if message := observed.worker_refusals.get(stateful_set.name):
+            return explain_pod_refusal(message, "a worker")
+    for deployment in observed.deployments:
+        if deployment.is_status_current and (failure := replica_failure(deployment)):
+            return failure
+    return None
+
+
+def _stopped_with_its_head(pod: Pod) -> bool:
+    """Return whether the pod is a worker that sent itself SIGTERM, as vLLM's do when their head ends."""
+    termination = pod.engine_termination
+    return pod.role == WORKER_ROLE and termination is not None and termination.exit_code == _SIGTERM_EXIT_CODE
+
+
+def _starting_pod_problem(observed: Observed, pod: Pod, now: datetime) -> Finding | None:
+    """Diagnose one live pod that is not ready. A worker's problem names the worker."""
+    problem = pod_problem(pod, observed.polled_details(pod), now, observed.logs.get(pod.name, ""))
+    if problem is None:
+        return None
+    problem = mention_overriding_flag(problem, observed.endpoint.spec.args)
+    if pod.role != WORKER_ROLE:
+        return problem
+    # A worker is ready long before the model is loaded, so having been ready does not clear its revision.
+    is_transient = problem.is_transient and pod.revision == observed.recorded.last_served_revision
+    return Finding(problem.reason, f"worker {pod.name}: {problem.message}", is_transient)
+
+
+def _failed_pod_problem(observed: Observed, revision_id: str | None, now: datetime) -> Finding | None:
+    """Diagnose the revision's newest failed head, unless a kubelet has accepted a newer pod since."""
+    failed = [
+        pod
+        for pod in observed.heads
+        if pod.has_ended and not pod.is_terminating and pod.revision == revision_id
+    ]
+    newest = max(failed, key=creation_order, default=None)
+    if newest is None or not has_no_successor(newest, observed.heads):
+        return None
+    problem = pod_problem(newest, observed.polled_details(newest), now)
+    # A kubelet that evicts a running pod of a good revision is short of something for the moment.
+    # A kubelet that refuses to run the pod at all is broken.
+    has_served = newest.revision == observed.recorded.last_served_revision
+    return problem and replace(problem, is_transient=has_served and has_run_a_container(newest))
+
+
+def _lasting_creation_refusal(observed: Observed, now: datetime) -> Finding | None:
+    """Return why pods are refused, but ignore a full quota while a pool member takes over its devices.
+
+    The pod that the member preempts may count against the same quota until that pod has gone.
+    """
+    refusal = creation_refusal(observed)
+    if refusal is None or refusal.reason != Reason.QUOTA_EXCEEDED:
+        return refusal
+    if observed.pool is None or observed.has_ready_head:
+        return refusal
+    if observed.has_live_head:  # The quota has let a pod in since.
+        return None
+    devices_free_since = free_since(observed.pool.status, observed.endpoint.full_name)
+    if devices_free_since is None or now.timestamp() < devices_free_since + _QUOTA_GRACE_SECONDS:
+        return None
+    return refusal

@@ -1,0 +1,63 @@
+"""Reads the ConfigMaps that endpoints name, and reconciles those endpoints when a ConfigMap changes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.names import Object
+from roundhouse.kube import kinds
+from roundhouse.kube.client import Client
+from roundhouse.kube.informer import Cache, Key, key_of
+from roundhouse.settings.environment import config_map_names
+
+
+class ConfigMapReader:
+    """Watches the metadata of all ConfigMaps, and fetches the data of only those that endpoints name.
+
+    Users' ConfigMaps carry no label by which a watch could select the few that matter.
+    """
+
+    def __init__(self, client: Client, namespaces: Sequence[str], enqueue: Callable[[Key], None]) -> None:
+        self._client = client
+        self._enqueue = enqueue
+        self._fetched: dict[Key, Object] = {}
+        self._endpoints_by_config_map: defaultdict[Key, set[Key]] = defaultdict(set)
+        self.informer = Cache(
+            client, kinds.CONFIG_MAP, namespaces=namespaces, on_change=self._changed, metadata_only=True
+        )
+
+    async def read(self, endpoint: Endpoint) -> dict[str, Mapping[str, str]]:
+        """Return, by name, the data of each existing ConfigMap that the endpoint names.
+
+        The endpoint is enqueued when any ConfigMap that it names is next created, changed or deleted.
+        """
+        namespace = endpoint.metadata.namespace
+        data_by_name = {}
+        for name in config_map_names(endpoint.spec):
+            self._endpoints_by_config_map[namespace, name].add((namespace, endpoint.metadata.name))
+            if config_map := await self._get(namespace, name):
+                data_by_name[name] = config_map.get("data", {})
+        return data_by_name
+
+    async def _get(self, namespace: str, name: str) -> Object | None:
+        """Return the whole ConfigMap. It is fetched unless the version that the informer has is at hand."""
+        fetched = self._fetched.get((namespace, name))
+        watched = self.informer.get(namespace, name)
+        if fetched and watched and _version(fetched) == _version(watched):
+            return fetched
+        # Also if the informer lacks it: a ConfigMap applied together with its endpoint may be on its way.
+        fetched = await self._client.find(kinds.CONFIG_MAP.path(namespace, name))
+        if fetched:
+            self._fetched[namespace, name] = fetched
+        return fetched
+
+    def _changed(self, before: Object | None, after: Object | None) -> None:
+        key = key_of(after or before or {})
+        self._fetched.pop(key, None)
+        # An endpoint that still names the ConfigMap registers again in its next reconcile.
+        for endpoint in self._endpoints_by_config_map.pop(key, ()):
+            self._enqueue(endpoint)
+
+
+def _version(config_map: Object) -> str:
+    return str(config_map["metadata"]["resourceVersion"])

@@ -1,0 +1,54 @@
+"""Looks up endpoints by their label, by their pool and by their namespace, without going through all."""
+
+from collections import defaultdict
+
+from roundhouse.api.names import Object, label_value
+from roundhouse.api.routing import Link
+from roundhouse.kube.informer import Key
+
+
+class EndpointIndex:
+    """Indexes a few fields of each endpoint's raw spec, so it also covers a spec that cannot be parsed."""
+
+    def __init__(self) -> None:
+        self._names_by_label: dict[Key, str] = {}
+        self._pool_names: dict[Key, str] = {}
+        self._links_by_namespace: defaultdict[str, dict[str, Link]] = defaultdict(dict)
+
+    def add(self, key: Key, spec: Object) -> None:
+        """Index the endpoint, replacing what was known about it."""
+        self.remove(key)
+        namespace, name = key
+        self._names_by_label[namespace, label_value(name)] = name
+        if pool := spec.get("pool"):
+            self._pool_names[key] = pool["name"]
+        fallback = spec.get("routing", {}).get("fallback")
+        self._links_by_namespace[namespace][name] = Link(name, spec.get("aliases", ()), fallback)
+
+    def remove(self, key: Key) -> None:
+        namespace, name = key
+        self._names_by_label.pop((namespace, label_value(name)), None)
+        self._pool_names.pop(key, None)
+        self._links_by_namespace[namespace].pop(name, None)
+
+    def key_for_label(self, namespace: str, label: str) -> Key | None:
+        """Return the endpoint that this value of the endpoint label stands for. Long names are shortened."""
+        name = self._names_by_label.get((namespace, label))
+        return (namespace, name) if name else None
+
+    def pool_of(self, key: Key) -> str | None:
+        """Return the name of the pool that the endpoint's spec names."""
+        return self._pool_names.get(key)
+
+    def members_of(self, pool_name: str) -> list[Key]:
+        """Return the endpoints whose specs name this pool."""
+        return [key for key, named_pool in self._pool_names.items() if named_pool == pool_name]
+
+    def link_of(self, key: Key) -> Link | None:
+        """Return the endpoint's name, aliases and fallback."""
+        namespace, name = key
+        return self._links_by_namespace[namespace].get(name)
+
+    def links_in(self, namespace: str) -> list[Link]:
+        """Return the name, aliases and fallback of each endpoint in the namespace."""
+        return list(self._links_by_namespace[namespace].values())

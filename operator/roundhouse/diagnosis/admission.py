@@ -1,0 +1,36 @@
+"""Explains why the API server refused to create or change an object: a quota, Pod Security or a policy."""
+
+import re
+
+from roundhouse.api.objects import Workload
+from roundhouse.api.status import Reason
+from roundhouse.diagnosis.findings import Finding, quoted
+
+_POD_NAME_PREFIX = re.compile(r'^(create Pod .*? failed error: )?(pods "[^"]*" is forbidden: )?')
+
+
+def explain_refusal(message: str, subject: str) -> Finding:
+    """Explain the API server's `message`. `subject` says what was refused, such as "the Service"."""
+    cause = quoted(message)
+    if "exceeded quota" in message:
+        return Finding(Reason.QUOTA_EXCEEDED, f"{subject} {cause}. Raise the quota, or ask for less")
+    if "failed quota" in message:
+        return Finding(Reason.QUOTA_EXCEEDED, f"{subject} {cause}. Set these in resources")
+    if "violates PodSecurity" in message:
+        fix = "Remove that from the endpoint, or give the namespace a looser level"
+        return Finding(Reason.POD_SECURITY, f"{subject} {cause}. {fix}")
+    return Finding(Reason.REFUSED, f"Kubernetes refused {subject}: {cause}")
+
+
+def explain_pod_refusal(message: str, subject: str) -> Finding:
+    """Explain why a Deployment or StatefulSet could not create a pod, leaving out the pod's name.
+
+    Each attempt has a new pod name, which would change the endpoint's status for nothing.
+    """
+    return explain_refusal(_POD_NAME_PREFIX.sub("", message), subject)
+
+
+def replica_failure(deployment: Workload) -> Finding | None:
+    """Return why the Deployment cannot create its pods, or None if it reports no such failure."""
+    failure = deployment.condition("ReplicaFailure")
+    return explain_pod_refusal(failure.message, "a pod") if failure.is_true else None
