@@ -24,17 +24,6 @@ class Size:
     """Whether its pods wait behind the pool's scheduling gate."""
 
 
-def children(
-    endpoint: Endpoint,
-    revision: Revision,
-    config: ClusterConfig,
-    system_namespace: str,
-    size: Size | None = None,
-) -> list[Object]:
-    pods = deployment(endpoint, revision, size or Size(endpoint.spec.replicas))
-    return [*surroundings(endpoint, revision, config, system_namespace, pods["spec"]["replicas"]), pods]
-
-
 def surroundings(
     endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str, replicas: int
 ) -> list[Object]:

@@ -1,14 +1,11 @@
 """Helpers that build a revision from a spec in one call, and run the command line."""
 
-import io
 import subprocess
 import sys
-from unittest import mock
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import API_VERSION
-from roundhouse.cli.main import main
 from roundhouse.settings.environment import resolve
 from roundhouse.workloads.revisions import build_revision
 
@@ -58,23 +55,3 @@ def roundhouse(*arguments, stdin=None):
     """Run the command in a process of its own."""
     command = [sys.executable, "-m", "roundhouse", *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=60)
-
-
-def roundhouse_in_process(*arguments, stdin=""):
-    """Like `roundhouse`, but in this process, which saves a second. The command must not start a server."""
-    argv = ["roundhouse", *map(str, arguments)]
-    streams = {
-        "stdin": io.TextIOWrapper(io.BytesIO(stdin.encode())),
-        "stdout": io.StringIO(),
-        "stderr": io.StringIO(),
-    }
-    status = 0
-    # Typer replaces the exception hook, so that is restored too.
-    with mock.patch.multiple(sys, argv=argv, excepthook=sys.excepthook, **streams):
-        try:
-            main()
-        except SystemExit as ended:
-            status = ended.code
-    return subprocess.CompletedProcess(
-        argv, status, streams["stdout"].getvalue(), streams["stderr"].getvalue()
-    )

@@ -9,7 +9,7 @@ from roundhouse.api import names
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
-from roundhouse.workloads.children import Size, child_metadata, deployment, surroundings
+from roundhouse.workloads.children import Size, child_metadata, deployment
 from roundhouse.workloads.labels import endpoint_selector
 from roundhouse.workloads.multinode.worker_pods import WorkerSet
 from roundhouse.workloads.revisions import Revision
@@ -113,22 +113,6 @@ def group_policy(endpoint: Endpoint, group: Group, config: ClusterConfig) -> Obj
             "ingress": [{"from": [{"podSelector": {"matchLabels": peers}}]}],
         },
     }
-
-
-def first_start(endpoint: Endpoint, revision: Revision, config: ClusterConfig, home: str) -> list[Object]:
-    """All children, with every group running. The operator gets there in steps."""
-    objects = [
-        *surroundings(endpoint, revision, config, home, endpoint.spec.replicas),
-        workers_service(endpoint),
-    ]
-    for number in range(endpoint.spec.replicas or 1):
-        group = Group(number, revision, members="starting" if endpoint.spec.replicas else "")
-        objects += [
-            group_policy(endpoint, group, config),
-            *worker_sets(endpoint, group, bool(group.members), {}),
-        ]
-        objects.append(head_deployment(endpoint, group, {}))
-    return objects
 
 
 def _stateful_set(

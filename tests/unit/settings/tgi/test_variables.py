@@ -10,8 +10,9 @@ from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.settings.values import WEIGHT_KEYS
 from roundhouse.workloads.launch.report import SettingsError
+from tests.support.cli import run_in_process
 from tests.support.specs.pairs import spec_of
-from tests.support.specs.rendering import Built, endpoint, env, roundhouse_in_process
+from tests.support.specs.rendering import Built, endpoint, env
 from tests.support.specs.tgi_configurations import REAL_CASES, spec_of_case
 
 NVIDIA = {"type": "nvidia"}
@@ -213,8 +214,8 @@ def test_explain():
     text = json.dumps(
         endpoint(env=env(MODEL_ID="a/b", QUANTIZE="eetq", NOTE="[red]\x1b[2J", HF_TOKEN="hunter2"))
     )
-    as_json = roundhouse_in_process("explain", "-", "-o", "json", stdin=text)
-    as_table = roundhouse_in_process("explain", "-", stdin=text)
+    as_json = run_in_process("explain", "-", "-o", "json", stdin=text)
+    as_table = run_in_process("explain", "-", stdin=text)
     rows = json.loads(as_json.stdout)
     assert rows[0] == {
         "name": "MODEL_ID",
@@ -228,4 +229,4 @@ def test_explain():
     assert "[red]" in as_table.stdout
     assert "\x1b" not in as_table.stdout
     assert "hunter2" not in as_json.stdout + as_table.stdout
-    assert roundhouse_in_process("explain", "absent.yaml").returncode == 2
+    assert run_in_process("explain", "absent.yaml").returncode == 2
