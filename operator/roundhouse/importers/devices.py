@@ -4,7 +4,7 @@ import re
 
 from roundhouse.api.names import Object
 from roundhouse.importers.data import whole_number
-from roundhouse.importers.expansion import require_known
+from roundhouse.importers.expansion import require_known, unknown_names
 from roundhouse.importers.workload import Server, for_message
 
 # The accelerator type that each Kubernetes resource, and each word in an image's name, stands for.
@@ -23,16 +23,12 @@ _DEVICE_LIST_VARIABLES = {
 def take_accelerator(server: Server) -> Object:
     """Return the endpoint's `accelerator`, or {} for the CPU.
 
-    The resources and variables that name devices are removed from `server`, since `accelerator` replaces
-    them.
+    It replaces the resources and variables that name devices, so those are removed from `server`.
     """
     _take_gpu_resources(server)
     _take_device_variables(server)
-    type_of_image = next(
-        (accelerator_type for word, accelerator_type in _TYPE_BY_IMAGE_WORD.items() if word in server.image),
-        None,
-    )
-    accelerator_type = type_of_image or server.accelerator_type
+    image_types = [value for word, value in _TYPE_BY_IMAGE_WORD.items() if word in server.image]
+    accelerator_type = image_types[0] if image_types else server.accelerator_type
     if other := re.search(r"xpu|neuron|\btpu\b", server.image):
         server.warn(f"its image is built for {other[0]} devices, for which there is no accelerator type")
     if accelerator_type is None and not server.format_names_gpus:
@@ -69,18 +65,16 @@ def _take_gpu_resources(server: Server) -> None:
 
 def _take_device_variables(server: Server) -> None:
     """Refine the server's devices by variables such as CUDA_VISIBLE_DEVICES, and remove those variables."""
-    lists = {
-        name: server.variable_text(name).strip()
-        for name in _DEVICE_LIST_VARIABLES
-        if server.variable_text(name).strip()
-    }
+    lists = {}
     for name in _DEVICE_LIST_VARIABLES:
+        if value := server.variable_text(name).strip():
+            lists[name] = value
         server.variables.pop(name, None)  # the old machine's device numbers mean nothing in a pod
     if not lists:
         return
     name, listed = next(iter(lists.items()))
     server.accelerator_type = server.accelerator_type or _DEVICE_LIST_VARIABLES[name]
-    if server.device_count and "\0" in listed:  # the list has an undefined variable, but the count is known
+    if server.device_count and unknown_names(listed):  # the count is known, so the list is not needed
         return
     if require_known(listed, name) in ("void", "none", "-1"):
         # In a pod, the resources decide which devices there are.
