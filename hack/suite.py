@@ -29,7 +29,11 @@ def run_suite(arguments: Sequence[str]) -> int:
     started = cluster.ensure_up()
     try:
         _build_everything()
-        statuses = [_run_stage(stage, arguments) for stage in STAGES]
+        statuses = []
+        for stage in STAGES:
+            statuses.append(_run_stage(stage, arguments))
+            if statuses[-1] in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.USAGE_ERROR):
+                break
     finally:
         if started:
             cluster.down()
