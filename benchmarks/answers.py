@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
+import msgspec
 
 from hack.process import HackError
 
@@ -36,7 +36,7 @@ def prose(words: int, chance: random.Random) -> str:
 
 
 def chat_request(messages: Sequence[Mapping[str, str]], tokens: int, **fields: object) -> bytes:
-    body = orjson.dumps({"model": MODEL, "messages": messages, "max_tokens": tokens, **fields})
+    body = msgspec.json.encode({"model": MODEL, "messages": messages, "max_tokens": tokens, **fields})
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {KEY}\r\n"
         f"Accept: application/json\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -52,7 +52,7 @@ def read_answer(response: bytes | bytearray) -> Answer:
             raise ValueError("its status is not 200")
         if b"transfer-encoding: chunked" in head.lower():
             body = _unchunked(body)
-        parts = _events(body) if b"text/event-stream" in head else [orjson.loads(body)]
+        parts = _events(body) if b"text/event-stream" in head else [msgspec.json.decode(body)]
         choices = [choice for part in parts for choice in part["choices"]]
         if [choice["finish_reason"] for choice in choices if choice["finish_reason"]] != ["length"]:
             raise ValueError("it did not run to its length")
@@ -74,7 +74,7 @@ def _events(body: bytes) -> list[Any]:
     data = [line[6:] for line in body.splitlines() if line.startswith(b"data: ")]
     if data[-1:] != [b"[DONE]"]:
         raise ValueError("it does not end with [DONE]")
-    return [orjson.loads(each) for each in data[:-1]]
+    return [msgspec.json.decode(each) for each in data[:-1]]
 
 
 @dataclass(frozen=True)

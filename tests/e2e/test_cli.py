@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import pytest
 import yaml
 
 from hack import cluster
@@ -44,7 +43,6 @@ def test_unload_load_and_ps(space, admin_key):
     assert "'absent' does not exist" in missing.stderr
 
 
-@pytest.mark.slow
 def test_each_missing_permission_is_named(space, tmp_path):
     """The permissions that docs/cli.md lists are needed, and are enough."""
     space.kubectl("create", "serviceaccount", "user")

@@ -18,9 +18,10 @@ from hack import cluster, models
 from hack.clients import kubectl
 from hack.process import wait_until
 from hack.tools import install_debian
-from tests.support.cluster.namespace import QUESTION, Space
+from tests.support.cluster.namespace import ONE_THREAD, QUESTION, Space
 from tests.support.cluster.operator import HOME
 from tests.support.gateway.tgi_clients import COUNTING, check_inference_client, check_text_generation
+from tests.support.specs.rendering import env
 
 FOLDER = f"pvc://models/{models.FOLDER}"
 GGUF = f"pvc://models/{models.GGUF}"
@@ -34,14 +35,13 @@ TGI_VARIABLES = {
     },
     "llamacpp": {"MODEL_ID": GGUF, "MAX_TOTAL_TOKENS": "768", "MAX_BATCH_SIZE": "4"},
 }
-ONE_THREAD = [{"name": "OMP_NUM_THREADS", "value": "1"}]
 SPECS = {
     **{
-        engine: {"env": [{"name": name, "value": value} for name, value in variables.items()]}
+        engine: {"env": env(**variables), "podTemplate": ONE_THREAD}
         for engine, variables in TGI_VARIABLES.items()
     },
     "ollama": {"model": GGUF, "options": {"maxModelLen": 768}},
-    "transformers": {"model": FOLDER, "options": {"dtype": "float32"}, "env": ONE_THREAD},
+    "transformers": {"model": FOLDER, "options": {"dtype": "float32"}, "podTemplate": ONE_THREAD},
 }
 # Without an example, so small a model stops after one sentence on some engines only.
 EXAMPLE = [
@@ -264,17 +264,16 @@ def test_tgi_variables_alone_configure_the_engine(served, tgi_url, admin_key):
     assert outcomes == dict.fromkeys(TGI_VARIABLES[engine], "translated")
 
 
-@only(pytest.param("vllm", marks=pytest.mark.slow), "llamacpp")
+@only("vllm", "llamacpp")
 def test_tgis_own_client(tgi_url, admin_key):
     check_text_generation(tgi_url, admin_key)
 
 
-@only(pytest.param("vllm", marks=pytest.mark.slow), "llamacpp")
+@only("vllm", "llamacpp")
 def test_the_hubs_inference_client(tgi_url, admin_key):
     check_inference_client(tgi_url, admin_key)
 
 
-@pytest.mark.slow
 @only("vllm")
 def test_tgi_parameters_that_only_vllm_honours(tgi_url, admin_key):
     generate = partial(
@@ -309,7 +308,7 @@ def test_tgis_api_at_an_old_address(served, admin_key):
         assert sampled != {plain["generated_text"]}
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_forced_tool_call(space, client):
     # A pod of its own, as vLLM needs a parser for this and no TGI variable names one.
     served = start(space, "tools", "vllm", **SPECS["vllm"], options={"toolParser": "hermes"})
@@ -372,8 +371,8 @@ def test_responses(served, client):
         pytest.param(
             "vllm",
             models.EMBEDDER,
-            {"options": {"dtype": "float32", "cudaGraphs": False}},
-            marks=pytest.mark.slow,
+            {"options": {"dtype": "float32", "cudaGraphs": False}, "podTemplate": ONE_THREAD},
+            marks=pytest.mark.heavy,
         ),
     ],
     ids=["llamacpp", "ollama", "vllm"],
@@ -405,8 +404,8 @@ def test_embeddings_set_up_in_args_pass_through(space, client):
         pytest.param(
             "vllm",
             models.RERANKER,
-            {"options": {"dtype": "float32", "cudaGraphs": False}},
-            marks=pytest.mark.slow,
+            {"options": {"dtype": "float32", "cudaGraphs": False}, "podTemplate": ONE_THREAD},
+            marks=pytest.mark.heavy,
         ),
     ],
     ids=["llamacpp", "vllm"],
@@ -419,7 +418,7 @@ def test_rerank(space, client, engine, model, spec):
     assert [each["index"] for each in sorted(results, key=lambda each: -each["relevance_score"])] == [1, 2, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_transcription(space, client, tmp_path):
     install_debian({"flite": "flite"})
     speech = tmp_path / "speech.wav"
@@ -441,7 +440,7 @@ def test_transcription(space, client, tmp_path):
     ("engine", "adapter", "spec"),
     [
         ("llamacpp", models.ADAPTER_GGUF, SPECS["llamacpp"]),
-        pytest.param("vllm", models.ADAPTER, SPECS["vllm"], marks=pytest.mark.slow),
+        pytest.param("vllm", models.ADAPTER, SPECS["vllm"], marks=pytest.mark.heavy),
     ],
     ids=["llamacpp", "vllm"],
 )

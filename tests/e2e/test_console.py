@@ -20,7 +20,6 @@ def pool(space, gpus):
     kubectl("delete", "acceleratorpool", space.name, "--ignore-not-found")
 
 
-@pytest.mark.slow
 async def test_console(space, pool, admin_key, tmp_path):
     first, second, broken = (f"{name}@{space.name}" for name in ("first", "second", "broken"))
     space.apply("broken", **SMOL | {"model": "pvc://models/absent.gguf"})

@@ -42,7 +42,6 @@ def test_edit_completes_on_the_last_device(space, client, gpus, quota):
     assert "Paris" in space.ask(client, "only")
 
 
-@pytest.mark.slow
 def test_several_replicas_roll_without_a_spare_device(space, gpus):
     gpus(2)
     space.serve("pair", **ON_GPU, replicas=2)

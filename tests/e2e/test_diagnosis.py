@@ -36,7 +36,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_each_failure_has_its_reason_and_fix_within_30_seconds(space, client, gpus):
     gpus(0)
     start_web(space, models.directory(), statuses=[403] * 1000)
@@ -59,7 +59,6 @@ def test_each_failure_has_its_reason_and_fix_within_30_seconds(space, client, gp
         space.kubectl("delete", "ie", name)
 
 
-@pytest.mark.slow
 def test_a_probe_that_kills_the_engine_is_named(space):
     never = {"exec": {"command": ["false"]}, "httpGet": None, "periodSeconds": 1, "failureThreshold": 3}
     space.apply(

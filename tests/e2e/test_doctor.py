@@ -4,8 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from hack import cluster
 from hack.kind import Kind
 from hack.paths import KUBECONFIG
@@ -22,7 +20,6 @@ def roundhouse(*arguments):
     return done.stdout
 
 
-@pytest.mark.slow
 def test_doctor_follows_a_wake_and_finds_policies_unenforced(space, gpus):
     gpus(2)
     for name in ("one", "two"):

@@ -81,7 +81,6 @@ def start_again_without_the_source(space, client):
     assert "Paris" in space.ask(client, "smol")
 
 
-@pytest.mark.slow
 def test_a_tarball_of_a_split_model_over_http_into_the_users_claim(space, client, split, disk):
     start_web(space, split, faults=["cut", "stall"])
     folder = disk("mine")
@@ -123,7 +122,6 @@ def test_each_failure_has_its_condition(space, split):
         assert "opensesame" not in json.dumps(space.status(name))
 
 
-@pytest.mark.slow
 def test_a_disk_that_fills_while_unpacking(space, split):
     start_web(space, split)
     room = (split / "smol.tar").stat().st_size + 2**24
@@ -134,7 +132,6 @@ def test_a_disk_that_fills_while_unpacking(space, split):
     assert "no space is left" in space.wait_for("smol", "Degraded", True, "DiskFull")["message"]
 
 
-@pytest.mark.slow
 def test_an_object_from_s3_into_the_endpoints_own_claim(space, client, disk):
     command = ["/files/bin/minio", "server", "/data/objects"]
     probe = {"httpGet": {"port": 9000, "path": "/minio/health/cluster"}}
@@ -165,7 +162,7 @@ def test_an_object_from_s3_into_the_endpoints_own_claim(space, client, disk):
     wait_until(lambda: not space.find("pvc", "smol-cache"), "the claim to go", 90)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_nodes_disk_as_cache_and_as_source(space, client, split, reinstall):
     cache = f"/var/lib/roundhouse/cache/{space.name}"
     on_node = MODELS_ON_NODE / split.name

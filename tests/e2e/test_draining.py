@@ -107,7 +107,7 @@ def test_a_rollout_without_a_spare_device_loses_nothing(space, load, gpus):
     assert load.lost == []
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_stream_is_cut_without_the_hook_after_the_timeout_and_by_a_failed_probe(space, load):
     fails_on_cue = {"exec": {"command": ["test", "!", "-e", "/tmp/dead"]}, "periodSeconds": 1}
     changes = {
@@ -128,9 +128,11 @@ def test_a_stream_is_cut_without_the_hook_after_the_timeout_and_by_a_failed_prob
             stream.outcome.result(SOON + 15)
 
 
-@pytest.mark.slow
 @pytest.mark.disruptive
-def test_every_disruption_at_once_loses_nothing(space, load, gpus, request):
+@pytest.mark.parametrize(
+    "seconds", [pytest.param(45, marks=pytest.mark.heavy), pytest.param(90, marks=pytest.mark.slow)]
+)
+def test_every_disruption_at_once_loses_nothing(space, load, gpus, request, seconds):
     gpus(5)
     head = {"apiVersion": API_VERSION, "kind": "AcceleratorPool", "metadata": {"name": space.name}}
     apply(head | {"spec": ON_DEVICE | {"namespaces": [space.name], "capacity": 1, "minResidency": "5s"}})
@@ -145,7 +147,7 @@ def test_every_disruption_at_once_loses_nothing(space, load, gpus, request):
     space.serve("newcomer", **THROTTLED | ON_DEVICE | member)
     assert get("deployment/roundhouse-gateway", HOME)["status"]["readyReplicas"] == 2
 
-    tokens = tokens_for(load, "rolled", 90)
+    tokens = tokens_for(load, "rolled", seconds)
     streams = [load.begin(name, tokens) for name in changes]
     pods = {name: only_pod(space, name) for name in changes.keys() - {"scaled"}}
     (pods["scaled"],) = (pod["metadata"]["name"] for pod in space.pods("scaled") if is_busy(pod))
@@ -165,7 +167,7 @@ def test_every_disruption_at_once_loses_nothing(space, load, gpus, request):
     kubectl("rollout", "status", "deployment/roundhouse-gateway", HOME, "--timeout=2m")
     assert not any(stream.outcome.done() for stream in streams)
 
-    assert min(stream.outcome.result().seconds for stream in streams) > 60
+    assert min(stream.outcome.result().seconds for stream in streams) > seconds * 2 / 3
     for pod in pods.values():
         wait_gone(space, pod)
     replaced = time.monotonic()
@@ -186,8 +188,15 @@ def is_busy(pod):
     return any(slot["is_processing"] for slot in slots)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", [*SPECS, "triton"])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "llamacpp",
+        "ollama",
+        "triton",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("vllm", "transformers")),
+    ],
+)
 @pytest.mark.disruptive
 def test_an_engine_exits_within_three_seconds_despite_an_idle_connection(space, client, engine):
     spec = SPECS.get(engine) or {"model": "file:///srv/repository", "podTemplate": repository()}
@@ -215,7 +224,6 @@ def test_an_engine_exits_within_three_seconds_despite_an_idle_connection(space, 
     assert seconds < 3
 
 
-@pytest.mark.slow
 def test_programs_that_would_outlast_sigterm_go_and_sidecars_are_spared(space):
     toolbox = {"image": cluster.load_images("toolbox")["toolbox"], "securityContext": RESTRICTED}
     sidecar = {"name": "side", "command": ["bash", "-c", "trap 'sleep 8; exit 0' TERM; sleep 3600 & wait"]}
@@ -256,7 +264,6 @@ def exit_codes(history, name):
     }
 
 
-@pytest.mark.slow
 def test_with_the_nodes_processes_in_sight_the_hook_kills_only_its_own(space, client):
     """The bystander runs as the same user, so the hook would be allowed to kill it."""
     space.serve("bystander")
@@ -270,7 +277,6 @@ def test_with_the_nodes_processes_in_sight_the_hook_kills_only_its_own(space, cl
     assert space.pods("bystander")[0]["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
-@pytest.mark.slow
 def test_a_pod_still_goes_after_roundhouse_was_uninstalled(space, reinstall):
     space.serve("model")
     (pod,) = space.pods("model")

@@ -3,11 +3,11 @@
 import pytest
 
 from hack import cluster, models
-from tests.support.cluster.namespace import SMOL
+from tests.support.cluster.namespace import ONE_THREAD, SMOL
 from tests.support.specs.rendering import roundhouse
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_vllm_starts_from_the_cache_alone(space, client, reinstall, tmp_path):
     filled = roundhouse(
         "fetch", models.REPOSITORY, "--into", tmp_path / "link", "--cache", tmp_path / "cache"
@@ -20,7 +20,9 @@ def test_vllm_starts_from_the_cache_alone(space, client, reinstall, tmp_path):
     reinstall({"hostAccess": [{"namespace": space.name, "writablePaths": [on_node]}]})
 
     options = {"maxModelLen": 512, "maxBatchSize": 2, "cudaGraphs": False, "dtype": "float32"}
-    space.apply("model", model=models.REPOSITORY, cache={"node": True}, options=options)
+    space.apply(
+        "model", model=models.REPOSITORY, cache={"node": True}, options=options, podTemplate=ONE_THREAD
+    )
     space.wait_ready("model", seconds=300)
     assert "Paris" in space.ask(client, "model")
 

@@ -35,7 +35,6 @@ def test_an_edit_rolls_out_and_an_alias_does_not(space, client):
     wait_until(lambda: len(space.get("controllerrevisions")["items"]) == 1, "the old revision to go", 60)
 
 
-@pytest.mark.slow
 def test_a_config_map_is_followed(space, monkeypatch):
     space.apply("model", **SMOL | {"options": {}}, envFrom=[{"configMapRef": {"name": "tgi"}}])
     assert "ConfigMap tgi" in space.wait_for("model", "Configured", False, "ConfigMapMissing")["message"]
@@ -54,7 +53,6 @@ def test_a_config_map_is_followed(space, monkeypatch):
     assert roundhouse("explain", "absent", "-n", space.name).returncode == 2
 
 
-@pytest.mark.slow
 def test_children_are_repaired(space, client):
     space.serve("model", replicas=2, rollout={"strategy": "Replace"})
     for kind in ("service", "networkpolicy", "poddisruptionbudget", "deployment"):
@@ -89,7 +87,6 @@ def test_children_are_repaired(space, client):
     assert "Paris" in space.ask(client, "model")
 
 
-@pytest.mark.slow
 def test_scale_restart_and_delete(space, client):
     space.serve("model")
     space.kubectl("scale", "ie/model", "--replicas=2")

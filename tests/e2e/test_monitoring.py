@@ -28,7 +28,7 @@ from tests.support.cluster.prometheus import (
     scrape_configs,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 LABELS = {"app": "prometheus"}
 

@@ -16,7 +16,7 @@ done
 _STOP_SCRIPT = "kill $(grep -l 'ollama[.]sh' /proc/[0-9]*/cmdline | cut -d/ -f3 | sort -n | head -1)"
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_model_is_loaded_when_ready_and_comes_back_after_its_process_died(space, client):
     space.apply("smol", engine="ollama", model=f"pvc://models/{models.GGUF}", options={"maxModelLen": 512})
     space.wait_ready("smol")

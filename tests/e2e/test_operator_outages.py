@@ -33,7 +33,6 @@ def steady_requests(space, client, name):
     assert all("Paris" in answer for answer in answers)
 
 
-@pytest.mark.slow
 @pytest.mark.disruptive
 def test_changes_made_while_the_operator_is_dead_are_picked_up(space, client):
     space.serve("steady")
@@ -103,7 +102,6 @@ def test_an_upgrade_restarts_no_model(space, client, reinstall):
     wait_until(lambda: "localhost/newer:1" in images(), "the new default", 60)
 
 
-@pytest.mark.slow
 def test_uninstall_leaves_models_running_for_the_next_install(space, client, reinstall):
     space.serve("model")
     before = space.pod_ids("model")
@@ -120,7 +118,6 @@ def test_uninstall_leaves_models_running_for_the_next_install(space, client, rei
     assert before < space.pod_ids("model")
 
 
-@pytest.mark.slow
 def test_watch_namespaces_need_no_cluster_wide_right(space, client, reinstall):
     reinstall({"watchNamespaces": [space.name]})
     space.serve("model")

@@ -93,7 +93,7 @@ def test_four_models_share_two_devices(space, pool, gpus, eviction):
     assert all(holder in row for holder in pool.listed("holders"))
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_member_that_crashes_fails_its_waiters_and_evicts_once(space, pool, gpus):
     gpus(1)
     pool.apply()
@@ -205,7 +205,6 @@ def test_an_elastic_pool_leaves_a_pod_for_the_node_autoscaler(space, pool, gpus)
         asking.result()
 
 
-@pytest.mark.slow
 @pytest.mark.disruptive
 def test_a_pod_goes_to_the_node_that_was_granted(space, pool, gpus):
     """The second node has no kubelet. It is emptier, so the scheduler alone would choose it."""
@@ -282,7 +281,7 @@ def test_a_policy_that_keeps_one_members_pod_gated_stalls_no_other(space, pool, 
     pool.ask("france")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_member_downloads_without_a_device(space, pool, gpus, disk):
     gpus(1)
     pool.apply()

@@ -40,7 +40,6 @@ def test_someone_elses_service_is_untouched(space):
     space.wait_ready("plain")
 
 
-@pytest.mark.slow
 def test_awkward_names_work(space, client):
     names = ["a" * 63, "long-" * 50 + "one", "long-" * 50 + "two", "llama-3.1.8b", "7b"]
     for name in names:
@@ -79,7 +78,6 @@ def test_a_bad_edit_leaves_running_pods_alone(space, client, change, reason, wor
     assert before < space.pod_ids("model")
 
 
-@pytest.mark.slow
 def test_a_policy_that_refuses_a_scale_does_not_condemn_the_revision(space):
     api = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": space.name}}
     rule = {

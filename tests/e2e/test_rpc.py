@@ -112,7 +112,7 @@ def test_a_worker_deleted_while_idle_is_replaced_with_its_group(space, client):
     wait_replaced(space, "m", before, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_worker_lost_in_mid_stream_ends_it_with_an_error_and_later_requests_are_held(space, client):
     space.serve("m", workers=cpus(2), options={"maxModelLen": 8192})
     answer, before = story(client, space, "m"), space.pod_ids("m")
@@ -132,7 +132,6 @@ def test_a_worker_lost_in_mid_stream_ends_it_with_an_error_and_later_requests_ar
     assert story(client, space, "m") == answer
 
 
-@pytest.mark.slow
 def test_a_worker_that_crashes_restarts_its_group(space, client):
     space.serve("m", workers=cpus(2))
     before = space.pod_ids("m")
@@ -142,7 +141,7 @@ def test_a_worker_that_crashes_restarts_its_group(space, client):
     assert "Paris" in space.ask(client, "m")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_evicting_a_worker_cuts_no_stream(space, admin_key):
     space.serve("m", workers=cpus(2), options={"maxModelLen": 2048})
     before = space.pod_ids("m")

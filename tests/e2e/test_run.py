@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 from hack import models
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
@@ -14,7 +12,6 @@ from tests.support.gateway.process import environment
 COMMAND = [sys.executable, "-m", "roundhouse"]
 
 
-@pytest.mark.slow
 def test_run_and_logs(space, tmp_path):
     options = {"env": environment(KUBECONFIG=str(KUBECONFIG)), "stdin": subprocess.DEVNULL, "text": True}
 

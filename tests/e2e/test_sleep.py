@@ -26,8 +26,8 @@ def command(space, admin_key, name, verb):
     httpx.post(url, headers={"x-api-key": admin_key}, timeout=90, trust_env=False).raise_for_status()
 
 
-@pytest.mark.slow
-def test_200_requests_at_once_cause_one_wake(space, client):
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
+def test_many_requests_at_once_cause_one_wake(space, client, count):
     space.serve("dozy", scaling={"idleTimeout": "3s"})
     until_asleep(space, "dozy")
     assert space.status("dozy")["phase"] == "Sleeping"
@@ -38,8 +38,8 @@ def test_200_requests_at_once_cause_one_wake(space, client):
         answer = client.chat.completions.create(model=f"dozy@{space.name}", messages=QUESTION, max_tokens=1)
         return answer.usage.completion_tokens
 
-    with PodHistory(space.name) as history, ThreadPoolExecutor(200) as pool:
-        assert list(pool.map(ask, range(200))) == [1] * 200
+    with PodHistory(space.name) as history, ThreadPoolExecutor(count) as pool:
+        assert list(pool.map(ask, range(count))) == [1] * count
     assert len(history.pods_of("dozy")) == 1
     until_asleep(space, "dozy")
     own = {"endpoint_namespace": space.name, "endpoint_name": "dozy"}
@@ -47,7 +47,6 @@ def test_200_requests_at_once_cause_one_wake(space, client):
     assert metric(leader(), "roundhouse_endpoint_wake_duration_seconds_count", own) == 1
 
 
-@pytest.mark.slow
 def test_a_wake_finishes_without_its_client_and_leaves_no_demand(space, client):
     space.serve("left", scaling={"idleTimeout": "2s"})
     until_asleep(space, "left")
@@ -57,7 +56,6 @@ def test_a_wake_finishes_without_its_client_and_leaves_no_demand(space, client):
     until_asleep(space, "left")
 
 
-@pytest.mark.slow
 def test_a_new_endpoint_without_room_sleeps_untried(space, client, gpus):
     space.apply("later", **SMOL, accelerator={"type": "nvidia"}, scaling={"idleTimeout": "10m"})
     space.wait_for("later", "Ready", True, "NeverStarted")
@@ -65,7 +63,6 @@ def test_a_new_endpoint_without_room_sleeps_untried(space, client, gpus):
     assert "Paris" in space.ask(client, "later")
 
 
-@pytest.mark.slow
 @pytest.mark.disruptive
 def test_a_restart_of_the_operator_neither_wakes_nor_stops(space, client, admin_key):
     space.serve("asleep")
@@ -84,7 +81,6 @@ def test_a_restart_of_the_operator_neither_wakes_nor_stops(space, client, admin_
     assert "Paris" in space.ask(client, "asleep")
 
 
-@pytest.mark.slow
 @pytest.mark.disruptive
 def test_a_replaced_token_is_taken_up(space, client):
     space.serve("dozy", scaling={"idleTimeout": "1s"})
@@ -93,7 +89,6 @@ def test_a_replaced_token_is_taken_up(space, client):
     assert "Paris" in space.ask(client, "dozy", timeout=60)
 
 
-@pytest.mark.slow
 def test_pods_follow_concurrency(space, client):
     scaling = {"maxReplicas": 3, "targetConcurrency": 2, "scaleDownDelay": "5s"}
     space.serve("elastic", scaling=scaling)

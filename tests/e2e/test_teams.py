@@ -4,7 +4,6 @@ import json
 import time
 
 import httpx
-import pytest
 
 from hack import cluster
 from hack.clients import kubectl
@@ -48,7 +47,6 @@ def test_a_key_is_made_limited_over_all_gateways_listed_and_revoked(space):
     wait_until(lambda: statuses() == {401}, "both gateways to forget the key", 10)
 
 
-@pytest.mark.slow
 def test_a_canary_and_a_fallback_restart_nothing_and_a_cycle_is_refused(space, admin_key):
     def answerers(name, count):
         answers = [ask(admin_key, f"{name}@{space.name}").raise_for_status() for _ in range(count)]

@@ -7,6 +7,7 @@ import pytest
 from hack import cluster, models
 from hack.process import wait_until
 from roundhouse.engines.transformers import VERSION
+from tests.support.cluster.namespace import ONE_THREAD
 from tests.support.specs.rendering import Built, env
 
 # The command's own parsing and checks, up to where it would load the model.
@@ -69,7 +70,7 @@ def test_its_parser_reads_each_option_as_it_was_meant(space):
     assert "awq" in seen[-1]["error"]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options",
     [{"maxBatchTokens": 64, "memoryFraction": 0.05}, {"quantization": "bnb-4bit"}],
@@ -77,6 +78,7 @@ def test_its_parser_reads_each_option_as_it_was_meant(space):
 )
 def test_it_answers_with(options, space, client):
     model = f"pvc://models/{models.FOLDER}"
-    space.apply("smol", engine="transformers", model=model, options={"dtype": "float32"} | options)
+    options = {"dtype": "float32"} | options
+    space.apply("smol", engine="transformers", model=model, options=options, podTemplate=ONE_THREAD)
     space.wait_ready("smol", 240)
     assert "Paris" in space.ask(client, "smol")

@@ -17,7 +17,7 @@ SPEC = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_two_pods_answer_as_one(space, client):
     space.apply("pair", **SPEC)
     space.wait_ready("pair", seconds=900)

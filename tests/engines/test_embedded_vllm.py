@@ -77,7 +77,7 @@ def as_flags(arguments):
     return words
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_vllm_knows_every_argument(check_vllm):
     servers = [of_triton(), of_lmi()]
     lines = [[each["model"], *as_flags({k: v for k, v in each.items() if k != "model"})] for each in servers]

@@ -88,7 +88,7 @@ def test_the_example_fills_six_unlike_gpus_and_leaves_the_rest_on_the_cpu(group,
     assert "Paris" not in spread.head.log
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_those_gpus_do_run_out_of_memory_when_every_layer_is_forced_on_them(group):
     spread = group(
         [{"name": "small", "accelerator": gpus(2)}],
@@ -102,7 +102,7 @@ def test_those_gpus_do_run_out_of_memory_when_every_layer_is_forced_on_them(grou
     assert "failed to allocate" in head.log
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("options", "args", "sizes", "expected"),
     [
@@ -125,7 +125,7 @@ def test_the_placement_is_what_llama_cpp_says_of_each_layer(group, options, args
     assert spread.placement.cpu.layers == logged["CPU"]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_with_a_split_the_context_shrinks_before_layers_leave_the_devices(group):
     workers = [{"name": "w", "accelerator": gpus(2)}]
     spread = group(workers, {"maxModelLen": None, "tensorSplit": [19, 12]}, args=SCALED_DOWN)
@@ -134,7 +134,7 @@ def test_with_a_split_the_context_shrinks_before_layers_leave_the_devices(group)
     assert 4096 <= int(re.search(r"n_ctx_slot = (\d+)", spread.head.log)[1]) < 8192
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_pods_without_devices_leave_alone_the_gpus_that_they_can_see(group):
     spread = group(TWO_CPUS, env=[{"name": "JSON_OUTPUT", "value": "true"}])
     spread.serve(head="4000", workers=["4000,4000", ""], LLAMA_ARG_DEVICE="GPU0")
@@ -145,7 +145,7 @@ def test_pods_without_devices_leave_alone_the_gpus_that_they_can_see(group):
     assert all(each.mebibytes > 100 for each in spread.placement.devices)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_head_waits_out_missing_and_stale_names_and_probes_leave_workers_alone(group):
     spread = group(TWO_CPUS)
     (first, second), started = spread.hosts, [spread.start_worker(0)]
@@ -172,7 +172,7 @@ def test_the_head_waits_out_missing_and_stale_names_and_probes_leave_workers_alo
     assert not started[0].passes_probe()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_sigterm_ends_a_waiting_head_a_serving_head_and_a_worker(group):
     spread = group(ONE_CPU)
     spread.publish({})
@@ -205,14 +205,14 @@ def test_a_head_refuses_a_worker_with_other_devices_than_it_expects(group):
     assert f"error: the worker {spread.names[0]} offers 1 devices, not 2" in spread.start_head().failure()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_head_follows_the_link_to_a_downloads_first_part(group, five_parts, tmp_path):
     folder = shutil.copytree(five_parts, tmp_path / "model", copy_function=lambda a, b: run("ln", "-s", a, b))
     (folder / FIRST_GGUF).symlink_to(min(part.name for part in five_parts.iterdir()))
     assert "Paris" in group(ONE_CPU, model="org/repo:Q5_K_M", mounts={FETCHED_PATH: tmp_path}).serve().ask()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_worker_reuses_cached_tensors_but_not_one_that_was_cut_short(group):
     spread = group(ONE_CPU, cache={"node": True}).serve()
     answer = spread.ask()

@@ -12,7 +12,7 @@ REFUSALS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_bad_command_lines_are_refused_and_a_good_one_after_them_is_parsed(check_vllm):
     flags = [*REFUSALS, "--max-model-len 1k --tensor-parallel-size 3 --revision v2"]
     *refused, accepted = check_vllm([["org/model", *words.split()] for words in flags])

@@ -138,7 +138,7 @@ def test_vllm_understands(results, case):
     assert {name: result.values[name] for name in expected} == expected
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_vllm_parses_the_examples(check_vllm):
     manifests = [each for path in EXAMPLES.glob("*.yaml") for each in read_manifests(str(path), "default")]
     pods = [

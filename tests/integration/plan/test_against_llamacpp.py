@@ -91,7 +91,7 @@ def test_other_kinds_of_attention(programs, tmp_path, model, batch):
     compare(programs, write_gguf(tmp_path / "model.gguf", **model), "--max-model-len", 8192, *batch)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_quantized_model_in_parts(programs, tmp_path):
     command = [
         programs / "llama-quantize",

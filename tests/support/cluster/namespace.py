@@ -9,7 +9,7 @@ from hack.clients import apply, get, kubectl
 from hack.process import HackError, wait_until
 from roundhouse.api.names import ENDPOINT_LABEL, label_value
 from roundhouse.api.pods import condition, is_live
-from tests.support.specs.rendering import endpoint
+from tests.support.specs.rendering import endpoint, env
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SMOL = {
@@ -17,6 +17,11 @@ SMOL = {
     "model": f"pvc://models/{models.GGUF}",
     "options": {"maxModelLen": 512},
     "args": ["--threads", "1"],
+}
+# A podTemplate. An engine's threads spin while they wait for each other, so on cores that other tests
+# share, one thread is much faster than two.
+ONE_THREAD = {
+    "spec": {"containers": [{"name": "engine", "env": env(OMP_NUM_THREADS="1", LLAMA_ARG_THREADS="1")}]}
 }
 
 
