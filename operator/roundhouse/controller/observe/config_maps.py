@@ -52,6 +52,7 @@ class ConfigMapReader:
         return fetched
 
     def _changed(self, before: Object | None, after: Object | None) -> None:
+        """Drop the fetched copy of a ConfigMap that has changed, and enqueue the endpoints that name it."""
         key = key_of(after or before or {})
         self._fetched.pop(key, None)
         # An endpoint that still names the ConfigMap registers again in its next reconcile.

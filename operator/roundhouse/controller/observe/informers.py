@@ -161,6 +161,7 @@ class Observer:
         return None
 
     def _endpoint_changed(self, before: Object | None, after: Object | None) -> None:
+        """Pass the change on to the triggers. If the endpoint was deleted, first drop what is kept on it."""
         key = key_of(after or before or {})
         if after is None:
             namespace, name = key
@@ -170,10 +171,11 @@ class Observer:
         self.triggers.endpoint_changed(key, after)
 
     def _pool_changed(self, before: Object | None, after: Object | None) -> None:
-        self.hardware.start()
+        self.hardware.start()  # Nodes are watched only once a pool exists.
         self.triggers.pool_changed(before, after)
 
     def _hardware_changed(self) -> None:
+        """Reconcile every pool, since a node, a volume or a pod that holds devices has changed."""
         for pool in self.pools:
             self._enqueue_pool(pool["metadata"]["name"])
 

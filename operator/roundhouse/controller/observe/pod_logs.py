@@ -50,7 +50,7 @@ class LogReader:
         self._logs: dict[Key, dict[_Run, _StoredLog]] = {}
 
     async def refresh(self, endpoint: Key, pods: Sequence[Pod]) -> bool:
-        """Read the logs that the endpoint's pods call for, and drop the rest. Returns True if any was read."""
+        """Read the logs that the endpoint's pods need, and drop the rest. Returns True if any was read."""
         loop = asyncio.get_running_loop()
         previous = self._logs.pop(endpoint, {})
         current = {}
@@ -105,9 +105,15 @@ class LogReader:
 
 def _runs_to_read(pods: Sequence[Pod]) -> list[tuple[Pod, _Run]]:
     """Return the few runs whose logs are most worth reading: failed runs first, and then older pods first."""
-    runs = [(pod, run) for pod in pods if pod.is_live and (run := _run_to_read(pod))]
-    runs.sort(key=lambda each: (not each[1].has_failed, creation_order(each[0])))
-    return runs[:_MAX_PODS_PER_ENDPOINT]
+    failed = []
+    ready = []
+    for pod in sorted(pods, key=creation_order):
+        run = _run_to_read(pod) if pod.is_live else None
+        if run and run.has_failed:
+            failed.append((pod, run))
+        elif run:
+            ready.append((pod, run))
+    return [*failed, *ready][:_MAX_PODS_PER_ENDPOINT]
 
 
 def _run_to_read(pod: Pod) -> _Run | None:

@@ -126,4 +126,5 @@ def _is_being_set_up(pod: Pod, now: datetime) -> bool:
 
 
 def _is_newly_ready(pod: Pod, now: datetime) -> bool:
+    """Return whether a head became ready so recently that its log may yet say where the layers are."""
     return now.timestamp() - (pod.ready_since or 0) < _LAYERS_POLL_SECONDS

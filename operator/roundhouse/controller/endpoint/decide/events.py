@@ -29,6 +29,7 @@ def endpoint_events(
 
 
 def group_restart_events(endpoint: Object, messages: list[str], now: datetime) -> list[Object]:
+    """Return a warning Event for each message, which says why one of the endpoint's groups is restarted."""
     return [event_about(endpoint, "Warning", Reason.GROUP_RESTARTED, message, now) for message in messages]
 
 

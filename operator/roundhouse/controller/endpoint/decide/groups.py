@@ -181,8 +181,8 @@ def _unstarted_group_state(observed: Observed, group: Group, is_wanted: bool) ->
     deployment = _head_deployment_of(observed, group.number)
     if deployment and (deployment.replicas or deployment.label(names.MEMBERS_LABEL)):
         return _GroupState.OBSOLETE
-    ready_workers = [pod.is_ready for pod in _live_workers(observed, group)]
-    are_workers_ready = len(ready_workers) == group.worker_pods and all(ready_workers)
+    workers = _live_workers(observed, group)
+    are_workers_ready = len(workers) == group.worker_pods and all(pod.is_ready for pod in workers)
     if is_wanted and are_workers_ready and not _heads(observed, group.number):
         return _GroupState.WORKERS_READY
     return _GroupState.WAITING_FOR_WORKERS
@@ -222,7 +222,7 @@ def _serving_hash(pods: Iterable[Pod]) -> str:
 
 
 def _membership_hash(stage: str, uids_and_restarts: list[tuple[str, int]]) -> str:
-    # Running groups have this value in a label, so any change to the format would restart them all.
+    """Return the value of the membership label. Any change to its format would restart all running groups."""
     return f"{stage}-{names.digest(repr(sorted(uids_and_restarts)))}"
 
 
@@ -293,6 +293,7 @@ def _live_workers(observed: Observed, group: Group) -> list[Pod]:
 
 
 def _live_pods(observed: Observed, group: Group) -> list[Pod]:
+    """Return the group's live heads and workers."""
     return [pod for pod in (*_heads(observed, group.number), *_workers(observed, group)) if pod.is_live]
 
 

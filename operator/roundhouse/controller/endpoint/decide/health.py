@@ -32,7 +32,8 @@ class Readiness(Enum):
 class Availability(Enum):
     """Whether a request can expect a response. The first state that applies counts.
 
-    In every state but UNAVAILABLE, the gateway holds requests until a pod is ready.
+    Every state but UNAVAILABLE makes the Available condition true. That keeps the gateway holding requests
+    until a pod is ready, even while the endpoint reports a problem.
     """
 
     ROLLBACK_WAITS_FOR_ROOM = auto()
@@ -147,6 +148,7 @@ def _readiness(facts: HealthFacts) -> Readiness:
 
 
 def _availability(observed: Observed, plan: Plan, facts: HealthFacts, now: datetime) -> Availability:
+    """Name why a request for the endpoint can expect a response, if it can."""
     progress = facts.progress
     problem = progress.problem
     lasting_problem = None if problem is None or problem.is_transient else problem
@@ -170,6 +172,7 @@ def _availability(observed: Observed, plan: Plan, facts: HealthFacts, now: datet
 
 
 def _is_in_backoff(failed_start: FailedStart | None, now: datetime) -> bool:
+    """Return whether it is too soon after a failed start for a request to start the endpoint again."""
     return failed_start is not None and now.timestamp() < backoff_end(failed_start)
 
 

@@ -131,6 +131,7 @@ def decide_as_member(
 
 
 def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _MemberFacts:
+    """Collect what the pool has granted and said, and how far the revision has come."""
     granted_replicas = granted(pool.status, observed.endpoint.full_name)
     has_served = revision.id == observed.recorded.last_served_revision
     holds_nothing = not granted_replicas and not any(pod.is_live for pod in observed.engine_pods)
@@ -150,6 +151,7 @@ def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _Member
 
 
 def _prefetch_state(facts: _MemberFacts, revision: Revision, desired: DesiredScale) -> _PrefetchState:
+    """Name the state of the download that precedes the first start of a member's revision."""
     if facts.has_served:
         return _PrefetchState.NOT_NEEDED
     if facts.job and facts.job.condition("Complete").is_true:

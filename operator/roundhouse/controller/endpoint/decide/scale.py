@@ -108,6 +108,7 @@ def _as_pool_member(
 
 
 def _is_blocked_by_quota(observed: Observed) -> bool:
+    """Return whether a full quota keeps the endpoint from getting even its first pod."""
     refusal = creation_refusal(observed)
     return refusal is not None and refusal.reason == Reason.QUOTA_EXCEEDED and not observed.has_live_head
 

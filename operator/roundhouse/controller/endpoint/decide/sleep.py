@@ -118,6 +118,7 @@ def backoff_end(failed_start: FailedStart) -> float:
 
 
 def _gather_facts(observed: Observed, revision_id: str, can_roll_back: bool, now: datetime) -> _SleepFacts:
+    """Collect what bears on the sleep of this revision. A failed start is forgotten once a pod is ready."""
     failed_start = observed.recorded.failed_start
     if failed_start and (failed_start.revision != revision_id or observed.is_revision_ready(revision_id)):
         failed_start = None

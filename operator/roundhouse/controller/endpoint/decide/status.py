@@ -71,6 +71,7 @@ def status_for_unreadable_spec(raw_endpoint: Object, message: str, now: datetime
 
 
 def _conditions(health: EndpointHealth, builder: ConditionBuilder) -> list[Condition]:
+    """Return the entries of `status.conditions`. The `builder` adds each one's generation and time."""
     return [
         builder.build(condition_type, is_true, why.reason, shortened(why.message, _MAX_MESSAGE_LENGTH))
         for condition_type, (is_true, why) in endpoint_conditions(health).items()

@@ -63,6 +63,7 @@ def layer_statuses(observed: Observed) -> list[Layers]:
 
 
 def _describe(accelerator: str, devices: int) -> str:
+    """Return the accelerator's name with its number of devices, if it has any, as in "nvidia x4"."""
     return f"{accelerator} x{devices}" if devices else accelerator
 
 
