@@ -1,1 +1,4 @@
-"""Pure decisions about how many pods run, and who gets a pool's devices."""
+"""Decides which members of an AcceleratorPool get its devices. Nothing here does I/O.
+
+Start at `schedule.py`. To add an eviction policy, see `eviction_policies.py`.
+"""

@@ -1,156 +1,264 @@
-"""Hands out grants: to the queue in its order, and what nobody there needs to the rest."""
+"""Grants devices: first to the queue in its order, then what no waiter needs to the other members."""
 
 from bisect import insort
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from roundhouse.scheduler import messages as wording
+from roundhouse.scheduler import messages
+from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
-from roundhouse.scheduler.placement import Plan, best_plan, without
-from roundhouse.scheduler.preemption import Candidate, candidates
-from roundhouse.scheduler.snapshot import Books, Room, instant, load_of
-from roundhouse.scheduler.state import Grant, Place, Wait
+from roundhouse.scheduler.placement import Placement, best_placement
+from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates
+from roundhouse.scheduler.snapshot import FreeDevices, HolderId, Snapshot
+from roundhouse.scheduler.state import Holder, Waiter, WaitReason, devices_by_node, round_timestamp
 
 
 @dataclass
 class Reservations:
-    """What those ahead in the queue are waiting for."""
+    """The devices that waiters are waiting for, which nobody behind them in the queue may take."""
 
     nodes: dict[str, str] = field(default_factory=dict)
-    """Each with the first member that reserved it."""
+    """For each reserved node, the first member that reserved it."""
     devices: int = 0
-    """Under the cap, beyond what evictions on those nodes will free."""
+    """Devices under the pool's capacity, beyond those that preemptions on the reserved nodes will free."""
 
-    def leave(self, room: Room) -> Room:
-        return without(room, self.nodes, self.devices)
+    def unreserved(self, free: FreeDevices) -> FreeDevices:
+        return free.without(self.nodes, self.devices)
+
+    def reserve(self, member: str, placement: Placement, candidates: list[Candidate]) -> None:
+        """Reserve the placement's nodes, and as much of the capacity as the candidates there cannot free."""
+        needed = devices_by_node(placement.seats)
+        new_nodes = needed.keys() - self.nodes.keys()
+        preemptible = sum(each.devices.total() for each in candidates if new_nodes & each.devices.keys())
+        self.devices += max(0, needed.total() - preemptible)
+        self.nodes = dict.fromkeys(sorted(needed), member) | self.nodes
 
 
-def serve_queue(books: Books) -> Reservations:
-    _enqueue(books)
+# The states of a waiter. `_classify` names the state, and `_serve` acts on it.
+
+
+class _Ineligible(NamedTuple):
+    """It cannot start whatever is free: it can never fit, its pods are unknown, or it is backing off."""
+
+    reason: WaitReason
+    until: float | None = None
+
+
+class _Admissible(NamedTuple):
+    """It fits now, on free devices or on those of holders that may be preempted now."""
+
+    placement: Placement
+
+
+class _FitsLater(NamedTuple):
+    """It will fit once holders may be preempted, waiters ahead are served, or its own last pod stops."""
+
+    placement: Placement
+
+
+class _Blocked:
+    """Waiting will not help: the devices are pinned, of higher priority, outside the pool or cordoned."""
+
+
+_WaiterState = _Ineligible | _Admissible | _FitsLater | _Blocked
+
+
+class _Options(NamedTuple):
+    """The devices that one waiter may count on, before the reservations of those ahead of it."""
+
+    free: FreeDevices
+    candidates: list[Candidate]
+    """The holders that it may preempt, now or later."""
+    changes_at: list[float]
+    """The times at which it may preempt more."""
+
+
+def serve_queue(snapshot: Snapshot) -> Reservations:
+    """Admit each waiter that fits, in the queue's order. Returns what the other waiters have reserved."""
+    _update_queue(snapshot)
     reservations = Reservations()
-    ranked = candidates(books) if books.queue else []
-    for place in books.line():
-        if _serve(books, place, ranked, reservations):
-            ranked = candidates(books)
+    ranked = rank_candidates(snapshot) if snapshot.waiters else []
+    for waiter in snapshot.queue():
+        if isinstance(_serve(snapshot, waiter, ranked, reservations), _Admissible):
+            ranked = rank_candidates(snapshot)
     return reservations
 
 
-def _enqueue(books: Books) -> None:
-    holders = {grant.member for grant in books.grants.values()}
-    waiting = {
-        name: instant(min(member.waiting_since, books.now))
-        for name, member in books.members.items()
-        if member.waiting_since is not None and member.wanted and name not in holders
-    }
-    # A place outlasts the request that earned it, for as long as any request is held.
-    books.queue = {name: place for name, place in books.queue.items() if name in waiting}
-    for name, since in waiting.items():
-        books.queue.setdefault(name, Place(name, since))
+def _update_queue(snapshot: Snapshot) -> None:
+    """Make the queue hold exactly the members that have held requests, want to run and have no holder."""
+    holding = {holder.member for holder in snapshot.holders.values()}
+    for name, member in snapshot.members.items():
+        if member.waiting_since is None or not member.wanted or name in holding:
+            if name in snapshot.waiters:
+                snapshot.remove_waiter(name)
+        # A waiter keeps its place after its first request has left, for as long as any request is held.
+        elif name not in snapshot.waiters:
+            snapshot.set_waiter(Waiter(name, round_timestamp(min(member.waiting_since, snapshot.now))))
 
 
-def _serve(books: Books, place: Place, ranked: list[Candidate], ahead: Reservations) -> bool:
-    """Gives it a grant, or else reserves what it needs and says why it waits."""
-    member = books.members[place.member]
-    books.queue[member.name] = replace(place, reserved=())
-    books.is_due(place.since + member.wake_timeout)
-    if wait := _obstacle(books, member):
-        books.waits[member.name] = wait
-        return False
+def _serve(snapshot: Snapshot, waiter: Waiter, ranked: list[Candidate], ahead: Reservations) -> _WaiterState:
+    """Admit the waiter, or record why it waits and add what it needs to `ahead`. Returns its state."""
+    member = snapshot.members[waiter.member]
+    options = _options(snapshot, member, ranked)
+    state = _classify(snapshot, waiter, options, ahead)
+    snapshot.set_waiter(replace(waiter, reserved=()))
+    snapshot.request_recheck(waiter.since + member.wake_timeout)  # for SlowCycle
+    if not isinstance(state, _Ineligible):
+        for timestamp in options.changes_at:
+            snapshot.request_recheck(timestamp)
 
-    among = [each for each in ranked if each.member.priority <= member.priority]
-    room = books.ungranted()
-    if setback := books.setbacks.get(member.name):
-        elsewhere = without(room, setback.nodes)
-        if best_plan(books, member.name, member.parts, elsewhere, among):
-            room = elsewhere
-        elif not books.is_due(setback.evict_at):
-            among = []
-
-    due = [each for each in among if books.is_due(each.evictable_at)]
-    unclaimed = [each for each in due if ahead.nodes.keys().isdisjoint(each.load)]
-    plan = best_plan(books, member.name, member.parts, ahead.leave(room), unclaimed)
-    if plan and not _is_leaving(books, member):
-        books.evict((each.number for each in plan.victims), member.name, f"for {member.name}")
-        if books.rules.eviction == "RoundRobin":
-            turns = [each.member.name for each in plan.victims if not each.is_extra]
-            books.cursor = turns[-1] if turns else books.cursor
-        books.add(Grant(member.name, plan.seats, place.since))
-        return True
-
-    plan = plan or _prospect(books, place, room, among, ahead)
-    if plan is None:
-        books.waits[member.name] = wording.blocked(books, member)
-        return False
-    nodes = sorted(load_of(plan.seats))
-    books.waits[member.name] = wording.queued(books, plan, ahead.nodes, _is_leaving(books, member))
-    books.queue[member.name] = replace(place, reserved=tuple(nodes))
-    own = [each for each in among if any(node in each.load and node not in ahead.nodes for node in nodes)]
-    ahead.devices += max(0, load_of(plan.seats).total() - sum(each.load.total() for each in own))
-    ahead.nodes = dict.fromkeys(nodes, member.name) | ahead.nodes
-    return False
+    match state:
+        case _Ineligible(reason, until):
+            snapshot.record_wait_reason(member.name, reason)
+            if until is not None:
+                snapshot.request_recheck(until)
+        case _Admissible(placement):
+            _admit(snapshot, waiter, placement)
+        case _FitsLater(placement):
+            reason = messages.queued(snapshot, placement, ahead.nodes, _has_pod_to_stop(snapshot, member))
+            snapshot.record_wait_reason(member.name, reason)
+            snapshot.set_waiter(replace(waiter, reserved=tuple(sorted(devices_by_node(placement.seats)))))
+            ahead.reserve(member.name, placement, options.candidates)
+        case _Blocked():
+            snapshot.record_wait_reason(member.name, messages.blocked(snapshot, member))
+    return state
 
 
-def _prospect(
-    books: Books, place: Place, room: Room, among: list[Candidate], ahead: Reservations
-) -> Plan | None:
-    """Where it will fit in time. It keeps to its choice, or others could slip in for ever."""
-    member = books.members[place.member]
-    soonest = sorted(among, key=lambda each: (max(each.evictable_at, books.now), each.rank))
-    among = [replace(each, rank=rank) for rank, each in enumerate(soonest)]
-    chosen = without(room, room.nodes.keys() - set(place.reserved))
-    for choice in (chosen, without(room, ahead.nodes), room):
-        if plan := best_plan(books, member.name, member.parts, choice, among):
-            return plan
+def _classify(snapshot: Snapshot, waiter: Waiter, options: _Options, ahead: Reservations) -> _WaiterState:
+    """Name the waiter's state, given what the waiters ahead of it have reserved."""
+    member = snapshot.members[waiter.member]
+    if ineligible := _ineligibility(snapshot, member):
+        return ineligible
+
+    preemptible_now = [
+        candidate
+        for candidate in options.candidates
+        if candidate.preemptible_at <= snapshot.now and ahead.nodes.keys().isdisjoint(candidate.devices)
+    ]
+    if placement := _place(snapshot, member, ahead.unreserved(options.free), preemptible_now):
+        return _FitsLater(placement) if _has_pod_to_stop(snapshot, member) else _Admissible(placement)
+    if placement := _future_placement(snapshot, waiter, options, ahead):
+        return _FitsLater(placement)
+    return _Blocked()
+
+
+def _ineligibility(snapshot: Snapshot, member: Member) -> _Ineligible | None:
+    """Return why the member cannot start even on free devices, or None if it can."""
+    if reason := messages.cannot_fit(snapshot, member):
+        return _Ineligible(reason)
+    backoff = snapshot.backoffs.get(member.name)
+    if backoff and snapshot.now < backoff.retry_at:
+        return _Ineligible(messages.backing_off(backoff), until=backoff.retry_at)
     return None
 
 
-def _obstacle(books: Books, member: Member) -> Wait | None:
-    if wait := wording.impossible(books, member):
-        return wait
-    setback = books.setbacks.get(member.name)
-    if setback and not books.is_due(setback.retry_at):
-        return wording.backing_off(setback)
+def _options(snapshot: Snapshot, member: Member, ranked: list[Candidate]) -> _Options:
+    """Return the devices and the candidates that the member's priority and back-off allow it.
+
+    A member in back-off avoids the nodes where it failed, if it fits elsewhere. If it does not, it may use
+    those nodes, but preempts nobody until the back-off's `evict_at`.
+    """
+    free = snapshot.free_after_drains()
+    candidates = [each for each in ranked if each.member.priority <= member.priority]
+    if backoff := snapshot.backoffs.get(member.name):
+        elsewhere = free.without(backoff.nodes)
+        if _place(snapshot, member, elsewhere, candidates):
+            free = elsewhere
+        elif snapshot.now < backoff.evict_at:
+            return _Options(free, [], [backoff.evict_at])
+    return _Options(free, candidates, [each.preemptible_at for each in candidates])
+
+
+def _future_placement(
+    snapshot: Snapshot, waiter: Waiter, options: _Options, ahead: Reservations
+) -> Placement | None:
+    """Return where the waiter will fit once its candidates may be preempted, preferring the soonest.
+
+    A waiter keeps to the nodes that it reserved before. Otherwise others could slip in ahead of it for ever.
+    """
+    soonest = sorted(options.candidates, key=lambda each: (max(each.preemptible_at, snapshot.now), each.rank))
+    candidates = [replace(candidate, rank=rank) for rank, candidate in enumerate(soonest)]
+    anywhere = options.free
+    on_own_nodes = anywhere.without(anywhere.by_node.keys() - set(waiter.reserved))
+    on_unreserved_nodes = anywhere.without(ahead.nodes)
+    for free in (on_own_nodes, on_unreserved_nodes, anywhere):
+        if placement := _place(snapshot, snapshot.members[waiter.member], free, candidates):
+            return placement
     return None
 
 
-def _is_leaving(books: Books, member: Member) -> bool:
-    """A grant now would undo the scale-down, and the pod would stay on devices promised to another."""
-    return any(each.member == member.name for each in books.live_leavers())
+def _admit(snapshot: Snapshot, waiter: Waiter, placement: Placement) -> None:
+    """Preempt the placement's victims, and grant its seats to the waiter."""
+    preempt(snapshot, placement.victims, waiter.member, f"for {waiter.member}")
+    stopped = [victim.member.name for victim in placement.victims if not victim.is_extra]
+    if stopped and POLICIES[snapshot.rules.eviction].moves_cursor:
+        snapshot.move_cursor(stopped[-1])
+    snapshot.add_holder(Holder(waiter.member, placement.seats, queued_at=waiter.since))
 
 
-def hasten(books: Books, stalled: list[int], reservations: Reservations) -> bool:
-    """Moves a new grant that waits for a drain to devices that have come free elsewhere."""
-    for number in stalled:
-        grant = books.grants[number]
-        member = books.members[grant.member]
-        if member.parts and grant.ready_at is None and not any(seat.pod for seat in grant.seats):
-            failed_on = books.setbacks[member.name].nodes if member.name in books.setbacks else ()
-            room = without(reservations.leave(books.vacant()), failed_on, -grant.devices)
-            if plan := best_plan(books, member.name, member.parts, room):
-                books.grants[number] = replace(grant, seats=plan.seats)
-                return True
+def reassign_stalled_holder(snapshot: Snapshot, stalled: list[HolderId], reservations: Reservations) -> bool:
+    """Move one new holder that waits for a drain to devices that are free now. Returns whether one moved."""
+    for holder_id in stalled:
+        holder = snapshot.holders[holder_id]
+        member = snapshot.members[holder.member]
+        has_started = holder.ready_at is not None or holder.filled_seats
+        if has_started or not member.pod_requests:
+            continue
+        # The holder's own devices count as free under the pool's capacity, since it gives them up.
+        free = reservations.unreserved(snapshot.free_now())
+        free = free.without(snapshot.failed_nodes(member.name), -holder.devices)
+        if placement := _place(snapshot, member, free, []):
+            snapshot.set_seats(holder_id, placement.seats)
+            return True
     return False
 
 
-def share_rest(books: Books, reservations: Reservations) -> None:
-    """First replicas that no request waits for, then further replicas, one each in turn."""
-    held = Counter(grant.member for grant in books.grants.values())
-    wanting = [m for name, m in books.members.items() if m.wanted > held[name] and name not in books.queue]
-    room = reservations.leave(books.vacant())
+def grant_leftovers(snapshot: Snapshot, reservations: Reservations) -> None:
+    """Grant the free, unreserved devices to members outside the queue. This preempts nobody.
 
-    def turn(member: Member) -> tuple[bool, int, int, str]:
-        return held[member.name] > 0, -member.priority, held[member.name], member.name
+    First replicas that no request waits for come first. Further replicas follow, one to each member in turn.
+    """
+    replicas = Counter(holder.member for holder in snapshot.holders.values())
 
-    wanting.sort(key=turn)
+    def order(member: Member) -> tuple[bool, int, int, str]:
+        return replicas[member.name] > 0, -member.priority, replicas[member.name], member.name
+
+    wanting = [
+        member
+        for name, member in snapshot.members.items()
+        if member.wanted > replicas[name] and name not in snapshot.waiters
+    ]
+    wanting.sort(key=order)
+    free = reservations.unreserved(snapshot.free_now())
     while wanting:
         member = wanting.pop(0)
-        wait = _obstacle(books, member)
-        may_start = not wait and not _is_leaving(books, member)
-        if may_start and (plan := best_plan(books, member.name, member.parts, room)):
-            books.add(Grant(member.name, plan.seats, instant(books.now)))
-            held[member.name] += 1
-            room = reservations.leave(books.vacant())
-            if member.wanted > held[member.name]:
-                insort(wanting, member, key=turn)
-        elif not held[member.name]:
-            books.waits[member.name] = wait or wording.unasked(member)
+        ineligible = _ineligibility(snapshot, member)
+        if ineligible and ineligible.until is not None:
+            snapshot.request_recheck(ineligible.until)
+        may_start = not ineligible and not _has_pod_to_stop(snapshot, member)
+        if may_start and (placement := _place(snapshot, member, free, [])):
+            snapshot.add_holder(Holder(member.name, placement.seats, queued_at=round_timestamp(snapshot.now)))
+            replicas[member.name] += 1
+            free = reservations.unreserved(snapshot.free_now())
+            if member.wanted > replicas[member.name]:
+                insort(wanting, member, key=order)
+        elif not replicas[member.name]:
+            reason = ineligible.reason if ineligible else messages.no_held_request(member)
+            snapshot.record_wait_reason(member.name, reason)
+
+
+def _place(
+    snapshot: Snapshot, member: Member, free: FreeDevices, candidates: list[Candidate]
+) -> Placement | None:
+    """Return the best placement of one whole replica of the member, or None if it does not fit."""
+    return best_placement(snapshot, member.name, member.pod_requests, free, candidates)
+
+
+def _has_pod_to_stop(snapshot: Snapshot, member: Member) -> bool:
+    """Return whether a pod of the member has lost its seat and is not terminating yet.
+
+    Such a member gets no new holder. That would undo its scale-down, and the old pod would stay on devices
+    that are promised to another member.
+    """
+    return any(pod.member == member.name for pod in snapshot.pods_to_stop())

@@ -1,71 +1,88 @@
-"""A pool's capacity and conditions."""
+"""Works out the capacity and the conditions that a pool's status shows."""
 
 from math import ceil
 
+from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.durations import worded
-from roundhouse.api.status import Reason
-from roundhouse.scheduler.snapshot import Books, listed, load_of
+from roundhouse.api.status import Condition, Reason
+from roundhouse.scheduler.snapshot import Snapshot
 from roundhouse.scheduler.state import Decision
-
-Verdict = tuple[bool, Reason, str]
-
-
-def capacity_of(books: Books) -> int:
-    """Where no new pod can go, only what members already hold counts."""
-    stranded = load_of(seat for seat in books.seats() if seat.pod and not books.is_open(seat.node))
-    offered = sum(max(0, free) for free in books.room_beside([]).nodes.values())
-    return int(min(offered + stranded.total(), books.cap))
+from roundhouse.scheduler.text import format_names
 
 
-def verdicts(books: Books, decision: Decision, problem: str | None) -> dict[str, Verdict]:
-    if problem:
-        return _unusable(Reason.INVALID_SPEC, problem)
-    if not capacity_of(books):
-        return _unusable(Reason.NO_DEVICES, _why_no_devices(books))
-    ready = True, Reason.SERVING, ""
-    if late := _late(books, decision):
-        names = listed(f"{name} ({worded(books.members[name].wake_timeout)})" for name in late)
-        message = (
-            f"the queue is not served within the wakeTimeout of {names};"
-            " add devices, lower minResidency or raise scaling.wakeTimeout"
-        )
-        return {"Ready": ready, "Degraded": (True, Reason.SLOW_CYCLE, message)}
-    return {"Ready": ready, "Degraded": (False, Reason.HEALTHY, "")}
+def usable_capacity(snapshot: Snapshot) -> int:
+    """Return how many devices members can have. On a closed node, only those that they hold count."""
+    on_open_nodes = sum(max(0, free) for free in snapshot.free_beside([]).by_node.values())
+    on_closed_nodes = sum(seat.devices for seat in snapshot.filled_seats() if not snapshot.is_open(seat.node))
+    return int(min(on_open_nodes + on_closed_nodes, snapshot.capacity))
 
 
-def _unusable(reason: Reason, message: str) -> dict[str, Verdict]:
-    return {"Ready": (False, reason, message), "Degraded": (True, reason, message)}
+def pool_conditions(
+    builder: ConditionBuilder, snapshot: Snapshot, decision: Decision, spec_problem: str | None
+) -> list[Condition]:
+    """Return the pool's Ready and Degraded conditions."""
+    if spec_problem:
+        return _unusable(builder, Reason.INVALID_SPEC, spec_problem)
+    if not usable_capacity(snapshot):
+        return _unusable(builder, Reason.NO_DEVICES, _why_no_devices(snapshot))
+
+    ready = builder.build("Ready", True, Reason.SERVING, "")
+    late = [*_late_holders(snapshot, decision), *_late_waiters(snapshot, decision)]
+    if not late:
+        return [ready, builder.build("Degraded", False, Reason.HEALTHY, "")]
+    names = format_names(f"{name} ({worded(snapshot.members[name].wake_timeout)})" for name in late)
+    message = (
+        f"the queue is not served within the wakeTimeout of {names};"
+        " add devices, lower minResidency or raise scaling.wakeTimeout"
+    )
+    return [ready, builder.build("Degraded", True, Reason.SLOW_CYCLE, message)]
 
 
-def _why_no_devices(books: Books) -> str:
-    offering = [node for node in books.nodes.values() if node.devices]
+def _unusable(builder: ConditionBuilder, reason: Reason, message: str) -> list[Condition]:
+    return [builder.build("Ready", False, reason, message), builder.build("Degraded", True, reason, message)]
+
+
+def _why_no_devices(snapshot: Snapshot) -> str:
+    offering = [node for node in snapshot.nodes.values() if node.devices]
     if not offering:
         return "no node of the pool offers its devices; check nodeSelector, and that the device plugin runs"
     if not any(node.is_open for node in offering):
-        names = listed(node.name for node in offering)
+        names = format_names(node.name for node in offering)
         return f"its nodes are cordoned, not ready or have no healthy device: {names}"
     return "pods outside the pool hold all of its devices"
 
 
-def _late(books: Books, decision: Decision) -> list[str]:
-    """Those who have outwaited their timeout, and those who would even if loading took no time."""
-    pinned = sum(grant.devices for grant in books.grants.values() if books.members[grant.member].pinned)
-    shared = max(1, capacity_of(books) - pinned)
+def _late_holders(snapshot: Snapshot, decision: Decision) -> list[str]:
+    """Return the members that were granted devices, but still wait for them after their wake timeout."""
     late = []
-    for name in books.replicas():
-        member = books.members[name]
-        since = member.waiting_since
-        if name in decision.waits and since is not None and books.now >= since + member.wake_timeout:
-            late.append(name)
-    ahead = 0
-    for place in books.line():
-        member, wait = books.members[place.member], decision.waits.get(place.member)
-        if wait is None or wait.never_fits:
+    for name in snapshot.holders_by_member():
+        member = snapshot.members[name]
+        if name not in decision.wait_reasons or member.waiting_since is None:
             continue
-        earliest = max(place.since, wait.not_before or 0)
-        if place.reserved:
-            ahead += sum(part.devices for part in member.parts)
-            earliest += (ceil(ahead / shared) - 1) * books.rules.min_residency
-        if max(books.now, earliest) >= place.since + member.wake_timeout:
+        if snapshot.now >= member.waiting_since + member.wake_timeout:
+            late.append(name)
+    return late
+
+
+def _late_waiters(snapshot: Snapshot, decision: Decision) -> list[str]:
+    """Return the waiters that have passed their wake timeout, or will even if loading takes no time.
+
+    The forecast assumes that the unpinned devices change hands once in every `minResidency`.
+    """
+    pinned = sum(each.devices for each in snapshot.holders.values() if snapshot.members[each.member].pinned)
+    shared_devices = max(1, usable_capacity(snapshot) - pinned)
+    queued_devices = 0
+    late = []
+    for waiter in snapshot.queue():
+        member = snapshot.members[waiter.member]
+        reason = decision.wait_reasons.get(waiter.member)
+        if reason is None or reason.never_fits:
+            continue
+        earliest_start = max(waiter.since, reason.not_before or 0)
+        if waiter.reserved:
+            queued_devices += member.devices_per_replica
+            turns_ahead = ceil(queued_devices / shared_devices) - 1
+            earliest_start += turns_ahead * snapshot.rules.min_residency
+        if max(snapshot.now, earliest_start) >= waiter.since + member.wake_timeout:
             late.append(member.name)
     return late

@@ -1,77 +1,112 @@
-"""What the pool planner is told. Times are seconds since the epoch."""
+"""What the scheduler is told about a pool. Times are seconds since the epoch."""
 
 from dataclasses import dataclass
+from typing import Self
 
-from roundhouse.api.pool import Eviction
+from roundhouse.api.durations import seconds_of
+from roundhouse.api.pool import Eviction, PoolSpec
 
 ANYWHERE = ""
-"""The one node of a pool whose devices are counted and not located: an elastic one, or one of DRA."""
+"""The name of the only node of a pool that counts its devices without knowing their nodes.
+
+Elastic pools and pools of DRA devices are like that.
+"""
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The parts of the pool's spec that the scheduler follows."""
+
     eviction: Eviction = "LeastRecentlyUsed"
     min_residency: float = 30
+    """The seconds for which a replica is safe from preemption, once it is ready."""
     capacity: int | None = None
-    """A cap on the devices held over all nodes."""
+    """The most devices that members may hold over all nodes."""
     elastic: bool = False
+
+    @classmethod
+    def from_spec(cls, spec: PoolSpec) -> Self:
+        return cls(
+            eviction=spec.eviction,
+            min_residency=seconds_of(spec.min_residency),
+            capacity=spec.capacity,
+            elastic=spec.elastic,
+        )
 
 
 @dataclass(frozen=True)
 class Node:
+    """A node that offers the pool's kind of device."""
+
     name: str
     devices: int
-    """All that it offers."""
+    """All the devices that the node offers."""
     foreign: int = 0
-    """How many of them pods outside the pool hold."""
+    """How many of those devices are held by pods outside the pool."""
     is_open: bool = True
-    """False while it is cordoned or unreachable: it takes no new pod, and its free devices do not count."""
+    """False while the node is cordoned or unreachable: it takes no pod, and its free devices do not count."""
 
 
 @dataclass(frozen=True)
-class Part:
-    """One pod of a replica. Within one, pods of one `kind` are interchangeable."""
+class PodRequest:
+    """What one pod of a replica needs. Within a replica, pods of one `kind` are interchangeable."""
 
     kind: str
     devices: int
     nodes: frozenset[str]
-    """Those that its selector, tolerations and volumes allow."""
+    """The nodes that the pod's selector, tolerations and volumes allow."""
+
+    def allows(self, node: str) -> bool:
+        return node == ANYWHERE or node in self.nodes
 
 
 @dataclass(frozen=True)
-class Pod:
-    """A member's pod that has not ended. It is made behind a scheduling gate."""
+class MemberPod:
+    """A member's pod that has not ended. A pod is created with a scheduling gate, which the pool lifts."""
 
     name: str
     kind: str
     devices: int
     node: str | None = None
-    """Where it is bound, or was released to. None while it is gated."""
+    """The node that the pod is bound to, or was released to. None while the pod is gated."""
     is_bound: bool = False
-    is_stopping: bool = False
-    """It holds its devices until it is gone, however long its requests take."""
+    is_terminating: bool = False
+    """A terminating pod holds its devices until it is gone, however long its requests take."""
     ready_since: float | None = None
     group: int | None = None
-    """Its replica, where that has several pods. The highest goes first."""
+    """The pod's group, if a replica has several pods. A scale-down removes the highest group first."""
 
 
 @dataclass(frozen=True)
 class Member:
+    """An endpoint in the pool, with what it asks for and the pods that it has."""
+
     name: str
     """`name@namespace`."""
-    parts: tuple[Part, ...]
-    """What one replica needs, all or nothing. Empty if that is not known: it then keeps what it has."""
+    pod_requests: tuple[PodRequest, ...]
+    """The pods of one replica, which start all or not at all.
+
+    Empty while they are not known. The member then keeps the devices that it has.
+    """
     wanted: int
-    """Replicas; 0 gives its grants back."""
+    """How many replicas the member asks for. With 0 it gives all its devices back."""
     waiting_since: float | None = None
-    """When its oldest held request came. Only with one may it displace others."""
+    """When the oldest request that a gateway holds for it arrived. Without one, it may preempt nobody."""
     in_flight: int = 0
     last_used: float | None = None
     priority: int = 0
     pinned: bool = False
     wake_timeout: float = 600
     is_joining: bool = False
-    """Its pods began outside the pool, and get grants where they are if the cap allows."""
-    pods: tuple[Pod, ...] = ()
+    """True if its pods started outside the pool. They keep their devices if the pool's capacity allows."""
+    pods: tuple[MemberPod, ...] = ()
     revision: str = ""
-    """A change of it forgets the member's back-off."""
+    """A new revision ends the member's back-off."""
+
+    @property
+    def devices_per_replica(self) -> int:
+        return sum(request.devices for request in self.pod_requests)
+
+    @property
+    def has_held_requests(self) -> bool:
+        return self.waiting_since is not None

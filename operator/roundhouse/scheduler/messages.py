@@ -1,103 +1,136 @@
-"""Why a member waits. No message holds an age, so a status changes only when the facts do."""
+"""The reasons why a member waits, in words for users.
+
+No message holds an age or a countdown, so a status changes only when the facts do.
+"""
 
 from roundhouse.api.durations import worded
 from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.packing import arrangements
-from roundhouse.scheduler.placement import Plan
+from roundhouse.scheduler.placement import Placement
 from roundhouse.scheduler.preemption import Candidate
-from roundhouse.scheduler.snapshot import Books, counted, listed, load_of
-from roundhouse.scheduler.state import Grant, Setback, Wait
+from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.state import Backoff, Holder, WaitReason, devices_by_node
+from roundhouse.scheduler.text import format_devices, format_names
 
 
-def impossible(books: Books, member: Member) -> Wait | None:
-    if not member.parts:
-        return Wait("what its pods need is not known yet")
-    needs = f"it needs {_need(member)}"
-    if sum(part.devices for part in member.parts) > books.cap:
-        return Wait(f"{needs}, and the pool's capacity is {books.cap}", never_fits=True)
-    empty = {name: node.devices for name, node in books.nodes.items()}
-    if next(arrangements(member.parts, empty), None) is not None:
+def cannot_fit(snapshot: Snapshot, member: Member) -> WaitReason | None:
+    """Return why the member would not fit even an empty pool, or None if it would.
+
+    A member whose pods are not known yet gets a reason too, but not one that says `never_fits`.
+    """
+    if not member.pod_requests:
+        return WaitReason("what its pods need is not known yet")
+    needs = f"it needs {_describe_need(member)}"
+    if member.devices_per_replica > snapshot.capacity:
+        return WaitReason(f"{needs}, and the pool's capacity is {snapshot.capacity}", never_fits=True)
+    offered = {name: node.devices for name, node in snapshot.nodes.items()}
+    if next(arrangements(member.pod_requests, offered), None) is not None:
         return None
-    usable = [empty[name] for name in _usable(books, member)]
-    if not any(empty.values()):
-        why = "the pool's nodes offer none"
-    elif not usable:
-        why = "its node selector, affinity, tolerations or volumes rule out every node of the pool"
-    elif len(member.parts) == 1:
-        why = f"the largest node that it can use has {max(usable)}"
+
+    usable_sizes = [offered[name] for name in _usable_nodes(snapshot, member)]
+    if not any(offered.values()):
+        cause = "the pool's nodes offer none"
+    elif not usable_sizes:
+        cause = "its node selector, affinity, tolerations or volumes rule out every node of the pool"
+    elif len(member.pod_requests) == 1:
+        cause = f"the largest node that it can use has {max(usable_sizes)}"
     else:
-        why = f"they do not fit the nodes that it can use, which have {sum(usable)} in all"
-    return Wait(f"{needs}, and {why}", never_fits=True)
+        cause = f"they do not fit the nodes that it can use, which have {sum(usable_sizes)} in all"
+    return WaitReason(f"{needs}, and {cause}", never_fits=True)
 
 
-def blocked(books: Books, member: Member) -> Wait:
-    """For one that no eviction it may ask for would help."""
-    usable = _usable(books, member)
-    holders = [
-        books.members[grant.member]
-        for grant in books.grants.values()
-        if books.rules.capacity is not None or not set(grant.nodes).isdisjoint(usable)
+def blocked(snapshot: Snapshot, member: Member) -> WaitReason:
+    """Return the reason for a waiter that no allowed preemption can help: everything that is in its way."""
+    usable = _usable_nodes(snapshot, member)
+    # Under a capacity, a holder on any node is in the way.
+    in_the_way = [
+        snapshot.members[holder.member]
+        for holder in snapshot.holders.values()
+        if snapshot.rules.capacity is not None or not set(holder.nodes).isdisjoint(usable)
     ]
-    causes = {
-        "pinned members hold devices": [each.name for each in holders if each.pinned],
+    names_by_cause = {
+        "pinned members hold devices": [other.name for other in in_the_way if other.pinned],
         "members of higher priority hold devices": [
-            each.name for each in holders if each.priority > member.priority and not each.pinned
+            other.name for other in in_the_way if other.priority > member.priority and not other.pinned
         ],
-        "pods outside the pool hold devices": [name for name in usable if books.nodes[name].foreign],
-        "nodes are cordoned or not ready": [name for name in usable if not books.nodes[name].is_open],
+        "pods outside the pool hold devices": [node for node in usable if snapshot.nodes[node].foreign],
+        "nodes are cordoned or not ready": [node for node in usable if not snapshot.nodes[node].is_open],
     }
-    if (setback := books.setbacks.get(member.name)) and books.now < setback.evict_at:
-        causes["it displaces nobody for now, as its last pod was not scheduled"] = list(setback.nodes)
-    said = [f"{cause} ({listed(names)})" if any(names) else cause for cause, names in causes.items() if names]
-    return Wait(f"waiting for {_need(member)}: {'; '.join(said)}")
+    backoff = snapshot.backoffs.get(member.name)
+    if backoff and snapshot.now < backoff.evict_at:
+        names_by_cause["it displaces nobody for now, as its last pod was not scheduled"] = list(backoff.nodes)
+
+    causes = []
+    for cause, names in names_by_cause.items():
+        if any(names):
+            causes.append(f"{cause} ({format_names(names)})")
+        elif names:  # only the node ANYWHERE, which has no name to show
+            causes.append(cause)
+    return WaitReason(f"waiting for {_describe_need(member)}: {'; '.join(causes)}")
 
 
-def queued(books: Books, plan: Plan, reserved: dict[str, str], is_leaving: bool) -> Wait:
-    lasting = [each for each in plan.victims if each.evictable_at > books.now]
-    not_before = max((each.evictable_at for each in lasting if each.is_ready), default=None)
-    ahead = [reserved[node] for node in load_of(plan.seats) if node in reserved]
-    if lasting and not ahead:
-        message = "waiting for " + listed(_excuse(books, each) for each in lasting)
-    elif is_leaving and not ahead:
+def queued(
+    snapshot: Snapshot, placement: Placement, reserved_by: dict[str, str], has_pod_to_stop: bool
+) -> WaitReason:
+    """Return the reason for a waiter that will get `placement` later.
+
+    `reserved_by` gives, for each node that is reserved, the waiter ahead that reserved it.
+    """
+    protected = [victim for victim in placement.victims if victim.preemptible_at > snapshot.now]
+    ahead = [reserved_by[node] for node in devices_by_node(placement.seats) if node in reserved_by]
+    if protected and not ahead:
+        message = "waiting for " + format_names(_describe_protection(snapshot, each) for each in protected)
+    elif has_pod_to_stop and not ahead:
         message = "waiting for its own last pod to stop"
     else:
-        message = f"waiting in the queue behind {listed(ahead or reserved.values())}"
-    return Wait(message, not_before=not_before)
+        message = f"waiting in the queue behind {format_names(ahead or reserved_by.values())}"
+    not_before = max((victim.preemptible_at for victim in protected if victim.is_ready), default=None)
+    return WaitReason(message, not_before=not_before)
 
 
-def _excuse(books: Books, holder: Candidate) -> str:
-    if not holder.is_ready:
-        return f"{holder.member.name} to load and serve its requests"
-    if holder.member.waiting_since is not None:
-        return f"{holder.member.name} to serve the requests that waited for it"
-    return f"{holder.member.name} to have had its minResidency of {worded(books.rules.min_residency)}"
-
-
-def draining(books: Books, grant: Grant) -> Wait:
-    near = [each.member for each in books.leavers if each.seat.node in grant.nodes]
-    names = sorted(near or (each.member for each in books.leavers))
+def draining(snapshot: Snapshot, holder: Holder) -> WaitReason:
+    """Return the reason for a holder whose devices are not free yet. It names the leavers on its nodes."""
+    on_same_nodes = [leaver for leaver in snapshot.leavers if leaver.seat.node in holder.nodes]
+    names = sorted(leaver.member for leaver in on_same_nodes or snapshot.leavers)
     if not names:
-        return Wait(f"waiting for room under the pool's capacity of {books.cap}")
-    whom = listed("its own last pod" if name == grant.member else name for name in names)
-    return Wait(f"waiting for {whom} to finish running requests and stop")
+        return WaitReason(f"waiting for room under the pool's capacity of {snapshot.capacity}")
+    leavers = format_names("its own last pod" if name == holder.member else name for name in names)
+    return WaitReason(f"waiting for {leavers} to finish running requests and stop")
 
 
-def backing_off(setback: Setback) -> Wait:
-    where = f" on {setback.nodes[-1]}" if setback.nodes and setback.nodes[-1] else ""
-    return Wait(
+def backing_off(backoff: Backoff) -> WaitReason:
+    """Return the reason for a member whose last pod Kubernetes' scheduler did not bind."""
+    where = f" on {backoff.nodes[-1]}" if backoff.nodes and backoff.nodes[-1] else ""
+    return WaitReason(
         f"its pod was not scheduled{where} although devices were free, and it will be tried again;"
         " check that the node has the CPU, memory and volumes that it asks for"
     )
 
 
-def unasked(member: Member) -> Wait:
-    return Wait(f"waiting for {_need(member)} to come free; it displaces others only for a request")
+def no_held_request(member: Member) -> WaitReason:
+    """Return the reason for a member that finds no free devices, and has no request to preempt for."""
+    need = _describe_need(member)
+    return WaitReason(f"waiting for {need} to come free; it displaces others only for a request")
 
 
-def _need(member: Member) -> str:
-    sizes = [part.devices for part in member.parts if part.devices]
-    return counted(sum(sizes)) + (f" for {len(sizes)} pods" if len(sizes) > 1 else "")
+def _describe_protection(snapshot: Snapshot, victim: Candidate) -> str:
+    """Return what must happen before the victim may be preempted, in words that follow "waiting for"."""
+    name = victim.member.name
+    if not victim.is_ready:
+        return f"{name} to load and serve its requests"
+    if victim.member.has_held_requests:
+        return f"{name} to serve the requests that waited for it"
+    return f"{name} to have had its minResidency of {worded(snapshot.rules.min_residency)}"
 
 
-def _usable(books: Books, member: Member) -> list[str]:
-    return [name for name in books.nodes if any(p.devices and books.may_use(p, name) for p in member.parts)]
+def _describe_need(member: Member) -> str:
+    """Return what one replica needs, as "1 device" or "4 devices for 2 pods"."""
+    pods = sum(1 for request in member.pod_requests if request.devices)
+    devices = format_devices(member.devices_per_replica)
+    return f"{devices} for {pods} pods" if pods > 1 else devices
+
+
+def _usable_nodes(snapshot: Snapshot, member: Member) -> list[str]:
+    """Return the pool's nodes on which at least one of the member's pods with devices may run."""
+    requests = [request for request in member.pod_requests if request.devices]
+    return [node for node in snapshot.nodes if any(request.allows(node) for request in requests)]

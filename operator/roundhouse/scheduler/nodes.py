@@ -1,4 +1,7 @@
-"""What the planner needs from Kubernetes' nodes, pods and volumes. Each function takes them slim or whole."""
+"""Reads from Kubernetes' nodes, pods and volumes which devices exist, who holds them and who may use them.
+
+The `slim_*` functions cut an object down for an informer. The other functions take it slim or whole.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,90 +11,104 @@ from math import ceil
 from roundhouse.api.names import Object
 from roundhouse.scheduler.inputs import Node
 
-_BARRING_EFFECTS = ("NoSchedule", "NoExecute")
+_BLOCKING_TAINT_EFFECTS = ("NoSchedule", "NoExecute")
 _SCALES = {unit: 1000**power for power, unit in enumerate("kMGTPE", 1)} | {
     f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)
 }
 
 
 def slim_node(node: Object) -> Object:
-    spec, status = node.get("spec", {}), node.get("status", {})
+    """Return only the node's labels, taints, devices and readiness, so that a heartbeat changes nothing."""
+    spec = node.get("spec", {})
+    status = node.get("status", {})
+    taints = [_pick(taint, "key", "value", "effect") for taint in spec.get("taints") or ()]
+    ready = [each for each in status.get("conditions") or () if each["type"] == "Ready"]
     return {
-        "metadata": _only(node["metadata"], "name", "resourceVersion", "labels"),
-        "spec": _only(spec, "unschedulable")
-        | {"taints": [_only(taint, "key", "value", "effect") for taint in spec.get("taints") or ()]},
+        "metadata": _pick(node["metadata"], "name", "resourceVersion", "labels"),
+        "spec": _pick(spec, "unschedulable") | {"taints": taints},
         "status": {
-            "capacity": _extended(status.get("capacity")),
-            "allocatable": _extended(status.get("allocatable")),
-            "conditions": [
-                _only(each, "type", "status")
-                for each in status.get("conditions") or ()
-                if each["type"] == "Ready"
-            ],
+            "capacity": _extended_resources(status.get("capacity")),
+            "allocatable": _extended_resources(status.get("allocatable")),
+            "conditions": [_pick(condition, "type", "status") for condition in ready],
         },
     }
 
 
 def slim_pod(pod: Object) -> Object:
-    """A pod that holds no device is its name alone, so that nothing it does is news."""
-    metadata = _only(pod["metadata"], "name", "namespace", "resourceVersion")
+    """Return only the pod's labels, node and devices.
+
+    Of a pod without devices only the name is kept, so that nothing it does makes a pool reconcile.
+    """
+    metadata = _pick(pod["metadata"], "name", "namespace", "resourceVersion")
     spec = pod.get("spec", {})
     containers = [*spec.get("containers", ()), *(spec.get("initContainers") or ())]
-    resources = {name for container in containers for name in _extended(_asked(container))}
+    resources = {name for container in containers for name in _extended_resources(_requests(container))}
     held = {name: str(devices) for name in sorted(resources) if (devices := devices_held(pod, name))}
     if not held:
         return {"metadata": metadata}
     return {
-        "metadata": metadata | _only(pod["metadata"], "labels"),
-        "spec": _only(spec, "nodeName") | {"containers": [{"resources": {"requests": held}}]},
+        "metadata": metadata | _pick(pod["metadata"], "labels"),
+        "spec": _pick(spec, "nodeName") | {"containers": [{"resources": {"requests": held}}]},
     }
 
 
 def slim_volume(volume: Object) -> Object:
+    """Return only the PersistentVolume's claim, and the nodes from which it can be mounted."""
     spec = volume.get("spec", {})
     return {
-        "metadata": _only(volume["metadata"], "name", "resourceVersion"),
-        "spec": _only(spec, "nodeAffinity")
-        | {"claimRef": _only(spec.get("claimRef") or {}, "name", "namespace")},
+        "metadata": _pick(volume["metadata"], "name", "resourceVersion"),
+        "spec": _pick(spec, "nodeAffinity")
+        | {"claimRef": _pick(spec.get("claimRef") or {}, "name", "namespace")},
     }
 
 
 def devices_held(pod: Object, resource: str) -> int:
-    """The scheduler's sum: an init container runs beside only the sidecars that come before it."""
+    """Return how much of the resource the pod holds, summed as Kubernetes' scheduler does.
+
+    An init container runs beside only the sidecars that come before it. A pod that has ended holds nothing.
+    """
     if pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
         return 0
     spec = pod.get("spec", {})
-    sidecars = peak = 0
+    sidecars = 0
+    peak_during_init = 0
     for container in spec.get("initContainers") or ():
-        devices = _count(_asked(container).get(resource, 0))
-        peak = max(peak, sidecars + devices)
+        devices = _parse_count(_requests(container).get(resource, 0))
+        peak_during_init = max(peak_during_init, sidecars + devices)
         if container.get("restartPolicy") == "Always":
             sidecars += devices
-    return max(
-        peak, sidecars + sum(_count(_asked(each).get(resource, 0)) for each in spec.get("containers", ()))
-    )
+    running = sum(_parse_count(_requests(each).get(resource, 0)) for each in spec.get("containers", ()))
+    return max(peak_during_init, sidecars + running)
 
 
 def nodes_of(
     pool_selector: Mapping[str, str], resource: str, nodes: Iterable[Object], foreign_pods: Iterable[Object]
 ) -> list[Node]:
+    """Return the nodes that match the selector and offer the resource, sorted by name.
+
+    `foreign_pods` are the pods outside the pool, whose devices the pool cannot have.
+    """
     foreign: Counter[str] = Counter()
     for pod in foreign_pods:
         if name := pod.get("spec", {}).get("nodeName"):
             foreign[name] += devices_held(pod, resource)
     found = []
     for node in nodes:
-        name, status = node["metadata"]["name"], node.get("status", {})
-        healthy = _count(status.get("allocatable", {}).get(resource, 0))
-        # While a device plugin restarts none is allocatable. That closes the node, and stops no model.
-        devices = healthy or _count(status.get("capacity", {}).get(resource, 0))
+        name = node["metadata"]["name"]
+        status = node.get("status", {})
+        healthy = _parse_count(status.get("allocatable", {}).get(resource, 0))
+        # While a device plugin restarts, no device is allocatable. That closes the node, but stops no model.
+        devices = healthy or _parse_count(status.get("capacity", {}).get(resource, 0))
         if devices and _has_labels(node, pool_selector):
             found.append(Node(name, devices, foreign[name], is_open=bool(healthy) and _is_open(node)))
     return sorted(found, key=lambda each: each.name)
 
 
 def usable_nodes(pod_spec: Object, nodes: Iterable[Object], volumes: Iterable[Object]) -> frozenset[str]:
-    """`volumes` are bound to claims in the pod's namespace. Those that it does not mount are ignored."""
+    """Return the names of the nodes that the pod's selector, affinity, tolerations and volumes allow.
+
+    `volumes` are the PersistentVolumes bound in the pod's namespace. Only those that the pod mounts count.
+    """
     claims = {
         volume["persistentVolumeClaim"].get("claimName")
         for volume in pod_spec.get("volumes") or ()
@@ -108,59 +125,70 @@ def usable_nodes(pod_spec: Object, nodes: Iterable[Object], volumes: Iterable[Ob
         for node in nodes
         if _has_labels(node, pod_spec.get("nodeSelector") or {})
         and all(_is_selected(node, selector) for selector in selectors if selector is not None)
-        and all(_is_tolerated(taint, pod_spec.get("tolerations") or ()) for taint in _taints(node))
+        and all(_is_tolerated(taint, pod_spec.get("tolerations") or ()) for taint in _blocking_taints(node))
     )
 
 
-def _only(source: Object, *keys: str) -> Object:
+def _pick(source: Object, *keys: str) -> Object:
     return {key: source[key] for key in keys if key in source}
 
 
-def _extended(resources: Object | None) -> Object:
-    """A device's resource always has a domain."""
+def _extended_resources(resources: Object | None) -> Object:
+    """Return the resources whose names have a domain, as that of every device has."""
     return {name: amount for name, amount in (resources or {}).items() if "/" in name}
 
 
-def _asked(container: Object) -> Object:
+def _requests(container: Object) -> Object:
+    """Return the container's resource requests. A limit stands in for a request that is missing."""
     resources = container.get("resources") or {}
     return {**(resources.get("limits") or {}), **(resources.get("requests") or {})}
 
 
-def _count(quantity: int | str) -> int:
-    """The API server writes 1000 devices as `1k`."""
+def _parse_count(quantity: int | str) -> int:
+    """Return a Kubernetes quantity, rounded up to a whole number. The API server writes 1000 as `1k`."""
     text = str(quantity)
     number = text.rstrip("imkKMGTPE")
     unit = text[len(number) :]
     return ceil(Decimal(number) / 1000 if unit == "m" else Decimal(number) * _SCALES.get(unit, 1))
 
 
-def _taints(node: Object) -> list[Object]:
-    return [
-        taint for taint in node.get("spec", {}).get("taints") or () if taint["effect"] in _BARRING_EFFECTS
-    ]
+def _blocking_taints(node: Object) -> list[Object]:
+    """Return the node's taints that keep away every pod without a matching toleration."""
+    taints = node.get("spec", {}).get("taints") or ()
+    return [taint for taint in taints if taint["effect"] in _BLOCKING_TAINT_EFFECTS]
 
 
 def _is_open(node: Object) -> bool:
+    """Return whether the node takes new pods: it is ready, not cordoned, and under no pressure."""
     conditions = node.get("status", {}).get("conditions") or ()
     return (
         any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
         and not node.get("spec", {}).get("unschedulable")
-        and not any(_is_passing(taint) for taint in _taints(node))
+        and not any(_is_condition_taint(taint) for taint in _blocking_taints(node))
     )
 
 
-def _is_passing(taint: Object) -> bool:
-    """Kubernetes' own taints tell of a node's state, such as disk pressure, and not of whom it is for."""
+def _is_condition_taint(taint: Object) -> bool:
+    """Return whether the taint is Kubernetes' own sign of a passing state, such as disk pressure."""
     return bool(taint["key"].startswith("node.kubernetes.io/"))
 
 
 def _is_tolerated(taint: Object, tolerations: Iterable[Object]) -> bool:
-    return _is_passing(taint) or any(
-        each.get("effect") in (None, "", taint["effect"])
-        and each.get("key") in (None, "", taint["key"])
-        and (each.get("operator") == "Exists" or (each.get("value") or "") == (taint.get("value") or ""))
-        for each in tolerations
-    )
+    """Return whether a pod with these tolerations may ever run on a node with this taint.
+
+    A taint for a passing state counts as tolerated: it closes the node for now, but does not rule it out.
+    """
+    return _is_condition_taint(taint) or any(_tolerates(toleration, taint) for toleration in tolerations)
+
+
+def _tolerates(toleration: Object, taint: Object) -> bool:
+    if toleration.get("effect") not in (None, "", taint["effect"]):
+        return False
+    if toleration.get("key") not in (None, "", taint["key"]):
+        return False
+    if toleration.get("operator") == "Exists":
+        return True
+    return (toleration.get("value") or "") == (taint.get("value") or "")
 
 
 def _has_labels(node: Object, labels: Mapping[str, str]) -> bool:
@@ -168,7 +196,9 @@ def _has_labels(node: Object, labels: Mapping[str, str]) -> bool:
 
 
 def _is_selected(node: Object, selector: Object) -> bool:
-    labels, fields = node["metadata"].get("labels", {}), {"metadata.name": node["metadata"]["name"]}
+    """Return whether the node meets all requirements of at least one term of a NodeSelector."""
+    labels = node["metadata"].get("labels", {})
+    fields = {"metadata.name": node["metadata"]["name"]}
     for term in selector.get("nodeSelectorTerms") or ():
         met = [_meets(labels, each) for each in term.get("matchExpressions") or ()]
         met += [_meets(fields, each) for each in term.get("matchFields") or ()]
@@ -179,7 +209,9 @@ def _is_selected(node: Object, selector: Object) -> bool:
 
 
 def _meets(labels: Mapping[str, str], requirement: Object) -> bool:
-    value, values = labels.get(requirement.get("key", "")), requirement.get("values") or []
+    """Return whether the labels meet one NodeSelectorRequirement."""
+    value = labels.get(requirement.get("key", ""))
+    values = requirement.get("values") or []
     match requirement.get("operator"):
         case "In":
             return value in values

@@ -1,47 +1,63 @@
-"""The ways to put a replica's pods on nodes."""
+"""Finds the ways to put the pods of one replica on nodes."""
 
 from collections.abc import Iterator, Sequence
 
-from roundhouse.scheduler.inputs import ANYWHERE, Part
+from roundhouse.scheduler.inputs import ANYWHERE, PodRequest
 from roundhouse.scheduler.state import Seat
 
-# This is bin packing, so the search must end somewhere. Pods of one size never come near it.
-_MOST_DEAD_ENDS = 2_000
+# This is bin packing, so the search must end somewhere. Pods of one size never come near the limit.
+_MAX_DEAD_ENDS = 2_000
 
 
-def arrangements(parts: Sequence[Part], room: dict[str, int]) -> Iterator[tuple[Seat, ...]]:
-    """Those on the nodes that come first in `room` come first. A pod with no devices is the scheduler's."""
-    needy = sorted((part for part in parts if part.devices), key=lambda part: (-part.devices, part.kind))
-    unpinned = tuple(Seat(part.kind, 0, ANYWHERE) for part in parts if not part.devices)
-    left = dict(room)
+def arrangements(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tuple[Seat, ...]]:
+    """Yield each way to seat all the pods on the devices in `free`, which are by node.
 
-    def choices(index: int, earlier: list[str]) -> list[str]:
-        part = needy[index]
-        # Like pods are placed in the nodes' order only, which leaves out mere permutations.
-        names = earlier if index and part == needy[index - 1] else room
-        fitting = [n for n in names if left[n] >= part.devices and (n == ANYWHERE or n in part.nodes)]
-        is_enough = sum(left[name] // part.devices for name in fitting) >= needy[index:].count(part)
-        return fitting if is_enough else []
-
-    if not needy:
-        yield unpinned
+    Arrangements on the first nodes of `free` come first. A pod that needs no device gets a seat on no
+    particular node, so Kubernetes' scheduler chooses its node.
+    """
+    with_devices = [request for request in requests if request.devices]
+    with_devices.sort(key=lambda request: (-request.devices, request.kind))
+    seats_without_devices = tuple(Seat(each.kind, 0, ANYWHERE) for each in requests if not each.devices)
+    if not with_devices:
+        yield seats_without_devices
         return
+    for seats in _search(with_devices, free):
+        yield (*seats, *seats_without_devices)
+
+
+def _search(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tuple[Seat, ...]]:
+    """Yield seats for all the requests, by a depth-first search that seats one request at each level."""
+    remaining = dict(free)
     seats: list[Seat] = []
-    untried = [choices(0, [])]
+    untried_by_level = [_fitting_nodes(requests, list(free), remaining)]
     dead_ends = 0
-    while untried and dead_ends < _MOST_DEAD_ENDS:
-        if len(seats) == len(untried):
+    while untried_by_level and dead_ends < _MAX_DEAD_ENDS:
+        if len(seats) == len(untried_by_level):  # undo this level's last choice
             undone = seats.pop()
-            left[undone.node] += undone.devices
-        if not untried[-1]:
-            untried.pop()
+            remaining[undone.node] += undone.devices
+        nodes = untried_by_level.pop()
+        if not nodes:
             continue
-        names, part = untried[-1], needy[len(seats)]
-        untried[-1] = names[1:]
-        seats.append(Seat(part.kind, part.devices, names[0]))
-        left[names[0]] -= part.devices
-        if len(seats) == len(needy):
-            yield (*seats, *unpinned)
-        else:
-            untried.append(choices(len(seats), names))
-            dead_ends += not untried[-1]
+        untried_by_level.append(nodes[1:])
+        request = requests[len(seats)]
+        seats.append(Seat(request.kind, request.devices, nodes[0]))
+        remaining[nodes[0]] -= request.devices
+
+        unseated = requests[len(seats) :]
+        if not unseated:
+            yield tuple(seats)
+            continue
+        # Equal pods are seated only in the order of the nodes, which leaves out mere permutations.
+        allowed = nodes if unseated[0] == request else list(free)
+        fitting = _fitting_nodes(unseated, allowed, remaining)
+        untried_by_level.append(fitting)
+        if not fitting:
+            dead_ends += 1
+
+
+def _fitting_nodes(unseated: Sequence[PodRequest], nodes: list[str], free: dict[str, int]) -> list[str]:
+    """Return the nodes that can take the first unseated pod, or none if its equals could not all fit."""
+    request = unseated[0]
+    fitting = [node for node in nodes if free[node] >= request.devices and request.allows(node)]
+    possible_seats = sum(free[node] // request.devices for node in fitting)
+    return fitting if possible_seats >= unseated.count(request) else []

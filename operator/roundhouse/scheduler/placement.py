@@ -1,63 +1,91 @@
-"""The best place for one replica, and at whose cost."""
+"""Scores the ways to seat one replica, and picks the best together with its victims."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
-from roundhouse.scheduler.inputs import Part
+from roundhouse.scheduler.inputs import PodRequest
 from roundhouse.scheduler.packing import arrangements
-from roundhouse.scheduler.preemption import Candidate, fewest
-from roundhouse.scheduler.snapshot import Books, Room, load_of
-from roundhouse.scheduler.state import Seat
+from roundhouse.scheduler.preemption import Candidate, select_victims
+from roundhouse.scheduler.snapshot import FreeDevices, Snapshot
+from roundhouse.scheduler.state import Seat, devices_by_node
 
-_MOST_COMPARED = 64
-"""Arrangements of a replica of several pods. One of a single pod is tried on every node."""
+_MAX_COMPARED_ARRANGEMENTS = 64
+"""The limit for a replica of several pods. A replica of one pod is always tried on every node."""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
+    """Seats for one replica, and the holders that must be preempted to free them."""
+
     seats: tuple[Seat, ...]
     victims: list[Candidate]
 
 
-def without(room: Room, nodes: Collection[str], devices: float = 0) -> Room:
-    return Room({name: free for name, free in room.nodes.items() if name not in nodes}, room.total - devices)
+class _Cost(NamedTuple):
+    """What speaks against a placement. Lower is better, and an earlier field outweighs all later ones."""
+
+    failure_recency: int
+    stopped_members: int
+    victims: int
+    highest_victim_rank: int
+    waits_for_drain: bool
+    nodes: int
+    free_devices_on_nodes: int
+    """Choosing the tightest fit leaves whole nodes for large models."""
 
 
-def best_plan(
-    books: Books, member: str, parts: Sequence[Part], room: Room, among: Sequence[Candidate] = ()
-) -> Plan | None:
-    short_in_all = sum(part.devices for part in parts) - room.total
-    freed: Counter[str] = Counter()
-    for each in among:
-        freed.update(each.load)
-    if short_in_all > freed.total():
+def best_placement(
+    snapshot: Snapshot,
+    member: str,
+    requests: Sequence[PodRequest],
+    free: FreeDevices,
+    candidates: Sequence[Candidate] = (),
+) -> Placement | None:
+    """Return the cheapest way to seat the member's pods on `free` devices and those of `candidates`.
+
+    Returns None if there is no way.
+    """
+    short_in_total = sum(request.devices for request in requests) - free.total
+    preemptible: Counter[str] = Counter()
+    for candidate in candidates:
+        preemptible.update(candidate.devices)
+    if short_in_total > preemptible.total():
         return None
-    failed_on = books.setbacks[member].nodes if member in books.setbacks else ()
-    leaving = load_of(each.seat for each in books.leavers)
 
-    def distrust(node: str) -> int:
-        return failed_on.index(node) + 1 if node in failed_on else 0
+    # Only the first arrangements are compared, so the most promising nodes come first.
+    failed_nodes = snapshot.failed_nodes(member)
+    nodes = sorted(free.by_node, key=lambda node: (_failure_recency(node, failed_nodes), -free.by_node[node]))
+    obtainable = {node: free.by_node[node] + preemptible[node] for node in nodes}
+    placements = []
+    for seats in islice(arrangements(requests, obtainable), max(_MAX_COMPARED_ARRANGEMENTS, len(nodes))):
+        short_by_node = {node: need - free.by_node[node] for node, need in devices_by_node(seats).items()}
+        victims = select_victims(candidates, short_by_node, short_in_total)
+        if victims is not None:
+            placements.append(Placement(seats, victims))
 
-    def cost(plan: Plan) -> tuple[float, ...]:
-        load = load_of(plan.seats)
-        return (
-            max(map(distrust, load), default=0),
-            sum(not victim.is_extra for victim in plan.victims),
-            len(plan.victims),
-            max((victim.rank for victim in plan.victims), default=0),
-            any(devices > room.nodes[node] - leaving[node] for node, devices in load.items()),
-            len(load),
-            # The tightest fit leaves whole nodes for large models.
-            sum(room.nodes[node] for node in load),
-        )
+    draining = devices_by_node(snapshot.leaving_seats())
+    return min(placements, key=lambda each: _cost(each, free, draining, failed_nodes), default=None)
 
-    likeliest = sorted(room.nodes, key=lambda node: (distrust(node), -room.nodes[node]))
-    ways = arrangements(parts, {node: room.nodes[node] + freed[node] for node in likeliest})
-    plans = []
-    for seats in islice(ways, max(_MOST_COMPARED, len(likeliest))):
-        short = {node: devices - room.nodes[node] for node, devices in load_of(seats).items()}
-        if (victims := fewest(among, short, short_in_all)) is not None:
-            plans.append(Plan(seats, victims))
-    return min(plans, key=cost, default=None)
+
+def _cost(
+    placement: Placement, free: FreeDevices, draining: Counter[str], failed_nodes: Sequence[str]
+) -> _Cost:
+    """Score a placement. `draining` is how many of each node's free devices a leaver still uses."""
+    needed = devices_by_node(placement.seats)
+    return _Cost(
+        failure_recency=max((_failure_recency(node, failed_nodes) for node in needed), default=0),
+        stopped_members=sum(not victim.is_extra for victim in placement.victims),
+        victims=len(placement.victims),
+        highest_victim_rank=max((victim.rank for victim in placement.victims), default=0),
+        waits_for_drain=any(need > free.by_node[node] - draining[node] for node, need in needed.items()),
+        nodes=len(needed),
+        free_devices_on_nodes=sum(free.by_node[node] for node in needed),
+    )
+
+
+def _failure_recency(node: str, failed_nodes: Sequence[str]) -> int:
+    """Return 0 for a node where the member's pod never failed to be scheduled, and most for the latest."""
+    return failed_nodes.index(node) + 1 if node in failed_nodes else 0

@@ -1,104 +1,171 @@
-"""Who may be evicted, from when, and who goes first."""
+"""Which holders may be preempted and from when, how victims are chosen, and the preemption itself."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 
+from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
-from roundhouse.scheduler.snapshot import Books, load_of
-from roundhouse.scheduler.state import Grant
+from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.state import Holder, Preemption, devices_by_node, round_timestamp
+from roundhouse.scheduler.text import format_devices
 
-SERVING_GRACE = 30
-"""How long a ready holder is kept for held requests that do not reach it."""
+SERVING_GRACE_SECONDS = 30
+"""How long a ready holder is kept for held requests that have not reached it yet."""
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    number: int
+    """A holder that could become a victim."""
+
+    holder_id: HolderId
     member: Member
-    load: Counter[str]
+    devices: Counter[str]
+    """What preempting it would free, by node."""
     rank: int
-    """The lowest goes first."""
+    """The lowest rank is preempted first."""
     is_extra: bool
+    """Whether it is a replica beyond the member's first, whose loss leaves the member serving."""
     is_ready: bool
-    evictable_at: float
+    preemptible_at: float
 
 
-def candidates(books: Books) -> list[Candidate]:
-    """Every grant that is not pinned, by rank."""
-    extras = {number for numbers in books.replicas().values() for number in numbers[1:]}
+@dataclass(frozen=True)
+class _Shortfall:
+    """Devices that victims must free, on one node or under the pool's capacity."""
 
-    def order(number: int) -> tuple[bool, int, float, str, int]:
-        member = books.members[books.grants[number].member]
-        return number not in extras, member.priority, _turn(books, member), member.name, -number
+    devices: float
+    freed_by: Callable[[Candidate], int]
 
-    found = []
-    for rank, number in enumerate(sorted(books.grants, key=order)):
-        grant = books.grants[number]
-        member = books.members[grant.member]
-        if not member.pinned:
-            ready_since = books.ready_since(grant)
-            is_extra = number in extras
-            time = -inf if is_extra else _evictable_at(books, member, grant, ready_since)
-            load = load_of(grant.seats)
-            found.append(Candidate(number, member, load, rank, is_extra, ready_since is not None, time))
-    return found
+    def left_after(self, victims: Iterable[Candidate]) -> float:
+        return self.devices - sum(map(self.freed_by, victims))
 
 
-def _turn(books: Books, member: Member) -> float:
-    if books.rules.eviction == "RoundRobin":
-        return member.name <= books.cursor
-    if member.in_flight:
-        return inf
-    return -inf if member.last_used is None else member.last_used
+def rank_candidates(snapshot: Snapshot) -> list[Candidate]:
+    """Return every holder that is not pinned, in the order in which they are preempted.
+
+    Extra replicas come first, then the lowest priority, then whatever the pool's eviction policy says.
+    """
+    policy = POLICIES[snapshot.rules.eviction]
+    extras = {holder_id for ids in snapshot.holders_by_member().values() for holder_id in ids[1:]}
+
+    def order(holder_id: HolderId) -> tuple[bool, int, float, str, int]:
+        member = snapshot.members[snapshot.holders[holder_id].member]
+        policy_key = policy.sort_key(member, snapshot.cursor)
+        return holder_id not in extras, member.priority, policy_key, member.name, -holder_id
+
+    candidates = []
+    for rank, holder_id in enumerate(sorted(snapshot.holders, key=order)):
+        holder = snapshot.holders[holder_id]
+        member = snapshot.members[holder.member]
+        if member.pinned:
+            continue
+        ready_since = snapshot.ready_since(holder)
+        is_extra = holder_id in extras
+        candidates.append(
+            Candidate(
+                holder_id=holder_id,
+                member=member,
+                devices=devices_by_node(holder.seats),
+                rank=rank,
+                is_extra=is_extra,
+                is_ready=ready_since is not None,
+                preemptible_at=-inf if is_extra else _preemptible_at(snapshot, holder, ready_since),
+            )
+        )
+    return candidates
 
 
-def _evictable_at(books: Books, member: Member, grant: Grant, ready_since: float | None) -> float:
-    overdue_at = inf if grant.loading_since is None else grant.loading_since + member.wake_timeout
+def _preemptible_at(snapshot: Snapshot, holder: Holder, ready_since: float | None) -> float:
+    """Return the time from which a member's first replica may be preempted."""
+    member = snapshot.members[holder.member]
+    load_deadline = inf if holder.loading_since is None else holder.loading_since + member.wake_timeout
     if ready_since is None:
-        return overdue_at if member.waiting_since is not None or member.in_flight else -inf
-    resident_until = (ready_since if grant.ready_at is None else grant.ready_at) + books.rules.min_residency
-    if member.waiting_since is None:
-        return resident_until
-    return max(resident_until, min(ready_since, overdue_at) + SERVING_GRACE)
+        is_needed = member.has_held_requests or member.in_flight
+        return load_deadline if is_needed else -inf
+
+    first_ready = ready_since if holder.ready_at is None else holder.ready_at
+    residency_end = first_ready + snapshot.rules.min_residency
+    if not member.has_held_requests:
+        return residency_end
+    return max(residency_end, min(ready_since, load_deadline) + SERVING_GRACE_SECONDS)
 
 
-def fewest(among: Sequence[Candidate], short: dict[str, int], short_in_all: float) -> list[Candidate] | None:
-    """Victims that free what each node is short of, and what the cap is. Extra replicas do not count."""
-    needs: list[tuple[Callable[[Candidate], int], float]] = [
-        (_on(node), devices) for node, devices in short.items() if devices > 0
-    ]
-    if short_in_all > 0:
-        needs.append((lambda each: each.load.total(), short_in_all))
-    chosen: list[Candidate] = []
-    for frees, devices in needs:
-        chosen += [each for each in among if each.is_extra and frees(each) and each not in chosen]
-        others = [each for each in among if frees(each) and each not in chosen]
-        more = _cover(others, frees, devices - sum(map(frees, chosen)))
+def select_victims(
+    candidates: Sequence[Candidate], short_by_node: dict[str, int], short_in_total: float
+) -> list[Candidate] | None:
+    """Return the fewest victims that free the missing devices, by rank, or None if no set is enough.
+
+    Devices may be missing on each node, and in total under the pool's capacity. Extra replicas are taken
+    first, and do not count toward "fewest".
+    """
+    shortfalls = [_shortfall_on(node, devices) for node, devices in short_by_node.items() if devices > 0]
+    if short_in_total > 0:
+        shortfalls.append(_Shortfall(short_in_total, lambda candidate: candidate.devices.total()))
+
+    victims: list[Candidate] = []
+    for shortfall in shortfalls:
+        useful = [each for each in candidates if shortfall.freed_by(each) and each not in victims]
+        victims += [each for each in useful if each.is_extra]
+        first_replicas = [each for each in useful if not each.is_extra]
+        more = _smallest_cover(first_replicas, shortfall.freed_by, shortfall.left_after(victims))
         if more is None:
             return None
-        chosen += more
-    for each in sorted(chosen, key=lambda each: -each.rank):
-        rest = [other for other in chosen if other is not each]
-        if all(sum(map(frees, rest)) >= devices for frees, devices in needs):
-            chosen = rest
-    return sorted(chosen, key=lambda each: each.rank)
+        victims += more
+
+    # Spare each victim that turns out not to be needed, beginning with the highest rank.
+    for victim in sorted(victims, key=lambda each: -each.rank):
+        others = [other for other in victims if other is not victim]
+        if all(shortfall.left_after(others) <= 0 for shortfall in shortfalls):
+            victims = others
+    return sorted(victims, key=lambda each: each.rank)
 
 
-def _on(node: str) -> Callable[[Candidate], int]:
-    return lambda each: each.load.get(node, 0)
+def _shortfall_on(node: str, devices: int) -> _Shortfall:
+    return _Shortfall(devices, lambda candidate: candidate.devices.get(node, 0))
 
 
-def _cover(
-    ranked: Sequence[Candidate], frees: Callable[[Candidate], int], devices: float
+def _smallest_cover(
+    ranked: Sequence[Candidate], freed_by: Callable[[Candidate], int], devices: float
 ) -> list[Candidate] | None:
-    """Of the smallest sets that are enough, the one that reaches least far down the ranking."""
+    """Return a smallest set of candidates that frees `devices`, or None if all of them free too few.
+
+    Of the smallest sets, it is the one that reaches least far down the ranking.
+    """
     if devices <= 0:
         return []
-    sizes = sorted(map(frees, ranked), reverse=True)
+    sizes = sorted(map(freed_by, ranked), reverse=True)
     if sum(sizes) < devices:
         return None
-    least = next(number for number in range(1, len(sizes) + 1) if sum(sizes[:number]) >= devices)
-    sets = (sorted(ranked[:end], key=frees, reverse=True)[:least] for end in range(least, len(ranked) + 1))
-    return next(each for each in sets if sum(map(frees, each)) >= devices)
+    needed = next(count for count in range(1, len(sizes) + 1) if sum(sizes[:count]) >= devices)
+    for end in range(needed, len(ranked) + 1):
+        largest = sorted(ranked[:end], key=freed_by, reverse=True)[:needed]
+        if sum(map(freed_by, largest)) >= devices:
+            return largest
+    return None
+
+
+def preempt(snapshot: Snapshot, victims: Iterable[Candidate], preemptor: str | None, cause: str) -> None:
+    """Take the victims' devices back, and record one preemption for each member. `cause` ends its message.
+
+    A member that loses all its replicas goes to the back of the queue, however old its requests are.
+    """
+    chosen_by_member: dict[str, list[HolderId]] = {}
+    for victim in victims:
+        chosen_by_member.setdefault(victim.member.name, []).append(victim.holder_id)
+    holders_by_member = snapshot.holders_by_member()
+
+    for member, chosen in chosen_by_member.items():
+        # Replicas at a lower stage go too, since Kubernetes would stop them in place of the chosen ones.
+        stages = {each: snapshot.stage(snapshot.holders[each]) for each in holders_by_member[member]}
+        highest_chosen = max(stages[each] for each in chosen)
+        removed = [each for each, stage in stages.items() if each in chosen or stage < highest_chosen]
+        devices = 0
+        for holder_id in removed:
+            devices += snapshot.remove_holder(holder_id).devices
+
+        outcome = "was evicted" if len(removed) == len(stages) else "was scaled down"
+        message = f"{member} {outcome} and gives up {format_devices(devices)} {cause}"
+        snapshot.record_preemption(Preemption(member, preemptor, message))
+        snapshot.return_to_queue(member, round_timestamp(snapshot.now))

@@ -1,56 +1,56 @@
-"""Who gets a pool's devices. docs/pools.md states the rules."""
+"""The scheduler's entry point: decides who gets a pool's devices. docs/pools.md states the rules."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from roundhouse.scheduler import messages as wording
-from roundhouse.scheduler.admission import hasten, serve_queue, share_rest
+from roundhouse.scheduler import messages
+from roundhouse.scheduler.admission import grant_leftovers, reassign_stalled_holder, serve_queue
 from roundhouse.scheduler.inputs import Member, Node, Rules
-from roundhouse.scheduler.snapshot import Books
-from roundhouse.scheduler.state import Decision, Displacement, Doomed, Ledger
-from roundhouse.scheduler.sync import keep_up
-from roundhouse.scheduler.ungate import stalled_grants, start
+from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.state import Decision, PoolState, Preemption
+from roundhouse.scheduler.sync import sync_with_cluster
+from roundhouse.scheduler.ungate import release_pods, stalled_holders
 
-_MOST_ROUNDS = 16
+_MAX_ROUNDS = 16
 
 
-def decide(
-    rules: Rules, nodes: Sequence[Node], members: Sequence[Member], ledger: Ledger, now: float
+def schedule(
+    rules: Rules, nodes: Sequence[Node], members: Sequence[Member], state: PoolState, now: float
 ) -> Decision:
-    # One step can make room for an earlier one, so they are repeated until the ledger is at rest.
-    evictions: list[Displacement] = []
-    for _ in range(_MOST_ROUNDS):
-        decision = _round(Books(rules, nodes, members, ledger, now))
-        evictions += decision.evictions
-        if decision.ledger == ledger:
-            break
-        ledger = decision.ledger
-    else:
-        decision = replace(decision, recheck_at=now + 1)
-    return replace(decision, evictions=tuple(evictions))
+    """Return the pool's next state, and the actions that follow from it.
+
+    A later step of a round can make room for an earlier one, so rounds repeat until the state is stable.
+    """
+    preemptions: list[Preemption] = []
+    for _ in range(_MAX_ROUNDS):
+        decision = _run_round(Snapshot(rules, nodes, members, state, now))
+        preemptions += decision.preemptions
+        if decision.state == state:
+            return replace(decision, preemptions=tuple(preemptions))
+        state = decision.state
+    return replace(decision, preemptions=tuple(preemptions), recheck_at=now + 1)
 
 
-def _round(books: Books) -> Decision:
-    keep_up(books)
-    reservations = serve_queue(books)
-    has_moved = hasten(books, stalled_grants(books), reservations)
-    # What an eviction or a move leaves over is the queue's first, in the next round.
-    if not has_moved and not books.evictions:
-        share_rest(books, reservations)
-    stalled = stalled_grants(books)
-    releases = start(books, stalled)
-    for name, numbers in books.replicas().items():
-        if all(number in stalled for number in numbers):
-            grant = books.grants[numbers[0]]
-            books.waits[name] = wording.draining(books, grant)
-            if (since := books.members[name].waiting_since) is not None:
-                books.is_due(since + books.members[name].wake_timeout)
-    doomed = sorted((each.member, each.seat.pod or "") for each in books.live_leavers())
-    return Decision(
-        books.ledger(),
-        tuple(books.evictions),
-        tuple(releases),
-        tuple(Doomed(*each) for each in doomed),
-        books.waits,
-        books.recheck_at,
-    )
+def _run_round(snapshot: Snapshot) -> Decision:
+    """Follow the cluster, serve the queue, share out the rest, and release the pods that can start."""
+    sync_with_cluster(snapshot)
+    reservations = serve_queue(snapshot)
+    has_reassigned = reassign_stalled_holder(snapshot, stalled_holders(snapshot), reservations)
+    # Devices that a preemption or a reassignment leaves over go to the queue first, in the next round.
+    if not has_reassigned and not snapshot.preemptions:
+        grant_leftovers(snapshot, reservations)
+    stalled = stalled_holders(snapshot)
+    releases = release_pods(snapshot, stalled)
+    _explain_stalled_members(snapshot, stalled)
+    return snapshot.to_decision(releases)
+
+
+def _explain_stalled_members(snapshot: Snapshot, stalled: list[HolderId]) -> None:
+    """Record a wait reason for each member whose holders all wait for their devices to come free."""
+    for name, holder_ids in snapshot.holders_by_member().items():
+        if not all(holder_id in stalled for holder_id in holder_ids):
+            continue
+        snapshot.record_wait_reason(name, messages.draining(snapshot, snapshot.holders[holder_ids[0]]))
+        member = snapshot.members[name]
+        if member.waiting_since is not None:
+            snapshot.request_recheck(member.waiting_since + member.wake_timeout)  # for SlowCycle

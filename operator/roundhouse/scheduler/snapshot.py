@@ -1,18 +1,36 @@
-"""The planner's working copy of a ledger, with the sums that every step needs."""
+"""The scheduler's working copy of a pool, which each step of a round reads and changes."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import count
 from math import inf
 
-from roundhouse.scheduler.inputs import ANYWHERE, Member, Node, Part, Pod, Rules
-from roundhouse.scheduler.state import Displacement, Grant, Leaver, Ledger, Place, Seat, Wait
+from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, Rules
+from roundhouse.scheduler.state import (
+    Backoff,
+    Decision,
+    Holder,
+    Leaver,
+    PodToStop,
+    PoolState,
+    Preemption,
+    Release,
+    Seat,
+    Waiter,
+    WaitReason,
+    devices_by_node,
+)
+
+HolderId = int
+"""Tells holders apart within one snapshot, since the holders of two replicas may be equal."""
 
 
 class Stage(IntEnum):
-    """How far a replica has come. At a scale-down Kubernetes takes the lowest first, whatever the hint."""
+    """How far a replica has started.
+
+    At a scale-down Kubernetes stops the pod at the lowest stage first, whatever its deletion cost.
+    """
 
     GATED = 0
     RELEASED = 1
@@ -21,197 +39,265 @@ class Stage(IntEnum):
 
 
 @dataclass(frozen=True)
-class Room:
-    """Devices to be had on each open node, and under the cap."""
+class FreeDevices:
+    """How many devices can be had. A number is negative where more are taken than are offered."""
 
-    nodes: dict[str, int]
+    by_node: dict[str, int]
+    """On each open node."""
     total: float
+    """Under the pool's capacity: infinite if the pool sets none."""
+
+    def without(self, nodes: Collection[str], devices: float = 0) -> "FreeDevices":
+        """Return what is left without these nodes, and with `devices` fewer under the pool's capacity."""
+        by_node = {node: free for node, free in self.by_node.items() if node not in nodes}
+        return FreeDevices(by_node, self.total - devices)
 
 
-def instant(time: float) -> float:
-    """As precise as the status stores it, so that a successor decides alike."""
-    return round(time, 3)
+class Snapshot:
+    """A pool's inputs and its state at the time `now`.
 
+    The attributes are for reading. Only the methods under "Changes" alter the state.
+    """
 
-def load_of(seats: Iterable[Seat]) -> Counter[str]:
-    load: Counter[str] = Counter()
-    for seat in seats:
-        if seat.devices:
-            load[seat.node] += seat.devices
-    return load
-
-
-def nodes_in_effect(rules: Rules, nodes: Sequence[Node]) -> Sequence[Node]:
-    return [Node(ANYWHERE, rules.capacity or 0)] if rules.elastic else nodes
-
-
-class Books:
     def __init__(
-        self, rules: Rules, nodes: Sequence[Node], members: Sequence[Member], ledger: Ledger, now: float
+        self, rules: Rules, nodes: Sequence[Node], members: Sequence[Member], state: PoolState, now: float
     ) -> None:
+        if rules.elastic:
+            nodes = [Node(ANYWHERE, rules.capacity or 0)]
         self.rules = rules
         self.now = now
-        self.cap = inf if rules.capacity is None else rules.capacity
-        self.nodes = {node.name: node for node in sorted(nodes_in_effect(rules, nodes), key=lambda n: n.name)}
-        self.is_located = ANYWHERE not in self.nodes
-        self.members = {member.name: member for member in sorted(members, key=lambda m: m.name)}
-        self.pods = {(member.name, pod.name): pod for member in members for pod in member.pods}
+        self.capacity = inf if rules.capacity is None else rules.capacity
+        self.nodes: Mapping[str, Node] = {node.name: node for node in sorted(nodes, key=_name)}
+        self.members: Mapping[str, Member] = {member.name: member for member in sorted(members, key=_name)}
+        self._pods = {(member.name, pod.name): pod for member in members for pod in member.pods}
 
-        # Grants are numbered because two replicas' may be equal.
-        self._numbers = count()
-        self.grants = {next(self._numbers): each for each in ledger.grants if each.member in self.members}
-        self.leavers = [each for each in ledger.leavers if each.member in self.members]
-        self.queue = {each.member: each for each in ledger.queue if each.member in self.members}
-        self.setbacks = {each.member: each for each in ledger.setbacks if each.member in self.members}
-        self.cursor = ledger.cursor
+        # The entries of members that have left the pool are dropped here.
+        self._ids = count()
+        self._holders = {next(self._ids): each for each in state.holders if each.member in self.members}
+        self._leavers = [each for each in state.leavers if each.member in self.members]
+        self._waiters = {each.member: each for each in state.waiters if each.member in self.members}
+        self._backoffs = {each.member: each for each in state.backoffs if each.member in self.members}
+        self._cursor = state.cursor
+        self._preemptions: list[Preemption] = []
+        self._wait_reasons: dict[str, WaitReason] = {}
+        self._recheck_at: float | None = None
 
-        self.evictions: list[Displacement] = []
-        self.waits: dict[str, Wait] = {}
-        self.recheck_at: float | None = None
+        self.holders: Mapping[HolderId, Holder] = self._holders
+        """The oldest first."""
+        self.leavers: Sequence[Leaver] = self._leavers
+        self.waiters: Mapping[str, Waiter] = self._waiters
+        self.backoffs: Mapping[str, Backoff] = self._backoffs
+        self.preemptions: Sequence[Preemption] = self._preemptions
 
-    def ledger(self) -> Ledger:
-        return Ledger(
-            tuple(self.grants.values()),
-            tuple(sorted(self.leavers, key=lambda each: (each.member, each.seat.pod or ""))),
-            tuple(self.line()),
-            tuple(self.setbacks[name] for name in sorted(self.setbacks)),
-            self.cursor,
+    # Questions
+
+    @property
+    def cursor(self) -> str:
+        return self._cursor
+
+    def queue(self) -> list[Waiter]:
+        """Return the waiters in the order in which they are served: by priority, then by arrival."""
+        return sorted(
+            self._waiters.values(), key=lambda waiter: (-self.members[waiter.member].priority, waiter.since)
         )
 
-    def line(self) -> list[Place]:
-        return sorted(self.queue.values(), key=lambda each: (-self.members[each.member].priority, each.since))
-
-    def is_due(self, time: float) -> bool:
-        """If it is not, the planner asks to be run again then."""
-        if self.now < time < (self.recheck_at or inf):
-            self.recheck_at = time
-        return time <= self.now
-
-    def may_use(self, part: Part, node: str) -> bool:
-        return node == ANYWHERE or node in part.nodes
-
     def is_open(self, node: str) -> bool:
+        """Return whether the node exists and takes new pods."""
         return node in self.nodes and self.nodes[node].is_open
 
-    def pod_in(self, member: str, seat: Seat) -> Pod | None:
-        return self.pods.get((member, seat.pod or ""))
+    def failed_nodes(self, member: str) -> tuple[str, ...]:
+        """Return the nodes on which the member's pod was not scheduled, the latest last."""
+        backoff = self._backoffs.get(member)
+        return backoff.nodes if backoff else ()
 
-    def stage(self, grant: Grant) -> Stage:
-        return min((_stage(self.pod_in(grant.member, seat)) for seat in grant.seats), default=Stage.GATED)
+    def pod_in(self, member: str, seat: Seat) -> MemberPod | None:
+        """Return the member's pod in this seat, or None if the seat is empty or the pod has gone."""
+        return self._pods.get((member, seat.pod or ""))
 
-    def ready_since(self, grant: Grant) -> float | None:
-        times = [pod and pod.ready_since for pod in (self.pod_in(grant.member, seat) for seat in grant.seats)]
-        known = [time for time in times if isinstance(time, int | float)]
-        return max(known) if known and len(known) == len(times) else None
+    def stage(self, holder: Holder) -> Stage:
+        """Return the stage of the holder's pod that is furthest behind."""
+        stages = (_stage_of(self.pod_in(holder.member, seat)) for seat in holder.seats)
+        return min(stages, default=Stage.GATED)
 
-    def replicas(self) -> dict[str, list[int]]:
-        """Each holder's grants, the one to keep longest first."""
-        found: dict[str, list[int]] = {}
-        for number, grant in self.grants.items():
-            found.setdefault(grant.member, []).append(number)
-        for numbers in found.values():
-            if len(numbers) > 1:
-                numbers.sort(key=lambda number: self._keeping_order(self.grants[number]))
+    def ready_since(self, holder: Holder) -> float | None:
+        """Return when the last of the holder's pods became ready, or None unless all of them are ready."""
+        timestamps = []
+        for seat in holder.seats:
+            pod = self.pod_in(holder.member, seat)
+            if pod is None or pod.ready_since is None:
+                return None
+            timestamps.append(pod.ready_since)
+        return max(timestamps, default=None)
+
+    def holders_by_member(self) -> dict[str, list[HolderId]]:
+        """Return the holders of each member that has any. A scale-down takes them from the list's end."""
+        found: dict[str, list[HolderId]] = {}
+        for holder_id, holder in self._holders.items():
+            found.setdefault(holder.member, []).append(holder_id)
+        for holder_ids in found.values():
+            if len(holder_ids) > 1:
+                holder_ids.sort(key=self._scale_down_order)
         return found
 
-    def may_seat(self, number: int, seats: Iterable[Seat], pod: Pod) -> bool:
-        """A grant keeps to one group, or neither of two could change its shape before the other."""
+    def is_in_right_group(self, pod: MemberPod, holder_id: HolderId, seats: Iterable[Seat]) -> bool:
+        """Return whether the pod's group lets it join the holder, whose seats are now `seats`.
+
+        All pods of a holder are of one group, and a group has one holder. If two groups were mixed, neither
+        could change its shape before the other.
+        """
         if pod.group is None:
             return True
-        member = self.grants[number].member
-        if (own := self._group_in(member, seats)) is not None:
-            return own == pod.group
-        others = (each for other, each in self.grants.items() if other != number and each.member == member)
-        return all(self._group_in(member, each.seats) != pod.group for each in others)
+        member = self._holders[holder_id].member
+        own_group = self._group_in(member, seats)
+        if own_group is not None:
+            return own_group == pod.group
+        return not any(
+            self._group_in(member, other.seats) == pod.group
+            for other_id, other in self._holders.items()
+            if other_id != holder_id and other.member == member
+        )
 
-    def _group_in(self, member: str, seats: Iterable[Seat]) -> int | None:
-        pods = (self.pod_in(member, seat) for seat in seats)
-        return next((pod.group for pod in pods if pod and not pod.is_stopping), None)
+    def pods_to_stop(self) -> list[PodToStop]:
+        """Return the pods of leavers that are not terminating yet."""
+        found = []
+        for leaver in self._leavers:
+            pod = self.pod_in(leaver.member, leaver.seat)
+            if pod and not pod.is_terminating:
+                found.append(PodToStop(leaver.member, pod.name))
+        return found
 
-    def _keeping_order(self, grant: Grant) -> tuple[float, int]:
-        group = self._group_in(grant.member, grant.seats)
-        return inf if group is None else group, -self.stage(grant)
+    def granted_seats(self) -> list[Seat]:
+        """Return the seats of all holders, filled or empty."""
+        return [seat for holder in self._holders.values() for seat in holder.seats]
 
-    def live_leavers(self) -> list[Leaver]:
-        return [
-            each
-            for each in self.leavers
-            if (pod := self.pod_in(each.member, each.seat)) and not pod.is_stopping
-        ]
+    def filled_seats(self) -> list[Seat]:
+        """Return the holders' seats that have a pod."""
+        return [seat for seat in self.granted_seats() if seat.pod]
 
-    def seats(self) -> list[Seat]:
-        return [seat for grant in self.grants.values() for seat in grant.seats]
+    def leaving_seats(self) -> list[Seat]:
+        return [leaver.seat for leaver in self._leavers]
 
-    def room_beside(self, seats: Iterable[Seat]) -> Room:
-        load = load_of(seats)
-        free = {
-            name: node.devices - node.foreign - load.get(name, 0)
+    def free_beside(self, seats: Iterable[Seat]) -> FreeDevices:
+        """Return what would be free if only these seats, and the pods outside the pool, took devices."""
+        taken = devices_by_node(seats)
+        by_node = {
+            name: node.devices - node.foreign - taken.get(name, 0)
             for name, node in self.nodes.items()
             if node.is_open
         }
-        return Room(free, self.cap - load.total())
+        return FreeDevices(by_node, self.capacity - taken.total())
 
-    def ungranted(self) -> Room:
-        """What is free once the leavers are gone."""
-        return self.room_beside(self.seats())
+    def free_after_drains(self) -> FreeDevices:
+        """Return the devices that no holder has been granted. Leavers may still be using them."""
+        return self.free_beside(self.granted_seats())
 
-    def vacant(self) -> Room:
-        """What is free now, and promised to nobody."""
-        return self.room_beside([*self.seats(), *(each.seat for each in self.leavers)])
+    def free_now(self) -> FreeDevices:
+        """Return the devices that no holder has been granted and no leaver uses."""
+        return self.free_beside([*self.granted_seats(), *self.leaving_seats()])
 
-    def add(self, grant: Grant) -> None:
-        self.grants[next(self._numbers)] = grant
-        self.queue.pop(grant.member, None)
+    def to_decision(self, releases: Iterable[Release]) -> Decision:
+        """Return the state as it now stands, with everything that this round has recorded."""
+        state = PoolState(
+            holders=tuple(self._holders.values()),
+            leavers=tuple(sorted(self._leavers, key=lambda leaver: (leaver.member, leaver.seat.pod or ""))),
+            waiters=tuple(self.queue()),
+            backoffs=tuple(self._backoffs[member] for member in sorted(self._backoffs)),
+            cursor=self._cursor,
+        )
+        return Decision(
+            state=state,
+            preemptions=tuple(self._preemptions),
+            releases=tuple(releases),
+            pods_to_stop=tuple(sorted(self.pods_to_stop())),
+            wait_reasons=self._wait_reasons,
+            recheck_at=self._recheck_at,
+        )
 
-    def remove(self, number: int) -> Grant:
-        grant = self.grants.pop(number)
-        self.leavers += [
-            Leaver(grant.member, replace(seat, unbound_since=None)) for seat in grant.seats if seat.pod
-        ]
-        return grant
+    def _group_in(self, member: str, seats: Iterable[Seat]) -> int | None:
+        """Return the group of the first pod in these seats that is not terminating."""
+        pods = (self.pod_in(member, seat) for seat in seats)
+        return next((pod.group for pod in pods if pod and not pod.is_terminating), None)
 
-    def withdraw(self, number: int) -> None:
-        """A grant that came to nothing: its member keeps its place."""
-        grant = self.remove(number)
-        if grant.ready_at is None:
-            self._requeue(grant.member, grant.queued_at)
+    def _scale_down_order(self, holder_id: HolderId) -> tuple[float, int]:
+        """Return a sort key that puts last the replica that a scale-down stops first."""
+        holder = self._holders[holder_id]
+        group = self._group_in(holder.member, holder.seats)
+        return inf if group is None else group, -self.stage(holder)
 
-    def evict(self, numbers: Iterable[int], newcomer: str | None, why: str) -> None:
-        """The victims go to the back of the queue, however old their requests are."""
-        chosen: dict[str, list[int]] = {}
-        for number in numbers:
-            chosen.setdefault(self.grants[number].member, []).append(number)
-        replicas = self.replicas()
-        for name, own in chosen.items():
-            # Kubernetes would stop a replica that is further behind in the chosen one's stead.
-            furthest = max(self.stage(self.grants[number]) for number in own)
-            going = [n for n in replicas[name] if n in own or self.stage(self.grants[n]) < furthest]
-            devices = sum(self.remove(number).devices for number in going)
-            what = "was evicted" if len(going) == len(replicas[name]) else "was scaled down"
-            message = f"{name} {what} and gives up {counted(devices)} {why}"
-            self.evictions.append(Displacement(name, newcomer, message))
-            self._requeue(name, instant(self.now))
+    # Changes
 
-    def _requeue(self, name: str, since: float) -> None:
+    def add_holder(self, holder: Holder) -> None:
+        """Grant devices to a replica, and take its member out of the queue."""
+        self._holders[next(self._ids)] = holder
+        self._waiters.pop(holder.member, None)
+
+    def replace_holder(self, holder_id: HolderId, holder: Holder) -> None:
+        self._holders[holder_id] = holder
+
+    def set_seats(self, holder_id: HolderId, seats: tuple[Seat, ...]) -> None:
+        holder = self._holders[holder_id]
+        if seats != holder.seats:
+            self._holders[holder_id] = replace(holder, seats=seats)
+
+    def remove_holder(self, holder_id: HolderId) -> Holder:
+        """Take a replica's devices back, and return its holder. Its pods become leavers."""
+        holder = self._holders.pop(holder_id)
+        self.add_leavers(holder.member, holder.filled_seats)
+        return holder
+
+    def withdraw_holder(self, holder_id: HolderId) -> None:
+        """Remove a holder that cannot start. If it was never ready, its member regains its queue place."""
+        holder = self.remove_holder(holder_id)
+        if holder.ready_at is None:
+            self.return_to_queue(holder.member, holder.queued_at)
+
+    def add_leavers(self, member: str, seats: Iterable[Seat]) -> None:
+        self._leavers.extend(Leaver(member, replace(seat, unbound_since=None)) for seat in seats)
+
+    def clear_leavers(self) -> None:
+        self._leavers.clear()
+
+    def set_waiter(self, waiter: Waiter) -> None:
+        self._waiters[waiter.member] = waiter
+
+    def remove_waiter(self, member: str) -> None:
+        del self._waiters[member]
+
+    def return_to_queue(self, name: str, since: float) -> None:
+        """Queue the member as of `since`, if it has held requests, wants to run and has no holder left."""
         member = self.members[name]
-        holds = any(grant.member == name for grant in self.grants.values())
-        if member.waiting_since is not None and member.wanted and not holds:
-            self.queue[name] = Place(name, since)
+        has_holder = any(holder.member == name for holder in self._holders.values())
+        if member.has_held_requests and member.wanted and not has_holder:
+            self.set_waiter(Waiter(name, since))
+
+    def set_backoff(self, backoff: Backoff) -> None:
+        self._backoffs[backoff.member] = backoff
+
+    def remove_backoff(self, member: str) -> None:
+        del self._backoffs[member]
+
+    def move_cursor(self, member: str) -> None:
+        self._cursor = member
+
+    def record_preemption(self, preemption: Preemption) -> None:
+        self._preemptions.append(preemption)
+
+    def record_wait_reason(self, member: str, reason: WaitReason) -> None:
+        self._wait_reasons[member] = reason
+
+    def request_recheck(self, timestamp: float) -> None:
+        """Ask for another decision at this time. Of the times in the future, the earliest counts."""
+        if self.now < timestamp < (self._recheck_at or inf):
+            self._recheck_at = timestamp
 
 
-def _stage(pod: Pod | None) -> Stage:
+def _name(item: Node | Member) -> str:
+    return item.name
+
+
+def _stage_of(pod: MemberPod | None) -> Stage:
     if pod is None:
         return Stage.GATED
     if pod.ready_since is not None:
         return Stage.READY
     return Stage.BOUND if pod.is_bound else Stage.RELEASED
-
-
-def counted(devices: int) -> str:
-    return "1 device" if devices == 1 else f"{devices} devices"
-
-
-def listed(names: Iterable[str], most: int = 4) -> str:
-    unique = list(dict.fromkeys(names))
-    rest = f" and {len(unique) - most} more" if len(unique) > most else ""
-    return ", ".join(unique[:most]) + rest

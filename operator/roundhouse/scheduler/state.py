@@ -1,32 +1,53 @@
-"""What the pool planner remembers, and what it decides. Times are seconds since the epoch."""
+"""What the scheduler keeps between decisions, and what it decides. Times are seconds since the epoch.
 
+The stored types have the names of their counterparts in the pool's status (`api/pool_status.py`).
+`status.py` converts between the two.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+
+
+def round_timestamp(timestamp: float) -> float:
+    """Round to the milliseconds that the status stores, so that a restarted operator decides the same."""
+    return round(timestamp, 3)
 
 
 @dataclass(frozen=True)
 class Seat:
-    """The devices for one pod."""
+    """The devices on one node that are assigned to one pod. The seat is empty until it has its pod."""
 
     kind: str
     devices: int
     node: str
     pod: str | None = None
-    """Set when a pod is released to it, so that a view which still shows the pod gated books it anyway."""
+    """Set when a pod is released to the seat. The devices then count as used even if the pod looks gated."""
     unbound_since: float | None = None
+    """Since when the released pod has waited for Kubernetes' scheduler to bind it."""
+
+
+def devices_by_node(seats: Iterable[Seat]) -> Counter[str]:
+    """Return how many devices the seats take on each node. Seats without devices add no node."""
+    devices: Counter[str] = Counter()
+    for seat in seats:
+        if seat.devices:
+            devices[seat.node] += seat.devices
+    return devices
 
 
 @dataclass(frozen=True)
-class Grant:
-    """The right to run one replica."""
+class Holder:
+    """One replica that has been granted devices. A member has one holder for each replica that may run."""
 
     member: str
     seats: tuple[Seat, ...]
     queued_at: float
-    """The place that the member goes back to if this comes to nothing."""
+    """The member's place in the queue, to which it returns if the replica cannot start."""
     loading_since: float | None = None
-    """From when its devices were free, until it is ready and has served those who waited."""
+    """When the devices became free. None again once the replica is ready and has served the held requests."""
     ready_at: float | None = None
-    """When it was first ready. Residency counts from here, so a flapping pod cannot prolong it."""
+    """When the replica was first ready. Residency counts from here, so a flapping pod cannot prolong it."""
 
     @property
     def devices(self) -> int:
@@ -34,86 +55,108 @@ class Grant:
 
     @property
     def nodes(self) -> list[str]:
-        return sorted({seat.node for seat in self.seats if seat.devices})
+        return sorted(devices_by_node(self.seats))
+
+    @property
+    def filled_seats(self) -> list[Seat]:
+        return [seat for seat in self.seats if seat.pod]
+
+    @property
+    def empty_seats(self) -> list[Seat]:
+        return [seat for seat in self.seats if not seat.pod]
 
 
 @dataclass(frozen=True)
 class Leaver:
-    """A pod that holds devices under no grant: it is stopping, or is about to be stopped."""
+    """A pod that still has devices but belongs to no holder: it is terminating, or about to be stopped."""
 
     member: str
     seat: Seat
 
 
 @dataclass(frozen=True)
-class Place:
+class Waiter:
+    """A member in the queue: it has held requests and no devices."""
+
     member: str
     since: float
     reserved: tuple[str, ...] = ()
-    """Nodes on which nobody behind it gets a grant."""
+    """The nodes on which nobody behind this waiter gets devices."""
 
 
 @dataclass(frozen=True)
-class Setback:
-    """The back-off of a member whose pod the scheduler did not place."""
+class Backoff:
+    """The back-off of a member whose pod Kubernetes' scheduler did not bind, although devices were free."""
 
     member: str
     revision: str
     failures: int
     nodes: tuple[str, ...]
-    """Where it failed, the latest last."""
+    """The nodes where that happened, the latest last."""
     retry_at: float
     evict_at: float
-    """Until then it takes only free devices on those nodes."""
+    """Until this time the member takes only free devices on those nodes, and preempts nobody there."""
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """All that a successor needs."""
+class PoolState:
+    """Everything that the next decision needs from the last one. It is stored in the pool's status."""
 
-    grants: tuple[Grant, ...] = ()
+    holders: tuple[Holder, ...] = ()
     leavers: tuple[Leaver, ...] = ()
-    queue: tuple[Place, ...] = ()
-    setbacks: tuple[Setback, ...] = ()
+    waiters: tuple[Waiter, ...] = ()
+    """In the order in which they are served."""
+    backoffs: tuple[Backoff, ...] = ()
     cursor: str = ""
-    """The last member that RoundRobin evicted."""
+    """The last member that the RoundRobin policy preempted."""
 
 
 @dataclass(frozen=True)
-class Displacement:
+class Preemption:
+    """A member that loses one or more replicas. Users see it as an `Evicted` Event."""
+
     victim: str
-    newcomer: str | None
-    """None when the pool or a node has shrunk."""
+    preemptor: str | None
+    """The member that gets the devices, or None if the pool or a node has shrunk."""
     message: str
 
 
 @dataclass(frozen=True)
 class Release:
+    """An order to lift a pod's scheduling gate and tie the pod to a node."""
+
     member: str
     pod: str
     node: str
 
 
-@dataclass(frozen=True)
-class Doomed:
+@dataclass(frozen=True, order=True)
+class PodToStop:
+    """A pod that has lost its seat and is not terminating yet."""
+
     member: str
     pod: str
 
 
 @dataclass(frozen=True)
-class Wait:
+class WaitReason:
+    """Why a member's first replica cannot start yet."""
+
     message: str
     never_fits: bool = False
     not_before: float | None = None
-    """When the residency of those it waits for ends, if that is known."""
+    """When the residency of the holders that it waits for ends, if that is known."""
 
 
 @dataclass(frozen=True)
 class Decision:
-    ledger: Ledger
-    evictions: tuple[Displacement, ...] = ()
+    """The scheduler's result: the state to store, and then the actions to take."""
+
+    state: PoolState
+    preemptions: tuple[Preemption, ...] = ()
     releases: tuple[Release, ...] = ()
-    doomed: tuple[Doomed, ...] = ()
-    waits: dict[str, Wait] = field(default_factory=dict)
+    pods_to_stop: tuple[PodToStop, ...] = ()
+    wait_reasons: Mapping[str, WaitReason] = field(default_factory=dict)
+    """By member."""
     recheck_at: float | None = None
-    """When time alone may change the decision or the status."""
+    """The next time at which the decision or the status may change with no change in the cluster."""

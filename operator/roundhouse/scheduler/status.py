@@ -1,20 +1,28 @@
-"""The ledger as a pool's status, and back."""
+"""Writes the scheduler's state as a pool's status, and reads it back."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterable
 
-from roundhouse.api import pool_status as stored
-from roundhouse.api.durations import seconds_of
-from roundhouse.api.names import Object
+from roundhouse.api import pool_status as api
+from roundhouse.api.conditions import ConditionBuilder
+from roundhouse.api.names import FullName, Object
 from roundhouse.api.pool import Pool
-from roundhouse.api.status import Condition
-from roundhouse.scheduler.conditions import capacity_of, verdicts
-from roundhouse.scheduler.inputs import Member, Node, Rules
-from roundhouse.scheduler.snapshot import Books, Stage, instant, listed, load_of
-from roundhouse.scheduler.state import Decision, Grant, Leaver, Ledger, Place, Seat, Setback
+from roundhouse.api.timestamps import format_timestamp, parse_timestamp
+from roundhouse.scheduler.conditions import pool_conditions, usable_capacity
+from roundhouse.scheduler.snapshot import Snapshot, Stage
+from roundhouse.scheduler.state import (
+    Backoff,
+    Decision,
+    Holder,
+    Leaver,
+    PoolState,
+    Seat,
+    Waiter,
+    round_timestamp,
+)
+from roundhouse.scheduler.text import format_names
 
-_STATES: dict[Stage, stored.HolderState] = {
+_HOLDER_STATES: dict[Stage, api.HolderState] = {
     Stage.GATED: "Waiting",
     Stage.RELEASED: "Starting",
     Stage.BOUND: "Loading",
@@ -23,155 +31,146 @@ _STATES: dict[Stage, stored.HolderState] = {
 
 
 def granted(status: Object, member: str) -> int:
+    """Return how many replicas the pool's status lets the member run. No other place records that."""
     holders = status.get("holders")
     if not isinstance(holders, list):
         return 0
-    return sum(isinstance(each, dict) and each.get("endpoint") == member for each in holders)
+    return sum(isinstance(holder, dict) and holder.get("endpoint") == member for holder in holders)
 
 
 def free_since(status: Object, member: str) -> float | None:
-    """Since when the devices of a member that is starting have been free for it."""
-    times = (each.loading_since for each in ledger_of(status).grants if each.member == member)
-    return min(filter(None, times), default=None)
+    """Return since when the devices of a starting member have been free for it, from the pool's status."""
+    timestamps = (holder.loading_since for holder in read_state(status).holders if holder.member == member)
+    return min(filter(None, timestamps), default=None)
 
 
-def ledger_of(status: Object) -> Ledger:
-    """Empty if it cannot be read: the planner then gives the running pods their grants again."""
+def read_state(status: Object) -> PoolState:
+    """Return the state that a pool's status stores.
+
+    An unreadable status gives an empty state. The scheduler then adopts the running pods again.
+    """
     try:
-        read = stored.PoolStatus.model_validate(status | {"conditions": []})
-        return Ledger(
-            tuple(_grant(each) for each in read.holders),
-            tuple(Leaver(each.endpoint, _seat(each)) for each in read.leaving),
-            tuple(Place(each.endpoint, _time(each.since), tuple(each.reserved)) for each in read.waiters),
-            tuple(_setback(each) for each in read.backoffs),
-            read.cursor or "",
+        stored = api.PoolStatus.model_validate(status | {"conditions": []})
+        return PoolState(
+            holders=tuple(map(_read_holder, stored.holders)),
+            leavers=tuple(Leaver(leaver.endpoint, _read_seat(leaver)) for leaver in stored.leaving),
+            waiters=tuple(map(_read_waiter, stored.waiters)),
+            backoffs=tuple(map(_read_backoff, stored.backoffs)),
+            cursor=stored.cursor or "",
         )
     except ValueError:
-        return Ledger()
+        return PoolState()
 
 
-def _grant(holder: stored.Holder) -> Grant:
-    return Grant(
-        holder.endpoint,
-        tuple(_seat(seat) for seat in holder.seats),
-        _time(holder.queued_at),
-        _time(holder.loading_since) if holder.loading_since else None,
-        _time(holder.ready_at) if holder.ready_at else None,
+def _read_holder(holder: api.Holder) -> Holder:
+    return Holder(
+        member=holder.endpoint,
+        seats=tuple(map(_read_seat, holder.seats)),
+        queued_at=_read_time(holder.queued_at),
+        loading_since=_read_time(holder.loading_since) if holder.loading_since else None,
+        ready_at=_read_time(holder.ready_at) if holder.ready_at else None,
     )
 
 
-def _seat(seat: stored.Seat) -> Seat:
-    unbound_since = _time(seat.unbound_since) if seat.unbound_since else None
+def _read_seat(seat: api.Seat) -> Seat:
+    unbound_since = _read_time(seat.unbound_since) if seat.unbound_since else None
     return Seat(seat.kind, seat.devices, seat.node, seat.pod, unbound_since)
 
 
-def _setback(each: stored.Backoff) -> Setback:
-    times = _time(each.retry_at), _time(each.evict_at)
-    return Setback(each.endpoint, each.revision, each.failures, tuple(each.nodes), *times)
+def _read_waiter(waiter: api.Waiter) -> Waiter:
+    return Waiter(waiter.endpoint, _read_time(waiter.since), tuple(waiter.reserved))
 
 
-def _time(stamp: str) -> float:
-    return instant(datetime.fromisoformat(stamp).timestamp())
+def _read_backoff(backoff: api.Backoff) -> Backoff:
+    return Backoff(
+        member=backoff.endpoint,
+        revision=backoff.revision,
+        failures=backoff.failures,
+        nodes=tuple(backoff.nodes),
+        retry_at=_read_time(backoff.retry_at),
+        evict_at=_read_time(backoff.evict_at),
+    )
 
 
-def status_of(
-    pool: Pool,
-    nodes: Sequence[Node],
-    members: Sequence[Member],
-    decision: Decision,
-    problem: str | None,
-    now: float,
-) -> Object:
-    spec, ledger = pool.spec, decision.ledger
-    rules = Rules(spec.eviction, seconds_of(spec.min_residency), spec.capacity, spec.elastic)
-    books = Books(rules, nodes, members, ledger, now)
-    held = [seat for grant in ledger.grants for seat in grant.seats if seat.pod]
-    stalled = [grant.member for grant in ledger.grants if grant.member in decision.waits]
-    return stored.PoolStatus(
+def _read_time(text: str) -> float:
+    return round_timestamp(parse_timestamp(text))
+
+
+def build_status(pool: Pool, snapshot: Snapshot, decision: Decision, spec_problem: str | None) -> Object:
+    """Return the status that stores and explains a decision. `snapshot` is of the decision's state."""
+    state = decision.state
+    builder = ConditionBuilder(pool.status, pool.metadata.generation, snapshot.now)
+    stalled = [holder.member for holder in state.holders if holder.member in decision.wait_reasons]
+    return api.PoolStatus(
         observed_generation=pool.metadata.generation,
-        conditions=_conditions(pool, books, decision, problem),
-        capacity=capacity_of(books),
-        used=load_of([*held, *(each.seat for each in ledger.leavers)]).total(),
-        holders=[_holder(books, grant) for grant in ledger.grants],
-        leaving=[stored.Leaver(endpoint=each.member, **_seat_fields(each.seat)) for each in ledger.leavers],
-        waiters=[_waiter(books, decision, place) for place in ledger.queue],
-        backoffs=[_backoff(each) for each in ledger.setbacks],
-        cursor=ledger.cursor or None,
-        holding=_in_short(grant.member for grant in ledger.grants if grant.member not in stalled),
-        waiting=_in_short([*dict.fromkeys(stalled), *(place.member for place in ledger.queue)]),
+        conditions=pool_conditions(builder, snapshot, decision, spec_problem),
+        capacity=usable_capacity(snapshot),
+        used=sum(seat.devices for seat in (*snapshot.filled_seats(), *snapshot.leaving_seats())),
+        holders=[_write_holder(snapshot, holder) for holder in state.holders],
+        leaving=[api.Leaver(endpoint=leaver.member, **_seat_fields(leaver.seat)) for leaver in state.leavers],
+        waiters=[_write_waiter(snapshot, decision, waiter) for waiter in state.waiters],
+        backoffs=[_write_backoff(backoff) for backoff in state.backoffs],
+        cursor=state.cursor or None,
+        holding=_summarize(holder.member for holder in state.holders if holder.member not in stalled),
+        waiting=_summarize([*dict.fromkeys(stalled), *(waiter.member for waiter in state.waiters)]),
     ).dump()
 
 
-def _conditions(pool: Pool, books: Books, decision: Decision, problem: str | None) -> list[Condition]:
-    before = pool.status.get("conditions")
-    since = {
-        (each.get("type"), each.get("status")): each.get("lastTransitionTime")
-        for each in (before if isinstance(before, list) else ())
-        if isinstance(each, dict)
-    }
-    now = f"{datetime.fromtimestamp(books.now, UTC):%Y-%m-%dT%H:%M:%SZ}"
-    return [
-        Condition(
-            type=kind,
-            status="True" if holds else "False",
-            reason=str(reason),
-            message=message,
-            observed_generation=pool.metadata.generation,
-            last_transition_time=since.get((kind, str(holds))) or now,
-        )
-        for kind, (holds, reason, message) in verdicts(books, decision, problem).items()
-    ]
-
-
-def _holder(books: Books, grant: Grant) -> stored.Holder:
-    return stored.Holder(
-        endpoint=grant.member,
-        devices=grant.devices,
-        nodes=[node for node in grant.nodes if node],
-        state=_STATES[books.stage(grant)],
-        seats=[stored.Seat(**_seat_fields(seat)) for seat in grant.seats],
-        queued_at=_stamp(grant.queued_at),
-        loading_since=None if grant.loading_since is None else _stamp(grant.loading_since),
-        ready_at=None if grant.ready_at is None else _stamp(grant.ready_at),
+def _write_holder(snapshot: Snapshot, holder: Holder) -> api.Holder:
+    return api.Holder(
+        endpoint=holder.member,
+        devices=holder.devices,
+        nodes=[node for node in holder.nodes if node],
+        state=_HOLDER_STATES[snapshot.stage(holder)],
+        seats=[api.Seat(**_seat_fields(seat)) for seat in holder.seats],
+        queued_at=_write_time(holder.queued_at),
+        loading_since=None if holder.loading_since is None else _write_time(holder.loading_since),
+        ready_at=None if holder.ready_at is None else _write_time(holder.ready_at),
     )
 
 
 def _seat_fields(seat: Seat) -> Object:
-    return vars(seat) | {"unbound_since": None if seat.unbound_since is None else _stamp(seat.unbound_since)}
+    """Return the seat as the keyword arguments of the API's `Seat` and `Leaver`."""
+    unbound_since = None if seat.unbound_since is None else _write_time(seat.unbound_since)
+    return vars(seat) | {"unbound_since": unbound_since}
 
 
-def _waiter(books: Books, decision: Decision, place: Place) -> stored.Waiter:
-    member, wait = books.members.get(place.member), decision.waits.get(place.member)
-    return stored.Waiter(
-        endpoint=place.member,
-        devices=sum(part.devices for part in member.parts) if member else 0,
-        since=_stamp(place.since),
-        reserved=list(place.reserved),
-        message=wait.message if wait else "",
+def _write_waiter(snapshot: Snapshot, decision: Decision, waiter: Waiter) -> api.Waiter:
+    reason = decision.wait_reasons.get(waiter.member)
+    return api.Waiter(
+        endpoint=waiter.member,
+        devices=snapshot.members[waiter.member].devices_per_replica,
+        since=_write_time(waiter.since),
+        reserved=list(waiter.reserved),
+        message=reason.message if reason else "",
     )
 
 
-def _backoff(setback: Setback) -> stored.Backoff:
-    return stored.Backoff(
-        endpoint=setback.member,
-        revision=setback.revision,
-        failures=setback.failures,
-        nodes=list(setback.nodes),
-        retry_at=_stamp(setback.retry_at),
-        evict_at=_stamp(setback.evict_at),
+def _write_backoff(backoff: Backoff) -> api.Backoff:
+    return api.Backoff(
+        endpoint=backoff.member,
+        revision=backoff.revision,
+        failures=backoff.failures,
+        nodes=list(backoff.nodes),
+        retry_at=_write_time(backoff.retry_at),
+        evict_at=_write_time(backoff.evict_at),
     )
 
 
-def _stamp(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+def _write_time(timestamp: float) -> str:
+    return format_timestamp(timestamp, "milliseconds")
 
 
-def _in_short(members: Iterable[str]) -> str | None:
+def _summarize(members: Iterable[str]) -> str | None:
+    """Return the members for a column of `kubectl get`, as "a x2, b@one, b@two", or None if there are none.
+
+    A member that occurs several times gets a count. The namespace is shown only where two share a name.
+    """
     counts = Counter(members)
-    names = Counter(member.partition("@")[0] for member in counts)
-
-    def short(member: str) -> str:
-        name = member.partition("@")[0]
-        return (name if names[name] == 1 else member) + (f" x{counts[member]}" if counts[member] > 1 else "")
-
-    return listed(map(short, counts)) or None
+    short_names = Counter(FullName.parse(member).name for member in counts)
+    entries = []
+    for member, count in counts.items():
+        short_name = FullName.parse(member).name
+        name = short_name if short_names[short_name] == 1 else member
+        entries.append(f"{name} x{count}" if count > 1 else name)
+    return format_names(entries) or None

@@ -1,242 +1,250 @@
-"""Brings the grants in line with the pods, nodes and cap as they are now."""
+"""Brings the holders in line with the pods, the nodes and the pool's capacity as they are now."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from roundhouse.scheduler.inputs import ANYWHERE, Member, Part, Pod
-from roundhouse.scheduler.placement import best_plan
-from roundhouse.scheduler.preemption import candidates, fewest
-from roundhouse.scheduler.snapshot import Books, Room, Stage, instant, load_of
-from roundhouse.scheduler.state import Grant, Leaver, Seat, Setback
-
-BIND_TIMEOUT = 30
-ELASTIC_BIND_TIMEOUT = 20 * 60
-# The first and the longest wait, doubling between them.
-RETRY_BACKOFF = (5, 5 * 60)
-EVICTION_BACKOFF = (5 * 60, 60 * 60)
+from roundhouse.scheduler.inputs import ANYWHERE, Member, PodRequest
+from roundhouse.scheduler.placement import best_placement
+from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates, select_victims
+from roundhouse.scheduler.snapshot import FreeDevices, HolderId, Snapshot, Stage
+from roundhouse.scheduler.state import Backoff, Holder, Seat, devices_by_node, round_timestamp
+from roundhouse.scheduler.track_pods import track_pods
 
 
-def keep_up(books: Books) -> None:
-    _follow_pods(books)
-    for name, numbers in books.replicas().items():
-        for number in numbers[books.members[name].wanted :]:
-            books.remove(number)
-    _expire(books)
-    _respect_nodes(books)
-    _reseat(books)
-    _respect_cap(books)
+class DoublingDelay(NamedTuple):
+    """A delay that doubles with each failure, up to a limit."""
+
+    first_seconds: int
+    max_seconds: int
+
+    def seconds(self, earlier_failures: int) -> int:
+        return min(self.first_seconds << min(earlier_failures, 16), self.max_seconds)
 
 
-def _follow_pods(books: Books) -> None:
-    """Every pod that holds devices ends up in a grant's seat or among the leavers."""
-    known = {(each.member, each.seat.pod): each.seat for each in books.leavers}
-    known |= {(grant.member, seat.pod): seat for grant in books.grants.values() for seat in grant.seats}
-    replicas = books.replicas()
-    books.leavers = []
-    strangers: list[tuple[Member, list[Seat]]] = []
-    for name, member in books.members.items():
-        live: dict[str | None, Seat] = {}
-        for pod in sorted(member.pods, key=lambda pod: (pod.ready_since is None, not pod.is_bound, pod.name)):
-            seat = _seat_of(books, pod, known.get((name, pod.name)))
-            if seat and pod.is_stopping:
-                books.leavers.append(Leaver(name, seat))
-            elif seat:
-                live[pod.name] = seat
-        own = {number: books.grants[number] for number in replicas.get(name, ())}
-        seated = {seat.pod: live.pop(seat.pod) for g in own.values() for seat in g.seats if seat.pod in live}
-        for number, grant in own.items():
-            seats = _refilled(books, number, seated, live)
-            books.grants[number] = grant if seats == grant.seats else replace(grant, seats=seats)
-        unknown = [seat for pod, seat in live.items() if (name, pod) not in known]
-        books.leavers += [_leaver(name, seat) for seat in live.values() if seat not in unknown]
-        if unknown:
-            strangers.append((member, unknown))
-    for member, unknown in sorted(strangers, key=lambda each: (not each[0].pinned, -each[0].priority)):
-        _adopt(books, member, unknown, member.wanted - len(replicas.get(member.name, ())))
+BIND_TIMEOUT_SECONDS = 30
+ELASTIC_BIND_TIMEOUT_SECONDS = 20 * 60  # long enough for an autoscaler to add a node
+RETRY_DELAY = DoublingDelay(5, 5 * 60)
+PREEMPTION_DELAY = DoublingDelay(5 * 60, 60 * 60)
 
 
-def _seat_of(books: Books, pod: Pod, before: Seat | None) -> Seat | None:
-    node = pod.node
-    if node is None and before and not pod.is_stopping:
-        node = before.node
-    if node is None:
-        return None
-    unbound_since = None
-    # Not from the decision to release it: an operator that was away meanwhile has not lifted the gate.
-    if pod.node is not None and not pod.is_bound and not pod.is_stopping:
-        unbound_since = (
-            instant(books.now) if not before or before.unbound_since is None else before.unbound_since
-        )
-    return Seat(pod.kind, pod.devices, node if books.is_located else ANYWHERE, pod.name, unbound_since)
+class _Move(NamedTuple):
+    """A holder whose empty seats no longer suit its pods."""
+
+    holder_id: HolderId
+    kept: list[Seat]
+    unseated: list[PodRequest]
 
 
-def _leaver(member: str, seat: Seat) -> Leaver:
-    return Leaver(member, replace(seat, unbound_since=None))
+def sync_with_cluster(snapshot: Snapshot) -> None:
+    """Update the snapshot for everything that has happened since the last decision. This admits no waiter."""
+    track_pods(snapshot)
+    _remove_unwanted_holders(snapshot)
+    _end_backoffs(snapshot)
+    _withdraw_unscheduled_holders(snapshot)
+    _enforce_node_sizes(snapshot)
+    _move_unsuitable_seats(snapshot)
+    _enforce_capacity(snapshot)
 
 
-def _refilled(
-    books: Books, number: int, seated: dict[str | None, Seat], spare: dict[str | None, Seat]
-) -> tuple[Seat, ...]:
-    """Kubernetes keeps a pod that was meant to go sooner than make a new one."""
-    grant = books.grants[number]
-    seats = [seated.get(seat.pod) or Seat(seat.kind, seat.devices, seat.node) for seat in grant.seats]
-    for index, seat in enumerate(seats):
-        for name, other in () if seat.pod else spare.items():
-            if other.kind == seat.kind and books.may_seat(
-                number, seats, books.pods[grant.member, name or ""]
-            ):
-                seats[index] = spare.pop(name)
-                break
-    return tuple(seats)
+def _remove_unwanted_holders(snapshot: Snapshot) -> None:
+    """Take back the devices of replicas beyond the number that their member asks for."""
+    for name, holder_ids in snapshot.holders_by_member().items():
+        for holder_id in holder_ids[snapshot.members[name].wanted :]:
+            snapshot.remove_holder(holder_id)
 
 
-def _adopt(books: Books, member: Member, seats: list[Seat], most: int) -> None:
-    """Pods that began outside the pool, or whose ledger was lost, are not restarted for that."""
-    for _ in range(min(most, len(seats))):
-        groups = [books.pods[member.name, seat.pod or ""].group for seat in seats]
-        rest = [seat for seat, group in zip(seats, groups, strict=True) if group == groups[0]]
-        taken = []
-        for kind in [part.kind for part in member.parts] or [seat.kind for seat in seats[:1]]:
-            if seat := next((seat for seat in rest if seat.kind == kind), None):
-                rest.remove(seat)
-                taken.append(seat)
-        room, load = books.ungranted(), load_of(taken)
-        is_promised = any(room.nodes.get(node, devices) < devices for node, devices in load.items())
-        if not taken or load.total() > room.total or (is_promised and not member.is_joining):
-            break
-        books.add(Grant(member.name, tuple(taken), instant(books.now)))
-        seats = [seat for seat in seats if seat not in taken]
-    books.leavers += [_leaver(member.name, seat) for seat in seats]
-
-
-def _expire(books: Books) -> None:
-    for name, setback in list(books.setbacks.items()):
+def _end_backoffs(snapshot: Snapshot) -> None:
+    """End the back-off of each member that has a new revision, or a replica that has just become ready."""
+    for name, backoff in list(snapshot.backoffs.items()):
         has_started = any(
-            grant.member == name and grant.ready_at is None and books.stage(grant) == Stage.READY
-            for grant in books.grants.values()
+            holder.member == name and holder.ready_at is None and snapshot.stage(holder) == Stage.READY
+            for holder in snapshot.holders.values()
         )
-        if has_started or setback.revision != books.members[name].revision:
-            del books.setbacks[name]
-    timeout = ELASTIC_BIND_TIMEOUT if books.rules.elastic else BIND_TIMEOUT
-    for number, grant in list(books.grants.items()):
-        nodes = [
-            seat.node
-            for seat in grant.seats
-            if seat.unbound_since is not None and books.is_due(seat.unbound_since + timeout)
-        ]
-        if nodes:
-            books.setbacks[grant.member] = _setback(books, books.members[grant.member], nodes)
-            books.withdraw(number)
+        if has_started or backoff.revision != snapshot.members[name].revision:
+            snapshot.remove_backoff(name)
 
 
-def _setback(books: Books, member: Member, nodes: list[str]) -> Setback:
-    before = books.setbacks.get(member.name) or Setback(member.name, member.revision, 0, (), 0, 0)
+def _withdraw_unscheduled_holders(snapshot: Snapshot) -> None:
+    """Withdraw each holder with a released pod that Kubernetes has not bound in time, and back it off."""
+    timeout = ELASTIC_BIND_TIMEOUT_SECONDS if snapshot.rules.elastic else BIND_TIMEOUT_SECONDS
+    for holder_id, holder in list(snapshot.holders.items()):
+        failed_nodes = set()
+        for seat in holder.seats:
+            if seat.unbound_since is None:
+                continue
+            deadline = seat.unbound_since + timeout
+            if deadline <= snapshot.now:
+                failed_nodes.add(seat.node)
+            else:
+                snapshot.request_recheck(deadline)
+        if failed_nodes:
+            snapshot.set_backoff(_next_backoff(snapshot, snapshot.members[holder.member], failed_nodes))
+            snapshot.withdraw_holder(holder_id)
 
-    def after(backoff: tuple[int, int]) -> float:
-        return instant(books.now + min(backoff[0] << min(before.failures, 16), backoff[1]))
 
+def _next_backoff(snapshot: Snapshot, member: Member, failed_nodes: set[str]) -> Backoff:
+    """Return the member's back-off after one more failure to be scheduled, on `failed_nodes`."""
+    previous = snapshot.backoffs.get(member.name) or Backoff(
+        member.name, member.revision, failures=0, nodes=(), retry_at=0, evict_at=0
+    )
+    earlier_nodes = [node for node in previous.nodes if node not in failed_nodes and node in snapshot.nodes]
+    # A retry on free devices does not put off the time at which the member may preempt again.
+    evict_at = previous.evict_at
+    if evict_at <= snapshot.now:
+        evict_at = round_timestamp(snapshot.now + PREEMPTION_DELAY.seconds(previous.failures))
     return replace(
-        before,
-        failures=before.failures + 1,
-        nodes=(*(n for n in before.nodes if n not in nodes and n in books.nodes), *sorted(set(nodes))),
-        retry_at=after(RETRY_BACKOFF),
-        # Retries on free devices do not put off the next real turn.
-        evict_at=before.evict_at if books.now < before.evict_at else after(EVICTION_BACKOFF),
+        previous,
+        failures=previous.failures + 1,
+        nodes=(*earlier_nodes, *sorted(failed_nodes)),
+        retry_at=round_timestamp(snapshot.now + RETRY_DELAY.seconds(previous.failures)),
+        evict_at=evict_at,
     )
 
 
-def _respect_nodes(books: Books) -> None:
-    """A node that offers less than its pods hold. One that was released and is not bound will expire."""
+def _enforce_node_sizes(snapshot: Snapshot) -> None:
+    """Preempt holders on each node that offers fewer devices than its bound pods hold.
 
-    def bound(grant: Grant) -> list[Seat]:
-        return [seat for seat in grant.seats if (pod := books.pod_in(grant.member, seat)) and pod.is_bound]
+    Pods that are released and not bound do not count, since their bind timeout will withdraw them.
+    """
+    overfull = [node for node, free in _free_beside_bound_pods(snapshot).items() if free < 0]
+    for node in overfull:
+        on_node = []
+        for candidate in rank_candidates(snapshot):
+            bound = devices_by_node(_bound_seats(snapshot, snapshot.holders[candidate.holder_id]))
+            if bound[node]:
+                on_node.append(replace(candidate, devices=bound))
+        missing = -_free_beside_bound_pods(snapshot)[node]  # victims on earlier nodes may have freed some
+        victims = select_victims(on_node, {node: missing}, 0)
+        where = "the pool" if node == ANYWHERE else f"node {node}"
+        cause = f"because {where} has too few for the pods on it"
+        preempt(snapshot, on_node if victims is None else victims, None, cause)
 
-    def room() -> Room:
-        return books.room_beside(seat for grant in books.grants.values() for seat in bound(grant))
 
-    for node in [node for node, free in room().nodes.items() if free < 0]:
-        loads = [(each, load_of(bound(books.grants[each.number]))) for each in candidates(books)]
-        among = [replace(each, load=load) for each, load in loads if load[node]]
-        victims = fewest(among, {node: -room().nodes[node]}, 0)
-        why = f"because {f'node {node}' if node else 'the pool'} has too few for the pods on it"
-        books.evict((each.number for each in (among if victims is None else victims)), None, why)
+def _bound_seats(snapshot: Snapshot, holder: Holder) -> list[Seat]:
+    return [seat for seat in holder.seats if (pod := snapshot.pod_in(holder.member, seat)) and pod.is_bound]
 
 
-def _reseat(books: Books) -> None:
-    """An empty seat stays if it still can, or else moves, or else costs the grant."""
-    booked = [seat for seat in books.seats() if seat.pod]
-    moving: list[tuple[int, list[Seat], list[Part]]] = []
-    for number, grant in books.grants.items():
-        member = books.members[grant.member]
-        kept = [seat for seat in grant.seats if seat.pod]
-        empty = [seat for seat in grant.seats if not seat.pod]
-        missing = []
-        for part in _unfilled(member, grant):
-            seat = next((seat for seat in empty if _suits(books, seat, part, booked)), None)
-            if seat:
+def _free_beside_bound_pods(snapshot: Snapshot) -> dict[str, int]:
+    """Return the devices on each open node that no holder's bound pod and no outside pod holds."""
+    bound = [seat for holder in snapshot.holders.values() for seat in _bound_seats(snapshot, holder)]
+    return snapshot.free_beside(bound).by_node
+
+
+def _move_unsuitable_seats(snapshot: Snapshot) -> None:
+    """Keep each empty seat that still suits its pod, and move the others. With no room, withdraw the holder.
+
+    A seat stops suiting when its node closes or fills up, or when the member's pods change their shape.
+    """
+    taken = snapshot.filled_seats()
+    moves = []
+    for holder_id, holder in snapshot.holders.items():
+        kept = holder.filled_seats
+        empty = holder.empty_seats
+        unseated = []
+        for request in _missing_pods(snapshot.members[holder.member], holder):
+            if seat := next((seat for seat in empty if _suits(snapshot, seat, request, taken)), None):
                 empty.remove(seat)
                 kept.append(seat)
-                booked.append(seat)
+                taken.append(seat)
             else:
-                missing.append(part)
-        if missing or empty:
-            moving.append((number, kept, missing))
-    for number, kept, missing in moving:
-        grant = books.grants[number]
-        room = books.room_beside(booked)
-        # Under a cap that was lowered it may still keep as many as it had.
-        had = grant.devices - sum(seat.devices for seat in kept)
-        spare = books.cap - sum(each.devices for each in books.grants.values())
-        plan = best_plan(books, grant.member, missing, Room(room.nodes, had + max(spare, 0)))
-        if plan:
-            books.grants[number] = replace(grant, seats=(*kept, *plan.seats))
-            booked += plan.seats
-        else:
-            books.withdraw(number)
-            for seat in kept:
-                booked.remove(seat)
+                unseated.append(request)
+        if unseated or empty:
+            moves.append(_Move(holder_id, kept, unseated))
+    for move in moves:
+        _move_or_withdraw(snapshot, move, taken)
 
 
-def _unfilled(member: Member, grant: Grant) -> list[Part]:
-    """A replica keeps its old shape while a pod of that shape runs, or the new one is not known."""
-    parts = list(member.parts)
-    for seat in grant.seats:
-        if seat.pod:
-            part = next((p for p in parts if (p.kind, p.devices) == (seat.kind, seat.devices)), None)
-            if part is None:
-                break
-            parts.remove(part)
+def _move_or_withdraw(snapshot: Snapshot, move: _Move, taken: list[Seat]) -> None:
+    """Seat the holder's unseated pods beside the `taken` seats, or withdraw the holder. Updates `taken`."""
+    holder = snapshot.holders[move.holder_id]
+    # Even under a capacity that was lowered, the holder may keep as many devices as it had.
+    given_up = holder.devices - sum(seat.devices for seat in move.kept)
+    ungranted = max(snapshot.free_after_drains().total, 0)
+    free = FreeDevices(snapshot.free_beside(taken).by_node, given_up + ungranted)
+    if placement := best_placement(snapshot, holder.member, move.unseated, free):
+        snapshot.set_seats(move.holder_id, (*move.kept, *placement.seats))
+        taken += placement.seats
     else:
-        if member.parts:
-            return parts
-    return [Part(seat.kind, seat.devices, frozenset([seat.node])) for seat in grant.seats if not seat.pod]
+        snapshot.withdraw_holder(move.holder_id)
+        for seat in move.kept:
+            taken.remove(seat)
 
 
-def _suits(books: Books, seat: Seat, part: Part, booked: list[Seat]) -> bool:
-    if (seat.kind, seat.devices) != (part.kind, part.devices):
+def _missing_pods(member: Member, holder: Holder) -> list[PodRequest]:
+    """Return the pods that the holder's replica still lacks.
+
+    The replica keeps its old shape while a pod of that shape runs, or while the new shape is not known.
+    """
+    in_old_shape = [
+        PodRequest(seat.kind, seat.devices, frozenset([seat.node])) for seat in holder.empty_seats
+    ]
+    if not member.pod_requests:
+        return in_old_shape
+    missing = list(member.pod_requests)
+    for seat in holder.filled_seats:
+        request = next((request for request in missing if _has_shape(seat, request)), None)
+        if request is None:
+            return in_old_shape
+        missing.remove(request)
+    return missing
+
+
+def _has_shape(seat: Seat, request: PodRequest) -> bool:
+    return (seat.kind, seat.devices) == (request.kind, request.devices)
+
+
+def _suits(snapshot: Snapshot, seat: Seat, request: PodRequest, taken: list[Seat]) -> bool:
+    """Return whether the pod could start in this empty seat, beside the `taken` seats."""
+    if not _has_shape(seat, request):
         return False
     if not seat.devices:
         return seat.node == ANYWHERE
-    return (
-        books.may_use(part, seat.node) and books.room_beside(booked).nodes.get(seat.node, 0) >= seat.devices
-    )
+    return request.allows(seat.node) and snapshot.free_beside(taken).by_node.get(seat.node, 0) >= seat.devices
 
 
-def _respect_cap(books: Books) -> None:
-    if books.ungranted().total >= 0:
+def _enforce_capacity(snapshot: Snapshot) -> None:
+    """If holders have more devices than the pool's capacity, withdraw unstarted ones, then preempt others."""
+    if _excess(snapshot) <= 0:
         return
-    # A pinned replica that lacks a pod and may not start one would hold its other devices for nothing.
-    pinned = {number: grant for number, grant in books.grants.items() if books.members[grant.member].pinned}
-    excess = sum(grant.devices for grant in pinned.values()) - books.cap
-    for number, grant in reversed(pinned.items()):
-        if excess > 0 and any(seat.devices and not seat.pod for seat in grant.seats):
-            books.withdraw(number)
-            excess -= grant.devices
-    for each in candidates(books):
-        grant = books.grants[each.number]
-        if books.ungranted().total < 0 and grant.ready_at is None and books.stage(grant) == Stage.GATED:
-            books.withdraw(each.number)
-    among = candidates(books)
-    # By rank alone: to spare a high priority, it is worth stopping several lower ones.
-    sets = (fewest(among[:end], {}, -books.ungranted().total) for end in range(len(among) + 1))
-    victims = next((each for each in sets if each is not None), among)
-    books.evict((each.number for each in victims), None, f"because the pool's capacity is {books.cap}")
+    _withdraw_incomplete_pinned_holders(snapshot)
+    for candidate in rank_candidates(snapshot):
+        holder = snapshot.holders[candidate.holder_id]
+        is_unstarted = holder.ready_at is None and snapshot.stage(holder) == Stage.GATED
+        if is_unstarted and _excess(snapshot) > 0:
+            snapshot.withdraw_holder(candidate.holder_id)
+    victims = _lowest_ranked_victims(rank_candidates(snapshot), _excess(snapshot))
+    preempt(snapshot, victims, None, f"because the pool's capacity is {snapshot.capacity}")
+
+
+def _excess(snapshot: Snapshot) -> float:
+    """Return by how many devices the holders exceed the pool's capacity."""
+    return -snapshot.free_after_drains().total
+
+
+def _withdraw_incomplete_pinned_holders(snapshot: Snapshot) -> None:
+    """While the pinned holders alone exceed the capacity, withdraw those that lack a pod, newest first.
+
+    Such a holder may not start its missing pod, and so would hold its other devices for nothing.
+    """
+    pinned = {
+        holder_id: holder
+        for holder_id, holder in snapshot.holders.items()
+        if snapshot.members[holder.member].pinned
+    }
+    excess = sum(holder.devices for holder in pinned.values()) - snapshot.capacity
+    for holder_id, holder in reversed(pinned.items()):
+        if excess > 0 and any(seat.devices for seat in holder.empty_seats):
+            snapshot.withdraw_holder(holder_id)
+            excess -= holder.devices
+
+
+def _lowest_ranked_victims(ranked: list[Candidate], devices: float) -> list[Candidate]:
+    """Return victims that free `devices` and reach least far down the ranking, or all if they are too few.
+
+    Unlike for a waiter, their number does not matter: sparing a high priority is worth several lower ones.
+    """
+    for end in range(len(ranked) + 1):
+        victims = select_victims(ranked[:end], {}, devices)
+        if victims is not None:
+            return victims
+    return ranked

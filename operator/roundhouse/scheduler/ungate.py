@@ -1,66 +1,91 @@
-"""Lets gated pods go as soon as their devices are truly free."""
+"""Releases gated pods to their seats, as soon as the seats' devices are really free."""
 
 from dataclasses import replace
 
-from roundhouse.scheduler.snapshot import Books, instant, load_of
-from roundhouse.scheduler.state import Grant, Release, Seat
+from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.state import Holder, Release, Seat, devices_by_node, round_timestamp
 
 
-def stalled_grants(books: Books) -> list[int]:
-    """Those whose devices a leaver still holds. Free ones go to the oldest grant that they complete."""
-    held = [*(seat for seat in books.seats() if seat.pod), *(each.seat for each in books.leavers)]
-    room = books.room_beside(held)
-    free, total = room.nodes, room.total
+def stalled_holders(snapshot: Snapshot) -> list[HolderId]:
+    """Return the holders that cannot fill their empty seats yet, because other pods still use the devices.
+
+    Devices that are free go to the oldest holder for which they are enough.
+    """
+    free = snapshot.free_beside([*snapshot.filled_seats(), *snapshot.leaving_seats()])
+    free_by_node = dict(free.by_node)
+    free_in_total = free.total
     stalled = []
-    for number, grant in books.grants.items():
-        load = load_of(seat for seat in grant.seats if not seat.pod)
-        if load and (load.total() > total or any(free.get(node, 0) < need for node, need in load.items())):
-            stalled.append(number)
+    for holder_id, holder in snapshot.holders.items():
+        needed = devices_by_node(holder.empty_seats)
+        if not needed:
             continue
-        total -= load.total()
-        for node, need in load.items():
-            free[node] -= need
+        fits_nodes = all(devices <= free_by_node.get(node, 0) for node, devices in needed.items())
+        if not fits_nodes or needed.total() > free_in_total:
+            stalled.append(holder_id)
+            continue
+        free_in_total -= needed.total()
+        for node, devices in needed.items():
+            free_by_node[node] -= devices
     return stalled
 
 
-def start(books: Books, stalled: list[int]) -> list[Release]:
-    taken = {(grant.member, seat.pod) for grant in books.grants.values() for seat in grant.seats}
-    taken |= {(each.member, each.seat.pod) for each in books.leavers}
+def release_pods(snapshot: Snapshot, stalled: list[HolderId]) -> list[Release]:
+    """Give gated pods the empty seats of the holders that are not stalled, and update all holders' times.
+
+    Returns a release for every seated pod that still has its gate, so a release that failed is repeated.
+    """
+    seated = {(holder.member, seat.pod) for holder in snapshot.holders.values() for seat in holder.seats}
+    seated |= {(leaver.member, leaver.seat.pod) for leaver in snapshot.leavers}
     releases = []
-    for number, grant in books.grants.items():
-        seats = grant.seats
-        if number not in stalled:
-            seats = _filled(books, number, taken)
-        books.grants[number] = _clocked(books, replace(grant, seats=seats), number in stalled)
-        for seat in seats:
-            if (pod := books.pod_in(grant.member, seat)) and pod.node is None:
-                releases.append(Release(grant.member, pod.name, seat.node))
+    for holder_id in snapshot.holders:
+        is_stalled = holder_id in stalled
+        if not is_stalled:
+            snapshot.set_seats(holder_id, _seat_gated_pods(snapshot, holder_id, seated))
+        holder = _with_current_times(snapshot, snapshot.holders[holder_id], is_stalled)
+        snapshot.replace_holder(holder_id, holder)
+        for seat in holder.seats:
+            pod = snapshot.pod_in(holder.member, seat)
+            if pod and pod.node is None:
+                releases.append(Release(holder.member, pod.name, seat.node))
     return releases
 
 
-def _filled(books: Books, number: int, taken: set[tuple[str, str | None]]) -> tuple[Seat, ...]:
-    member, seats = books.grants[number].member, list(books.grants[number].seats)
+def _seat_gated_pods(
+    snapshot: Snapshot, holder_id: HolderId, seated: set[tuple[str, str | None]]
+) -> tuple[Seat, ...]:
+    """Return the holder's seats, with a matching pod in each empty one where the member has such a pod.
+
+    `seated` holds the member and name of every pod that has a seat. The newly seated pods are added to it.
+    """
+    holder = snapshot.holders[holder_id]
+    seats = list(holder.seats)
     for index, seat in enumerate(seats):
-        gated = [
+        if seat.pod:
+            continue
+        matching = [
             pod.name
-            for pod in (() if seat.pod else books.members[member].pods)
+            for pod in snapshot.members[holder.member].pods
             if (pod.kind, pod.devices) == (seat.kind, seat.devices)
-            and not pod.is_stopping
-            and (member, pod.name) not in taken
-            and books.may_seat(number, seats, pod)
+            and not pod.is_terminating
+            and (holder.member, pod.name) not in seated
+            and snapshot.is_in_right_group(pod, holder_id, seats)
         ]
-        if gated:
-            taken.add((member, min(gated)))
-            seats[index] = replace(seat, pod=min(gated))
+        if matching:
+            seated.add((holder.member, min(matching)))
+            seats[index] = replace(seat, pod=min(matching))
     return tuple(seats)
 
 
-def _clocked(books: Books, grant: Grant, is_stalled: bool) -> Grant:
-    ready_since = books.ready_since(grant)
-    if ready_since is not None and grant.ready_at is None:
-        grant = replace(grant, ready_at=instant(min(ready_since, books.now)))
-    if ready_since is not None and books.members[grant.member].waiting_since is None:
-        return replace(grant, loading_since=None)
-    if ready_since is None and grant.loading_since is None and not is_stalled:
-        return replace(grant, loading_since=instant(books.now))
-    return grant
+def _with_current_times(snapshot: Snapshot, holder: Holder, is_stalled: bool) -> Holder:
+    """Return the holder with `loading_since` and `ready_at` brought up to date."""
+    ready_since = snapshot.ready_since(holder)
+    if ready_since is None:
+        if holder.loading_since is None and not is_stalled:
+            return replace(holder, loading_since=round_timestamp(snapshot.now))
+        return holder
+
+    if holder.ready_at is None:
+        holder = replace(holder, ready_at=round_timestamp(min(ready_since, snapshot.now)))
+    if holder.loading_since is not None and not snapshot.members[holder.member].has_held_requests:
+        holder = replace(holder, loading_since=None)
+    return holder

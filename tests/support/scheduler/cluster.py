@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from roundhouse.scheduler.inputs import ANYWHERE, Member, Node, Pod
+from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node
 
 STEP = 10
 """Seconds."""
@@ -21,19 +21,21 @@ class SimulatedPod:
     ready_since: float | None = None
     gone_at: float | None = None
 
-    def seen(self):
-        is_stopping = self.gone_at is not None
-        ready_since = None if is_stopping else self.ready_since
-        return Pod(self.name, self.kind, self.devices, self.node, self.is_bound, is_stopping, ready_since)
+    def to_input(self):
+        is_terminating = self.gone_at is not None
+        ready_since = None if is_terminating else self.ready_since
+        return MemberPod(
+            self.name, self.kind, self.devices, self.node, self.is_bound, is_terminating, ready_since
+        )
 
 
 @dataclass
 class Model:
     name: str
-    parts: tuple
+    pod_requests: tuple
     popularity: float
     """The chance of a request in each step."""
-    most_replicas: int = 1
+    max_replicas: int = 1
     priority: int = 0
     pinned: bool = False
     refused_on: frozenset = frozenset()
@@ -51,25 +53,25 @@ class Model:
 
     def is_serving(self):
         ready = Counter(pod.kind for pod in self.live() if pod.ready_since is not None)
-        return ready >= Counter(part.kind for part in self.parts)
+        return ready >= Counter(request.kind for request in self.pod_requests)
 
-    def seen(self):
+    def to_input(self):
         return Member(
             self.name,
-            self.parts,
+            self.pod_requests,
             self.wanted,
             self.waiting_since,
             self.in_flight,
             self.last_used,
             self.priority,
             self.pinned,
-            pods=tuple(pod.seen() for pod in self.pods),
+            pods=tuple(pod.to_input() for pod in self.pods),
         )
 
 
 class Cluster:
-    LONGEST_LOAD = 3 * STEP
-    LONGEST_DRAIN = 3 * STEP
+    MAX_LOAD_SECONDS = 3 * STEP
+    MAX_DRAIN_SECONDS = 3 * STEP
 
     def __init__(self, random, nodes, models):
         self.random = random
@@ -90,17 +92,17 @@ class Cluster:
         return self.nodes[name].devices - self.nodes[name].foreign - self.held(bound_only=True)[name]
 
     def stop(self, pod):
-        pod.gone_at = self.now + (self.random.uniform(0, self.LONGEST_DRAIN) if pod.is_bound else 0)
+        pod.gone_at = self.now + (self.random.uniform(0, self.MAX_DRAIN_SECONDS) if pod.is_bound else 0)
 
     def lift_gate(self, release):
         for pod in self.models[release.member].live():
             if pod.name == release.pod and pod.node is None:
                 pod.node = release.node
 
-    def advance(self, doomed):
+    def advance(self, pods_to_stop):
         self.now += STEP
         for model in self.models.values():
-            self._scale(model, doomed)
+            self._scale(model, pods_to_stop)
             model.pods = [pod for pod in model.pods if pod.gone_at is None or pod.gone_at > self.now]
         for model in self.models.values():
             for pod in model.live():
@@ -116,9 +118,9 @@ class Cluster:
             model.wakes += 1
         model.wanted = max(model.wanted, 1)
 
-    def _scale(self, model, doomed):
-        shape = {part.kind: part.devices for part in model.parts}
-        for kind, each in Counter(part.kind for part in model.parts).items():
+    def _scale(self, model, pods_to_stop):
+        shape = {request.kind: request.devices for request in model.pod_requests}
+        for kind, each in Counter(request.kind for request in model.pod_requests).items():
             live = [pod for pod in model.live() if pod.kind == kind]
             surplus = len(live) - each * model.replicas
             for _ in range(-surplus):
@@ -126,14 +128,16 @@ class Cluster:
             if surplus > 0:
                 # A ReplicaSet's order: the deletion cost counts only among pods that are equally far.
                 self.random.shuffle(live)
-                live.sort(key=lambda pod: (pod.is_bound, pod.ready_since is not None, pod.name not in doomed))
+                live.sort(
+                    key=lambda pod: (pod.is_bound, pod.ready_since is not None, pod.name not in pods_to_stop)
+                )
                 for pod in live[:surplus]:
                     self.stop(pod)
 
     def _run(self, model, pod):
         if pod.node is not None and not pod.is_bound and self._admits(model, pod):
             pod.is_bound = True
-            pod.loaded_at = self.now + self.random.uniform(0, self.LONGEST_LOAD)
+            pod.loaded_at = self.now + self.random.uniform(0, self.MAX_LOAD_SECONDS)
         if pod.is_bound and pod.ready_since is None and pod.loaded_at <= self.now:
             pod.ready_since = self.now
 

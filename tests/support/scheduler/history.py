@@ -1,4 +1,4 @@
-"""One seeded history of a pool, with the planner in charge and every promise checked on the way.
+"""One seeded history of a pool, with the scheduler in charge and every promise checked on the way.
 
 In a calm history all members are equal and the nodes stay as they are. In a stormy one anything may
 happen, and then the weather clears.
@@ -11,13 +11,14 @@ from itertools import product
 from random import Random
 
 from roundhouse.api.pool import Pool
-from roundhouse.scheduler.inputs import ANYWHERE, Node, Part, Rules
-from roundhouse.scheduler.schedule import decide
-from roundhouse.scheduler.state import Decision, Ledger
-from roundhouse.scheduler.status import granted, ledger_of, status_of
+from roundhouse.scheduler.inputs import ANYWHERE, Node, PodRequest, Rules
+from roundhouse.scheduler.schedule import schedule
+from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.state import Decision, PoolState
+from roundhouse.scheduler.status import build_status, granted, read_state
 from tests.support.scheduler.cluster import STEP, Cluster, Model
 
-_LONGEST_OUTAGE = 2
+_MAX_OUTAGE_STEPS = 2
 
 
 class BrokenPromiseError(AssertionError):
@@ -37,15 +38,15 @@ def pool_of(rules, status=None):
     return Pool.model_validate(head | {"metadata": {"name": "lab"}, "spec": spec, "status": status})
 
 
-def fits(parts, free, cap):
-    """By trying everything, and with none of the planner's code."""
-    needy = [part for part in parts if part.devices]
-    if cap is not None and sum(part.devices for part in needy) > cap:
+def fits(pod_requests, free, cap):
+    """Tell whether the pods fit, by trying every arrangement. It uses none of the scheduler's code."""
+    needy = [request for request in pod_requests if request.devices]
+    if cap is not None and sum(request.devices for request in needy) > cap:
         return False
-    for names in product(*(part.nodes & free.keys() for part in needy)):
+    for names in product(*(request.nodes & free.keys() for request in needy)):
         load = Counter()
-        for part, name in zip(needy, names, strict=True):
-            load[name] += part.devices
+        for request, name in zip(needy, names, strict=True):
+            load[name] += request.devices
         if all(devices <= free[name] for name, devices in load.items()):
             return True
     return False
@@ -75,7 +76,7 @@ class History:
         self.lag = random.choice((0, 0, 1, 2))
         self.views = deque(maxlen=self.lag + 1)
         self.decided_on = None
-        self.decision = Decision(Ledger())
+        self.decision = Decision(PoolState())
         self.outage = 0
         self.steps = 0
         self.turns = Counter()
@@ -89,11 +90,15 @@ class History:
             random.sample(names, random.randint(1, len(names))) if random.random() < 0.3 else names
         )
         largest = max(node.devices - node.foreign for node in nodes)
-        parts = (Part("model", largest if number == 0 else random.choice((1, 1, 1, 1, 2, 4)), allowed),)
+        pod_requests = (
+            PodRequest("model", largest if number == 0 else random.choice((1, 1, 1, 1, 2, 4)), allowed),
+        )
         if number and random.random() < 0.2:
-            workers = (Part("worker", random.choice((1, 2)), allowed),) * random.randint(1, 2)
-            parts = (Part("head", random.choice((0, 1)), frozenset(names)), *workers)
-        model = Model(f"m{number}@lab", parts, random.choice((0.05, 0.3, 1, 1)), random.choice((1, 1, 3)))
+            workers = (PodRequest("worker", random.choice((1, 2)), allowed),) * random.randint(1, 2)
+            pod_requests = (PodRequest("head", random.choice((0, 1)), frozenset(names)), *workers)
+        model = Model(
+            f"m{number}@lab", pod_requests, random.choice((0.05, 0.3, 1, 1)), random.choice((1, 1, 3))
+        )
         model.wanted = random.randint(0, 1)
         if self.is_stormy:
             model.priority = random.choice((0, 0, 0, 1))
@@ -105,14 +110,14 @@ class History:
         return model
 
     @property
-    def longest_wait(self):
+    def max_wait(self):
         """One turn for every member: a drain, a start, a load and a residency, all with lag."""
         slack = 3 * (self.lag + 1) * STEP
-        turn = Cluster.LONGEST_DRAIN + Cluster.LONGEST_LOAD + self.rules.min_residency + slack
+        turn = Cluster.MAX_DRAIN_SECONDS + Cluster.MAX_LOAD_SECONDS + self.rules.min_residency + slack
         return len(self.cluster.models) * turn
 
     def run(self):
-        steps = 60 if self.is_stormy else self.longest_wait // STEP + 15
+        steps = 60 if self.is_stormy else self.max_wait // STEP + 15
         for _ in range(steps):
             self._demand()
             if self.is_stormy and self.random.random() < 0.2:
@@ -134,7 +139,7 @@ class History:
             if random.random() < model.popularity:
                 self.cluster.request(model)
             if model.is_serving() and random.random() < 0.1:
-                model.wanted = random.randint(0 if not model.in_flight else 1, model.most_replicas)
+                model.wanted = random.randint(0 if not model.in_flight else 1, model.max_replicas)
             if self.is_stormy and random.random() < 0.02:
                 model.waiting_since = None
 
@@ -147,17 +152,22 @@ class History:
         if kind == "evict" and model.live():
             cluster.stop(random.choice(model.live()))
         elif kind == "rollout":
-            sizes = {part.kind: random.choice((part.devices, 1, 2)) for part in model.parts}
-            model.parts = tuple(replace(part, devices=sizes[part.kind]) for part in model.parts)
+            sizes = {request.kind: random.choice((request.devices, 1, 2)) for request in model.pod_requests}
+            model.pod_requests = tuple(
+                replace(request, devices=sizes[request.kind]) for request in model.pod_requests
+            )
             for pod in model.live():
                 cluster.stop(pod)
         elif kind == "cap":
             self.rules = replace(self.rules, capacity=random.randint(1, 8))
             if self.rules.elastic:
                 cluster.nodes[ANYWHERE] = Node(ANYWHERE, self.rules.capacity)
-        elif self.rules.elastic:
-            return
-        elif kind == "foreign":
+        elif not self.rules.elastic:
+            self._disrupt_node(kind, node)
+
+    def _disrupt_node(self, kind, node):
+        random, cluster = self.random, self.cluster
+        if kind == "foreign":
             foreign = random.randint(0, node.foreign + max(0, cluster.free_on(node.name)))
             cluster.nodes[node.name] = replace(node, foreign=foreign)
         elif kind == "shrink":
@@ -172,54 +182,57 @@ class History:
     def _step(self):
         cluster, random = self.cluster, self.random
         self.steps += 1
-        self.views.append((list(cluster.nodes.values()), [model.seen() for model in cluster.models.values()]))
+        self.views.append(
+            (list(cluster.nodes.values()), [model.to_input() for model in cluster.models.values()])
+        )
         if self.outage:
             self.outage -= 1
         else:
-            self._plan(*self.views[0])
+            self._schedule(*self.views[0])
             if random.random() < 0.03:
                 self._restart(*self.views[0])
             else:
                 self._act()
         heeded = not self.is_stormy or random.random() < 0.7
-        cluster.advance({each.pod for each in self.decision.doomed if heeded})
+        cluster.advance({each.pod for each in self.decision.pods_to_stop if heeded})
         if not self.is_stormy:
             self._check_calm()
 
-    def _plan(self, nodes, members):
+    def _schedule(self, nodes, members):
         now, before = self.cluster.now, self.decision
         if self.rules.elastic:
             nodes = list(self.cluster.nodes.values())  # its one node comes from the spec, which does not lag
-        # As in the controller, nothing is planned unless there is news or the planner asked for it.
+        # As in the controller, the scheduler runs only after a change, or when it asked to.
         if self.decided_on == (self.rules, nodes, members) and now < (before.recheck_at or float("inf")):
             return
         self.decided_on = self.rules, nodes, members
-        self.decision = decision = decide(self.rules, nodes, members, before.ledger, now)
+        self.decision = decision = schedule(self.rules, nodes, members, before.state, now)
         self.tally["decisions"] += 1
-        self.tally["evictions"] += len(decision.evictions)
-        self.tally["back-offs"] += bool(set(decision.ledger.setbacks) - set(before.ledger.setbacks))
+        self.tally["evictions"] += len(decision.preemptions)
+        self.tally["back-offs"] += bool(set(decision.state.backoffs) - set(before.state.backoffs))
         by_name = {member.name: member for member in members}
         self._check_evictions(by_name, decision)
-        self._check_grants(nodes, by_name, before.ledger, decision)
+        self._check_holders(nodes, by_name, before.state, decision)
         self._check_releases(nodes, by_name, before, decision)
         self._check_waits(nodes, members, decision)
 
     def _restart(self, nodes, members):
         """The operator dies with the status written and nothing done."""
         now, decision = self.cluster.now, self.decision
-        status = json.loads(json.dumps(status_of(pool_of(self.rules), nodes, members, decision, None, now)))
-        ledger = ledger_of(status)
-        self._expect(ledger == decision.ledger, "restart", status)
-        holders = Counter(grant.member for grant in ledger.grants)
+        snapshot = Snapshot(self.rules, nodes, members, decision.state, now)
+        status = json.loads(json.dumps(build_status(pool_of(self.rules), snapshot, decision, None)))
+        state = read_state(status)
+        self._expect(state == decision.state, "restart", status)
+        holders = Counter(holder.member for holder in state.holders)
         self._expect(all(granted(status, each.name) == holders[each.name] for each in members), "restart")
-        again = decide(self.rules, nodes[::-1], members[::-1], ledger, now)
-        self._expect(again == replace(decision, evictions=()), "idempotence", (decision, again))
+        again = schedule(self.rules, nodes[::-1], members[::-1], state, now)
+        self._expect(again == replace(decision, preemptions=()), "idempotence", (decision, again))
         self.decision, self.decided_on = again, None
-        self.outage = self.random.randint(0, _LONGEST_OUTAGE)
+        self.outage = self.random.randint(0, _MAX_OUTAGE_STEPS)
         self.tally["restarts"] += 1
 
     def _act(self):
-        holders = Counter(grant.member for grant in self.decision.ledger.grants)
+        holders = Counter(holder.member for holder in self.decision.state.holders)
         for model in self.cluster.models.values():
             if not self.lag or self.random.random() < 0.7:
                 model.replicas = holders[model.name]
@@ -235,57 +248,61 @@ class History:
         self._expect(cap is None or held.total() <= cap, "overcommit", held)
         for model in cluster.models.values():
             waited = cluster.now - (model.waiting_since or cluster.now)
-            if waited > self.worst_wait and not model.refused_on and fits(model.parts, offered, cap):
+            if waited > self.worst_wait and not model.refused_on and fits(model.pod_requests, offered, cap):
                 self.worst_wait = waited
-                self._expect(waited <= self.longest_wait, "starvation", model)
+                self._expect(waited <= self.max_wait, "starvation", model)
 
     def _check_evictions(self, members, decision):
         now = self.cluster.now
-        for each in decision.evictions:
+        for each in decision.preemptions:
             victim = members[each.victim]
             self._expect(not victim.pinned, "pinned", each)
-            if each.newcomer is None:
+            if each.preemptor is None:
                 self._expect(self.is_stormy, "needless eviction", each)
                 continue
-            newcomer = members[each.newcomer]
-            self._expect(victim.priority <= newcomer.priority, "priority", each)
-            self._expect(newcomer.waiting_since is not None, "needless eviction", each)
+            preemptor = members[each.preemptor]
+            self._expect(victim.priority <= preemptor.priority, "priority", each)
+            self._expect(preemptor.waiting_since is not None, "needless eviction", each)
             self._expect(
-                any(g.member == newcomer.name for g in decision.ledger.grants), "needless eviction", each
+                any(g.member == preemptor.name for g in decision.state.holders), "needless eviction", each
             )
-            if not self.is_stormy and not any(g.member == victim.name for g in decision.ledger.grants):
+            if not self.is_stormy and not any(g.member == victim.name for g in decision.state.holders):
                 ready = [pod.ready_since for pod in victim.pods if pod.ready_since is not None]
-                if len(ready) >= len(victim.parts):
+                if len(ready) >= len(victim.pod_requests):
                     self._expect(now >= min(ready) + self.rules.min_residency, "residency", each)
                 self._expect(victim.waiting_since is None, "unserved", each)
-        self.turns.update({each.newcomer for each in decision.evictions if each.newcomer})
+        self.turns.update({each.preemptor for each in decision.preemptions if each.preemptor})
 
-    def _check_grants(self, nodes, members, before, decision):
+    def _check_holders(self, nodes, members, before, decision):
         """Nothing is promised twice, and no running member loses its grant unannounced."""
-        grants = decision.ledger.grants
+        all_holders = decision.state.holders
         load, promised = Counter(), set()
-        for seat in (seat for grant in grants for seat in grant.seats if seat.devices):
+        for seat in (seat for holder in all_holders for seat in holder.seats if seat.devices):
             load[seat.node] += seat.devices
             if seat.pod is None:
                 promised.add(seat.node)
         for node in nodes:
             if node.name in promised and node.is_open:
-                self._expect(load[node.name] + node.foreign <= node.devices, "overcommit", grants)
+                self._expect(load[node.name] + node.foreign <= node.devices, "overcommit", all_holders)
         if self.rules.capacity is not None and load.total() > self.rules.capacity:
-            self._expect(all(members[grant.member].pinned for grant in grants), "overcommit", grants)
-        holders = Counter(grant.member for grant in grants)
-        self._expect(all(holders[name] <= members[name].wanted for name in holders), "overcommit", grants)
-        victims = {each.victim for each in decision.evictions}
-        for grant in before.grants:
-            member = members[grant.member]
+            self._expect(
+                all(members[holder.member].pinned for holder in all_holders), "overcommit", all_holders
+            )
+        holders = Counter(holder.member for holder in all_holders)
+        self._expect(
+            all(holders[name] <= members[name].wanted for name in holders), "overcommit", all_holders
+        )
+        victims = {each.victim for each in decision.preemptions}
+        for holder in before.holders:
+            member = members[holder.member]
             if member.wanted and not holders[member.name] and member.name not in victims:
-                running = {pod.name for pod in member.pods if pod.is_bound and not pod.is_stopping}
-                self._expect(not all(seat.pod in running for seat in grant.seats), "silent eviction", grant)
+                running = {pod.name for pod in member.pods if pod.is_bound and not pod.is_terminating}
+                self._expect(not all(seat.pod in running for seat in holder.seats), "silent eviction", holder)
 
     def _check_releases(self, nodes, members, before, decision):
         pending = {each.pod: each.node for each in decision.releases}
-        booked = {seat.pod for grant in before.ledger.grants for seat in grant.seats}
-        booked |= {each.seat.pod for each in before.ledger.leavers}
+        booked = {seat.pod for holder in before.state.holders for seat in holder.seats}
+        booked |= {each.seat.pod for each in before.state.leavers}
         pods = {pod.name: pod for member in members.values() for pod in member.pods}
         load = Counter()
         for pod in pods.values():
@@ -297,23 +314,25 @@ class History:
                 (node,) = (node for node in nodes if node.name == each.node)
                 self._expect(load[node.name] + node.foreign <= node.devices, "overcommit", each)
                 self._expect(load.total() <= (self.rules.capacity or load.total()), "overcommit", each)
-                allowed = (part.nodes for part in members[each.member].parts if part.kind == pod.kind)
+                allowed = (
+                    request.nodes for request in members[each.member].pod_requests if request.kind == pod.kind
+                )
                 self._expect(node.is_open and node.name in next(allowed), "placement", each)
                 self.tally["starts"] += 1
 
     def _check_waits(self, nodes, members, decision):
-        holders = {grant.member for grant in decision.ledger.grants}
+        holders = {holder.member for holder in decision.state.holders}
         empty = {node.name: node.devices for node in nodes}
         for member in members:
             if member.wanted and member.name not in holders:
-                wait = decision.waits.get(member.name)
+                wait = decision.wait_reasons.get(member.name)
                 self._expect(wait and not wait.message.endswith(" "), "explanation", (member, wait))
                 if wait.never_fits or self.tally["decisions"] % 8 == 0:
-                    is_possible = fits(member.parts, empty, self.rules.capacity)
+                    is_possible = fits(member.pod_requests, empty, self.rules.capacity)
                     self._expect(wait.never_fits != is_possible, "explanation", wait)
 
     def _clear_up(self):
-        """With no new trouble or request, whoever still waits has a reason that no planner could remove."""
+        """With no new trouble or request, whoever still waits has a reason that no scheduler could remove."""
         cluster = self.cluster
         for model in cluster.models.values():
             model.in_flight = 0
@@ -335,7 +354,7 @@ class History:
                         free[pod.node] -= pod.devices
                     if cap is not None and pod.node is not None:
                         cap -= pod.devices
-        return fits(model.parts, free, cap)
+        return fits(model.pod_requests, free, cap)
 
     def _check_swaps(self):
         """A member evicts once for each time it is woken, and again only if something undid that."""

@@ -1,15 +1,15 @@
 """Short ways to write a pool's members."""
 
-from roundhouse.scheduler.inputs import Member, Node, Part, Pod, Rules
-from roundhouse.scheduler.schedule import decide
-from roundhouse.scheduler.state import Ledger
+from roundhouse.scheduler.inputs import Member, MemberPod, Node, PodRequest, Rules
+from roundhouse.scheduler.schedule import schedule
+from roundhouse.scheduler.state import PoolState
 
 NOW = 10_000
 EVERY_NODE = frozenset("abc")
 
 
 def member(name, devices=1, nodes=EVERY_NODE, wanted=1, **fields):
-    return Member(name, (Part("head", devices, frozenset(nodes)),), wanted, **fields)
+    return Member(name, (PodRequest("head", devices, frozenset(nodes)),), wanted, **fields)
 
 
 def waiter(name, devices=1, since=NOW, **fields):
@@ -17,11 +17,11 @@ def waiter(name, devices=1, since=NOW, **fields):
 
 
 def running(name, node="a", devices=1, ready_since=0, **fields):
-    return Pod(name, "head", devices, node, is_bound=True, ready_since=ready_since, **fields)
+    return MemberPod(name, "head", devices, node, is_bound=True, ready_since=ready_since, **fields)
 
 
 def gated(name, devices=1):
-    return Pod(name, "head", devices)
+    return MemberPod(name, "head", devices)
 
 
 def holder(name, devices=1, node="a", ready_since=0, **fields):
@@ -29,25 +29,25 @@ def holder(name, devices=1, node="a", ready_since=0, **fields):
 
 
 class Lab:
-    """A pool that carries its ledger from one decision to the next."""
+    """A pool that carries its state from one decision to the next."""
 
     def __init__(self, rules=None, **devices):
         self.rules = rules or Rules()
         self.nodes = [Node(name, count) for name, count in devices.items()]
-        self.ledger = Ledger()
+        self.state = PoolState()
 
     def decide(self, *members, now=NOW):
         self.members = members
-        self.decision = decide(self.rules, self.nodes, members, self.ledger, now)
-        self.ledger = self.decision.ledger
+        self.decision = schedule(self.rules, self.nodes, members, self.state, now)
+        self.state = self.decision.state
         return self.decision
 
     def victims(self, *members, now=NOW):
-        return [each.victim for each in self.decide(*members, now=now).evictions]
+        return [each.victim for each in self.decide(*members, now=now).preemptions]
 
     @property
-    def places(self):
+    def nodes_by_holder(self):
         found = {}
-        for grant in self.ledger.grants:
-            found.setdefault(grant.member, []).extend(seat.node for seat in grant.seats)
+        for holder in self.state.holders:
+            found.setdefault(holder.member, []).extend(seat.node for seat in holder.seats)
         return found

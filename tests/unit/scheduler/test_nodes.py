@@ -40,6 +40,7 @@ SIDECAR = container("1", restartPolicy="Always")
     [
         (pod(container("1"), container(2), {}), 3),
         (pod(container("1k")), 1000),
+        (pod(container("1Ki"), container("1e3"), container("500m")), 2025),
         (pod(container("1"), initContainers=[container("2"), container("3")]), 3),
         (pod(container("1"), initContainers=[SIDECAR]), 2),
         (pod(container("1"), initContainers=[SIDECAR, container("3")]), 4),
@@ -52,7 +53,7 @@ def test_devices_are_summed_as_the_scheduler_does(whole, devices):
     assert devices_held(whole, GPU) == devices_held(slim_pod(whole), GPU) == devices
 
 
-def test_what_does_not_matter_is_not_news():
+def test_slim_objects_drop_what_does_not_matter():
     assert node("a", beat="1") == node("a", beat="2")
     assert slim_pod(pod({}, nodeName="a")) == {"metadata": {"name": "p"}}
 

@@ -1,14 +1,14 @@
+"""The scheduler keeps its promises in random histories, and those checks catch a faulty scheduler."""
+
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from roundhouse.scheduler import admission
-from roundhouse.scheduler import preemption as victims
-from roundhouse.scheduler import schedule as planner
-from roundhouse.scheduler import status as records
-from roundhouse.scheduler import sync as upkeep
+from roundhouse.scheduler import admission, preemption, schedule, status, sync
 from tests.support.scheduler.history import BrokenPromiseError, History
+
+QUICK_HISTORIES = 60
 
 
 def run(seeds):
@@ -19,6 +19,13 @@ def run(seeds):
 
 
 def test_promises_hold_in_random_histories():
+    tally = run(range(QUICK_HISTORIES))
+    assert min(tally[each] for each in ("starts", "evictions", "disruptions", "restarts")) > QUICK_HISTORIES
+    assert tally["back-offs"] > QUICK_HISTORIES / 10
+
+
+@pytest.mark.slow
+def test_promises_hold_in_two_hundred_histories():
     tally = run(range(200))
     assert min(tally[each] for each in ("starts", "evictions", "disruptions", "restarts")) > 200
     assert tally["back-offs"] > 20
@@ -31,42 +38,42 @@ def test_promises_hold_in_thousands_more(first):
 
 
 def release_before_the_drain(patch):
-    patch.setattr(planner, "stalled_grants", lambda books: [])
+    patch.setattr(schedule, "stalled_holders", lambda snapshot: [])
 
 
 def reserve_nothing(patch):
-    patch.setattr(admission.Reservations, "leave", lambda self, room: room)
+    patch.setattr(admission.Reservations, "unreserved", lambda self, free: free)
     serve = admission._serve
     patch.setattr(admission, "_serve", lambda *given: serve(*given[:3], admission.Reservations()))
 
 
 def overlook(**fields):
     def fault(patch):
-        serve = planner.serve_queue
+        serve = schedule.serve_queue
 
-        def blind(books):
-            members = books.members
-            books.members = {name: replace(member, **fields) for name, member in members.items()}
-            reservations = serve(books)
-            books.members = members
+        def blind(snapshot):
+            members = snapshot.members
+            snapshot.members = {name: replace(member, **fields) for name, member in members.items()}
+            reservations = serve(snapshot)
+            snapshot.members = members
             return reservations
 
-        patch.setattr(planner, "serve_queue", blind)
+        patch.setattr(schedule, "serve_queue", blind)
 
     return fault
 
 
 def evict_at_once(patch):
-    patch.setattr(victims, "_evictable_at", lambda books, member, grant, ready: ready or float("inf"))
+    patch.setattr(preemption, "_preemptible_at", lambda snapshot, holder, ready: ready or float("inf"))
 
 
 def evict_at_every_retry(patch):
-    patch.setattr(upkeep, "EVICTION_BACKOFF", (0, 0))
+    patch.setattr(sync, "PREEMPTION_DELAY", sync.DoublingDelay(0, 0))
 
 
 def store_no_pods(patch):
-    fields = records._seat_fields
-    patch.setattr(records, "_seat_fields", lambda seat: fields(seat) | {"pod": None})
+    fields = status._seat_fields
+    patch.setattr(status, "_seat_fields", lambda seat: fields(seat) | {"pod": None})
 
 
 @pytest.mark.parametrize(
@@ -82,7 +89,7 @@ def store_no_pods(patch):
     ],
 )
 @pytest.mark.slow
-def test_a_faulty_planner_is_caught(monkeypatch, fault, promise):
+def test_a_faulty_scheduler_is_caught(monkeypatch, fault, promise):
     fault(monkeypatch)
     broken = set()
     for seed in range(1000):

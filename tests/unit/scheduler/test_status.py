@@ -5,17 +5,19 @@ import pytest
 from roundhouse.api.crd import structural_schema
 from roundhouse.api.pool_status import PoolStatus
 from roundhouse.scheduler.inputs import Node, Rules
-from roundhouse.scheduler.state import Grant, Leaver, Ledger, Place, Seat, Setback
-from roundhouse.scheduler.status import granted, ledger_of, status_of
+from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.state import Backoff, Holder, Leaver, PoolState, Seat, Waiter
+from roundhouse.scheduler.status import build_status, granted, read_state
 from tests.support.scheduler.history import pool_of
 from tests.support.scheduler.inputs import NOW, Lab, holder, member, running, waiter
 
 
 def status(lab, before=None, problem=None, now=NOW):
-    return status_of(pool_of(lab.rules, before), lab.nodes, lab.members, lab.decision, problem, now)
+    snapshot = Snapshot(lab.rules, lab.nodes, lab.members, lab.state, now)
+    return build_status(pool_of(lab.rules, before), snapshot, lab.decision, problem)
 
 
-def verdicts(written):
+def conditions(written):
     return {each["type"]: (each["status"], each["reason"]) for each in written["conditions"]}
 
 
@@ -28,7 +30,7 @@ def test_a_status_shows_holders_and_waiters_and_does_not_tick():
     shown = [written[key] for key in ("capacity", "used", "holding", "waiting")]
     assert shown == [3, 3, "x x2", "y@one, y@two"]
     assert [each["state"] for each in written["holders"]] == ["Ready", "Ready", "Waiting"]
-    assert verdicts(written) == {"Ready": ("True", "Serving"), "Degraded": ("False", "Healthy")}
+    assert conditions(written) == {"Ready": ("True", "Serving"), "Degraded": ("False", "Healthy")}
     assert [granted(written, name) for name in ("x@one", "y@one", "old@one")] == [2, 1, 0]
     lab.decide(*members, now=NOW + 99)
     assert status(lab, written, now=NOW + 99) == written
@@ -45,11 +47,11 @@ def test_the_stored_format_stays_readable():
         "backoffs": [{"endpoint": "z", "failures": 2, "nodes": ["b"], "retryAt": time, "evictAt": time}],
         "cursor": "y",
     }
-    assert ledger_of(written) == Ledger(
-        (Grant("x", (Seat("head", 1, "a", "p"),), 1.5, None, 1.5),),
+    assert read_state(written) == PoolState(
+        (Holder("x", (Seat("head", 1, "a", "p"),), 1.5, None, 1.5),),
         (Leaver("y", Seat("head", 1, "a", "p")),),
-        (Place("z", 1.5, ("a",)),),
-        (Setback("z", "", 2, ("b",), 1.5, 1.5),),
+        (Waiter("z", 1.5, ("a",)),),
+        (Backoff("z", "", 2, ("b",), 1.5, 1.5),),
         "y",
     )
 
@@ -63,8 +65,8 @@ def test_the_stored_format_stays_readable():
         {"waiters": [{"endpoint": "x", "devices": 1, "since": "soon"}]},
     ],
 )
-def test_an_unreadable_status_is_an_empty_ledger(written):
-    assert (ledger_of(written), granted(written, "x")) == (Ledger(), 0)
+def test_an_unreadable_status_is_an_empty_state(written):
+    assert (read_state(written), granted(written, "x")) == (PoolState(), 0)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_a_pool_without_devices_says_why(nodes, why):
     lab.nodes = nodes
     lab.decide()
     written = status(lab)
-    assert verdicts(written) == {"Ready": ("False", "NoDevices"), "Degraded": ("True", "NoDevices")}
+    assert conditions(written) == {"Ready": ("False", "NoDevices"), "Degraded": ("True", "NoDevices")}
     assert why in written["conditions"][0]["message"]
     assert (written["capacity"], written["used"]) == (0, 0)
     assert status(lab, problem="no such profile")["conditions"][0]["message"] == "no such profile"
@@ -90,9 +92,9 @@ def test_a_queue_longer_than_a_wake_timeout_is_a_slow_cycle_at_once():
     lab = Lab(Rules(min_residency=250), a=1)
     members = [holder("old", ready_since=NOW), waiter("x"), waiter("y"), waiter("z")]
     lab.decide(*members[:-1])
-    assert verdicts(status(lab))["Degraded"] == ("False", "Healthy")
+    assert conditions(status(lab))["Degraded"] == ("False", "Healthy")
     lab.decide(*members)
-    assert verdicts(status(lab))["Degraded"] == ("True", "SlowCycle")
+    assert conditions(status(lab))["Degraded"] == ("True", "SlowCycle")
     assert "wakeTimeout of z (10m)" in status(lab)["conditions"][1]["message"]
 
 
@@ -101,7 +103,7 @@ def test_a_waiter_that_outwaits_its_timeout_is_a_slow_cycle(pinned):
     lab, members = Lab(a=1), (replace(holder("old"), pinned=pinned), waiter("x"))
     assert lab.decide(*members).recheck_at == NOW + 600
     lab.decide(*members, now=NOW + 600)
-    assert verdicts(status(lab, now=NOW + 600))["Degraded"] == ("True", "SlowCycle")
+    assert conditions(status(lab, now=NOW + 600))["Degraded"] == ("True", "SlowCycle")
 
 
 def test_every_field_is_described():

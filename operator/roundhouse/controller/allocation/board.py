@@ -1,50 +1,75 @@
-"""Where the passes over endpoints and over pools leave word for each other."""
+"""The mailbox through which the endpoints' reconciler and the pools' reconciler talk to each other."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from roundhouse.controller.allocation.messages import Answer, Claim
 from roundhouse.kube.informer import Key
 
-_FILLING_SECONDS = 30
+_WARM_UP_SECONDS = 30
+
+
+class _Entry(NamedTuple):
+    pool: str
+    request: Claim | None
+    """None if the endpoint names the pool, but may not join it."""
 
 
 class Board:
+    """Holds each member's latest allocation request and result, and queues the other side at a change."""
+
     def __init__(
-        self, enqueue: Callable[[Key], None], enqueue_pool: Callable[[str], None], now: float
+        self, enqueue_endpoint: Callable[[Key], None], enqueue_pool: Callable[[str], None], now: float
     ) -> None:
-        self._enqueue = enqueue
+        self._enqueue_endpoint = enqueue_endpoint
         self._enqueue_pool = enqueue_pool
-        self._began = now
-        self._claims: dict[Key, tuple[str, Claim | None]] = {}
-        self._answers: dict[Key, Answer] = {}
+        self._created_at = now
+        self._entries: dict[Key, _Entry] = {}
+        self._results: dict[Key, Answer] = {}
 
-    def is_filling(self, now: float) -> bool:
-        """A new leader's pools wait for all their members' claims, but not for ever."""
-        return now - self._began < _FILLING_SECONDS
+    def is_warming_up(self, now: float) -> bool:
+        """Return whether the leader is so new that a pool should wait for all its members' requests."""
+        return now - self._created_at < _WARM_UP_SECONDS
 
-    def post(self, member: Key, pool: str | None, claim: Claim | None) -> bool:
-        """With a pool and no claim, it was not admitted. Returns whether that is news."""
-        before, after = self._claims.pop(member, None), (pool, claim) if pool else None
+    def post(self, member: Key, pool: str | None, request: Claim | None) -> bool:
+        """Record what the endpoint asks of which pool, and return whether that has changed.
+
+        Without a pool, the endpoint is no member. With a pool and no request, it may not join that pool.
+        """
+        before = self._entries.pop(member, None)
+        after = _Entry(pool, request) if pool else None
         if after:
-            self._claims[member] = after
-        if claim is None:
-            self._answers.pop(member, None)
-        if before != after:
-            for name, _ in filter(None, (before, after)):
-                self._enqueue_pool(name)
-        return before != after
+            self._entries[member] = after
+        if request is None:
+            self._results.pop(member, None)
+        if before == after:
+            return False
+        for entry in (before, after):
+            if entry:
+                self._enqueue_pool(entry.pool)
+        return True
 
     def is_refused(self, member: Key, pool: str) -> bool:
-        return self._claims.get(member) == (pool, None)
+        """Return whether the endpoint names this pool, but may not join it."""
+        return self._entries.get(member) == _Entry(pool, None)
 
     def claim_of(self, member: Key, pool_uid: str | None) -> Claim | None:
-        _, claim = self._claims.get(member, ("", None))
-        return claim if claim and claim.pool_uid == pool_uid else None
+        """Return the member's request, unless it is for another pool, or an earlier one of that name."""
+        entry = self._entries.get(member)
+        if entry and entry.request and entry.request.pool_uid == pool_uid:
+            return entry.request
+        return None
 
-    def answer(self, member: Key, answer: Answer) -> None:
-        if member in self._claims and self._answers.get(member) != answer:
-            self._answers[member] = answer
-            self._enqueue(member)
+    def set_result(self, member: Key, result: Answer) -> None:
+        """Record the pool's result for the member, and queue the member if the result has changed."""
+        if member in self._entries and self._results.get(member) != result:
+            self._results[member] = result
+            self._enqueue_endpoint(member)
 
     def answer_to(self, member: Key) -> Answer | None:
-        return self._answers.get(member)
+        """Return the pool's latest result for the member, which may be for an earlier request."""
+        return self._results.get(member)
+
+    def notify(self, member: Key) -> None:
+        """Queue the member, so that it reads the pool's status again."""
+        self._enqueue_endpoint(member)

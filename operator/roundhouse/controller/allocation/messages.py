@@ -1,4 +1,8 @@
-"""What members ask of their pools, and the answers. Kept in memory: only grants must outlast a restart."""
+"""What a member asks of its pool, and what the pool tells it in return.
+
+Both are kept only in memory. How many replicas the member may run must outlast a restart, so that is
+recorded in the pool's status and nowhere else.
+"""
 
 from dataclasses import dataclass
 
@@ -8,25 +12,31 @@ from roundhouse.workloads.multinode.worker_pods import WorkerSet
 
 @dataclass(frozen=True)
 class Claim:
+    """An allocation request: the replicas that a member asks its pool for."""
+
     pool_uid: str
     pod: Object
-    """The template of a replica's head."""
+    """The pod template of a replica's head."""
     devices: int
+    """The devices of the head alone."""
     wanted: int
+    """How many replicas the member asks for."""
     priority: int
     pinned: bool
     wake_timeout: float
     is_joining: bool
+    """True if the member's pods started outside the pool."""
     workers: tuple[WorkerSet, ...] = ()
 
 
 @dataclass(frozen=True)
 class Answer:
+    """An allocation result: the pool has decided on a request, and explains any wait."""
+
     claim: Claim
-    """What it answers. To any other claim it says nothing."""
-    granted: int
+    """The request that was decided on. The result says nothing about any other request."""
     nodes: frozenset[str] = frozenset()
-    """Those that could hold a replica; empty also where the pool does not know its nodes."""
+    """The nodes that could hold the head. Also empty if the pool does not know its nodes."""
     wait: str | None = None
-    """Why its first replica has no devices yet."""
+    """Why the member's first replica has no devices yet."""
     never_fits: bool = False

@@ -1,16 +1,16 @@
-"""One pass over one pool: observe, decide, write the decision down, and only then act on it."""
+"""Reconciles one pool: observe, schedule, store the decision in the status, and only then act on it."""
 
 import logging
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping
 
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.documents import describe
-from roundhouse.api.durations import seconds_of
 from roundhouse.api.errors import SpecError
-from roundhouse.api.names import Object
+from roundhouse.api.names import FullName, Object
+from roundhouse.api.objects import Pod
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
 from roundhouse.controller import clock
@@ -20,139 +20,188 @@ from roundhouse.controller.apply import Writer
 from roundhouse.controller.endpoint.decide.events import condition_events, event_about
 from roundhouse.controller.metrics import Metrics
 from roundhouse.controller.observe.informers import Observer
-from roundhouse.controller.pool.scheduler_input import Applicant, Premises, member_of, pool_nodes, seat_name
+from roundhouse.controller.pool.scheduler_input import (
+    Applicant,
+    ClusterDevices,
+    name_in_seat,
+    scheduler_member,
+    scheduler_nodes,
+)
 from roundhouse.controller.workqueue import WorkQueue
 from roundhouse.diagnosis.findings import quoted
 from roundhouse.kube.client import ApiError
+from roundhouse.scheduler import messages
 from roundhouse.scheduler.inputs import ANYWHERE, Rules
-from roundhouse.scheduler.messages import impossible
-from roundhouse.scheduler.schedule import decide
-from roundhouse.scheduler.snapshot import Books
-from roundhouse.scheduler.state import Decision, Wait
-from roundhouse.scheduler.status import ledger_of, status_of
+from roundhouse.scheduler.schedule import schedule
+from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.state import Decision, PodToStop, WaitReason
+from roundhouse.scheduler.status import build_status, read_state
 from roundhouse.workloads.pod.accelerators import hardware_named
 from roundhouse.workloads.scheduling_gate import is_gated, release
 
 log = logging.getLogger(__name__)
 
-_GOES_FIRST = {"controller.kubernetes.io/pod-deletion-cost": "-1000"}
+_DELETION_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
+_LOW_DELETION_COST = "-1000"
 
 
 class PoolReconciler:
+    """Runs the scheduler for a pool, and carries out its decision."""
+
     def __init__(
         self,
         observer: Observer,
         writer: Writer,
-        board: Board,
+        mailbox: Board,
         queue: WorkQueue[str],
         config: ClusterConfig,
         metrics: Metrics,
     ) -> None:
         self._observer = observer
         self._writer = writer
-        self._board = board
+        self._mailbox = mailbox
         self._queue = queue
         self._config = config
         self._metrics = metrics
+        self._notified_holders: dict[str, Counter[str]] = {}
+        """By pool, how many holders each member had when it was last told to read the pool's status."""
 
     async def reconcile(self, name: str) -> bool:
+        """Reconcile the pool. Returns False if a change to a pod was refused and must be retried."""
         raw = self._observer.pools.get("", name)
-        if raw is None or not self._observer.hardware.is_synced:
+        if raw is None:
+            self._notified_holders.pop(name, None)
             return True
+        if not self._observer.hardware.is_synced:
+            return True  # the pool is queued again once the nodes are known
         try:
             pool = Pool.model_validate(raw)
         except ValidationError as error:
             log.warning("pool %s: %s", name, describe(error))
             return True
-        applicants = self._observer.applicants(pool, self._board)
+        observed = self._observer.applicants(pool, self._mailbox)
         now = clock.timestamp()
-        if self._board.is_filling(now) and any(each.claim is None for each in applicants):
+        if self._mailbox.is_warming_up(now) and any(member.request is None for member in observed):
             self._queue.add_at(name, now + 1)
             return True
 
-        premises, problem = self._premises(pool)
-        nodes = pool_nodes(pool, applicants, premises)
-        members = [member_of(each, pool, premises) for each in applicants]
-        decision = decide(_rules(pool), nodes, members, ledger_of(pool.status), now)
-        status = status_of(pool, nodes, members, decision, problem, now)
+        resource, spec_problem = _device_resource(pool, self._config)
+        cluster = self._cluster_devices(resource)
+        rules = Rules.from_spec(pool.spec)
+        nodes = scheduler_nodes(pool, observed, cluster)
+        members = [scheduler_member(pool, member, cluster) for member in observed]
+        decision = schedule(rules, nodes, members, read_state(pool.status), now)
+        snapshot = Snapshot(rules, nodes, members, decision.state, now)
+
+        status = build_status(pool, snapshot, decision, spec_problem)
         if status != pool.status:
             await self._writer.patch_pool_status(raw, status)
         self._queue.add_at(name, decision.recheck_at)
-        refusals = await self._mark_pods(decision, applicants)
-        books = Books(_rules(pool), nodes, members, decision.ledger, now)
-        self._answer(books, decision.waits | refusals, applicants)
-        await self._announce(raw, status, decision)
+        refusals = await self._update_pods(decision, observed)
+        self._send_results(snapshot, {**decision.wait_reasons, **refusals}, observed)
+        self._notify_of_new_holders(name, decision, observed)
+        await self._post_events(raw, status, decision)
         return not refusals
 
-    def _premises(self, pool: Pool) -> tuple[Premises, str | None]:
-        watch = self._observer.hardware
-        unlocated = Premises(None, list(watch.nodes), list(watch.volumes), list(watch.holders.values()))
-        try:
-            hardware = hardware_named(pool.spec.accelerator.type, self._config)
-        except SpecError as error:
-            return unlocated, str(error)
-        if hardware.device_class_name or not hardware.resource:
-            problem = f"nodes do not count {hardware.name} devices, so the pool needs capacity"
-            return unlocated, None if pool.spec.capacity else problem
-        return unlocated if pool.spec.elastic else replace(unlocated, resource=hardware.resource), None
+    def _cluster_devices(self, resource: str | None) -> ClusterDevices:
+        hardware = self._observer.hardware
+        return ClusterDevices(
+            resource=resource,
+            nodes=list(hardware.nodes),
+            volumes=list(hardware.volumes),
+            pods=list(hardware.holders.values()),
+        )
 
-    def _answer(self, books: Books, waits: dict[str, Wait], applicants: list[Applicant]) -> None:
-        grants = Counter(grant.member for grant in books.grants.values())
-        for applicant in applicants:
-            if claim := applicant.claim:
-                member = books.members[applicant.full_name]
-                roomy = {name for name, node in books.nodes.items() if node.devices >= claim.devices}
-                # Also for one that asks for nothing yet, which would otherwise download in vain.
-                wait = waits.get(member.name) if claim.wanted else impossible(books, member)
-                answer = Answer(
-                    claim,
-                    grants[member.name],
-                    member.parts[0].nodes & (roomy - {ANYWHERE}),
-                    wait.message if wait else None,
-                    bool(wait and wait.never_fits),
-                )
-                self._board.answer((applicant.namespace, applicant.name), answer)
+    async def _update_pods(self, decision: Decision, observed: list[Applicant]) -> dict[str, WaitReason]:
+        """Lift the gates of released pods, and prepare the pods that must stop.
 
-    async def _mark_pods(self, decision: Decision, applicants: list[Applicant]) -> dict[str, Wait]:
-        """Returns the refusals by member: a policy in one namespace must not stall the others."""
-        doomed = {(each.member, each.pod) for each in decision.doomed}
-        places = {(each.member, each.pod): each.node for each in decision.releases}
+        Refusals are returned, by member, and not raised: a policy in one namespace must not stall the others.
+        """
+        nodes_of_released = {(each.member, each.pod): each.node for each in decision.releases}
         refusals = {}
-        for applicant in applicants:
-            for pod in applicant.pods:
-                key = (applicant.full_name, seat_name(pod))
+        for member in observed:
+            for pod in member.pods:
+                pod_name = name_in_seat(pod)
+                node = nodes_of_released.get((member.full_name, pod_name))
                 try:
-                    if key in doomed:
-                        await self._hint(pod, is_alone=len(applicant.pods) == 1)
-                    elif key in places and is_gated(pod):
-                        await self._writer.patch_pod(pod, release(pod, places[key]))
+                    if PodToStop(member.full_name, pod_name) in decision.pods_to_stop:
+                        await self._prepare_to_stop(pod, is_only_pod=len(member.pods) == 1)
+                    elif node is not None and is_gated(pod.raw):
+                        await self._writer.patch_pod(pod.raw, release(pod.raw, node))
                 except ApiError as error:
-                    message = f"the operator may not change pod {key[1]}, and retries: {quoted(str(error))}"
-                    refusals[applicant.full_name] = Wait(message)
+                    message = f"the operator may not change pod {pod_name}, and retries: {quoted(str(error))}"
+                    refusals[member.full_name] = WaitReason(message)
         return refusals
 
-    async def _hint(self, pod: Object, is_alone: bool) -> None:
-        """Before a scale-down, since Kubernetes chooses the pod that goes."""
-        if not pod["spec"].get("nodeName") and not is_gated(pod):
-            await self._writer.delete(pod)  # it is pinned to a place that it has lost
-        elif not is_alone and not _has(pod, _GOES_FIRST):
-            await self._writer.patch_pod(pod, {"metadata": {"annotations": _GOES_FIRST}})
+    async def _prepare_to_stop(self, pod: Pod, is_only_pod: bool) -> None:
+        """Make Kubernetes choose this pod when its member scales down, by lowering its deletion cost.
 
-    async def _announce(self, pool: Object, status: Object, decision: Decision) -> None:
+        A pod that was released and is not bound is deleted instead, since it is tied to a seat that it lost.
+        """
+        if not pod.node_name and not is_gated(pod.raw):
+            await self._writer.delete(pod.raw)
+        elif not is_only_pod and pod.annotations.get(_DELETION_COST_ANNOTATION) != _LOW_DELETION_COST:
+            annotations = {_DELETION_COST_ANNOTATION: _LOW_DELETION_COST}
+            await self._writer.patch_pod(pod.raw, {"metadata": {"annotations": annotations}})
+
+    def _send_results(
+        self, snapshot: Snapshot, wait_reasons: Mapping[str, WaitReason], observed: list[Applicant]
+    ) -> None:
+        """Put an allocation result in the mailbox for each member that has made a request."""
+        for each in observed:
+            request = each.request
+            if request is None:
+                continue
+            member = snapshot.members[each.full_name]
+            # A member that asks for no replica yet is told if it can never fit, so that it downloads nothing.
+            reason = (
+                wait_reasons.get(member.name) if request.wanted else messages.cannot_fit(snapshot, member)
+            )
+            large_enough = {name for name, node in snapshot.nodes.items() if node.devices >= request.devices}
+            head = member.pod_requests[0]
+            result = Answer(
+                request,
+                nodes=head.nodes & (large_enough - {ANYWHERE}),
+                wait=reason.message if reason else None,
+                never_fits=reason is not None and reason.never_fits,
+            )
+            self._mailbox.set_result(each.key, result)
+
+    def _notify_of_new_holders(self, pool: str, decision: Decision, observed: list[Applicant]) -> None:
+        """Queue each member whose number of holders has changed, so that it scales to the pool's status."""
+        before = self._notified_holders.get(pool, Counter())
+        after = Counter(holder.member for holder in decision.state.holders)
+        self._notified_holders[pool] = after
+        for member in observed:
+            if before[member.full_name] != after[member.full_name]:
+                self._mailbox.notify(member.key)
+
+    async def _post_events(self, pool: Object, status: Object, decision: Decision) -> None:
+        """Post Events for changed conditions, and for each preemption on both the pool and the victim."""
         now = clock.now()
         events = condition_events(pool, status, now)
-        for eviction in decision.evictions:
-            name, _, namespace = eviction.victim.partition("@")
+        for preemption in decision.preemptions:
             self._metrics.evictions.labels(pool["metadata"]["name"]).inc()
-            for about in filter(None, (pool, self._observer.endpoints.get(namespace, name))):
-                events.append(event_about(about, "Normal", Reason.EVICTED, eviction.message, now))
+            victim = FullName.parse(preemption.victim)
+            for item in (pool, self._observer.endpoints.get(victim.namespace, victim.name)):
+                if item:
+                    events.append(event_about(item, "Normal", Reason.EVICTED, preemption.message, now))
         await self._writer.post_events(events)
 
 
-def _rules(pool: Pool) -> Rules:
-    spec = pool.spec
-    return Rules(spec.eviction, seconds_of(spec.min_residency), spec.capacity, spec.elastic)
+def _device_resource(pool: Pool, config: ClusterConfig) -> tuple[str | None, str | None]:
+    """Return the extended resource that counts the pool's devices on nodes, and any problem with the spec.
 
-
-def _has(pod: Object, annotations: dict[str, str]) -> bool:
-    return bool(annotations.items() <= pod["metadata"].get("annotations", {}).items())
+    There is no resource for a pool that only counts its devices: an elastic one, or one of DRA devices.
+    """
+    try:
+        hardware = hardware_named(pool.spec.accelerator.type, config)
+    except SpecError as error:
+        return None, str(error)
+    if hardware.device_class_name or not hardware.resource:
+        if pool.spec.capacity:
+            return None, None
+        return None, f"nodes do not count {hardware.name} devices, so the pool needs capacity"
+    if pool.spec.elastic:
+        return None, None
+    return hardware.resource, None

@@ -1,4 +1,4 @@
-"""A pool's members and nodes, as its planner takes them. Pure."""
+"""Turns a pool's endpoints, pods and nodes into the scheduler's inputs. Nothing here does I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,118 +10,138 @@ from roundhouse.api.names import (
     HEAD_ROLE,
     RELEASED_TO_ANNOTATION,
     WORKER_SET_LABEL,
+    FullName,
     Object,
     label_value,
 )
-from roundhouse.api.pods import group_of, has_ended, is_stopping, label_of, ready_since, revision_of, role_of
+from roundhouse.api.objects import KubeObject, Pod
 from roundhouse.api.pool import Pool
 from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.messages import Claim
-from roundhouse.scheduler.inputs import ANYWHERE, Member, Node, Part, Pod
+from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, PodRequest
 from roundhouse.scheduler.nodes import devices_held, nodes_of, usable_nodes
 from roundhouse.scheduler.status import granted
 
 
-@dataclass(frozen=True)
 class Applicant:
-    namespace: str
-    name: str
-    claim: Claim | None
-    """None until it has had a pass."""
-    demand: Demand
-    pods: list[Object]
+    """What the operator has observed of one endpoint that names the pool."""
 
-    @property
-    def full_name(self) -> str:
-        return f"{self.name}@{self.namespace}"
+    def __init__(
+        self, namespace: str, name: str, request: Claim | None, demand: Demand, pods: list[Object]
+    ) -> None:
+        self.key = (namespace, name)
+        self.namespace = namespace
+        self.name = name
+        self.full_name = str(FullName(name, namespace))
+        self.request = request
+        """None until the endpoint has been reconciled."""
+        self.demand = demand
+        self.pods = [Pod.parse(pod) for pod in pods]
 
 
 @dataclass(frozen=True)
-class Premises:
-    """The cluster's nodes, volumes and device-holding pods, cut down."""
+class ClusterDevices:
+    """The cluster's nodes, volumes and pods with devices, in the slim forms of `scheduler/nodes.py`."""
 
     resource: str | None
-    """What counts the pool's devices on a node. None where they are counted and not located."""
+    """The extended resource that counts the pool's devices. None if the pool does not know their nodes."""
     nodes: Sequence[Object]
     volumes: Sequence[Object]
-    holders: Sequence[Object]
+    pods: Sequence[Object]
 
 
-def pool_nodes(pool: Pool, applicants: list[Applicant], premises: Premises) -> list[Node]:
-    if premises.resource is None:
+def scheduler_nodes(pool: Pool, observed: list[Applicant], cluster: ClusterDevices) -> list[Node]:
+    """Return the pool's nodes, each with the devices that pods of non-members hold there."""
+    if cluster.resource is None:
         return [Node(ANYWHERE, pool.spec.capacity or 0)]
-    own = {(each.namespace, label_value(each.name)) for each in applicants}
-    foreign = [
-        pod
-        for pod in premises.holders
-        if (pod["metadata"]["namespace"], pod["metadata"].get("labels", {}).get(ENDPOINT_LABEL)) not in own
+    member_labels = {(member.namespace, label_value(member.name)) for member in observed}
+    foreign_pods = [
+        pod.raw
+        for pod in map(KubeObject.parse, cluster.pods)
+        if (pod.namespace, pod.label(ENDPOINT_LABEL)) not in member_labels
     ]
-    return nodes_of(pool.spec.node_selector, premises.resource, premises.nodes, foreign)
+    return nodes_of(pool.spec.node_selector, cluster.resource, cluster.nodes, foreign_pods)
 
 
-def member_of(applicant: Applicant, pool: Pool, premises: Premises) -> Member:
-    claim, demand = applicant.claim, applicant.demand
-    parts = _parts(claim, applicant.namespace, premises) if claim else ()
-    planned = {part.kind: part.devices for part in parts}
-    holding = tuple(
-        fact
-        for pod in applicant.pods
-        if not has_ended(pod) and role_of(pod) != FETCH_ROLE
-        # A group's pod without devices has a gate too.
-        if (fact := _pod(pod, planned, premises.resource)).devices or label_of(pod, GROUP_LABEL)
-    )
-    if claim is None:
-        return Member(applicant.full_name, (), granted(pool.status, applicant.full_name), pods=holding)
+def scheduler_member(pool: Pool, observed: Applicant, cluster: ClusterDevices) -> Member:
+    """Return the member as the scheduler takes it. Until it makes a request, it asks for what it has."""
+    request = observed.request
+    pod_requests = _pod_requests(request, observed.namespace, cluster) if request else ()
+    pods = _member_pods(observed.pods, pod_requests, cluster.resource)
+    if request is None:
+        return Member(observed.full_name, (), wanted=granted(pool.status, observed.full_name), pods=pods)
     return Member(
-        name=applicant.full_name,
-        parts=parts,
-        wanted=claim.wanted,
-        waiting_since=demand.waiting_since if claim.wanted else None,
-        in_flight=demand.in_flight,
-        last_used=demand.last_used,
-        priority=claim.priority,
-        pinned=claim.pinned,
-        wake_timeout=claim.wake_timeout,
-        is_joining=claim.is_joining,
-        pods=holding,
-        revision=revision_of(claim.pod),
+        name=observed.full_name,
+        pod_requests=pod_requests,
+        wanted=request.wanted,
+        waiting_since=observed.demand.waiting_since if request.wanted else None,
+        in_flight=observed.demand.in_flight,
+        last_used=observed.demand.last_used,
+        priority=request.priority,
+        pinned=request.pinned,
+        wake_timeout=request.wake_timeout,
+        is_joining=request.is_joining,
+        pods=pods,
+        revision=KubeObject.parse(request.pod).revision,
     )
 
 
-def _parts(claim: Claim, namespace: str, premises: Premises) -> tuple[Part, ...]:
-    parts = [Part(HEAD_ROLE, claim.devices, _usable(claim.pod, namespace, premises))]
-    for each in claim.workers:
-        parts += [Part(_kind(each.pod), each.devices, _usable(each.pod, namespace, premises))] * each.pods
-    return tuple(parts)
+def name_in_seat(pod: Pod) -> str:
+    """Return the name under which a seat records the pod.
+
+    A worker's has the start of its UID too. A StatefulSet gives a new pod the name of the old one, whose
+    seat may not suit the new pod.
+    """
+    return f"{pod.name}/{pod.uid[:8]}" if pod.label(WORKER_SET_LABEL) else pod.name
 
 
-def seat_name(pod: Object) -> str:
-    """A StatefulSet gives a new pod the name of the old, whose place may not suit it."""
-    name: str = pod["metadata"]["name"]
-    return f"{name}/{pod['metadata']['uid'][:8]}" if label_of(pod, WORKER_SET_LABEL) else name
+def _pod_requests(request: Claim, namespace: str, cluster: ClusterDevices) -> tuple[PodRequest, ...]:
+    """Return what each pod of one replica needs: the head first, then the workers."""
+    pod_requests = [PodRequest(HEAD_ROLE, request.devices, _allowed_nodes(request.pod, namespace, cluster))]
+    for workers in request.workers:
+        nodes = _allowed_nodes(workers.pod, namespace, cluster)
+        pod_requests += [PodRequest(_kind_of(Pod.parse(workers.pod)), workers.devices, nodes)] * workers.pods
+    return tuple(pod_requests)
 
 
-def _kind(pod: Object) -> str:
-    return "/".join(filter(None, (role_of(pod), label_of(pod, WORKER_SET_LABEL))))
+def _kind_of(pod: Pod) -> str:
+    """Return the kind of seat that the pod takes: its role, and for a worker also its worker set."""
+    return "/".join(filter(None, (pod.role, pod.label(WORKER_SET_LABEL))))
 
 
-def _usable(template: Object, namespace: str, premises: Premises) -> frozenset[str]:
-    if premises.resource is None:
+def _allowed_nodes(template: Object, namespace: str, cluster: ClusterDevices) -> frozenset[str]:
+    """Return the nodes on which a pod made from this template may run."""
+    if cluster.resource is None:
         return frozenset({ANYWHERE})
-    volumes = [each for each in premises.volumes if each["spec"]["claimRef"].get("namespace") == namespace]
-    return usable_nodes(template["spec"], premises.nodes, volumes)
+    volumes = [each for each in cluster.volumes if each["spec"]["claimRef"].get("namespace") == namespace]
+    return usable_nodes(template["spec"], cluster.nodes, volumes)
 
 
-def _pod(pod: Object, planned: dict[str, int], resource: str | None) -> Pod:
-    bound_to = pod["spec"].get("nodeName")
-    node = bound_to or pod["metadata"].get("annotations", {}).get(RELEASED_TO_ANNOTATION)
-    return Pod(
-        name=seat_name(pod),
-        kind=_kind(pod),
-        devices=devices_held(pod, resource) if resource else planned.get(_kind(pod), 1),
-        node=node if resource or node is None else ANYWHERE,
-        is_bound=bool(bound_to),
-        is_stopping=is_stopping(pod),
-        ready_since=ready_since(pod),
-        group=group_of(pod) if label_of(pod, GROUP_LABEL) else None,
-    )
+def _member_pods(
+    pods: list[Pod], pod_requests: Sequence[PodRequest], resource: str | None
+) -> tuple[MemberPod, ...]:
+    """Return the member's pods that need a seat: those with devices, and all pods of a group."""
+    requested_devices = {request.kind: request.devices for request in pod_requests}
+    found = []
+    for pod in pods:
+        if pod.has_ended or pod.role == FETCH_ROLE:
+            continue
+        # Without an extended resource, the pod's spec does not say how many devices it has.
+        devices = devices_held(pod.raw, resource) if resource else requested_devices.get(_kind_of(pod), 1)
+        is_in_group = bool(pod.label(GROUP_LABEL))  # such a pod has a gate even without devices
+        if not devices and not is_in_group:
+            continue
+        node = pod.node_name or pod.annotations.get(RELEASED_TO_ANNOTATION)
+        found.append(
+            MemberPod(
+                name=name_in_seat(pod),
+                kind=_kind_of(pod),
+                devices=devices,
+                node=node if resource or node is None else ANYWHERE,
+                is_bound=bool(pod.node_name),
+                is_terminating=pod.is_terminating,
+                ready_since=pod.ready_since,
+                group=pod.group if is_in_group else None,
+            )
+        )
+    return tuple(found)
