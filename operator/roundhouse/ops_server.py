@@ -25,6 +25,8 @@ class Address(NamedTuple):
 def operations_app(
     metrics: Callable[[], bytes], not_ready_reason: Callable[[], str | None]
 ) -> web.Application:
+    """Return an app with `/healthz`, `/metrics`, and a `/readyz` that fails while there is a reason."""
+
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -41,17 +43,18 @@ def operations_app(
 
 
 async def listen(stack: AsyncExitStack, runner: web.BaseRunner, address: Address) -> Address:
-    """Serves until `stack` closes. Returns the address, with the port that was chosen for 0."""
+    """Serve the runner's app until `stack` closes. Returns the address, with the real port in place of 0."""
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     return await add_site(runner, address)
 
 
 async def add_site(runner: web.BaseRunner, address: Address, tls: SSLContext | None = None) -> Address:
-    earlier = len(runner.addresses)
+    """Make a runner that is already set up listen on one more address. Returns it, with the real port."""
+    earlier_sites = len(runner.addresses)
     try:
         await web.TCPSite(runner, address.host, address.port, backlog=_BACKLOG, ssl_context=tls).start()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise RoundhouseError(f"cannot listen on {address}: {cause}") from None
-    return Address(address.host, runner.addresses[earlier][1])
+    return Address(address.host, runner.addresses[earlier_sites][1])

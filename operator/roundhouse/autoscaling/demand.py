@@ -1,33 +1,40 @@
-"""Demand for each model, summed over the gateways' reports. Times are seconds since the epoch."""
+"""Sums the demand for each model over the gateways' reports. Times are seconds since the epoch."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import msgspec
 
 from roundhouse.api.demand import Report, Usage
 
-UNHEARD_SECONDS = 120
-"""How long a gateway that does not report counts as unknown. After that it counts as idle."""
+MAX_SILENCE_SECONDS = 120
+"""For this long, a gateway that does not report has unknown demand. After that it counts as idle."""
 _JITTER_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Demand:
+    """The requests and commands for one model, over all gateways."""
+
     in_flight: int = 0
+    """Requests that an engine is serving."""
     waiting: int = 0
+    """Requests that a gateway holds."""
     waiting_since: float | None = None
+    """When the oldest held request arrived."""
     last_used: float | None = None
     """When a request last ended at an engine, or a `load` was asked for."""
     load_at: float | None = None
     """When a `load` that is still pending was asked for."""
     unload: bool = False
+    """Whether an `unload` is pending."""
     peaks: tuple[tuple[int, float], ...] = ()
-    """Earlier totals with when each ended: falling, and oldest first."""
+    """Earlier values of `total`, each with the time when it ended. The oldest is first and highest."""
     watched_since: float = 0
-    """Nothing is known of the time before."""
+    """When this operator began to follow the gateways. Nothing is known of the time before."""
     is_complete: bool = True
-    """False while a gateway is not heard, whose requests may be missing here."""
+    """False while a gateway is silent, since its requests may be missing here."""
 
     @property
     def total(self) -> int:
@@ -35,98 +42,140 @@ class Demand:
 
     @property
     def calls(self) -> tuple[bool, float | None, bool]:
-        """What calls for a decision the moment it changes."""
+        """The parts of the demand whose change needs a reconcile at once."""
         return bool(self.waiting), self.load_at, self.unload
 
-    def peak_since(self, time: float) -> int:
-        return max(self.total, next((total for total, ended in self.peaks if ended > time), 0))
+    def peak_since(self, timestamp: float) -> int:
+        """Return the highest `total` between that time and now."""
+        earlier_peak = next((total for total, ended_at in self.peaks if ended_at > timestamp), 0)
+        return max(self.total, earlier_peak)
+
+
+class _Sample(NamedTuple):
+    """What one gateway last reported about one model. The ages in `usage` count back from `received_at`."""
+
+    usage: Usage
+    received_at: float
 
 
 @dataclass
 class _Gateway:
-    unheard_since: float | None
-    models: dict[str, tuple[Usage, float]] = field(default_factory=dict)
-    """With when each was reported, which its ages count from."""
+    silent_since: float | None
+    samples: dict[str, _Sample] = field(default_factory=dict)
+    """By the model's full name."""
 
 
 class DemandBook:
-    """Each change returns the models whose demand it changed, with their demand before it."""
+    """Tracks each gateway's latest reports, and their sum for each model.
+
+    The methods that record news of a gateway return each model whose demand changed, with its earlier demand.
+    """
 
     def __init__(self, now: float) -> None:
-        self._began = now
+        self._created_at = now
         self._gateways: dict[str, _Gateway] = {}
-        self._models: defaultdict[str, Demand] = defaultdict(Demand)
+        self._demands: defaultdict[str, Demand] = defaultdict(Demand)
 
     def of(self, model: str) -> Demand:
-        known = self._models.get(model, Demand())
-        return replace(known, watched_since=self._began, is_complete=not self.unheard)
+        """Return the demand for the model with this full name."""
+        demand = self._demands.get(model, Demand())
+        return replace(demand, watched_since=self._created_at, is_complete=not self.unheard)
 
     @property
     def unheard(self) -> int:
-        return sum(gateway.unheard_since is not None for gateway in self._gateways.values())
+        """The number of gateways that are silent, and whose demand is therefore unknown."""
+        return sum(gateway.silent_since is not None for gateway in self._gateways.values())
 
     def expect(self, gateway: str, now: float) -> None:
-        self._gateways[gateway] = _Gateway(unheard_since=now)
+        """Add a gateway, which counts as silent until its first report."""
+        self._gateways[gateway] = _Gateway(silent_since=now)
 
     def heard(self, gateway: str, report: Report, is_first: bool, now: float) -> dict[str, Demand]:
-        state = self._gateways.setdefault(gateway, _Gateway(None))
-        dropped = list(state.models) if is_first else []
+        """Record a report. The first on a connection replaces all earlier ones; the rest hold changes."""
+        state = self._gateways.setdefault(gateway, _Gateway(silent_since=None))
+        state.silent_since = None
+        replaced = []
         if is_first:
-            state.models = {}
-        state.unheard_since = None
-        state.models |= {model: (usage, now) for model, usage in report.items()}
-        return self._sum([*dropped, *report], now)
+            replaced = list(state.samples)
+            state.samples = {}
+        state.samples |= {model: _Sample(usage, now) for model, usage in report.items()}
+        return self._recompute([*replaced, *report], now)
 
     def missed(self, gateway: str, now: float) -> dict[str, Demand]:
-        """Its requests still count for a while. Its commands do not, as nobody would see them end."""
+        """Record that the gateway could not be reached.
+
+        Its requests still count for `MAX_SILENCE_SECONDS`. Its `load` and `unload` commands stop counting at
+        once, since nobody would see them end.
+        """
         state = self._gateways.get(gateway)
         if state is None:
             return {}
-        if state.unheard_since is None:
-            state.unheard_since = now
-        elif now - state.unheard_since >= UNHEARD_SECONDS:
+        if state.silent_since is None:
+            state.silent_since = now
+        elif now - state.silent_since >= MAX_SILENCE_SECONDS:
             return self.ended(gateway, now)
-        for model, (usage, at) in state.models.items():
-            state.models[model] = (msgspec.structs.replace(usage, unload=False, load_seconds=None), at)
-        return self._sum(list(state.models), now)
+        for model, sample in state.samples.items():
+            without_commands = msgspec.structs.replace(sample.usage, unload=False, load_seconds=None)
+            state.samples[model] = _Sample(without_commands, sample.received_at)
+        return self._recompute(list(state.samples), now)
 
     def ended(self, gateway: str, now: float) -> dict[str, Demand]:
+        """Remove a gateway, and with it the requests that it reported."""
         state = self._gateways.pop(gateway, None)
-        return self._sum(list(state.models), now) if state else {}
+        return self._recompute(list(state.samples), now) if state else {}
 
     def forget(self, model: str) -> None:
-        self._models.pop(model, None)
+        """Drop everything that is known of a model whose endpoint was deleted."""
+        self._demands.pop(model, None)
         for gateway in self._gateways.values():
-            gateway.models.pop(model, None)
+            gateway.samples.pop(model, None)
 
-    def _sum(self, models: list[str], now: float) -> dict[str, Demand]:
-        before = {model: self._models[model] for model in models}
-        for model, earlier in before.items():
-            reports = [each.models[model] for each in self._gateways.values() if model in each.models]
-            self._models[model] = _summed(reports, earlier, now)
-        return {model: earlier for model, earlier in before.items() if earlier != self._models[model]}
+    def _recompute(self, models: list[str], now: float) -> dict[str, Demand]:
+        """Sum these models' samples again. Returns each model that changed, with its earlier demand."""
+        changed = {}
+        for model in dict.fromkeys(models):
+            earlier = self._demands[model]
+            samples = [each.samples[model] for each in self._gateways.values() if model in each.samples]
+            self._demands[model] = _sum_samples(samples, earlier, now)
+            if self._demands[model] != earlier:
+                changed[model] = earlier
+        return changed
 
 
-def _summed(reports: list[tuple[Usage, float]], earlier: Demand, now: float) -> Demand:
-    uses = [at - usage.idle_seconds for usage, at in reports if usage.idle_seconds is not None]
-    uses += filter(None, (earlier.last_used, earlier.load_at, now if earlier.in_flight else None))
-    loads = (at - usage.load_seconds for usage, at in reports if usage.load_seconds is not None)
-    waits = (at - usage.waited_seconds for usage, at in reports if usage.waiting)
+def _sum_samples(samples: list[_Sample], earlier: Demand, now: float) -> Demand:
+    """Return one model's demand from each gateway's sample, carrying on the history in `earlier`."""
+    load_times = [at - usage.load_seconds for usage, at in samples if usage.load_seconds is not None]
+    arrival_times = [at - usage.waited_seconds for usage, at in samples if usage.waiting]
     demand = Demand(
-        in_flight=sum(usage.in_flight for usage, _ in reports),
-        waiting=sum(usage.waiting for usage, _ in reports),
-        waiting_since=_steady(min(waits, default=None), earlier.waiting_since),
-        last_used=max(uses, default=None),
-        load_at=_steady(max(loads, default=None), earlier.load_at),
-        unload=any(usage.unload for usage, _ in reports),
+        in_flight=sum(usage.in_flight for usage, _ in samples),
+        waiting=sum(usage.waiting for usage, _ in samples),
+        waiting_since=_without_jitter(min(arrival_times, default=None), earlier.waiting_since),
+        last_used=_last_used(samples, earlier, now),
+        load_at=_without_jitter(max(load_times, default=None), earlier.load_at),
+        unload=any(usage.unload for usage, _ in samples),
         peaks=earlier.peaks,
     )
     if demand.total >= earlier.total:
         return demand
-    higher = (peak for peak in earlier.peaks if peak[0] > earlier.total)
-    return replace(demand, peaks=(*higher, (earlier.total, now)))
+    # The earlier total has just ended. Older peaks matter only if they were higher.
+    higher_peaks = [(total, ended_at) for total, ended_at in earlier.peaks if total > earlier.total]
+    return replace(demand, peaks=(*higher_peaks, (earlier.total, now)))
 
 
-def _steady(time: float | None, earlier: float | None) -> float | None:
-    """Each report puts the same moment a little differently, by the time that it took to arrive."""
-    return earlier if time and earlier and abs(time - earlier) < _JITTER_SECONDS else time
+def _last_used(samples: list[_Sample], earlier: Demand, now: float) -> float | None:
+    """Return the latest use that a gateway reports, or that the earlier demand shows."""
+    times = [at - usage.idle_seconds for usage, at in samples if usage.idle_seconds is not None]
+    times += filter(None, (earlier.last_used, earlier.load_at))
+    if earlier.in_flight:
+        times.append(now)
+    return max(times, default=None)
+
+
+def _without_jitter(timestamp: float | None, earlier: float | None) -> float | None:
+    """Return `earlier` if the new timestamp is nearly the same, and otherwise the new one.
+
+    Each report places the same event a little differently, by the time that the report took to arrive.
+    """
+    if timestamp and earlier and abs(timestamp - earlier) < _JITTER_SECONDS:
+        return earlier
+    return timestamp

@@ -1,4 +1,4 @@
-"""How many pods an endpoint that is awake should have."""
+"""Decides how many replicas an endpoint should have while it is awake."""
 
 import math
 
@@ -6,17 +6,24 @@ from roundhouse.api.durations import seconds_of
 from roundhouse.api.endpoint import Spec
 from roundhouse.autoscaling.demand import Demand
 
-_USUAL_CONCURRENCY = 8
+_DEFAULT_CONCURRENCY = 8
 
 
 def target_concurrency(spec: Spec) -> int:
-    return spec.scaling.target_concurrency or spec.options.max_batch_size or _USUAL_CONCURRENCY
+    """Return how many concurrent requests one replica should serve."""
+    return spec.scaling.target_concurrency or spec.options.max_batch_size or _DEFAULT_CONCURRENCY
 
 
 def awake_replicas(spec: Spec, current: int, demand: Demand, now: float) -> int:
-    """Up at once. Down only to what the whole quiet window needed, and only if all of it was seen."""
-    window_began = now - seconds_of(spec.scaling.scale_down_delay)
+    """Return the replicas that the demand needs, within the spec's minimum and maximum.
+
+    Scaling up is immediate. Scaling down goes only as far as the peak during the last `scaleDownDelay`
+    allows, and only if all demand in that window was observed.
+    """
     target = target_concurrency(spec)
-    is_seen = demand.is_complete and demand.watched_since <= window_began
-    kept = min(current, math.ceil(demand.peak_since(window_began) / target)) if is_seen else current
-    return min(max(kept, math.ceil(demand.total / target), spec.replicas), spec.most_replicas)
+    window_start = now - seconds_of(spec.scaling.scale_down_delay)
+    kept = current
+    if demand.is_complete and demand.watched_since <= window_start:
+        kept = min(current, math.ceil(demand.peak_since(window_start) / target))
+    needed_now = math.ceil(demand.total / target)
+    return min(max(kept, needed_now, spec.replicas), spec.most_replicas)

@@ -1,4 +1,4 @@
-"""The first API key."""
+"""Creates the first API key, with which an administrator can use a new installation."""
 
 import asyncio
 import logging
@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 async def ensure_admin_key(client: Client, namespace: str) -> None:
-    """Creates it without looking first, as the operator may read no Secret."""
+    """Create the admin key's Secret unless it exists, and retry until one or the other is true.
+
+    It does not look for the Secret first, because the operator has no right to read it.
+    """
     secret = {
         "metadata": {"name": ADMIN_KEY_SECRET, "labels": {API_KEY_LABEL: "true"}},
         "stringData": {"key": f"rh-{secrets.token_urlsafe(32)}", "admin": "true", "namespaces": "*"},
@@ -21,7 +24,7 @@ async def ensure_admin_key(client: Client, namespace: str) -> None:
         try:
             await client.call("POST", SECRET.path(namespace), secret)
         except ApiError as error:
-            if error.status == 409:
+            if error.status == 409:  # it exists already
                 return
             log.warning("cannot create Secret %s (HTTP %s); trying again", ADMIN_KEY_SECRET, error.status)
             await asyncio.sleep(5)

@@ -96,18 +96,18 @@ class Manager:
 
     def _start_leader_tasks(self, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
         """Start the workers with new reconcilers, since another operator may have led in between."""
-        board = Board(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
+        mailbox = Board(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
         endpoints = Reconciler(
             self.observer,
             self._writer,
-            board,
+            mailbox,
             self._endpoint_queue,
             self._config,
             self._system_namespace,
             self.metrics,
         )
         pools = PoolReconciler(
-            self.observer, self._writer, board, self._pool_queue, self._config, self.metrics
+            self.observer, self._writer, mailbox, self._pool_queue, self._config, self.metrics
         )
         jobs = [ensure_admin_key(self._client, self._system_namespace), self._resync()]
         for _ in range(ENDPOINT_WORKERS):
@@ -133,7 +133,7 @@ class Manager:
             key = await queue.take()
             result = "error"
             try:
-                with self.metrics.pass_seconds.time():
+                with self.metrics.reconcile_seconds.time():
                     result = "success" if await reconcile(key) else "refused"
             except ApiError as error:
                 log.warning("%s: %s; trying again", describe(key), quoted(str(error)))

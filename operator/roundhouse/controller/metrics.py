@@ -1,6 +1,6 @@
 """The operator's Prometheus metrics."""
 
-from collections import Counter as Tally
+import collections
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import get_args
@@ -9,23 +9,26 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from roundhouse.api.names import ENDPOINT_LABEL, Object, label_value
-from roundhouse.api.pods import has_ended, label_of
+from roundhouse.api.names import ENDPOINT_LABEL, FullName, Object, label_value
+from roundhouse.api.objects import Pod
 from roundhouse.api.status import Phase
 
-_ENDPOINT = ("endpoint_namespace", "endpoint_name")
-# With the full name, by which the gateway's series go.
-_MODEL = (*_ENDPOINT, "model")
+_ENDPOINT_LABELS = ("endpoint_namespace", "endpoint_name")
+# `model` is the endpoint's full name, which joins these series to the gateway's.
+_MODEL_LABELS = (*_ENDPOINT_LABELS, "model")
 
 
 class Metrics:
+    """The counters and gauges that the operator updates as it works, and the registry of all its metrics."""
+
     def __init__(self) -> None:
-        registry = self.registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         self.passes = Counter(
             "roundhouse_operator_reconciles", "Passes over an endpoint.", ["result"], registry=registry
         )
-        self.pass_seconds = Histogram(
+        self.reconcile_seconds = Histogram(
             "roundhouse_operator_reconcile_duration_seconds", "How long a pass took.", registry=registry
         )
         self.writes = Counter(
@@ -39,12 +42,12 @@ class Metrics:
             "roundhouse_operator_unheard_gateways", "Gateway pods whose demand is unknown.", registry=registry
         )
         self.wakes = Counter(
-            "roundhouse_endpoint_wakes", "Starts that a request caused.", _ENDPOINT, registry=registry
+            "roundhouse_endpoint_wakes", "Starts that a request caused.", _ENDPOINT_LABELS, registry=registry
         )
         self.wake_seconds = Histogram(
             "roundhouse_endpoint_wake_duration_seconds",
             "From the request that woke it to a ready pod.",
-            _ENDPOINT,
+            _ENDPOINT_LABELS,
             buckets=(1, 2, 5, 10, 20, 40, 60, 120, 300, 600, 1800),
             registry=registry,
         )
@@ -53,6 +56,7 @@ class Metrics:
         )
 
     def forget(self, endpoint: tuple[str, str]) -> None:
+        """Remove the series of a deleted endpoint, given its namespace and name."""
         for metric in (self.wakes, self.wake_seconds):
             with suppress(KeyError):
                 metric.remove(*endpoint)
@@ -62,7 +66,10 @@ class Metrics:
 
 
 class EndpointStates(Collector):
-    """Read from the cache at each scrape, so that a deleted endpoint leaves no series behind."""
+    """Exports each endpoint's phase, conditions and ready replicas.
+
+    They are read from the informer at each scrape, so that a deleted endpoint leaves no series behind.
+    """
 
     def __init__(self, endpoints: Iterable[Object]) -> None:
         self._endpoints = endpoints
@@ -72,50 +79,58 @@ class EndpointStates(Collector):
         conditions = GaugeMetricFamily(
             "roundhouse_endpoint_condition",
             "1 while the condition is true.",
-            labels=[*_ENDPOINT, "condition", "reason"],
+            labels=[*_ENDPOINT_LABELS, "condition", "reason"],
         )
-        own_phases = GaugeMetricFamily(
-            "roundhouse_endpoint_phase", "1 for the endpoint's phase, else 0.", labels=[*_MODEL, "phase"]
+        phase_by_endpoint = GaugeMetricFamily(
+            "roundhouse_endpoint_phase",
+            "1 for the endpoint's phase, else 0.",
+            labels=[*_MODEL_LABELS, "phase"],
         )
-        ready = GaugeMetricFamily("roundhouse_endpoint_ready_replicas", "Pods that answer.", labels=_MODEL)
-        counts = Tally(map(_phase_of, self._endpoints))
+        ready = GaugeMetricFamily(
+            "roundhouse_endpoint_ready_replicas", "Pods that answer.", labels=_MODEL_LABELS
+        )
+        counts = collections.Counter(map(_phase_of, self._endpoints))
         for phase in get_args(Phase):
             phases.add_metric([phase], counts[phase])
         for endpoint in self._endpoints:
-            names, status = _names_of(endpoint), endpoint.get("status", {})
+            labels = _model_labels(endpoint)
+            status = endpoint.get("status", {})
             for each in status.get("conditions", ()):
-                conditions.add_metric([*names[:2], each["type"], each["reason"]], each["status"] == "True")
+                conditions.add_metric([*labels[:2], each["type"], each["reason"]], each["status"] == "True")
             for phase in get_args(Phase):
-                own_phases.add_metric([*names, phase], phase == _phase_of(endpoint))
-            ready.add_metric(names, status.get("readyReplicas", 0))
-        yield from (phases, conditions, own_phases, ready)
+                phase_by_endpoint.add_metric([*labels, phase], phase == _phase_of(endpoint))
+            ready.add_metric(labels, status.get("readyReplicas", 0))
+        yield from (phases, conditions, phase_by_endpoint, ready)
 
 
 class EndpointPods(Collector):
-    """Ties what other exporters say of a pod, such as the state of its GPU, to its endpoint."""
+    """Exports each pod's endpoint, so that a query can join other exporters' pod series, such as a GPU's."""
 
     def __init__(self, endpoints: Iterable[Object], pods: Iterable[Object]) -> None:
         self._endpoints = endpoints
         self._pods = pods
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        # Not `pod`: Prometheus gives that label the operator's own name.
+        # The label is not called `pod`, because Prometheus sets that one to the operator's own pod.
         info = GaugeMetricFamily(
             "roundhouse_endpoint_pod_info",
             "1 for each pod, workers included.",
-            labels=[*_MODEL, "endpoint_pod"],
+            labels=[*_MODEL_LABELS, "endpoint_pod"],
         )
-        owners = {(names[0], label_value(names[1])): names for names in map(_names_of, self._endpoints)}
-        for pod in self._pods:
-            names = owners.get((pod["metadata"]["namespace"], label_of(pod, ENDPOINT_LABEL)))
-            if names and not has_ended(pod):
-                info.add_metric([*names, pod["metadata"]["name"]], 1)
+        owners = {
+            (labels[0], label_value(labels[1])): labels for labels in map(_model_labels, self._endpoints)
+        }
+        for pod in map(Pod.parse, self._pods):
+            labels = owners.get((pod.namespace, pod.label(ENDPOINT_LABEL)))
+            if labels and not pod.has_ended:
+                info.add_metric([*labels, pod.name], 1)
         yield info
 
 
-def _names_of(endpoint: Object) -> tuple[str, str, str]:
-    namespace, name = endpoint["metadata"]["namespace"], endpoint["metadata"]["name"]
-    return namespace, name, f"{name}@{namespace}"
+def _model_labels(endpoint: Object) -> tuple[str, str, str]:
+    """Return the values of `_MODEL_LABELS` for an endpoint: its namespace, its name and its full name."""
+    full_name = FullName.of(endpoint)
+    return full_name.namespace, full_name.name, str(full_name)
 
 
 def _phase_of(endpoint: Object) -> str:
@@ -123,6 +138,8 @@ def _phase_of(endpoint: Object) -> str:
 
 
 class PoolStates(Collector):
+    """Exports each pool's capacity, used devices and number of waiters, from its status."""
+
     def __init__(self, pools: Iterable[Object]) -> None:
         self._pools = pools
 
@@ -135,8 +152,9 @@ class PoolStates(Collector):
             "roundhouse_pool_waiters", "Members waiting for devices.", labels=["pool"]
         )
         for pool in self._pools:
-            name, status = [pool["metadata"]["name"]], pool.get("status", {})
-            devices.add_metric(name, status.get("capacity", 0))
-            used.add_metric(name, status.get("used", 0))
-            waiters.add_metric(name, len(status.get("waiters", ())))
+            labels = [pool["metadata"]["name"]]
+            status = pool.get("status", {})
+            devices.add_metric(labels, status.get("capacity", 0))
+            used.add_metric(labels, status.get("used", 0))
+            waiters.add_metric(labels, len(status.get("waiters", ())))
         yield from (devices, used, waiters)

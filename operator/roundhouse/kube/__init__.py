@@ -1,1 +1,1 @@
-"""The Kubernetes client and the list-and-watch cache."""
+"""Talks to the Kubernetes API server: the client, the informer, exec and port-forward."""

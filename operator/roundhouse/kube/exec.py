@@ -6,18 +6,23 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 import aiohttp
-import orjson
+import msgspec
 
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.kinds import POD
 
 _PROTOCOL = "v4.channel.k8s.io"
-_OUTPUT, _ERRORS, _STATUS = 1, 2, 3  # a message's first byte
-_MOST_BYTES = 1 << 20
+# The first byte of each message names its channel.
+_STDOUT = 1
+_STDERR = 2
+_STATUS = 3
+_MAX_OUTPUT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Ran:
+    """The exit code of a command, and what it printed."""
+
     code: int
     output: str
     errors: str
@@ -26,29 +31,35 @@ class Ran:
 async def execute(
     client: Client, namespace: str, pod: str, container: str, command: Sequence[str], seconds: float
 ) -> Ran:
-    """A command that cannot be started, or does not end in time, is an ApiError."""
-    query = urlencode({"container": container, "stdout": "true", "stderr": "true", "command": command}, True)
-    channels = {_OUTPUT: b"", _ERRORS: b"", _STATUS: b""}
+    """Run the command and return its result. Raises `ApiError` if it cannot start, or outlasts `seconds`."""
+    parameters = {"container": container, "stdout": "true", "stderr": "true", "command": command}
+    query = urlencode(parameters, doseq=True)
+    channels = {_STDOUT: b"", _STDERR: b"", _STATUS: b""}
     path = f"{POD.path(namespace, pod)}/exec?{query}"
     try:
         async with asyncio.timeout(seconds), await client.websocket(path, {}, _PROTOCOL) as socket:
             async for message in socket:
-                if message.type is aiohttp.WSMsgType.BINARY and message.data and message.data[0] in channels:
-                    channels[message.data[0]] += message.data[1:]
-                    if len(channels[message.data[0]]) > _MOST_BYTES:
-                        raise ApiError(0, f"{command[0]} printed more than {_MOST_BYTES >> 20} MiB")
+                if message.type is not aiohttp.WSMsgType.BINARY or not message.data:
+                    continue
+                channel = message.data[0]
+                if channel in channels:
+                    channels[channel] += message.data[1:]
+                    if len(channels[channel]) > _MAX_OUTPUT_BYTES:
+                        raise ApiError(0, f"{command[0]} printed more than {_MAX_OUTPUT_BYTES >> 20} MiB")
     except TimeoutError:
         raise ApiError(0, f"{command[0]} did not end within {seconds:g} s") from None
-    output, errors = (channels[each].decode(errors="replace") for each in (_OUTPUT, _ERRORS))
-    return Ran(_exit_code(channels[_STATUS]), output, errors)
+    stdout = channels[_STDOUT].decode(errors="replace")
+    stderr = channels[_STDERR].decode(errors="replace")
+    return Ran(_exit_code(channels[_STATUS]), stdout, stderr)
 
 
 def _exit_code(status: bytes) -> int:
+    """Return the exit code in the API server's final Status. Raises `ApiError` if there is none."""
     try:
-        answer = orjson.loads(status)
-    except orjson.JSONDecodeError:
-        answer = None
-    match answer:
+        decoded = msgspec.json.decode(status)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        decoded = None
+    match decoded:
         case {"status": "Success"}:
             return 0
         case {"details": {"causes": [{"reason": "ExitCode", "message": str(code)}, *_]}}:

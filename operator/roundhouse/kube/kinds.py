@@ -7,13 +7,16 @@ from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, POOL_KIND
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of Kubernetes object."""
+
     api_version: str
     name: str
     plural: str
     optional: bool = False
-    """Older clusters lack it."""
+    """True if a cluster may lack the kind. An informer then counts it as having no objects."""
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
+        """Return the API path of one object, or without a name the path of the collection."""
         root = f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
         scope = f"/namespaces/{namespace}" if namespace else ""
         return f"{root}{scope}/{self.plural}" + (f"/{name}" if name else "")

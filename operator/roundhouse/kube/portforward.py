@@ -1,4 +1,4 @@
-"""A pod's port on 127.0.0.1, as `kubectl port-forward` gives it. Each connection is one WebSocket."""
+"""Forwards a port on 127.0.0.1 to a pod, as `kubectl port-forward` does."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,23 +10,25 @@ from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.kinds import POD
 
 _PROTOCOL = "v4.channel.k8s.io"
-_DATA = 0  # a message's first byte; 1 is an error
-_PORT_BYTES = 2  # each channel opens with the port's number
+_DATA_CHANNEL = 0  # a message's first byte names its channel; channel 1 carries errors
+_PORT_BYTES = 2  # each channel's first message begins with the port's number
 _CHUNK_BYTES = 65536
 
 
 class Tunnel:
+    """A port-forward to one port of a pod. Each local connection gets its own WebSocket."""
+
     def __init__(self, client: Client, namespace: str, pod: str, port: int) -> None:
         self._client = client
         self._path = f"{POD.path(namespace, pod)}/portforward"
         self._query = {"ports": str(port)}
         self._connections: set[asyncio.Task[None]] = set()
         self.failure: ApiError | None = None
-        """Why the latest connection broke. Its local end only sees it close."""
+        """Why the latest connection broke. The local end of that connection only sees it close."""
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[int]:
-        """Gives the local port."""
+        """Forward connections while the context is open. Yields the local port."""
         server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
         try:
             yield server.sockets[0].getsockname()[1]
@@ -37,11 +39,12 @@ class Tunnel:
             await asyncio.gather(*self._connections, return_exceptions=True)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = asyncio.create_task(self._carry(reader, writer))
+        connection = asyncio.create_task(self._forward(reader, writer))
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
 
-    async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _forward(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Relay one local connection to the pod and back, until either end closes it."""
         try:
             async with await self._client.websocket(self._path, self._query, _PROTOCOL) as socket:
                 self.failure = None
@@ -59,22 +62,25 @@ class Tunnel:
 
 
 async def _send(reader: asyncio.StreamReader, socket: aiohttp.ClientWebSocketResponse) -> None:
+    """Copy the local connection's bytes to the pod."""
     with suppress(ConnectionError):
         while data := await reader.read(_CHUNK_BYTES):
-            await socket.send_bytes(bytes([_DATA]) + data)
+            await socket.send_bytes(bytes([_DATA_CHANNEL]) + data)
     await socket.close()  # the protocol cannot close one direction alone
 
 
 async def _receive(socket: aiohttp.ClientWebSocketResponse, writer: asyncio.StreamWriter) -> None:
-    opened: set[int] = set()
+    """Copy the pod's bytes to the local connection. Raises `ApiError` for a message on the error channel."""
+    opened_channels: set[int] = set()
     async for message in socket:
         if message.type is not aiohttp.WSMsgType.BINARY or not message.data:
             continue
-        channel, data = message.data[0], message.data[1:]
-        if channel not in opened:
-            opened.add(channel)
+        channel = message.data[0]
+        data = message.data[1:]
+        if channel not in opened_channels:
+            opened_channels.add(channel)
             data = data[_PORT_BYTES:]
-        if channel == _DATA:
+        if channel == _DATA_CHANNEL:
             writer.write(data)
             await writer.drain()
         elif data:

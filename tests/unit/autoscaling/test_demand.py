@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from roundhouse.api.demand import Usage
 from roundhouse.api.durations import seconds_of, worded
 from roundhouse.api.endpoint import Spec
-from roundhouse.autoscaling.demand import UNHEARD_SECONDS, Demand, DemandBook
+from roundhouse.autoscaling.demand import MAX_SILENCE_SECONDS, Demand, DemandBook
 from roundhouse.autoscaling.replicas import awake_replicas
 
 
@@ -18,32 +18,36 @@ def spec(replicas=1, **scaling):
 
 
 def test_gateways_add_up_and_their_ages_become_times():
-    book = DemandBook(0)
-    book.heard("a", {"m": Usage(in_flight=2, waiting=1, waited_seconds=5)}, True, 100)
-    book.heard("b", {"m": Usage(waiting=3, waited_seconds=1, idle_seconds=50)}, True, 101)
-    demand = book.of("m")
+    tracker = DemandBook(0)
+    tracker.heard("a", {"m": Usage(in_flight=2, waiting=1, waited_seconds=5)}, True, 100)
+    tracker.heard("b", {"m": Usage(waiting=3, waited_seconds=1, idle_seconds=50)}, True, 101)
+    demand = tracker.of("m")
     assert (demand.in_flight, demand.waiting, demand.waiting_since, demand.last_used) == (2, 4, 95, 101)
-    assert book.heard("b", {}, False, 102) == {}
-    assert book.of("other") == Demand()
+    assert tracker.heard("b", {}, False, 102) == {}
+    assert tracker.of("other") == Demand()
 
 
 def test_a_silent_gateway_is_unknown_and_not_zero_for_a_stated_time():
-    book = DemandBook(0)
-    book.heard("a", {"m": Usage(in_flight=1, unload=True)}, True, 10)
-    for now in (20, 19 + UNHEARD_SECONDS):
-        book.missed("a", now)
-        assert (book.of("m").in_flight, book.of("m").unload, book.of("m").is_complete) == (1, False, False)
-    book.missed("a", 20 + UNHEARD_SECONDS)
-    assert (book.of("m").in_flight, book.of("m").is_complete) == (0, True)
-    assert book.of("m").last_used == 20 + UNHEARD_SECONDS
+    tracker = DemandBook(0)
+    tracker.heard("a", {"m": Usage(in_flight=1, unload=True)}, True, 10)
+    for now in (20, 19 + MAX_SILENCE_SECONDS):
+        tracker.missed("a", now)
+        assert (tracker.of("m").in_flight, tracker.of("m").unload, tracker.of("m").is_complete) == (
+            1,
+            False,
+            False,
+        )
+    tracker.missed("a", 20 + MAX_SILENCE_SECONDS)
+    assert (tracker.of("m").in_flight, tracker.of("m").is_complete) == (0, True)
+    assert tracker.of("m").last_used == 20 + MAX_SILENCE_SECONDS
 
 
 def test_a_restarted_gateway_replaces_what_it_said():
-    book = DemandBook(0)
-    book.heard("a", {"m": Usage(waiting=1)}, True, 10)
-    book.missed("a", 11)
-    assert book.heard("a", {}, True, 12).keys() == {"m"}
-    assert (book.of("m").waiting, book.of("m").is_complete) == (0, True)
+    tracker = DemandBook(0)
+    tracker.heard("a", {"m": Usage(waiting=1)}, True, 10)
+    tracker.missed("a", 11)
+    assert tracker.heard("a", {}, True, 12).keys() == {"m"}
+    assert (tracker.of("m").waiting, tracker.of("m").is_complete) == (0, True)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -51,17 +55,17 @@ def test_replicas_rise_at_once_and_fall_after_the_quiet_window(seed):
     rng = random.Random(seed)
     least, most, target = rng.randint(1, 3), rng.randint(1, 8), rng.randint(1, 5)
     settings = spec(least, maxReplicas=most, targetConcurrency=target, scaleDownDelay="10s")
-    book, totals, replicas = DemandBook(-100), [], least
+    tracker, totals, replicas = DemandBook(-100), [], least
     for now in range(200):
         totals.append(rng.choice([0, 0, totals[-1] if totals else 0, rng.randint(0, 30)]))
-        book.heard("a", {"m": Usage(in_flight=totals[-1])}, False, now)
-        replicas = awake_replicas(settings, replicas, book.of("m"), now)
+        tracker.heard("a", {"m": Usage(in_flight=totals[-1])}, False, now)
+        replicas = awake_replicas(settings, replicas, tracker.of("m"), now)
         assert replicas == max(least, min(most, math.ceil(max(totals[-11:]) / target)))
-        assert len(book.of("m").peaks) <= 30
+        assert len(tracker.of("m").peaks) <= 30
 
 
 @pytest.mark.parametrize("demand", [Demand(is_complete=False), Demand(watched_since=950)])
-def test_no_pod_goes_on_a_window_that_was_not_all_seen(demand):
+def test_no_pod_goes_on_a_window_that_was_not_all_observed(demand):
     assert awake_replicas(spec(maxReplicas=5), 4, demand, 1000) == 4
     assert awake_replicas(spec(maxReplicas=2), 4, demand, 1000) == 2
 
