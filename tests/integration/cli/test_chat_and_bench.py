@@ -168,8 +168,8 @@ async def test_a_real_model_answers_a_prompt_and_piped_input(roundhouse, llamacp
 
 
 async def test_bench_measures_a_real_model_directly_and_through_the_gateway(roundhouse, llamacpp, tmp_path):
-    flags = ["bench", "--runs=2", "--concurrency=2", "--max-tokens=8", "--prompt-words=60"]
-    code, out, err = await roundhouse(*flags, "--base-url", llamacpp, "-o", "json")
+    flags = ["bench", "--runs=2", "--max-tokens=8"]
+    code, out, err = await roundhouse(*flags, "--prompt-words=60", "--base-url", llamacpp, "-o", "json")
     assert code == 0, err
     (figures,) = json.loads(out)["models"]
     assert 2 < figures["completionTokens"] <= 16
@@ -177,6 +177,7 @@ async def test_bench_measures_a_real_model_directly_and_through_the_gateway(roun
     assert figures["totalTokensPerSecond"] == figures["completionTokens"] / figures["seconds"]
     assert "from a cache" not in err
 
+    flags += ["--concurrency=2", "--prompt-words=1"]
     code, out, err = await roundhouse(*flags, "-m", "smol", "--html", tmp_path / "report.html")
     assert (code, out.splitlines()[1].split()[:2]) == (0, ["smol", "2/2"]), err
     assert (tmp_path / "report.html").read_text().count("<figure>") == 4

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from datetime import UTC, datetime
 from unittest import mock
 
@@ -215,18 +216,29 @@ async def test_a_broken_install_and_endpoint(cluster):
     assert (await run("absent", **cluster.variables)).returncode == 2
 
 
+async def time_short_request(gateway, model):
+    """Return how long a request like that of `SHORT` takes on this machine, under its present load."""
+    body = {"model": model, "messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 4}
+    async with gateway.http(KEY) as http:
+        started = time.monotonic()
+        response = await http.post("/v1/chat/completions", json=body | {"cache_prompt": False}, timeout=200)
+    response.raise_for_status()
+    return time.monotonic() - started
+
+
 @pytest.mark.parametrize(
     ("model", "field"), [("narrow", "routing.maxConcurrency"), ("chat", "options.maxBatchSize")]
 )
 async def test_a_wait_behind_another_request_is_queueing(cluster, gateway, model, field):
     """In the gateway for `narrow`, and in llama.cpp's only slot for `chat`."""
     endless = {"model": model, "messages": HELLO, "stream": True, "max_tokens": 1_000_000, "ignore_eos": True}
+    unqueued_seconds = await time_short_request(gateway, model)
     async with gateway.http(KEY) as http, http.stream("POST", "/v1/chat/completions", json=endless):
         doctor_task = asyncio.create_task(doctor(model, *SHORT, **cluster.variables))
         async with asyncio.timeout(200):
             while not doctor_task.done() and await gateway.metric("requests_in_flight") < 2:  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
-        await asyncio.sleep(3)  # far longer than the short request's own work
+        await asyncio.sleep(1 + 3 * unqueued_seconds)  # so that the wait is the longest stage
     (request,) = (await doctor_task)["request"]
     assert request["data"]["cause"] == "queueing", request
     assert f"{field} (now 1)" in request["advice"][0]

@@ -82,8 +82,9 @@ def test_every_advised_field_exists(engine):
     text = " ".join(advice(case, engine, on_cpu, **spec) for case in TRACES for on_cpu in (False, True))
     paths = set(re.findall(r"\b[a-z]+(?:\.[a-zA-Z]+)+", text))
     assert len(paths) > 10
+    spec_schema = endpoint_schema()["properties"]["spec"]
     for path in paths:
-        schema = endpoint_schema()["properties"]["spec"]
+        schema = spec_schema
         for name in path.split("."):
             schema = schema["properties"][name]
 
