@@ -124,6 +124,16 @@ def test_a_slow_watch_makes_the_operator_repeat_no_write(cluster):
     assert sorted(children) == ["ControllerRevision", "Deployment", "NetworkPolicy", "Service"]
 
 
+def test_a_slow_watch_makes_the_operator_repeat_no_deletion(cluster):
+    cluster.operator.stop()
+    cluster.start_operator().client.watch_lag_seconds = 0.6
+    model = cluster.serve(replicas=2)
+    with cluster.recording_writes() as writes:
+        model.edit(replicas=1)
+        cluster.settle()
+    assert [write.kind for write in writes if write.verb == "delete"] == ["PodDisruptionBudget"]
+
+
 def test_a_child_that_is_slow_to_go_is_deleted_once_and_made_again_only_afterwards(cluster):
     model = cluster.serve(replicas=2)
     (budget,) = model.children("PodDisruptionBudget")

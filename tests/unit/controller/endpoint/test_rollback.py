@@ -131,3 +131,13 @@ def test_time_spent_on_an_earlier_trouble_is_not_counted_against_a_cause(cluster
     assert "rollback" not in model.status
     cluster.wait()
     assert model.status["rollback"]["reason"] == "ImagePullFailed"
+
+
+def test_a_new_operator_rolls_back_when_the_old_one_would_have(cluster):
+    model, good = edited(cluster)
+    model.start_pod(container(state={"terminated": {"exitCode": 1}}))
+    cluster.restart_operator()
+    cluster.wait(26)
+    assert "rollback" not in model.status
+    cluster.wait()
+    assert (model.status["rollback"]["reason"], model.status["currentRevision"]) == ("EngineCrashed", good)
