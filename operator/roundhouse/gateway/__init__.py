@@ -1,1 +1,4 @@
-"""One OpenAI-compatible address in front of every model. It reads the Kubernetes API and never writes."""
+"""The gateway: one OpenAI-compatible address in front of every endpoint.
+
+The gateway reads the Kubernetes API and never writes to it.
+"""

@@ -1,107 +1,148 @@
-"""One request's passage through the gateway."""
+"""What the gateway knows about one client's request while it handles that request."""
 
 import random
 import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from aiohttp import HttpVersion11, web
 
 from roundhouse.gateway.auth.ratelimit import Charge
+from roundhouse.gateway.body.buffer import Upload
 from roundhouse.gateway.protocols.dialects import Dialect
 from roundhouse.gateway.protocols.usage import Meter
-from roundhouse.gateway.routes import Route, dialect_of_unlisted
+from roundhouse.gateway.routes import Route, guess_dialect
 
-CLIENT_LEFT = 499
-REQUEST_ID = "X-Request-Id"
-_STREAM_HEADERS = {
+REQUEST_ID_HEADER = "X-Request-Id"
+_EVENT_STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # or an nginx in front collects the events
+    "X-Accel-Buffering": "no",  # Without this, an nginx in front of the gateway buffers the events.
 }
-_GOOD_ID = re.compile(r"[ -~]{1,200}")
+_VALID_REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _TRACE_PARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
-@dataclass(slots=True)
-class Exchange:
-    request: web.BaseRequest
+class RequestOutcome(NamedTuple):
+    """How a request ended, as the metrics and the access log record it."""
+
+    status: int
+    error_code: str | None = None
+
+
+# 499 is nginx's status for a client that disconnected before the response was complete.
+CLIENT_LEFT = RequestOutcome(499)
+
+
+@dataclass(slots=True, eq=False)
+class RequestContext:
+    """One request on the public port, from its headers to its line in the access log."""
+
+    http_request: web.BaseRequest
+    # None while the path matches no route.
     route: Route | None
     request_id: str
-    # For the response, whatever it turns out to be.
-    headers: dict[str, str]
-    # Whether the gateway is stopping, so that the client's next request should find another.
-    last_on_connection: bool = False
-    # The names of the caller's key and end user, if it has them.
-    key: str = ""
+    # Headers to add to the response, whether that is a success or an error.
+    response_headers: dict[str, str]
+    # Set while the gateway stops, so that the client's next request finds another gateway.
+    closes_connection: bool = False
+    # The names of the caller's API key and end user. Empty if there is none.
+    key_name: str = ""
     user: str = ""
-    # The full name of the model, once the request is being forwarded.
-    model: str = ""
-    replica: str | None = None
-    # The outcome as counted. It differs from the status line if the answer broke off.
-    status: int = CLIENT_LEFT
-    error: str | None = None
-    began: float = field(default_factory=time.monotonic)
-    first_byte: float | None = None
+    # The full name of the endpoint that is being tried. Empty until the request is forwarded.
+    endpoint_name: str = ""
+    backend_url: str | None = None
+    started_at: float = field(default_factory=time.monotonic)
+    # The time from `started_at` to the first byte of the engine's response body.
+    first_byte_seconds: float | None = None
     meter: Meter = field(default_factory=Meter)
+    # What the rate limiter has charged in advance, if the key has limits.
     charge: Charge | None = None
-    # Once this is set, the status line is gone and only events can follow.
-    events: web.StreamResponse | None = None
+    # Once this is set, the status line has been sent and only server-sent events can follow.
+    event_stream: web.StreamResponse | None = None
+    # How the body of a streamed response ended, which its status line was sent too early to tell.
+    # Only `proxy.relay` sets this.
+    stream_outcome: RequestOutcome | None = None
 
-    async def begin(self, response: web.StreamResponse) -> None:
-        """Sends the status line and headers of an answer that will follow in pieces."""
-        if self.last_on_connection:
+    async def start_response(self, response: web.StreamResponse) -> None:
+        """Send the status line and the headers of a response whose body will be streamed."""
+        if self.closes_connection:
             response.force_close()
-        response.headers.update(self.headers)
-        await response.prepare(self.request)
+        response.headers.update(self.response_headers)
+        await response.prepare(self.http_request)
 
-    async def begin_events(self, status: int = 200) -> web.StreamResponse:
-        if self.events is None:
-            self.events = web.StreamResponse(status=status, headers=_STREAM_HEADERS)
-            await self.begin(self.events)
-        return self.events
+    async def start_event_stream(self, status: int = 200) -> web.StreamResponse:
+        """Return the response that carries server-sent events, and start it if that is still to do."""
+        if self.event_stream is None:
+            self.event_stream = web.StreamResponse(status=status, headers=_EVENT_STREAM_HEADERS)
+            await self.start_response(self.event_stream)
+        return self.event_stream
 
-    async def keep_alive(self) -> None:
-        """A comment, which clients skip and proxies count as traffic."""
-        await (await self.begin_events()).write(b": waiting for the model\n\n")
+    async def send_keep_alive(self) -> None:
+        """Send a comment on the event stream. Clients skip comments, and proxies count them as traffic."""
+        event_stream = await self.start_event_stream()
+        await event_stream.write(b": waiting for the model\n\n")
 
-    def writer(self) -> Callable[[bytes], bool]:
-        """Sends a piece of a begun answer without a coroutine. After False, await `until_read`."""
-        protocol, transport = self.request.protocol, self.request.transport
-        frame = self.is_chunked
+    def body_writer(self) -> Callable[[bytes], bool]:
+        """Return a function that sends a piece of a started response's body, without a coroutine.
+
+        The function returns False when the client's write buffer is full. Await `drain` before the next
+        write then. It raises ConnectionResetError if the client has disconnected.
+        """
+        protocol = self.http_request.protocol
+        transport = self.http_request.transport
+        is_chunked = self.uses_chunked_encoding
 
         def write(piece: bytes) -> bool:
             if transport is None or transport.is_closing():
                 raise ConnectionResetError
             if piece:
-                transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if frame else piece)
+                transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if is_chunked else piece)
             return not protocol.writing_paused
 
         return write
 
-    async def until_read(self) -> None:
-        await self.request.writer.drain()
+    async def drain(self) -> None:
+        """Wait until the client has read enough for its write buffer to have room."""
+        await self.http_request.writer.drain()
 
     @property
-    def is_chunked(self) -> bool:
-        """Whether an answer in pieces is."""
-        return self.request.version >= HttpVersion11
+    def uses_chunked_encoding(self) -> bool:
+        """Whether a streamed response is framed in HTTP chunks, which HTTP/1.0 does not have."""
+        return self.http_request.version >= HttpVersion11
 
     @property
     def dialect(self) -> Dialect:
-        return self.route.dialect if self.route else dialect_of_unlisted(self.request.path)
+        """The API that the client speaks, which decides the format of errors."""
+        return self.route.dialect if self.route else guess_dialect(self.http_request.path)
 
     @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.began
+    def elapsed_seconds(self) -> float:
+        return time.monotonic() - self.started_at
 
     @property
     def trace_id(self) -> str | None:
-        match = _TRACE_PARENT.match(self.request.headers.get("traceparent", ""))
+        """The trace id in the request's W3C `traceparent` header, if there is one."""
+        match = _TRACE_PARENT.match(self.http_request.headers.get("traceparent", ""))
         return match[1] if match else None
 
 
-def request_id_of(request: web.BaseRequest) -> str:
-    given = request.headers.get(REQUEST_ID)
-    return given if given and _GOOD_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
+@dataclass(slots=True)
+class ProxiedRequest:
+    """A request that is to be sent to an engine. Its route is known, and its body has been read."""
+
+    context: RequestContext
+    route: Route
+    # The route's path, with any placeholder filled in.
+    path: str
+    upload: Upload
+
+
+def request_id_of(http_request: web.BaseRequest) -> str:
+    """Return the client's own request id if that is short, printable ASCII, or else a random id."""
+    client_id = http_request.headers.get(REQUEST_ID_HEADER)
+    if client_id and _VALID_REQUEST_ID.fullmatch(client_id):
+        return client_id
+    return f"{random.getrandbits(128):032x}"

@@ -1,25 +1,26 @@
-"""Errors as values. Each API gives them its own shape (see `dialects`)."""
+"""The errors that clients get. `protocols.dialects` writes an error in the format of each API."""
 
 import re
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 
-import orjson
+from roundhouse.gateway.protocols.lenient_json import decode_object
 
-# OpenAI's and Anthropic's clients otherwise send a request twice more after any 5xx.
+# Without this header, OpenAI's and Anthropic's clients send a request twice more after any 5xx.
 DO_NOT_RETRY = {"X-Should-Retry": "false"}
-# What the gateway says, with the endpoint's diagnosis, when no replica has answered.
-DIAGNOSED = ("model_unavailable", "model_overloaded", "queue_full", "engine_disconnected")
+# The codes of the errors which say that no backend responded. A fallback may still serve the request.
+# Their messages may quote the endpoint's diagnosis.
+NO_BACKEND_CODES = ("model_unavailable", "model_overloaded", "queue_full", "engine_disconnected")
 
-_LONGEST_QUOTED_NAME = 200
-_LONGEST_ENGINE_MESSAGE = 4000
-_MOST_LISTED_NAMES = 50
-# What web frameworks say of a path that they lack. An engine's 404 for a model says more.
+_MAX_QUOTED_CHARACTERS = 200
+_MAX_ENGINE_MESSAGE_CHARACTERS = 4000
+_MAX_LISTED_NAMES = 50
+# What web frameworks say about a path that they do not serve. An engine's 404 for a model says more.
 _NO_SUCH_PATH = re.compile(r"|((404 page|file) )?not found|requested resource is not found.*", re.IGNORECASE)
 
 
 class GatewayError(Exception):
-    """A request that cannot be answered, with what the client should be told."""
+    """A request has failed. The attributes are what the client is told."""
 
     def __init__(
         self,
@@ -39,60 +40,73 @@ class GatewayError(Exception):
 
 
 class UnknownRouteError(GatewayError):
-    """An engine's answer that is about the path, not about what was asked there."""
+    """The engine does not serve the path at all, whatever the request's body says."""
 
 
 def try_later(status: int, code: str, message: str, *, seconds: int) -> GatewayError:
+    """Return an error whose `Retry-After` header tells the client to try again in `seconds`."""
     return GatewayError(status, code, message, headers={"Retry-After": str(seconds)})
 
 
 def quoted(text: str) -> str:
-    """A client's own text for a message: bounded, and with anything unprintable escaped."""
-    return repr(text[:_LONGEST_QUOTED_NAME]) + ("..." if len(text) > _LONGEST_QUOTED_NAME else "")
+    """Quote a client's text for an error message. Long text is cut, and unprintable characters escaped."""
+    ellipsis = "..." if len(text) > _MAX_QUOTED_CHARACTERS else ""
+    return repr(text[:_MAX_QUOTED_CHARACTERS]) + ellipsis
 
 
 def listed(names: Iterable[str]) -> str:
+    """Sort and join names for an error message. A long list ends in "and N more"."""
     ordered = sorted(names)
-    left_out = len(ordered) - _MOST_LISTED_NAMES
-    return ", ".join(ordered[:_MOST_LISTED_NAMES]) + (f" and {left_out} more" if left_out > 0 else "")
+    left_out = len(ordered) - _MAX_LISTED_NAMES
+    return ", ".join(ordered[:_MAX_LISTED_NAMES]) + (f" and {left_out} more" if left_out > 0 else "")
 
 
 def engine_error(status: int, body: bytes, retry_after: str | None = None) -> GatewayError:
-    """Read an engine's failure, whichever of the usual shapes it has."""
-    try:
-        parsed = orjson.loads(body.removeprefix(b"data:"))  # Triton fails a stream with its first event
-    except orjson.JSONDecodeError:
-        parsed = None
-    fields = parsed if isinstance(parsed, dict) else {}
-    if isinstance(fields.get("error"), dict):
-        fields = fields["error"]
+    """Turn an engine's error response into the error for the client, whichever usual format it has."""
+    fields = _error_fields(body)
+    engine_message = (
+        _first_text(fields, "message", "error", "detail")
+        or _validation_message(fields.get("detail"))
+        or body.decode(errors="replace").strip()
+    )[:_MAX_ENGINE_MESSAGE_CHARACTERS]
+    if status == 501 or (status == 404 and _NO_SUCH_PATH.fullmatch(engine_message)):
+        return UnknownRouteError(status, "engine_error", engine_message or HTTPStatus(status).phrase)
 
-    said = _text(fields, "message", "error", "detail") or _complaints(fields.get("detail"))
-    said = (said or body.decode(errors="replace").strip())[:_LONGEST_ENGINE_MESSAGE]
-    if status == 501 or (status == 404 and _NO_SUCH_PATH.fullmatch(said)):
-        return UnknownRouteError(status, "engine_error", said or HTTPStatus(status).phrase)
-    message = said or f"The engine answered {status} without saying why."
+    message = engine_message or f"The engine answered {status} without saying why."
     if not 400 <= status <= 599 or status in (401, 407):
         # A redirect, or a demand for credentials, is about the gateway's request and not the client's.
         return GatewayError(502, "engine_error", f"The engine answered {status}: {message}")
     return GatewayError(
         status,
-        _text(fields, "code", "type", "error_type") or "engine_error",
+        _first_text(fields, "code", "type", "error_type") or "engine_error",
         message,
-        param=_text(fields, "param"),
+        param=_first_text(fields, "param"),
         headers={"Retry-After": retry_after} if retry_after else None,
     )
 
 
-def _complaints(detail: object) -> str:
-    """FastAPI's list of what is wrong with a request, less its copies of the input."""
-    found = []
-    for each in detail if isinstance(detail, list) else ():
-        match each:
-            case {"loc": ["body", *place] | [*place], "msg": str(problem)}:
-                found.append(f"{'.'.join(map(str, place)) or 'body'}: {problem}")
-    return "; ".join(found)
+def _error_fields(body: bytes) -> Mapping[str, object]:
+    """Return the JSON object that describes the error: the body's `error`, or else the body itself."""
+    # An engine may refuse a streamed request with a body that is one server-sent event.
+    parsed = decode_object(body.removeprefix(b"data:")) or {}
+    nested = parsed.get("error")
+    return nested if isinstance(nested, dict) else parsed
 
 
-def _text(fields: Mapping[str, object], *names: str) -> str | None:
-    return next((value for name in names if isinstance(value := fields.get(name), str) and value), None)
+def _validation_message(detail: object) -> str:
+    """Join FastAPI's list of validation errors into one message, without its copies of the input."""
+    problems = []
+    for entry in detail if isinstance(detail, list) else ():
+        match entry:
+            case {"loc": ["body", *location] | [*location], "msg": str(problem)}:
+                problems.append(f"{'.'.join(map(str, location)) or 'body'}: {problem}")
+    return "; ".join(problems)
+
+
+def _first_text(fields: Mapping[str, object], *names: str) -> str | None:
+    """Return the value of the first of these fields that holds a non-empty string."""
+    for name in names:
+        value = fields.get(name)
+        if isinstance(value, str) and value:
+            return value
+    return None

@@ -1,4 +1,10 @@
-"""The allow-list of paths. An engine is sent a path from this file or its traits, never a client's."""
+"""The routes of the public port, and the matching of a request's path to one of them.
+
+The routes are an allow-list. An engine is sent a path from this file or from its traits, never the path
+that the client wrote.
+
+A *base URL* is `/models/{name}`. A client puts it before a route's path to name the model there.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,13 +16,17 @@ from roundhouse.gateway.protocols.dialects import ANTHROPIC, OPENAI, OPENAI_RESP
 
 
 class Encoding(Enum):
+    """How the gateway reads a route's request body."""
+
     JSON = auto()
-    FORM = auto()
-    OPAQUE = auto()
+    FORM = auto()  # multipart/form-data
+    OPAQUE = auto()  # passed on unread
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """A method and a path that clients may call."""
+
     method: str
     path: str
     dialect: Dialect
@@ -26,24 +36,28 @@ class Route:
 
     @property
     def trait(self) -> str:
-        """Its name in an engine's traits."""
+        """The entry that an engine's `Traits.routes` must have for the engine to serve this route."""
         if self.dialect is TGI:
             return traits.COMPLETIONS
         return traits.KSERVE if self.dialect is TRITON else self.path
 
     @property
-    def makes_work(self) -> bool:
-        """Health and metadata do not: they neither wake a model nor keep it awake."""
+    def is_inference(self) -> bool:
+        """Whether a request makes the model work.
+
+        Requests for health and metadata do not, so they neither wake an endpoint nor keep it awake.
+        """
         return self.method == "POST"
 
     @property
-    def counts_tokens(self) -> bool:
-        """Whether a body's size says something of its tokens."""
+    def estimates_tokens(self) -> bool:
+        """Whether a request's prompt tokens are estimated from the size of its body."""
         is_text = self.encoding is Encoding.JSON or "/generate" in self.path
         return is_text and self.path != traits.COUNT_TOKENS
 
 
 MODELS = Route("GET", "/v1/models", OPENAI)
+# The routes whose body can name the model, and which are forwarded to an engine.
 FORWARDED = (
     Route("POST", traits.CHAT, OPENAI),
     Route("POST", traits.COMPLETIONS, OPENAI),
@@ -56,15 +70,16 @@ FORWARDED = (
 )
 ROUTES = {route.path: route for route in (MODELS, *FORWARDED)}
 
+# Roundhouse's own routes, which `handlers.admin` serves.
 OVERVIEW = Route("GET", "/roundhouse/v1/models", OPENAI)
 LOAD = Route("POST", OVERVIEW.path + "/{name}/load", OPENAI)
 UNLOAD = Route("POST", OVERVIEW.path + "/{name}/unload", OPENAI)
-MANAGEMENT_ROUTES = (OVERVIEW, LOAD, UNLOAD)
-# The folder of its files. In metrics and the log it also stands for its page, GET /.
+ADMIN_ROUTES = (OVERVIEW, LOAD, UNLOAD)
+# The folder of the console's files. In metrics and the log, it also stands for the console's page, GET /.
 CONSOLE = Route("GET", "/roundhouse/console", OPENAI, encoding=Encoding.OPAQUE)
 
 _TRITON_MODEL = "/v2/models/{model}"
-# These exist only under a base URL, as nothing else in them names an endpoint.
+# These exist only under a base URL, because nothing else in such a request names an endpoint.
 TRITON_ROUTES = {
     path: Route(method, path, TRITON, encoding=Encoding.OPAQUE)
     for method, path in (
@@ -80,11 +95,12 @@ TRITON_ROUTES = {
     )
 }
 
+# TGI's root streams or not, as the body's `stream` says.
 TGI_EITHER = Route("POST", "/", TGI)
 TGI_STREAM = Route("POST", "/generate_stream", TGI)
 TGI_INFO = Route("GET", "/info", TGI, encoding=Encoding.OPAQUE)
 TGI_HEALTH = Route("GET", "/health", TGI, encoding=Encoding.OPAQUE)
-# Without a base URL, the Host header names their model.
+# Without a base URL, the Host header names the model for these routes.
 TGI_ROUTES = {
     route.path: route
     for route in (Route("POST", "/generate", TGI), TGI_STREAM, TGI_EITHER, TGI_INFO, TGI_HEALTH)
@@ -93,65 +109,84 @@ HEALTH_ROUTES = (TGI_HEALTH, TRITON_ROUTES["/v2/health/live"], TRITON_ROUTES["/v
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class RouteMatch:
+    """The route that a path matches, and the names that the path holds."""
+
     route: Route
-    # The name in a base URL, /models/{name}/...; it outranks any other that the request gives.
+    # The name in the base URL. It outranks any other name that the request gives.
     base: str | None = None
-    # The name in /v1/models/{name}, or in a load or unload.
-    item: str | None = None
+    # The name in /v1/models/{name}, or in a load or an unload.
+    item_name: str | None = None
     # One of the models in a Triton repository, with any /versions/N.
     triton_model: str | None = None
 
     @property
     def path(self) -> str:
+        """The route's path, with Triton's model filled in."""
         return self.route.path.format(model=self.triton_model) if self.triton_model else self.route.path
 
 
-_PLAIN = {path: Target(route) for path, route in ROUTES.items()}
-_NAMED = re.compile(
+_EXACT_MATCHES = {path: RouteMatch(route) for path, route in ROUTES.items()}
+_OPENAI_PATH = re.compile(
     f"(?:/models/(?P<base>.+?))?(?:(?P<path>{'|'.join(map(re.escape, ROUTES))})|{MODELS.path}/(?P<item>.+))"
 )
-# A model's name is the only text of a client's to reach an engine's path, so it has no character
-# that means anything there. /v2/models/stats is not a model.
-_TRITON = re.compile(
+# Triton's model name is the only text of a client's that reaches an engine's path, so it may have no
+# character with a meaning in a URL. /v2/models/stats is a route of Triton's, not a model.
+_TRITON_PATH = re.compile(
     r"/models/(?P<base>.+?)/v2(?:/models/(?!stats$)(?P<model>\w[\w.+@-]*(?:/versions/\d+)?))?(?P<tail>/.+)?",
     re.ASCII,
 )
-_TGI = re.compile(r"(?:/models/(?P<base>.+))?(?P<path>/(?:generate|generate_stream|info|health|ping))")
-_MANAGEMENT = re.compile(f"{OVERVIEW.path}(?:/(?P<item>.+)/(?P<verb>load|unload))?")
+_TGI_PATH = re.compile(r"(?:/models/(?P<base>.+))?(?P<path>/(?:generate|generate_stream|info|health|ping))")
+_ADMIN_PATH = re.compile(f"{OVERVIEW.path}(?:/(?P<item>.+)/(?P<verb>load|unload))?")
 
 
-def parse_path(raw_path: str, method: str = "GET") -> Target | None:
-    """Decode once, drop the query and empty segments, and match what is left in full."""
-    if target := _PLAIN.get(raw_path):
-        return target
-    path = _normalized(raw_path)
-    if match := _NAMED.fullmatch(path):
-        return Target(ROUTES[match["path"] or MODELS.path], match["base"], match["item"])
-    if match := _TRITON.fullmatch(path):
-        route = TRITON_ROUTES.get((_TRITON_MODEL if match["model"] else "/v2") + (match["tail"] or ""))
-        if route and bool(match["model"]) == route.path.startswith(_TRITON_MODEL):
-            return Target(route, match["base"], triton_model=match["model"])
-        return None
-    if match := _TGI.fullmatch(path):
-        return Target(TGI_ROUTES.get(match["path"], TGI_HEALTH), match["base"])
-    if match := _MANAGEMENT.fullmatch(path):
-        return Target({"load": LOAD, "unload": UNLOAD}.get(match["verb"], OVERVIEW), item=match["item"])
+def parse_path(raw_path: str, method: str = "GET") -> RouteMatch | None:
+    """Return the route that a request's whole path matches, or None if there is no such route."""
+    if exact := _EXACT_MATCHES.get(raw_path):
+        return exact
+    path = _normalize_path(raw_path)
+    if parts := _OPENAI_PATH.fullmatch(path):
+        return RouteMatch(ROUTES[parts["path"] or MODELS.path], parts["base"], parts["item"])
+    if parts := _TRITON_PATH.fullmatch(path):
+        return _match_triton_route(parts["base"], parts["model"], parts["tail"] or "")
+    if parts := _TGI_PATH.fullmatch(path):
+        return RouteMatch(TGI_ROUTES.get(parts["path"], TGI_HEALTH), parts["base"])  # /ping means /health
+    if parts := _ADMIN_PATH.fullmatch(path):
+        route = {"load": LOAD, "unload": UNLOAD}.get(parts["verb"], OVERVIEW)
+        return RouteMatch(route, item_name=parts["item"])
     if path == "/":
-        return Target(TGI_EITHER) if method == "POST" else None  # GET is the console
-    return base_url_itself(raw_path, method) if path.count("/") == 2 else None
+        return RouteMatch(TGI_EITHER) if method == "POST" else None  # GET / is the console
+    return match_bare_base_url(raw_path, method) if path.count("/") == 2 else None
 
 
-def base_url_itself(raw_path: str, method: str) -> Target | None:
-    """TGI's `/`. As a name may have slashes, only the table can tell a longer one from an unlisted path."""
-    before, _, name = _normalized(raw_path).partition("/models/")
-    return Target(TGI_HEALTH if method == "GET" else TGI_EITHER, name) if name and not before else None
+def match_bare_base_url(raw_path: str, method: str) -> RouteMatch | None:
+    """Match `/models/{name}` with nothing after the name, which is TGI's root under a base URL.
+
+    A name may have slashes, so an unknown path under a base URL matches too. The caller must check that
+    a name with slashes exists.
+    """
+    before, _, name = _normalize_path(raw_path).partition("/models/")
+    if before or not name:
+        return None
+    return RouteMatch(TGI_HEALTH if method == "GET" else TGI_EITHER, name)
 
 
-def _normalized(raw_path: str) -> str:
+def _match_triton_route(base: str, triton_model: str | None, tail: str) -> RouteMatch | None:
+    """Match `/v2{tail}`, or `/v2/models/{triton_model}{tail}`, under the base URL of the model `base`."""
+    route = TRITON_ROUTES.get((_TRITON_MODEL if triton_model else "/v2") + tail)
+    # The second test refuses a path in which the client wrote the placeholder `{model}` itself.
+    if route and bool(triton_model) == route.path.startswith(_TRITON_MODEL):
+        return RouteMatch(route, base, triton_model=triton_model)
+    return None
+
+
+def _normalize_path(raw_path: str) -> str:
+    """Drop the query, decode percent escapes once, and drop empty segments."""
     return "/" + "/".join(filter(None, unquote(raw_path.partition("?")[0]).split("/")))
 
 
-def dialect_of_unlisted(path: str) -> Dialect:
-    """So that a client can read why it was refused."""
-    return TRITON if "/v2/" in path else ANTHROPIC if f"{traits.MESSAGES}/" in path else OPENAI
+def guess_dialect(path: str) -> Dialect:
+    """Guess which API a path that matches no route belongs to, so that its client can read the error."""
+    if "/v2/" in path:
+        return TRITON
+    return ANTHROPIC if f"{traits.MESSAGES}/" in path else OPENAI

@@ -63,13 +63,13 @@ async def engines(sockets):
 
 @pytest.fixture
 def engine(engines):
-    """The one behind the model `chat`."""
+    """The engine behind the endpoint `chat`."""
     return engines[0]
 
 
 @pytest.fixture
 async def gateway(shared_gateway, engines):
-    """However a test's requests ended, they must leave nothing behind."""
+    """The shared gateway. However a test's requests ended, they must leave nothing behind."""
     yield shared_gateway
     await shared_gateway.metric_reaches(0, "requests_in_flight")
     await shared_gateway.metric_reaches(0, "body_bytes")
@@ -91,6 +91,6 @@ async def http(gateway):
 
 @pytest.fixture
 def start_gateway(routes_file, tmp_path):
-    """For a test that needs flags of its own, or stops the process."""
+    """Starts another gateway, for a test that needs its own flags or stops the process."""
     with ExitStack() as stack:
         yield lambda *flags: stack.enter_context(running_gateway(tmp_path, "--routes", routes_file, *flags))

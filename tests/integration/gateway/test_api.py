@@ -20,7 +20,7 @@ async def test_models_are_listed_with_engine_and_state(client):
     [("", "chat"), ("", "org/chat"), ("", "chat@default"), ("/models/chat@default", "private")],
 )
 @pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
-async def test_every_route_answers(gateway, engine, base, model):
+async def test_every_route_responds(gateway, engine, base, model):
     async with gateway.openai(KEY, base) as client:
         whole = await client.chat.completions.create(model=model, messages=HELLO)
         stream = await client.chat.completions.create(model=model, messages=HELLO, stream=True)
@@ -46,8 +46,8 @@ async def test_the_engine_gets_the_body_as_sent_and_no_credential(http, engine):
         '{ "top_k": 1.10,\n "model" : "chat", "x": {"model": "é"}, "seed": 12345678901234567890123}'.encode()
     )
     headers = {"x-api-key": KEY, "Cookie": f"session={KEY}", "X-Request-Id": "r1"}
-    answer = await http.post(f"/v1/completions?key={KEY}", content=body, headers=headers)
-    assert answer.status_code == 200
+    response = await http.post(f"/v1/completions?key={KEY}", content=body, headers=headers)
+    assert response.status_code == 200
     (call,) = engine.calls
     assert call.body == body.replace(b'"chat"', b'"served"')
     assert call.request.headers["X-Request-Id"] == "r1"
@@ -59,8 +59,8 @@ async def test_the_engine_gets_the_body_as_sent_and_no_credential(http, engine):
 async def test_every_path_needs_a_key(gateway, engine, key):
     async with gateway.http(key) as http:
         for path in ("/v1/models", "/v1/completions", "/models/chat/v1/completions", "/invocations"):
-            answer = await http.post(path, json={"model": "chat"})
-            assert (answer.status_code, answer.json()["error"]["code"]) == (401, "invalid_api_key")
+            response = await http.post(path, json={"model": "chat"})
+            assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
     assert not engine.calls
 
 
@@ -111,9 +111,9 @@ async def test_an_unknown_model_lists_the_known_ones(client):
 async def test_unlisted_paths_reach_no_engine(gateway, engine, path):
     async with gateway.connection() as (reader, writer):
         writer.write(request_head("Content-Length: 16", "Connection: close", path=path) + b'{"model":"chat"}')
-        answer = await reader.read()
-    assert answer.startswith(b"HTTP/1.1 404")
-    assert b"route_not_found" in answer
+        response = await reader.read()
+    assert response.startswith(b"HTTP/1.1 404")
+    assert b"route_not_found" in response
     assert not engine.calls
 
 
@@ -124,8 +124,8 @@ async def test_the_engine_gets_the_listed_spelling_of_a_path(http, engine, path)
 
 
 async def test_a_wrong_method_names_the_right_one(http):
-    answer = await http.get("/v1/completions")
-    assert (answer.status_code, answer.headers["Allow"]) == (405, "POST")
+    response = await http.get("/v1/completions")
+    assert (response.status_code, response.headers["Allow"]) == (405, "POST")
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ async def test_a_wrong_method_names_the_right_one(http):
     [(b"", "invalid_body"), (b"model=chat", "invalid_body"), (b'{"prompt": "Hi"}', "model_required")],
 )
 async def test_a_bad_body_is_a_400(http, body, code):
-    answer = await http.post("/v1/completions", content=body)
-    assert (answer.status_code, answer.json()["error"]["code"]) == (400, code)
+    response = await http.post("/v1/completions", content=body)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, code)
 
 
 async def test_a_malformed_request_is_not_logged(gateway):

@@ -12,17 +12,17 @@ async def test_the_page_and_all_that_it_names_need_no_key(gateway):
     types, pending = {}, ["/"]
     async with gateway.http() as http:
         while pending:
-            answer = await http.get(path := pending.pop())
-            assert answer.status_code == 200, path
-            policy = answer.headers["Content-Security-Policy"]
+            response = await http.get(path := pending.pop())
+            assert response.status_code == 200, path
+            policy = response.headers["Content-Security-Policy"]
             assert ("default-src 'none'" in policy, "unsafe" in policy) == (True, False)
-            assert not re.search("limping|org/chat", answer.text)
-            types[path] = answer.headers["Content-Type"].partition(";")[0]
+            assert not re.search("limping|org/chat", response.text)
+            types[path] = response.headers["Content-Type"].partition(";")[0]
             folder = dirname(path).rstrip("/")
-            linked = {f"{folder}/{link.removeprefix('./')}" for link in LINKS.findall(answer.text)}
+            linked = {f"{folder}/{link.removeprefix('./')}" for link in LINKS.findall(response.text)}
             pending += linked - {*types, *pending}
 
-        unchanged = await http.get(path, headers={"If-None-Match": answer.headers["ETag"]})
+        unchanged = await http.get(path, headers={"If-None-Match": response.headers["ETag"]})
         assert (unchanged.status_code, unchanged.content) == (304, b"")
         assert (await http.head("/?from=bookmark")).status_code == 200
     assert set(types.values()) == {"text/html", "text/css", "text/javascript", "image/svg+xml"}

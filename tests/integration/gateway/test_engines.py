@@ -35,7 +35,7 @@ async def read(client, model, into):
 
 
 @pytest.mark.parametrize("model", ["tgi", "triton", "transformers"])
-async def test_answers_carry_the_name_that_clients_know(client, engine, model):
+async def test_responses_carry_the_name_that_clients_know(client, engine, model):
     assert [chunk.model for chunk in await read(client, model, [])] == [model, model]
 
     async def in_pieces(call):
@@ -50,22 +50,22 @@ async def test_answers_carry_the_name_that_clients_know(client, engine, model):
     assert {call.json["model"] for call in engine.calls} == {"fixed"}
 
 
-async def test_an_answer_too_large_to_rewrite_passes_whole(http, engine):
+async def test_a_response_too_large_to_rewrite_passes_whole(http, engine):
     body = b'{"model":"fixed","text":"' + b"a" * 2 * MAX_REWRITTEN_BYTES + b'"}'
     engine.script = lambda call: call.reply(body)
     assert (await http.post("/v1/completions", json={"model": "tgi"})).content == body
 
 
 @pytest.mark.parametrize("model", ["chat", "llamacpp"])
-async def test_vllms_and_llamacpps_answers_pass_byte_for_byte(http, engine, model):
+async def test_vllms_and_llamacpps_responses_pass_byte_for_byte(http, engine, model):
     engine.script = streaming(token("a"), FINISH, DONE)
     assert (await http.post("/v1/completions", json={"model": model})).content == token("a") + FINISH + DONE
 
 
 async def test_a_finished_stream_gets_its_missing_done(http, engine):
     engine.script = streaming(token("a"), FINISH, b'data: {"choices":[],"usage":{}}\n\n')
-    answer = await http.post("/v1/chat/completions", json={"model": "transformers", "stream": True})
-    assert answer.content.endswith(b'"usage":{}}\n\n' + DONE)
+    response = await http.post("/v1/chat/completions", json={"model": "transformers", "stream": True})
+    assert response.content.endswith(b'"usage":{}}\n\n' + DONE)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +89,9 @@ async def test_any_other_stream_without_done_is_broken(client, engine, model, sc
 async def test_lmis_lines_become_events_and_completions_go_to_its_own_path(client, http, engine):
     engine.script = streaming(line(token("a")), line(FINISH), b"\n", content_type="application/jsonlines")
     assert [chunk.choices[0].finish_reason for chunk in await read(client, "lmi", [])] == [None, "stop"]
-    answer = await http.post("/v1/completions", json={"model": "lmi", "prompt": "Hi", "stream": True})
-    assert answer.headers["Content-Type"].startswith("text/event-stream")
-    assert answer.content.endswith(b"}\n\n" + DONE)
+    response = await http.post("/v1/completions", json={"model": "lmi", "prompt": "Hi", "stream": True})
+    assert response.headers["Content-Type"].startswith("text/event-stream")
+    assert response.content.endswith(b"}\n\n" + DONE)
 
     engine.script = lambda call: call.reply(b'{"choices":[{"text":"a"}]}\n')
     assert (await client.completions.create(model="lmi", prompt="Hi")).choices[0].text == "a"
@@ -159,9 +159,9 @@ async def test_a_route_that_the_kind_of_engine_lacks_is_not_sent(client, engine)
 )
 async def test_a_route_that_the_engine_was_started_without_names_the_task(http, engine, status, body):
     engine.script = lambda call: call.reply(body, status)
-    answer = await http.post("/v1/rerank", json={"model": "chat"})
-    error = answer.json()["error"]
-    assert (answer.status_code, error["code"], len(engine.calls)) == (400, "route_not_supported", 1)
+    response = await http.post("/v1/rerank", json={"model": "chat"})
+    error = response.json()["error"]
+    assert (response.status_code, error["code"], len(engine.calls)) == (400, "route_not_supported", 1)
     assert "without /v1/rerank" in error["message"]
     assert "`task: rerank`" in error["message"]
 
@@ -171,8 +171,10 @@ async def test_a_transcription_keeps_its_file_and_gets_the_served_name(client, e
         bytes(range(256)) * 8192 + b'\r\n--x\r\nContent-Disposition: form-data; name="model"\r\n\r\nchat\r\n'
     )
     engine.script = lambda call: call.reply({"text": "Hello"})
-    answer = await client.audio.transcriptions.create(model="org/chat", file=("a.wav", audio), language="en")
-    assert answer.text == "Hello"
+    response = await client.audio.transcriptions.create(
+        model="org/chat", file=("a.wav", audio), language="en"
+    )
+    assert response.text == "Hello"
     assert engine.calls[0].form == {"model": b"served", "language": b"en", "file": audio}
 
 
@@ -187,8 +189,8 @@ async def test_a_base_url_adds_the_model_to_a_form(http, engine):
     [({"json": {"model": "chat"}}, "invalid_body"), ({"files": {"file": b"\x00"}}, "model_required")],
 )
 async def test_a_bad_form_is_a_400(http, sent, code):
-    answer = await http.post("/v1/audio/transcriptions", **sent)
-    assert (answer.status_code, answer.json()["error"]["code"]) == (400, code)
+    response = await http.post("/v1/audio/transcriptions", **sent)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, code)
 
 
 async def test_a_streamed_transcription_has_no_finish_reason_to_wait_for(http, engine):

@@ -1,4 +1,4 @@
-"""What keeps a gateway well beside rude clients and odd engines, and what it tells its operators."""
+"""The gateway's guards against misbehaving clients and engines, and its access log, CORS and TLS."""
 
 import asyncio
 import contextlib
@@ -34,8 +34,8 @@ def logged(gateway, request_id):
 async def test_a_request_is_traced_and_logged_without_its_prompt_or_key(gateway, http, engine):
     engine.script = lambda call: call.reply({"usage": {"prompt_tokens": 4, "completion_tokens": 2}})
     body = {"model": "chat", "prompt": "opensesame"}
-    answer = await http.post("/v1/completions?opensesame", json=body, headers={"traceparent": TRACE})
-    given, request_id = engine.calls[0].request.headers, answer.headers["X-Request-Id"]
+    response = await http.post("/v1/completions?opensesame", json=body, headers={"traceparent": TRACE})
+    given, request_id = engine.calls[0].request.headers, response.headers["X-Request-Id"]
     assert (given["traceparent"], given["X-Request-Id"]) == (TRACE, request_id)
     entry = await until(lambda: logged(gateway, request_id))
     wanted = {"key": "all", "model": "chat@default", "status": 200, "promptTokens": 4, "traceId": TRACE[3:35]}
@@ -56,10 +56,10 @@ async def test_only_listed_origins_get_cors_headers(start_gateway, engine):
             "authorization",
         )
         for key in ({}, {"x-api-key": KEY}):
-            answer = await http.post(
+            response = await http.post(
                 "/v1/completions", json={"model": "chat", "stream": True}, headers=ours | key
             )
-            assert answer.headers["Access-Control-Allow-Origin"] == ours["Origin"]
+            assert response.headers["Access-Control-Allow-Origin"] == ours["Origin"]
         other = await http.options("/v1/completions", headers={"Origin": "https://other.example.com"})
         assert "Access-Control-Allow-Origin" not in other.headers
 
@@ -83,8 +83,8 @@ async def test_tls_streams_and_follows_a_renewed_certificate(start_gateway, engi
     async def ask_trusting(folder):
         async with httpx.AsyncClient(verify=ssl.create_default_context(cafile=folder / "cert")) as http:
             body = {"model": "chat", "stream": True}
-            answer = await http.post(f"{url}/v1/completions", json=body, headers={"x-api-key": KEY})
-            assert answer.content.endswith(DONE)
+            response = await http.post(f"{url}/v1/completions", json=body, headers={"x-api-key": KEY})
+            assert response.content.endswith(DONE)
 
     await ask_trusting(old)
     shutil.copy(new / "cert", live)
@@ -144,13 +144,16 @@ async def test_a_deeply_nested_body_is_refused(http, engines, opening, field):
 
 
 async def test_200_waiting_bodies_of_20_megabytes_stay_within_the_budget(sockets, engine, tmp_path):
-    go_on, budget, routes = asyncio.Event(), 300 * MEGABYTE, tmp_path / "routes.yaml"
+    proceed = asyncio.Event()
+    budget = 300 * MEGABYTE
+    routes = tmp_path / "routes.yaml"
     route = {"name": "chat", "engine": "vllm", "backends": [url_of(sockets["first"])]}
     routes.write_text(json.dumps({"routes": [route | {"routing": {"maxConcurrency": 1}}]}))
-    body, statuses = b'{"model":"chat","prompt":"%b"}' % (b"a" * 20 * MEGABYTE), []
+    body = b'{"model":"chat","prompt":"%b"}' % (b"a" * 20 * MEGABYTE)
+    statuses = []
 
     async def answer_later(call):
-        await go_on.wait()
+        await proceed.wait()
         call.body = b""
         await call.reply({})
 
@@ -174,34 +177,34 @@ async def test_200_waiting_bodies_of_20_megabytes_stay_within_the_budget(sockets
             return sending.done() or len(statuses) + await gateway.metric("requests_in_flight") == 200
 
         await until(are_all_decided)
-        go_on.set()
+        proceed.set()
         await sending
         assert set(statuses) == {b"200", b"429"}
         assert peak_bytes(gateway) - before < budget + 200 * 1.5 * MEGABYTE  # against 4,000 sent
 
 
-async def test_a_replica_that_answers_only_errors_is_passed_over(start_gateway, engines):
+async def test_a_replica_that_gives_only_errors_is_ejected(start_gateway, engines):
     engines[0].script = lambda call: call.reply({"error": "device lost"}, 500)
     gateway = start_gateway()
     async with gateway.http(KEY) as http:
         while not await gateway.metric("ejections_total", model="trio@default"):
             await http.post("/v1/embeddings", json={"model": "trio"})
         assert len(engines[0].calls) == 3
-        answers = await asyncio.gather(
+        responses = await asyncio.gather(
             *(http.post("/v1/embeddings", json={"model": "trio"}) for _ in range(9))
         )
-    assert {each.status_code for each in answers} == {200}
+    assert {each.status_code for each in responses} == {200}
 
 
 async def test_killing_a_replica_under_load_fails_only_the_streams_that_it_had_begun(start_gateway, engines):
-    go_on, begun = asyncio.Event(), set()
+    proceed, begun = asyncio.Event(), set()
 
     async def stream(call):
         number = int(call.json["prompt"])
         if number % 2:  # the others are still in the engine's queue
             await call.send(token("a"))
             begun.add(number)
-        await go_on.wait()
+        await proceed.wait()
         await call.send(token("b"), DONE)
 
     for engine in engines:
@@ -212,21 +215,23 @@ async def test_killing_a_replica_under_load_fails_only_the_streams_that_it_had_b
         asking = asyncio.gather(*(http.post("/v1/completions", json=body) for body in bodies))
         await gateway.metric_reaches(45, "time_to_first_byte_seconds_count")
         await until(lambda: sum(len(engine.calls) for engine in engines) == 90)
-        there = {int(call.json["prompt"]) for call in engines[0].calls}
-        doomed = there & begun
+        on_victim = {int(call.json["prompt"]) for call in engines[0].calls}
+        begun_on_victim = on_victim & begun
         engines[0].script = lambda call: asyncio.sleep(0, call.reset())
         for call in engines[0].calls:
             call.reset()
-        go_on.set()
-        failed = {number for number, answer in enumerate(await asking) if not answer.content.endswith(DONE)}
-    assert set() < failed == doomed < there
+        proceed.set()
+        failed = {
+            number for number, response in enumerate(await asking) if not response.content.endswith(DONE)
+        }
+    assert set() < failed == begun_on_victim < on_victim
 
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 
 
 @pytest.mark.parametrize(
-    ("said", "status"),
+    ("raw_response", "status"),
     [
         (b"HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\n" + OK, 200),
         (b"HTTP/1.0 200 OK\r\n\r\n{}", 200),
@@ -236,17 +241,17 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
     ],
     ids=["interim", "until closed", "twice", "endless header", "nonsense"],
 )
-async def test_an_engines_odd_http_reaches_no_other_request(tmp_path, said, status):
-    async def answer(reader, writer):
+async def test_an_engines_odd_http_reaches_no_other_request(tmp_path, raw_response, status):
+    async def respond(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             await reader.readuntil(b"}")
-            writer.write(said)
+            writer.write(raw_response)
             await writer.drain()
 
     routes, socket = tmp_path / "routes.yaml", listener()
     routes.write_text(json.dumps({"routes": [{"name": "m", "engine": "vllm", "backends": [url_of(socket)]}]}))
-    async with await asyncio.start_server(answer, sock=socket):
+    async with await asyncio.start_server(respond, sock=socket):
         with running_gateway(tmp_path, "--routes", routes, "--no-auth") as gateway:
             async with gateway.http() as http:
-                answers = [await http.post("/v1/completions", json={"model": "m"}) for _ in range(3)]
-    assert {(each.status_code, each.content == b"{}") for each in answers} == {(status, status == 200)}
+                responses = [await http.post("/v1/completions", json={"model": "m"}) for _ in range(3)]
+    assert {(each.status_code, each.content == b"{}") for each in responses} == {(status, status == 200)}

@@ -1,4 +1,4 @@
-"""What the gateway measures of each model's answers."""
+"""What the gateway measures of each endpoint's responses."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ PAUSE = 0.05
 
 @pytest.fixture
 def growth(gateway):
-    """Awaits a request, and gives what it added to each metric."""
+    """A function that awaits a request, and returns what the request added to each metric."""
 
     async def totals():
         await gateway.metric_reaches(0, "requests_in_flight")
@@ -95,7 +95,7 @@ async def test_what_counts(growth, http, engine, request_, script, expected):
 
 
 async def engine_recovers(http, engine):
-    """Or the shared gateway would hold these failures against it in later tests."""
+    """Clear the engine's failures. Otherwise the shared gateway might eject it in a later test."""
     engine.script = answer_well
     assert (await ask(http)).status_code == 200
 
@@ -113,7 +113,6 @@ async def test_a_stream_counts_although_its_client_gave_up(growth, client, engin
     assert counts(await growth(give_up())) == (1, 1, 0)
 
 
-@pytest.mark.slow
 async def test_metrics_pass_promtool(gateway, http):
     await ask(http)
     text = (await gateway.operations("/metrics")).text

@@ -77,11 +77,11 @@ async def stop(gateway):
 
 
 async def test_a_stopping_gateway_finishes_its_streams_and_then_exits(start_gateway, engine):
-    go_on = asyncio.Event()
+    proceed = asyncio.Event()
 
     async def script(call):
         await call.send(token("Hello"))
-        await go_on.wait()
+        await proceed.wait()
         await call.send(token(" there"), DONE)
 
     engine.script = script
@@ -98,7 +98,7 @@ async def test_a_stopping_gateway_finishes_its_streams_and_then_exits(start_gate
         late = await kept_alive.post("/v1/chat/completions", json=STREAM)
         assert (late.content.endswith(DONE), late.headers["Connection"]) == (True, "close")
 
-        go_on.set()
+        proceed.set()
         assert [chunk.choices[0].delta.content async for chunk in stream] == ["Hello", " there"]
         assert await gateway.exit_code() == 0
 

@@ -1,4 +1,4 @@
-"""Real llama.cpp behind the gateway: what a scripted engine cannot show is that generation stops."""
+"""Real llama.cpp behind the gateway, for what a scripted engine cannot show: that generation stops."""
 
 import asyncio
 import subprocess
@@ -60,12 +60,12 @@ async def healthy(http):
 
 async def generating_becomes(wanted, http):
     async with asyncio.timeout(60):
-        # Seldom, because llama.cpp looks for a closed connection only after a second without news.
+        # Ask seldom, because llama.cpp looks for a closed connection only after a quiet second.
         while (await http.get("/slots")).json()[0]["is_processing"] != wanted:  # noqa: ASYNC110
             await asyncio.sleep(1.5)
 
 
-async def test_answers_and_errors(client):
+async def test_responses_and_errors(client):
     whole = await client.chat.completions.create(**QUESTION, temperature=0)
     stream = await client.chat.completions.create(**QUESTION, temperature=0, stream=True)
     assert "Paris" in whole.choices[0].message.content
@@ -95,7 +95,6 @@ async def test_a_killed_engines_stream_ends_in_an_error(client, llamacpp):
         [chunk async for chunk in stream]
 
 
-@pytest.mark.slow
 async def test_tgis_clients(gateway, llamacpp):
     url = f"{gateway.url}/models/smol"
     check_text_generation(url, KEY)
@@ -103,11 +102,11 @@ async def test_tgis_clients(gateway, llamacpp):
     with pytest.raises(ValidationError, match="`truncate`"):
         InferenceClient(url, token=KEY).text_generation(COUNTING, truncate=2, stream=True)
 
-    # The gateway ends this one, and the engine must notice.
+    # The gateway ends this request at the stop sequence, and the engine must notice.
     async with gateway.http(KEY) as http:
         body = {"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 1_000_000, "stop": ["6"]}}
-        answer = await http.post("/models/smol/generate", json=body)
-    assert (answer.json(), answer.headers["x-prompt-tokens"]) == ({"generated_text": " 4, 5, 6"}, "8")
+        response = await http.post("/models/smol/generate", json=body)
+    assert (response.json(), response.headers["x-prompt-tokens"]) == ({"generated_text": " 4, 5, 6"}, "8")
     await generating_becomes(False, llamacpp[1])
 
 

@@ -16,10 +16,10 @@ def counts(engines):
 async def test_requests_of_no_conversation_go_to_the_replica_with_the_fewest_in_flight(
     gateway, client, engines
 ):
-    go_on = asyncio.Event()
+    proceed = asyncio.Event()
 
     async def answer_later(call):
-        await go_on.wait()
+        await proceed.wait()
         await answer_well(call)
 
     def ask():
@@ -31,7 +31,7 @@ async def test_requests_of_no_conversation_go_to_the_replica_with_the_fewest_in_
     await until(lambda: sum(counts(engines)) == 6)
     assert counts(engines) == [2, 2, 2]
 
-    go_on.set()
+    proceed.set()
     await gateway.metric_reaches(4, "requests_in_flight")
     for _ in range(10):
         await ask()
@@ -49,10 +49,10 @@ async def test_a_replica_that_refuses_connections_costs_no_request(gateway, clie
     assert await gateway.metric("backend_failures_total", model="limping@default", reason="unreachable") > 0
 
 
-async def test_with_no_reachable_replica_the_answer_is_503(http):
-    answer = await http.post("/v1/completions", json={"model": "down"})
-    assert (answer.status_code, answer.headers["Retry-After"]) == (503, "5")
-    assert "down@default has no replica that accepts connections" in answer.json()["error"]["message"]
+async def test_with_no_reachable_replica_the_response_is_503(http):
+    response = await http.post("/v1/completions", json={"model": "down"})
+    assert (response.status_code, response.headers["Retry-After"]) == (503, "5")
+    assert "down@default has no replica that accepts connections" in response.json()["error"]["message"]
 
 
 async def crash(call):
@@ -69,7 +69,7 @@ async def end_after_headers(call):
 
 
 @pytest.mark.parametrize("fault", [crash, crash_after_headers, end_after_headers])
-async def test_an_unanswered_request_is_sent_to_another_replica(client, engines, fault):
+async def test_a_request_without_a_response_is_sent_to_another_replica(client, engines, fault):
     for engine in engines:
         engine.script = lambda call: (fault if sum(counts(engines)) == 1 else answer_well)(call)
     messages = [{"role": "user", "content": "a" * 2**20}]

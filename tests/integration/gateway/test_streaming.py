@@ -1,4 +1,4 @@
-"""Streams under load, clients that leave and answers that break."""
+"""Streams under load, clients that leave and responses that break."""
 
 import asyncio
 import json
@@ -42,8 +42,8 @@ async def test_500_streams_all_progress_together(gateway, client, engine):
 
     engine.script = script
     async with asyncio.timeout(3 * PATIENCE_SECONDS):
-        answers = await asyncio.gather(*map(read, range(streams)))
-    assert answers == [[f"{user}.{number}" for number in range(rounds)] for user in range(streams)]
+        responses = await asyncio.gather(*map(read, range(streams)))
+    assert responses == [[f"{user}.{number}" for number in range(rounds)] for user in range(streams)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -136,11 +136,11 @@ async def fail_and_pretend(call):
 async def test_a_broken_stream_ends_in_an_error_and_never_in_done(
     gateway, client, http, engine, fault, message
 ):
-    seen = asyncio.Semaphore(0)
+    client_has_read = asyncio.Semaphore(0)
 
     async def script(call):
         await call.send(token("Hello"))
-        await seen.acquire()
+        await client_has_read.acquire()
         await fault(call)
 
     engine.script = script
@@ -148,13 +148,13 @@ async def test_a_broken_stream_ends_in_an_error_and_never_in_done(
 
     stream = await client.chat.completions.create(**STREAM)
     assert (await anext(stream)).choices[0].delta.content == "Hello"
-    seen.release()
+    client_has_read.release()
     with pytest.raises(openai.APIError, match=message):
         await anext(stream)
 
-    async with http.stream("POST", "/v1/chat/completions", json=STREAM) as answer:
-        seen.release()
-        first, last, rest = (await answer.aread()).split(b"\n\n")
+    async with http.stream("POST", "/v1/chat/completions", json=STREAM) as response:
+        client_has_read.release()
+        first, last, rest = (await response.aread()).split(b"\n\n")
     assert (first + b"\n\n", rest) == (token("Hello"), b"")
     assert message in json.loads(last.removeprefix(b"data: "))["error"]["message"]
 
@@ -163,31 +163,31 @@ async def test_a_broken_stream_ends_in_an_error_and_never_in_done(
 
 
 @pytest.mark.parametrize("fault", [reset, hang_up, garble])
-async def test_a_whole_answer_that_breaks_off_does_not_look_complete(http, engine, fault):
-    seen = asyncio.Event()
+async def test_a_whole_response_that_breaks_off_does_not_look_complete(http, engine, fault):
+    client_has_read = asyncio.Event()
 
     async def script(call):
         await call.begin("application/json")
         await call.send(b'{"choices": [')
-        await seen.wait()
+        await client_has_read.wait()
         await fault(call)
 
     engine.script = script
-    async with http.stream("POST", "/v1/completions", json={"model": "chat"}) as answer:
-        seen.set()
+    async with http.stream("POST", "/v1/completions", json={"model": "chat"}) as response:
+        client_has_read.set()
         with pytest.raises(httpx.RemoteProtocolError):
-            await answer.aread()
+            await response.aread()
 
 
 async def test_a_stream_tells_proxies_not_to_buffer(http):
-    answer = await http.post("/v1/chat/completions", json=STREAM)
-    assert answer.content == token("Hello") + token(" there") + DONE
-    assert answer.headers["X-Accel-Buffering"] == "no"
-    assert answer.headers["Content-Type"].startswith("text/event-stream")
+    response = await http.post("/v1/chat/completions", json=STREAM)
+    assert response.content == token("Hello") + token(" there") + DONE
+    assert response.headers["X-Accel-Buffering"] == "no"
+    assert response.headers["Content-Type"].startswith("text/event-stream")
 
 
 @pytest.mark.parametrize("content_type", ["application/json", "text/event-stream"])
-async def test_a_large_answer_reaches_a_slow_client_whole_though_the_engine_has_hung_up(
+async def test_a_large_response_reaches_a_slow_client_whole_though_the_engine_has_hung_up(
     http, engine, content_type
 ):
     body = token("a" * 1000) * 20_000 + DONE
@@ -199,19 +199,19 @@ async def test_a_large_answer_reaches_a_slow_client_whole_though_the_engine_has_
 
     engine.script = script
     received = bytearray()
-    async with http.stream("POST", "/v1/chat/completions", json=STREAM) as answer:
-        async for chunk in answer.aiter_raw():
+    async with http.stream("POST", "/v1/chat/completions", json=STREAM) as response:
+        async for chunk in response.aiter_raw():
             received += chunk
             await asyncio.sleep(0.001)
     assert (len(received), received == body) == (len(body), True)
 
 
 async def test_the_reset_of_an_idle_connection_goes_unnoticed(gateway, client, engine):
-    seen = asyncio.Event()
+    client_has_read = asyncio.Event()
 
     async def script(call):
         await call.send(token("Hello"))
-        await seen.wait()
+        await client_has_read.wait()
         await call.response.write_eof(DONE)
         await gateway.metric_reaches(0, "requests_in_flight")
         call.reset()
@@ -219,9 +219,9 @@ async def test_the_reset_of_an_idle_connection_goes_unnoticed(gateway, client, e
 
     was_reset = asyncio.Event()
     engine.script = script
-    async with gateway.http(KEY) as http, http.stream("POST", "/v1/completions", json=STREAM) as answer:
-        seen.set()
-        await answer.aread()
+    async with gateway.http(KEY) as http, http.stream("POST", "/v1/completions", json=STREAM) as response:
+        client_has_read.set()
+        await response.aread()
     await until(was_reset.is_set)
     engine.script = answer_well
     assert (await client.chat.completions.create(model="chat", messages=HELLO)).choices

@@ -59,11 +59,11 @@ def ask(http, model, key=None, **more):
 
 
 async def test_a_split_of_90_to_10_holds_on_tgis_routes_too(gateway, engines):
-    async def answer(call):
+    async def script(call):
         is_tgi = call.request.path == "/generate"
         await (call.reply({"generated_text": "a"}) if is_tgi else call.send(token("a", "length"), DONE))
 
-    engines[0].script = engines[1].script = answer
+    engines[0].script = engines[1].script = script
     body = b'{"inputs": "a"}'
     async with gateway.connection() as (reader, writer):
         for _ in range(1000):
@@ -74,13 +74,14 @@ async def test_a_split_of_90_to_10_holds_on_tgis_routes_too(gateway, engines):
 
 
 async def test_a_fallback_takes_what_would_fail_or_wait(gateway, http, engines):
+    fallbacks_before = await gateway.metric("fallbacks_total")
     assert (await ask(http, "broken")).headers["X-Roundhouse-Endpoint"] == "spare@default"
     engines[0].script = never_answer
     first = ask(http, "spills")
     await until(lambda: engines[0].calls)
     assert (await ask(http, "spills")).headers["X-Roundhouse-Endpoint"] == "spare@default"
     assert [call.json["model"] for call in engines[1].calls] == ["spare"] * 2
-    assert await gateway.metric("fallbacks_total") == 2
+    assert await gateway.metric("fallbacks_total") == fallbacks_before + 2
     first.cancel()
 
 
@@ -130,15 +131,15 @@ async def test_a_key_neither_sees_nor_reaches_what_is_outside_its_scope(gateway,
     for name in SPELLINGS:
         for method, path in [(each.method, each.path.format(model="m")) for each in routes]:
             for prefix, named in (("", name), (f"/models/{name}", "mine"), ("/models/mine", name)):
-                answer = await call(method, prefix + path, named, host=f"{name}.other")
-                assert answer[9] in "45" or "Endpoint: mine@default" in answer, answer
-                assert name != "mine" or "secret" not in answer
+                response = await call(method, prefix + path, named, host=f"{name}.other")
+                assert response[9] in "45" or "Endpoint: mine@default" in response, response
+                assert name != "mine" or "secret" not in response
         for method, path in (("GET", "/v1/models/{}"), ("POST", "/roundhouse/v1/models/{}/load")):
-            answer = await call(method, path.format(name), name)
-            assert name == "mine" or answer[9:12] == "404", answer
+            response = await call(method, path.format(name), name)
+            assert name == "mine" or response[9:12] == "404", response
     for path in ("/v1/models", "/roundhouse/v1/models", "/v1/models/mine", "/models/mine/v1/models"):
-        answer = await call("GET", path, "")
-        assert (answer[9:12], "secret" in answer, "hidden" in answer) == ("200", False, False)
+        response = await call("GET", path, "")
+        assert (response[9:12], "secret" in response, "hidden" in response) == ("200", False, False)
     assert engines[2].calls == []
 
 
@@ -149,8 +150,8 @@ async def test_tokens_of_a_stream_are_counted_unseen_and_limit_the_key(gateway, 
         await call.send(token("a"), token("b", "stop"), usage if asked else b"", DONE)
 
     engines[1].script = as_vllm
-    answer = await ask(http, "spare", "metered", body={"stream": True})
-    assert answer.content == token("a") + token("b", "stop") + DONE
+    response = await ask(http, "spare", "metered", body={"stream": True})
+    assert response.content == token("a") + token("b", "stop") + DONE
     await gateway.metric_reaches(700, "tokens_total", key="metered", model="spare@default", kind="prompt")
     refused = await ask(http, "spare", "metered")
     assert (refused.status_code, refused.json()["error"]["code"]) == (429, "rate_limit_exceeded")
@@ -159,8 +160,8 @@ async def test_tokens_of_a_stream_are_counted_unseen_and_limit_the_key(gateway, 
 
 async def test_users_of_one_key_are_limited_apart_and_an_old_key_says_so(http):
     users = ("ann", "ann", "bo")
-    answers = [await ask(http, "spare", "front", headers={"X-User": user}) for user in users]
-    assert [each.status_code for each in answers] == [200, 429, 200]
+    responses = [await ask(http, "spare", "front", headers={"X-User": user}) for user in users]
+    assert [each.status_code for each in responses] == [200, 429, 200]
     assert "expired at 2020-01-01" in (await ask(http, "spare", "old")).json()["error"]["message"]
 
 

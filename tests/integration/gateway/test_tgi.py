@@ -11,7 +11,7 @@ from tests.support.gateway.process import until
 ASKED = {"inputs": "Hi", "parameters": {"max_new_tokens": 9, "details": True}}
 
 
-async def complete(call):
+async def stream_completion(call):
     await call.send(token("Hello"), token(" there", "length"), DONE)
 
 
@@ -26,7 +26,7 @@ def outcome(response):
 @pytest.fixture(autouse=True)
 def _completing(engines):
     for engine in engines:
-        engine.script = complete
+        engine.script = stream_completion
 
 
 async def test_each_route_has_its_shape(http, engine):
@@ -106,7 +106,7 @@ async def test_refusals(http, engine, path):
         (b'data: {"error": {"message": "Out of memory"}}\n\n' + DONE, (424, "generation"), "generation"),
     ],
 )
-async def test_a_broken_answer(gateway, http, engine, ending, whole, streamed):
+async def test_a_broken_response(gateway, http, engine, ending, whole, streamed):
     engine.script = lambda call: call.send(token("Hello"), ending)
     before = await gateway.metric("backend_failures_total", reason="broken_answer")
     assert outcome(await http.post("/models/chat/generate", json=ASKED)) == whole
@@ -115,9 +115,9 @@ async def test_a_broken_answer(gateway, http, engine, ending, whole, streamed):
     await gateway.metric_reaches(before + 2, "backend_failures_total", reason="broken_answer")
 
 
-async def test_an_unanswered_request_is_sent_once_more(http, engine):
+async def test_a_request_without_a_response_is_sent_once_more(http, engine):
     async def script(call):
-        call.hang_up() if len(engine.calls) == 1 else await complete(call)
+        call.hang_up() if len(engine.calls) == 1 else await stream_completion(call)
 
     engine.script = script
     assert (await http.post("/models/chat/generate", json=ASKED)).json()["generated_text"] == "Hello there"
@@ -149,7 +149,7 @@ async def test_a_full_replica_gets_no_more_on_any_route(http, engines):
     async def script(call):
         if call.request.method == "POST":
             await release.wait()
-        await complete(call)
+        await stream_completion(call)
 
     first, second, _ = engines
     first.script = second.script = script

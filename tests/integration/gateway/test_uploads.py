@@ -58,11 +58,11 @@ async def test_a_client_that_asks_first_is_told_to_continue(gateway):
         assert b" 200 " in await reader.readline()
 
 
-async def test_a_full_budget_is_a_429_until_engines_begin_to_answer(start_gateway, engine):
-    go_on = asyncio.Event()
+async def test_a_full_budget_is_a_429_until_engines_begin_to_respond(start_gateway, engine):
+    proceed = asyncio.Event()
 
     async def script(call):
-        await go_on.wait()
+        await proceed.wait()
         await answer_well(call)
 
     engine.script = script
@@ -71,8 +71,8 @@ async def test_a_full_budget_is_a_429_until_engines_begin_to_answer(start_gatewa
         await until(lambda: len(engine.calls) == 2)
         refused = await http.post("/v1/completions", content=body_of(20))
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
-        go_on.set()
-        assert [answer.status_code for answer in await waiting] == [200, 200]
+        proceed.set()
+        assert [response.status_code for response in await waiting] == [200, 200]
         assert (await http.post("/v1/completions", content=body_of(LIMIT))).status_code == 200
 
 

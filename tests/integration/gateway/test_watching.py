@@ -41,10 +41,10 @@ async def gateway(watching):
 
 
 async def ready(gateway):
-    await until(partial(answers, 200, gateway.operations, "/readyz"))
+    await until(partial(responds_with, 200, gateway.operations, "/readyz"))
 
 
-async def answers(status, send, *arguments, **options):
+async def responds_with(status, send, *arguments, **options):
     return (await send(*arguments, **options)).status_code == status
 
 
@@ -95,7 +95,7 @@ async def ask_and_count(http, engine):
 async def test_a_terminating_pod_gets_no_more_requests(api, gateway, http, engines, ports):
     api.put(ENDPOINTS, endpoint(replicas=0))
     api.put("pods", stopping(pod(port=ports[0])))
-    await until(partial(answers, 503, ask, http))
+    await until(partial(responds_with, 503, ask, http))
     engines[0].calls.clear()
     await gateway.metric_reaches(0, "backends")
     assert (await ask(http)).status_code == 503
@@ -107,7 +107,7 @@ async def test_another_namespaces_pod_is_no_replica(api, gateway, http, engines,
     api.put("pods", pod("impostor", "other", of=long_name, port=ports[1]))
     api.put("pods", pod("genuine", of=long_name, port=ports[0]))
     api.put(ENDPOINTS, endpoint(long_name))
-    await until(partial(answers, 200, ask, http, long_name))
+    await until(partial(responds_with, 200, ask, http, long_name))
     assert await gateway.metric("backends", model=f"{long_name}@team") == 1
     assert not engines[1].calls
 
@@ -130,7 +130,7 @@ async def knows(gateway, model):
 async def test_a_deleted_endpoint_leaves_the_list_and_the_metrics(api, gateway, http):
     assert (await ask(http)).status_code == 200
     api.delete(ENDPOINTS, endpoint())
-    await until(partial(answers, 404, ask, http))
+    await until(partial(responds_with, 404, ask, http))
     assert await knows(gateway, "chat@team")  # one more scrape, for its last counts
     assert not await knows(gateway, "chat@team")
 
@@ -142,7 +142,7 @@ LORA = {"lora": [{"id": 0, "scale": 1}]}
 async def test_an_adapter_is_served_only_by_pods_that_list_it(api, gateway, http, engines, ports):
     old, new, _ = engines
     api.put(ENDPOINTS, endpoint(adapters=SQL))
-    held = asyncio.create_task(until(partial(answers, 200, ask, http, "sql")))
+    held = asyncio.create_task(until(partial(responds_with, 200, ask, http, "sql")))
     await gateway.metric_reaches(1, "requests_held")
 
     api.put("pods", pod("chat-2", port=ports[1], adapters={"sql": {"model": "sql"}}))
@@ -165,7 +165,7 @@ async def test_an_adapter_is_served_only_by_pods_that_list_it(api, gateway, http
 async def test_an_adapters_fields_replace_the_clients(api, gateway, http, engine, ports):
     api.put("pods", pod(port=ports[0], adapters={"": {"lora": []}, "sql": LORA}))
     api.put(ENDPOINTS, endpoint(adapters=SQL))
-    await until(partial(answers, 200, ask, http, "sql"))
+    await until(partial(responds_with, 200, ask, http, "sql"))
     engine.script = lambda call: call.reply({"model": "served"})
     for base, model, fields, answered in [
         ("", "sql", LORA, "sql"),
@@ -174,9 +174,9 @@ async def test_an_adapters_fields_replace_the_clients(api, gateway, http, engine
         ("/models/chat@team", "sql", LORA, "sql"),
         ("/models/chat@team", "other", {"lora": []}, "served"),
     ]:
-        answer = await http.post(f"{base}/v1/completions", json={"lora": "theirs", "model": model, "n": 1})
+        response = await http.post(f"{base}/v1/completions", json={"lora": "theirs", "model": model, "n": 1})
         assert engine.calls[-1].json == {"model": "served", "n": 1, **fields}
-        assert answer.json() == {"model": answered}
+        assert response.json() == {"model": answered}
 
     for base in ("", "/models/chat"):
         listed = (await http.get(f"{base}/v1/models")).json()["data"]
@@ -193,13 +193,13 @@ async def test_keys_follow_their_secrets(api, gateway):
     async with gateway.http("team-key") as http:
         assert (await ask(http)).status_code == 401
         api.put("secrets", key_secret("team", key="team-key", namespaces="team"))
-        await until(partial(answers, 200, ask, http))
+        await until(partial(responds_with, 200, ask, http))
         api.put("secrets", key_secret("team", key="team-key", namespaces="team", model="misspelt"))
-        await until(partial(answers, 401, ask, http))
+        await until(partial(responds_with, 401, ask, http))
         api.put("secrets", key_secret("team", key="team-key", namespaces="other"))
-        await until(partial(answers, 404, ask, http))
+        await until(partial(responds_with, 404, ask, http))
         api.delete("secrets", key_secret("team"))
-        await until(partial(answers, 401, ask, http))
+        await until(partial(responds_with, 401, ask, http))
     assert "Ignoring the key Secret team" in gateway.log
     assert "team-key" not in gateway.log
 
@@ -208,5 +208,5 @@ async def test_a_stopping_gateway_goes_on_accepting_and_watching(api, gateway, h
     gateway.process.send_signal(signal.SIGTERM)
     await until(lambda: "Stopping" in gateway.log)
     api.put(ENDPOINTS, endpoint(aliases=["late"]))
-    await until(partial(answers, 200, ask, http, "late"))
+    await until(partial(responds_with, 200, ask, http, "late"))
     assert await gateway.exit_code() == 0

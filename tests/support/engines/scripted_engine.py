@@ -1,4 +1,4 @@
-"""An engine that answers as a test tells it to, for faults and load that a real one cannot give on cue."""
+"""An engine that responds as a test tells it to, for faults and load that no real engine gives on cue."""
 
 import asyncio
 import email
@@ -14,13 +14,14 @@ DONE = b"data: [DONE]\n\n"
 
 
 def token(text, finish_reason=None, index=0):
+    """Return a server-sent event with one token, which is valid for both chat and plain completions."""
     choice = {"index": index, "delta": {"content": text}, "text": text, "finish_reason": finish_reason}
     chunk = {"id": "1", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
     return b"data: " + json.dumps(chunk).encode() + b"\n\n"
 
 
 def form_fields(content_type, body):
-    """As another parser than the gateway's reads them."""
+    """Parse a multipart form with the standard library, as a check on the gateway's own parser."""
     message = email.message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + body)
     assert not message.defects
     return {
@@ -31,7 +32,7 @@ def form_fields(content_type, body):
 
 @dataclass
 class Call:
-    """One request as the engine received it, and the means to answer it."""
+    """One request as the engine received it, and the means to respond to it."""
 
     request: web.BaseRequest
     body: bytes
@@ -48,17 +49,20 @@ class Call:
         return form_fields(self.request.headers["Content-Type"], self.body)
 
     async def begin(self, content_type="text/event-stream", status=200, headers=None):
+        """Send the status line and the headers, and no body yet."""
         headers = {"Content-Type": content_type, **(headers or {})}
         self.response = web.StreamResponse(status=status, headers=headers)
         await self.response.prepare(self.request)
 
     async def send(self, *chunks):
+        """Send pieces of the body. This begins an event stream if no response has begun."""
         if self.response is None:
             await self.begin()
         for chunk in chunks:
             await self.response.write(chunk)
 
     async def reply(self, body, status=200, headers=None):
+        """Send a whole JSON response."""
         await self.begin("application/json", status, headers)
         await self.response.write_eof(body if isinstance(body, bytes) else json.dumps(body).encode())
 
@@ -66,12 +70,14 @@ class Call:
         self.request.transport.close()
 
     def reset(self):
+        """End the connection with a TCP reset, as the crash of an engine does."""
         connection = self.request.transport.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.request.transport.abort()
 
 
 async def answer_well(call):
+    """The default script: an embedding, or "Hello there" as a stream or in one piece."""
     if call.request.path == "/v1/embeddings":
         await call.reply({"object": "list", "data": [{"index": 0, "embedding": [0.5, -1.0]}]})
     elif call.json.get("stream"):
@@ -94,7 +100,7 @@ class ScriptedEngine:
 
     @asynccontextmanager
     async def serving(self, listener):
-        """Leaves `listener` open, so that the next engine can have the same address."""
+        """Serve on the socket `listener`. It stays open, so the next engine can have the same address."""
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await runner.setup()
@@ -115,11 +121,12 @@ class ScriptedEngine:
 
 
 def listener():
+    """Return a listening socket on a port that the system picks."""
     return socket.create_server(("127.0.0.1", 0), backlog=2048)
 
 
 def refusing_socket():
-    """Holds a port on which nothing listens."""
+    """Return a socket that holds a port and does not listen, so that connections to it are refused."""
     held = socket.socket()
     held.bind(("127.0.0.1", 0))
     return held

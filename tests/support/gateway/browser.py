@@ -1,4 +1,4 @@
-"""Chromium, driven by Playwright, and the console as its user sees it."""
+"""Drives the console in Chromium through Playwright, as a user would."""
 
 import re
 import shutil
@@ -28,7 +28,10 @@ async def chromium():
 
 @asynccontextmanager
 async def console_at(browser, url, key=None, **options):
-    """Whatever a test does, no script may fail, break the page's policy or call another address."""
+    """Open the console, and sign in if there is a key.
+
+    The test fails if a script fails, breaks the page's security policy or calls another address.
+    """
     faults = []
     async with await browser.new_context(**DESKTOP | options) as context:
         context.set_default_timeout(PATIENCE_SECONDS * 1000)
@@ -78,7 +81,7 @@ class Console:
         await self.picker("Model", "Second").select_option(second)
 
     async def ask(self, question):
-        """The answers, which have only begun."""
+        """Send a question, and return the answers as soon as they have begun."""
         turns = self.page.locator(".turn")
         await expect(self.button("Send")).to_be_visible()
         turn = turns.nth(await turns.count())
@@ -94,12 +97,13 @@ class Answer:
         self.text = root.locator("[data-part=text]")
 
     async def figures(self):
-        """Those shown, once it has ended."""
+        """Wait for the answer to end, and return the figures that are shown under it, by label."""
         await expect(self.root).to_have_attribute("aria-busy", "false")
         labels, values = [await self.root.locator(f"{tag}:visible").all_inner_texts() for tag in ("dt", "dd")]
         return dict(zip(labels, values, strict=True))
 
 
 def seconds(figure):
+    """Parse a duration as the console shows it, such as "1.5 s"."""
     number, unit = re.fullmatch(r"([\d.]+) (ms|s|min)", figure).groups()
     return float(number) * {"ms": 0.001, "s": 1, "min": 60}[unit]

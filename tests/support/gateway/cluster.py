@@ -20,6 +20,7 @@ AVAILABLE = condition("Available", "True")
 
 @asynccontextmanager
 async def scripted_cluster(folder):
+    """Serve a scripted API server with three API keys and the demand token. `folder` gets a kubeconfig."""
     async with ScriptedApiServer().serving(folder / "kubeconfig") as api:
         api.put("secrets", key_secret("admin", key=KEY, namespaces="*", admin="true"))
         api.put("secrets", key_secret("user", key="user-key", namespaces="team"))
@@ -29,8 +30,9 @@ async def scripted_cluster(folder):
 
 
 @asynccontextmanager
-async def synced_gateway(folder, kubeconfig, *flags):
-    with running_gateway(folder, *flags, KUBECONFIG=str(kubeconfig)) as gateway:
+async def synced_gateway(folder, kubeconfig, *flags, constants=None):
+    """Run a gateway against the API server in `kubeconfig`, and yield it once it is ready."""
+    with running_gateway(folder, *flags, constants=constants, KUBECONFIG=str(kubeconfig)) as gateway:
 
         async def ready():
             return (await gateway.operations("/readyz")).status_code == 200
@@ -40,8 +42,8 @@ async def synced_gateway(folder, kubeconfig, *flags):
 
 
 @dataclass
-class Stage:
-    """One endpoint, which is asleep at first."""
+class ScriptedEndpoint:
+    """One endpoint behind a gateway. The test writes its status and its pods. It is asleep at first."""
 
     api: ScriptedApiServer
     gateway: Gateway
@@ -54,60 +56,66 @@ class Stage:
         return f"{self.name}@team"
 
     @property
-    def uid(self):
+    def first_pod_uid(self):
         return f"uid-{self.name}-1"
 
-    async def report(self, phase="Sleeping", conditions=(AVAILABLE,), status=None, **spec):
-        """Returns once the gateway has seen it."""
+    async def set_status(self, phase="Sleeping", conditions=(AVAILABLE,), status=None, **spec):
+        """Write the status and any changes to the spec, and return once the gateway has observed them."""
         self.spec |= spec
         item = endpoint(self.name, phase=phase, conditions=conditions, **self.spec)
-        item["status"] |= {"model": (mark := f"org/{uuid.uuid4()}"), **(status or {})}
+        item["status"] |= {"model": (marker := f"org/{uuid.uuid4()}"), **(status or {})}
         self.api.put(ENDPOINTS, item)
 
-        async def seen():
-            return (await self.entry() or {}).get("model") == mark
+        async def is_observed():
+            return (await self.overview_entry() or {}).get("model") == marker
 
-        await until(seen)
+        await until(is_observed)
 
     async def fail(self, status=None):
+        """Report a failed start, which no wait can mend."""
         cause = condition("Available", "False", "HostOutOfMemory", "Raise the limit.")
-        await self.report("Failed", [cause], status)
+        await self.set_status("Failed", [cause], status)
 
     def delete(self):
         self.api.delete(ENDPOINTS, endpoint(self.name))
 
-    def pod(self, number=1, make=pod, most=None, **options):
+    def pod(self, number=1, make=pod, max_requests=None, **options):
+        """Return a pod of this endpoint at the engine's port. It exists once it is given to `put_pod`."""
         item = make(f"{self.name}-{number}", of=self.name, **{"port": self.port, **options})
-        if most:
-            item["metadata"]["annotations"][LIMITS_ANNOTATION] = json.dumps({"maxConcurrentRequests": most})
+        if max_requests:
+            item["metadata"]["annotations"][LIMITS_ANNOTATION] = json.dumps(
+                {"maxConcurrentRequests": max_requests}
+            )
         return item
 
-    def put(self, item):
+    def put_pod(self, item):
         self.api.put("pods", item)
 
-    async def entry(self):
+    async def overview_entry(self):
+        """Return this endpoint's entry in /roundhouse/v1/models, or None."""
         async with self.gateway.http(KEY) as http:
             listed = (await http.get("/roundhouse/v1/models")).json()["data"]
         return next((each for each in listed if each["name"] == self.name), None)
 
-    async def reaches(self, value, metric, **labels):
+    async def metric_reaches(self, value, metric, **labels):
         await self.gateway.metric_reaches(value, metric, model=self.full_name, **labels)
 
     def ask(self, http, **fields):
+        """Start a completion request for this endpoint, and return its task."""
         return asyncio.create_task(http.post("/v1/completions", json={"model": self.name, **fields}))
 
-    async def hold(self, http, count, **fields):
-        """Sends requests one by one, so that their order is known."""
+    async def enqueue(self, http, count, **fields):
+        """Start requests one by one, so that their order in the queue is known, and return their tasks."""
         tasks = []
         for number in range(count):
             tasks.append(self.ask(http, n=number, **fields))
-            await self.reaches(number + 1, "requests_held")
+            await self.metric_reaches(number + 1, "requests_held")
         return tasks
 
     @asynccontextmanager
     async def demand(self):
-        """This model's entries in the demand stream, as they come."""
-        entries = Entries()
+        """Yield a list that collects this endpoint's entries in the demand stream as they arrive."""
+        entries = DemandEntries()
 
         async def read(response):
             async for line in response.content:
@@ -118,15 +126,15 @@ class Stage:
             aiohttp.ClientSession(headers={"Authorization": f"Bearer {TOKEN}"}) as session,
             session.get(f"{self.gateway.ops_url}/demand", raise_for_status=True) as response,
         ):
-            entries.reading = asyncio.create_task(read(response))
+            entries.reader_task = asyncio.create_task(read(response))
             try:
                 yield entries
             finally:
-                entries.reading.cancel()
+                entries.reader_task.cancel()
 
 
-class Entries(list):
+class DemandEntries(list):
     async def reaches(self, **fields):
-        """Absent fields count as 0."""
+        """Wait until the latest entry has these values, and return that entry. Absent fields count as 0."""
         await until(lambda: self and all(self[-1].get(name, 0) == value for name, value in fields.items()))
         return self[-1]

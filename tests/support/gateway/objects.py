@@ -28,19 +28,20 @@ def pod(
     served="served",
     adapters=None,
 ):
+    """Return a ready head pod of the endpoint `of`."""
     labels = {
         names.ENDPOINT_LABEL: names.label_value(of),
         names.ROLE_LABEL: names.HEAD_ROLE,
         names.ENGINE_LABEL: "vllm",
     }
-    selectors = {names.ADAPTERS_ANNOTATION: json.dumps(adapters)} if adapters else {}
+    adapter_annotations = {names.ADAPTERS_ANNOTATION: json.dumps(adapters)} if adapters else {}
     return {
         "metadata": {
             "name": name,
             "namespace": namespace,
             "uid": f"uid-{name}",
             "labels": labels,
-            "annotations": {names.SERVED_MODEL_ANNOTATION: served, **selectors},
+            "annotations": {names.SERVED_MODEL_ANNOTATION: served, **adapter_annotations},
         },
         "spec": {
             "nodeName": "node-1",
@@ -51,11 +52,13 @@ def pod(
 
 
 def probed(item):
+    """Give the pod a readiness probe that the gateway can run."""
     item["spec"]["containers"][0]["readinessProbe"] = {"httpGet": {"path": "/health", "port": "http"}}
     return item
 
 
 def starting(*names, restarts=0, **options):
+    """Return a pod whose engine is running, but which the kubelet has not reported as ready."""
     item = probed(pod(*names, **options))
     item["status"]["conditions"] = [condition("Ready", "False")]
     item["status"]["containerStatuses"] = [
@@ -65,6 +68,7 @@ def starting(*names, restarts=0, **options):
 
 
 def stopping(item):
+    """Mark the pod as terminating."""
     item["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
     return item
 
@@ -79,6 +83,7 @@ def demand_secret(token):
 
 
 def encoded(**fields):
+    """Return the fields as a Secret's `data`."""
     return {field: base64.b64encode(value.encode()).decode() for field, value in fields.items()}
 
 

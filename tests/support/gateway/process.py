@@ -1,7 +1,8 @@
-"""`roundhouse gateway` as a real process, on ports that the system picks."""
+"""Runs `roundhouse gateway` as a real process, on ports that the system picks."""
 
 import asyncio
 import inspect
+import json
 import os
 import re
 import subprocess
@@ -19,24 +20,24 @@ COMMAND = [sys.executable, "-m", "roundhouse", "gateway"]
 ANY_PORTS = ["--listen", "127.0.0.1:0", "--ops-listen", "127.0.0.1:0"]
 KEY = "key-of-the-tests"
 HELLO = [{"role": "user", "content": "Hello"}]
-# Only bounds a failing test; no test passes or fails by being quick.
+# This only ends a test that is failing. No test passes or fails by being quick.
 PATIENCE_SECONDS = 60
 
 
 def environment(**variables):
-    """This process's, less whatever would point the gateway at the developer's own cluster or key."""
+    """Return this process's environment, without what points to the developer's own cluster or key."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("KUBE", "ROUNDHOUSE"))}
     return {**kept, "KUBECONFIG": "/nonexistent/kubeconfig", **variables}
 
 
 def request_head(*headers, path="/v1/completions"):
-    """For what HTTP clients will not send as it is."""
+    """Return the raw head of a POST with the tests' key, for requests that an HTTP client would alter."""
     lines = [f"POST {path} HTTP/1.1", "Host: gateway", f"Authorization: Bearer {KEY}", *headers]
     return "\r\n".join([*lines, "", ""]).encode()
 
 
 async def until(condition):
-    """Waits for `condition()`, which may be a coroutine, to give something true, and returns that."""
+    """Wait for `condition()`, which may be a coroutine, to give something true, and return that."""
     async with asyncio.timeout(PATIENCE_SECONDS):
         while True:
             result = condition()
@@ -47,6 +48,8 @@ async def until(condition):
 
 @dataclass
 class Gateway:
+    """A running gateway process, with clients for its two ports."""
+
     process: subprocess.Popen
     log_file: Path
     url: str
@@ -66,6 +69,7 @@ class Gateway:
 
     @asynccontextmanager
     async def connection(self):
+        """Open a raw TCP connection to the public port."""
         reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(self.url).port)
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
@@ -74,11 +78,12 @@ class Gateway:
             writer.transport.abort()
 
     async def operations(self, path):
+        """GET a path on the operations port."""
         async with httpx.AsyncClient(timeout=PATIENCE_SECONDS, verify=False) as client:
             return await client.get(self.ops_url + path)
 
     async def metric(self, name, **labels):
-        """The sum of the series of roundhouse_gateway_NAME that have these labels."""
+        """Return the sum of the series of roundhouse_gateway_NAME that have these labels."""
         return sum(
             sample.value
             for family in text_string_to_metric_families((await self.operations("/metrics")).text)
@@ -98,9 +103,18 @@ class Gateway:
 
 
 @contextmanager
-def running_gateway(folder, *flags, **variables):
+def running_gateway(folder, *flags, constants=None, **variables):
+    """Run a gateway with these flags and environment variables. Its log must end without a traceback.
+
+    `constants` maps dotted names of module constants to the values that they have in this gateway.
+    """
     log_file = folder / "gateway.log"
-    command = [*COMMAND, *ANY_PORTS, *map(str, flags)]
+    command = COMMAND
+    if constants:
+        # With -P, the script's neighbours do not shadow installed modules.
+        script = Path(__file__).with_name("with_constants.py")
+        command = [sys.executable, "-P", script, json.dumps(constants), "gateway"]
+    command = [*command, *ANY_PORTS, *map(str, flags)]
     with (
         log_file.open("w") as log,
         subprocess.Popen(command, env=environment(**variables), stdout=log, stderr=log) as process,

@@ -1,4 +1,4 @@
-"""What TGI's two clients, unchanged, must get from the small model at a base URL."""
+"""Checks what TGI's two clients, unmodified, get from the small test model at a base URL."""
 
 import json
 import os
@@ -21,7 +21,7 @@ import json, os, sys
 from text_generation import Client, errors
 
 client = Client(sys.argv[1], headers={"Authorization": "Bearer " + os.environ["KEY"]}, timeout=120)
-seen = {
+results = {
     "whole": client.generate(sys.argv[2], max_new_tokens=4).model_dump(),
     "events": [each.model_dump() for each in client.generate_stream(sys.argv[2], max_new_tokens=4)],
     "stopped": client.generate(sys.argv[2], stop_sequences=["five"], return_full_text=True).model_dump(),
@@ -29,16 +29,17 @@ seen = {
 try:
     client.generate(sys.argv[2], watermark=True)
 except errors.ValidationError as error:
-    seen["refusal"] = str(error)
-print(json.dumps(seen))
+    results["refusal"] = str(error)
+print(json.dumps(results))
 """
 
 
 def check_text_generation(url, key):
+    """Check the `text_generation` client, which runs in a virtual environment of its own."""
     command = [wheels.tgi_client_python(), "-c", _TEXT_GENERATION, url, COUNTING]
     environment = os.environ | {"KEY": key, "no_proxy": "*"}
-    seen = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-    whole, events, stopped = seen["whole"], seen["events"], seen["stopped"]
+    results = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    whole, events, stopped = results["whole"], results["events"], results["stopped"]
     assert whole["generated_text"] == events[-1]["generated_text"] == " four, five,"
     for details in (whole["details"], events[-1]["details"]):
         assert (details["finish_reason"], details["generated_tokens"], details["seed"]) == ("length", 4, None)
@@ -55,10 +56,11 @@ def check_text_generation(url, key):
         "stop_sequence",
         3,
     )
-    assert "`watermark`" in seen["refusal"]
+    assert "`watermark`" in results["refusal"]
 
 
 def check_inference_client(url, key):
+    """Check `huggingface_hub.InferenceClient`."""
     client = InferenceClient(url, token=key, timeout=120)
 
     def generate(prompt, **parameters):

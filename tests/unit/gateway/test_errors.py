@@ -39,8 +39,13 @@ def test_messages_are_bounded():
     assert listed(f"{number:02}" for number in range(60)).endswith("49 and 10 more")
 
 
-def test_fastapis_complaints_name_their_fields_and_leave_out_the_input():
+def test_fastapis_validation_errors_name_their_fields_and_leave_out_the_input():
     body = b"""{"detail": [
         {"loc": ["body", "messages", 0], "msg": "Field required", "input": "a long prompt"},
         {"loc": ["body"], "msg": "Not a dictionary"}, 7]}"""
     assert engine_error(422, body).message == "messages.0: Field required; body: Not a dictionary"
+
+
+@pytest.mark.parametrize("body", [b'{"error": "\xff"}', b"[" * 100_000, b"[]", b'{"error": 1e999}'], ids=len)
+def test_a_body_that_is_no_json_object_is_quoted_as_text(body):
+    assert engine_error(500, body).message == body.decode(errors="replace")[:4000]

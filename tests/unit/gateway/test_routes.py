@@ -18,8 +18,8 @@ from roundhouse.gateway.routes import parse_path
     ],
 )
 def test_listed_paths(path, route, base, item):
-    target = parse_path(path)
-    assert (target.route.path, target.base, target.item) == (route, base, item)
+    match = parse_path(path)
+    assert (match.route.path, match.base, match.item_name) == (route, base, item)
 
 
 @pytest.mark.parametrize(
@@ -69,5 +69,5 @@ def test_other_paths(path):
     ],
 )
 def test_tritons_paths(path):
-    target = parse_path(f"/models/chat@team{path}")
-    assert (target.base, target.path) == ("chat@team", path)
+    match = parse_path(f"/models/chat@team{path}")
+    assert (match.base, match.path) == ("chat@team", path)

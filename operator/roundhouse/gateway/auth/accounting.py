@@ -1,4 +1,4 @@
-"""Charge each request to its key, and record how it ended."""
+"""Charges each request to its API key's rate limits, and records how the request ended."""
 
 import asyncio
 
@@ -6,47 +6,60 @@ from roundhouse.api.keys import ApiKey
 from roundhouse.engines.traits import COUNT_TOKENS
 from roundhouse.gateway.auth.peers import Peers
 from roundhouse.gateway.auth.ratelimit import Allowances
-from roundhouse.gateway.context import Exchange
-from roundhouse.gateway.discovery.source import Directory
+from roundhouse.gateway.context import RequestContext, RequestOutcome
+from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.protocols.usage import guessed_tokens
 from roundhouse.gateway.routes import Route
 from roundhouse.gateway.telemetry.access_log import AccessLog
-from roundhouse.gateway.telemetry.metrics import Metrics
+from roundhouse.gateway.telemetry.metrics import GatewayMetrics
 
-SHARE_SECONDS = 1
+PEER_SYNC_SECONDS = 1
 
 
 class Accounting:
-    def __init__(self, allowances: Allowances, metrics: Metrics, log: AccessLog | None) -> None:
-        self._allowances = allowances
+    def __init__(
+        self, rate_limiter: Allowances, metrics: GatewayMetrics, access_log: AccessLog | None
+    ) -> None:
+        self._rate_limiter = rate_limiter
         self._metrics = metrics
-        self._log = log
+        self._access_log = access_log
 
-    def admit(self, exchange: Exchange, key: ApiKey, route: Route) -> None:
-        """Before the body is read, so that a refusal costs nothing."""
+    def admit(self, context: RequestContext, key: ApiKey, route: Route) -> None:
+        """Charge an estimate from the request's headers, or raise a 429 if the key is over its limit.
+
+        This runs before the body is read, so that a refusal costs nothing.
+        """
         if key.rates or key.user_rates:
-            size = exchange.request.content_length if route.counts_tokens else 0
-            exchange.charge = self._allowances.admit(key, exchange.user, guessed_tokens(size or 0))
+            body_bytes = context.http_request.content_length if route.estimates_tokens else 0
+            context.charge = self._rate_limiter.admit(key, context.user, guessed_tokens(body_bytes or 0))
 
-    def weigh(self, exchange: Exchange, key: ApiKey, route: Route, body_bytes: int) -> None:
-        """A chunked or compressed body is larger than its headers said."""
-        if exchange.charge and route.counts_tokens and guessed_tokens(body_bytes) > exchange.charge.advance:
-            self._allowances.raise_advance(key, exchange.charge, guessed_tokens(body_bytes))
+    def charge_for_body(self, context: RequestContext, key: ApiKey, route: Route, body_bytes: int) -> None:
+        """Raise the estimate if the body is larger than its headers said, as a chunked or packed one is."""
+        if context.charge and route.estimates_tokens and guessed_tokens(body_bytes) > context.charge.advance:
+            self._rate_limiter.raise_advance(key, context.charge, guessed_tokens(body_bytes))
 
-    def close(self, exchange: Exchange) -> None:
-        seconds = exchange.seconds
-        is_counted = exchange.route and exchange.route.path != COUNT_TOKENS
-        tokens = prompt, completion, _ = exchange.meter.tokens() if is_counted else (0, 0, False)
-        if exchange.charge:
-            self._allowances.settle(exchange.charge, prompt + completion)
-        self._metrics.finished(exchange, seconds, prompt, completion)
-        if self._log:
-            self._log.record(exchange, seconds, tokens)
+    def finish(self, context: RequestContext, outcome: RequestOutcome) -> None:
+        """Replace the estimate with the real token counts, and record the request in metrics and the log."""
+        seconds = context.elapsed_seconds
+        uses_tokens = context.route and context.route.path != COUNT_TOKENS
+        tokens = context.meter.tokens() if uses_tokens else (0, 0, False)
+        prompt_tokens, completion_tokens, _ = tokens
+        if context.charge:
+            self._rate_limiter.settle(context.charge, prompt_tokens + completion_tokens)
+        self._metrics.record_request(
+            context, outcome.status, seconds, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens
+        )
+        if self._access_log:
+            self._access_log.record(context, outcome, seconds, tokens)
 
-    async def share_with(self, peers: Peers, directory: Directory) -> None:
-        """Makes each limit one for all gateways, give or take a second's requests."""
+    async def sync_with_peers(self, peers: Peers, source: DiscoverySource) -> None:
+        """Keep adding what the other gateways have spent, until cancelled.
+
+        This makes each rate limit hold for all gateways together, give or take a second's requests.
+        """
         while True:
-            await asyncio.sleep(SHARE_SECONDS)
-            self._allowances.forget_idle()
-            keys = {key.name: key for key in directory.keys.values() if key.rates or key.user_rates}
-            self._allowances.hear(await peers.spending(directory.token) if keys else {}, keys)
+            await asyncio.sleep(PEER_SYNC_SECONDS)
+            self._rate_limiter.forget_idle()
+            limited_keys = {key.name: key for key in source.keys.values() if key.rates or key.user_rates}
+            spending = await peers.spending(source.ops_token) if limited_keys else {}
+            self._rate_limiter.hear(spending, limited_keys)

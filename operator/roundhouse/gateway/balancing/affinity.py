@@ -1,4 +1,8 @@
-"""What stays the same through a conversation and differs between two: its start, up to the first question."""
+"""Recognizes the requests of one conversation, so that they can go to the backend that has cached its prefix.
+
+A conversation is identified by its start, up to the first user message. That part stays the same from
+one turn to the next, and differs between conversations that share a system prompt.
+"""
 
 import re
 import zlib
@@ -9,72 +13,89 @@ from msgspec import Raw, Struct
 from roundhouse.gateway.body.json_body import JsonBody
 
 _SAMPLE_BYTES = 1024
-_SEARCHED_BYTES = 256 * 1024
-# Where the first answer begins, in a prompt that the client has put into a chat template.
-_ANSWER = re.compile(
+_MAX_SEARCHED_BYTES = 256 * 1024
+# Where the assistant's first turn begins, in a prompt that the client has put into a chat template.
+_ASSISTANT_TURN = re.compile(
     rb"<\|(?:im_start\|>|start_header_id\|>)?assistant|<start_of_turn>model|\[/INST\]"
     rb"|\\n(?:### )?(?:Assistant|ASSISTANT|Response):"
 )
-_NOTHING = Raw(b"")
+_ABSENT = Raw(b"")
 
 
-class _Part(Struct):
-    """A message, or a block of one's content."""
+class _Item(Struct):
+    """A message, or one block of a message's content."""
 
     role: str = ""
-    content: Raw = _NOTHING
-    text: Raw = _NOTHING
+    content: Raw = _ABSENT
+    text: Raw = _ABSENT
 
 
-class _Opening(Struct, array_like=True):
-    """The decoder skips the rest of a list, so a long one builds nothing."""
+class _FirstItems(Struct, array_like=True):
+    """The first four items of a JSON array. The decoder skips the rest without building anything."""
 
-    first: _Part | None = None
-    second: _Part | None = None
-    third: _Part | None = None
-    fourth: _Part | None = None
-
-
-_OPENING = msgspec.json.Decoder(_Opening)
+    first: _Item | None = None
+    second: _Item | None = None
+    third: _Item | None = None
+    fourth: _Item | None = None
 
 
-def conversation_of(body: JsonBody) -> int | None:
-    """The same number in every gateway. None for a request that continues nothing."""
-    if (named := body.view("prompt_cache_key")) and named[0] == ord('"'):
-        return _digest([named])
+_FIRST_ITEMS_DECODER = msgspec.json.Decoder(_FirstItems)
+
+
+def conversation_hash(body: JsonBody) -> int | None:
+    """Return a 32-bit hash of the request's conversation, which is the same in every gateway.
+
+    A string in `prompt_cache_key` takes the place of the conversation's start. Returns None if the body
+    has no prompt or messages, or if they cannot be read.
+    """
+    cache_key = body.view("prompt_cache_key")
+    if cache_key and cache_key[0] == ord('"'):
+        return _hash_texts([cache_key])
     turns = body.view("messages") or body.view("input") or body.view("prompt") or body.view("inputs")
     if not turns:
         return None
     try:
-        texts = _texts(body.view("system") or body.view("instructions"))
+        texts = _texts_of(body.view("system") or body.view("instructions"))
         if turns[0] != ord("["):
-            answer = _ANSWER.search(turns, 0, _SEARCHED_BYTES)
-            return _digest(
-                [*texts, turns[: answer.start() if answer else min(len(turns) - 1, _SAMPLE_BYTES)]]
-            )
-        for message in _parts(turns):
-            texts += _texts(memoryview(message.content))
+            return _hash_texts([*texts, _start_of_prompt(turns)])
+        for message in _first_items(turns):
+            texts += _texts_of(memoryview(message.content))
             if message.role == "user":
                 break
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None  # the engine will say what is wrong, if anything is
-    return _digest(texts)
+        return None  # If the body is really invalid, the engine will say why.
+    return _hash_texts(texts)
 
 
-def _parts(array: memoryview) -> list[_Part]:
-    return [part for part in msgspec.structs.astuple(_OPENING.decode(array)) if part]
+def _start_of_prompt(prompt_json: memoryview) -> memoryview:
+    """Return a prompt up to the assistant's first turn or, if no such turn is found, its first bytes."""
+    if assistant_turn := _ASSISTANT_TURN.search(prompt_json, 0, _MAX_SEARCHED_BYTES):
+        return prompt_json[: assistant_turn.start()]
+    return prompt_json[: min(len(prompt_json) - 1, _SAMPLE_BYTES)]
 
 
-def _texts(content: memoryview | None) -> list[memoryview]:
-    """Alike for a string and for one block, as clients turn one into the other to mark it for caching."""
-    if content and content[0] == ord("["):
-        return [memoryview(block.text)[:-1] for block in _parts(content)]
-    return [content[:-1]] if content else []
+def _first_items(array_json: memoryview) -> list[_Item]:
+    return [item for item in msgspec.structs.astuple(_FIRST_ITEMS_DECODER.decode(array_json)) if item]
 
 
-def _digest(texts: list[memoryview]) -> int:
-    """By each text's ends and length: a mistake costs a cache hit, and reading it all would cost more."""
+def _texts_of(content_json: memoryview | None) -> list[memoryview]:
+    """Return the texts in a message's content, as JSON strings without their closing quotes.
+
+    A string and a list of one text block give the same result, because clients turn the one into the other
+    to mark the text for caching.
+    """
+    if content_json and content_json[0] == ord("["):
+        return [memoryview(block.text)[:-1] for block in _first_items(content_json)]
+    return [content_json[:-1]] if content_json else []
+
+
+def _hash_texts(texts: list[memoryview]) -> int:
+    """Hash each text's length and both its ends.
+
+    A collision only costs a cache hit, and reading whole prompts would cost more.
+    """
     digest = 0
     for text in texts:
-        digest = zlib.crc32(text[-_SAMPLE_BYTES:], zlib.crc32(text[:_SAMPLE_BYTES], digest ^ len(text)))
+        digest = zlib.crc32(text[:_SAMPLE_BYTES], digest ^ len(text))
+        digest = zlib.crc32(text[-_SAMPLE_BYTES:], digest)
     return digest

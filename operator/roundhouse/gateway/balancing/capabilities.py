@@ -1,4 +1,4 @@
-"""Which replicas can take a request, and what to say when the reason is a route that they lack."""
+"""Decides which backends can serve a route and an adapter, and words the error when none can."""
 
 from roundhouse.engines.registry import ENGINES
 from roundhouse.engines.traits import CHAT, COMPLETIONS, KSERVE, MESSAGES, RESPONSES, Traits
@@ -7,55 +7,77 @@ from roundhouse.gateway.errors import GatewayError, UnknownRouteError, listed
 from roundhouse.gateway.protocols.dialects import TGI
 from roundhouse.gateway.routes import FORWARDED, Encoding, Route
 
-_TRAITS = {str(name): engine.traits for name, engine in ENGINES.items()}
-# During an upgrade the operator may know an engine that this gateway does not.
-_PRESUMED = Traits(routes=frozenset({KSERVE, *(route.path for route in FORWARDED)}))
-_GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+_TRAITS_BY_ENGINE = {str(name): engine.traits for name, engine in ENGINES.items()}
+_UNKNOWN_ENGINE_TRAITS = Traits(routes=frozenset({KSERVE, *(route.path for route in FORWARDED)}))
+_GENERATING_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 
 
 def traits_of(engine: str) -> Traits:
-    return _TRAITS.get(engine, _PRESUMED)
+    """Return an engine's traits. An unknown engine is presumed to serve every route.
+
+    During an upgrade, the operator may know an engine that this gateway does not.
+    """
+    return _TRAITS_BY_ENGINE.get(engine, _UNKNOWN_ENGINE_TRAITS)
 
 
-def able_backends(model: Model, route: Route) -> list[Backend]:
-    """Raises if waiting for more replicas would not help."""
-    able = [backend for backend in model.backends if route.trait in traits_of(backend.engine).routes]
-    if not able and route.trait not in traits_of(model.engine).routes:
-        raise _engine_lacks(model, route)
-    loaded = [backend for backend in able if not model.adapter or model.adapter in backend.selectors]
-    selectable = [backend for backend in loaded if _can_select(backend, model.adapter, route)]
-    if loaded and not selectable:
-        raise _unsupported(
-            f"The model {model.shown_name} runs on {loaded[0].engine}, "
+def engine_serves(engine: str, route: Route) -> bool:
+    return route.trait in traits_of(engine).routes
+
+
+def capable_backends(endpoint: Model, route: Route) -> list[Backend]:
+    """Return the backends that serve the route and have the adapter that the request asks for.
+
+    The list is empty if such a backend may still come. Raises if waiting for one would not help.
+    """
+    serving = [backend for backend in endpoint.backends if route.trait in traits_of(backend.engine).routes]
+    if not serving and not engine_serves(endpoint.engine, route):
+        raise _engine_lacks_route_error(endpoint, route)
+    adapter = endpoint.adapter
+    with_adapter = [backend for backend in serving if not adapter or adapter in backend.selectors]
+    capable = [backend for backend in with_adapter if _can_select_adapter(backend, adapter, route)]
+    if with_adapter and not capable:
+        raise _not_supported_error(
+            f"The model {endpoint.display_name} runs on {with_adapter[0].engine}, "
             f"which cannot be told on {route.path} whether to use an adapter."
         )
-    return selectable
+    return capable
 
 
-def explained(refusal: GatewayError, model: Model, route: Route) -> GatewayError:
-    """A replica's error. It may be about the route itself, although its kind of engine has that."""
-    # Asked to chat, an embedding model fails with a 400 or a 500 that does not say why.
-    cannot_generate = model.task not in (None, "generate") and refusal.status in (400, 500)
+def explain_engine_error(error: GatewayError, endpoint: Model, route: Route) -> GatewayError:
+    """Reword an engine's error if it means that the engine was started without this route.
+
+    The new error says what kind of endpoint the route needs. Any other error is returned unchanged.
+    """
+    if not _means_route_is_disabled(error, endpoint, route):
+        return error
     if route.trait == KSERVE:
-        # 501 is Triton's word on one model, such as a decoupled one.
-        if not (isinstance(refusal, UnknownRouteError) and refusal.status == 404):
-            return refusal
-        needs = "a Triton model repository as `model`, whatever its `task`"
-    elif isinstance(refusal, UnknownRouteError) or (cannot_generate and route.task == "generate"):
-        needs = f"`task: {route.task}` and a model made for that"
+        requirement = "a Triton model repository as `model`, whatever its `task`"
     else:
-        return refusal
-    return _unsupported(
-        f"The engine of {model.shown_name} was started without {route.path}, "
-        f"which needs an endpoint with {needs}. It answered {refusal.status}: {refusal.message}"
+        requirement = f"`task: {route.task}` and a model made for that"
+    return _not_supported_error(
+        f"The engine of {endpoint.display_name} was started without {route.path}, "
+        f"which needs an endpoint with {requirement}. It answered {error.status}: {error.message}"
     )
 
 
-def _can_select(backend: Backend, adapter: str, route: Route) -> bool:
-    if route.dialect is TGI:  # these become completions, which can always select
+def _means_route_is_disabled(error: GatewayError, endpoint: Model, route: Route) -> bool:
+    if route.trait == KSERVE:
+        # In this protocol, 501 is about one model of the repository, such as a decoupled one.
+        return isinstance(error, UnknownRouteError) and error.status == 404
+    if isinstance(error, UnknownRouteError):
         return True
-    # Unless it is told to use none, llama.cpp generates from what an adapter left in its cache.
-    if not adapter and ("" not in backend.selectors or route.path not in _GENERATING):
+    # Asked to chat, an embedding model fails with a 400 or a 500 that does not say why.
+    cannot_generate = endpoint.task not in (None, "generate")
+    return cannot_generate and route.task == "generate" and error.status in (400, 500)
+
+
+def _can_select_adapter(backend: Backend, adapter: str, route: Route) -> bool:
+    """Return whether a request on this route can tell the backend to use `adapter`, or none for ""."""
+    if route.dialect is TGI:
+        return True  # These requests become completions, which can always select an adapter.
+    # An engine with fields for "no adapter" needs them whenever it generates. Without those fields,
+    # it would generate from what an adapter left in its cache.
+    if not adapter and ("" not in backend.selectors or route.path not in _GENERATING_PATHS):
         return True
     if route.encoding is Encoding.OPAQUE:
         return False
@@ -64,14 +86,15 @@ def _can_select(backend: Backend, adapter: str, route: Route) -> bool:
     return route.encoding is Encoding.JSON and route.trait in traits_of(backend.engine).selector_routes
 
 
-def _engine_lacks(model: Model, route: Route) -> GatewayError:
-    others = listed(name for name, traits in _TRAITS.items() if route.trait in traits.routes)
+def _engine_lacks_route_error(endpoint: Model, route: Route) -> GatewayError:
+    """Return the error for a route that the endpoint's engine never serves. It lists the engines that do."""
+    other_engines = listed(engine for engine in _TRAITS_BY_ENGINE if engine_serves(engine, route))
     task = "" if route.trait == KSERVE else f", with `task: {route.task}`"
-    return _unsupported(
-        f"The model {model.shown_name} runs on {model.engine}, which does not serve {route.path} "
-        f"for any `task`. Engines that do{task}: {others}."
+    return _not_supported_error(
+        f"The model {endpoint.display_name} runs on {endpoint.engine}, which does not serve {route.path} "
+        f"for any `task`. Engines that do{task}: {other_engines}."
     )
 
 
-def _unsupported(message: str) -> GatewayError:
+def _not_supported_error(message: str) -> GatewayError:
     return GatewayError(400, "route_not_supported", message)

@@ -1,4 +1,4 @@
-"""Count what each model is asked for, and report it as `api.demand` describes."""
+"""Reports each endpoint's demand to the operator, in the format that `api.demand` describes."""
 
 import asyncio
 import time
@@ -8,143 +8,176 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from roundhouse.api.demand import Report, Usage
-from roundhouse.gateway.discovery.source import Directory
+from roundhouse.gateway.discovery.source import DiscoverySource
+from roundhouse.gateway.in_flight import InFlight
 
-REPORT_SECONDS = 0.25
+# The least time between two reports, unless a change is urgent.
+REPORT_INTERVAL_SECONDS = 0.25
 
-Reports = asyncio.Queue[Report | None]
-"""None follows the last."""
+ReportQueue = asyncio.Queue[Report | None]
+"""The reports for one subscriber. None follows the last report."""
 
 
 @dataclass(slots=True)
-class _Tally:
-    in_flight: int = 0
-    # The most in flight since the last report.
-    peak: int = 0
-    last_used: float | None = None
-    held: int = 0
-    oldest_held: float | None = None
+class _EndpointDemand:
+    """One endpoint's demand at this gateway, apart from its slots in use, which `InFlight` counts."""
+
+    # The most slots that were in use at once since the last report.
+    peak_slots: int = 0
+    # When a request last ended at an engine.
+    last_used_at: float | None = None
+    queue_length: int = 0
+    oldest_queued_at: float | None = None
     # When each pending `load` began, oldest first.
-    loads: list[float] = field(default_factory=list)
-    unloads: int = 0
+    loads_started_at: list[float] = field(default_factory=list)
+    pending_unloads: int = 0
+
+    @property
+    def has_pending_work(self) -> bool:
+        return bool(self.queue_length or self.loads_started_at or self.pending_unloads)
 
     def usage(self, in_flight: int, now: float) -> Usage:
-        began = self.loads if self.oldest_held is None else [self.oldest_held, *self.loads]
+        """Return this demand in the wire format, in which a pending `load` counts as a waiting request."""
+        loads = self.loads_started_at
+        waiting_since = loads if self.oldest_queued_at is None else [self.oldest_queued_at, *loads]
         return Usage(
             in_flight=in_flight,
-            waiting=self.held + len(self.loads),
-            waited_seconds=round(now - min(began), 3) if began else 0,
-            idle_seconds=None if self.last_used is None else round(now - self.last_used, 3),
-            load_seconds=round(now - self.loads[-1], 3) if self.loads else None,
-            unload=bool(self.unloads),
+            waiting=self.queue_length + len(loads),
+            waited_seconds=round(now - min(waiting_since), 3) if waiting_since else 0,
+            idle_seconds=None if self.last_used_at is None else round(now - self.last_used_at, 3),
+            load_seconds=round(now - loads[-1], 3) if loads else None,
+            unload=bool(self.pending_unloads),
         )
 
 
-class Demand:
-    """Models go by their full names."""
+class DemandReporter:
+    """Collects changes of demand, and sends them to its subscribers in batches.
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
-        self._changed: set[str] = set()
-        self._followers: set[Reports] = set()
-        self._next_report: asyncio.Handle | None = None
-        self._is_urgent = False
-        self._reported_at = 0.0
+    Every `endpoint_name` here is a full name, `name@namespace`.
+    """
 
-    def began(self, model: str) -> None:
-        tally = self._tallies[model]
-        tally.in_flight += 1
-        tally.peak = max(tally.peak, tally.in_flight)
-        self._note(model)
+    def __init__(self, source: DiscoverySource, in_flight: InFlight) -> None:
+        self._source = source
+        self._in_flight = in_flight
+        self._by_endpoint: defaultdict[str, _EndpointDemand] = defaultdict(_EndpointDemand)
+        self._changed_endpoints: set[str] = set()
+        self._subscribers: set[ReportQueue] = set()
+        self._report_timer: asyncio.Handle | None = None
+        self._is_timer_urgent = False
+        self._last_report_at = 0.0
 
-    def ended(self, model: str, *, reached_engine: bool) -> None:
-        tally = self._tallies[model]
-        tally.in_flight -= 1
+    def on_slot_taken(self, endpoint_name: str) -> None:
+        """Note the endpoint's new peak, so that even a request shorter than a report's interval shows."""
+        demand = self._by_endpoint[endpoint_name]
+        demand.peak_slots = max(demand.peak_slots, self._in_flight.slots_on_endpoint(endpoint_name))
+        self._schedule_report(endpoint_name)
+
+    def on_slot_released(self, endpoint_name: str, *, reached_engine: bool) -> None:
+        """Note that a request has ended. Only one that reached an engine restarts the idle time."""
         if reached_engine:
-            tally.last_used = time.monotonic()
-        self._note(model)
+            self._by_endpoint[endpoint_name].last_used_at = time.monotonic()
+        self._schedule_report(endpoint_name)
 
-    def holding(self, model: str, count: int, oldest: float | None) -> None:
-        tally = self._tallies[model]
-        self._note(model, urgent=bool(count) != bool(tally.held))
-        tally.held, tally.oldest_held = count, oldest
+    def on_queue_change(self, endpoint_name: str, length: int, oldest_queued_at: float | None) -> None:
+        """Note the state of a queue. A queue that starts or ends is urgent, because it may cause a wake."""
+        demand = self._by_endpoint[endpoint_name]
+        self._schedule_report(endpoint_name, urgent=bool(length) != bool(demand.queue_length))
+        demand.queue_length = length
+        demand.oldest_queued_at = oldest_queued_at
+
+    def on_endpoint_change(self, endpoint_name: str) -> None:
+        """Forget when a deleted endpoint was last used, because a new endpoint may take its name."""
+        if endpoint_name in self._by_endpoint and not self._source.get(endpoint_name):
+            self._by_endpoint[endpoint_name].last_used_at = None
+            self._schedule_report(endpoint_name)
 
     @contextmanager
-    def loading(self, model: str) -> Iterator[None]:
-        loads, began = self._tallies[model].loads, time.monotonic()
-        loads.append(began)
-        self._note(model, urgent=True)
+    def pending_load(self, endpoint_name: str) -> Iterator[None]:
+        """Report a `load` of the endpoint for as long as the block runs."""
+        loads_started_at = self._by_endpoint[endpoint_name].loads_started_at
+        started_at = time.monotonic()
+        loads_started_at.append(started_at)
+        self._schedule_report(endpoint_name, urgent=True)
         try:
             yield
         finally:
-            loads.remove(began)
-            self._note(model, urgent=True)
+            loads_started_at.remove(started_at)
+            self._schedule_report(endpoint_name, urgent=True)
 
     @contextmanager
-    def unloading(self, model: str) -> Iterator[None]:
-        tally = self._tallies[model]
-        tally.unloads += 1
-        self._note(model, urgent=True)
+    def pending_unload(self, endpoint_name: str) -> Iterator[None]:
+        """Report an `unload` of the endpoint for as long as the block runs."""
+        demand = self._by_endpoint[endpoint_name]
+        demand.pending_unloads += 1
+        self._schedule_report(endpoint_name, urgent=True)
         try:
             yield
         finally:
-            tally.unloads -= 1
-            self._note(model, urgent=True)
-
-    def model_changed(self, model: str) -> None:
-        if model in self._tallies and not self._directory.get(model):
-            self._tallies[model].last_used = None  # a new model may take the name
-            self._note(model)
+            demand.pending_unloads -= 1
+            self._schedule_report(endpoint_name, urgent=True)
 
     def snapshot(self) -> Report:
+        """Return every endpoint's demand, with the current count of requests in flight and not the peak."""
         now = time.monotonic()
-        return {model: tally.usage(tally.in_flight, now) for model, tally in self._tallies.items()}
+        return {
+            name: demand.usage(self._in_flight.slots_on_endpoint(name), now)
+            for name, demand in self._by_endpoint.items()
+        }
 
     @contextmanager
-    def following(self) -> Iterator[Reports]:
-        reports = Reports()
+    def subscribe(self) -> Iterator[ReportQueue]:
+        """Yield a queue that gets a snapshot at once, and then each report of changes."""
+        reports = ReportQueue()
         reports.put_nowait(self.snapshot())
-        self._followers.add(reports)
+        self._subscribers.add(reports)
         try:
             yield reports
         finally:
-            self._followers.discard(reports)
+            self._subscribers.discard(reports)
 
     def close(self) -> None:
-        """Leaves each follower with the true counts."""
-        self._report()
-        for reports in self._followers:
+        """End every subscription with a snapshot, so that no subscriber is left with a peak."""
+        self._send_report()
+        for reports in self._subscribers:
             reports.put_nowait(self.snapshot())
             reports.put_nowait(None)
 
-    def _note(self, model: str, *, urgent: bool = False) -> None:
-        """Even an urgent report waits for the loop's next turn, so that it never shows half a step."""
-        self._changed.add(model)
-        if self._next_report:
-            if self._is_urgent or not urgent:
-                return
-            self._next_report.cancel()
-        self._is_urgent = urgent
-        delay = 0 if urgent else max(0, self._reported_at + REPORT_SECONDS - time.monotonic())
-        self._next_report = asyncio.get_running_loop().call_later(delay, self._report)
+    def _schedule_report(self, endpoint_name: str, *, urgent: bool = False) -> None:
+        """Put the endpoint into the next report, and set the timer for that report.
 
-    def _report(self) -> None:
-        if self._next_report:
-            self._next_report.cancel()
-        self._next_report, self._reported_at = None, time.monotonic()
-        changed, self._changed = self._changed, set()
-        report: Report = {}
-        for model in changed:
-            tally = self._tallies[model]
-            report[model] = tally.usage(tally.peak, self._reported_at)
-            if tally.peak != tally.in_flight:
-                tally.peak = tally.in_flight
-                self._note(model)
-            elif not (
-                tally.in_flight or tally.held or tally.loads or tally.unloads or self._directory.get(model)
-            ):
-                del self._tallies[model]
-                report[model] = Usage()
-        for reports in self._followers:
+        Even an urgent report waits for the event loop's next turn. So it never shows a request that has
+        left the queue but has no slot yet, or the other way round.
+        """
+        self._changed_endpoints.add(endpoint_name)
+        if self._report_timer:
+            if self._is_timer_urgent or not urgent:
+                return
+            self._report_timer.cancel()
+        self._is_timer_urgent = urgent
+        delay = 0 if urgent else max(0, self._last_report_at + REPORT_INTERVAL_SECONDS - time.monotonic())
+        self._report_timer = asyncio.get_running_loop().call_later(delay, self._send_report)
+
+    def _send_report(self) -> None:
+        """Send every subscriber the demand of the endpoints that have changed since the last report."""
+        if self._report_timer:
+            self._report_timer.cancel()
+        self._report_timer = None
+        self._last_report_at = time.monotonic()
+        changed_endpoints = self._changed_endpoints
+        self._changed_endpoints = set()
+        report = {name: self._take_usage(name) for name in changed_endpoints}
+        for reports in self._subscribers:
             reports.put_nowait(report)
+
+    def _take_usage(self, endpoint_name: str) -> Usage:
+        """Return an endpoint's entry for a report, and reset its peak. A deleted endpoint is forgotten."""
+        demand = self._by_endpoint[endpoint_name]
+        usage = demand.usage(demand.peak_slots, self._last_report_at)
+        slots = self._in_flight.slots_on_endpoint(endpoint_name)
+        if demand.peak_slots != slots:
+            demand.peak_slots = slots
+            self._schedule_report(endpoint_name)  # The next report gives the current count.
+        elif not (slots or demand.has_pending_work or self._source.get(endpoint_name)):
+            del self._by_endpoint[endpoint_name]
+            return Usage()
+        return usage

@@ -1,32 +1,41 @@
-"""Give each request a place on a replica: at once, or after holding it until its turn."""
+"""Gives each request a slot on a backend: at once, or after the request has waited in the queue."""
 
 import asyncio
+import logging
 import time
-from enum import StrEnum
+from collections.abc import Sequence
+from enum import Enum, StrEnum, auto
 
 import aiohttp
 
 from roundhouse.api.durations import worded
-from roundhouse.gateway.balancing import health_check as probing
-from roundhouse.gateway.balancing.demand import Demand
-from roundhouse.gateway.balancing.load_balancer import Balancer
-from roundhouse.gateway.balancing.queue import Line, Lines, Waiter
-from roundhouse.gateway.balancing.retry import Attempts, unavailable
-from roundhouse.gateway.body.buffer import Upload
-from roundhouse.gateway.context import Exchange
-from roundhouse.gateway.discovery.source import Directory, latest
+from roundhouse.gateway.balancing import health_check
+from roundhouse.gateway.balancing.demand import DemandReporter
+from roundhouse.gateway.balancing.load_balancer import LoadBalancer
+from roundhouse.gateway.balancing.outlier_detection import OutlierDetector
+from roundhouse.gateway.balancing.queue import EndpointQueue, QueuedRequest, Queues, is_shed
+from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState, unavailable_error
+from roundhouse.gateway.context import ProxiedRequest
+from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import Backend, Model
 from roundhouse.gateway.errors import GatewayError, try_later
+from roundhouse.gateway.in_flight import InFlight
 from roundhouse.gateway.protocols.sse import asks_for_events
 from roundhouse.gateway.routes import Route
-from roundhouse.gateway.telemetry.metrics import Metrics
+from roundhouse.gateway.telemetry.metrics import GatewayMetrics
 
-KEEP_ALIVE_SECONDS = 10
-# Where there is no wakeTimeout.
-QUEUE_SECONDS = 600
+log = logging.getLogger(__name__)
+
+# How often a queued request for a stream gets a comment, so that proxies and clients do not time out.
+KEEP_ALIVE_COMMENT_SECONDS = 10
+
+_WaitResult = asyncio.Future[Backend | GatewayError]
+"""The backend on which a queued request has been given a slot, or the reason why it gets none."""
 
 
-class Ending(StrEnum):
+class WaitOutcome(StrEnum):
+    """How a wait in the queue ended. The values are the `outcome` label of a metric."""
+
     RELEASED = "released"
     CLIENT_LEFT = "client_left"
     TIMEOUT = "timeout"
@@ -35,171 +44,294 @@ class Ending(StrEnum):
     GATEWAY_STOPPED = "gateway_stopped"
 
 
+class _CheckKind(Enum):
+    STARTUP = auto()  # of a pod that is not ready yet
+    SUSPECT = auto()  # of a backend that has failed a queued request
+
+
 class Dispatcher:
-    """A request passes from waiting to in flight in one step, so demand and drain queries never miss it."""
+    """Owns the slots, the queues, each request's `RetryState` and the outlier detection.
+
+    A request moves from the queue to a slot in one step, without an `await`. So the demand reports and the
+    drain queries always find it in one of the two. Every `endpoint_name` here is a full name.
+    """
 
     def __init__(
         self,
+        *,
         session: aiohttp.ClientSession,
-        directory: Directory,
-        lines: Lines,
-        demand: Demand,
-        metrics: Metrics,
+        source: DiscoverySource,
+        in_flight: InFlight,
+        queues: Queues,
+        demand: DemandReporter,
+        metrics: GatewayMetrics,
     ) -> None:
-        self.balancer = Balancer()
         self._session = session
-        self._directory = directory
-        self._lines = lines
+        self._source = source
+        self._in_flight = in_flight
+        self._queues = queues
         self._demand = demand
         self._metrics = metrics
-        self._closed = False
+        self._load_balancer = LoadBalancer(in_flight)
+        self._outliers = OutlierDetector()
+        # A request is in here for exactly as long as it is in a queue.
+        self._results: dict[QueuedRequest, _WaitResult] = {}
+        # The running health checks of each endpoint that has a queue, by kind and backend id.
+        self._checks: dict[str, dict[tuple[_CheckKind, str], asyncio.Task[None]]] = {}
+        self._is_closed = False
 
-    def take(self, model: Model, candidates: list[Backend], conversation: int | None) -> Backend | None:
-        """A place, if one is free. It must be given back."""
-        if not (with_room := self.balancer.with_room(candidates)):
+    # Slots
+
+    def has_free_slot(self, endpoint: Model) -> bool:
+        return bool(self._with_free_slots(endpoint.backends))
+
+    def try_acquire_slot(self, endpoint: Model, route: Route, retry: RetryState) -> Backend | None:
+        """Take a slot on one of the backends that the request may try, and return that backend.
+
+        The caller must release the slot. Returns None if no slot is free, and raises if the retry policy
+        says that the request has failed.
+        """
+        backends = self._with_free_slots(retry.candidates(endpoint, route))
+        if not backends:
             return None
-        self._demand.began(model.full_name)
-        return self.balancer.acquire(with_room, conversation)
+        backend = self._load_balancer.choose(backends, retry.conversation)
+        endpoint_name = endpoint.full_name
+        self._in_flight.take_slot(endpoint_name, backend.id)
+        self._demand.on_slot_taken(endpoint_name)
+        return backend
 
-    def give_back(self, name: str, backend: Backend, *, reached_engine: bool) -> None:
-        self.balancer.release(backend)
-        self._demand.ended(name, reached_engine=reached_engine)
-        if name in self._lines.by_model and backend.capacity:
-            self.review(name)
+    def release_slot(self, endpoint_name: str, backend: Backend, *, reached_engine: bool) -> None:
+        """Free a slot, and pass it on if a queued request was waiting for one."""
+        self._in_flight.release_slot(endpoint_name, backend.id)
+        self._demand.on_slot_released(endpoint_name, reached_engine=reached_engine)
+        if endpoint_name in self._queues.by_endpoint and backend.capacity:
+            self.dispatch_queued(endpoint_name)
 
-    async def hold(
-        self, exchange: Exchange, model: Model, route: Route, attempts: Attempts, upload: Upload
-    ) -> Backend:
-        """For a request that could take no place. Returns one, which must be given back."""
-        waiter = self._admit(model, route, attempts, exchange.key, upload.size)
-        began, loop = time.monotonic(), asyncio.get_running_loop()
-        due = waiter.since + (model.wake_seconds or QUEUE_SECONDS)
-        timer = loop.call_later(max(0, due - began), self._expire, waiter)
+    def choose_without_slot(self, endpoint: Model, route: Route, retry: RetryState) -> Backend:
+        """Choose a backend for a request for health or metadata, or raise if there is none.
+
+        Such a request takes no slot, so a busy endpoint is still healthy.
+        """
+        return self._load_balancer.choose(retry.candidates(endpoint, route))
+
+    def _with_free_slots(self, backends: Sequence[Backend]) -> list[Backend]:
+        return self._load_balancer.with_free_slots(self._outliers.without_ejected(backends))
+
+    # The results of attempts
+
+    def record_success(self, backend: Backend) -> None:
+        self._outliers.record_success(backend)
+
+    def record_server_error(self, endpoint_name: str, backend: Backend) -> None:
+        """Count a 5xx response towards the backend's ejection."""
+        self._count_towards_ejection(endpoint_name, backend, has_responded=True)
+
+    def record_failure(
+        self, endpoint_name: str, backend: Backend, failure: AttemptFailure, retry: RetryState
+    ) -> None:
+        """Record a failed attempt in the request's retry state, the metrics and the outlier detection."""
+        retry.record_failure(backend, failure, time.monotonic())
+        self._metrics.backend_failures.labels(endpoint_name, failure).inc()
+        if failure is not AttemptFailure.BUSY:
+            log.warning("%s at %s: %s", endpoint_name, backend.url, failure)
+            has_responded = failure is AttemptFailure.BROKEN_RESPONSE
+            self._count_towards_ejection(endpoint_name, backend, has_responded=has_responded)
+
+    def _count_towards_ejection(self, endpoint_name: str, backend: Backend, *, has_responded: bool) -> None:
+        if ejection_seconds := self._outliers.record_failure(backend, has_responded=has_responded):
+            # The backend's return frees slots, and no other event would tell the queue.
+            asyncio.get_running_loop().call_later(ejection_seconds + 0.1, self.dispatch_queued, endpoint_name)
+            self._metrics.ejections.labels(endpoint_name).inc()
+            log.warning("%s at %s keeps failing, and is passed over for now", endpoint_name, backend.url)
+
+    # The queues
+
+    async def wait_for_slot(self, request: ProxiedRequest, endpoint: Model, retry: RetryState) -> Backend:
+        """Queue a request that found no free slot, and return the backend on which it gets a slot.
+
+        The caller must release the slot. Raises if the request may not join the queue, or its wait fails.
+        """
+        queued = self._enqueue(request, endpoint, retry)
+        result = self._results[queued]
+        started_at = time.monotonic()
+        seconds_left = max(0, queued.queued_at + endpoint.max_wait_seconds - started_at)
+        timer = asyncio.get_running_loop().call_later(seconds_left, self._time_out, queued)
         try:
-            await asyncio.wait([waiter.verdict], timeout=KEEP_ALIVE_SECONDS)
-            if not waiter.verdict.done() and not asks_for_events(route, upload.body):
-                await asyncio.wait([waiter.verdict])
-            while not waiter.verdict.done():
-                await exchange.keep_alive()
-                await asyncio.wait([waiter.verdict], timeout=KEEP_ALIVE_SECONDS)
-        except BaseException:
-            if not waiter.verdict.done():
-                self._dismiss(waiter, Ending.CLIENT_LEFT)
-            elif isinstance(place := waiter.verdict.result(), Backend):
-                self.give_back(model.full_name, place, reached_engine=False)
+            await _wait_with_keep_alive(result, request)
+        except BaseException:  # The client has disconnected.
+            if not result.done():
+                self._dequeue(queued, WaitOutcome.CLIENT_LEFT)
+            elif isinstance(backend := result.result(), Backend):
+                self.release_slot(endpoint.full_name, backend, reached_engine=False)
             raise
         finally:
             timer.cancel()
-            self._metrics.hold_duration.labels(model.full_name).observe(time.monotonic() - began)
-        if isinstance(verdict := waiter.verdict.result(), GatewayError):
-            raise verdict
-        return verdict
+            self._metrics.hold_duration.labels(endpoint.full_name).observe(time.monotonic() - started_at)
+        backend_or_error = result.result()
+        if isinstance(backend_or_error, GatewayError):
+            raise backend_or_error
+        return backend_or_error
 
-    def review(self, name: str) -> None:
-        """Lets those go on who can, after something has changed for this model."""
-        if not (line := self._lines.by_model.get(name)):
+    def dispatch_queued(self, endpoint_name: str) -> None:
+        """Give the endpoint's free slots to its queued requests, and fail those for which waiting is useless.
+
+        This runs whenever a slot may have become free: when the endpoint changes, a request ends, a suspect
+        backend passes a health check, or an ejection ends.
+        """
+        queue = self._queues.by_endpoint.get(endpoint_name)
+        if queue is None:
             return
-        model = self._directory.get(name)
-        for waiter in line.in_turn():
-            if model and model.backends and not self.balancer.with_room(model.backends):
+        endpoint = self._source.get(endpoint_name)
+        for queued in queue.in_fair_order():
+            if endpoint and endpoint.backends and not self.has_free_slot(endpoint):
                 break
-            waiter.model = latest(self._directory, waiter.model)
+            queued.endpoint = latest_view(self._source, queued.endpoint)
             try:
-                candidates = waiter.attempts.candidates(waiter.model, waiter.route)
+                backend = self.try_acquire_slot(queued.endpoint, queued.route, queued.retry)
             except GatewayError as error:
-                self._settle(waiter, error, Ending.FAILED)
+                self._end_wait(queued, error, WaitOutcome.FAILED)
                 continue
-            if backend := self.take(waiter.model, candidates, waiter.attempts.conversation):
-                line.had_turn(waiter.key)
-                self._settle(waiter, backend, Ending.RELEASED)
-        if model and line.waiters:
-            self._arrange_checks(line, model)
+            if backend:
+                queue.move_key_to_back(queued.key_name)
+                self._end_wait(queued, backend, WaitOutcome.RELEASED)
+        if endpoint and queue.requests:
+            self._update_health_checks(queue, endpoint)
 
     def close(self) -> None:
-        """Tells those who still wait to ask again, which takes them to another gateway."""
-        self._closed = True
-        for line in list(self._lines.by_model.values()):
-            for waiter in list(line.waiters):
-                self._settle(waiter, _stopping(), Ending.GATEWAY_STOPPED)
+        """Tell the clients of all queued requests to send them again, which takes them to another gateway."""
+        self._is_closed = True
+        for queue in list(self._queues.by_endpoint.values()):
+            for queued in list(queue.requests):
+                self._end_wait(queued, _gateway_stopping_error(), WaitOutcome.GATEWAY_STOPPED)
 
-    def _admit(self, model: Model, route: Route, attempts: Attempts, key: str, body_bytes: int) -> Waiter:
-        if self._closed:
-            raise _stopping()
-        latecomer = False
-        if attempts.held_since is None:
-            has_replicas = bool(attempts.candidates(model, route))
-            latecomer = has_replicas and not (attempts.unanswered and model.wake_seconds)
-            line = self._lines.by_model.get(model.full_name)
-            # Only behind a wake's backlog, or a limit that is meant to shed load would become a queue.
-            if latecomer and not model.queues and (not line or line.waiters[0].latecomer):
-                message = f"Model is overloaded: each replica of {model.shown_name} is at its request limit."
-                raise try_later(429, "model_overloaded", message, seconds=1)
-            try:
-                if gives_way := self._lines.room_for(model, key, body_bytes):
-                    self._settle(*gives_way, Ending.QUEUE_FULL)
-            except GatewayError:
-                self._metrics.holds.labels(model.full_name, Ending.QUEUE_FULL).inc()
-                raise
-            attempts.held_since = time.monotonic()
-        verdict = asyncio.get_running_loop().create_future()
-        waiter = Waiter(model, route, attempts, key, attempts.held_since, body_bytes, latecomer, verdict)
-        line = self._lines.join(waiter)
-        self._publish(model.full_name, line)
-        self._arrange_checks(line, model)
-        return waiter
+    def _enqueue(self, request: ProxiedRequest, endpoint: Model, retry: RetryState) -> QueuedRequest:
+        """Put a request into the endpoint's queue, or raise if it is refused.
 
-    def _expire(self, waiter: Waiter) -> None:
-        if not waiter.verdict.done():
-            problem = "had no replica for this request within its scaling.wakeTimeout"
-            error = unavailable(
-                latest(self._directory, waiter.model),
-                f"{problem} of {worded(time.monotonic() - waiter.since)}",
-            )
-            self._settle(waiter, error, Ending.TIMEOUT)
+        A request that comes back after a failed attempt keeps its old place, and no limit refuses it.
+        """
+        if self._is_closed:
+            raise _gateway_stopping_error()
+        queued_while_busy = False
+        if retry.first_queued_at is None:
+            # After an engine has died under the request, it waits as it would for a replica to start.
+            awaits_recovery = bool(retry.lost_deliveries) and endpoint.is_managed
+            queued_while_busy = bool(retry.candidates(endpoint, request.route)) and not awaits_recovery
+            if queued_while_busy and is_shed(endpoint, self._queues.by_endpoint.get(endpoint.full_name)):
+                raise _overloaded_error(endpoint)
+            self._make_room(request, endpoint)
+            retry.first_queued_at = time.monotonic()
+        queued = QueuedRequest(
+            endpoint=endpoint,
+            route=request.route,
+            retry=retry,
+            key_name=request.context.key_name,
+            queued_at=retry.first_queued_at,
+            body_bytes=request.upload.size,
+            queued_while_busy=queued_while_busy,
+        )
+        self._results[queued] = asyncio.get_running_loop().create_future()
+        queue = self._queues.add(queued)
+        self._publish_queue(endpoint.full_name, queue)
+        self._update_health_checks(queue, endpoint)
+        return queued
 
-    def _settle(self, waiter: Waiter, verdict: Backend | GatewayError, ending: Ending) -> None:
-        waiter.verdict.set_result(verdict)
-        self._dismiss(waiter, ending)
+    def _make_room(self, request: ProxiedRequest, endpoint: Model) -> None:
+        """If the endpoint's queue is full, push out a request of a heavier API key, or else raise a 429."""
+        try:
+            displaced = self._queues.check_room(endpoint, request.context.key_name, request.upload.size)
+        except GatewayError:
+            self._metrics.holds.labels(endpoint.full_name, WaitOutcome.QUEUE_FULL).inc()
+            raise
+        if displaced:
+            self._end_wait(displaced.request, displaced.error, WaitOutcome.QUEUE_FULL)
 
-    def _dismiss(self, waiter: Waiter, ending: Ending) -> None:
-        name, line = waiter.model.full_name, self._lines.leave(waiter)
-        self._metrics.holds.labels(name, ending).inc()
-        self._publish(name, line)
-        if not line.waiters:
-            for check in line.checks.values():
+    def _time_out(self, queued: QueuedRequest) -> None:
+        """Fail a request that has waited as long as its endpoint allows, if it is still queued."""
+        if queued in self._results:
+            waited = worded(time.monotonic() - queued.queued_at)
+            problem = f"had no replica for this request within its scaling.wakeTimeout of {waited}"
+            error = unavailable_error(latest_view(self._source, queued.endpoint), problem)
+            self._end_wait(queued, error, WaitOutcome.TIMEOUT)
+
+    def _end_wait(self, queued: QueuedRequest, result: Backend | GatewayError, outcome: WaitOutcome) -> None:
+        """Wake the request's `wait_for_slot` with a backend or an error, and take it out of the queue."""
+        self._results[queued].set_result(result)
+        self._dequeue(queued, outcome)
+
+    def _dequeue(self, queued: QueuedRequest, outcome: WaitOutcome) -> None:
+        """Take a request out of its queue. The last request to leave stops the queue's health checks."""
+        endpoint_name = queued.endpoint.full_name
+        del self._results[queued]
+        queue = self._queues.remove(queued)
+        self._metrics.holds.labels(endpoint_name, outcome).inc()
+        self._publish_queue(endpoint_name, queue)
+        if not queue.requests:
+            for check in self._checks.pop(endpoint_name).values():
                 check.cancel()
 
-    def _publish(self, name: str, line: Line) -> None:
-        self._demand.holding(name, len(line.waiters), line.waiters[0].since if line.waiters else None)
-        self._metrics.held.labels(name).set(len(line.waiters))
+    def _publish_queue(self, endpoint_name: str, queue: EndpointQueue) -> None:
+        """Pass a queue's new length to the demand reports and the metrics."""
+        oldest_queued_at = queue.requests[0].queued_at if queue.requests else None
+        self._demand.on_queue_change(endpoint_name, len(queue.requests), oldest_queued_at)
+        self._metrics.requests_held.labels(endpoint_name).set(len(queue.requests))
 
-    def _arrange_checks(self, line: Line, model: Model) -> None:
-        """One check for each pod that might end the wait, however many wait."""
-        starting = {(each.id, True): each for each in model.starting}
-        wanted = starting | {(each.id, False): each for each in model.backends if each.id in line.doubted}
-        for key in [key for key, check in line.checks.items() if key not in wanted or check.done()]:
-            line.checks.pop(key).cancel()
+    # Health checks on behalf of a queue
+
+    def _update_health_checks(self, queue: EndpointQueue, endpoint: Model) -> None:
+        """Run one health check for each pod that could end the wait, however many requests are waiting."""
+        wanted = {(_CheckKind.STARTUP, backend.id): backend for backend in endpoint.starting_backends}
+        for backend in endpoint.backends:
+            if backend.id in queue.suspects:
+                wanted[_CheckKind.SUSPECT, backend.id] = backend
+
+        checks = self._checks.setdefault(endpoint.full_name, {})
+        for key, check in list(checks.items()):
+            if key not in wanted or check.done():
+                checks.pop(key).cancel()
         for key, backend in wanted.items():
-            if key not in line.checks:
-                work = self._await_start(backend) if key in starting else self._recheck(line, model, backend)
-                line.checks[key] = asyncio.create_task(work)
+            if key in checks:
+                continue
+            if key[0] is _CheckKind.STARTUP:
+                checks[key] = asyncio.create_task(self._check_startup(backend))
+            else:
+                checks[key] = asyncio.create_task(self._check_suspect(queue, endpoint.full_name, backend))
 
-    async def _await_start(self, backend: Backend) -> None:
-        await probing.until_started(self._session, backend.probe_url)
-        self._directory.vouch_for(backend.id)
+    async def _check_startup(self, backend: Backend) -> None:
+        """Make a starting pod a backend as soon as its probe passes, which is before the kubelet would."""
+        await health_check.wait_until_started(self._session, backend.probe_url)
+        self._source.mark_ready(backend.id)
 
-    async def _recheck(self, line: Line, model: Model, backend: Backend) -> None:
-        while any(backend.id in waiter.attempts.doubted for waiter in line.waiters):
-            # The pause comes first: a dying engine may answer for a moment more.
-            await asyncio.sleep(probing.DOUBTED_SECONDS)
+    async def _check_suspect(self, queue: EndpointQueue, endpoint_name: str, backend: Backend) -> None:
+        """Check a backend for as long as a queued request avoids it, and clear it when a check passes."""
+        while any(backend.id in queued.retry.suspects for queued in queue.requests):
+            # The pause comes first, because a dying engine may still respond for a moment.
+            await asyncio.sleep(health_check.SUSPECT_INTERVAL_SECONDS)
             checked_at = time.monotonic()
-            if await probing.is_well(self._session, backend):
-                for waiter in line.waiters:
-                    waiter.attempts.forgive(backend.id, checked_at)
-                self.review(model.full_name)
-        line.doubted.discard(backend.id)
+            if await health_check.is_healthy(self._session, backend):
+                for queued in queue.requests:
+                    queued.retry.clear_suspect(backend.id, checked_at)
+                self.dispatch_queued(endpoint_name)
+        queue.suspects.discard(backend.id)
 
 
-def _stopping() -> GatewayError:
+async def _wait_with_keep_alive(result: _WaitResult, request: ProxiedRequest) -> None:
+    """Wait until `result` is done. Meanwhile, send comments to a client that has asked for a stream.
+
+    This uses `asyncio.wait`, which leaves the future alone if the waiting task is cancelled.
+    """
+    await asyncio.wait([result], timeout=KEEP_ALIVE_COMMENT_SECONDS)
+    if not result.done() and not asks_for_events(request.route, request.upload.body):
+        await asyncio.wait([result])
+    while not result.done():
+        await request.context.send_keep_alive()
+        await asyncio.wait([result], timeout=KEEP_ALIVE_COMMENT_SECONDS)
+
+
+def _overloaded_error(endpoint: Model) -> GatewayError:
+    message = f"Model is overloaded: each replica of {endpoint.display_name} is at its request limit."
+    return try_later(429, "model_overloaded", message, seconds=1)
+
+
+def _gateway_stopping_error() -> GatewayError:
     message = "The gateway stopped before the model was ready. Send the request again."
     return try_later(503, "gateway_stopping", message, seconds=1)

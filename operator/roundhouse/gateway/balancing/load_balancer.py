@@ -1,59 +1,55 @@
-"""Choose a replica: a conversation's own unless that is overloaded, or else the least busy."""
+"""Chooses a backend: the conversation's own unless that is overloaded, or else the least busy one."""
 
 import random
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 
-from roundhouse.gateway.balancing.outlier_detection import Ejections
 from roundhouse.gateway.discovery.table import Backend
+from roundhouse.gateway.in_flight import InFlight
 
-# Overloaded is above the mean by both. Engines batch, so a few more requests cost less than a cache miss.
+# A backend is overloaded if its load exceeds the mean both by this factor and by this many requests.
+# Engines batch requests, so a few more requests cost less than a miss in the prefix cache.
 LOAD_FACTOR = 1.25
 LOAD_SLACK = 2
-_MIXER = 0x9E3779B97F4A7C15
+# 2**64 divided by the golden ratio, the usual multiplier for mixing the bits of a hash.
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 
 
-class Balancer:
-    """Counts live apart from the table, so they outlast its rebuilds and a pod's removal from it."""
+class LoadBalancer:
+    """Compares backends by their slots in use. It only reads those counts: the dispatcher changes them."""
 
-    def __init__(self, rng: random.Random | None = None) -> None:
-        self.in_flight: Counter[str] = Counter()
-        self.ejections = Ejections()
+    def __init__(self, in_flight: InFlight, rng: random.Random | None = None) -> None:
+        self._in_flight = in_flight
         self._rng = rng or random.Random()
 
-    def with_room(self, backends: Sequence[Backend]) -> list[Backend]:
+    def with_free_slots(self, backends: Sequence[Backend]) -> list[Backend]:
+        """Return the backends that are below their capacity."""
         return [
             backend
-            for backend in self.ejections.usable(backends)
-            if not (most := backend.capacity) or self.in_flight[backend.id] < most
+            for backend in backends
+            if not (capacity := backend.capacity) or self._in_flight.slots_on_backend(backend.id) < capacity
         ]
 
     def choose(self, backends: Sequence[Backend], conversation: int | None = None) -> Backend:
+        """Choose one of the backends. `conversation` is the hash of the request's conversation, if any."""
         if len(backends) == 1:
             return backends[0]
-        loads = [self.in_flight.get(backend.id, 0) for backend in backends]
+        loads = [self._in_flight.slots_on_backend(backend.id) for backend in backends]
         if conversation is not None:
-            mean = sum(loads) / len(loads)
-            most = max(mean * LOAD_FACTOR, mean + LOAD_SLACK)
-            bearable = [backend for backend, load in zip(backends, loads, strict=True) if load <= most]
-            return max(bearable, key=lambda backend: _attraction(conversation, backend.id))
-        fewest = min(loads)
-        # Ties fall at random, or every gateway replica would favour the same pod.
-        return self._rng.choice([each for each, load in zip(backends, loads, strict=True) if load == fewest])
-
-    def acquire(self, backends: Sequence[Backend], conversation: int | None = None) -> Backend:
-        chosen = self.choose(backends, conversation)
-        self.in_flight[chosen.id] += 1
-        return chosen
-
-    def release(self, backend: Backend) -> None:
-        self.in_flight[backend.id] -= 1
-        if not self.in_flight[backend.id]:
-            del self.in_flight[backend.id]
+            mean_load = sum(loads) / len(loads)
+            max_load = max(mean_load * LOAD_FACTOR, mean_load + LOAD_SLACK)
+            eligible = [backend for backend, load in zip(backends, loads, strict=True) if load <= max_load]
+            return max(eligible, key=lambda backend: _rendezvous_score(conversation, backend.id))
+        min_load = min(loads)
+        least_busy = [backend for backend, load in zip(backends, loads, strict=True) if load == min_load]
+        # Ties are broken at random. Otherwise every gateway would favour the same pod.
+        return self._rng.choice(least_busy)
 
 
-def _attraction(conversation: int, backend_id: str) -> int:
-    """Rendezvous hashing: a replica that comes or goes changes no other pair's number."""
-    mixed = (zlib.crc32(backend_id.encode()) << 32 | conversation) * _MIXER % 2**64
-    return (mixed ^ mixed >> 32) * _MIXER % 2**64
+def _rendezvous_score(conversation: int, backend_id: str) -> int:
+    """Return a pseudo-random score for the pair. A conversation goes to its highest-scoring backend.
+
+    This is rendezvous hashing: a backend that comes or goes changes no other pair's score.
+    """
+    mixed = (zlib.crc32(backend_id.encode()) << 32 | conversation) * _HASH_MULTIPLIER % 2**64
+    return (mixed ^ mixed >> 32) * _HASH_MULTIPLIER % 2**64

@@ -1,4 +1,4 @@
-"""Pass over a replica that keeps failing, for a while, although its probes may still pass."""
+"""Ejects a backend that keeps failing: it gets no requests for a while, although its probes may pass."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,54 +6,75 @@ from dataclasses import dataclass
 
 from roundhouse.gateway.discovery.table import Backend
 
-FAILURES = 3
-FIRST_SECONDS = 5
-LONGEST_SECONDS = 60
-_FORGET_SECONDS = 600
+FAILURES_TO_EJECT = 3
+# The first ejection lasts this long, and each further one twice as long as the one before.
+BASE_EJECTION_SECONDS = 5
+MAX_EJECTION_SECONDS = 60
+_FORGET_AFTER_SECONDS = 600
 
 
 @dataclass(slots=True)
-class _Record:
+class _History:
+    """One backend's failures since its last success."""
+
     failures: int = 0
     ejections: int = 0
-    until: float = 0
-    failed_at: float = 0
-    # It answered, with an error, which one client's bad request can bring about.
-    has_answered: bool = False
+    ejected_until: float = 0
+    last_failure_at: float = 0
+    # Whether the backend responded in its last failure. One client's bad requests can cause such failures.
+    has_responded: bool = False
 
 
-class Ejections:
+class OutlierDetector:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._records: dict[str, _Record] = {}
+        self._histories: dict[str, _History] = {}
 
-    def usable(self, backends: Sequence[Backend]) -> Sequence[Backend]:
-        """Never none. Errors alone take out no more than half."""
-        if not self._records:
+    def without_ejected(self, backends: Sequence[Backend]) -> Sequence[Backend]:
+        """Return the backends that are not ejected, or all of them if that would leave none.
+
+        If more than half are ejected, the ones that did respond are kept. So bad requests alone cannot
+        eject most backends.
+        """
+        if not self._histories:
             return backends
         now = self._clock()
-        out = {
-            each.id: record
-            for each in backends
-            if (record := self._records.get(each.id)) and record.until > now
+        ejected = {
+            backend.id
+            for backend in backends
+            if (history := self._histories.get(backend.id)) and history.ejected_until > now
         }
-        if 2 * len(out) > len(backends):
-            out = {backend_id: record for backend_id, record in out.items() if not record.has_answered}
-        return [each for each in backends if each.id not in out] or backends
+        if 2 * len(ejected) > len(backends):
+            ejected = {backend_id for backend_id in ejected if not self._histories[backend_id].has_responded}
+        return [backend for backend in backends if backend.id not in ejected] or backends
 
-    def served(self, backend: Backend) -> None:
-        self._records.pop(backend.id, None)
+    def record_success(self, backend: Backend) -> None:
+        """Forget the backend's failures, which also ends an ejection."""
+        self._histories.pop(backend.id, None)
 
-    def failed(self, backend: Backend, *, has_answered: bool) -> int:
-        """The seconds for which this ejects it, or 0. Back from an ejection, one failure is enough."""
+    def record_failure(self, backend: Backend, *, has_responded: bool) -> int:
+        """Count a failure. Return the seconds for which this ejects the backend, or 0 if it does not.
+
+        After an ejection, one more failure is enough for the next ejection.
+        """
         now = self._clock()
-        if backend.id not in self._records:
-            known = self._records.items()
-            self._records = {key: each for key, each in known if now - each.failed_at < _FORGET_SECONDS}
-        record = self._records.setdefault(backend.id, _Record())
-        record.failures, record.failed_at, record.has_answered = record.failures + 1, now, has_answered
-        if record.failures < FAILURES or record.until > now:
+        if backend.id not in self._histories:
+            self._forget_old_histories(now)
+        history = self._histories.setdefault(backend.id, _History())
+        history.failures += 1
+        history.last_failure_at = now
+        history.has_responded = has_responded
+        if history.failures < FAILURES_TO_EJECT or history.ejected_until > now:
             return 0
-        seconds = min(FIRST_SECONDS << min(record.ejections, 8), LONGEST_SECONDS)
-        record.until, record.ejections = now + seconds, record.ejections + 1
+        seconds = min(BASE_EJECTION_SECONDS << min(history.ejections, 8), MAX_EJECTION_SECONDS)
+        history.ejected_until = now + seconds
+        history.ejections += 1
         return seconds
+
+    def _forget_old_histories(self, now: float) -> None:
+        """Drop the histories without a recent failure, so that deleted pods do not pile up."""
+        self._histories = {
+            backend_id: history
+            for backend_id, history in self._histories.items()
+            if now - history.last_failure_at < _FORGET_AFTER_SECONDS
+        }

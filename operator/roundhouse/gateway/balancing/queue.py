@@ -1,101 +1,140 @@
-"""The requests that wait for each model, whose turn it is, and how many may wait."""
+"""The queues in which requests wait for a backend: their order, and how many requests may wait."""
 
-import asyncio
 import bisect
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import NamedTuple
 
-from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, Attempts
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, RetryState
+from roundhouse.gateway.discovery.table import Model
 from roundhouse.gateway.errors import GatewayError, try_later
 from roundhouse.gateway.routes import Route
 
 
 @dataclass(slots=True, eq=False)
-class Waiter:
-    model: Model
+class QueuedRequest:
+    endpoint: Model
     route: Route
-    attempts: Attempts
-    key: str
-    since: float
+    retry: RetryState
+    # The name of the caller's API key, or "".
+    key_name: str
+    queued_at: float
     body_bytes: int
-    # It found replicas, but they were busy with those who had waited for one.
-    latecomer: bool
-    # A replica on which it already has a place, or why it gets none.
-    verdict: asyncio.Future[Backend | GatewayError]
+    # Whether the request found backends that were only full. If not, it waits for a backend to come.
+    queued_while_busy: bool
 
 
 @dataclass(slots=True)
-class Line:
-    waiters: list[Waiter] = field(default_factory=list)
-    # The same, for each key. The key that was served longest ago is first.
-    by_key: dict[str, list[Waiter]] = field(default_factory=dict)
+class EndpointQueue:
+    """The requests that wait for one endpoint. API keys take turns, and each key's oldest goes first."""
+
+    # Oldest first.
+    requests: list[QueuedRequest] = field(default_factory=list)
+    # The same requests by the name of their API key. The key that was served longest ago is first.
+    requests_by_key: dict[str, list[QueuedRequest]] = field(default_factory=dict)
     bytes_by_key: Counter[str] = field(default_factory=Counter)
-    # Replicas that a waiter may be passing over.
-    doubted: set[str] = field(default_factory=set)
-    # By pod UID, and whether the pod is starting.
-    checks: dict[tuple[str, bool], asyncio.Task[None]] = field(default_factory=dict)
+    # The ids of the backends that a request here may be avoiding, because they have failed that request.
+    suspects: set[str] = field(default_factory=set)
 
-    def in_turn(self) -> Iterator[Waiter]:
-        """One of each key, and then the next of each. They may leave meanwhile."""
-        rounds = zip_longest(*map(list, self.by_key.values()))
-        return (waiter for waiters in rounds for waiter in waiters if waiter)
+    def in_fair_order(self) -> Iterator[QueuedRequest]:
+        """Yield each key's first request, then each key's second, and so on.
 
-    def had_turn(self, key: str) -> None:
-        if key in self.by_key:
-            self.by_key[key] = self.by_key.pop(key)
+        This iterates over a copy, so requests may leave the queue meanwhile.
+        """
+        rounds = zip_longest(*map(list, self.requests_by_key.values()))
+        return (request for requests in rounds for request in requests if request)
+
+    def move_key_to_back(self, key_name: str) -> None:
+        """Give the other keys their turns before this key, which has just been served."""
+        if key_name in self.requests_by_key:
+            self.requests_by_key[key_name] = self.requests_by_key.pop(key_name)
 
 
-class Lines:
-    """A model gets more only while it has less than is still free, so others always find some."""
+class Displacement(NamedTuple):
+    """A queued request that must leave to make room for a new one, and the error that its client gets."""
 
-    def __init__(self, most_requests: int, most_bytes: int) -> None:
-        self.by_model: dict[str, Line] = {}
-        self._most_requests, self._most_bytes = most_requests, most_bytes
-        self._requests = self._bytes = 0
+    request: QueuedRequest
+    error: GatewayError
 
-    def room_for(self, model: Model, key: str, body_bytes: int) -> tuple[Waiter, GatewayError] | None:
-        """In a full line, the key with most gives up its newest for one with less. Else this raises."""
-        line = self.by_model.get(model.full_name) or Line()
-        if len(line.waiters) >= self._most_requests - self._requests:
-            limit = f"{self._most_requests} held requests"
-            held, more = Counter({name: len(waiters) for name, waiters in line.by_key.items()}), 1
-        elif line.bytes_by_key.total() >= self._most_bytes - self._bytes:
-            limit, held, more = f"{self._most_bytes} bytes", line.bytes_by_key, body_bytes
+
+class Queues:
+    """Every endpoint's queue, within one limit on requests and one on body bytes for the whole gateway.
+
+    A queue may grow only while it holds less than is still free. So one endpoint gets at most half of what
+    the others leave, and the others always find some room.
+    """
+
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        # By the endpoint's full name. A queue is here only while it holds a request.
+        self.by_endpoint: dict[str, EndpointQueue] = {}
+        self._max_requests = max_requests
+        self._max_bytes = max_bytes
+        self._total_requests = 0
+        self._total_bytes = 0
+
+    def check_room(self, endpoint: Model, key_name: str, body_bytes: int) -> Displacement | None:
+        """Check whether a new request may join the endpoint's queue. Returns None if there is room.
+
+        If the queue is full, the newest request of the API key that uses most of it has to leave, and is
+        returned. If that key uses no more than the new request's key would, this raises a 429 instead.
+        """
+        queue = self.by_endpoint.get(endpoint.full_name) or EndpointQueue()
+        if len(queue.requests) >= self._max_requests - self._total_requests:
+            limit = f"{self._max_requests} held requests"
+            usage_by_key = Counter({name: len(requests) for name, requests in queue.requests_by_key.items()})
+            added_usage = 1
+        elif queue.bytes_by_key.total() >= self._max_bytes - self._total_bytes:
+            limit = f"{self._max_bytes} bytes"
+            usage_by_key = queue.bytes_by_key
+            added_usage = body_bytes
         else:
             return None
         message = (
-            f"The model {model.shown_name} cannot answer yet, and the {len(line.waiters)} requests that wait "
-            f"for it fill its share of this gateway's {limit}. {model.diagnosis}"
+            f"The model {endpoint.display_name} cannot answer yet, and the {len(queue.requests)} requests "
+            f"that wait for it fill its share of this gateway's {limit}. {endpoint.diagnosis}"
         )
-        refusal = try_later(429, "queue_full", message.rstrip(), seconds=RETRY_AFTER_SECONDS)
-        for greediest, most in held.most_common(1):
-            if most > held[key] + more:
-                return line.by_key[greediest][-1], refusal
-        raise refusal
+        error = try_later(429, "queue_full", message.rstrip(), seconds=RETRY_AFTER_SECONDS)
+        for heaviest_key, usage in usage_by_key.most_common(1):
+            if usage > usage_by_key[key_name] + added_usage:
+                return Displacement(queue.requests_by_key[heaviest_key][-1], error)
+        raise error
 
-    def join(self, waiter: Waiter) -> Line:
-        line = self.by_model.setdefault(waiter.model.full_name, Line())
-        for waiters in (line.waiters, line.by_key.setdefault(waiter.key, [])):
-            bisect.insort(waiters, waiter, key=lambda each: each.since)
-        line.doubted.update(waiter.attempts.doubted)
-        self._count(line, waiter, 1)
-        return line
+    def add(self, request: QueuedRequest) -> EndpointQueue:
+        """Put a request into its endpoint's queue, in the order of `queued_at`, and return the queue."""
+        queue = self.by_endpoint.setdefault(request.endpoint.full_name, EndpointQueue())
+        for requests in (queue.requests, queue.requests_by_key.setdefault(request.key_name, [])):
+            bisect.insort(requests, request, key=lambda each: each.queued_at)
+        queue.suspects.update(request.retry.suspects)
+        queue.bytes_by_key[request.key_name] += request.body_bytes
+        self._total_requests += 1
+        self._total_bytes += request.body_bytes
+        return queue
 
-    def leave(self, waiter: Waiter) -> Line:
-        line = self.by_model[waiter.model.full_name]
-        line.waiters.remove(waiter)
-        line.by_key[waiter.key].remove(waiter)
-        self._count(line, waiter, -1)
-        if not line.by_key[waiter.key]:
-            del line.by_key[waiter.key], line.bytes_by_key[waiter.key]
-        if not line.waiters:
-            del self.by_model[waiter.model.full_name]
-        return line
+    def remove(self, request: QueuedRequest) -> EndpointQueue:
+        """Take a request out of its endpoint's queue, and return the queue, which may now be empty."""
+        queue = self.by_endpoint[request.endpoint.full_name]
+        queue.requests.remove(request)
+        queue.requests_by_key[request.key_name].remove(request)
+        queue.bytes_by_key[request.key_name] -= request.body_bytes
+        self._total_requests -= 1
+        self._total_bytes -= request.body_bytes
+        if not queue.requests_by_key[request.key_name]:
+            del queue.requests_by_key[request.key_name]
+            del queue.bytes_by_key[request.key_name]
+        if not queue.requests:
+            del self.by_endpoint[request.endpoint.full_name]
+        return queue
 
-    def _count(self, line: Line, waiter: Waiter, sign: int) -> None:
-        self._requests += sign
-        self._bytes += sign * waiter.body_bytes
-        line.bytes_by_key[waiter.key] += sign * waiter.body_bytes
+
+def is_shed(endpoint: Model, queue: EndpointQueue | None) -> bool:
+    """Decide whether a request that finds every backend of the endpoint full is refused at once.
+
+    Without `routing.maxConcurrency`, a backend's request limit is meant to shed load. A request may then
+    wait only behind the backlog of a wake. Otherwise the limit would turn into a queue.
+    """
+    if endpoint.queues_when_full:
+        return False
+    has_wake_backlog = queue is not None and not queue.requests[0].queued_while_busy
+    return not has_wake_backlog

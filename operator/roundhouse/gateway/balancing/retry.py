@@ -1,61 +1,99 @@
-"""The replicas that have failed one request, and what follows from that."""
+"""The retry policy: which backends a request may try next, given the ones that have failed it."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
 
-from roundhouse.gateway.balancing.capabilities import able_backends
+from roundhouse.gateway.balancing.capabilities import capable_backends
 from roundhouse.gateway.discovery.table import Backend, Model
 from roundhouse.gateway.errors import DO_NOT_RETRY, GatewayError, try_later
-from roundhouse.gateway.proxy.upstream import Failure
 from roundhouse.gateway.routes import Route
 
-# Two, so that a request that crashes engines cannot crash them all.
+# How often engines may receive one request. It is low so that a request that crashes engines cannot crash
+# them all.
 MAX_DELIVERIES = 2
 RETRY_AFTER_SECONDS = 5
 
 
+class AttemptFailure(StrEnum):
+    """How a backend failed one attempt. The values are the `reason` label of a metric."""
+
+    # No connection was made, so the engine received nothing.
+    UNREACHABLE = "unreachable"
+    # The connection ended before the first byte of a body. The engine may have received the request.
+    NO_RESPONSE = "no_answer"
+    # The response broke off after it had begun. Such a request is not retried.
+    BROKEN_RESPONSE = "broken_answer"
+    # The engine responded with 429 to a request that had waited in the queue.
+    BUSY = "busy"
+
+
+class _LastFailure(NamedTuple):
+    kind: AttemptFailure
+    at: float
+
+
 @dataclass(slots=True)
-class Attempts:
+class RetryState:
+    """What has happened to one request at one endpoint. Only the dispatcher changes this state."""
+
+    # The hash of the request's conversation, for the load balancer.
     conversation: int | None = None
-    # How and when each replica last failed. It is passed over until a later check finds it well.
-    doubted: dict[str, tuple[Failure, float]] = field(default_factory=dict)
-    unanswered: tuple[str, ...] = ()
-    # When the request was first held. Its place in line and its timeout count from then.
-    held_since: float | None = None
+    # The backends that have failed this request, by id. Each is avoided until a later health check passes.
+    suspects: dict[str, _LastFailure] = field(default_factory=dict)
+    # The backend's id for each delivery that got no response.
+    lost_deliveries: tuple[str, ...] = ()
+    # When the request first joined the queue. Its place there and its timeout count from then.
+    first_queued_at: float | None = None
 
-    def record(self, backend: Backend, failure: Failure, now: float) -> None:
-        self.doubted[backend.id] = failure, now
-        if failure is Failure.NO_ANSWER:
-            self.unanswered += (backend.id,)
+    def record_failure(self, backend: Backend, failure: AttemptFailure, now: float) -> None:
+        self.suspects[backend.id] = _LastFailure(failure, now)
+        if failure is AttemptFailure.NO_RESPONSE:
+            self.lost_deliveries += (backend.id,)
 
-    def forgive(self, backend_id: str, checked_at: float) -> None:
-        if backend_id in self.doubted and self.doubted[backend_id][1] < checked_at:
-            del self.doubted[backend_id]
+    def clear_suspect(self, backend_id: str, checked_at: float) -> None:
+        """Trust a backend again, if the health check that it passed began after its failure."""
+        if backend_id in self.suspects and self.suspects[backend_id].at < checked_at:
+            del self.suspects[backend_id]
 
-    def candidates(self, model: Model, route: Route) -> list[Backend]:
-        """The replicas to choose from next; none if the request is to wait. Raises if it is to fail."""
-        able = able_backends(model, route)
-        if able and not (self.doubted or self.unanswered):
-            return able
-        if len(self.unanswered) < MAX_DELIVERIES:
-            trusted = [backend for backend in able if backend.id not in self.doubted]
-            if trusted or (model.wake_seconds and route.makes_work and not model.stuck):
-                return [backend for backend in trusted if backend.id not in self.unanswered] or trusted
-            # With nothing to wait for, the same replica will do: the connection may merely have been stale.
-            if again := [each for each in able if self.doubted[each.id][0] is Failure.NO_ANSWER]:
-                return again
+    def candidates(self, endpoint: Model, route: Route) -> list[Backend]:
+        """Return the backends that the request may try next.
 
-        if self.unanswered:
-            message = f"The engine of {model.shown_name} closed the connection without answering."
-            raise GatewayError(
-                502, "engine_disconnected", f"{message} {model.diagnosis}".rstrip(), headers=DO_NOT_RETRY
-            )
-        raise unavailable(
-            model, "has no replica that accepts connections" if able else "has no ready replica"
-        )
+        An empty list means that the request should wait for a backend. Raises if the request should fail.
+        """
+        capable = capable_backends(endpoint, route)
+        if capable and not (self.suspects or self.lost_deliveries):
+            return capable
+        if len(self.lost_deliveries) >= MAX_DELIVERIES:
+            raise _disconnected_error(endpoint)
+
+        if trusted := [backend for backend in capable if backend.id not in self.suspects]:
+            return [backend for backend in trusted if backend.id not in self.lost_deliveries] or trusted
+        if endpoint.is_managed and route.is_inference and not endpoint.is_stuck:
+            return []  # The operator will bring a backend, or a suspect will recover.
+
+        # With nothing to wait for, the same backend will do: the connection may only have been stale.
+        silent = [each for each in capable if self.suspects[each.id].kind is AttemptFailure.NO_RESPONSE]
+        if silent:
+            return silent
+        if self.lost_deliveries:
+            raise _disconnected_error(endpoint)
+        problem = "has no replica that accepts connections" if capable else "has no ready replica"
+        raise unavailable_error(endpoint, problem)
 
 
-def unavailable(model: Model, problem: str) -> GatewayError:
-    message = f"The model {model.shown_name} {problem}. {model.diagnosis}".rstrip()
-    if model.stuck:
+def unavailable_error(endpoint: Model, problem: str) -> GatewayError:
+    """Return a 503 with the endpoint's diagnosis. `problem` completes the sentence "The model NAME ...".
+
+    The client is told to retry, unless the endpoint is stuck.
+    """
+    message = f"The model {endpoint.display_name} {problem}. {endpoint.diagnosis}".rstrip()
+    if endpoint.is_stuck:
         return GatewayError(503, "model_unavailable", message, headers=DO_NOT_RETRY)
     return try_later(503, "model_unavailable", message, seconds=RETRY_AFTER_SECONDS)
+
+
+def _disconnected_error(endpoint: Model) -> GatewayError:
+    problem = f"The engine of {endpoint.display_name} closed the connection without answering."
+    message = f"{problem} {endpoint.diagnosis}".rstrip()
+    return GatewayError(502, "engine_disconnected", message, headers=DO_NOT_RETRY)

@@ -1,46 +1,38 @@
-"""Which endpoint takes a request: one of those that share its name, and then that one's fallbacks."""
+"""Picks one of the endpoints that share a model name, at random and by `routing.weight`."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from roundhouse.api.keys import Scope
-from roundhouse.gateway.balancing.capabilities import traits_of
+from roundhouse.gateway.balancing.capabilities import engine_serves
 from roundhouse.gateway.discovery.table import Model, Table
-from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.routes import Route
 
 
-def drawn(
-    name: str, model: Model, route: Route, scopes: Sequence[Scope], table: Table, tried: Sequence[Model] = ()
+def pick_by_weight(
+    name: str,
+    endpoint: Model,
+    route: Route,
+    *,
+    scopes: Sequence[Scope],
+    table: Table,
+    excluded_names: Collection[str] = (),
 ) -> Model:
-    """`model` is what `name` resolved to. A share that cannot be served goes to the others."""
-    shares = [share for share in table.shares(name, model, scopes) if share[1] and _serves(share[0], route)]
-    shares = [share for share in shares if all(share[0].name != each.name for each in tried)]
+    """Return the endpoint that gets this request for the model `name`.
+
+    `endpoint` is what the table found for the name. It is also the result if the name has no traffic split,
+    or no usable share. The share of an endpoint that cannot serve the request goes to the others.
+    """
+    shares = [
+        share
+        for share in table.shares(name, endpoint.namespace, scopes)
+        if share.weight
+        and engine_serves(share.endpoint.engine, route)
+        and share.endpoint.name not in excluded_names
+    ]
     if not shares:
-        return model
-    ready = [share for share in shares if share[0].backends or share[0].available]
-    models, weights = zip(
-        *(ready or [share for share in shares if not share[0].stuck] or shares), strict=True
-    )
-    chosen: Model = random.choices(models, weights)[0]
-    return chosen
-
-
-def fallbacks(model: Model, route: Route, scopes: Sequence[Scope], table: Table) -> list[Model]:
-    """In order. It ends at one that the caller may not use, and before it would return to an earlier one."""
-    chain = [model]
-    while (last := chain[-1]).fallback and not last.adapter:
-        name = f"{last.fallback}@{last.namespace}"
-        try:
-            found = table.find(name, scopes)
-        except GatewayError:  # the name is ambiguous, which is not this client's mistake
-            break
-        found = found and drawn(name, found, route, scopes, table, chain)
-        if not found or any(found.full_name == each.full_name for each in chain):
-            break
-        chain.append(found)
-    return [each for each in chain[1:] if _serves(each, route)]
-
-
-def _serves(model: Model, route: Route) -> bool:
-    return route.trait in traits_of(model.engine).routes
+        return endpoint
+    ready_or_asleep = [share for share in shares if share.endpoint.backends or share.endpoint.is_available]
+    best = ready_or_asleep or [share for share in shares if not share.endpoint.is_stuck] or shares
+    (picked,) = random.choices(best, weights=[share.weight for share in best])
+    return picked.endpoint

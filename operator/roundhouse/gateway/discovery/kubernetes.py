@@ -1,4 +1,7 @@
-"""Models and keys from the Kubernetes API. While the API server is away, the last ones known stay."""
+"""Discovers endpoints and keys by watching the Kubernetes API.
+
+While the API server cannot be reached, the gateway keeps the last state that it knew.
+"""
 
 import asyncio
 import base64
@@ -8,172 +11,195 @@ from collections.abc import Callable, Sequence
 
 from roundhouse.api import demand, names
 from roundhouse.api.keys import ApiKey, InvalidKeyError, key_from_secret
-from roundhouse.api.names import Object
+from roundhouse.api.names import FullName, Object
+from roundhouse.api.objects import Pod
 from roundhouse.gateway.auth.keys import Keyring, keyring
-from roundhouse.gateway.discovery.parse import Verdict, model_of
-from roundhouse.gateway.discovery.readiness_overrides import Verdicts
+from roundhouse.gateway.discovery.parse import EndpointObject, ReadinessOverride, build_endpoint_view
+from roundhouse.gateway.discovery.readiness_overrides import ReadinessOverrides
 from roundhouse.gateway.discovery.table import Model, Table
 from roundhouse.kube import kinds
 from roundhouse.kube.client import Client
-from roundhouse.kube.informer import Cache, Key, key_of
+from roundhouse.kube.informer import Cache, key_of
 
 log = logging.getLogger(__name__)
 
 
-class ClusterDirectory:
-    """Each change updates one model or key. The indexes over them are rebuilt when next asked for."""
+class KubernetesSource:
+    """A `DiscoverySource`, where the public methods are described.
 
-    def __init__(self, client: Client, namespaces: Sequence[str], home: str, *, reads_keys: bool) -> None:
-        self._endpoints = Cache(
-            client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._endpoint_changed
+    Each watch event updates one endpoint or one key. The indexes over all of them are rebuilt when they
+    are next read.
+    """
+
+    def __init__(
+        self, client: Client, namespaces: Sequence[str], system_namespace: str, *, reads_keys: bool
+    ) -> None:
+        self._endpoint_informer = Cache(
+            client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._on_endpoint_change
         )
-        self._pods = Cache(
+        self._pod_informer = Cache(
             client,
             kinds.POD,
             namespaces=namespaces,
             selector=f"{names.ROLE_LABEL}={names.HEAD_ROLE}",
-            on_change=self._pod_changed,
+            on_change=self._on_pod_change,
         )
-        tokens = Cache(
+        token_informer = Cache(
             client,
             kinds.SECRET,
-            namespaces=[home],
+            namespaces=[system_namespace],
             selector=f"{demand.SECRET_LABEL}=true",
-            on_change=self._token_changed,
+            on_change=self._on_token_secret_change,
         )
-        self._caches = [self._endpoints, self._pods, tokens]
+        self._informers = [self._endpoint_informer, self._pod_informer, token_informer]
         if reads_keys:
-            secrets = Cache(
+            key_informer = Cache(
                 client,
                 kinds.SECRET,
-                namespaces=[home],
+                namespaces=[system_namespace],
                 selector=f"{names.API_KEY_LABEL}=true",
-                on_change=self._secret_changed,
+                on_change=self._on_key_secret_change,
             )
-            self._caches.append(secrets)
+            self._informers.append(key_informer)
 
-        self.token = ""
-        self._models: dict[str, Model] = {}
-        self._pod_by_uid: dict[str, Object] = {}
-        self._verdicts = Verdicts(on_expiry=self._verdict_expired)
+        self.ops_token = ""
+        self._views_by_full_name: dict[str, Model] = {}
+        # By namespace and the value of the endpoint label on its pods, which is shorter than a long name.
+        self._endpoints_by_label: dict[tuple[str, str], EndpointObject] = {}
+        self._pods_by_uid: dict[str, Pod] = {}
+        self._overrides = ReadinessOverrides(on_expiry=self._on_override_expiry)
+        self._keys_by_secret: dict[str, ApiKey] = {}
         self._listeners: list[Callable[[str], None]] = []
-        self._name_by_label: dict[Key, str] = {}
-        self._keys: dict[str, ApiKey] = {}
+        # The two indexes. Each is None from a change until it is next read.
         self._table: Table | None = None
         self._keyring: Keyring | None = None
 
+    async def run(self) -> None:
+        """Watch the API server until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            for informer in self._informers:
+                tasks.create_task(informer.run())
+
     @property
-    def synced(self) -> bool:
-        return all(cache.synced.is_set() for cache in self._caches)
+    def is_synced(self) -> bool:
+        return all(informer.synced.is_set() for informer in self._informers)
 
     @property
     def table(self) -> Table:
         if self._table is None:
-            self._table = Table(self._models.values())
+            self._table = Table(self._views_by_full_name.values())
         return self._table
 
     @property
     def keys(self) -> Keyring:
         if self._keyring is None:
-            self._keyring = keyring(self._keys.values())
+            self._keyring = keyring(self._keys_by_secret.values())
         return self._keyring
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for cache in self._caches:
-                tasks.create_task(cache.run())
-
     def get(self, full_name: str) -> Model | None:
-        return self._models.get(full_name)
+        return self._views_by_full_name.get(full_name)
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
+        """Call `listener` with the full name of each endpoint that changes or is deleted."""
         self._listeners.append(listener)
 
     def routes_to(self, backend_id: str) -> bool:
-        pod = self._pod_by_uid.get(backend_id)
+        """Return whether the pod with this UID is a backend of its endpoint."""
+        pod = self._pods_by_uid.get(backend_id)
         endpoint = self._endpoint_of(pod) if pod else None
-        model = self._models.get(_full_name(endpoint)) if endpoint else None
-        return bool(model and any(backend.id == backend_id for backend in model.backends))
+        if endpoint is None:
+            return False
+        view = self._views_by_full_name[str(FullName(endpoint.name, endpoint.namespace))]
+        return any(backend.id == backend_id for backend in view.backends)
 
-    def vouch_for(self, backend_id: str) -> None:
-        if (pod := self._pod_by_uid.get(backend_id)) and backend_id not in self._verdicts.by_uid:
-            self._verdicts.give(pod, Verdict.ANSWERS)
-            self._refresh_owner(pod)
+    def mark_ready(self, backend_id: str) -> None:
+        """Route to a starting pod that has passed the gateway's probe, unless it has an override already."""
+        pod = self._pods_by_uid.get(backend_id)
+        if pod and backend_id not in self._overrides.by_uid:
+            self._overrides.set(pod, ReadinessOverride.PROBE_PASSED)
+            self._update_view_of_owner(pod)
 
-    def withdraw(self, backend_id: str, address: str) -> None:
-        pod = self._pod_by_uid.get(backend_id, {})
-        status = pod.get("status", {})
-        if address in (status.get("podIP"), *(each.get("ip") for each in status.get("podIPs") or ())):
-            self._verdicts.give(pod, Verdict.LEAVING)
-            self._refresh_owner(pod)
+    def mark_draining(self, backend_id: str, caller_address: str) -> None:
+        """Stop routing to this pod for a while, provided that `caller_address` is the pod's own."""
+        pod = self._pods_by_uid.get(backend_id)
+        if pod and caller_address in _addresses_of(pod):
+            self._overrides.set(pod, ReadinessOverride.DRAINING)
+            self._update_view_of_owner(pod)
 
-    def _endpoint_changed(self, before: Object | None, after: Object | None) -> None:
-        namespace, name = key_of(after or before or {})
+    def _on_endpoint_change(self, before: Object | None, after: Object | None) -> None:
+        endpoint = EndpointObject.parse(after or before or {})
+        label_key = endpoint.namespace, names.label_value(endpoint.name)
         if after:
-            self._name_by_label[namespace, names.label_value(name)] = name
-            self._refresh(after)
+            self._endpoints_by_label[label_key] = endpoint
+            self._update_view(endpoint)
         elif before:
-            self._name_by_label.pop((namespace, names.label_value(name)), None)
-            self._models.pop(_full_name(before), None)
-            self._announce(_full_name(before))
+            full_name = str(FullName.of(before))
+            self._endpoints_by_label.pop(label_key, None)
+            self._views_by_full_name.pop(full_name, None)
+            self._announce_change(full_name)
 
-    def _pod_changed(self, before: Object | None, after: Object | None) -> None:
-        uid = after["metadata"]["uid"] if after else None
-        if before and (gone := before["metadata"]["uid"]) != uid:
-            del self._pod_by_uid[gone]
-            self._verdicts.forget(gone)
-        if after and uid:
-            self._pod_by_uid[uid] = after
-            self._verdicts.observe(after)
-        for pod in filter(None, (before, after)):  # both, as its label may have changed
-            self._refresh_owner(pod)
+    def _on_pod_change(self, before: Object | None, after: Object | None) -> None:
+        old_pod = Pod.parse(before) if before else None
+        new_pod = Pod.parse(after) if after else None
+        if old_pod and not (new_pod and new_pod.uid == old_pod.uid):
+            del self._pods_by_uid[old_pod.uid]
+            self._overrides.remove(old_pod.uid)
+        if new_pod:
+            self._pods_by_uid[new_pod.uid] = new_pod
+            self._overrides.observe(new_pod)
+        for pod in (old_pod, new_pod):  # Both, because the pod's endpoint label may have changed.
+            if pod:
+                self._update_view_of_owner(pod)
 
-    def _verdict_expired(self, uid: str) -> None:
-        self._pod_changed(None, self._pod_by_uid[uid])
+    def _on_override_expiry(self, uid: str) -> None:
+        pod = self._pods_by_uid[uid]
+        self._overrides.observe(pod)
+        self._update_view_of_owner(pod)
 
-    def _endpoint_of(self, pod: Object) -> Object | None:
-        namespace, _ = key_of(pod)
-        label = pod["metadata"].get("labels", {}).get(names.ENDPOINT_LABEL, "")
-        return self._endpoints.get(namespace, self._name_by_label.get((namespace, label), ""))
+    def _on_token_secret_change(self, before: Object | None, after: Object | None) -> None:
+        """Read the shared secret of the operations port. A deleted or unusable Secret leaves no token."""
+        _, secret_name = key_of(after or before or {})
+        if secret_name != demand.SECRET:
+            return
+        data = (after or {}).get("data") or {}
+        token = base64.b64decode(data.get(demand.SECRET_KEY, "")).strip()
+        self.ops_token = token.decode() if re.fullmatch(rb"[ -~]+", token) else ""
+        if after and not self.ops_token:
+            log.warning("Ignoring %s: its `%s` must be one line of ASCII", demand.SECRET, demand.SECRET_KEY)
 
-    def _refresh_owner(self, pod: Object) -> None:
+    def _on_key_secret_change(self, before: Object | None, after: Object | None) -> None:
+        """Add, replace or remove one API key. A Secret that is invalid or being deleted gives no key."""
+        _, secret_name = key_of(after or before or {})
+        self._keys_by_secret.pop(secret_name, None)
+        self._keyring = None
+        if after and not after["metadata"].get("deletionTimestamp"):
+            try:
+                self._keys_by_secret[secret_name] = key_from_secret(secret_name, after.get("data") or {})
+            except InvalidKeyError as error:
+                log.warning("Ignoring the key Secret %s: %s", secret_name, error)
+
+    def _endpoint_of(self, pod: Pod) -> EndpointObject | None:
+        return self._endpoints_by_label.get((pod.namespace, pod.label(names.ENDPOINT_LABEL)))
+
+    def _update_view_of_owner(self, pod: Pod) -> None:
         if endpoint := self._endpoint_of(pod):
-            self._refresh(endpoint)
+            self._update_view(endpoint)
 
-    def _refresh(self, endpoint: Object) -> None:
-        namespace, name = key_of(endpoint)
-        pods = self._pods.of_endpoint(namespace, names.label_value(name))
-        model = model_of(endpoint, pods, self._verdicts.by_uid)
-        if model != self._models.get(model.full_name):
-            self._models[model.full_name] = model
-            self._announce(model.full_name)
+    def _update_view(self, endpoint: EndpointObject) -> None:
+        """Rebuild the gateway's view of one endpoint, and tell the listeners if the view has changed."""
+        raw_pods = self._pod_informer.of_endpoint(endpoint.namespace, names.label_value(endpoint.name))
+        view = build_endpoint_view(endpoint, map(Pod.parse, raw_pods), self._overrides.by_uid)
+        if view != self._views_by_full_name.get(view.full_name):
+            self._views_by_full_name[view.full_name] = view
+            self._announce_change(view.full_name)
 
-    def _announce(self, full_name: str) -> None:
+    def _announce_change(self, full_name: str) -> None:
         self._table = None
         for listener in self._listeners:
             listener(full_name)
 
-    def _token_changed(self, before: Object | None, after: Object | None) -> None:
-        if key_of(after or before or {})[1] == demand.SECRET:
-            data = (after or {}).get("data") or {}
-            token = base64.b64decode(data.get(demand.SECRET_KEY, "")).strip()
-            self.token = token.decode() if re.fullmatch(rb"[ -~]+", token) else ""
-            if after and not self.token:
-                log.warning(
-                    "Ignoring %s: its `%s` must be one line of ASCII", demand.SECRET, demand.SECRET_KEY
-                )
 
-    def _secret_changed(self, before: Object | None, after: Object | None) -> None:
-        _, name = key_of(after or before or {})
-        self._keys.pop(name, None)
-        self._keyring = None
-        if after and not after["metadata"].get("deletionTimestamp"):
-            try:
-                self._keys[name] = key_from_secret(name, after.get("data") or {})
-            except InvalidKeyError as error:
-                log.warning("Ignoring the key Secret %s: %s", name, error)
-
-
-def _full_name(endpoint: Object) -> str:
-    namespace, name = key_of(endpoint)
-    return f"{name}@{namespace}"
+def _addresses_of(pod: Pod) -> list[str | None]:
+    """Return the pod's IP addresses. A dual-stack pod has two."""
+    all_addresses = pod.raw.get("status", {}).get("podIPs") or ()
+    return [pod.ip, *(address.get("ip") for address in all_addresses)]

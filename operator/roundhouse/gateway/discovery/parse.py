@@ -1,9 +1,13 @@
-"""Models from InferenceEndpoints and Pods as the API server has them, of whichever release."""
+"""Builds the gateway's view of an endpoint from its InferenceEndpoint and its pods.
+
+The objects may come from another release of the operator, so nothing here validates them. What is
+missing or cannot be read gets a default.
+"""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from enum import Enum, auto
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 from pydantic import ValidationError
@@ -13,152 +17,238 @@ from roundhouse.api.durations import is_duration, seconds_of
 from roundhouse.api.endpoint import DEFAULT_WAKE_TIMEOUT
 from roundhouse.api.limits import LIMITS_ANNOTATION, Limits
 from roundhouse.api.names import Object
-from roundhouse.api.pods import condition, created, has_ended, is_live, is_ready, is_stopping
+from roundhouse.api.objects import KubeObject, ObjectCondition, Pod, creation_order
 from roundhouse.api.status import Reason
-from roundhouse.gateway.discovery.pod_probes import engine_of, port_named, probe_of, run_of
-from roundhouse.gateway.discovery.table import Backend, Model, Pod, Summary, senseless_limits
+from roundhouse.api.timestamps import parse_timestamp
+from roundhouse.gateway.discovery.pod_probes import engine_port, engine_run, readiness_probe
+from roundhouse.gateway.discovery.table import (
+    Backend,
+    EndpointSummary,
+    Model,
+    PodSummary,
+    out_of_range_limits,
+)
 
-# The conditions that can explain a missing replica, most telling first.
-_TELLING = (("Available", "False"), ("Degraded", "True"), ("Ready", "False"), ("Progressing", "True"))
-# These leave the phase Pending, but no wait ends them.
-_BLOCKED = (Reason.CLAIM_UNBOUND, Reason.QUOTA_EXCEEDED)
+# The type and status of each condition that can explain a missing replica, the most informative first.
+_EXPLAINING_CONDITIONS = (
+    ("Available", "False"),
+    ("Degraded", "True"),
+    ("Ready", "False"),
+    ("Progressing", "True"),
+)
+# With these reasons the phase stays Pending, but waiting does not help.
+_BLOCKING_REASONS = (Reason.CLAIM_UNBOUND, Reason.QUOTA_EXCEEDED)
 
 
-class Verdict(Enum):
-    ANSWERS = auto()  # to the gateway's probe, ahead of the kubelet's
-    STARTED = auto()  # it has been ready, so the kubelet alone judges it
-    LEAVING = auto()  # its preStop hook is running
+class ReadinessOverride(Enum):
+    """What the gateway knows about a pod's readiness beyond the pod's status."""
+
+    # The pod has passed the gateway's own probe. It is a backend before the kubelet says so.
+    PROBE_PASSED = auto()
+    # The pod has been ready in this run of its engine, so the gateway does not probe it again.
+    KUBELET_DECIDES = auto()
+    # The pod's preStop hook is running. It is not a backend, whatever the kubelet says.
+    DRAINING = auto()
 
 
-def model_of(
-    endpoint: Object, pods: Iterable[Object], verdicts: Mapping[str, Verdict] = MappingProxyType({})
+class EndpointObject(KubeObject, frozen=True, kw_only=True):
+    """An InferenceEndpoint whose spec and status have not been validated."""
+
+    spec: Object
+    status: Object
+
+    @staticmethod
+    def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        return {"spec": spec, "status": status}
+
+    @property
+    def engine(self) -> str:
+        return str(self.spec.get("engine", ""))
+
+    @property
+    def routing(self) -> Object:
+        return self.spec.get("routing") or {}
+
+    @property
+    def max_concurrency(self) -> int:
+        """`routing.maxConcurrency`, or 0 if that is not set."""
+        return self.routing.get("maxConcurrency") or 0
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the spec asks for no replica. The phase Stopped lingers a moment after a scale-up."""
+        return self.spec.get("replicas") == 0
+
+
+def build_endpoint_view(
+    endpoint: EndpointObject,
+    head_pods: Iterable[Pod],
+    overrides: Mapping[str, ReadinessOverride] = MappingProxyType({}),
 ) -> Model:
-    """`pods` are the heads that carry this endpoint's label, in its namespace. `verdicts` go by UID."""
-    metadata, spec, status = endpoint["metadata"], endpoint.get("spec") or {}, endpoint.get("status") or {}
-    name, engine = metadata["name"], spec.get("engine", "")
-    pods = sorted((pod for pod in pods if not has_ended(pod)), key=created)
-    backends, starting, routing = [], [], spec.get("routing") or {}
-    most = routing.get("maxConcurrency") or 0
-    for pod in filter(is_live, pods):
-        verdict = verdicts.get(pod["metadata"]["uid"])
-        if verdict is Verdict.LEAVING or not (backend := _backend_of(pod, name, engine, most)):
-            continue
-        if is_ready(pod) or verdict is Verdict.ANSWERS:
-            backends.append(backend)
-        elif verdict is None and backend.probe_url and run_of(pod) is not None:
-            starting.append(backend)
-    adapters = [*(each["name"] for each in spec.get("adapters") or ()), *(status.get("adapters") or ())]
-    stopped, failed = spec.get("replicas") == 0, status.get("failedStart")
-    timeout = spec.get("scaling", {}).get("wakeTimeout")
+    """Return the gateway's view of an endpoint, given its head pods and their overrides by UID."""
+    pods = sorted((pod for pod in head_pods if not pod.has_ended), key=creation_order)
+    backends, starting_backends = _classify_pods(endpoint, pods, overrides)
     return Model(
-        name=name,
-        namespace=metadata["namespace"],
-        engine=engine,
-        state=status.get("phase") or "Pending",
-        # An alias or adapter with @ would be a name in someone else's namespace.
-        aliases=tuple(alias for alias in spec.get("aliases") or () if "@" not in alias),
+        name=endpoint.name,
+        namespace=endpoint.namespace,
+        engine=endpoint.engine,
+        phase=endpoint.status.get("phase") or "Pending",
+        # An alias with an @ would be a name in someone else's namespace.
+        aliases=tuple(alias for alias in endpoint.spec.get("aliases") or () if "@" not in alias),
         backends=tuple(backends),
-        created=int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()),
-        diagnosis="Stopped: its spec.replicas is 0." if stopped else _diagnosis(endpoint),
-        # Not the phase Stopped, which lingers for a moment after a scale-up.
-        stuck=stopped or _has_failed(endpoint),
-        task=spec.get("task"),
-        adapters=tuple(each for each in dict.fromkeys(adapters) if each and "@" not in each),
-        wake_seconds=seconds_of(timeout if is_duration(timeout) else DEFAULT_WAKE_TIMEOUT),
-        available=not stopped and bool(_holds(endpoint, "Available", "True")),
-        stopped=stopped,
-        failed_start=f"{failed.get('attempts')} {failed.get('time')}" if failed else "",
-        starting=tuple(starting),
-        pods=tuple(map(_pod_of, pods)),
-        summary=_summary(endpoint, spec, status),
-        weight=routing.get("weight"),
-        fallback=routing.get("fallback"),
-        queues=bool(most),
+        starting_backends=tuple(starting_backends),
+        pods=tuple(map(_summarize_pod, pods)),
+        created_at=int(parse_timestamp(endpoint.creation_timestamp)),
+        task=endpoint.spec.get("task"),
+        adapters=_adapter_names(endpoint),
+        is_managed=True,
+        is_available=not endpoint.is_stopped and endpoint.condition("Available").is_true,
+        is_stuck=endpoint.is_stopped or _has_failed(endpoint),
+        is_stopped=endpoint.is_stopped,
+        failed_start_id=_failed_start_id(endpoint),
+        diagnosis=_diagnosis(endpoint),
+        summary=_summarize_endpoint(endpoint),
+        weight=endpoint.routing.get("weight"),
+        fallback=endpoint.routing.get("fallback"),
+        queues_when_full=bool(endpoint.max_concurrency),
+        max_wait_seconds=_wake_timeout_seconds(endpoint),
     )
 
 
-def _pod_of(pod: Object) -> Pod:
-    metadata = pod["metadata"]
-    return Pod(
-        metadata["uid"], metadata["name"], pod["spec"].get("nodeName"), is_ready(pod), is_stopping(pod)
-    )
+def _classify_pods(
+    endpoint: EndpointObject, pods: Iterable[Pod], overrides: Mapping[str, ReadinessOverride]
+) -> tuple[list[Backend], list[Backend]]:
+    """Return the backends that can take requests, and the starting ones that the gateway may probe."""
+    ready: list[Backend] = []
+    starting: list[Backend] = []
+    for pod in pods:
+        override = overrides.get(pod.uid)
+        if not pod.is_live or override is ReadinessOverride.DRAINING:
+            continue
+        backend = _build_backend(endpoint, pod)
+        if backend is None:
+            continue
+        if pod.is_ready or override is ReadinessOverride.PROBE_PASSED:
+            ready.append(backend)
+        elif override is None and backend.probe_url and engine_run(pod) is not None:
+            starting.append(backend)
+    return ready, starting
 
 
-def _backend_of(
-    pod: Object, endpoint_name: str, endpoint_engine: str, max_concurrency: int
-) -> Backend | None:
-    metadata, address = pod["metadata"], pod.get("status", {}).get("podIP")
-    if not (address and (port := port_named(engine_of(pod), names.HTTP_PORT_NAME))):
+def _build_backend(endpoint: EndpointObject, pod: Pod) -> Backend | None:
+    """Return the pod as a backend, or None if the pod has no address or no HTTP port.
+
+    The engine and the served name come from the pod, because a rollout may be changing both.
+    """
+    port = engine_port(pod, names.HTTP_PORT_NAME)
+    if not (pod.ip and port):
         return None
-    origin, probe = f"http://[{address}]" if ":" in address else f"http://{address}", probe_of(pod)
+    origin = f"http://[{pod.ip}]" if ":" in pod.ip else f"http://{pod.ip}"
+    probe = readiness_probe(pod)
     return Backend(
-        id=metadata["uid"],
+        id=pod.uid,
         url=f"{origin}:{port}",
-        engine=metadata.get("labels", {}).get(names.ENGINE_LABEL) or endpoint_engine,
-        served_model=metadata.get("annotations", {}).get(names.SERVED_MODEL_ANNOTATION) or endpoint_name,
-        selectors=_selectors(metadata.get("annotations", {}).get(names.ADAPTERS_ANNOTATION, "{}")),
-        limits=_limits(metadata.get("annotations", {}).get(LIMITS_ANNOTATION, "{}")),
-        probe_url=f"{origin}:{probe[0]}{probe[1]}" if probe else "",
-        max_concurrency=max_concurrency,
+        engine=pod.label(names.ENGINE_LABEL) or endpoint.engine,
+        served_model=pod.annotations.get(names.SERVED_MODEL_ANNOTATION) or endpoint.name,
+        selectors=_parse_adapter_fields(pod.annotations.get(names.ADAPTERS_ANNOTATION, "{}")),
+        limits=_parse_limits(pod.annotations.get(LIMITS_ANNOTATION, "{}")),
+        probe_url=f"{origin}:{probe.port}{probe.path}" if probe else "",
+        max_concurrency=endpoint.max_concurrency,
     )
 
 
-def _limits(annotation: str) -> Limits:
-    """What cannot be read sets no limit."""
+def _parse_limits(annotation: str) -> Limits:
+    """Parse a pod's limits. What cannot be read, or is out of range, sets no limit."""
     try:
         limits = Limits.model_validate_json(annotation)
     except ValidationError:
         return Limits()
-    return limits.model_copy(update=dict.fromkeys(senseless_limits(limits)))
+    return limits.model_copy(update=dict.fromkeys(out_of_range_limits(limits)))
 
 
-def _selectors(annotation: str) -> dict[str, dict[str, bytes]]:
-    """What cannot be read, or would select nothing, counts as an adapter that the pod lacks."""
+def _parse_adapter_fields(annotation: str) -> dict[str, dict[str, bytes]]:
+    """Parse the body fields that select each of a pod's adapters.
+
+    If the annotation cannot be read, or an adapter has no fields, the pod counts as lacking the adapter.
+    """
     try:
-        selectors = msgspec.json.decode(annotation, type=dict[str, dict[str, msgspec.Raw]])
+        fields_by_adapter = msgspec.json.decode(annotation, type=dict[str, dict[str, msgspec.Raw]])
     except (msgspec.DecodeError, RecursionError):
         return {}
     return {
         adapter: {name: bytes(value) for name, value in fields.items()}
-        for adapter, fields in selectors.items()
+        for adapter, fields in fields_by_adapter.items()
         if fields
     }
 
 
-def _diagnosis(endpoint: Object) -> str:
-    status = endpoint.get("status", {})
-    if telling := _most_telling(endpoint):
-        return ": ".join(filter(None, (telling.get("reason"), telling.get("message"))))
-    if status.get("phase") == "Sleeping":
-        return "It is asleep."
-    return "" if status.get("conditions") else "The operator has not reported on it yet."
-
-
-def _summary(endpoint: Object, spec: Object, status: Object) -> Summary:
-    telling = _most_telling(endpoint) or condition(endpoint, "Ready")
-    return Summary(
-        model=status.get("model") or spec.get("model"),
-        reason=telling.get("reason", ""),
-        message=telling.get("message", ""),
-        pool=spec.get("pool", {}).get("name"),
-        accelerator=status.get("accelerator"),
-        degraded=bool(_holds(endpoint, "Degraded", "True")),
+def _summarize_pod(pod: Pod) -> PodSummary:
+    return PodSummary(
+        uid=pod.uid,
+        name=pod.name,
+        node=pod.node_name,
+        is_ready=pod.is_ready,
+        is_terminating=pod.is_terminating,
     )
 
 
-def _has_failed(endpoint: Object) -> bool:
-    """A status about an earlier spec does not count: the change may be the fix."""
-    status = endpoint.get("status", {})
-    is_current = status.get("observedGeneration") == endpoint["metadata"].get("generation")
-    if not is_current or _holds(endpoint, "Available", "True"):
+def _adapter_names(endpoint: EndpointObject) -> tuple[str, ...]:
+    """Return the names of the adapters in the spec and the status, each once."""
+    in_spec = [adapter["name"] for adapter in endpoint.spec.get("adapters") or ()]
+    in_status = endpoint.status.get("adapters") or ()
+    # A name with an @ would be a name in someone else's namespace.
+    return tuple(name for name in dict.fromkeys([*in_spec, *in_status]) if name and "@" not in name)
+
+
+def _wake_timeout_seconds(endpoint: EndpointObject) -> float:
+    timeout = endpoint.spec.get("scaling", {}).get("wakeTimeout")
+    return seconds_of(timeout if is_duration(timeout) else DEFAULT_WAKE_TIMEOUT)
+
+
+def _failed_start_id(endpoint: EndpointObject) -> str:
+    """Return a text that differs from one failed start to the next, or "" if the status records none."""
+    failed_start = endpoint.status.get("failedStart")
+    return f"{failed_start.get('attempts')} {failed_start.get('time')}" if failed_start else ""
+
+
+def _has_failed(endpoint: EndpointObject) -> bool:
+    """Return whether the status says that no replica will come until a person acts."""
+    if endpoint.status.get("observedGeneration", 0) != endpoint.generation:
+        return False  # The status is about an earlier spec, and the change may be the fix.
+    if endpoint.condition("Available").is_true:
         return False
-    return status.get("phase") == "Failed" or _holds(endpoint, "Degraded", "True").get("reason") in _BLOCKED
+    degraded = endpoint.condition("Degraded")
+    is_blocked = degraded.is_true and degraded.reason in _BLOCKING_REASONS
+    return endpoint.status.get("phase") == "Failed" or is_blocked
 
 
-def _most_telling(endpoint: Object) -> Object:
-    return next(filter(None, (_holds(endpoint, kind, value) for kind, value in _TELLING)), {})
+def _diagnosis(endpoint: EndpointObject) -> str:
+    """Return what to tell a client if the endpoint has no backend. Empty if the status shows no cause."""
+    if endpoint.is_stopped:
+        return "Stopped: its spec.replicas is 0."
+    if condition := _explaining_condition(endpoint):
+        return ": ".join(filter(None, (condition.reason, condition.message)))
+    if endpoint.status.get("phase") == "Sleeping":
+        return "It is asleep."
+    return "" if endpoint.conditions else "The operator has not reported on it yet."
 
 
-def _holds(endpoint: Object, kind: str, value: str) -> Object:
-    found = condition(endpoint, kind)
-    return found if found.get("status") == value else {}
+def _summarize_endpoint(endpoint: EndpointObject) -> EndpointSummary:
+    condition = _explaining_condition(endpoint) or endpoint.condition("Ready")
+    return EndpointSummary(
+        model=endpoint.status.get("model") or endpoint.spec.get("model"),
+        reason=condition.reason,
+        message=condition.message,
+        pool=endpoint.spec.get("pool", {}).get("name"),
+        accelerator=endpoint.status.get("accelerator"),
+        is_degraded=endpoint.condition("Degraded").is_true,
+    )
+
+
+def _explaining_condition(endpoint: EndpointObject) -> ObjectCondition | None:
+    """Return the condition that best explains a missing replica, or None if no condition does."""
+    for condition_type, status in _EXPLAINING_CONDITIONS:
+        condition = endpoint.condition(condition_type)
+        if condition.status == status:
+            return condition
+    return None

@@ -1,40 +1,57 @@
-"""Which starting pods the gateway may probe itself, to learn sooner than the kubelet that they answer."""
+"""Reads a pod's ports and readiness probe.
+
+The gateway probes a starting pod itself, to learn sooner than the kubelet that the engine responds.
+"""
+
+from typing import NamedTuple
 
 from roundhouse.api.names import ENGINE_CONTAINER, Object
+from roundhouse.api.objects import Pod
 
 
-def engine_of(pod: Object) -> Object:
-    return next((each for each in pod["spec"]["containers"] if each["name"] == ENGINE_CONTAINER), {})
+class HttpProbe(NamedTuple):
+    port: int
+    path: str
 
 
-def port_named(container: Object, name: str) -> int | None:
-    ports = container.get("ports") or ()
-    return next((port["containerPort"] for port in ports if port.get("name") == name), None)
+def engine_port(pod: Pod, port_name: str) -> int | None:
+    """Return the number of the engine container's port with this name, or None if there is no such port."""
+    ports = _engine_container(pod).get("ports") or ()
+    return next((port["containerPort"] for port in ports if port.get("name") == port_name), None)
 
 
-def probe_of(pod: Object) -> tuple[int, str] | None:
-    """The port and path of one plain GET, if the pod's readiness rests on nothing else."""
-    spec, engine = pod["spec"], engine_of(pod)
-    get = engine.get("readinessProbe", {}).get("httpGet")
-    sidecars = [each for each in spec.get("initContainers") or () if each.get("restartPolicy") == "Always"]
-    if not get or len(spec["containers"]) > 1 or sidecars or spec.get("readinessGates"):
+def readiness_probe(pod: Pod) -> HttpProbe | None:
+    """Return the pod's readiness probe if that is one plain GET, and the pod's readiness needs no more."""
+    http_get = _engine_container(pod).get("readinessProbe", {}).get("httpGet")
+    if not http_get or _has_other_readiness_conditions(pod, http_get):
         return None
-    if engine.get("startupProbe", {"httpGet": get}).get("httpGet") != get:
+    if pod.spec.get("hostNetwork"):
+        return None  # On the node's network, another pod may be what responds at that port.
+    if http_get.get("host") or http_get.get("httpHeaders") or http_get.get("scheme") == "HTTPS":
         return None
-    if "postStart" in engine.get("lifecycle", {}):
-        return None
-    # On the node's network, another pod may be what answers at that port.
-    if spec.get("hostNetwork") or get.get("host") or get.get("httpHeaders") or get.get("scheme") == "HTTPS":
-        return None
-    port = get["port"] if isinstance(get["port"], int) else port_named(engine, get["port"])
-    return (port, "/" + get.get("path", "").removeprefix("/")) if port else None
+    port = http_get["port"] if isinstance(http_get["port"], int) else engine_port(pod, http_get["port"])
+    return HttpProbe(port, "/" + http_get.get("path", "").removeprefix("/")) if port else None
 
 
-def run_of(pod: Object) -> int | None:
-    """Tells one run of the engine from the next. None between two."""
-    statuses = pod.get("status", {}).get("containerStatuses") or ()
-    status: Object = next((each for each in statuses if each["name"] == ENGINE_CONTAINER), {})
-    state = status.get("state", {})
-    if "terminated" in state or ("waiting" in state and status.get("lastState")):
+def engine_run(pod: Pod) -> int | None:
+    """Return a number that tells one run of the engine's container from the next, or None between runs."""
+    status = pod.engine_status
+    if status and (status.terminated or (status.waiting and status.previous_termination)):
         return None
-    return int(status.get("restartCount", 0))
+    return pod.engine_restarts
+
+
+def _engine_container(pod: Pod) -> Object:
+    return next((each for each in pod.spec["containers"] if each["name"] == ENGINE_CONTAINER), {})
+
+
+def _has_other_readiness_conditions(pod: Pod, http_get: Object) -> bool:
+    """Return whether the kubelet waits for anything but the probe `http_get` before the pod is ready."""
+    engine = _engine_container(pod)
+    init_containers = pod.spec.get("initContainers") or ()
+    has_sidecars = any(container.get("restartPolicy") == "Always" for container in init_containers)
+    if has_sidecars or len(pod.spec["containers"]) > 1 or pod.spec.get("readinessGates"):
+        return True
+    if "startupProbe" in engine and engine["startupProbe"].get("httpGet") != http_get:
+        return True
+    return "postStart" in engine.get("lifecycle", {})

@@ -1,49 +1,61 @@
-"""What the gateway knows of pods beyond their status. Each piece lasts for one run of the engine at most."""
+"""Remembers what the gateway knows about a pod's readiness beyond the pod's status."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from roundhouse.api.names import Object
-from roundhouse.api.pods import is_ready
-from roundhouse.gateway.discovery.parse import Verdict
-from roundhouse.gateway.discovery.pod_probes import run_of
+from roundhouse.api.objects import Pod
+from roundhouse.gateway.discovery.parse import ReadinessOverride
+from roundhouse.gateway.discovery.pod_probes import engine_run
 
-# The kubelet never says that a starting pod has failed its probe, so only time can end the gateway's word.
-# A hook that is still waiting asks again, which renews its own.
-_SECONDS = {Verdict.ANSWERS: 30, Verdict.LEAVING: 30}
+_LIFETIME_SECONDS = {
+    # The kubelet never reports that a starting pod has failed its probe, so only time can end this one.
+    ReadinessOverride.PROBE_PASSED: 30,
+    # A preStop hook that is still waiting asks again, which renews this one.
+    ReadinessOverride.DRAINING: 30,
+}
 
 
 @dataclass(frozen=True, slots=True)
-class _Record:
-    run: int | None
-    expiry: asyncio.TimerHandle | None
+class _Lifetime:
+    """What ends an override: another run of the engine than this one, or the timer."""
+
+    engine_run: int | None
+    timer: asyncio.TimerHandle | None
 
 
-class Verdicts:
+class ReadinessOverrides:
+    """Holds at most one override for each pod. An override lasts for one run of the engine at most."""
+
     def __init__(self, on_expiry: Callable[[str], None]) -> None:
-        self.by_uid: dict[str, Verdict] = {}
-        self._records: dict[str, _Record] = {}
+        """`on_expiry` is called with a pod's UID when time ends the pod's override."""
+        self.by_uid: dict[str, ReadinessOverride] = {}
+        self._lifetimes: dict[str, _Lifetime] = {}
         self._on_expiry = on_expiry
 
-    def give(self, pod: Object, verdict: Verdict) -> None:
-        uid, seconds = pod["metadata"]["uid"], _SECONDS.get(verdict)
-        self.forget(uid)
-        expiry = asyncio.get_running_loop().call_later(seconds, self._expire, uid) if seconds else None
-        self.by_uid[uid], self._records[uid] = verdict, _Record(run_of(pod), expiry)
+    def set(self, pod: Pod, override: ReadinessOverride) -> None:
+        """Replace the pod's override, and start the new one's timer if it has one."""
+        self.remove(pod.uid)
+        timer = None
+        if seconds := _LIFETIME_SECONDS.get(override):
+            timer = asyncio.get_running_loop().call_later(seconds, self._expire, pod.uid)
+        self.by_uid[pod.uid] = override
+        self._lifetimes[pod.uid] = _Lifetime(engine_run(pod), timer)
 
-    def observe(self, pod: Object) -> None:
-        uid = pod["metadata"]["uid"]
-        if uid in self._records and self._records[uid].run != run_of(pod):
-            self.forget(uid)
-        if is_ready(pod) and self.by_uid.get(uid) is not Verdict.LEAVING:
-            self.give(pod, Verdict.STARTED)
+    def observe(self, pod: Pod) -> None:
+        """Take in a pod's new status: a restart ends the override, and readiness hands it to the kubelet."""
+        lifetime = self._lifetimes.get(pod.uid)
+        if lifetime and lifetime.engine_run != engine_run(pod):
+            self.remove(pod.uid)
+        if pod.is_ready and self.by_uid.get(pod.uid) is not ReadinessOverride.DRAINING:
+            self.set(pod, ReadinessOverride.KUBELET_DECIDES)
 
-    def forget(self, uid: str) -> None:
+    def remove(self, uid: str) -> None:
         self.by_uid.pop(uid, None)
-        if (record := self._records.pop(uid, None)) and record.expiry:
-            record.expiry.cancel()
+        lifetime = self._lifetimes.pop(uid, None)
+        if lifetime and lifetime.timer:
+            lifetime.timer.cancel()
 
     def _expire(self, uid: str) -> None:
-        self.forget(uid)
+        self.remove(uid)
         self._on_expiry(uid)

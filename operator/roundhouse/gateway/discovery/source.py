@@ -1,71 +1,55 @@
-"""Where the gateway learns of models and keys: a routes file, or the cluster."""
+"""The interface through which the gateway learns of endpoints and keys: from a routes file or a cluster."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 from roundhouse.gateway.auth.keys import Keyring
 from roundhouse.gateway.discovery.table import Model, Table
 
 
-class Directory(Protocol):
-    @property
-    def synced(self) -> bool:
-        """Whether everything has been read once. It never turns false again."""
+class DiscoverySource(Protocol):
+    """Implemented by `static.StaticSource` and `kubernetes.KubernetesSource`."""
 
     @property
-    def table(self) -> Table: ...
+    def is_synced(self) -> bool:
+        """Whether everything has been read once. This never turns false again."""
+
+    @property
+    def table(self) -> Table:
+        """The current endpoints, indexed by name. The first read after a change rebuilds the index."""
 
     @property
     def keys(self) -> Keyring: ...
 
     @property
-    def token(self) -> str:
-        """What the operator and other gateways prove themselves with. Empty while there is none."""
+    def ops_token(self) -> str:
+        """The shared secret with which the operator and other gateways authenticate. May be empty."""
 
     def get(self, full_name: str) -> Model | None:
-        """Unlike `table`, this rebuilds nothing."""
+        """Return one endpoint. Unlike `table`, this rebuilds nothing."""
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
-        """`listener` gets the full name of each model that has changed or gone."""
-
-    def routes_to(self, backend_id: str) -> bool: ...
-
-    def vouch_for(self, backend_id: str) -> None:
-        """A starting pod has passed its probe: route to it ahead of the kubelet's verdict."""
-
-    def withdraw(self, backend_id: str, address: str) -> None:
-        """Stop routing to this pod for a while, if it is the one at `address`."""
-
-
-def latest(directory: Directory, model: Model) -> Model:
-    """What has become of a model since a request named it."""
-    if not (current := directory.get(model.full_name)):
-        return model.deleted()
-    current = current.through(model.adapter)
-    return current.deleted() if model.adapter and model.adapter not in current.adapters else current
-
-
-@dataclass(slots=True)
-class StaticDirectory:
-    """Nothing changes, and no backend is a pod."""
-
-    table: Table
-    keys: Keyring
-    synced: bool = True
-    token: str = ""
-
-    def get(self, full_name: str) -> Model | None:
-        return self.table.models.get(full_name)
-
-    def subscribe(self, listener: Callable[[str], None]) -> None:
-        pass
+        """Call `listener` with the full name of each endpoint that changes or is deleted."""
 
     def routes_to(self, backend_id: str) -> bool:
-        return False
+        """Return whether this pod is a backend of any endpoint."""
 
-    def vouch_for(self, backend_id: str) -> None:
-        pass
+    def mark_ready(self, backend_id: str) -> None:
+        """Route to a starting pod that has passed the gateway's probe, before the kubelet reports it."""
 
-    def withdraw(self, backend_id: str, address: str) -> None:
-        pass
+    def mark_draining(self, backend_id: str, caller_address: str) -> None:
+        """Stop routing to this pod for a while, provided that `caller_address` is the pod's own."""
+
+
+def latest_view(source: DiscoverySource, endpoint: Model) -> Model:
+    """Return the current state of an endpoint that a request named earlier, with the same adapter.
+
+    If the endpoint or the adapter has gone since, the result is an endpoint that says it was deleted.
+    """
+    current = source.get(endpoint.full_name)
+    if current is None:
+        return endpoint.as_deleted()
+    current = current.through(endpoint.adapter)
+    if endpoint.adapter and endpoint.adapter not in current.adapters:
+        return current.as_deleted()
+    return current

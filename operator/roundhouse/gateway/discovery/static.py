@@ -1,8 +1,8 @@
-"""Models and keys from a file, for running without Kubernetes."""
+"""Reads endpoints and keys from a routes file, for running the gateway without Kubernetes."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Annotated, Any, Self
 
@@ -27,58 +27,87 @@ from roundhouse.api.keys import (
 from roundhouse.api.limits import Limits
 from roundhouse.api.routing import Link, Routing, fallback_cycle
 from roundhouse.engines.registry import ENGINES
-from roundhouse.gateway.auth.keys import keyring
-from roundhouse.gateway.discovery.source import StaticDirectory
-from roundhouse.gateway.discovery.table import Backend, Model, Table, senseless_limits
+from roundhouse.gateway.auth.keys import Keyring, keyring
+from roundhouse.gateway.discovery.table import Backend, Model, Table, out_of_range_limits
 
 KEY_VARIABLE = "ROUNDHOUSE_API_KEY"
 
 
-def _served_name(name: str) -> str:
+@dataclass(slots=True)
+class StaticSource:
+    """A `DiscoverySource` in which nothing changes and no backend is a pod."""
+
+    table: Table
+    keys: Keyring
+    is_synced: bool = True
+    ops_token: str = ""
+
+    def get(self, full_name: str) -> Model | None:
+        return self.table.models.get(full_name)
+
+    def subscribe(self, listener: Callable[[str], None]) -> None:
+        pass
+
+    def routes_to(self, backend_id: str) -> bool:
+        return False
+
+    def mark_ready(self, backend_id: str) -> None:
+        pass
+
+    def mark_draining(self, backend_id: str, caller_address: str) -> None:
+        pass
+
+
+def _check_name(name: str) -> str:
     if "@" in name or any(character.isspace() for character in name):
         raise ValueError("must have no @ and no spaces")
     return name
 
 
-def _known_engine(name: str) -> str:
+def _check_engine(name: str) -> str:
     if name not in ENGINES:
         raise ValueError(f"must be one of {', '.join(sorted(ENGINES))}")
     return name
 
 
-def _base_url(text: str) -> str:
+def _normalize_backend_url(text: str) -> str:
+    """Return the URL without a trailing `/` or `/v1`. Raises ValueError if it cannot be an engine's."""
     problem = "must be a URL such as http://127.0.0.1:9001, without a user, query or fragment"
     try:
         url = URL(text.strip())
     except ValueError:
         raise ValueError(problem) from None
-    extras = url.user or url.password or url.query_string or url.fragment
-    if url.scheme not in ("http", "https") or not url.host or " " in url.host or extras:
+    has_extra_parts = url.user or url.password or url.query_string or url.fragment
+    if url.scheme not in ("http", "https") or not url.host or " " in url.host or has_extra_parts:
         raise ValueError(problem)
     # People paste the base URL that they give to OpenAI's clients.
     return str(url.origin()) + url.raw_path.rstrip("/").removesuffix("/v1")
 
 
-_Name = Annotated[str, StringConstraints(min_length=1, max_length=253), AfterValidator(_served_name)]
+_Name = Annotated[str, StringConstraints(min_length=1, max_length=253), AfterValidator(_check_name)]
 
 
 class _Limits(Limits):
+    """Stricter than a pod's limits: a mistake in a file is reported, not ignored."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="after")
-    def _make_sense(self) -> Self:
-        if names := senseless_limits(self):
+    def _check_ranges(self) -> Self:
+        if names := out_of_range_limits(self):
             raise ValueError(f"{to_camel(names[0])} is out of range")
         return self
 
 
-class _Route(base.Model):
+class _RouteEntry(base.Model):
+    """One entry of the file's `routes`, which stands for an endpoint."""
+
     name: _Name
     namespace: base.Label = "default"
-    engine: Annotated[str, AfterValidator(_known_engine)]
+    engine: Annotated[str, AfterValidator(_check_engine)]
     aliases: list[_Name] = Field(default_factory=list)
     served_model: base.Text | None = None
-    backends: Annotated[list[Annotated[str, AfterValidator(_base_url)]], Field(min_length=1)]
+    backends: Annotated[list[Annotated[str, AfterValidator(_normalize_backend_url)]], Field(min_length=1)]
     limits: _Limits | None = None
     routing: Routing = Routing()
 
@@ -86,22 +115,41 @@ class _Route(base.Model):
     def link(self) -> Link:
         return Link(self.name, self.aliases, self.routing.fallback)
 
-    def model(self, created: int) -> Model:
-        served_model, limits = self.served_model or self.name, self.limits or Limits()
-        most = self.routing.max_concurrency or 0
+    def endpoint_view(self, created_at: int) -> Model:
+        max_concurrency = self.routing.max_concurrency or 0
         backends = tuple(
-            Backend(url, url, self.engine, served_model, limits=limits, max_concurrency=most)
+            Backend(
+                id=url,
+                url=url,
+                engine=self.engine,
+                served_model=self.served_model or self.name,
+                limits=self.limits or Limits(),
+                max_concurrency=max_concurrency,
+            )
             for url in dict.fromkeys(self.backends)
         )
-        model = Model(self.name, self.namespace, self.engine, "Ready", tuple(self.aliases), backends, created)
-        return replace(model, weight=self.routing.weight, fallback=self.routing.fallback, queues=bool(most))
+        return Model(
+            name=self.name,
+            namespace=self.namespace,
+            engine=self.engine,
+            phase="Ready",
+            aliases=tuple(self.aliases),
+            backends=backends,
+            created_at=created_at,
+            is_managed=False,
+            weight=self.routing.weight,
+            fallback=self.routing.fallback,
+            queues_when_full=bool(max_concurrency),
+        )
 
 
-class _Key(base.Model):
+class _KeyEntry(base.Model):
+    """One entry of the file's `keys`."""
+
     name: base.Text
     key: str | None = None
     sha256: str | None = None
-    # Unlike a cluster, a file has no tenants to keep apart.
+    # The default is everything because, unlike a cluster, a file has no tenants to keep apart.
     namespaces: list[str] = Field(default=[ALL])
     models: list[str] = Field(default=[ALL])
     admin: bool = False
@@ -114,7 +162,7 @@ class _Key(base.Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _blank_is_not_all(cls, data: Any) -> Any:
+    def _refuse_blank_lists(cls, data: Any) -> Any:
         # Commenting out a list's last entry must not leave a key that reaches everything.
         for field in ("namespaces", "models"):
             if isinstance(data, dict) and field in data and data[field] is None:
@@ -122,8 +170,8 @@ class _Key(base.Model):
         return data
 
     @model_validator(mode="after")
-    def _usable(self) -> Self:
-        self.api_key()
+    def _check_key(self) -> Self:
+        self.api_key()  # raises if the fields do not make a valid key
         return self
 
     def api_key(self) -> ApiKey:
@@ -132,21 +180,22 @@ class _Key(base.Model):
         return limited(key, {name: str(value) for name, value in self.dump().items() if name in LIMIT_FIELDS})
 
 
-class _File(base.Model):
-    routes: Annotated[list[_Route], Field(min_length=1)]
-    keys: list[_Key] = Field(default_factory=list)
+class _RoutesFile(base.Model):
+    routes: Annotated[list[_RouteEntry], Field(min_length=1)]
+    keys: list[_KeyEntry] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _names_are_unique(self) -> Self:
-        seen = set()
+    def _check_unique_names(self) -> Self:
+        full_names = set()
         for index, route in enumerate(self.routes):
-            if (route.name, route.namespace) in seen:
+            if (route.name, route.namespace) in full_names:
                 raise ValueError(f"routes[{index}].name: {route.name} appears twice; merge their backends")
-            seen.add((route.name, route.namespace))
+            full_names.add((route.name, route.namespace))
         return self
 
     @model_validator(mode="after")
-    def _fallbacks_lead_somewhere(self) -> Self:
+    def _check_fallbacks(self) -> Self:
+        """Refuse a fallback that does not exist in its namespace, or that leads into a cycle."""
         for index, route in enumerate(self.routes):
             if name := route.routing.fallback:
                 links = [each.link for each in self.routes if each.namespace == route.namespace]
@@ -157,7 +206,7 @@ class _File(base.Model):
         return self
 
     @model_validator(mode="after")
-    def _limited_keys_have_their_own_names(self) -> Self:
+    def _check_unique_names_of_limited_keys(self) -> Self:
         names = [key.name for key in self.keys]
         for index, key in enumerate(self.keys):
             if names.count(key.name) > 1 and key.dump().keys() & set(RATE_FIELDS):
@@ -165,21 +214,21 @@ class _File(base.Model):
         return self
 
 
-def load_routes(path: str, environment_key: str | None) -> StaticDirectory:
+def load_routes(path: str, environment_key: str | None) -> StaticSource:
+    """Read and validate a routes file. `environment_key`, if given, is one more key, with all rights."""
     documents = read_documents(path)
     if len(documents) != 1:
         raise InputError(f"{display_name(path)}: expected one YAML document, with a list `routes`")
     try:
-        file = _File.model_validate(documents[0])
+        file = _RoutesFile.model_validate(documents[0])
     except ValidationError as error:
         raise InputError(f"{display_name(path)}: {describe(error)}") from None
     now = int(time.time())
-    return StaticDirectory(
-        Table(route.model(now) for route in file.routes), keyring(_keys(file, environment_key))
-    )
+    table = Table(route.endpoint_view(created_at=now) for route in file.routes)
+    return StaticSource(table, keyring(_api_keys(file, environment_key)))
 
 
-def _keys(file: _File, environment_key: str | None) -> Iterator[ApiKey]:
+def _api_keys(file: _RoutesFile, environment_key: str | None) -> Iterator[ApiKey]:
     yield from (entry.api_key() for entry in file.keys)
     if environment_key:
         try:

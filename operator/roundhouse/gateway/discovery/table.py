@@ -1,222 +1,288 @@
-"""Which models exist, and which one a name means to a caller."""
+"""The endpoints that the gateway knows, and which of them a model name means to a caller."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from roundhouse.api.keys import Scope
 from roundhouse.api.limits import Limits
+from roundhouse.api.names import FullName
 from roundhouse.gateway.errors import GatewayError, listed, quoted
+
+# For the endpoints of a routes file, which have no `scaling.wakeTimeout`.
+_DEFAULT_MAX_WAIT_SECONDS = 600
 
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    """One replica. `id` is a pod's UID, since addresses are reused, or a static backend's URL."""
+    """One pod of an endpoint as the gateway sees it, or one URL from a routes file."""
 
+    # The pod's UID, because addresses are reused. For a routes file, the URL.
     id: str
     url: str
     engine: str
+    # The name that the engine expects in a request's `model`.
     served_model: str
-    # For each adapter that it has, the body fields that select it, as JSON. Under "", those for none.
+    # For each adapter that the backend has, the body fields that select the adapter, with JSON values.
+    # The fields under "" select no adapter.
     selectors: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, hash=False)
     limits: Limits = field(default_factory=Limits)
-    # Its readiness probe, if the gateway can stand in for the kubelet.
+    # The URL of the pod's readiness probe. Empty if the gateway cannot run the probe in the kubelet's place.
     probe_url: str = ""
-    # Its endpoint's `routing.maxConcurrency`, or 0.
+    # The endpoint's `routing.maxConcurrency`, or 0 if that is not set.
     max_concurrency: int = 0
 
     @property
     def capacity(self) -> int:
-        """The requests that this gateway may have there at once; 0 for any number."""
-        own, of_pod = self.max_concurrency, self.limits.max_concurrent_requests or 0
-        return min(own, of_pod) if own and of_pod else own or of_pod
+        """How many requests this gateway may have at the backend at once. 0 means any number."""
+        pod_limit = self.limits.max_concurrent_requests or 0
+        if self.max_concurrency and pod_limit:
+            return min(self.max_concurrency, pod_limit)
+        return self.max_concurrency or pod_limit
 
 
 @dataclass(frozen=True, slots=True)
-class Pod:
-    """One that has not ended."""
+class PodSummary:
+    """A head pod that has not ended, as the admin routes need it."""
 
     uid: str
     name: str
     node: str | None
-    ready: bool
-    stopping: bool
+    is_ready: bool
+    is_terminating: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
-    """What is only shown."""
+class EndpointSummary:
+    """What the overview shows about an endpoint. No routing decision reads these fields."""
 
     model: str | None = None
     reason: str = ""
     message: str = ""
     pool: str | None = None
     accelerator: str | None = None
-    degraded: bool = False
+    is_degraded: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """An InferenceEndpoint, or an entry of a routes file, as the gateway sees it at one time."""
+
     name: str
     namespace: str
     engine: str
-    state: str
+    phase: str
     aliases: tuple[str, ...] = ()
+    # The pods that requests are sent to.
     backends: tuple[Backend, ...] = ()
-    created: int = 0
-    # What to tell a client when there is no backend.
-    diagnosis: str = ""
-    # Waiting will not bring a backend: someone has to act.
-    stuck: bool = False
-    # Its `spec.task`, if it has one.
+    # The pods that will be backends once their probes pass.
+    starting_backends: tuple[Backend, ...] = ()
+    pods: tuple[PodSummary, ...] = ()
+    # In seconds since the epoch.
+    created_at: int = 0
+    # `spec.task`, if that is set.
     task: str | None = None
     adapters: tuple[str, ...] = ()
-    # Which of them a request asked for; empty for the endpoint's own model.
+    # The adapter that a request has asked for. Empty for the endpoint's own model.
     adapter: str = ""
-    # How long a request may be held; 0 where nothing would start a replica.
-    wake_seconds: float = 0
-    # A request would be served, after a wake if need be.
-    available: bool = False
-    # Stuck, and not even a `load` makes the operator try.
-    stopped: bool = False
-    # Differs from one failed start to the next; empty if none is on record.
-    failed_start: str = ""
-    # Would be backends, once their probes pass.
-    starting: tuple[Backend, ...] = ()
-    pods: tuple[Pod, ...] = ()
-    summary: Summary = Summary()
+
+    # Whether the operator starts and stops the replicas. False for a routes file, where nothing does.
+    is_managed: bool = False
+    # Whether a request would be served, after a wake if the endpoint sleeps.
+    is_available: bool = False
+    # Whether waiting cannot bring a backend, because a person has to act first.
+    is_stuck: bool = False
+    # Whether the endpoint is stuck in a way that even a `load` does not make the operator try again.
+    is_stopped: bool = False
+    # A text that differs from one failed start to the next. Empty if the status records no failed start.
+    failed_start_id: str = ""
+    # What to tell a client when there is no backend.
+    diagnosis: str = ""
+    summary: EndpointSummary = EndpointSummary()
+
+    # `routing.weight` and `routing.fallback`.
     weight: int | None = None
     fallback: str | None = None
-    # Requests wait for a full replica, and are not refused.
-    queues: bool = False
+    # Whether a request waits when every backend is full. Otherwise it is refused with 429.
+    queues_when_full: bool = False
+    # How long a request may wait in the queue.
+    max_wait_seconds: float = _DEFAULT_MAX_WAIT_SECONDS
 
     @property
-    def live_pods(self) -> set[str]:
-        return {pod.uid for pod in self.pods if not pod.stopping}
+    def live_pod_uids(self) -> set[str]:
+        """The UIDs of the pods that are not terminating."""
+        return {pod.uid for pod in self.pods if not pod.is_terminating}
 
     @property
     def ready_replicas(self) -> int:
-        return sum(pod.ready for pod in self.pods) if self.wake_seconds else len(self.backends)
+        """How many pods the kubelet reports as ready. Every backend of a routes file counts as ready."""
+        return sum(pod.is_ready for pod in self.pods) if self.is_managed else len(self.backends)
 
     @property
     def full_name(self) -> str:
         return f"{self.name}@{self.namespace}"
 
     @property
-    def shown_name(self) -> str:
-        """The full name, for a message."""
+    def display_name(self) -> str:
+        """The name to use in a message: the full name, and the adapter if one was asked for."""
         return f"{self.adapter} (an adapter of {self.full_name})" if self.adapter else self.full_name
 
     def through(self, adapter: str) -> Self:
+        """Return this endpoint as a request for `adapter` sees it. "" means the endpoint's own model."""
         return self if adapter == self.adapter else replace(self, adapter=adapter)
 
     def adapter_named(self, name: str | None) -> Self | None:
-        """For a base URL, which may not pass off the endpoint's own model as one of its adapters."""
-        bare = (name or "").removesuffix(f"@{self.namespace}")
-        return self.through(bare) if bare in self.adapters and not self.adapter else None
+        """Return this endpoint with its adapter `name` selected, for a request under a base URL.
 
-    def deleted(self) -> Self:
+        Returns None if there is no such adapter, or if the base URL has already selected an adapter.
+        """
+        bare_name = (name or "").removesuffix(f"@{self.namespace}")
+        return self.through(bare_name) if bare_name in self.adapters and not self.adapter else None
+
+    def as_deleted(self) -> Self:
+        """Return what is left of this endpoint after its deletion, for the requests that still name it."""
         return replace(
-            self, backends=(), starting=(), pods=(), diagnosis="It was deleted.", stuck=True, stopped=True
+            self,
+            backends=(),
+            starting_backends=(),
+            pods=(),
+            diagnosis="It was deleted.",
+            is_stuck=True,
+            is_stopped=True,
         )
 
 
-Share = tuple[Model, float]
+class TrafficShare(NamedTuple):
+    """One endpoint's part of the requests for a name that several endpoints share."""
+
+    endpoint: Model
+    weight: float
 
 
 class Table:
-    """An immutable snapshot; a change builds a new one.
+    """An immutable index of endpoints by every name that a request may give. A change builds a new table.
 
-    Lookups take a caller's scopes in order of preference, and the first that knows a name decides.
-    Models outside them do not exist: they are not listed, and cause no ambiguity.
+    Lookups take the caller's scopes in order of preference, and the first scope that knows a name decides.
+    To the caller, an endpoint outside its scopes does not exist: it is not listed and causes no ambiguity.
     """
 
-    def __init__(self, models: Iterable[Model] = ()) -> None:
-        self.models = {model.full_name: model for model in models}
-        holders: defaultdict[tuple[str, str], list[Model]] = defaultdict(list)
-        for model in self.models.values():
-            others = dict.fromkeys(model.aliases, model) | {
-                each: model.through(each) for each in model.adapters
-            }
-            for name, meant in (others | {model.name: model}).items():
-                holders[name, model.namespace].append(meant)
-        named: defaultdict[str, list[Model]] = defaultdict(list)
-        self._shares: dict[tuple[str, str], list[Share]] = {}
-        for (name, namespace), meant_by in holders.items():
-            # An endpoint's own name beats another's alias or adapter, whichever of them a caller may use.
-            owners = [model for model in meant_by if model.name == name and not model.adapter]
-            if len(shares := _shares(owners, meant_by)) > 1:
-                self._shares[name, namespace] = shares
-                owners = [model for model, _ in shares]
-            named[name] += owners or meant_by
-            named[f"{name}@{namespace}"] += owners or meant_by
-        self._named = dict(named)
-        self.has_shares = bool(self._shares)
+    def __init__(self, endpoints: Iterable[Model] = ()) -> None:
+        # By full name.
+        self.models = {endpoint.full_name: endpoint for endpoint in endpoints}
+        # What each name may mean, under both `name` and `name@namespace`.
+        self._by_name: dict[str, list[Model]] = {}
+        # The traffic splits, by the shared name and its namespace.
+        self._splits: dict[tuple[str, str], list[TrafficShare]] = {}
 
-    def shares(self, name: str, model: Model, scopes: Sequence[Scope]) -> list[Share]:
-        """Those that the caller may use of the endpoints that share `name`, which `find` gave `model` for."""
-        shares = self._shares.get((name.partition("@")[0], model.namespace), ())
-        return [
-            each for each in shares if any(scope.allows(each[0].name, model.namespace) for scope in scopes)
-        ]
+        for (name, namespace), claimants in _claimants_by_name(self.models.values()).items():
+            # An endpoint's own name beats another's alias or adapter, whichever of them a caller may use.
+            owners = [endpoint for endpoint in claimants if endpoint.name == name and not endpoint.adapter]
+            meanings = owners or claimants
+            if len(shares := _split_traffic(owners, claimants)) > 1:
+                self._splits[name, namespace] = shares
+                meanings = [share.endpoint for share in shares]
+            self._by_name.setdefault(name, []).extend(meanings)
+            self._by_name.setdefault(f"{name}@{namespace}", []).extend(meanings)
+        self.has_splits = bool(self._splits)
 
     def find(self, name: str, scopes: Sequence[Scope]) -> Model | None:
+        """Return the endpoint that `name` means to the caller, or None. Raises if the name is ambiguous.
+
+        For a name with a traffic split, this is the name's owner, or else the largest share.
+        """
         candidates = self._candidates(name, scopes)
         if len(candidates) > 1:
-            choices = listed(map(_how_to_choose, candidates))
+            choices = listed(map(_unambiguous_name, candidates))
             message = f"The name {quoted(name)} is ambiguous. Use one of: {choices}."
             raise GatewayError(400, "model_ambiguous", message, param="model")
         return candidates[0] if candidates else None
 
+    def shares(self, name: str, namespace: str, scopes: Sequence[Scope]) -> list[TrafficShare]:
+        """Return the shares of the traffic split for `name` whose endpoints the caller may use."""
+        shares = self._splits.get((FullName.parse(name).name, namespace), ())
+        return [
+            share for share in shares if any(scope.allows(share.endpoint.name, namespace) for scope in scopes)
+        ]
+
     def names(self, scopes: Sequence[Scope]) -> dict[str, Model]:
-        """Each name, alias and adapter that works for this caller, bare wherever that is enough."""
+        """Return every name, alias and adapter that works for the caller, with the endpoint that it means.
+
+        A name has its `@namespace` only where the bare name would not mean the same endpoint.
+        """
         usable = {
             name: candidates[0]
-            for name in sorted(self._named)
+            for name in sorted(self._by_name)
             if len(candidates := self._candidates(name, scopes)) == 1
         }
         return {
-            name: model
-            for name, model in usable.items()
-            if "@" not in name or usable.get(name.partition("@")[0]) is not model
+            name: endpoint
+            for name, endpoint in usable.items()
+            if "@" not in name or usable.get(FullName.parse(name).name) is not endpoint
         }
 
     def _candidates(self, name: str, scopes: Sequence[Scope]) -> list[Model]:
-        named = self._named.get(name, ())
+        """Return the endpoints that `name` may mean in the first of the scopes that allows any."""
+        meanings = self._by_name.get(name, ())
         for scope in scopes:
-            if allowed := [model for model in named if scope.allows(model.name, model.namespace)]:
-                return self._one_for_each_split(name, allowed) if len(allowed) > 1 else allowed
+            allowed = [endpoint for endpoint in meanings if scope.allows(endpoint.name, endpoint.namespace)]
+            if allowed:
+                return self._collapse_splits(name, allowed) if len(allowed) > 1 else allowed
         return []
 
-    def _one_for_each_split(self, name: str, models: list[Model]) -> list[Model]:
-        bare, firsts = name.partition("@")[0], dict[str, Model]()
-        return [
-            model
-            for model in models
-            if (bare, model.namespace) not in self._shares
-            or firsts.setdefault(model.namespace, model) is model
-        ]
+    def _collapse_splits(self, name: str, endpoints: list[Model]) -> list[Model]:
+        """Keep only the first endpoint of each traffic split, because a split is not an ambiguity."""
+        bare_name = FullName.parse(name).name
+        kept = []
+        split_namespaces = set()
+        for endpoint in endpoints:
+            if endpoint.namespace not in split_namespaces:
+                kept.append(endpoint)
+            if (bare_name, endpoint.namespace) in self._splits:
+                split_namespaces.add(endpoint.namespace)
+        return kept
 
 
-def _shares(owners: list[Model], holders: list[Model]) -> list[Share]:
-    """Empty unless a weight is set. The name's owner comes first, or else the largest share."""
-    holders = sorted((model for model in holders if not model.adapter), key=lambda model: model.name)
-    shares = [(model, float(model.weight)) for model in holders if model.weight is not None]
+def _claimants_by_name(endpoints: Iterable[Model]) -> dict[tuple[str, str], list[Model]]:
+    """Return, for each name and namespace, the endpoints that have the name, alias or adapter."""
+    claimants: defaultdict[tuple[str, str], list[Model]] = defaultdict(list)
+    for endpoint in endpoints:
+        # Within one endpoint, its own name beats an adapter, and an adapter beats an alias.
+        meanings = dict.fromkeys(endpoint.aliases, endpoint)
+        meanings |= {adapter: endpoint.through(adapter) for adapter in endpoint.adapters}
+        meanings[endpoint.name] = endpoint
+        for name, meaning in meanings.items():
+            claimants[name, endpoint.namespace].append(meaning)
+    return claimants
+
+
+def _split_traffic(owners: list[Model], claimants: list[Model]) -> list[TrafficShare]:
+    """Divide one name's traffic between the endpoints that claim the name. Empty unless one has a weight.
+
+    `owners` holds the claimant whose own name it is, if there is one. What the weights leave of 100 goes to
+    an owner without a weight, or else in equal parts to the other claimants without one. In the result, the
+    owner comes first and then the largest share.
+    """
+    claimants = sorted((each for each in claimants if not each.adapter), key=lambda each: each.name)
+    shares = [TrafficShare(each, float(each.weight)) for each in claimants if each.weight is not None]
     if not shares:
         return []
-    unweighted = [model for model in holders if model.weight is None]
-    takers = [model for model in owners if model.weight is None] or unweighted
-    rest = max(0, 100 - sum(weight for _, weight in shares))
-    shares += [(model, rest / len(takers)) for model in takers]
-    return sorted(shares, key=lambda share: (share[0] not in owners, -share[1]))
+    unweighted_owners = [each for each in owners if each.weight is None]
+    receivers = unweighted_owners or [each for each in claimants if each.weight is None]
+    remainder = max(0, 100 - sum(share.weight for share in shares))
+    shares += [TrafficShare(endpoint, remainder / len(receivers)) for endpoint in receivers]
+    return sorted(shares, key=lambda share: (share.endpoint not in owners, -share.weight))
 
 
-def _how_to_choose(model: Model) -> str:
-    return f"{model.adapter} under /models/{model.full_name}" if model.adapter else model.full_name
+def _unambiguous_name(endpoint: Model) -> str:
+    """Return how a client can ask for exactly this endpoint or adapter, for an error message."""
+    if endpoint.adapter:
+        return f"{endpoint.adapter} under /models/{endpoint.full_name}"
+    return endpoint.full_name
 
 
-def senseless_limits(limits: Limits) -> list[str]:
+def out_of_range_limits(limits: Limits) -> list[str]:
+    """Return the names of the fields of `limits` whose numbers are too small or too large to enforce."""
     may_be_zero = ("max_stop_sequences", "max_top_n_tokens")
     numbers = {name: value for name, value in limits if type(value) is int}
     return [name for name, value in numbers.items() if not (0 if name in may_be_zero else 1) <= value < 2**63]

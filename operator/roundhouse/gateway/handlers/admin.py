@@ -1,4 +1,8 @@
-"""Roundhouse's own routes: what is loaded where, and loading and unloading on request."""
+"""Serves the routes under /roundhouse/v1/models: the overview of endpoints, `load` and `unload`.
+
+The gateway does not write to the cluster. It reports a pending load or unload as demand, and waits until
+the operator has acted on that.
+"""
 
 import asyncio
 import time
@@ -10,114 +14,151 @@ from roundhouse.api.demand import Report
 from roundhouse.api.durations import worded
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.auth.peers import Peers
-from roundhouse.gateway.balancing.demand import Demand
-from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, unavailable
-from roundhouse.gateway.discovery.source import Directory, latest
+from roundhouse.gateway.balancing.demand import DemandReporter
+from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, unavailable_error
+from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import Model
 from roundhouse.gateway.errors import GatewayError, try_later
 from roundhouse.gateway.handlers.models import overview_entry
-from roundhouse.gateway.routes import LOAD, OVERVIEW, Target
+from roundhouse.gateway.routes import LOAD, OVERVIEW, RouteMatch
 
-UNLOAD_SECONDS = 30
-# For the operator to see a load and retry a failed start.
-RETRY_SECONDS = 5
-# The command before this one may have gone to a gateway whose watch is a little ahead.
+UNLOAD_TIMEOUT_SECONDS = 30
+# How long the operator gets to notice a load and to retry a start that had failed.
+OPERATOR_RETRY_SECONDS = 5
+# The pause before a load or unload first looks at the endpoint. The client's previous command may have
+# gone to a gateway whose watch is a little ahead of this one's.
 CATCH_UP_SECONDS = 0.25
-STATUS_SECONDS = 1
-_LOOK_SECONDS = 0.05
+PHASE_TIMEOUT_SECONDS = 1
+_POLL_SECONDS = 0.05
 
 
-class Management:
-    def __init__(self, directory: Directory, demand: Demand, peers: Peers) -> None:
-        self._directory = directory
+class AdminApi:
+    def __init__(self, source: DiscoverySource, demand: DemandReporter, peers: Peers) -> None:
+        self._source = source
         self._demand = demand
         self._peers = peers
 
-    async def answer(self, target: Target, caller: Caller) -> dict[str, Any]:
-        if target.route is OVERVIEW:
-            caller.require_key()
-            reports, complete = await self._reports()
-            models = sorted(
-                self._directory.table.models.values(), key=lambda each: (each.namespace, each.name)
-            )
-            data = [self._entry(model, reports, caller) for model in models if caller.may_use(model)]
-            key = caller.key.name if caller.key else None
-            return {"object": "list", "complete": complete, "key": key, "data": data}
+    async def handle(self, match: RouteMatch, caller: Caller) -> dict[str, Any]:
+        """Return the body of the response. A load or unload returns the endpoint's entry once it is done."""
+        if match.route is OVERVIEW:
+            return await self._overview(caller)
 
-        model = caller.as_admin().resolve(target.item or "", self._directory.table).through("")
-        if not model.wake_seconds:
+        # The name may be an adapter's, but it is the whole endpoint that is loaded or unloaded.
+        endpoint = caller.as_admin().resolve(match.item_name or "", self._source.table).through("")
+        if not endpoint.is_managed:
             message = "This gateway serves a routes file: it does not start or stop engines."
             raise GatewayError(400, "route_not_supported", message)
-        await (self._load(model) if target.route is LOAD else self._unload(model))
-        await self._await_phase(model, ready=target.route is LOAD)
-        reports, _ = await self._reports()
-        return self._entry(latest(self._directory, model), reports, caller)
+        if match.route is LOAD:
+            await self._load(endpoint)
+        else:
+            await self._unload(endpoint)
+        await self._wait_for_phase(endpoint, expects_ready=match.route is LOAD)
+        reports, _ = await self._demand_of_all_gateways()
+        return self._entry(latest_view(self._source, endpoint), reports, caller)
 
-    def _entry(self, model: Model, reports: list[Report], caller: Caller) -> dict[str, Any]:
-        message = caller.censored(model.summary.message, self._directory.table)
-        return overview_entry(model, reports) | {"message": message, "manageable": _may_manage(caller, model)}
+    async def _overview(self, caller: Caller) -> dict[str, Any]:
+        """List the endpoints that the caller may use. Open models alone do not give access to this list."""
+        caller.require_key()
+        reports, is_complete = await self._demand_of_all_gateways()
+        endpoints = sorted(self._source.table.models.values(), key=lambda each: (each.namespace, each.name))
+        return {
+            "object": "list",
+            "complete": is_complete,
+            "key": caller.key.name if caller.key else None,
+            "data": [self._entry(each, reports, caller) for each in endpoints if caller.may_use(each)],
+        }
 
-    async def _reports(self) -> tuple[list[Report], bool]:
-        reports, complete = await self._peers.reports(self._directory.token)
-        return [self._demand.snapshot(), *reports], complete
+    def _entry(self, endpoint: Model, reports: list[Report], caller: Caller) -> dict[str, Any]:
+        """Return the endpoint's overview entry, without the names that the caller may not see."""
+        return overview_entry(endpoint, reports) | {
+            "message": caller.censored(endpoint.summary.message, self._source.table),
+            "manageable": _may_manage(caller, endpoint),
+        }
 
-    async def _load(self, model: Model) -> None:
-        """Waits for the kubelet's verdict, or a pool could take the device from a start that nobody wants."""
-        known_failure, retry_awaited = model.failed_start, model.stuck
-        with self._demand.loading(model.full_name):
-            async with aclosing(self._follow(model)) as states:
-                async for now, waited in states:
-                    if now.ready_replicas and not now.stopped:
+    async def _demand_of_all_gateways(self) -> tuple[list[Report], bool]:
+        """Return a report from this gateway and from each other one, and whether all of them responded."""
+        reports, is_complete = await self._peers.reports(self._source.ops_token)
+        return [self._demand.snapshot(), *reports], is_complete
+
+    async def _load(self, endpoint: Model) -> None:
+        """Report a pending load until a replica is ready. Raises a 503 if the start fails or times out.
+
+        This waits for the kubelet's readiness and not for the gateway's own probe. If the demand ended any
+        sooner, a pool could take the device from a start that nobody seemed to want.
+        """
+        # An endpoint that was stuck before the load gets some time for the operator to try again.
+        awaits_retry = endpoint.is_stuck
+        with self._demand.pending_load(endpoint.full_name):
+            async with aclosing(self._poll(endpoint)) as views:
+                async for current, waited_seconds in views:
+                    if current.ready_replicas and not current.is_stopped:
                         return
-                    retry_awaited = retry_awaited and now.stuck and not now.stopped and waited < RETRY_SECONDS
-                    if now.failed_start not in ("", known_failure) or (now.stuck and not retry_awaited):
-                        raise unavailable(now, "could not be loaded")
-                    if waited >= now.wake_seconds:
-                        timeout = worded(now.wake_seconds)
-                        raise unavailable(now, f"was not ready within its scaling.wakeTimeout of {timeout}")
+                    if not current.is_stuck or current.is_stopped or waited_seconds >= OPERATOR_RETRY_SECONDS:
+                        awaits_retry = False
+                    has_failed_again = current.failed_start_id not in ("", endpoint.failed_start_id)
+                    if has_failed_again or (current.is_stuck and not awaits_retry):
+                        raise unavailable_error(current, "could not be loaded")
+                    if waited_seconds >= current.max_wait_seconds:
+                        timeout = worded(current.max_wait_seconds)
+                        problem = f"was not ready within its scaling.wakeTimeout of {timeout}"
+                        raise unavailable_error(current, problem)
 
-    async def _unload(self, model: Model) -> None:
-        """Only the pods of this moment count: a request or a load may bring new ones at once."""
-        async with aclosing(self._follow(model)) as states:
-            now, _ = await anext(states)
-            known = now.live_pods
-            if _is_unloaded(now, known):
+    async def _unload(self, endpoint: Model) -> None:
+        """Report a pending unload until the endpoint's pods are terminating. Raises a 503 on a timeout.
+
+        Only the pods that exist at the start count, because a request or a load may bring new ones at once.
+        """
+        async with aclosing(self._poll(endpoint)) as views:
+            current, _ = await anext(views)
+            initial_pod_uids = current.live_pod_uids
+            if _is_unloaded(current, initial_pod_uids):
                 return
-            with self._demand.unloading(model.full_name):
-                async for now, waited in states:
-                    if _is_unloaded(now, known):
+            with self._demand.pending_unload(endpoint.full_name):
+                async for current, waited_seconds in views:
+                    if _is_unloaded(current, initial_pod_uids):
                         return
-                    if waited >= UNLOAD_SECONDS:
-                        message = (
-                            f"The operator has not put {now.full_name} to sleep in {UNLOAD_SECONDS} s. "
-                            "Check that it is running, and that no requests wait for the model."
-                        )
-                        raise try_later(503, "unload_timeout", message, seconds=RETRY_AFTER_SECONDS)
+                    if waited_seconds >= UNLOAD_TIMEOUT_SECONDS:
+                        raise _unload_timeout_error(current)
 
-    async def _await_phase(self, model: Model, *, ready: bool) -> None:
-        """The status follows the pods by a moment, and the answer should not contradict itself."""
-        deadline = time.monotonic() + STATUS_SECONDS
+    async def _wait_for_phase(self, endpoint: Model, *, expects_ready: bool) -> None:
+        """Wait briefly for the endpoint's phase to follow its pods, so that the response agrees with itself.
+
+        The wait also ends if the pods have changed back, because the phase will then not follow.
+        """
+        deadline = time.monotonic() + PHASE_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
-            now = latest(self._directory, model)
-            if (now.state == "Ready") == ready or bool(now.ready_replicas) != ready:
+            current = latest_view(self._source, endpoint)
+            has_phase_followed = (current.phase == "Ready") == expects_ready
+            have_pods_changed_back = bool(current.ready_replicas) != expects_ready
+            if has_phase_followed or have_pods_changed_back:
                 return
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _follow(self, model: Model) -> AsyncGenerator[tuple[Model, float], None]:
-        """The model as it now is, and the seconds that have passed, without end."""
-        began = time.monotonic()
+    async def _poll(self, endpoint: Model) -> AsyncGenerator[tuple[Model, float], None]:
+        """Yield the endpoint's current state and the seconds that have passed, at intervals, for ever."""
+        started_at = time.monotonic()
         await asyncio.sleep(CATCH_UP_SECONDS)
         while True:
-            yield latest(self._directory, model), time.monotonic() - began
-            await asyncio.sleep(_LOOK_SECONDS)
+            yield latest_view(self._source, endpoint), time.monotonic() - started_at
+            await asyncio.sleep(_POLL_SECONDS)
 
 
-def _may_manage(caller: Caller, model: Model) -> bool:
-    is_admin = not caller.key or caller.key.admin
-    return bool(model.wake_seconds) and is_admin and caller.as_admin().may_use(model)
+def _may_manage(caller: Caller, endpoint: Model) -> bool:
+    """Return whether a load or unload of the endpoint by this caller would be accepted."""
+    is_admin = not caller.key or caller.key.admin  # Under --no-auth, nobody has a key.
+    return endpoint.is_managed and is_admin and caller.as_admin().may_use(endpoint)
 
 
-def _is_unloaded(model: Model, known: set[str]) -> bool:
-    if known:
-        return known.isdisjoint(model.live_pods)
-    return model.stopped or model.state in ("Sleeping", "Stopped", "Failed")
+def _is_unloaded(endpoint: Model, initial_pod_uids: set[str]) -> bool:
+    """Return whether an unload is done: its initial pods are going or, if it had none, none is coming."""
+    if initial_pod_uids:
+        return initial_pod_uids.isdisjoint(endpoint.live_pod_uids)
+    return endpoint.is_stopped or endpoint.phase in ("Sleeping", "Stopped", "Failed")
+
+
+def _unload_timeout_error(endpoint: Model) -> GatewayError:
+    message = (
+        f"The operator has not put {endpoint.full_name} to sleep in {UNLOAD_TIMEOUT_SECONDS} s. "
+        "Check that it is running, and that no requests wait for the model."
+    )
+    return try_later(503, "unload_timeout", message, seconds=RETRY_AFTER_SECONDS)

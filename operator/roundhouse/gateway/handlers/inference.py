@@ -1,29 +1,39 @@
-"""The public port: who is calling, which route, which model."""
+"""Handles every request on the public port: who is calling, which route, and which endpoint."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 
-import orjson
+import msgspec
 from aiohttp import web
 
 from roundhouse.gateway.auth.accounting import Accounting
 from roundhouse.gateway.auth.keys import Caller, Policy
-from roundhouse.gateway.balancing.traffic_split import drawn, fallbacks
-from roundhouse.gateway.body.buffer import Body, BodyBudget, Upload
+from roundhouse.gateway.balancing.fallback import plan_steps
+from roundhouse.gateway.balancing.traffic_split import pick_by_weight
+from roundhouse.gateway.body.buffer import BodyBudget, Upload
 from roundhouse.gateway.body.json_body import JsonBody
+from roundhouse.gateway.body.types import Body
 from roundhouse.gateway.console.site import Console
-from roundhouse.gateway.context import REQUEST_ID, Exchange, request_id_of
-from roundhouse.gateway.discovery.source import Directory
-from roundhouse.gateway.discovery.table import Model
-from roundhouse.gateway.errors import DIAGNOSED, GatewayError, quoted, try_later
-from roundhouse.gateway.handlers.admin import Management
+from roundhouse.gateway.context import (
+    CLIENT_LEFT,
+    REQUEST_ID_HEADER,
+    ProxiedRequest,
+    RequestContext,
+    RequestOutcome,
+    request_id_of,
+)
+from roundhouse.gateway.discovery.source import DiscoverySource
+from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError, quoted, try_later
+from roundhouse.gateway.handlers.admin import AdminApi
 from roundhouse.gateway.handlers.models import describe_models
+from roundhouse.gateway.in_flight import InFlight
 from roundhouse.gateway.protocols.dialects import TGI
 from roundhouse.gateway.protocols.tgi.parameters import addressed
 from roundhouse.gateway.proxy.forward import Proxy
 from roundhouse.gateway.routes import (
+    ADMIN_ROUTES,
     CONSOLE,
-    MANAGEMENT_ROUTES,
     MODELS,
     OVERVIEW,
     ROUTES,
@@ -31,161 +41,207 @@ from roundhouse.gateway.routes import (
     TGI_ROUTES,
     TRITON_ROUTES,
     Route,
-    Target,
-    base_url_itself,
+    RouteMatch,
+    match_bare_base_url,
     parse_path,
 )
 from roundhouse.gateway.server.cors import cors_headers
-from roundhouse.gateway.server.idle_connections import Clients
+from roundhouse.gateway.server.idle_connections import ConnectionReaper
 
 
-def _listed(routes: Iterable[Route]) -> str:
+def _list_routes(routes: Iterable[Route]) -> str:
     return ", ".join(f"{route.method} {route.path}" for route in routes)
 
 
-_CHOICES = (
-    f"The routes are {_listed([*ROUTES.values(), *MANAGEMENT_ROUTES])}. "
-    f"Under /models/{{name}} there are also {_listed([*TGI_ROUTES.values(), *TRITON_ROUTES.values()])}."
+_ROUTES_HELP = (
+    f"The routes are {_list_routes([*ROUTES.values(), *ADMIN_ROUTES])}. "
+    f"Under /models/{{name}} there are also {_list_routes([*TGI_ROUTES.values(), *TRITON_ROUTES.values()])}."
 )
 
 
 class PublicApi:
     def __init__(
         self,
-        directory: Directory,
+        *,
+        source: DiscoverySource,
         policy: Policy,
         budget: BodyBudget,
         proxy: Proxy,
-        management: Management,
+        admin: AdminApi,
         accounting: Accounting,
-        clients: Clients,
+        in_flight: InFlight,
+        reaper: ConnectionReaper,
     ) -> None:
-        self._directory = directory
+        self._source = source
         self._policy = policy
         self._budget = budget
         self._proxy = proxy
-        self._management = management
+        self._admin = admin
         self._accounting = accounting
-        self._clients = clients
+        self._in_flight = in_flight
+        self._reaper = reaper
         self._console = Console(policy)
-        self.active = 0
-        self.draining = False
+        # Set once the gateway is stopping. Each response then closes its connection.
+        self.is_draining = False
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._clients.have_asked.add(request.protocol)
-        target, request_id = parse_path(request.rel_url.raw_path, request.method), request_id_of(request)
-        headers = {REQUEST_ID: request_id}
+    async def handle(self, http_request: web.BaseRequest) -> web.StreamResponse:
+        """Serve one request. This is the function that aiohttp calls."""
+        self._reaper.connections_with_requests.add(http_request.protocol)
+        request_id = request_id_of(http_request)
+        headers = {REQUEST_ID_HEADER: request_id}
         if origins := self._policy.origins:
-            headers |= cors_headers(origins, request.method, request.headers)
-            if "Access-Control-Allow-Methods" in headers:  # a browser's question, which carries no key
+            headers |= cors_headers(origins, http_request.method, http_request.headers)
+            if "Access-Control-Allow-Methods" in headers:  # A browser's preflight request carries no key.
                 return web.Response(status=204, headers=headers)
-        exchange = Exchange(request, target.route if target else None, request_id, headers, self.draining)
-        self.active += 1
-        try:
-            response = await self._answer(exchange, target)
-        except GatewayError as error:
-            response = await _tell(exchange, error)
-        except ConnectionError:
-            response = web.Response(status=exchange.status)  # there is nobody to send it to
-        except Exception:
-            exchange.status = 500  # aiohttp logs it, and knows whether a response can still be sent
-            raise
-        finally:
-            self.active -= 1
-            self._accounting.close(exchange)
+
+        match = parse_path(http_request.rel_url.raw_path, http_request.method)
+        route = match.route if match else None
+        context = RequestContext(http_request, route, request_id, headers, closes_connection=self.is_draining)
+        response = await self._respond_and_record(context, match)
         if not response.prepared:
             response.headers.update(headers)
-            if self.draining:
-                response.force_close()  # the client's next request then finds another gateway
+            if self.is_draining:
+                response.force_close()  # The client's next request then finds another gateway.
         return response
 
-    async def _answer(self, exchange: Exchange, target: Target | None) -> web.StreamResponse:
-        request = exchange.request
-        if target is None and (file := self._console.answer(request)) is not None:
-            exchange.route, exchange.status = CONSOLE, file.status
-            return file
-        if not self._directory.synced:
+    async def _respond_and_record(
+        self, context: RequestContext, match: RouteMatch | None
+    ) -> web.StreamResponse:
+        """Return the response or the error for the client, and record the request however it ends.
+
+        This is the one place that decides which status a request is recorded with.
+        """
+        self._in_flight.open_request(context)
+        outcome = CLIENT_LEFT  # This stands if aiohttp cancels the handler, as it does on a disconnect.
+        try:
+            response = await self._respond(context, match)
+            outcome = RequestOutcome(response.status)
+            return response
+        except GatewayError as error:
+            outcome = RequestOutcome(error.status, error.code)
+            return await _error_response(context, error)
+        except ConnectionError:
+            return web.Response(status=CLIENT_LEFT.status)  # Nobody is left to receive this.
+        except Exception:
+            outcome = RequestOutcome(500)
+            raise  # aiohttp logs the error, and knows whether a response can still be sent.
+        finally:
+            self._in_flight.close_request(context)
+            # How a stream ended outranks its status line, and a disconnect after its last event.
+            self._accounting.finish(context, context.stream_outcome or outcome)
+
+    async def _respond(self, context: RequestContext, match: RouteMatch | None) -> web.StreamResponse:
+        """Authenticate the caller, and pass the request to its route's handler. Raises GatewayError."""
+        http_request = context.http_request
+        if match is None and (console_file := self._console.answer(http_request)) is not None:
+            context.route = CONSOLE
+            return console_file
+        if not self._source.is_synced:
             raise try_later(503, "gateway_starting", "The gateway is still starting.", seconds=1)
-        caller = self._policy.identify(request.headers, self._directory.keys)
-        if key := caller.key:
-            exchange.key, exchange.user = (
-                key.name,
-                key.user_header and request.headers.get(key.user_header, ""),
-            )
-        target = target or self._name_with_slashes(request, caller)
-        exchange.route = target.route
-        if request.method != (method := target.route.method):
-            message = f"{target.route.path} takes {method} only."
-            raise GatewayError(405, "method_not_allowed", message, headers={"Allow": method})
+        caller = self._authenticate(context)
+        match = match or self._match_name_with_slashes(http_request, caller)
+        route = context.route = match.route
+        if http_request.method != route.method:
+            message = f"{route.path} takes {route.method} only."
+            raise GatewayError(405, "method_not_allowed", message, headers={"Allow": route.method})
 
         try:
-            if target.route is MODELS:
-                answer = describe_models(target, caller, self._directory.table)
-            elif target.route.path.startswith(OVERVIEW.path):
-                answer = await self._management.answer(target, caller)
-            else:
-                return await self._forward(exchange, target, caller)
+            if route is MODELS:
+                return _json_response(describe_models(match, caller, self._source.table))
+            if route.path.startswith(OVERVIEW.path):
+                return _json_response(await self._admin.handle(match, caller))
+            return await self._forward(context, match, caller)
         except GatewayError as error:
-            # Not the others, which quote the client: a name that vanished would be known to exist.
-            if error.code in DIAGNOSED:
-                error.message = caller.censored(error.message, self._directory.table)
-            if target.route is TGI_HEALTH and error.status >= 500:
+            # Only a diagnosis is redacted. Other errors quote the client's text, and a name that vanished
+            # from the quote would be known to exist.
+            if error.code in NO_BACKEND_CODES:
+                error.message = caller.censored(error.message, self._source.table)
+            if route is TGI_HEALTH and error.status >= 500:
                 raise GatewayError(503, "healthcheck", error.message, headers=error.headers) from None
             raise
-        exchange.status = 200
-        return web.Response(body=orjson.dumps(answer), content_type="application/json")
 
-    async def _forward(self, exchange: Exchange, target: Target, caller: Caller) -> web.StreamResponse:
-        upload, route = Upload(self._budget, exchange.key), target.route
-        if caller.key and route.makes_work:
-            self._accounting.admit(exchange, caller.key, route)
+    def _authenticate(self, context: RequestContext) -> Caller:
+        """Return the caller, and note its key and end user in the context. Raises a 401 for a bad key."""
+        headers = context.http_request.headers
+        caller = self._policy.identify(headers, self._source.keys)
+        if key := caller.key:
+            context.key_name = key.name
+            context.user = headers.get(key.user_header, "") if key.user_header else ""
+        return caller
+
+    def _match_name_with_slashes(self, http_request: web.BaseRequest, caller: Caller) -> RouteMatch:
+        """Match a path such as `/models/org/name` if the caller has a model of that name, or raise a 404."""
+        match = match_bare_base_url(http_request.rel_url.raw_path, http_request.method)
+        if match and match.base and self._source.table.find(match.base, caller.scopes):
+            return match
+        message = f"There is no route {quoted(http_request.path)}. {_ROUTES_HELP}"
+        raise GatewayError(404, "route_not_found", message)
+
+    async def _forward(
+        self, context: RequestContext, match: RouteMatch, caller: Caller
+    ) -> web.StreamResponse:
+        """Apply the key's rate limits, read the body, plan which endpoints to try, and call the proxy."""
+        route = match.route
+        if caller.key and route.is_inference:
+            self._accounting.admit(context, caller.key, route)
+        upload = Upload(self._budget, context.key_name)
         try:
-            await upload.read(exchange.request, route.encoding)
+            await upload.read(context.http_request, route.encoding)
             if caller.key:
-                self._accounting.weigh(exchange, caller.key, route, upload.size)
-            model = self._model(exchange.request, target, caller, upload.body)
-            others = fallbacks(model, route, caller.scopes, self._directory.table) if model.fallback else []
-            return await self._proxy.forward(exchange, target, model, others, upload)
+                self._accounting.charge_for_body(context, caller.key, route, upload.size)
+            table = self._source.table
+            endpoint = _choose_endpoint(context.http_request, match, upload.body, caller, table)
+            steps = plan_steps(endpoint, route, caller.scopes, table)
+            return await self._proxy.forward(ProxiedRequest(context, route, match.path, upload), steps)
         finally:
             upload.release()
 
-    def _name_with_slashes(self, request: web.BaseRequest, caller: Caller) -> Target:
-        target = base_url_itself(request.rel_url.raw_path, request.method)
-        if target and target.base and self._directory.table.find(target.base, caller.scopes):
-            return target
-        raise GatewayError(404, "route_not_found", f"There is no route {quoted(request.path)}. {_CHOICES}")
 
-    def _model(self, request: web.BaseRequest, target: Target, caller: Caller, body: Body) -> Model:
-        table, route = self._directory.table, target.route
-        if route.dialect is TGI:
-            name = target.base or caller.name_in_host(request.headers.get("Host", ""), table)
-            model = caller.resolve(name, table)
-            model = addressed(model, body.data) if isinstance(body, JsonBody) else model
-        elif name := target.base or body.model or "":
-            model = caller.resolve(name, table)
-            model = (model.adapter_named(body.model) or model) if target.base else model
-        else:
-            message = "The body must give `model`, a name from /v1/models."
-            raise GatewayError(400, "model_required", message, param="model")
-        return (
-            drawn(name, model, route, caller.scopes, table)
-            if table.has_shares and not model.adapter
-            else model
-        )
+def _choose_endpoint(
+    http_request: web.BaseRequest, match: RouteMatch, body: Body, caller: Caller, table: Table
+) -> Model:
+    """Return the endpoint, with any adapter, that a request names. A shared name is picked by weight.
+
+    The name in a base URL comes first, and the body may then name one of that endpoint's adapters. Without
+    a base URL the name is the body's `model`, or for TGI's routes the Host header.
+    """
+    if match.route.dialect is TGI:
+        name = match.base or caller.name_in_host(http_request.headers.get("Host", ""), table)
+        endpoint = caller.resolve(name, table)
+        if isinstance(body, JsonBody):
+            endpoint = addressed(endpoint, body.data)
+    elif match.base:
+        name = match.base
+        endpoint = caller.resolve(name, table)
+        endpoint = endpoint.adapter_named(body.model) or endpoint
+    elif body.model:
+        name = body.model
+        endpoint = caller.resolve(name, table)
+    else:
+        message = "The body must give `model`, a name from /v1/models."
+        raise GatewayError(400, "model_required", message, param="model")
+
+    if table.has_splits and not endpoint.adapter:
+        return pick_by_weight(name, endpoint, match.route, scopes=caller.scopes, table=table)
+    return endpoint
 
 
-async def _tell(exchange: Exchange, error: GatewayError) -> web.StreamResponse:
-    exchange.status, exchange.error = error.status, error.code
-    if exchange.events is not None:
+def _json_response(body: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")
+
+
+async def _error_response(context: RequestContext, error: GatewayError) -> web.StreamResponse:
+    """Return the error in the client's API format. On a started event stream, send it as the last event."""
+    if context.event_stream is not None:
         with suppress(ConnectionError):
-            await exchange.events.write_eof(exchange.dialect.error_event(error, b""))
-        return exchange.events
+            await context.event_stream.write_eof(context.dialect.error_event(error, b""))
+        return context.event_stream
     response = web.Response(
         status=error.status,
-        body=exchange.dialect.error_body(error),
+        body=context.dialect.error_body(error),
         content_type="application/json",
         headers=error.headers,
     )
-    if not exchange.request.content.is_eof():
-        response.force_close()  # the client may never send the rest of its body
+    if not context.http_request.content.is_eof():
+        response.force_close()  # The client may never send the rest of its body.
     return response

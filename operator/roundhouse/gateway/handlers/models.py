@@ -1,4 +1,4 @@
-"""The answers to /v1/models and /roundhouse/v1/models."""
+"""Builds the responses of /v1/models, and the entries of /roundhouse/v1/models."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,57 +6,70 @@ from typing import Any
 from roundhouse.api.demand import Report
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.discovery.table import Model, Table
-from roundhouse.gateway.routes import Target
+from roundhouse.gateway.routes import RouteMatch
 
 
-def describe_models(target: Target, caller: Caller, table: Table) -> dict[str, Any]:
-    if name := target.base or target.item:
-        model = caller.resolve(name, table)
-        if target.item:
-            adapter = model.adapter_named(target.item)
-            return _entry(target.item, adapter) if adapter else _entry(name, model)
-        models = {name: model} | {each: model.through(each) for each in model.adapters if not model.adapter}
-    else:
-        models = table.names(caller.scopes)
-    return {"object": "list", "data": [_entry(name, model) for name, model in models.items()]}
+def describe_models(match: RouteMatch, caller: Caller, table: Table) -> dict[str, Any]:
+    """Return the body for `/v1/models` or `/v1/models/{name}`, with or without a base URL.
+
+    Under a base URL, the list has only that model and its adapters.
+    """
+    name = match.base or match.item_name
+    if not name:
+        return _model_list(table.names(caller.scopes))
+    endpoint = caller.resolve(name, table)
+    if match.item_name:
+        with_adapter = endpoint.adapter_named(match.item_name)
+        return _model_entry(match.item_name, with_adapter) if with_adapter else _model_entry(name, endpoint)
+    endpoints_by_name = {name: endpoint}
+    if not endpoint.adapter:
+        endpoints_by_name |= {adapter: endpoint.through(adapter) for adapter in endpoint.adapters}
+    return _model_list(endpoints_by_name)
 
 
-def overview_entry(model: Model, reports: Iterable[Report]) -> dict[str, Any]:
-    """`reports` has one from each gateway."""
-    usages = [report[model.full_name] for report in reports if model.full_name in report]
-    in_flight, waiting = sum(each.in_flight for each in usages), sum(each.waiting for each in usages)
-    idle = [each.idle_seconds for each in usages if each.idle_seconds is not None]
+def overview_entry(endpoint: Model, reports: Iterable[Report]) -> dict[str, Any]:
+    """Return an endpoint's state, with its demand summed over `reports`, one from each gateway."""
+    usages = [report[endpoint.full_name] for report in reports if endpoint.full_name in report]
+    in_flight = sum(usage.in_flight for usage in usages)
+    waiting = sum(usage.waiting for usage in usages)
+    idle_seconds = [usage.idle_seconds for usage in usages if usage.idle_seconds is not None]
     return {
-        "name": model.name,
-        "namespace": model.namespace,
-        "engine": model.engine,
-        "model": model.summary.model,
-        "task": model.task or "generate",
-        "state": model.state,
-        "degraded": model.summary.degraded,
-        "reason": model.summary.reason,
-        "message": model.summary.message,
-        "pool": model.summary.pool,
-        "accelerator": model.summary.accelerator,
-        "readyReplicas": model.ready_replicas,
+        "name": endpoint.name,
+        "namespace": endpoint.namespace,
+        "engine": endpoint.engine,
+        "model": endpoint.summary.model,
+        "task": endpoint.task or "generate",
+        "state": endpoint.phase,
+        "degraded": endpoint.summary.is_degraded,
+        "reason": endpoint.summary.reason,
+        "message": endpoint.summary.message,
+        "pool": endpoint.summary.pool,
+        "accelerator": endpoint.summary.accelerator,
+        "readyReplicas": endpoint.ready_replicas,
         "pods": [
-            {"name": pod.name, "node": pod.node, "ready": pod.ready, "stopping": pod.stopping}
-            for pod in model.pods
+            {"name": pod.name, "node": pod.node, "ready": pod.is_ready, "stopping": pod.is_terminating}
+            for pod in endpoint.pods
         ],
         "inFlight": in_flight,
         "waiting": waiting,
-        "idleSeconds": None if in_flight or waiting else min(idle, default=None),
+        "idleSeconds": None if in_flight or waiting else min(idle_seconds, default=None),
     }
 
 
-def _entry(name: str, model: Model) -> dict[str, Any]:
+def _model_list(endpoints_by_name: dict[str, Model]) -> dict[str, Any]:
+    entries = [_model_entry(name, endpoint) for name, endpoint in endpoints_by_name.items()]
+    return {"object": "list", "data": entries}
+
+
+def _model_entry(name: str, endpoint: Model) -> dict[str, Any]:
+    """Return OpenAI's model object for `name`, with Roundhouse's own fields after OpenAI's."""
     return {
         "id": name,
         "object": "model",
-        "created": model.created,
-        "owned_by": model.namespace,
-        "endpoint": model.full_name,
-        "adapter": model.adapter or None,
-        "engine": model.engine,
-        "state": model.state,
+        "created": endpoint.created_at,
+        "owned_by": endpoint.namespace,
+        "endpoint": endpoint.full_name,
+        "adapter": endpoint.adapter or None,
+        "engine": endpoint.engine,
+        "state": endpoint.phase,
     }

@@ -1,4 +1,4 @@
-"""What the operator, stopping pods and other gateways ask on the operations port (see `api.demand`)."""
+"""Serves the operator, stopping pods and other gateways on the operations port. See `api.demand`."""
 
 import asyncio
 import hmac
@@ -19,78 +19,98 @@ from roundhouse.api.demand import (
     Spent,
 )
 from roundhouse.gateway.auth.ratelimit import Allowances
-from roundhouse.gateway.balancing.demand import Demand, Reports
-from roundhouse.gateway.balancing.load_balancer import Balancer
-from roundhouse.gateway.discovery.source import Directory
+from roundhouse.gateway.balancing.demand import DemandReporter, ReportQueue
+from roundhouse.gateway.discovery.source import DiscoverySource
+from roundhouse.gateway.in_flight import InFlight
 
 DRAIN_WAIT_SECONDS = 1
-# Looking often costs a draining pod's hook nothing, and keeps this off every request's path.
-_LOOK_SECONDS = 0.01
-_STALLED_READER_SECONDS = 10
+# Polling this often does not delay a pod's preStop hook, and it saves a notification on every request's path.
+_DRAIN_POLL_SECONDS = 0.01
+_WRITE_TIMEOUT_SECONDS = 10
 
 
-class InternalApi:
+class OpsApi:
     def __init__(
-        self, identity: str, directory: Directory, demand: Demand, balancer: Balancer, allowances: Allowances
+        self,
+        *,
+        gateway_id: str,
+        source: DiscoverySource,
+        demand: DemandReporter,
+        in_flight: InFlight,
+        rate_limiter: Allowances,
     ) -> None:
-        self._allowances = allowances
-        self._identity = identity
-        self._directory = directory
+        self._gateway_id = gateway_id
+        self._source = source
         self._demand = demand
-        self._balancer = balancer
+        self._in_flight = in_flight
+        self._rate_limiter = rate_limiter
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get(DEMAND_PATH, self._stream_demand, allow_head=False),
-            web.get(USAGE_PATH, self._usage),
-            web.get(SPENT_PATH, self._spent),
-            web.get(DRAINED_PATH + "/{uid}", self._drained),
+            web.get(USAGE_PATH, self._get_usage),
+            web.get(SPENT_PATH, self._get_spending),
+            web.get(DRAINED_PATH + "/{uid}", self._wait_until_drained),
         ]
 
     async def _stream_demand(self, request: web.Request) -> web.StreamResponse:
-        if not self._has_token(request):
+        """Send the operator a line for each report, until it leaves or stalls, or its token is revoked."""
+        if not self._is_authorized(request):
             return _unauthorized()
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        with suppress(ConnectionError, TimeoutError), self._demand.following() as reports:
+        with suppress(ConnectionError, TimeoutError), self._demand.subscribe() as reports:
             await response.prepare(request)
-            while (report := await _next(reports)) is not None and self._has_token(request):
-                async with asyncio.timeout(_STALLED_READER_SECONDS):
+            while (report := await _next_report(reports)) is not None and self._is_authorized(request):
+                async with asyncio.timeout(_WRITE_TIMEOUT_SECONDS):
                     await response.write(msgspec.json.encode(report) + b"\n")
         return response
 
-    async def _usage(self, request: web.Request) -> web.Response:
-        if not self._has_token(request):
+    async def _get_usage(self, request: web.Request) -> web.Response:
+        """Tell another gateway this one's current demand, for its overview."""
+        if not self._is_authorized(request):
             return _unauthorized()
-        snapshot = Snapshot(self._identity, self._demand.snapshot())
+        snapshot = Snapshot(self._gateway_id, self._demand.snapshot())
         return web.Response(body=msgspec.json.encode(snapshot), content_type="application/json")
 
-    async def _spent(self, request: web.Request) -> web.Response:
-        if not self._has_token(request):
+    async def _get_spending(self, request: web.Request) -> web.Response:
+        """Tell another gateway what each API key has spent at this one, for its rate limits."""
+        if not self._is_authorized(request):
             return _unauthorized()
-        spent = Spent(self._identity, self._allowances.spending())
+        spent = Spent(self._gateway_id, self._rate_limiter.spending())
         return web.Response(body=msgspec.json.encode(spent), content_type="application/json")
 
-    async def _drained(self, request: web.Request) -> web.Response:
-        uid, deadline = request.match_info["uid"], time.monotonic() + DRAIN_WAIT_SECONDS
-        # The kubelet also runs the hook for pods that nobody has deleted: under node pressure, at shutdown.
-        self._directory.withdraw(uid, request.remote or "")
-        while (
-            routed := self._directory.synced and self._directory.routes_to(uid)
-        ) or self._balancer.in_flight[uid]:
+    async def _wait_until_drained(self, request: web.Request) -> web.Response:
+        """Respond with 200 once the pod is not routed to and has no request, or with 409 after a short wait.
+
+        A pod's preStop hook repeats this query before it lets the engine stop.
+        """
+        uid = request.match_info["uid"]
+        deadline = time.monotonic() + DRAIN_WAIT_SECONDS
+        # The kubelet also runs the hook for pods that nobody has deleted: under node pressure, or when the
+        # node shuts down. Only this query tells the gateway about those.
+        self._source.mark_draining(uid, request.remote or "")
+        while reason := self._why_not_drained(uid):
             if time.monotonic() >= deadline:
-                cause = "still routed to" if routed else f"{self._balancer.in_flight[uid]} in flight"
-                return web.Response(status=409, text=f"{cause}\n")
-            await asyncio.sleep(_LOOK_SECONDS)
+                return web.Response(status=409, text=f"{reason}\n")
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
         return web.Response(text="drained\n")
 
-    def _has_token(self, request: web.Request) -> bool:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        token = self._directory.token
-        matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+    def _why_not_drained(self, pod_uid: str) -> str | None:
+        if self._source.is_synced and self._source.routes_to(pod_uid):
+            return "still routed to"
+        slots = self._in_flight.slots_on_backend(pod_uid)
+        return f"{slots} in flight" if slots else None
+
+    def _is_authorized(self, request: web.Request) -> bool:
+        """Return whether the request has the shared secret as its bearer token. No secret admits nobody."""
+        scheme, _, presented = request.headers.get("Authorization", "").partition(" ")
+        token = self._source.ops_token
+        matches = hmac.compare_digest(presented.strip().encode(errors="replace"), token.encode())
         return bool(token) and scheme.lower() == "bearer" and matches
 
 
-async def _next(reports: Reports) -> Report | None:
+async def _next_report(reports: ReportQueue) -> Report | None:
+    """Return the next report, or an empty one as a heartbeat. None means that the gateway is stopping."""
     try:
         async with asyncio.timeout(HEARTBEAT_SECONDS):
             return await reports.get()

@@ -1,43 +1,47 @@
-"""The commonest read of all: one HTTP chunk of whole events, with nothing in it that the gateway must know.
+"""Forwards the commonest read of a stream without parsing it.
 
-It goes to the client as it came, framing included, and passes neither the parser nor the stream.
+That read is exactly one HTTP chunk of whole events, with nothing in it that the gateway needs to know. It
+goes to the client as it came, framing included, and passes neither the HTTP parser nor the `EventStream`.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from roundhouse.gateway.protocols.dialects import Dialect
 from roundhouse.gateway.protocols.usage import COUNT_HINTS, Meter
 from roundhouse.gateway.protocols.usage_option import FINISHED
-from roundhouse.gateway.proxy.http_client import Sink
 
-_MOST_UNSENT_BYTES = 16 * 1024
-# By the length of a whole chunk, how it must begin.
-_STARTS = {size + len(f"{size:x}") + 4: f"{size:x}\r\n" for size in range(1, 4096)}
+# With more than this in the client's write buffer, reads take the slow path, which applies backpressure.
+_MAX_UNSENT_BYTES = 16 * 1024
+# For each length of a read, the size line that the read starts with if it is exactly one HTTP chunk.
+_SIZE_LINE_BY_LENGTH = {size + len(f"{size:x}") + 4: f"{size:x}\r\n" for size in range(1, 4096)}
 
 
-def shortcut(client: asyncio.Transport, dialect: Dialect, meter: Meter) -> Sink:
-    """What it returns says whether it has dealt with a read."""
+def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: Meter) -> Callable[[bytes], bool]:
+    """Return a function that writes a plain read straight to the client, and returns whether it did.
+
+    A read is not plain if it may hold the stream's end, an error, token counts or a finish reason.
+    """
     end, failure, usage, timings, finished = (
         hint.decode() for hint in (*dialect.hints, *COUNT_HINTS, FINISHED)
     )
-    write, is_closing, unsent, start_of = (
-        client.write,
-        client.is_closing,
-        client.get_write_buffer_size,
-        _STARTS.get,
-    )
+    # These are looked up once, because `forward` runs for every token.
+    write = client.write
+    is_closing = client.is_closing
+    unsent_bytes = client.get_write_buffer_size
+    size_line_for = _SIZE_LINE_BY_LENGTH.get
 
-    def pass_on(data: bytes) -> bool:
-        text = data.decode("latin-1")  # `in` is several times slower on bytes
+    def forward(data: bytes) -> bool:
+        text = data.decode("latin-1")  # `in` is several times slower on bytes.
         if (
             text.endswith("\n\n\r\n")
-            and text.startswith(start_of(len(text), ()))
+            and text.startswith(size_line_for(len(text), ()))
             and not (end in text or failure in text or usage in text or timings in text or finished in text)
-            and not (is_closing() or unsent() > _MOST_UNSENT_BYTES)
+            and not (is_closing() or unsent_bytes() > _MAX_UNSENT_BYTES)
         ):
             write(data)
             meter.events += text.count("data:")
             return True
         return False
 
-    return pass_on
+    return forward

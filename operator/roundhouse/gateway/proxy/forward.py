@@ -1,193 +1,194 @@
-"""Take a request to a replica of its model, waiting for one or trying others where that is safe."""
+"""Takes a request to a backend and relays the response.
 
-import asyncio
-import logging
-import time
-from collections.abc import Awaitable, Callable
+There are three levels. `forward` goes down the list of endpoints to try. `_try_endpoint` goes from one
+backend of an endpoint to the next, and waits in the queue if need be. `_try_backend` makes one attempt.
+"""
 
 from aiohttp import web
 
-from roundhouse.gateway.balancing.affinity import conversation_of
-from roundhouse.gateway.balancing.capabilities import able_backends, traits_of
+from roundhouse.gateway.balancing.affinity import conversation_hash
+from roundhouse.gateway.balancing.capabilities import capable_backends, traits_of
 from roundhouse.gateway.balancing.dispatcher import Dispatcher
-from roundhouse.gateway.balancing.retry import Attempts
-from roundhouse.gateway.body.buffer import Body, Upload
+from roundhouse.gateway.balancing.fallback import Step, should_wait, steps_after_no_room
+from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState
 from roundhouse.gateway.body.json_body import JsonBody
-from roundhouse.gateway.context import REQUEST_ID, Exchange
-from roundhouse.gateway.discovery.source import Directory, latest
+from roundhouse.gateway.context import ProxiedRequest
+from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import Backend, Model
-from roundhouse.gateway.errors import DIAGNOSED, GatewayError
+from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError
 from roundhouse.gateway.protocols.tgi.limits import info
 from roundhouse.gateway.protocols.usage import guessed_tokens
 from roundhouse.gateway.proxy import upstream
-from roundhouse.gateway.proxy.http_client import Connection, Connections
-from roundhouse.gateway.proxy.relay import Relayed
-from roundhouse.gateway.proxy.translate import is_translated, passage, worded
-from roundhouse.gateway.proxy.upstream import Answer, Failure
-from roundhouse.gateway.routes import HEALTH_ROUTES, TGI_INFO, Route, Target
-from roundhouse.gateway.telemetry.metrics import Metrics
-
-log = logging.getLogger(__name__)
+from roundhouse.gateway.proxy.http_client import Connection, ConnectionPool
+from roundhouse.gateway.proxy.translate import Relay, is_translated, translate_error, translate_request
+from roundhouse.gateway.proxy.upstream import UpstreamResponse
+from roundhouse.gateway.routes import HEALTH_ROUTES, TGI_INFO
+from roundhouse.gateway.telemetry.metrics import GatewayMetrics
 
 ENDPOINT_HEADER = "X-Roundhouse-Endpoint"
+_SERVER_ERROR_STATUSES = (500, 502, 503, 504)
+
+
+class _NoRoomError(Exception):
+    """The endpoint has no free slot, and the request will not wait there."""
 
 
 class Proxy:
     def __init__(
-        self, connections: Connections, directory: Directory, dispatcher: Dispatcher, metrics: Metrics
+        self, pool: ConnectionPool, source: DiscoverySource, dispatcher: Dispatcher, metrics: GatewayMetrics
     ) -> None:
-        self._connections = connections
-        self._directory = directory
+        self._pool = pool
+        self._source = source
         self._dispatcher = dispatcher
         self._metrics = metrics
-        self._answers: set[Connection] = set()
+        self._relaying_connections: set[Connection] = set()
 
-    async def forward(
-        self, exchange: Exchange, target: Target, model: Model, fallbacks: list[Model], upload: Upload
-    ) -> web.StreamResponse:
-        """Cancelling this, as the server does when a client leaves, closes the engine's connection."""
-        refusals: list[GatewayError] = []
-        chain, passed_over = [model, *fallbacks], None
-        while chain or passed_over:
-            if not chain and passed_over:  # its fallbacks had no room after all
-                chain, passed_over, refusals = [passed_over], None, []
-            each = chain.pop(0)
-            if exchange.model:
-                self._metrics.fell_back(exchange.model)
-                each = latest(self._directory, each)
-            exchange.model = exchange.headers[ENDPOINT_HEADER] = each.full_name
-            self._metrics.forwarding(exchange.model)
+    async def forward(self, request: ProxiedRequest, steps: list[Step]) -> web.StreamResponse:
+        """Try the endpoints of `steps` in order, and return the response of the first that serves.
+
+        If none serves the request, this raises the first endpoint's error. The server cancels this
+        coroutine when the client disconnects, which closes the connection to the engine.
+        """
+        errors: list[GatewayError] = []
+        while True:
+            step, later_steps = steps[0], steps[1:]
             try:
-                response = await self._serve(exchange, target, each, None if passed_over else chain, upload)
+                return await self._try_endpoint(request, step, later_steps)
+            except _NoRoomError:
+                # The request comes back to wait where it found no room, and that error is the one to report.
+                errors.clear()
+                steps = steps_after_no_room(step, later_steps)
             except GatewayError as error:
-                if error.code not in DIAGNOSED or exchange.first_byte is not None:
+                has_engine_responded = request.context.first_byte_seconds is not None
+                if has_engine_responded or error.code not in NO_BACKEND_CODES:
                     raise
-                refusals.append(error)
-                continue
-            if response is not None:
-                return response
-            passed_over = passed_over or each
-        raise refusals.pop(0)
+                if step.may_wait:
+                    errors.append(error)
+                steps = later_steps
+            if not steps:
+                raise errors.pop(0)
+            self._metrics.fallbacks.labels(step.endpoint.full_name).inc()
 
-    def break_off_answers(self) -> None:
-        """Ends each answer under way as if its engine had gone, so that streams get their error event."""
-        for connection in list(self._answers):
+    def abort_responses(self) -> None:
+        """End each response under way as if its engine had gone, so that streams get an error event."""
+        for connection in list(self._relaying_connections):
             connection.close()
 
-    async def _serve(
-        self, exchange: Exchange, target: Target, model: Model, fallbacks: list[Model] | None, upload: Upload
-    ) -> web.StreamResponse | None:
-        """None where it would wait although a fallback has room. With no list of those, it never waits."""
-        route, dispatcher = target.route, self._dispatcher
-        attempts = Attempts(_conversation(model, route, upload.body))
-        while True:
-            outcome: web.StreamResponse | Failure | None = None
-            if route.makes_work:
-                backend = dispatcher.take(model, attempts.candidates(model, route), attempts.conversation)
-                if not backend and (fallbacks is None or self._is_better_off(model, fallbacks)):
-                    return None
-                backend = backend or await dispatcher.hold(exchange, model, route, attempts, upload)
-                try:
-                    outcome = await self._attempt(exchange, target, model, upload, backend, attempts)
-                finally:
-                    dispatcher.give_back(
-                        exchange.model, backend, reached_engine=outcome is not Failure.UNREACHABLE
-                    )
-            elif route in HEALTH_ROUTES and model.available and not able_backends(model, route):
-                exchange.status = 200  # or a client that asks first would never send what wakes it
-                return web.Response()
-            else:  # health and metadata take no place, so a busy model is still healthy
-                backend = dispatcher.balancer.choose(attempts.candidates(model, route))
-                outcome = await self._attempt(exchange, target, model, upload, backend, attempts)
-            if not isinstance(outcome, Failure):
-                return outcome
-            attempts.record(backend, outcome, time.monotonic())
-            self._report(exchange, backend, outcome)
-            model = latest(self._directory, model)
-
-    def _is_better_off(self, model: Model, fallbacks: list[Model]) -> bool:
-        """A model that sleeps is waited for, or nothing would wake it."""
-        if model.available and not model.backends:
-            return False
-        with_room = self._dispatcher.balancer.with_room
-        return any(with_room(latest(self._directory, each).backends) for each in fallbacks)
-
-    async def _attempt(
-        self,
-        exchange: Exchange,
-        target: Target,
-        model: Model,
-        upload: Upload,
-        backend: Backend,
-        attempts: Attempts,
-    ) -> web.StreamResponse | Failure:
-        """What it makes of the body ends with it, so a request that is then held has only the one copy."""
-        route = target.route
-        if route is TGI_INFO and is_translated(route, backend):
-            exchange.status = 200
-            return web.json_response(info(model, backend, traits_of(backend.engine).completions))
-        way = passage(exchange, target, upload.body, model, backend)
-        exchange.replica, way.request.headers[REQUEST_ID] = backend.url, exchange.request_id
-        # From now, so that a client who leaves before the answer pays for its prompt.
-        exchange.meter.guess = guessed_tokens(upload.size) if route.counts_tokens else 0
-        outcome, relay = await upstream.send(self._connections, way.request), way.relay
-        del way  # it would hold the body for as long as the answer takes
-        if isinstance(outcome, Failure) or outcome.status != 200:
-            exchange.meter.guess = 0
-        if isinstance(outcome, Failure):
-            return outcome
-        if attempts.held_since is not None and outcome.status == 429:
-            # Every gateway lets its backlog go at once, which can pass a limit in the engine itself.
-            outcome.connection.close()
-            return Failure.BUSY
-        upload.release()  # it will not be sent again
-        try:
-            return await self._relay(exchange, backend, outcome, relay)
-        except GatewayError as refusal:
-            raise worded(refusal, model, route, backend) from None
-
-    async def _relay(
-        self,
-        exchange: Exchange,
-        backend: Backend,
-        answer: Answer,
-        relay: Callable[[Answer], Awaitable[Relayed]],
+    async def _try_endpoint(
+        self, request: ProxiedRequest, step: Step, later_steps: list[Step]
     ) -> web.StreamResponse:
-        exchange.first_byte = exchange.seconds
-        self._metrics.answering(exchange.model, exchange.first_byte)
-        is_work = exchange.route and exchange.route.makes_work
-        if is_work and answer.status in (500, 502, 503, 504):
-            self._count_against(exchange, backend, has_answered=True)
-        self._answers.add(answer.connection)
+        """Serve the request from the step's endpoint, trying other backends while the retry policy allows.
+
+        Raises `_NoRoomError` if no slot is free and the request does not wait.
+        """
+        context, route, dispatcher = request.context, request.route, self._dispatcher
+        endpoint = latest_view(self._source, step.endpoint)
+        context.endpoint_name = context.response_headers[ENDPOINT_HEADER] = endpoint.full_name
+        self._metrics.register_endpoint(context.endpoint_name)
+        retry = RetryState(_conversation_of(request, endpoint))
+        while True:
+            result: web.StreamResponse | AttemptFailure | None = None
+            if route.is_inference:
+                backend = dispatcher.try_acquire_slot(endpoint, route, retry)
+                if backend is None:
+                    if not (step.may_wait and self._should_wait(endpoint, later_steps)):
+                        raise _NoRoomError
+                    backend = await dispatcher.wait_for_slot(request, endpoint, retry)
+                try:
+                    result = await self._try_backend(request, endpoint, backend, retry)
+                finally:
+                    reached_engine = result is not AttemptFailure.UNREACHABLE
+                    dispatcher.release_slot(context.endpoint_name, backend, reached_engine=reached_engine)
+            elif route in HEALTH_ROUTES and endpoint.is_available and not capable_backends(endpoint, route):
+                # A sleeping endpoint is healthy. Otherwise a client that checks first would never wake it.
+                return web.Response()
+            else:
+                backend = dispatcher.choose_without_slot(endpoint, route, retry)
+                result = await self._try_backend(request, endpoint, backend, retry)
+
+            if not isinstance(result, AttemptFailure):
+                return result
+            dispatcher.record_failure(context.endpoint_name, backend, result, retry)
+            endpoint = latest_view(self._source, endpoint)
+
+    def _should_wait(self, endpoint: Model, later_steps: list[Step]) -> bool:
+        """Decide between waiting for the endpoint and moving on, by the later endpoints' current slots."""
+        fallbacks = (latest_view(self._source, step.endpoint) for step in later_steps)
+        return should_wait(endpoint, fallback_has_room=any(map(self._dispatcher.has_free_slot, fallbacks)))
+
+    async def _try_backend(
+        self, request: ProxiedRequest, endpoint: Model, backend: Backend, retry: RetryState
+    ) -> web.StreamResponse | AttemptFailure:
+        """Send the request to one backend and relay the response, or return a failure that allows a retry.
+
+        The translated body lives only in this function, so a request that then waits holds just one copy.
+        """
+        context, route = request.context, request.route
+        if route is TGI_INFO and is_translated(route, backend):
+            return web.json_response(info(endpoint, backend, traits_of(backend.engine).completions))
+
+        upstream_request, relay = translate_request(request, endpoint, backend)
+        context.backend_url = backend.url
+        # This is set before sending, so that a client who leaves before the response pays for its prompt.
+        context.meter.guess = guessed_tokens(request.upload.size) if route.estimates_tokens else 0
+        response = await upstream.send(self._pool, upstream_request, context.request_id)
+        del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
+
+        if isinstance(response, AttemptFailure):
+            context.meter.guess = 0
+            return response
+        if response.status != 200:
+            context.meter.guess = 0
+        if response.status == 429 and retry.first_queued_at is not None:
+            # After a wake, all gateways send their queues at once, which can exceed the engine's own limit.
+            response.connection.close()
+            return AttemptFailure.BUSY
+
+        request.upload.release()  # The body will not be sent again.
         try:
-            response, whole = await relay(answer)
+            return await self._relay_response(request, backend, response, relay, retry=retry)
+        except GatewayError as error:
+            raise translate_error(error, endpoint, route, backend) from None
+
+    async def _relay_response(
+        self,
+        request: ProxiedRequest,
+        backend: Backend,
+        response: UpstreamResponse,
+        relay: Relay,
+        *,
+        retry: RetryState,
+    ) -> web.StreamResponse:
+        """Relay a backend's response to the client, and tell the dispatcher how the backend did."""
+        context, is_inference = request.context, request.route.is_inference
+        context.first_byte_seconds = context.elapsed_seconds
+        self._metrics.record_first_byte(context.endpoint_name, context.first_byte_seconds)
+        if is_inference and response.status in _SERVER_ERROR_STATUSES:
+            self._dispatcher.record_server_error(context.endpoint_name, backend)
+
+        self._relaying_connections.add(response.connection)
+        has_succeeded = False
+        try:
+            client_response, is_complete = await relay.run(context, response)
+            has_succeeded = client_response.status == 200
         finally:
-            self._answers.discard(answer.connection)
-            self._connections.give_back(answer.connection)
-            if is_work and exchange.status == 200:
-                self._dispatcher.balancer.ejections.served(backend)
-        if not whole:
-            self._report(exchange, backend, Failure.BROKEN_ANSWER)
-        return response
-
-    def _report(self, exchange: Exchange, backend: Backend, failure: Failure) -> None:
-        self._metrics.backend_failures.labels(exchange.model, failure).inc()
-        if failure is not Failure.BUSY:
-            log.warning("%s at %s: %s", exchange.model, backend.url, failure)
-            self._count_against(exchange, backend, has_answered=failure is Failure.BROKEN_ANSWER)
-
-    def _count_against(self, exchange: Exchange, backend: Backend, *, has_answered: bool) -> None:
-        if seconds := self._dispatcher.balancer.ejections.failed(backend, has_answered=has_answered):
-            # Its return makes room, and nothing else would tell those who queue.
-            asyncio.get_running_loop().call_later(seconds + 0.1, self._dispatcher.review, exchange.model)
-            self._metrics.ejections.labels(exchange.model).inc()
-            log.warning("%s at %s keeps failing, and is passed over for now", exchange.model, backend.url)
+            self._relaying_connections.discard(response.connection)
+            self._pool.release(response.connection)
+            if context.stream_outcome:  # This is known even if the client hung up at the stream's end.
+                has_succeeded = context.stream_outcome.status == 200
+            if is_inference and has_succeeded:
+                self._dispatcher.record_success(backend)
+        if not is_complete:
+            self._dispatcher.record_failure(
+                context.endpoint_name, backend, AttemptFailure.BROKEN_RESPONSE, retry
+            )
+        return client_response
 
 
-def _conversation(model: Model, route: Route, body: Body) -> int | None:
-    has_choice = len(model.backends) != 1  # with none, several may come while it is held
-    return (
-        conversation_of(body)
-        if has_choice and route.task == "generate" and isinstance(body, JsonBody)
-        else None
-    )
+def _conversation_of(request: ProxiedRequest, endpoint: Model) -> int | None:
+    """Return the hash of the request's conversation, or None if affinity can make no difference."""
+    # An endpoint without a backend needs the hash too: several backends may come while the request waits.
+    if len(endpoint.backends) == 1 or request.route.task != "generate":
+        return None
+    body = request.upload.body
+    return conversation_hash(body) if isinstance(body, JsonBody) else None

@@ -1,4 +1,8 @@
-"""Kept-alive HTTP/1.1 connections to engines, at protocol level: a chunk can pass without waking a task."""
+"""A small HTTP/1.1 client with a connection pool, for requests to engines.
+
+It is an `asyncio.Protocol`, so a streamed chunk can go from the engine's socket to the client's in one
+callback, without waking a task.
+"""
 
 import asyncio
 import socket
@@ -6,23 +10,25 @@ import ssl
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple, cast
 
 import httptools
 
 # Long enough for two lost SYNs, which a busy engine's full backlog causes.
-CONNECT_SECONDS = 4
-# Shorter than engines keep an idle connection (5 s), so that we do not send into one as it closes.
-IDLE_SECONDS = 2
-_SLICE_BYTES = 256 * 1024
-_MOST_UNREAD_BYTES = 64 * 1024
-_MOST_HEAD_BYTES = 64 * 1024
-# An answer may take hours, so only TCP can tell that a node has vanished: in about a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+CONNECT_TIMEOUT_SECONDS = 4
+# Shorter than engines keep an idle connection (5 s), so that no request is sent into one as it closes.
+MAX_IDLE_SECONDS = 2
+_WRITE_SLICE_BYTES = 256 * 1024
+_MAX_UNREAD_BYTES = 64 * 1024
+# The most that may arrive without a byte of body, as endless headers would.
+_MAX_HEAD_BYTES = 64 * 1024
+# A response may take hours, so only TCP keep-alive can tell that a node has vanished: in about a minute.
+_TCP_KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
-Sink = Callable[[bytes], bool]
-"""Takes a piece of the body, and says whether it wants the next."""
+BodySink = Callable[[bytes], bool]
+"""Takes a piece of a response's body, and returns whether it wants the next piece."""
 
 
 class Origin(NamedTuple):
@@ -31,238 +37,357 @@ class Origin(NamedTuple):
     is_secure: bool
 
 
-class BrokenAnswerError(Exception):
-    """The connection ended, or stopped making sense, before the answer had."""
+class BrokenResponseError(Exception):
+    """The connection ended, or stopped being valid HTTP, before the response was complete."""
+
+
+class _SocketState(Enum):
+    KEEP_ALIVE = auto()
+    LAST_RESPONSE = auto()  # The engine has said that it closes the connection after this response.
+    CLOSED = auto()
+
+
+class _RequestState(Enum):
+    SENDING = auto()  # A request stays so if the engine responds or hangs up before it has read the body.
+    SENT = auto()
+
+
+class _ResponseState(Enum):
+    AWAITING_HEADERS = auto()
+    RECEIVING_BODY = auto()
+    COMPLETE = auto()  # All of it has arrived. Some may still be unread.
+
+
+class _ChunkState(Enum):
+    """Where the bytes so far end, in a body with chunked encoding."""
+
+    INSIDE_CHUNK = auto()  # Also before the first chunk, and in a body that is not chunked.
+    AFTER_CHUNK = auto()  # A chunk has ended, but a part of the next one's size line may have followed.
+    AT_BOUNDARY = auto()  # The next read begins with a new chunk.
+
+
+# Looking a member up on its Enum is slow in Python 3.11, and these are used for every chunk or request.
+_KEEP_ALIVE, _LAST_RESPONSE, _CLOSED = _SocketState
+_SENDING, _SENT = _RequestState
+_AWAITING_HEADERS, _RECEIVING_BODY, _COMPLETE = _ResponseState
+_INSIDE_CHUNK, _AFTER_CHUNK, _AT_BOUNDARY = _ChunkState
 
 
 class Connection(asyncio.Protocol):
-    """Carries one request at a time. `status` is 0 until the answer's headers are complete."""
+    """One connection to an engine, which carries one request at a time.
+
+    Call `send`, and then get the body with `read` or `pipe_body`. The methods named `on_*` are the
+    callbacks of the httptools parser.
+    """
 
     _transport: asyncio.Transport
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
+        # The current response's status, which is 0 until its headers are complete.
         self.status = 0
+        # The names are in lower case.
         self.headers: dict[bytes, bytes] = {}
-        self.is_closed = False
+        # Set while the connection is in the pool.
         self.idle_since: float | None = None
+        # During `pipe_body`, this is offered each read that begins with a new HTTP chunk. If it returns
+        # True, it has dealt with the read, and the parser never sees those bytes.
+        self.fast_path: Callable[[bytes], bool] | None = None
+
+        self._socket_state = _KEEP_ALIVE
+        self._request_state = _SENDING
+        self._response_state = _AWAITING_HEADERS
+        self._chunk_state = _INSIDE_CHUNK
+        # Flow control, in each direction.
+        self._is_writing_paused = False
+        self._is_reading_paused = False
+
         self._unread: list[bytes] = []
-        self.on_body = self._unread.append  # the parser's callback, without a frame of ours
+        self._bytes_without_body = 0
+        self.on_body = self._unread.append  # As the parser's callback, this costs no Python frame.
         self._parser = httptools.HttpResponseParser(self)
-        self._sink: Sink | None = None
-        # While it is set, and the body is poured, it is offered each read that begins with a new HTTP chunk.
-        self.shortcut: Sink | None = None
-        self._is_between_chunks = self._has_chunk_ended = False
+        self._sink: BodySink | None = None
         self._sink_error: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._bodiless_bytes = 0
-        self._is_whole = self._is_sent = self._keeps_alive = self._is_full = self._is_paused = False
+        self._wakeup: asyncio.Future[None] | None = None
 
     @property
-    def at_end(self) -> bool:
-        """The answer was whole, and all of it has been read."""
-        return self._is_whole and not self._unread
+    def is_closed(self) -> bool:
+        return self._socket_state is _CLOSED
+
+    @property
+    def is_fully_read(self) -> bool:
+        """Whether the response is complete, and all of its body has been read."""
+        return self._response_state is _COMPLETE and not self._unread
 
     @property
     def is_reusable(self) -> bool:
-        return self.at_end and self._is_sent and self._keeps_alive and not self.is_closed
+        """Whether the connection can carry another request."""
+        return self.is_fully_read and self._request_state is _SENT and self._socket_state is _KEEP_ALIVE
 
-    async def send(self, head: bytes, pieces: Sequence[bytes | memoryview], size: int) -> None:
-        """Stops early if the engine answers or hangs up, which `read` then shows."""
-        self.status, self.headers, self.idle_since, self._bodiless_bytes = 0, {}, None, 0
-        self._is_whole = self._is_sent = self._is_between_chunks = self._has_chunk_ended = False
-        self.shortcut = None
+    async def send(self, head: bytes, body_pieces: Sequence[bytes | memoryview], body_bytes: int) -> None:
+        """Send a request. This stops early if the engine responds or hangs up, which `read` then shows."""
+        self._reset_for_request()
         if self._transport.is_closing():
             return
-        if size <= _SLICE_BYTES:
-            self._transport.write(b"".join([head, *pieces]))
-        else:
-            self._transport.write(head)
-            # Bit by bit, so that no second copy of a large body escapes the budget.
-            for piece in pieces:
-                for start in range(0, len(piece), _SLICE_BYTES):
-                    while self._is_full and not (self.is_closed or self.status):
-                        await self._wait()
-                    if self._transport.is_closing() or (self.status and self._is_full):
-                        return
-                    self._transport.write(bytes(piece[start : start + _SLICE_BYTES]))
-        self._is_sent = True
+        if body_bytes <= _WRITE_SLICE_BYTES:
+            self._transport.write(b"".join([head, *body_pieces]))
+            self._request_state = _SENT
+            return
+
+        # A large body goes in slices, so that the write buffer holds no second copy outside the budget.
+        self._transport.write(head)
+        for piece in body_pieces:
+            for start in range(0, len(piece), _WRITE_SLICE_BYTES):
+                if not await self._wait_until_writable():
+                    return
+                self._transport.write(bytes(piece[start : start + _WRITE_SLICE_BYTES]))
+        self._request_state = _SENT
 
     async def read(self) -> bytes:
-        """What has arrived of the body, or else what comes next. Empty at its end."""
-        while not (self._unread or self._is_whole):
-            if self.is_closed:
-                raise BrokenAnswerError
-            await self._wait()
-        return self._take()
+        """Return the unread part of the body, waiting for some if there is none. Returns b"" at the end."""
+        while not self._unread and self._response_state is not _COMPLETE:
+            if self._socket_state is _CLOSED:
+                raise BrokenResponseError
+            await self._next_event()
+        return self._take_unread()
 
-    async def pour(self, sink: Sink) -> None:
-        """Gives `sink` each piece as it arrives, until it has had enough for now or the body ends."""
-        if self._unread and not sink(self._take()):
+    async def pipe_body(self, sink: BodySink) -> None:
+        """Give `sink` each piece of the body as it arrives, until the body ends or the sink returns False.
+
+        Raises what the sink raises, and BrokenResponseError if the body breaks off.
+        """
+        if self._unread and not sink(self._take_unread()):
             return
         self._sink = sink
         try:
-            while self._sink is not None and not (self._is_whole or self.is_closed):
-                await self._wait()
+            # `data_received` calls the sink, and unsets it when the sink returns False or raises.
+            while self._sink is not None and self._response_state is not _COMPLETE:
+                if self._socket_state is _CLOSED:
+                    raise BrokenResponseError
+                await self._next_event()
             if self._sink_error:
                 raise self._sink_error
-            if self._sink is not None and not self._is_whole:
-                raise BrokenAnswerError
         finally:
             self._sink = None
 
     def close(self) -> None:
-        self.is_closed = True
+        """Drop the connection at once, which makes an engine stop working on the request."""
+        self._socket_state = _CLOSED
         self._transport.abort()
         self._wake()
+
+    # The callbacks of asyncio.Protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE.items():
-            if hasattr(socket, option):  # macOS lacks the first
+        for option, value in _TCP_KEEPALIVE_OPTIONS.items():
+            if hasattr(socket, option):  # macOS lacks TCP_KEEPIDLE.
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
     def data_received(self, data: bytes) -> None:
+        """Offer a read to the fast path, or else parse it and hand its part of the body to the reader.
+
+        This runs for every token of every stream, so it calls as few functions as it can.
+        """
         if (
-            self._is_between_chunks
+            self._chunk_state is _AT_BOUNDARY
             and self._sink is not None
-            and self.shortcut is not None
-            and self.shortcut(data)
+            and self.fast_path is not None
+            and self.fast_path(data)
         ):
             return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
-        # If a chunk was the last thing to end, a line break after it would have begun the next.
-        self._is_between_chunks = self._has_chunk_ended and data.endswith(b"\r\n") and not self._is_whole
+        if self._chunk_state is not _INSIDE_CHUNK:
+            # A final line break must be the ended chunk's own: a whole size line would have begun the next.
+            is_at_boundary = data.endswith(b"\r\n") and self._response_state is not _COMPLETE
+            self._chunk_state = _AT_BOUNDARY if is_at_boundary else _AFTER_CHUNK
+
         unread = self._unread
         if not unread:
-            self._bodiless_bytes += len(data)
-            if self._bodiless_bytes > _MOST_HEAD_BYTES or self.idle_since:
-                self.close()
+            self._count_bytes_without_body(len(data))
             return
-        self._bodiless_bytes = 0
+        self._bytes_without_body = 0
         if self._sink is None:
-            if sum(map(len, unread)) > _MOST_UNREAD_BYTES and not (self._is_paused or self.is_closed):
-                self._is_paused = True
-                self._transport.pause_reading()
-            self._wake()
+            self._keep_for_reader()
             return
         piece = b"".join(unread)
         unread.clear()
         try:
             if self._sink(piece):
                 return
-        except Exception as error:  # it is the waiting task's, and the loop would only log it
+        except Exception as error:  # `pipe_body` raises it. The event loop would only log it.
             self._sink_error = error
         self._sink = None
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        has_length = b"content-length" in self.headers or b"transfer-encoding" in self.headers
-        if self.status and not (exc or has_length or self.is_closed):
-            self._is_whole = True  # the close is what ends such a body
-        self.is_closed = True
+        is_clean_close_by_engine = exc is None and self._socket_state is not _CLOSED
+        has_framing = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+        if self._response_state is _RECEIVING_BODY and is_clean_close_by_engine and not has_framing:
+            self._response_state = _COMPLETE  # The close is what ends a body without a length.
+        self._socket_state = _CLOSED
         self._wake()
-        del self._parser  # it refers to us, and the cycle would wait for the collector
+        del self._parser  # The parser refers to this object, and the cycle would wait for the collector.
 
     def pause_writing(self) -> None:
-        self._is_full = True
+        self._is_writing_paused = True
 
     def resume_writing(self) -> None:
-        self._is_full = False
+        self._is_writing_paused = False
         self._wake()
 
+    # The callbacks of the parser
+
     def on_message_begin(self) -> None:
-        if self._is_whole:
-            raise BrokenAnswerError  # a second answer would reach the next client
+        if self._response_state is _COMPLETE:
+            raise BrokenResponseError  # A second response to one request would reach the next client.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
-            self.status = status
-            self._keeps_alive = self._parser.should_keep_alive()
-            if not self._is_sent:
-                self._wake()
-
-    def on_chunk_header(self) -> None:
-        self._has_chunk_ended = False
-
-    def on_chunk_complete(self) -> None:
-        self._has_chunk_ended = True
-
-    def on_message_complete(self) -> None:
-        if self.status:
-            self._is_whole = True
+        status = self._parser.get_status_code()
+        if status < 200:
+            return  # An interim response. The real one follows.
+        self.status = status
+        self._response_state = _RECEIVING_BODY
+        if self._socket_state is _KEEP_ALIVE and not self._parser.should_keep_alive():
+            self._socket_state = _LAST_RESPONSE
+        if self._request_state is _SENDING:
             self._wake()
 
-    def _take(self) -> bytes:
+    def on_chunk_header(self) -> None:
+        self._chunk_state = _INSIDE_CHUNK
+
+    def on_chunk_complete(self) -> None:
+        self._chunk_state = _AFTER_CHUNK
+
+    def on_message_complete(self) -> None:
+        if self._response_state is _RECEIVING_BODY:  # and not the end of an interim response
+            self._response_state = _COMPLETE
+            self._wake()
+
+    # Helpers
+
+    def _reset_for_request(self) -> None:
+        self.status = 0
+        self.headers = {}
+        self.idle_since = None
+        self.fast_path = None
+        self._request_state = _SENDING
+        self._response_state = _AWAITING_HEADERS
+        self._chunk_state = _INSIDE_CHUNK
+        self._bytes_without_body = 0
+
+    async def _wait_until_writable(self) -> bool:
+        """Wait for room in the write buffer. Return False if the rest of the request should not be sent.
+
+        That is so if the connection is closing, or if the engine has responded and stopped reading.
+        """
+        while self._is_writing_paused:
+            if self._socket_state is _CLOSED or self._response_state is not _AWAITING_HEADERS:
+                return False
+            await self._next_event()
+        return not self._transport.is_closing()
+
+    def _count_bytes_without_body(self, count: int) -> None:
+        """Close the connection if the engine sends endless headers, or sends them with no request."""
+        self._bytes_without_body += count
+        if self._bytes_without_body > _MAX_HEAD_BYTES or self.idle_since:
+            self.close()
+
+    def _keep_for_reader(self) -> None:
+        """Wake the task in `read`, and stop reading from the socket while too much of the body is unread."""
+        is_backed_up = sum(map(len, self._unread)) > _MAX_UNREAD_BYTES
+        if is_backed_up and not self._is_reading_paused and self._socket_state is not _CLOSED:
+            self._is_reading_paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def _take_unread(self) -> bytes:
+        """Return and clear the unread part of the body, and resume reading if that was paused."""
         piece = b"".join(self._unread)
         self._unread.clear()
-        if self._is_paused and not self._transport.is_closing():
-            self._is_paused = False
+        if self._is_reading_paused and not self._transport.is_closing():
+            self._is_reading_paused = False
             self._transport.resume_reading()
         return piece
 
-    def _wait(self) -> asyncio.Future[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
+    def _next_event(self) -> asyncio.Future[None]:
+        """Return a future that the next `_wake` completes. Only one task waits on a connection."""
+        self._wakeup = asyncio.get_running_loop().create_future()
+        return self._wakeup
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
 
-class Connections:
-    """As many as are needed. The one used last is used next, so that the others can expire."""
+class ConnectionPool:
+    """Keeps idle connections for reuse, and sets no limit on the number of connections."""
 
     def __init__(self) -> None:
+        # For each origin, the connection that has been idle longest is first.
         self._idle: defaultdict[Origin, deque[Connection]] = defaultdict(deque)
-        self._sweep: asyncio.TimerHandle | None = None
+        self._sweep_timer: asyncio.TimerHandle | None = None
 
-    def idle(self, origin: Origin) -> Connection | None:
+    def take_idle(self, origin: Origin) -> Connection | None:
+        """Take the origin's most recently used connection, so that its other connections can expire."""
         idle = self._idle.get(origin)
         while idle:
-            if not (connection := idle.pop()).is_closed:
+            connection = idle.pop()
+            if not connection.is_closed:
                 return connection
         return None
 
-    async def new(self, origin: Origin) -> Connection:
-        """Raises OSError."""
-        async with asyncio.timeout(CONNECT_SECONDS):
+    async def connect(self, origin: Origin) -> Connection:
+        """Open a new connection. Raises OSError if that fails or times out."""
+        tls = _tls_context() if origin.is_secure else None
+        async with asyncio.timeout(CONNECT_TIMEOUT_SECONDS):
             _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(origin), origin.host, origin.port, ssl=_tls() if origin.is_secure else None
+                lambda: Connection(origin), origin.host, origin.port, ssl=tls
             )
         return connection
 
-    def give_back(self, connection: Connection) -> None:
+    def release(self, connection: Connection) -> None:
+        """Keep a connection for the next request if it is reusable, or else close it."""
         if not connection.is_reusable:
             connection.close()
             return
-        connection.idle_since, connection.shortcut = time.monotonic(), None
+        connection.idle_since = time.monotonic()
+        connection.fast_path = None
         self._idle[connection.origin].append(connection)
-        self._sweep = self._sweep or asyncio.get_running_loop().call_later(IDLE_SECONDS / 2, self._expire)
+        if self._sweep_timer is None:
+            self._schedule_sweep()
 
-    def close(self, idle_for: float = 0) -> None:
-        latest = time.monotonic() - idle_for
+    def close(self) -> None:
+        """Close every idle connection."""
+        self._close_idle(min_idle_seconds=0)
+
+    def _close_idle(self, min_idle_seconds: float) -> None:
+        cutoff = time.monotonic() - min_idle_seconds
         for origin, idle in list(self._idle.items()):
-            while idle and (idle[0].idle_since or 0) <= latest:
+            while idle and (idle[0].idle_since or 0) <= cutoff:
                 idle.popleft().close()
             if not idle:
                 del self._idle[origin]
 
-    def _expire(self) -> None:
-        self.close(IDLE_SECONDS / 2)
-        self._sweep = (
-            asyncio.get_running_loop().call_later(IDLE_SECONDS / 2, self._expire) if self._idle else None
-        )
+    def _schedule_sweep(self) -> None:
+        self._sweep_timer = asyncio.get_running_loop().call_later(MAX_IDLE_SECONDS / 2, self._sweep)
+
+    def _sweep(self) -> None:
+        """Close the connections that would have been idle for too long by the next sweep."""
+        self._close_idle(min_idle_seconds=MAX_IDLE_SECONDS / 2)
+        self._sweep_timer = None
+        if self._idle:
+            self._schedule_sweep()
 
 
 @cache
-def _tls() -> ssl.SSLContext:
+def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()

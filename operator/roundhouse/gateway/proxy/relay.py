@@ -1,130 +1,155 @@
-"""Pass an engine's answer on as it arrives. A client that falls behind holds the engine back."""
+"""Passes an engine's response to the client as it arrives. A client that reads slowly slows the engine."""
 
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from aiohttp import web
 
-from roundhouse.gateway.context import Exchange
+from roundhouse.gateway.context import RequestContext, RequestOutcome
 from roundhouse.gateway.errors import GatewayError, engine_error
 from roundhouse.gateway.protocols.normalize import EvenedStream, Evening
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.usage_option import UsageHider
-from roundhouse.gateway.proxy.fast_path import shortcut
-from roundhouse.gateway.proxy.http_client import BrokenAnswerError
-from roundhouse.gateway.proxy.upstream import Answer
+from roundhouse.gateway.proxy.fast_path import make_fast_path
+from roundhouse.gateway.proxy.http_client import BrokenResponseError
+from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.routes import Route
 
 _MAX_ERROR_BYTES = 64 * 1024
+# A longer response is passed on as it is, without normalization.
 MAX_REWRITTEN_BYTES = 16 * 2**20
 
 
-Relayed = tuple[web.StreamResponse, bool]
-"""The response, written in full, and whether the engine's answer was whole."""
+class Relayed(NamedTuple):
+    # The response for the client. A streamed one has already been written.
+    response: web.StreamResponse
+    # False if the engine's response broke off or reported a failure midway.
+    is_complete: bool
 
 
-async def relay(
-    exchange: Exchange, route: Route, evening: Evening | None, hides_usage: bool, answer: Answer
-) -> Relayed:
-    await raise_for_status(answer)
-    events, hider = has_events(answer), UsageHider() if hides_usage else None
-    if evening and (events or evening.json_lines):
-        stream = EvenedStream(route, evening, json_lines=not events, meter=exchange.meter)
-        return await relay_events(exchange, answer, stream, hider)
-    if events:
-        return await relay_events(exchange, answer, EventStream(route.dialect, exchange.meter), hider)
-    if exchange.events is not None:
-        raise GatewayError(502, "engine_error", "The engine was asked for a stream, and sent a whole answer.")
-    if evening and evening.rewrites:
-        body = await _collect(answer, MAX_REWRITTEN_BYTES)
-        answer = Answer(answer.connection, evening.rewritten(body) if answer.connection.at_end else body)
-    return await _relay_bytes(exchange, answer)
+@dataclass(slots=True)
+class PassThroughRelay:
+    """Relays a response that is in the client's own API."""
+
+    route: Route
+    # What to change so that the response looks like any other engine's. None for most engines.
+    normalization: Evening | None = None
+    # Whether to remove token counts that the gateway asked for and the client did not.
+    hides_usage: bool = False
+
+    async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
+        """Relay the response as server-sent events or as plain bytes. Raises if its status is an error."""
+        await raise_for_status(response)
+        normalization = self.normalization
+        is_event_stream = response.is_event_stream
+        usage_hider = UsageHider() if self.hides_usage else None
+        stream: EventStream
+        if normalization and (is_event_stream or normalization.json_lines):
+            stream = EvenedStream(
+                self.route, normalization, json_lines=not is_event_stream, meter=context.meter
+            )
+            return await relay_events(context, response, stream, usage_hider)
+        if is_event_stream:
+            stream = EventStream(self.route.dialect, context.meter)
+            return await relay_events(context, response, stream, usage_hider)
+
+        if context.event_stream is not None:  # Keep-alive comments have started an event stream.
+            message = "The engine was asked for a stream, and sent a whole answer."
+            raise GatewayError(502, "engine_error", message)
+        if normalization and normalization.rewrites:
+            body = await _read_body(response, MAX_REWRITTEN_BYTES)
+            if response.connection.is_fully_read:
+                body = normalization.rewritten(body)
+            response = UpstreamResponse(response.connection, first_chunk=body)
+        return await _relay_bytes(context, response)
 
 
-async def raise_for_status(answer: Answer) -> None:
-    if not 200 <= answer.status < 300:
-        body = await _collect(answer, _MAX_ERROR_BYTES)
-        raise engine_error(answer.status, body, answer.header("Retry-After"))
-
-
-def has_events(answer: Answer) -> bool:
-    return answer.header("Content-Type").startswith("text/event-stream")
+async def raise_for_status(response: UpstreamResponse) -> None:
+    """Unless the status is 2xx, read the body and raise the engine's error."""
+    if not 200 <= response.status < 300:
+        body = await _read_body(response, _MAX_ERROR_BYTES)
+        raise engine_error(response.status, body, response.header("Retry-After"))
 
 
 async def relay_events(
-    exchange: Exchange, answer: Answer, stream: EventStream, hider: UsageHider | None = None
+    context: RequestContext,
+    response: UpstreamResponse,
+    stream: EventStream,
+    usage_hider: UsageHider | None = None,
 ) -> Relayed:
-    response = await exchange.begin_events(answer.status)
-    write, connection = exchange.writer(), answer.connection
-    client = exchange.request.transport if exchange.is_chunked else None
-    direct = shortcut(client, exchange.dialect, exchange.meter) if client else None
+    """Send the response through `stream` to the client, as server-sent events.
 
-    def pass_on(chunk: bytes) -> bool:
+    The engine's connection calls `forward_chunk`, or the fast path, for each piece that it receives. This
+    coroutine wakes only at the end, and when the client's write buffer is full.
+    """
+    client_response = await context.start_event_stream(response.status)
+    write = context.body_writer()
+    connection = response.connection
+    # The fast path keeps the engine's chunk framing, which an HTTP/1.0 client could not read.
+    transport = context.http_request.transport if context.uses_chunked_encoding else None
+    fast_path = make_fast_path(transport, context.dialect, context.meter) if transport else None
+
+    def forward_chunk(chunk: bytes) -> bool:
+        """Send the chunk's whole events to the client. Return whether the next chunk may follow at once."""
         events = stream.feed(chunk)
-        has_room = write(hider.without_usage(events) if hider else events)
+        has_room = write(usage_hider.without_usage(events) if usage_hider else events)
         if stream.complete:
-            exchange.status = response.status  # clients hang up as soon as they see the end
-        connection.shortcut = direct if stream.may_be_bypassed and (not hider or hider.is_idle) else None
+            # Clients hang up as soon as they see the last event, which may cancel this relay.
+            context.stream_outcome = RequestOutcome(client_response.status)
+        may_bypass = stream.may_be_bypassed and (not usage_hider or usage_hider.is_idle)
+        connection.fast_path = fast_path if may_bypass else None
         return has_room and not (stream.failure or stream.has_enough)
 
-    with suppress(BrokenAnswerError):
-        pass_on(answer.first_chunk)
-        while not (stream.failure or stream.has_enough or connection.at_end):
-            await exchange.until_read()
-            await connection.pour(pass_on)
-    ending = stream.finish(cut=not connection.at_end)
-    exchange.status = stream.failure.status if stream.failure else response.status
-    exchange.error = stream.failure.code if stream.failure else None
-    await response.write_eof(hider.last(ending) if hider else ending)
-    return response, stream.complete
+    with suppress(BrokenResponseError):  # `stream.finish` turns a break into an error event.
+        forward_chunk(response.first_chunk)
+        while not (stream.failure or stream.has_enough or connection.is_fully_read):
+            await context.drain()
+            await connection.pipe_body(forward_chunk)
+    last_events = stream.finish(cut=not connection.is_fully_read)
+    if failure := stream.failure:
+        context.stream_outcome = RequestOutcome(failure.status, failure.code)
+    else:
+        context.stream_outcome = RequestOutcome(client_response.status)
+    await client_response.write_eof(usage_hider.last(last_events) if usage_hider else last_events)
+    return Relayed(client_response, stream.complete)
 
 
-async def follow(answer: Answer, stream: EventStream) -> None:
-    """Feeds `stream` the whole answer, and sends nothing."""
-
-    def take(chunk: bytes) -> bool:
-        stream.feed(chunk)
-        return not (stream.failure or stream.has_enough)
-
-    with suppress(BrokenAnswerError):
-        if take(answer.first_chunk):
-            await answer.connection.pour(take)
-    stream.finish(cut=not answer.connection.at_end)
-
-
-async def _relay_bytes(exchange: Exchange, answer: Answer) -> Relayed:
-    connection, chunk, meter = answer.connection, answer.first_chunk, exchange.meter
-    headers = {"Content-Type": answer.header("Content-Type") or "application/json"}
-    for name in ("Content-Encoding", *exchange.dialect.answer_headers):
-        if value := answer.header(name):
+async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> Relayed:
+    """Relay a body unchanged: in one piece if all of it has arrived, or else piece by piece."""
+    connection = response.connection
+    chunk = response.first_chunk
+    headers = {"Content-Type": response.header("Content-Type") or "application/json"}
+    for name in ("Content-Encoding", *context.dialect.answer_headers):
+        if value := response.header(name):
             headers[name] = value
-    meter.read_headers(headers)
-    meter.read_body(chunk)
-    if connection.at_end:
-        exchange.status = answer.status
-        return web.Response(status=answer.status, headers=headers, body=chunk), True
+    context.meter.read_headers(headers)
+    context.meter.read_body(chunk)
+    if connection.is_fully_read:
+        return Relayed(web.Response(status=response.status, headers=headers, body=chunk), is_complete=True)
 
-    response = web.StreamResponse(status=answer.status, headers=headers)
-    await exchange.begin(response)
+    client_response = web.StreamResponse(status=response.status, headers=headers)
+    await context.start_response(client_response)
     while chunk:
-        await response.write(chunk)
+        await client_response.write(chunk)
         try:
             chunk = await connection.read()
-        except BrokenAnswerError:
-            # The status line is gone, so only an unfinished body can tell the client.
-            exchange.status = 502
-            if transport := exchange.request.transport:
+        except BrokenResponseError:
+            context.stream_outcome = RequestOutcome(502)
+            # The status line has been sent, so only an unfinished body can tell the client.
+            if transport := context.http_request.transport:
                 transport.close()
-            return response, False
-        meter.read_body(chunk)
-    exchange.status = answer.status
-    await response.write_eof()
-    return response, True
+            return Relayed(client_response, is_complete=False)
+        context.meter.read_body(chunk)
+    context.stream_outcome = RequestOutcome(response.status)
+    await client_response.write_eof()
+    return Relayed(client_response, is_complete=True)
 
 
-async def _collect(answer: Answer, limit: int) -> bytes:
-    """The body up to its end, a break, or a little past `limit`."""
-    body = bytearray(answer.first_chunk)
-    with suppress(BrokenAnswerError):
-        while len(body) < limit and (chunk := await answer.connection.read()):
+async def _read_body(response: UpstreamResponse, max_bytes: int) -> bytes:
+    """Read the body until it ends, breaks off, or has passed `max_bytes` by at most one read."""
+    body = bytearray(response.first_chunk)
+    with suppress(BrokenResponseError):
+        while len(body) < max_bytes and (chunk := await response.connection.read()):
             body += chunk
     return bytes(body)

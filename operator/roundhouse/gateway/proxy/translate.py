@@ -1,90 +1,84 @@
-"""How a request passes through one replica: as it is, or translated from TGI's API and back."""
+"""Prepares a client's request for one backend, and chooses how that backend's response is relayed.
+
+Most requests pass through almost unchanged. A request in TGI's API is translated into a completion request
+and its response back, unless the engine speaks that API itself.
+"""
 
 import random
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
-
-from aiohttp import web
 
 from roundhouse.engines.traits import COMPLETIONS, Traits
-from roundhouse.gateway.balancing.capabilities import explained, traits_of
-from roundhouse.gateway.body.buffer import Body
+from roundhouse.gateway.balancing.capabilities import explain_engine_error, traits_of
 from roundhouse.gateway.body.json_body import JsonBody
-from roundhouse.gateway.context import Exchange
+from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.table import Backend, Model
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.protocols.dialects import TGI
 from roundhouse.gateway.protocols.normalize import evening_for
-from roundhouse.gateway.protocols.tgi.requests import SEEDS, Wanted, as_completion, with_adapter_id
-from roundhouse.gateway.protocols.tgi.responses import Generation, as_tgi_error
-from roundhouse.gateway.proxy.relay import Relayed, follow, has_events, raise_for_status, relay, relay_events
-from roundhouse.gateway.proxy.upstream import Answer
-from roundhouse.gateway.proxy.upstream_request import Outgoing, outgoing, passed_headers
-from roundhouse.gateway.routes import Route, Target
+from roundhouse.gateway.protocols.tgi.requests import SEEDS, as_completion, with_adapter_id
+from roundhouse.gateway.protocols.tgi.responses import as_tgi_error
+from roundhouse.gateway.proxy.relay import PassThroughRelay
+from roundhouse.gateway.proxy.tgi_relay import TgiGenerationRelay, TgiHealthRelay
+from roundhouse.gateway.proxy.upstream_request import (
+    UpstreamRequest,
+    build_upstream_request,
+    forwarded_headers,
+)
+from roundhouse.gateway.routes import Route
 
-
-@dataclass(frozen=True, slots=True)
-class Passage:
-    request: Outgoing
-    # It holds no part of the request's body.
-    relay: Callable[[Answer], Awaitable[Relayed]]
+Relay = PassThroughRelay | TgiGenerationRelay | TgiHealthRelay
+"""A way to turn a backend's response into the client's. No relay keeps a part of the request's body."""
 
 
 def is_translated(route: Route, backend: Backend) -> bool:
+    """Return whether the route is one of TGI's, and the backend's engine does not speak that API."""
     return route.dialect is TGI and not traits_of(backend.engine).speaks_tgi
 
 
-def passage(exchange: Exchange, target: Target, body: Body, model: Model, backend: Backend) -> Passage:
-    route, traits = target.route, traits_of(backend.engine)
+def translate_request(
+    request: ProxiedRequest, endpoint: Model, backend: Backend
+) -> tuple[UpstreamRequest, Relay]:
+    """Return the request to send to the backend, and the relay for the backend's response."""
+    route = request.route
+    traits = traits_of(backend.engine)
     if route.dialect is not TGI:
-        request = outgoing(target, exchange.request, body, model.adapter, backend, traits)
-        evening = evening_for(route, body, model, backend, traits)
-        return Passage(request, partial(relay, exchange, route, evening, request.adds_usage))
-
-    headers = passed_headers(route, exchange.request)
+        upstream_request = build_upstream_request(request, endpoint.adapter, backend, traits)
+        normalization = evening_for(route, request.upload.body, endpoint, backend, traits)
+        return upstream_request, PassThroughRelay(route, normalization, upstream_request.adds_usage)
     if traits.speaks_tgi:
-        pieces = with_adapter_id(body, model) if isinstance(body, JsonBody) else []
-        request = Outgoing(route.method, backend.url + route.path, headers, pieces, route.method == "GET")
-        return Passage(request, partial(relay, exchange, route, None, False))
+        return _native_tgi_request(request, endpoint, backend), PassThroughRelay(route)
+    return _translate_tgi_request(request, endpoint, backend, traits)
 
+
+def translate_error(error: GatewayError, endpoint: Model, route: Route, backend: Backend) -> GatewayError:
+    """Return a backend's error as the client should read it."""
+    error = explain_engine_error(error, endpoint, route)
+    return as_tgi_error(error) if is_translated(route, backend) and route.method == "POST" else error
+
+
+def _native_tgi_request(request: ProxiedRequest, endpoint: Model, backend: Backend) -> UpstreamRequest:
+    """Return the request for an engine that speaks TGI's API. Only the adapter's id is added."""
+    route, body = request.route, request.upload.body
+    return UpstreamRequest(
+        method=route.method,
+        url=backend.url + route.path,
+        headers=forwarded_headers(request),
+        body_pieces=with_adapter_id(body, endpoint) if isinstance(body, JsonBody) else [],
+        allows_empty_response=route.method == "GET",
+    )
+
+
+def _translate_tgi_request(
+    request: ProxiedRequest, endpoint: Model, backend: Backend, traits: Traits
+) -> tuple[UpstreamRequest, Relay]:
+    """Translate TGI's health check into the engine's own, and a generation into a completion request."""
+    body = request.upload.body
+    headers = forwarded_headers(request)
     headers.pop("Accept", None)
     if not isinstance(body, JsonBody):
-        request = Outgoing("GET", backend.url + traits.health_path, headers, [], may_get_empty_answer=True)
-        return Passage(request, partial(_relay_health, exchange))
-    pieces, wanted = as_completion(route, body, model, backend, traits.completions, random.randrange(SEEDS))
+        url = backend.url + traits.health_path
+        return UpstreamRequest("GET", url, headers, [], allows_empty_response=True), TgiHealthRelay()
+
+    seed = random.randrange(SEEDS)
+    pieces, wanted = as_completion(request.route, body, endpoint, backend, traits.completions, seed)
     url = backend.url + traits.own_paths.get(COMPLETIONS, COMPLETIONS)
-    return Passage(
-        Outgoing("POST", url, headers, pieces), partial(_relay_generation, exchange, wanted, traits)
-    )
-
-
-def worded(refusal: GatewayError, model: Model, route: Route, backend: Backend) -> GatewayError:
-    """A replica's error, as the client is to read it."""
-    refusal = explained(refusal, model, route)
-    return as_tgi_error(refusal) if is_translated(route, backend) and route.method == "POST" else refusal
-
-
-async def _relay_health(exchange: Exchange, answer: Answer) -> Relayed:
-    if answer.status != 200:
-        raise GatewayError(503, "healthcheck", f"The engine's health check answered {answer.status}.")
-    exchange.status = 200
-    return web.Response(), True
-
-
-async def _relay_generation(exchange: Exchange, wanted: Wanted, traits: Traits, answer: Answer) -> Relayed:
-    await raise_for_status(answer)
-    generation = Generation(wanted, traits, json_lines=not has_events(answer), meter=exchange.meter)
-    if wanted.stream:
-        return await relay_events(exchange, answer, generation)
-    await follow(answer, generation)
-    headers: dict[str, str] = {}
-    if failure := generation.failure:
-        exchange.status, body = failure.status, TGI.error_body(failure)
-    else:
-        exchange.status, (body, headers) = 200, generation.whole()
-        headers["x-total-time"] = str(round(exchange.seconds * 1000))
-    response = web.Response(
-        status=exchange.status, body=body, headers=headers, content_type="application/json"
-    )
-    return response, generation.complete
+    return UpstreamRequest("POST", url, headers, pieces), TgiGenerationRelay(wanted, traits)

@@ -1,64 +1,72 @@
-"""One attempt at one replica, up to the first byte of its answer."""
+"""Sends one request to one backend, and waits for the first byte of the response's body."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import lru_cache
 
 from yarl import URL
 
-from roundhouse.gateway.proxy.http_client import BrokenAnswerError, Connection, Connections, Origin
-from roundhouse.gateway.proxy.upstream_request import Outgoing
-
-
-class Failure(StrEnum):
-    UNREACHABLE = "unreachable"  # the engine received nothing
-    NO_ANSWER = "no_answer"  # it may have received the request
-    BROKEN_ANSWER = "broken_answer"
-    BUSY = "busy"  # it answered 429 to a request that had been held
+from roundhouse.gateway.balancing.retry import AttemptFailure
+from roundhouse.gateway.context import REQUEST_ID_HEADER
+from roundhouse.gateway.proxy.http_client import BrokenResponseError, Connection, ConnectionPool, Origin
+from roundhouse.gateway.proxy.upstream_request import UpstreamRequest
 
 
 @dataclass(slots=True)
-class Answer:
+class UpstreamResponse:
+    """A backend's response whose body has begun."""
+
+    # The rest of the body is read from here. The connection must be released to the pool afterwards.
     connection: Connection
-    """It has the rest of the body, and must be given back."""
     first_chunk: bytes
 
     @property
     def status(self) -> int:
         return self.connection.status
 
+    @property
+    def is_event_stream(self) -> bool:
+        return self.header("Content-Type").startswith("text/event-stream")
+
     def header(self, name: str) -> str:
+        """Return the value of a response header, or "" if the header is missing."""
         return self.connection.headers.get(name.lower().encode(), b"").decode("latin-1")
 
 
-async def send(connections: Connections, request: Outgoing) -> Answer | Failure:
-    """Headers alone are no answer: vLLM sends a stream's before it has scheduled the request."""
-    origin, start = _addressed(request.method, request.url)
-    size = sum(map(len, request.pieces))
-    headers = {"Content-Type": "application/json", **request.headers}
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    head = f"{start}{lines}Content-Length: {size}\r\n\r\n".encode(errors="surrogateescape")
+async def send(
+    pool: ConnectionPool, request: UpstreamRequest, request_id: str
+) -> UpstreamResponse | AttemptFailure:
+    """Send the request, and return the response once its body has begun, or else how the attempt failed.
+
+    Headers alone do not count as a response. An engine may send a stream's headers before it has
+    scheduled the request, and until the first byte of the body the request can still be retried.
+    """
+    origin, head_start = _origin_and_head_start(request.method, request.url)
+    body_bytes = sum(map(len, request.body_pieces))
+    headers = {"Content-Type": "application/json", **request.headers, REQUEST_ID_HEADER: request_id}
+    header_lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    head = f"{head_start}{header_lines}Content-Length: {body_bytes}\r\n\r\n".encode(errors="surrogateescape")
     try:
-        connection = connections.idle(origin) or await connections.new(origin)
+        connection = pool.take_idle(origin) or await pool.connect(origin)
     except OSError:
-        return Failure.UNREACHABLE
+        return AttemptFailure.UNREACHABLE
     try:
-        await connection.send(head, request.pieces, size)
+        await connection.send(head, request.body_pieces, body_bytes)
         first_chunk = await connection.read()
-        if first_chunk or connection.status != 200 or request.may_get_empty_answer:
-            return Answer(connection, first_chunk)
-    except BrokenAnswerError:
+        if first_chunk or connection.status != 200 or request.allows_empty_response:
+            return UpstreamResponse(connection, first_chunk)
+    except BrokenResponseError:
         pass
     except BaseException:
         connection.close()
         raise
     connection.close()
-    return Failure.NO_ANSWER
+    return AttemptFailure.NO_RESPONSE
 
 
 @lru_cache(maxsize=4096)
-def _addressed(method: str, text: str) -> tuple[Origin, str]:
-    url = URL(text)
-    start = f"{method} {url.raw_path} HTTP/1.1\r\nHost: {url.host_port_subcomponent}\r\n"
-    origin = Origin(url.raw_host or "", url.port or 80, url.scheme == "https")
-    return origin, f"{start}Accept-Encoding: identity\r\n"
+def _origin_and_head_start(method: str, url_text: str) -> tuple[Origin, str]:
+    """Return where to connect for a URL, and the request line with the headers that never change."""
+    url = URL(url_text)
+    origin = Origin(url.raw_host or "", url.port or 80, is_secure=url.scheme == "https")
+    request_line = f"{method} {url.raw_path} HTTP/1.1\r\n"
+    return origin, f"{request_line}Host: {url.host_port_subcomponent}\r\nAccept-Encoding: identity\r\n"

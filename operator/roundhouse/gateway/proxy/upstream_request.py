@@ -1,79 +1,86 @@
-"""A client's request as one replica is to receive it."""
+"""Builds the request that a backend receives from the request that the client sent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import orjson
-from aiohttp import web
+import msgspec
 
 from roundhouse.engines.traits import CHAT, Traits
-from roundhouse.gateway.body.buffer import Body
 from roundhouse.gateway.body.json_body import JsonBody, Pieces
 from roundhouse.gateway.body.multipart import FormBody
+from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.table import Backend
 from roundhouse.gateway.protocols.usage_option import asking_for_usage
-from roundhouse.gateway.routes import Route, Target
 
-# For an engine that would otherwise stop after a few tokens.
+# Added to a chat without a limit, for an engine that would otherwise stop after a few tokens.
 DEFAULT_MAX_TOKENS = 4096
 # Engines belong to tenants, so they get no header that could carry a credential.
-_PASSED_HEADERS = ("Accept", "User-Agent", "traceparent", "tracestate")
+_FORWARDED_HEADERS = ("Accept", "User-Agent", "traceparent", "tracestate")
 
 
-@dataclass(frozen=True, slots=True)
-class Outgoing:
+@dataclass(slots=True)
+class UpstreamRequest:
     method: str
     url: str
     headers: dict[str, str]
-    pieces: Pieces
-    may_get_empty_answer: bool = False
-    # It asks for token counts that the client did not.
+    body_pieces: Pieces
+    # Whether a 200 without a body is a valid response. If not, it counts as no response.
+    allows_empty_response: bool = False
+    # Whether the request asks for token counts that the client did not ask for.
     adds_usage: bool = False
 
 
-def outgoing(
-    target: Target,
-    request: web.BaseRequest,
-    body: Body,
-    adapter: str,
-    backend: Backend,
-    traits: Traits,
-) -> Outgoing:
-    route = target.route
-    headers = passed_headers(route, request)
-    # An adapter's own, or else what keeps the pod's adapters out of the answer.
+def build_upstream_request(
+    request: ProxiedRequest, adapter: str, backend: Backend, traits: Traits
+) -> UpstreamRequest:
+    """Return the client's request with the backend's URL and model name, and the fields its engine needs.
+
+    `adapter` is "" for the endpoint's own model. The rest of the body stays as the client sent it.
+    """
+    route, body = request.route, request.upload.body
+    headers = forwarded_headers(request)
+    # Without an adapter, these are the fields that keep the pod's adapters out of the response.
     fields = backend.selectors[adapter] if adapter else backend.selectors.get("", {})
-    usage = {}
+    usage_fields = {}
     if isinstance(body, JsonBody):
-        if route.path in traits.usage_on_request and (usage := asking_for_usage(body)):
-            fields = {**fields, **usage}
+        if route.path in traits.usage_on_request and (usage_fields := asking_for_usage(body)):
+            fields = {**fields, **usage_fields}
         if traits.short_default_answer and route.path == CHAT and not _has_token_limit(body):
             fields = {**fields, "max_tokens": b"%d" % DEFAULT_MAX_TOKENS}
-        if fields:
-            pieces = body.with_fields({"model": orjson.dumps(backend.served_model), **fields})
-        else:
-            pieces = body.with_model(backend.served_model)
+        pieces = _json_pieces(body, backend.served_model, fields)
     elif isinstance(body, FormBody):
         headers["Content-Type"] = body.content_type
-        pieces = body.with_model(
-            str(orjson.loads(fields["model"])) if "model" in fields else backend.served_model
-        )
+        model = str(msgspec.json.decode(fields["model"])) if "model" in fields else backend.served_model
+        pieces = body.with_model(model)
     else:
         pieces = [body.data] if route.method == "POST" else []
-    url = backend.url + traits.own_paths.get(route.path, target.path)
-    return Outgoing(route.method, url, headers, pieces, route.dialect.has_empty_answers, bool(usage))
+    return UpstreamRequest(
+        method=route.method,
+        url=backend.url + traits.own_paths.get(route.path, request.path),
+        headers=headers,
+        body_pieces=pieces,
+        allows_empty_response=route.dialect.has_empty_answers,
+        adds_usage=bool(usage_fields),
+    )
 
 
-def passed_headers(route: Route, request: web.BaseRequest) -> dict[str, str]:
-    given, passed = request.headers, {}
-    for name in _PASSED_HEADERS + route.dialect.request_headers:
-        if (
-            name in given
-            and (value := ", ".join(given.getall(name)))
-            and value.isascii()
-            and value.isprintable()
-        ):
-            passed[name] = value
-    return passed
+def forwarded_headers(request: ProxiedRequest) -> dict[str, str]:
+    """Return the client's headers that an engine may see, if their values are printable ASCII."""
+    client_headers = request.context.http_request.headers
+    forwarded = {}
+    for name in _FORWARDED_HEADERS + request.route.dialect.request_headers:
+        if name in client_headers:
+            value = ", ".join(client_headers.getall(name))
+            if value and value.isascii() and value.isprintable():
+                forwarded[name] = value
+    return forwarded
+
+
+def _json_pieces(body: JsonBody, served_model: str, fields: Mapping[str, bytes]) -> Pieces:
+    """Return the body with `model` and `fields` set. A `model` among the fields wins."""
+    if not fields:
+        return body.with_model(served_model)
+    return body.with_fields({"model": msgspec.json.encode(served_model), **fields})
 
 
 def _has_token_limit(body: JsonBody) -> bool:

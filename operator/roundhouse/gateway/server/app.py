@@ -1,4 +1,4 @@
-"""The gateway's listeners, from start to graceful stop."""
+"""Wires the gateway's parts together, and runs its listeners from the start to a graceful stop."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 
+import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -15,142 +16,214 @@ from roundhouse.gateway.auth.accounting import Accounting
 from roundhouse.gateway.auth.keys import Policy
 from roundhouse.gateway.auth.peers import Peers
 from roundhouse.gateway.auth.ratelimit import Allowances
-from roundhouse.gateway.balancing.demand import Demand
+from roundhouse.gateway.balancing.demand import DemandReporter
 from roundhouse.gateway.balancing.dispatcher import Dispatcher
 from roundhouse.gateway.balancing.health_check import open_session
-from roundhouse.gateway.balancing.queue import Lines
+from roundhouse.gateway.balancing.queue import Queues
 from roundhouse.gateway.body.buffer import BodyBudget
-from roundhouse.gateway.discovery.source import Directory
-from roundhouse.gateway.handlers.admin import Management
+from roundhouse.gateway.discovery.source import DiscoverySource
+from roundhouse.gateway.handlers.admin import AdminApi
 from roundhouse.gateway.handlers.inference import PublicApi
-from roundhouse.gateway.handlers.ops import InternalApi
+from roundhouse.gateway.handlers.ops import OpsApi
+from roundhouse.gateway.in_flight import InFlight
 from roundhouse.gateway.proxy.forward import Proxy
-from roundhouse.gateway.proxy.http_client import Connections
-from roundhouse.gateway.server.idle_connections import (
-    KEEP_ALIVE_SECONDS,
-    LONGEST_HEADER_BYTES,
-    MOST_HEADERS,
-    READ_BYTES,
-    Clients,
-)
-from roundhouse.gateway.server.tls import Certificate, TlsOptions
-from roundhouse.gateway.telemetry.access_log import access_log
-from roundhouse.gateway.telemetry.metrics import Metrics
+from roundhouse.gateway.proxy.http_client import ConnectionPool
+from roundhouse.gateway.server.idle_connections import ConnectionReaper
+from roundhouse.gateway.server.tls import ReloadingCertificate, TlsOptions
+from roundhouse.gateway.telemetry.access_log import AccessLog, open_access_log
+from roundhouse.gateway.telemetry.metrics import GatewayMetrics
 from roundhouse.ops_server import Address, add_site, listen, operations_app
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1
+# How long a client's idle connection is kept. This is longer than load balancers keep theirs (Google's:
+# 600 s). Otherwise they would send requests into a connection as it closes.
+_KEEP_ALIVE_SECONDS = 620
+_MAX_HEADERS = 128
+_MAX_HEADER_BYTES = 8190
+# Each uploading connection buffers a few times this much, outside the body budget.
+_READ_BUFFER_BYTES = 64 * 1024
+# How long the handlers that outlast the drain get to send their errors.
+_SHUTDOWN_TIMEOUT_SECONDS = 1
+_DRAIN_POLL_SECONDS = 0.05
 
 
-def _is_about_the_gateway(record: logging.LogRecord) -> bool:
-    # aiohttp's report of a malformed request quotes the line at fault, which may hold a key.
+def _is_safe_to_log(record: logging.LogRecord) -> bool:
+    """Filter out aiohttp's reports of malformed requests. They quote the bad line, which may hold a key."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 _http_log = logging.getLogger(f"{__name__}.http")
-_http_log.addFilter(_is_about_the_gateway)
+_http_log.addFilter(_is_safe_to_log)
 
 
 @dataclass(frozen=True)
 class Options:
+    """The gateway's settings. Most of them are flags of `roundhouse gateway`."""
+
     listen: Address
     ops_listen: Address
     max_body_bytes: int
     body_budget_bytes: int
     max_held_requests: int
     drain_seconds: float
-    # A name for the operations ports of all gateways, this one's included.
+    # An address whose host name resolves to the operations ports of all gateways, this one's included.
     peers: Address | None = None
     # How long to go on accepting after being told to stop, while Service rules catch up.
     linger_seconds: float = 0
     policy: Policy = field(default_factory=Policy)
-    # How long a client may take over its first request's headers, or neither send nor read.
+    # How long a client may take to send its first request's headers, or may stall in sending or reading.
     client_seconds: float = 60
     logs_access: bool = False
     tls: TlsOptions | None = None
 
 
-@dataclass(frozen=True)
-class Listening:
-    public: Address
-    operations: Address
+class _Components:
+    """Builds the long-lived objects of one gateway, and connects them. Nothing here listens or runs yet."""
+
+    def __init__(
+        self,
+        source: DiscoverySource,
+        options: Options,
+        *,
+        session: aiohttp.ClientSession,
+        pool: ConnectionPool,
+        access_log: AccessLog | None,
+    ) -> None:
+        self._source = source
+        gateway_id = uuid.uuid4().hex
+        budget = BodyBudget(options.max_body_bytes, options.body_budget_bytes, options.client_seconds)
+        rate_limiter = Allowances()
+        self.in_flight = InFlight()
+        self.metrics = GatewayMetrics(source, self.in_flight, budget, access_log)
+        self.demand = DemandReporter(source, self.in_flight)
+        self.dispatcher = Dispatcher(
+            session=session,
+            source=source,
+            in_flight=self.in_flight,
+            queues=Queues(options.max_held_requests, options.body_budget_bytes),
+            demand=self.demand,
+            metrics=self.metrics,
+        )
+        source.subscribe(self.dispatcher.dispatch_queued)
+        source.subscribe(self.demand.on_endpoint_change)
+        self.proxy = Proxy(pool, source, self.dispatcher, self.metrics)
+        self.peers = Peers(session, gateway_id, options.peers)
+        self.accounting = Accounting(rate_limiter, self.metrics, access_log)
+        self.reaper = ConnectionReaper(options.client_seconds)
+        self.public_api = PublicApi(
+            source=source,
+            policy=options.policy,
+            budget=budget,
+            proxy=self.proxy,
+            admin=AdminApi(source, self.demand, self.peers),
+            accounting=self.accounting,
+            in_flight=self.in_flight,
+            reaper=self.reaper,
+        )
+        self.ops_api = OpsApi(
+            gateway_id=gateway_id,
+            source=source,
+            demand=self.demand,
+            in_flight=self.in_flight,
+            rate_limiter=rate_limiter,
+        )
+
+    def not_ready_reason(self) -> str | None:
+        """Return why the readiness probe should fail, or None if the gateway is ready."""
+        if self.public_api.is_draining:
+            return "stopping"
+        return None if self._source.is_synced else "not synced yet"
 
 
 @asynccontextmanager
-async def serve(directory: Directory, options: Options) -> AsyncIterator[Listening]:
-    """Serves while the block runs. Leaving it normally drains; an error or a cancellation does not."""
+async def serve(source: DiscoverySource, options: Options) -> AsyncIterator[None]:
+    """Serve while the block runs. Leaving the block normally drains, but an error or cancellation does not.
+
+    The exit stack unwinds in reverse: queued requests and running responses get their errors, the public
+    port closes, the operator gets the last demand report, and the operations port closes.
+    """
     async with AsyncExitStack() as stack:
-        certificate = Certificate(options.tls) if options.tls else None
-        budget = BodyBudget(options.max_body_bytes, options.body_budget_bytes, options.client_seconds)
-        requests_log = stack.enter_context(access_log(sys.stdout.fileno())) if options.logs_access else None
-        metrics = Metrics(directory, budget, requests_log)
-        session, identity = await stack.enter_async_context(open_session()), uuid.uuid4().hex
-        demand, lines = Demand(directory), Lines(options.max_held_requests, options.body_budget_bytes)
-        dispatcher = Dispatcher(session, directory, lines, demand, metrics)
-        directory.subscribe(dispatcher.review)
-        directory.subscribe(demand.model_changed)
-        proxy = Proxy(stack.enter_context(closing(Connections())), directory, dispatcher, metrics)
-        peers, allowances = Peers(session, identity, options.peers), Allowances()
-        accounting, clients = Accounting(allowances, metrics, requests_log), Clients(options.client_seconds)
-        management = Management(directory, demand, peers)
-        api = PublicApi(directory, options.policy, budget, proxy, management, accounting, clients)
+        certificate = ReloadingCertificate(options.tls) if options.tls else None
+        access_log = None
+        if options.logs_access:
+            access_log = stack.enter_context(open_access_log(sys.stdout.fileno()))
+        session = await stack.enter_async_context(open_session())
+        pool = stack.enter_context(closing(ConnectionPool()))
+        gateway = _Components(source, options, session=session, pool=pool, access_log=access_log)
 
-        def not_ready_reason() -> str | None:
-            return "stopping" if api.draining else None if directory.synced else "not synced yet"
-
-        app = operations_app(metrics.render, not_ready_reason)
-        app.add_routes(InternalApi(identity, directory, demand, dispatcher.balancer, allowances).routes())
-        operations = web.AppRunner(
-            app,
-            handler_cancellation=True,
-            shutdown_timeout=_LAST_WORDS_SECONDS,
-            access_log=None,
-            logger=_http_log,
-        )
-        server = web.Server(
-            api.handle,
-            handler_cancellation=True,
-            access_log=None,
-            logger=_http_log,
-            keepalive_timeout=KEEP_ALIVE_SECONDS,
-            read_bufsize=READ_BYTES,
-            max_headers=MOST_HEADERS,
-            max_line_size=LONGEST_HEADER_BYTES,
-            max_field_size=LONGEST_HEADER_BYTES,
-        )
-        public = web.ServerRunner(server, shutdown_timeout=_LAST_WORDS_SECONDS)
-        operations_address = await listen(stack, operations, options.ops_listen)
-        stack.callback(demand.close)  # once the public port has no request left
-        listening = Listening(await listen(stack, public, options.listen), operations_address)
+        ops_address = await listen(stack, _ops_runner(gateway), options.ops_listen)
+        stack.callback(gateway.demand.close)
+        server = _public_server(gateway.public_api)
+        public_runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS)
+        public_address = await listen(stack, public_runner, options.listen)
         if options.tls and certificate:
-            secure = await add_site(public, options.tls.listen, certificate.context)
-            log.info("Serving TLS on https://%s", secure)
-        chores = [clients.watch(server), accounting.share_with(peers, directory)]
-        for chore in [*chores, certificate.follow()] if certificate else chores:
-            stack.callback(asyncio.create_task(chore).cancel)
-        stack.callback(proxy.break_off_answers)
-        stack.callback(dispatcher.close)
-        log.info("Serving on http://%s, operations on http://%s", listening.public, listening.operations)
-        yield listening
+            tls_address = await add_site(public_runner, options.tls.listen, certificate.context)
+            log.info("Serving TLS on https://%s", tls_address)
+            stack.callback(asyncio.create_task(certificate.watch_files()).cancel)
+        stack.callback(asyncio.create_task(gateway.reaper.run(server)).cancel)
+        stack.callback(asyncio.create_task(gateway.accounting.sync_with_peers(gateway.peers, source)).cancel)
+        stack.callback(gateway.proxy.abort_responses)
+        stack.callback(gateway.dispatcher.close)
+        log.info("Serving on http://%s, operations on http://%s", public_address, ops_address)
 
-        log.info("Stopping, with %d requests in flight", api.active)
-        api.draining = True
-        await asyncio.sleep(options.linger_seconds)
-        for site in list(public.sites):
-            await site.stop()
-        try:
-            async with asyncio.timeout(options.drain_seconds):
-                await _until_empty(api, server)
-        except TimeoutError:
-            log.warning("The drain timeout has passed: ending %d requests", api.active)
+        yield
+
+        await _drain(gateway, public_runner, server, options)
 
 
-async def _until_empty(api: PublicApi, server: web.Server) -> None:
-    """Open connections are served meanwhile. A slow reader's last bytes would be lost with the process."""
-    while True:
-        await asyncio.sleep(0.05)
-        transports = (connection.transport for connection in server.connections)
-        if not api.active and not any(each and each.get_write_buffer_size() for each in transports):
-            return
+def _ops_runner(gateway: _Components) -> web.AppRunner:
+    """Return the runner for the operations port: probes, metrics and the routes of `OpsApi`."""
+    app = operations_app(gateway.metrics.render, gateway.not_ready_reason)
+    app.add_routes(gateway.ops_api.routes())
+    return web.AppRunner(
+        app,
+        handler_cancellation=True,
+        shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS,
+        access_log=None,
+        logger=_http_log,
+    )
+
+
+def _public_server(api: PublicApi) -> web.Server:
+    """Return the server for the public port. It has no router, and cancels a handler whose client leaves."""
+    return web.Server(
+        api.handle,
+        handler_cancellation=True,
+        access_log=None,
+        logger=_http_log,
+        keepalive_timeout=_KEEP_ALIVE_SECONDS,
+        read_bufsize=_READ_BUFFER_BYTES,
+        max_headers=_MAX_HEADERS,
+        max_line_size=_MAX_HEADER_BYTES,
+        max_field_size=_MAX_HEADER_BYTES,
+    )
+
+
+async def _drain(
+    gateway: _Components, public_runner: web.ServerRunner, server: web.Server, options: Options
+) -> None:
+    """Stop accepting connections after lingering, and wait up to the drain timeout for requests to end.
+
+    The connections that are already open are served meanwhile.
+    """
+    log.info("Stopping, with %d requests in flight", gateway.in_flight.open_request_count)
+    gateway.public_api.is_draining = True
+    await asyncio.sleep(options.linger_seconds)
+    for site in list(public_runner.sites):
+        await site.stop()
+    try:
+        async with asyncio.timeout(options.drain_seconds):
+            while True:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+                if not gateway.in_flight.open_request_count and not _has_unsent_bytes(server):
+                    return
+    except TimeoutError:
+        log.warning("The drain timeout has passed: ending %d requests", gateway.in_flight.open_request_count)
+
+
+def _has_unsent_bytes(server: web.Server) -> bool:
+    """Return whether a slow client has yet to read bytes that would be lost if the process ended."""
+    transports = (connection.transport for connection in server.connections)
+    return any(transport and transport.get_write_buffer_size() for transport in transports)

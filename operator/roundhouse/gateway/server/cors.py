@@ -1,21 +1,29 @@
-"""Let pages of the listed origins call the gateway. Keys travel in headers, so no cookie is ever allowed."""
+"""Lets web pages of the listed origins call the gateway.
+
+API keys travel in headers, so cookies are never allowed.
+"""
 
 from collections.abc import Collection, Mapping
 
 ANY_ORIGIN = "*"
-_EXPOSED = "Retry-After, X-Request-Id, X-Roundhouse-Endpoint, X-Should-Retry"
+_EXPOSED_HEADERS = "Retry-After, X-Request-Id, X-Roundhouse-Endpoint, X-Should-Retry"
 
 
-def cors_headers(origins: Collection[str], method: str, request: Mapping[str, str]) -> dict[str, str]:
-    origin = request.get("Origin", "")
-    if not origin or not (origin in origins or ANY_ORIGIN in origins):
-        return {"Vary": "Origin"}
-    headers = {"Vary": "Origin", "Access-Control-Allow-Origin": origin if origin in origins else ANY_ORIGIN}
+def cors_headers(
+    allowed_origins: Collection[str], method: str, request_headers: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the CORS headers for a response. Only an allowed preflight request gets `Allow-Methods`."""
+    headers = {"Vary": "Origin"}
+    origin = request_headers.get("Origin", "")
+    if not origin or not (origin in allowed_origins or ANY_ORIGIN in allowed_origins):
+        return headers
+    headers["Access-Control-Allow-Origin"] = origin if origin in allowed_origins else ANY_ORIGIN
     if method != "OPTIONS":
-        return headers | {"Access-Control-Expose-Headers": _EXPOSED}
-    wanted = request.get("Access-Control-Request-Headers", "")  # clients add many of their own
+        return headers | {"Access-Control-Expose-Headers": _EXPOSED_HEADERS}
+    # Every header that is asked for is allowed, because API clients add many of their own.
+    asked = request_headers.get("Access-Control-Request-Headers", "")
     return headers | {
         "Access-Control-Allow-Methods": "GET, POST",
-        "Access-Control-Allow-Headers": wanted if wanted.isascii() and wanted.isprintable() else "",
+        "Access-Control-Allow-Headers": asked if asked.isascii() and asked.isprintable() else "",
         "Access-Control-Max-Age": "7200",
     }

@@ -1,4 +1,4 @@
-"""Drop connections that send no request, or have stopped reading."""
+"""Drops client connections that never send a request, or that have stopped reading a response."""
 
 import asyncio
 import fcntl
@@ -6,50 +6,61 @@ import sys
 import termios
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from aiohttp import web
 
-# Longer than load balancers keep an idle connection (Google's: 600 s), or they would send into a closing one.
-KEEP_ALIVE_SECONDS = 620
-MOST_HEADERS = 128
-LONGEST_HEADER_BYTES = 8190
-# Each uploading connection buffers a few times this, outside the budget.
-READ_BYTES = 64 * 1024
+
+class _Stall(NamedTuple):
+    """A connection has had this many unsent bytes ever since this time."""
+
+    unsent_bytes: int
+    since: float
 
 
-class Clients:
-    """Looks at all connections now and then, which costs a request nothing but a note."""
+class ConnectionReaper:
+    """Looks at all connections at intervals. That costs a request one entry in a set, and no timer."""
 
     def __init__(self, stall_seconds: float) -> None:
-        self.have_asked: set[web.RequestHandler] = set()
+        # The connections that have sent at least one request. The request handler adds to this.
+        self.connections_with_requests: set[web.RequestHandler] = set()
         self._stall_seconds = stall_seconds
-        # The unsent bytes of each connection that may be stalled, and since when there have been so many.
-        self._suspects: dict[web.RequestHandler, tuple[int, float]] = {}
+        self._stalls: dict[web.RequestHandler, _Stall] = {}
 
-    async def watch(self, server: web.Server) -> None:
+    async def run(self, server: web.Server) -> None:
+        """Watch the server's connections until cancelled."""
         while True:
             await asyncio.sleep(min(self._stall_seconds / 4, 1))
             self._sweep(server.connections, time.monotonic())
 
     def _sweep(self, connections: list[web.RequestHandler], now: float) -> None:
-        self.have_asked.intersection_update(connections)
-        before, self._suspects = self._suspects, {}
+        """Abort each connection that has made no progress for `stall_seconds`."""
+        self.connections_with_requests.intersection_update(connections)
+        previous_stalls = self._stalls
+        self._stalls = {}
         for connection in connections:
             if not (transport := connection.transport):
                 continue
-            unsent = _unsent_bytes(transport)
-            if unsent or connection not in self.have_asked:
-                known, since = before.get(connection, (None, now))
-                self._suspects[connection] = unsent, since if known == unsent else now
-                if known == unsent and now - since >= self._stall_seconds:
-                    transport.abort()
+            unsent_bytes = _unsent_bytes(transport)
+            if not unsent_bytes and connection in self.connections_with_requests:
+                continue
+            stall = previous_stalls.get(connection)
+            if stall is None or stall.unsent_bytes != unsent_bytes:
+                stall = _Stall(unsent_bytes, since=now)
+            elif now - stall.since >= self._stall_seconds:
+                transport.abort()
+            self._stalls[connection] = stall
 
 
 def _unsent_bytes(transport: asyncio.Transport) -> int:
-    """With the kernel's: a slow reader moves only those, for a long time."""
-    if not (own := transport.get_write_buffer_size()):
+    """Return the bytes in the transport's write buffer plus the kernel's, or 0 if the transport has none.
+
+    The kernel's bytes count because, for a long time, they are the only ones that a slow reader moves.
+    """
+    buffered = transport.get_write_buffer_size()
+    if not buffered:
         return 0
-    with suppress(OSError, ValueError, AttributeError):  # on macOS, or it has just closed
-        answer = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
-        return own + int.from_bytes(answer, sys.byteorder)
-    return own
+    with suppress(OSError, ValueError, AttributeError):  # This fails on macOS, and on a socket just closed.
+        in_kernel = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        return buffered + int.from_bytes(in_kernel, sys.byteorder)
+    return buffered

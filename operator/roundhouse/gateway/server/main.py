@@ -1,4 +1,4 @@
-"""The gateway as a process: its event loop, signals and source of models."""
+"""Runs the gateway as a process: sets up the event loop, the signals and the source of endpoints."""
 
 import asyncio
 import ctypes
@@ -12,36 +12,39 @@ from dataclasses import replace
 
 import uvloop
 
-from roundhouse.gateway.discovery.source import Directory
+from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.server.app import Options, serve
 
+# How long a stopping gateway in a cluster goes on accepting connections.
 # Long enough for kube-proxy and ingress controllers to drop a terminating pod.
 CLUSTER_LINGER_SECONDS = 5
-_OPEN_FILES = 2**20
+_OPEN_FILES_IF_UNLIMITED = 2**20
 _OBJECTS_PER_COLLECTION = 10_000
 _MALLOC_OPTIONS = {-3: 2**19, -1: 2**24}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
 
-def run_with_routes(directory: Directory, options: Options) -> None:
-    uvloop.run(_serve_until_signalled(directory, options))
+def run_with_routes(source: DiscoverySource, options: Options) -> None:
+    """Serve the endpoints of a routes file until a signal arrives."""
+    uvloop.run(_serve_until_signalled(source, options))
 
 
-def run_in_cluster(namespace: str, watched: Sequence[str], options: Options) -> None:
-    # Imported here: the Kubernetes client takes a while to load, and --routes has no use for it.
-    from roundhouse.gateway.discovery.kubernetes import ClusterDirectory
+def run_in_cluster(system_namespace: str, watched_namespaces: Sequence[str], options: Options) -> None:
+    """Serve the endpoints of `watched_namespaces`, or of all namespaces, until a signal arrives."""
+    # These are imported here because the Kubernetes client is slow to load, and --routes does not need it.
+    from roundhouse.gateway.discovery.kubernetes import KubernetesSource
     from roundhouse.kube.client import Client
 
     async def main() -> None:
         client = await Client.connect()
         try:
-            directory = ClusterDirectory(client, watched, namespace, reads_keys=options.policy.keys_required)
-            # In one group, so that a watcher that dies ends the process instead of freezing the table.
+            source = KubernetesSource(
+                client, watched_namespaces, system_namespace, reads_keys=options.policy.keys_required
+            )
+            # In one task group, a watch that dies ends the process instead of freezing the table.
             async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(directory.run())
-                await _serve_until_signalled(
-                    directory, replace(options, linger_seconds=CLUSTER_LINGER_SECONDS)
-                )
-                watching.cancel()
+                watch_task = tasks.create_task(source.run())
+                await _serve_until_signalled(source, replace(options, linger_seconds=CLUSTER_LINGER_SECONDS))
+                watch_task.cancel()
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
@@ -50,39 +53,40 @@ def run_in_cluster(namespace: str, watched: Sequence[str], options: Options) -> 
     uvloop.run(main())
 
 
-async def _serve_until_signalled(directory: Directory, options: Options) -> None:
-    """The first signal drains; a second one stops at once."""
+async def _serve_until_signalled(source: DiscoverySource, options: Options) -> None:
+    """Serve until SIGTERM or SIGINT. The first signal starts a drain, and a second one stops at once."""
     _raise_open_file_limit()
     _tune_memory()
     stopping = asyncio.Event()
     with suppress(TimeoutError):
-        async with asyncio.timeout(None) as patience:
+        async with asyncio.timeout(None) as deadline:
 
             def on_signal() -> None:
                 if not stopping.is_set():
                     stopping.set()
-                elif not patience.expired():
-                    patience.reschedule(0)
+                elif not deadline.expired():
+                    deadline.reschedule(0)
 
             loop = asyncio.get_running_loop()
             for number in (signal.SIGTERM, signal.SIGINT):
                 loop.add_signal_handler(number, on_signal)
-            async with serve(directory, options):
+            async with serve(source, options):
                 await stopping.wait()
 
 
 def _raise_open_file_limit() -> None:
-    """Each stream takes two descriptors, and the usual soft limit is 1024."""
+    """Raise the soft limit to the hard one. Each stream takes two files, and the usual limit is 1024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    wanted = _OPEN_FILES_IF_UNLIMITED if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _tune_memory() -> None:
-    gc.freeze()  # or each full collection walks through every module
+    """Make garbage collection cheaper, and make malloc return the memory of large bodies."""
+    gc.freeze()  # Otherwise each full collection walks through every module.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if platform.libc_ver()[0] == "glibc":
-        # Left to itself it grows large bodies in its heap, and keeps the gaps between them.
+        # By default, glibc comes to put large bodies in its heap, and keeps the gaps between them.
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

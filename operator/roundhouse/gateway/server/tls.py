@@ -1,4 +1,4 @@
-"""The gateway's certificate, read again when its files change."""
+"""Loads the gateway's TLS certificate, and reloads it when its files change."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from roundhouse.ops_server import Address
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -21,34 +21,44 @@ class TlsOptions:
     key: Path
 
 
-class Certificate:
+class ReloadingCertificate:
     def __init__(self, options: TlsOptions) -> None:
         self._files = options.certificate, options.key
-        self._version = self._version_on_disk()
-        self._current = self._load()
-        self.context = self._load()
-        # A failed load leaves a context unusable, so each handshake takes the last one that loaded.
-        self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._current)
+        self._loaded_times = self._modification_times()
+        self._latest_context = self._load_context()
+        # The context to listen with.
+        self.context = self._load_context()
+        self.context.sni_callback = self._use_latest_context
 
-    async def follow(self) -> None:
+    async def watch_files(self) -> None:
+        """Load the files again whenever they change, until cancelled. Bad files keep the old certificate."""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            if (version := self._version_on_disk()) != self._version:
-                self._version = version
+            await asyncio.sleep(_POLL_SECONDS)
+            if (times := self._modification_times()) != self._loaded_times:
+                self._loaded_times = times
                 try:
-                    self._current = self._load()
+                    self._latest_context = self._load_context()
                 except InputError as error:
                     log.warning("Keeping the old certificate: %s", error)
                 else:
                     log.info("Loaded a new certificate")
 
-    def _version_on_disk(self) -> list[int]:
+    def _use_latest_context(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        """Switch a handshake to the last context that loaded.
+
+        The listening context is not reloaded in place, because a failed load leaves a context unusable.
+        """
+        connection.context = self._latest_context
+
+    def _modification_times(self) -> list[int]:
         return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._files]
 
-    def _load(self) -> ssl.SSLContext:
+    def _load_context(self) -> ssl.SSLContext:
+        """Return a new context with the certificate that is on disk. Raises InputError if that is bad."""
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
-            context.load_cert_chain(*self._files, password="")  # or it would ask the terminal
+            # Without a password, OpenSSL would ask for one on the terminal if the key is encrypted.
+            context.load_cert_chain(*self._files, password="")
         except OSError as error:
             certificate, key = self._files
             message = f"{certificate} and {key} must be a PEM certificate and its unencrypted key"

@@ -1,4 +1,4 @@
-"""A line of JSON for each request, without its prompt or its key."""
+"""Writes one line of JSON for each request. A line never holds a prompt or an API key."""
 
 import os
 import threading
@@ -6,68 +6,77 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
-import orjson
+import msgspec
 
-from roundhouse.gateway.context import Exchange
+from roundhouse.gateway.context import RequestContext, RequestOutcome
 
 _FLUSH_SECONDS = 0.2
-_MOST_WAITING_LINES = 20_000
-_LONGEST_USER = 128
+_MAX_BUFFERED_LINES = 20_000
+_MAX_USER_CHARACTERS = 128
 
 
 class AccessLog:
-    """Written in batches by a thread: a reader that stalls costs lines, and no request."""
+    """A thread writes the lines in batches. If the log's reader stalls, lines are lost, but no request."""
 
     def __init__(self, descriptor: int) -> None:
-        self.dropped = 0
+        self.dropped_lines = 0
         self._descriptor = descriptor
         self._lines: list[bytes] = []
 
-    def record(self, exchange: Exchange, seconds: float, tokens: tuple[int, int, bool]) -> None:
-        if len(self._lines) >= _MOST_WAITING_LINES:
-            self.dropped += 1
+    def record(
+        self, context: RequestContext, outcome: RequestOutcome, seconds: float, tokens: tuple[int, int, bool]
+    ) -> None:
+        """Buffer the line for a finished request, or drop the line if the buffer is full."""
+        if len(self._lines) >= _MAX_BUFFERED_LINES:
+            self.dropped_lines += 1
             return
+        prompt_tokens, completion_tokens, is_estimate = tokens
         entry = {
             "time": datetime.now(UTC),
-            "requestId": exchange.request_id,
-            "traceId": exchange.trace_id,
-            "client": exchange.request.remote,
-            "key": exchange.key or None,
-            "user": exchange.user[:_LONGEST_USER].encode(errors="replace").decode() or None,
-            # Not the path, into which a client may have put anything.
-            "route": exchange.route.path if exchange.route else None,
-            "model": exchange.model or None,
-            "replica": exchange.replica,
-            "status": exchange.status,
-            "error": exchange.error,
+            "requestId": context.request_id,
+            "traceId": context.trace_id,
+            "client": context.http_request.remote,
+            "key": context.key_name or None,
+            "user": context.user[:_MAX_USER_CHARACTERS].encode(errors="replace").decode() or None,
+            # The route and not the path, because a client may have put anything into the path.
+            "route": context.route.path if context.route else None,
+            "model": context.endpoint_name or None,
+            "replica": context.backend_url,
+            "status": outcome.status,
+            "error": outcome.error_code,
             "seconds": round(seconds, 4),
-            "firstByteSeconds": exchange.first_byte and round(exchange.first_byte, 4),
-            "promptTokens": tokens[0],
-            "completionTokens": tokens[1],
-            "estimated": tokens[2],
+            "firstByteSeconds": context.first_byte_seconds and round(context.first_byte_seconds, 4),
+            "promptTokens": prompt_tokens,
+            "completionTokens": completion_tokens,
+            "estimated": is_estimate,
         }
-        self._lines.append(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z))
+        self._lines.append(msgspec.json.encode(entry) + b"\n")
 
-    def write_until(self, stop: threading.Event) -> None:
-        """For a thread. Appending to the list and cutting its front are each one step."""
-        is_last = False
-        while not is_last:
-            is_last = stop.wait(_FLUSH_SECONDS)
+    def flush_until(self, stop: threading.Event) -> None:
+        """Write the buffered lines at intervals, and once more when `stop` is set. Runs in a thread.
+
+        No lock is needed, because appending to the list and deleting its front are each atomic.
+        """
+        is_stopping = False
+        while not is_stopping:
+            is_stopping = stop.wait(_FLUSH_SECONDS)
             count = len(self._lines)
-            text = memoryview(b"".join(self._lines[:count]))
+            unwritten = memoryview(b"".join(self._lines[:count]))
             del self._lines[:count]
-            with suppress(OSError):  # nobody reads it
-                while text:
-                    text = text[os.write(self._descriptor, text) :]
+            with suppress(OSError):  # The log's reader has gone.
+                while unwritten:
+                    unwritten = unwritten[os.write(self._descriptor, unwritten) :]
 
 
 @contextmanager
-def access_log(descriptor: int) -> Iterator[AccessLog]:
-    log, stop = AccessLog(descriptor), threading.Event()
-    thread = threading.Thread(target=log.write_until, args=(stop,), daemon=True)
+def open_access_log(descriptor: int) -> Iterator[AccessLog]:
+    """Yield a log that writes to the file descriptor. Leaving waits up to a second for its last lines."""
+    access_log = AccessLog(descriptor)
+    stop = threading.Event()
+    thread = threading.Thread(target=access_log.flush_until, args=(stop,), daemon=True)
     thread.start()
     try:
-        yield log
+        yield access_log
     finally:
         stop.set()
         thread.join(1)

@@ -1,7 +1,12 @@
-"""Prometheus metrics. Labels come from the table, the keys and the allow-list, never from a client's text."""
+"""The gateway's Prometheus metrics.
+
+The label `model` is an endpoint's full name. Every label value comes from the endpoint table, the API keys
+or the list of routes, and never from a client's text.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -9,18 +14,35 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from roundhouse.gateway.body.buffer import BodyBudget
-from roundhouse.gateway.context import CLIENT_LEFT, Exchange
-from roundhouse.gateway.discovery.source import Directory
+from roundhouse.gateway.context import CLIENT_LEFT, RequestContext
+from roundhouse.gateway.discovery.source import DiscoverySource
+from roundhouse.gateway.in_flight import InFlight
 from roundhouse.gateway.protocols.dialects import OPENAI_RESPONSES
 from roundhouse.gateway.telemetry.access_log import AccessLog
 
 _PREFIX = "roundhouse_gateway"
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-_TOKEN_SECONDS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5, 10)
+_SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_TOKEN_SECONDS_BUCKETS = (
+    0.0025,
+    0.005,
+    0.01,
+    0.015,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.2,
+    0.3,
+    0.5,
+    1,
+    2.5,
+    10,
+)
 
 
-class _Timers(NamedTuple):
-    """One model's histograms, looked up once."""
+class _EndpointHistograms(NamedTuple):
+    """One endpoint's histograms. They are kept, because a lookup by label is too slow for each request."""
 
     first_byte: Histogram
     duration: Histogram
@@ -28,41 +50,46 @@ class _Timers(NamedTuple):
     between_tokens: Histogram
 
 
-class Metrics:
-    def __init__(self, directory: Directory, budget: BodyBudget, log: AccessLog | None) -> None:
-        self._directory = directory
+class GatewayMetrics:
+    def __init__(
+        self, source: DiscoverySource, in_flight: InFlight, budget: BodyBudget, access_log: AccessLog | None
+    ) -> None:
+        self._source = source
+        self._in_flight = in_flight
+        # By full name, for each endpoint that a request has been forwarded to.
+        self._histograms: dict[str, _EndpointHistograms] = {}
+        self._request_counts = _RequestCounts()
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._tallies = _Tallies(directory, budget, log)
-        registry.register(self._tallies)
-        self._timers: dict[str, _Timers] = {}
+        registry.register(self._request_counts)
+        registry.register(_CurrentState(source, in_flight, self._histograms.keys(), budget, access_log))
 
         self._duration = Histogram(
             f"{_PREFIX}_request_duration_seconds",
             "From a forwarded request's headers to the end of its answer.",
             ["model"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self._first_byte = Histogram(
             f"{_PREFIX}_time_to_first_byte_seconds",
             "From a forwarded request's headers to the first byte of the engine's answer.",
             ["model"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self._first_token = Histogram(
             f"{_PREFIX}_time_to_first_token_seconds",
             "From a streamed request's headers to the engine's first event, with any wait for a replica.",
             ["model"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self._between_tokens = Histogram(
             f"{_PREFIX}_time_between_tokens_seconds",
             "The mean time from one token to the next, for each streamed answer.",
             ["model"],
-            buckets=_TOKEN_SECONDS,
+            buckets=_TOKEN_SECONDS_BUCKETS,
             registry=registry,
         )
         self._errors = Counter(
@@ -77,7 +104,7 @@ class Metrics:
             ["model", "reason"],
             registry=registry,
         )
-        self.held = Gauge(
+        self.requests_held = Gauge(
             f"{_PREFIX}_requests_held", "Requests waiting for a replica.", ["model"], registry=registry
         )
         self.holds = Counter(
@@ -90,7 +117,7 @@ class Metrics:
             f"{_PREFIX}_hold_duration_seconds",
             "How long each wait for a replica lasted.",
             ["model"],
-            buckets=_SECONDS,
+            buckets=_SECONDS_BUCKETS,
             registry=registry,
         )
         self.ejections = Counter(
@@ -99,60 +126,69 @@ class Metrics:
             ["model"],
             registry=registry,
         )
-        self._fallbacks = Counter(
+        self.fallbacks = Counter(
             f"{_PREFIX}_fallbacks",
             "Requests that a model left to its fallback.",
             ["model"],
             registry=registry,
         )
 
-    def forwarding(self, model: str) -> None:
-        self._tallies.in_flight[model] += 1
-        if model not in self._timers:
-            timers = self._first_byte, self._duration, self._first_token, self._between_tokens
-            self._timers[model] = _Timers(*(each.labels(model) for each in timers))
-            # From zero, as rate() misses whatever a series is born with.
-            for metric in (self._errors, self.held, self.hold_duration):
-                metric.labels(model)
+    def register_endpoint(self, endpoint_name: str) -> None:
+        """Create an endpoint's series if they do not exist. Call this before recording a request for it."""
+        if endpoint_name in self._histograms:
+            return
+        self._histograms[endpoint_name] = _EndpointHistograms(
+            first_byte=self._first_byte.labels(endpoint_name),
+            duration=self._duration.labels(endpoint_name),
+            first_token=self._first_token.labels(endpoint_name),
+            between_tokens=self._between_tokens.labels(endpoint_name),
+        )
+        # These start at zero, because PromQL's rate() misses the value that a series first appears with.
+        for metric in (self._errors, self.requests_held, self.hold_duration):
+            metric.labels(endpoint_name)
 
-    def fell_back(self, model: str) -> None:
-        self._tallies.in_flight[model] -= 1
-        self._fallbacks.labels(model).inc()
+    def record_first_byte(self, endpoint_name: str, seconds: float) -> None:
+        self._histograms[endpoint_name].first_byte.observe(seconds)
 
-    def answering(self, model: str, seconds: float) -> None:
-        self._timers[model].first_byte.observe(seconds)
-
-    def finished(
-        self, exchange: Exchange, seconds: float, prompt_tokens: int, completion_tokens: int
+    def record_request(
+        self,
+        context: RequestContext,
+        status: int,
+        seconds: float,
+        *,
+        prompt_tokens: int,
+        completion_tokens: int,
     ) -> None:
-        """The exchange has no model unless `forwarding` was called with it."""
-        model, key, tallies = exchange.model, exchange.key, self._tallies
-        tallies.requests[model, exchange.route.path if exchange.route else "", exchange.status] += 1
-        tallies.key_requests[model, key, exchange.status] += 1
-        if model:
-            tallies.in_flight[model] -= 1
-            tallies.tokens[model, key, "prompt"] += prompt_tokens
-            tallies.tokens[model, key, "completion"] += completion_tokens
-            timers = self._timers[model]
-            timers.duration.observe(seconds)
-            if exchange.status >= 500:
-                self._errors.labels(model).inc()
-            elif (first := _first_token(exchange)) is not None:
-                timers.first_token.observe(first)
-                if completion_tokens > 1:
-                    timers.between_tokens.observe((seconds - first) / (completion_tokens - 1))
+        """Count a finished request. Tokens and times are recorded only if the request was forwarded."""
+        endpoint_name, key_name = context.endpoint_name, context.key_name
+        counts = self._request_counts
+        counts.by_route[endpoint_name, context.route.path if context.route else "", status] += 1
+        counts.by_key[endpoint_name, key_name, status] += 1
+        if not endpoint_name:
+            return
+        counts.tokens[endpoint_name, key_name, "prompt"] += prompt_tokens
+        counts.tokens[endpoint_name, key_name, "completion"] += completion_tokens
+        histograms = self._histograms[endpoint_name]
+        histograms.duration.observe(seconds)
+        if status >= 500:
+            self._errors.labels(endpoint_name).inc()
+        elif (first_token_seconds := _time_to_first_token(context, status)) is not None:
+            histograms.first_token.observe(first_token_seconds)
+            if completion_tokens > 1:
+                histograms.between_tokens.observe((seconds - first_token_seconds) / (completion_tokens - 1))
 
     def render(self) -> bytes:
+        """Return the text for one scrape."""
         text = generate_latest(self._registry)
-        self._forget_deleted()
+        self._forget_deleted()  # This comes after the scrape, so that the last counts are seen once.
         return text
 
     def _forget_deleted(self) -> None:
-        """After a scrape, so that their last counts are seen."""
-        known, tallies = self._directory.table.models, self._tallies
-        gone = {model for model, active in tallies.in_flight.items() if not active and model not in known}
-        for model in gone:
-            del tallies.in_flight[model], self._timers[model]
+        """Remove the series of deleted API keys, and of deleted endpoints that have no request left."""
+        in_use = self._source.table.models.keys() | self._in_flight.open_requests_by_endpoint().keys()
+        deleted_endpoints = self._histograms.keys() - in_use
+        for endpoint_name in deleted_endpoints:
+            del self._histograms[endpoint_name]
             for metric in (
                 self._duration,
                 self._first_byte,
@@ -160,76 +196,99 @@ class Metrics:
                 self._between_tokens,
                 self._errors,
                 self.backend_failures,
-                self.held,
+                self.requests_held,
                 self.holds,
                 self.hold_duration,
                 self.ejections,
-                self._fallbacks,
+                self.fallbacks,
             ):
-                metric.remove_by_labels({"model": model})
-        keys = {"", *(key.name for key in self._directory.keys.values())}
-        for counts in (tallies.requests, tallies.key_requests, tallies.tokens):
-            has_key = counts is not tallies.requests
-            for labels in [each for each in counts if each[0] in gone or (has_key and each[1] not in keys)]:
-                del counts[labels]
+                metric.remove_by_labels({"model": endpoint_name})
+        key_names = {"", *(key.name for key in self._source.keys.values())}
+        self._request_counts.forget(deleted_endpoints, key_names)
 
 
-def _first_token(exchange: Exchange) -> float | None:
-    """Only a stream shows it, and /v1/responses may announce an answer before the prompt is read."""
-    route = exchange.route
-    # Those whose clients gave up count too: they are the slowest.
-    if not (exchange.meter.events and route and exchange.status in (200, CLIENT_LEFT)):
+def _time_to_first_token(context: RequestContext, status: int) -> float | None:
+    """Return the seconds until a stream's first token, or None if the request does not show that time."""
+    route = context.route
+    # A stream whose client gave up counts too, because those are the slowest.
+    if not (context.meter.events and route and status in (200, CLIENT_LEFT.status)):
         return None
-    return exchange.first_byte if route.task == "generate" and route.dialect is not OPENAI_RESPONSES else None
+    # On /v1/responses, an engine may send a first event before it has read the prompt.
+    if route.task != "generate" or route.dialect is OPENAI_RESPONSES:
+        return None
+    return context.first_byte_seconds
 
 
-_Counts = defaultdict[tuple[str, str, int | str], int]
+_CountsByLabels = defaultdict[tuple[str, str, int | str], int]
 
 
-class _Tallies(Collector):
-    """What is read when scraped. Every request adds to these, and plain numbers need no lock."""
+class _RequestCounts(Collector):
+    """The counters that every request adds to. Unlike the library's counters, plain numbers take no lock."""
 
-    def __init__(self, directory: Directory, budget: BodyBudget, log: AccessLog | None) -> None:
-        self._directory = directory
-        self._budget = budget
-        self._log = log
-        self.in_flight: defaultdict[str, int] = defaultdict(int)
-        self.requests: _Counts = defaultdict(int)
-        self.key_requests: _Counts = defaultdict(int)
-        self.tokens: _Counts = defaultdict(int)
+    def __init__(self) -> None:
+        # By endpoint, route and status.
+        self.by_route: _CountsByLabels = defaultdict(int)
+        # By endpoint, key and status.
+        self.by_key: _CountsByLabels = defaultdict(int)
+        # By endpoint, key and kind of token.
+        self.tokens: _CountsByLabels = defaultdict(int)
+
+    def forget(self, deleted_endpoints: Collection[str], existing_keys: Collection[str]) -> None:
+        """Remove the counts of the deleted endpoints, and of every API key but the existing ones."""
+        for labels in list(self.by_route):
+            if labels[0] in deleted_endpoints:
+                del self.by_route[labels]
+        for counts in (self.by_key, self.tokens):
+            for labels in list(counts):
+                endpoint_name, key_name, _ = labels
+                if endpoint_name in deleted_endpoints or key_name not in existing_keys:
+                    del counts[labels]
 
     def collect(self) -> Iterator[Metric]:
-        for name, words, labels, counts in (
-            (
-                "requests",
-                "Finished requests. 499 means that the client left.",
-                ("route", "code"),
-                self.requests,
-            ),
-            (
-                "key_requests",
-                "Finished requests, by the name of their key.",
-                ("key", "code"),
-                self.key_requests,
-            ),
-            ("tokens", "Tokens of prompts and of completions.", ("key", "kind"), self.tokens),
-        ):
-            counter = CounterMetricFamily(f"{_PREFIX}_{name}", words, labels=["model", *labels])
-            for values, count in counts.items():
-                counter.add_metric(list(map(str, values)), count)
-            yield counter
-        backends = {name: len(model.backends) for name, model in self._directory.table.models.items()}
-        for name, words, by_model in (
-            ("requests_in_flight", "Requests being forwarded or held.", self.in_flight),
-            ("backends", "Replicas routed to.", backends),
-        ):
-            gauge = GaugeMetricFamily(f"{_PREFIX}_{name}", words, labels=["model"])
-            for model, count in by_model.items():
-                gauge.add_metric([model], count)
-            yield gauge
-        yield GaugeMetricFamily(f"{_PREFIX}_body_bytes", "Request bytes held.", self._budget.used_bytes)
-        yield GaugeMetricFamily(
-            f"{_PREFIX}_body_budget_bytes", "Most request bytes held at once.", self._budget.total_bytes
+        yield _counter(
+            "requests", "Finished requests. 499 means that the client left.", ("route", "code"), self.by_route
         )
-        dropped = self._log.dropped if self._log else 0
+        yield _counter(
+            "key_requests", "Finished requests, by the name of their key.", ("key", "code"), self.by_key
+        )
+        yield _counter("tokens", "Tokens of prompts and of completions.", ("key", "kind"), self.tokens)
+
+
+@dataclass(eq=False)
+class _CurrentState(Collector):
+    """The metrics that are read from other parts of the gateway at each scrape."""
+
+    source: DiscoverySource
+    in_flight: InFlight
+    # A live view of the full names of the endpoints that have series.
+    registered_endpoints: Collection[str]
+    budget: BodyBudget
+    access_log: AccessLog | None
+
+    def collect(self) -> Iterator[Metric]:
+        open_requests = self.in_flight.open_requests_by_endpoint()
+        in_flight = {name: open_requests[name] for name in self.registered_endpoints}
+        yield _gauge_by_endpoint("requests_in_flight", "Requests being forwarded or held.", in_flight)
+        backends = {name: len(endpoint.backends) for name, endpoint in self.source.table.models.items()}
+        yield _gauge_by_endpoint("backends", "Replicas routed to.", backends)
+        yield GaugeMetricFamily(f"{_PREFIX}_body_bytes", "Request bytes held.", self.budget.used_bytes)
+        yield GaugeMetricFamily(
+            f"{_PREFIX}_body_budget_bytes", "Most request bytes held at once.", self.budget.total_bytes
+        )
+        dropped = self.access_log.dropped_lines if self.access_log else 0
         yield CounterMetricFamily(f"{_PREFIX}_access_log_dropped", "Lines that nobody read in time.", dropped)
+
+
+def _counter(name: str, description: str, other_labels: tuple[str, str], counts: _CountsByLabels) -> Metric:
+    """Return a counter whose labels are `model` and `other_labels`, in the order of the keys of `counts`."""
+    counter = CounterMetricFamily(f"{_PREFIX}_{name}", description, labels=["model", *other_labels])
+    for label_values, count in counts.items():
+        counter.add_metric(list(map(str, label_values)), count)
+    return counter
+
+
+def _gauge_by_endpoint(name: str, description: str, values: dict[str, int]) -> Metric:
+    gauge = GaugeMetricFamily(f"{_PREFIX}_{name}", description, labels=["model"])
+    for endpoint_name, value in values.items():
+        gauge.add_metric([endpoint_name], value)
+    return gauge

@@ -1,4 +1,4 @@
-"""One watching gateway for all of these. Each test has an endpoint and a scripted engine of its own."""
+"""These tests share a gateway that watches a scripted API server. Each has its own endpoint and engine."""
 
 import itertools
 from contextlib import AsyncExitStack
@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 
 from tests.support.engines.scripted_engine import ScriptedEngine, listener
-from tests.support.gateway.cluster import Stage, scripted_cluster, synced_gateway
+from tests.support.gateway.cluster import ScriptedEndpoint, scripted_cluster, synced_gateway
 from tests.support.gateway.process import KEY
 
 # The scripted API server runs in the tests' own event loop, so they share one.
@@ -35,6 +35,7 @@ async def watching_gateway(api, folder):
 
 @fixture
 async def gateway(watching_gateway):
+    """The shared gateway. However a test's requests ended, they must leave nothing behind."""
     yield watching_gateway
     for name in ("requests_in_flight", "requests_held", "body_bytes"):
         await watching_gateway.metric_reaches(0, name)
@@ -43,9 +44,10 @@ async def gateway(watching_gateway):
 
 @fixture
 async def start_gateway(api, folder, tmp_path):
+    """Starts another gateway, for a test that needs its own flags or timeouts, or stops the process."""
     async with AsyncExitStack() as stack:
-        yield lambda *flags: stack.enter_async_context(
-            synced_gateway(tmp_path, folder / "kubeconfig", *flags)
+        yield lambda *flags, constants=None: stack.enter_async_context(
+            synced_gateway(tmp_path, folder / "kubeconfig", *flags, constants=constants)
         )
 
 
@@ -58,11 +60,11 @@ async def engine():
 
 
 @fixture
-async def stage(api, gateway, engine):
-    stage = Stage(api, gateway, f"model{next(numbers)}", engine.port)
-    await stage.report()
-    yield stage
-    stage.delete()
+async def endpoint(api, gateway, engine):
+    endpoint = ScriptedEndpoint(api, gateway, f"model{next(numbers)}", engine.port)
+    await endpoint.set_status()
+    yield endpoint
+    endpoint.delete()
 
 
 @fixture

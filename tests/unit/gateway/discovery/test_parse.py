@@ -1,26 +1,38 @@
 import pytest
 
 from roundhouse.api import names
-from roundhouse.gateway.discovery.parse import Verdict, model_of
-from roundhouse.gateway.discovery.table import Backend, Model, Pod
+from roundhouse.api.limits import LIMITS_ANNOTATION, Limits
+from roundhouse.api.objects import Pod
+from roundhouse.gateway.discovery.parse import EndpointObject, ReadinessOverride, build_endpoint_view
+from roundhouse.gateway.discovery.table import Backend, Model, PodSummary
 from tests.support.gateway.objects import condition, endpoint, pod, starting
 
 CRASHED = "EngineCrashed", "The engine exited with 1."
 
 
+def view_of(raw_endpoint, raw_pods, overrides=None):
+    return build_endpoint_view(EndpointObject.parse(raw_endpoint), map(Pod.parse, raw_pods), overrides or {})
+
+
 def test_a_ready_pod_is_a_backend_known_by_its_uid():
     backend = Backend("uid-chat-1", "http://192.0.2.1:8000", "vllm", "served")
     ready = endpoint(aliases=["gpt"], conditions=[condition("Ready", "True")])
-    assert model_of(ready, [pod(address="192.0.2.1")]) == Model(
-        *("chat", "team", "vllm", "Ready", ("gpt",), (backend,)),
-        created=1767225600,
-        wake_seconds=600,
-        pods=(Pod("uid-chat-1", "chat-1", "node-1", ready=True, stopping=False),),
+    assert view_of(ready, [pod(address="192.0.2.1")]) == Model(
+        name="chat",
+        namespace="team",
+        engine="vllm",
+        phase="Ready",
+        aliases=("gpt",),
+        backends=(backend,),
+        pods=(PodSummary("uid-chat-1", "chat-1", "node-1", is_ready=True, is_terminating=False),),
+        created_at=1767225600,
+        is_managed=True,
+        max_wait_seconds=600,
     )
 
 
 def test_an_ipv6_address_gets_brackets():
-    assert model_of(endpoint(), [pod(address="2001:db8::1")]).backends[0].url == "http://[2001:db8::1]:8000"
+    assert view_of(endpoint(), [pod(address="2001:db8::1")]).backends[0].url == "http://[2001:db8::1]:8000"
 
 
 @pytest.mark.parametrize(
@@ -37,23 +49,23 @@ def test_an_ipv6_address_gets_brackets():
         ("spec", {"containers": [{"name": "sidecar", "ports": [{"name": "http", "containerPort": 1}]}]}),
     ],
 )
-def test_a_pod_that_cannot_answer_is_left_out(part, change):
+def test_a_pod_that_cannot_serve_is_left_out(part, change):
     unfit = pod("unfit")
     unfit[part].update(change)
-    assert [backend.id for backend in model_of(endpoint(), [unfit, pod("fit")]).backends] == ["uid-fit"]
+    assert [backend.id for backend in view_of(endpoint(), [unfit, pod("fit")]).backends] == ["uid-fit"]
 
 
 def test_the_engines_own_port_is_found_among_others():
     crowded = pod()
     crowded["spec"]["containers"][0]["ports"].insert(0, {"containerPort": 1})
     crowded["spec"]["containers"].insert(0, {"name": "mesh", "ports": [{"name": "http", "containerPort": 2}]})
-    assert model_of(endpoint(), [crowded]).backends[0].url.endswith(":8000")
+    assert view_of(endpoint(), [crowded]).backends[0].url.endswith(":8000")
 
 
 def test_each_pod_of_a_rollout_keeps_its_own_engine_and_served_name():
     new = pod("new", served="new-name")
     new["metadata"]["labels"][names.ENGINE_LABEL] = "llamacpp"
-    backends = model_of(endpoint(engine="llamacpp"), [pod("old", served="old-name"), new]).backends
+    backends = view_of(endpoint(engine="llamacpp"), [pod("old", served="old-name"), new]).backends
     assert [(each.engine, each.served_model) for each in backends] == [
         ("llamacpp", "new-name"),
         ("vllm", "old-name"),
@@ -66,23 +78,23 @@ def test_older_pods_serve_while_the_spec_is_invalid():
         condition("Ready", "False"),
         condition("Degraded", "True"),
     ]
-    assert len(model_of(endpoint(phase="Failed", conditions=conditions), [pod()]).backends) == 1
+    assert len(view_of(endpoint(phase="Failed", conditions=conditions), [pod()]).backends) == 1
 
 
 def test_an_alias_cannot_name_another_namespace():
-    assert model_of(endpoint(aliases=["chat@other", "gpt"]), []).aliases == ("gpt",)
+    assert view_of(endpoint(aliases=["chat@other", "gpt"]), []).aliases == ("gpt",)
 
 
 def test_an_endpoint_without_status_is_pending():
     new = endpoint()
     del new["status"]
-    model = model_of(new, [])
-    assert (model.state, model.stuck) == ("Pending", False)
-    assert "not reported" in model.diagnosis
+    view = view_of(new, [])
+    assert (view.phase, view.is_stuck) == ("Pending", False)
+    assert "not reported" in view.diagnosis
 
 
 @pytest.mark.parametrize(
-    ("given", "diagnosis", "stuck"),
+    ("given", "diagnosis", "is_stuck"),
     [
         (
             endpoint(phase="Loading", conditions=[condition("Available", "False", "Loading", "Reading.")]),
@@ -107,28 +119,28 @@ def test_an_endpoint_without_status_is_pending():
         (endpoint(conditions=[condition("Degraded", "False", "Healthy")]), "", False),
     ],
 )
-def test_diagnosis(given, diagnosis, stuck):
-    model = model_of(given, [])
-    assert (model.diagnosis, model.stuck) == (diagnosis, stuck)
+def test_diagnosis(given, diagnosis, is_stuck):
+    view = view_of(given, [])
+    assert (view.diagnosis, view.is_stuck) == (diagnosis, is_stuck)
 
 
 def test_adapters_come_from_the_spec_and_their_fields_from_each_pod():
     adapters = [{"name": "sql", "model": "org/sql"}, {"name": "sql@other", "model": "org/sql"}]
-    model = model_of(endpoint(adapters=adapters), [pod(adapters={"sql": {"lora": [1]}})])
-    assert (model.adapters, model.backends[0].selectors) == (("sql",), {"sql": {"lora": b"[1]"}})
+    view = view_of(endpoint(adapters=adapters), [pod(adapters={"sql": {"lora": [1]}})])
+    assert (view.adapters, view.backends[0].selectors) == (("sql",), {"sql": {"lora": b"[1]"}})
 
 
 @pytest.mark.parametrize(
     "annotation", ["", "{", "[]", '{"sql": "sql"}', '{"sql": {}}', '{"sql": {"x":' + "[" * 100_000], ids=len
 )
-def test_a_pod_with_unusable_selectors_serves_no_adapter(annotation):
+def test_a_pod_with_unusable_adapter_fields_serves_no_adapter(annotation):
     odd = pod()
     odd["metadata"]["annotations"][names.ADAPTERS_ANNOTATION] = annotation
-    assert model_of(endpoint(), [odd]).backends[0].selectors == {}
+    assert view_of(endpoint(), [odd]).backends[0].selectors == {}
 
 
 @pytest.mark.parametrize(
-    ("phase", "available", "degraded", "observed", "stuck"),
+    ("phase", "available", "degraded", "observed", "is_stuck"),
     [
         ("Failed", "False", "EngineCrashed", 2, True),
         ("Failed", "False", "EngineCrashed", 1, False),
@@ -141,30 +153,38 @@ def test_a_pod_with_unusable_selectors_serves_no_adapter(annotation):
         ("Stopped", "False", "", 1, False),
     ],
 )
-def test_when_waiting_is_useless(phase, available, degraded, observed, stuck):
+def test_when_waiting_is_useless(phase, available, degraded, observed, is_stuck):
     conditions = [condition("Available", available), condition("Degraded", "True", degraded)]
     given = endpoint(phase=phase, conditions=conditions)
-    given["metadata"]["generation"], given["status"]["observedGeneration"] = 2, observed
-    assert model_of(given, []).stuck == stuck
+    given["metadata"]["generation"] = 2
+    given["status"]["observedGeneration"] = observed
+    assert view_of(given, []).is_stuck == is_stuck
 
 
 @pytest.mark.parametrize(("timeout", "seconds"), [("1m30s", 90), ("soon", 600), (None, 600)])
 def test_the_wake_timeout(timeout, seconds):
-    assert model_of(endpoint(scaling={"wakeTimeout": timeout}), []).wake_seconds == seconds
+    assert view_of(endpoint(scaling={"wakeTimeout": timeout}), []).max_wait_seconds == seconds
 
 
 @pytest.mark.parametrize(
-    ("verdict", "counts"),
-    [(None, (0, 1)), (Verdict.ANSWERS, (1, 0)), (Verdict.STARTED, (0, 0)), (Verdict.LEAVING, (0, 0))],
+    ("override", "counts"),
+    [
+        (None, (0, 1)),
+        (ReadinessOverride.PROBE_PASSED, (1, 0)),
+        (ReadinessOverride.KUBELET_DECIDES, (0, 0)),
+        (ReadinessOverride.DRAINING, (0, 0)),
+    ],
 )
-def test_a_starting_pod_is_probed_until_there_is_a_verdict(verdict, counts):
-    model = model_of(endpoint(), [starting()], {"uid-chat-1": verdict} if verdict else {})
-    assert (len(model.backends), len(model.starting)) == counts
-    assert {each.probe_url for each in model.backends + model.starting} <= {"http://127.0.0.1:8000/health"}
+def test_a_starting_pod_is_probed_until_it_has_an_override(override, counts):
+    view = view_of(endpoint(), [starting()], {"uid-chat-1": override} if override else {})
+    assert (len(view.backends), len(view.starting_backends)) == counts
+    assert {each.probe_url for each in view.backends + view.starting_backends} <= {
+        "http://127.0.0.1:8000/health"
+    }
 
 
 GET = {"path": "/health", "port": "http"}
-CRASH_LOOP = {"name": "engine", "state": {"waiting": {}}, "lastState": {"terminated": {}}}
+CRASH_LOOP = {"name": "engine", "state": {"waiting": {}}, "lastState": {"terminated": {"exitCode": 1}}}
 
 
 @pytest.mark.parametrize(
@@ -189,10 +209,31 @@ CRASH_LOOP = {"name": "engine", "state": {"waiting": {}}, "lastState": {"termina
 def test_pods_that_are_left_to_the_kubelet(part, change):
     given = starting()
     (given["spec"]["containers"][0] if part == "engine" else given[part]).update(change)
-    assert not model_of(endpoint(), [given]).starting
+    assert not view_of(endpoint(), [given]).starting_backends
 
 
 def test_a_probes_path_cannot_name_another_host():
     given = starting()
     given["spec"]["containers"][0]["readinessProbe"]["httpGet"] = {"path": "@other/", "port": 81}
-    assert model_of(endpoint(), [given]).starting[0].probe_url == "http://127.0.0.1:81/@other/"
+    assert view_of(endpoint(), [given]).starting_backends[0].probe_url == "http://127.0.0.1:81/@other/"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "expected"),
+    [
+        ('{"maxConcurrentRequests": 2, "later": 1}', Limits(max_concurrent_requests=2)),
+        ('{"maxConcurrentRequests": -1, "maxStopSequences": 0}', Limits(max_stop_sequences=0)),
+        *((text, Limits()) for text in ("", "[]", "{", '{"maxBestOf": "2"}', "[" * 1000)),
+    ],
+    ids=range(7),
+)
+def test_a_pods_limits(annotation, expected):
+    annotated = pod()
+    annotated["metadata"]["annotations"][LIMITS_ANNOTATION] = annotation
+    assert view_of(endpoint(), [annotated]).backends[0].limits.dump() == expected.dump()
+
+
+def test_adapters_come_from_the_spec_and_the_status():
+    both = endpoint(adapters=[{"name": "a"}])
+    both["status"]["adapters"] = ["a", "org/b", "c@other"]
+    assert view_of(both, []).adapters == ("a", "org/b")

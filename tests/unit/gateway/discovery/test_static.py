@@ -29,7 +29,7 @@ def load(tmp_path):
 )
 def test_spellings_of_one_route(load, text):
     url = "http://127.0.0.1:9001"
-    assert load(text).table.models["chat@default"].backends == (Backend(url, url, "vllm", "chat"),)
+    assert load(text).get("chat@default").backends == (Backend(url, url, "vllm", "chat"),)
 
 
 def test_optional_fields(load):
@@ -70,9 +70,9 @@ def test_keys_come_from_the_file_and_the_environment(load):
     ],
 )
 def test_a_bad_file_names_the_field_and_no_secret(load, text, cause):
-    with pytest.raises(InputError, match=rf"routes\.yaml.*{cause}") as refusal:
+    with pytest.raises(InputError, match=rf"routes\.yaml.*{cause}") as raised:
         load(text)
-    assert "s3cret" not in str(refusal.value)
+    assert "s3cret" not in str(raised.value)
 
 
 @pytest.mark.parametrize("field", ["maxConcurrentRequest: 1", "maxConcurrentRequests: 0"])

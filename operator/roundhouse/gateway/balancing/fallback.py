@@ -1,0 +1,80 @@
+"""Plans which endpoints a request tries, in which order, and in whose queue it may wait.
+
+A plan is a list of steps. `proxy.forward` takes one step after the other until an endpoint responds.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from roundhouse.api.keys import Scope
+from roundhouse.api.names import FullName
+from roundhouse.gateway.balancing.capabilities import engine_serves
+from roundhouse.gateway.balancing.traffic_split import pick_by_weight
+from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.errors import GatewayError
+from roundhouse.gateway.routes import Route
+
+
+class Step(NamedTuple):
+    """One endpoint to try."""
+
+    endpoint: Model
+    # Whether the request may join the endpoint's queue if no backend has a free slot.
+    may_wait: bool
+
+
+def plan_steps(endpoint: Model, route: Route, scopes: Sequence[Scope], table: Table) -> list[Step]:
+    """Return a request's first plan: the endpoint, then its fallback, that one's fallback, and so on.
+
+    The request may wait at every step. A fallback whose engine does not serve the route is left out.
+    """
+    steps = [Step(endpoint, may_wait=True)]
+    if endpoint.fallback:
+        for fallback in _fallback_chain(endpoint, route, scopes, table):
+            if engine_serves(fallback.engine, route):
+                steps.append(Step(fallback, may_wait=True))
+    return steps
+
+
+def should_wait(endpoint: Model, *, fallback_has_room: bool) -> bool:
+    """Decide whether a request that may wait joins the queue of an endpoint without a free slot.
+
+    A fallback with room is better than waiting. The exception is an endpoint that sleeps, because only a
+    waiting request wakes it.
+    """
+    is_asleep = endpoint.is_available and not endpoint.backends
+    return is_asleep or not fallback_has_room
+
+
+def steps_after_no_room(step: Step, later_steps: list[Step]) -> list[Step]:
+    """Return the rest of the plan for a request that found no free slot at `step` and did not wait.
+
+    A request that could have waited has left because a fallback seemed to have room. It tries each fallback
+    without waiting, and comes back to wait if none of them serves it.
+    """
+    if not step.may_wait:
+        return later_steps
+    return [*(Step(later.endpoint, may_wait=False) for later in later_steps), step]
+
+
+def _fallback_chain(endpoint: Model, route: Route, scopes: Sequence[Scope], table: Table) -> list[Model]:
+    """Follow `routing.fallback` from the endpoint, and return the endpoints that it leads to, in order.
+
+    The chain ends at an adapter, before an endpoint that the caller may not use, and before a cycle.
+    """
+    chain = [endpoint]
+    while (last := chain[-1]).fallback and not last.adapter:
+        name = str(FullName(last.fallback, last.namespace))
+        try:
+            found = table.find(name, scopes)
+        except GatewayError:  # The name is ambiguous, which is not this client's mistake.
+            break
+        if found is None:
+            break
+        # A chain stays within one namespace, so bare names tell its endpoints apart.
+        chain_names = [each.name for each in chain]
+        fallback = pick_by_weight(name, found, route, scopes=scopes, table=table, excluded_names=chain_names)
+        if fallback.name in chain_names:
+            break
+        chain.append(fallback)
+    return chain[1:]

@@ -1,0 +1,62 @@
+"""The gateway's one record of the requests in flight.
+
+A request is *open* from its headers to the end of its response. An inference request also holds a *slot*
+on one backend while it is being sent there and the response is being relayed.
+
+Draining and the metrics read the open requests. The load balancer, the demand reports and the drain query
+of a stopping pod read the slots.
+"""
+
+from collections import Counter
+from typing import Protocol
+
+
+class OpenRequest(Protocol):
+    @property
+    def endpoint_name(self) -> str:
+        """The full name of the endpoint that the request is forwarded to, or "" if there is none."""
+
+
+class InFlight:
+    """The counts are kept apart from the endpoint table, so they outlast a pod's removal from the table."""
+
+    def __init__(self) -> None:
+        self._open_requests: set[OpenRequest] = set()
+        self._slots_by_backend: dict[str, int] = {}
+        self._slots_by_endpoint: dict[str, int] = {}
+
+    def open_request(self, request: OpenRequest) -> None:
+        self._open_requests.add(request)
+
+    def close_request(self, request: OpenRequest) -> None:
+        self._open_requests.remove(request)
+
+    @property
+    def open_request_count(self) -> int:
+        return len(self._open_requests)
+
+    def open_requests_by_endpoint(self) -> Counter[str]:
+        """Count the requests that are forwarded to each endpoint or wait in its queue, by full name."""
+        return Counter(request.endpoint_name for request in self._open_requests if request.endpoint_name)
+
+    def take_slot(self, endpoint_name: str, backend_id: str) -> None:
+        self._slots_by_endpoint[endpoint_name] = self._slots_by_endpoint.get(endpoint_name, 0) + 1
+        self._slots_by_backend[backend_id] = self._slots_by_backend.get(backend_id, 0) + 1
+
+    def release_slot(self, endpoint_name: str, backend_id: str) -> None:
+        _decrement(self._slots_by_endpoint, endpoint_name)
+        _decrement(self._slots_by_backend, backend_id)
+
+    def slots_on_backend(self, backend_id: str) -> int:
+        return self._slots_by_backend.get(backend_id, 0)
+
+    def slots_on_endpoint(self, endpoint_name: str) -> int:
+        return self._slots_by_endpoint.get(endpoint_name, 0)
+
+
+def _decrement(counts: dict[str, int], key: str) -> None:
+    """Subtract one, and drop the key at zero, so that deleted pods and endpoints leave nothing behind."""
+    if counts[key] == 1:
+        del counts[key]
+    else:
+        counts[key] -= 1

@@ -1,0 +1,66 @@
+"""Relays for requests in TGI's API that were translated for an engine which does not speak that API."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from roundhouse.engines.traits import Traits
+from roundhouse.gateway.context import RequestContext
+from roundhouse.gateway.errors import GatewayError
+from roundhouse.gateway.protocols.dialects import TGI
+from roundhouse.gateway.protocols.sse import EventStream
+from roundhouse.gateway.protocols.tgi.requests import Wanted
+from roundhouse.gateway.protocols.tgi.responses import Generation
+from roundhouse.gateway.proxy.http_client import BrokenResponseError
+from roundhouse.gateway.proxy.relay import Relayed, raise_for_status, relay_events
+from roundhouse.gateway.proxy.upstream import UpstreamResponse
+
+
+class TgiHealthRelay:
+    async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
+        """Turn the result of the engine's health check into TGI's: an empty 200, or a 503."""
+        if response.status != 200:
+            raise GatewayError(503, "healthcheck", f"The engine's health check answered {response.status}.")
+        return Relayed(web.Response(), is_complete=True)
+
+
+@dataclass(slots=True)
+class TgiGenerationRelay:
+    # What the client has asked to get back.
+    wanted: Wanted
+    traits: Traits
+
+    async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
+        """Turn the engine's stream of completion chunks into TGI's events, or into one JSON response."""
+        await raise_for_status(response)
+        generation = Generation(
+            self.wanted, self.traits, json_lines=not response.is_event_stream, meter=context.meter
+        )
+        if self.wanted.stream:
+            return await relay_events(context, response, generation)
+
+        await _consume_stream(response, generation)
+        headers: dict[str, str] = {}
+        if failure := generation.failure:
+            status = failure.status
+            body = TGI.error_body(failure)
+        else:
+            status = 200
+            body, headers = generation.whole()
+            headers["x-total-time"] = str(round(context.elapsed_seconds * 1000))
+        reply = web.Response(status=status, body=body, headers=headers, content_type="application/json")
+        return Relayed(reply, generation.complete)
+
+
+async def _consume_stream(response: UpstreamResponse, stream: EventStream) -> None:
+    """Feed the response to `stream` until it ends, fails or has enough. Nothing is sent to the client."""
+
+    def feed(chunk: bytes) -> bool:
+        stream.feed(chunk)
+        return not (stream.failure or stream.has_enough)
+
+    with suppress(BrokenResponseError):
+        if feed(response.first_chunk):
+            await response.connection.pipe_body(feed)
+    stream.finish(cut=not response.connection.is_fully_read)
