@@ -95,10 +95,16 @@ async def test_a_killed_engines_stream_ends_in_an_error(client, llamacpp):
         [chunk async for chunk in stream]
 
 
-async def test_tgis_clients(gateway, llamacpp):
+@pytest.mark.slow
+async def test_tgis_clients(gateway):
+    """This generates for a long time. `make test` runs the same checks in tests/e2e/test_conformance.py."""
     url = f"{gateway.url}/models/smol"
     check_text_generation(url, KEY)
     check_inference_client(url, KEY)
+
+
+async def test_a_tgi_request_is_refused_or_ended_by_the_gateway(gateway, llamacpp):
+    url = f"{gateway.url}/models/smol"
     with pytest.raises(ValidationError, match="`truncate`"):
         InferenceClient(url, token=KEY).text_generation(COUNTING, truncate=2, stream=True)
 
