@@ -10,7 +10,7 @@ from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.placement import Placement, best_placement
 from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates
-from roundhouse.scheduler.snapshot import FreeDevices, HolderId, Snapshot
+from roundhouse.scheduler.snapshot import FreeDevices, HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Waiter, WaitReason, devices_by_node, round_timestamp
 
 
@@ -74,7 +74,7 @@ class _Options(NamedTuple):
     """The times at which it may preempt more."""
 
 
-def serve_queue(snapshot: Snapshot) -> Reservations:
+def serve_queue(snapshot: PoolSnapshot) -> Reservations:
     """Admit each waiter that fits, in the queue's order. Returns what the other waiters have reserved."""
     _update_queue(snapshot)
     reservations = Reservations()
@@ -85,7 +85,7 @@ def serve_queue(snapshot: Snapshot) -> Reservations:
     return reservations
 
 
-def _update_queue(snapshot: Snapshot) -> None:
+def _update_queue(snapshot: PoolSnapshot) -> None:
     """Make the queue hold exactly the members that have held requests, want to run and have no holder."""
     holding = {holder.member for holder in snapshot.holders.values()}
     for name, member in snapshot.members.items():
@@ -97,7 +97,9 @@ def _update_queue(snapshot: Snapshot) -> None:
             snapshot.set_waiter(Waiter(name, round_timestamp(min(member.waiting_since, snapshot.now))))
 
 
-def _serve(snapshot: Snapshot, waiter: Waiter, ranked: list[Candidate], ahead: Reservations) -> _WaiterState:
+def _serve(
+    snapshot: PoolSnapshot, waiter: Waiter, ranked: list[Candidate], ahead: Reservations
+) -> _WaiterState:
     """Admit the waiter, or record why it waits and add what it needs to `ahead`. Returns its state."""
     member = snapshot.members[waiter.member]
     options = _options(snapshot, member, ranked)
@@ -125,7 +127,7 @@ def _serve(snapshot: Snapshot, waiter: Waiter, ranked: list[Candidate], ahead: R
     return state
 
 
-def _classify(snapshot: Snapshot, waiter: Waiter, options: _Options, ahead: Reservations) -> _WaiterState:
+def _classify(snapshot: PoolSnapshot, waiter: Waiter, options: _Options, ahead: Reservations) -> _WaiterState:
     """Name the waiter's state, given what the waiters ahead of it have reserved."""
     member = snapshot.members[waiter.member]
     if ineligible := _ineligibility(snapshot, member):
@@ -143,7 +145,7 @@ def _classify(snapshot: Snapshot, waiter: Waiter, options: _Options, ahead: Rese
     return _Blocked()
 
 
-def _ineligibility(snapshot: Snapshot, member: Member) -> _Ineligible | None:
+def _ineligibility(snapshot: PoolSnapshot, member: Member) -> _Ineligible | None:
     """Return why the member cannot start even on free devices, or None if it can."""
     if reason := messages.cannot_fit(snapshot, member):
         return _Ineligible(reason)
@@ -153,7 +155,7 @@ def _ineligibility(snapshot: Snapshot, member: Member) -> _Ineligible | None:
     return None
 
 
-def _options(snapshot: Snapshot, member: Member, ranked: list[Candidate]) -> _Options:
+def _options(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> _Options:
     """Return the devices and the candidates that the member's priority and back-off allow it.
 
     A member in back-off avoids the nodes where it failed, if it fits elsewhere. If it does not, it may use
@@ -171,7 +173,7 @@ def _options(snapshot: Snapshot, member: Member, ranked: list[Candidate]) -> _Op
 
 
 def _future_placement(
-    snapshot: Snapshot, waiter: Waiter, options: _Options, ahead: Reservations
+    snapshot: PoolSnapshot, waiter: Waiter, options: _Options, ahead: Reservations
 ) -> Placement | None:
     """Return where the waiter will fit once its candidates may be preempted, preferring the soonest.
 
@@ -188,7 +190,7 @@ def _future_placement(
     return None
 
 
-def _admit(snapshot: Snapshot, waiter: Waiter, placement: Placement) -> None:
+def _admit(snapshot: PoolSnapshot, waiter: Waiter, placement: Placement) -> None:
     """Preempt the placement's victims, and grant its seats to the waiter."""
     preempt(snapshot, placement.victims, waiter.member, f"for {waiter.member}")
     stopped = [victim.member.name for victim in placement.victims if not victim.is_extra]
@@ -197,7 +199,9 @@ def _admit(snapshot: Snapshot, waiter: Waiter, placement: Placement) -> None:
     snapshot.add_holder(Holder(waiter.member, placement.seats, queued_at=waiter.since))
 
 
-def reassign_stalled_holder(snapshot: Snapshot, stalled: list[HolderId], reservations: Reservations) -> bool:
+def reassign_stalled_holder(
+    snapshot: PoolSnapshot, stalled: list[HolderId], reservations: Reservations
+) -> bool:
     """Move one new holder that waits for a drain to devices that are free now. Returns whether one moved."""
     for holder_id in stalled:
         holder = snapshot.holders[holder_id]
@@ -214,7 +218,7 @@ def reassign_stalled_holder(snapshot: Snapshot, stalled: list[HolderId], reserva
     return False
 
 
-def grant_leftovers(snapshot: Snapshot, reservations: Reservations) -> None:
+def grant_leftovers(snapshot: PoolSnapshot, reservations: Reservations) -> None:
     """Grant the free, unreserved devices to members outside the queue. This preempts nobody.
 
     First replicas that no request waits for come first. Further replicas follow, one to each member in turn.
@@ -249,13 +253,13 @@ def grant_leftovers(snapshot: Snapshot, reservations: Reservations) -> None:
 
 
 def _place(
-    snapshot: Snapshot, member: Member, free: FreeDevices, candidates: list[Candidate]
+    snapshot: PoolSnapshot, member: Member, free: FreeDevices, candidates: list[Candidate]
 ) -> Placement | None:
     """Return the best placement of one whole replica of the member, or None if it does not fit."""
     return best_placement(snapshot, member.name, member.pod_requests, free, candidates)
 
 
-def _has_pod_to_stop(snapshot: Snapshot, member: Member) -> bool:
+def _has_pod_to_stop(snapshot: PoolSnapshot, member: Member) -> bool:
     """Return whether a pod of the member has lost its seat and is not terminating yet.
 
     Such a member gets no new holder. That would undo its scale-down, and the old pod would stay on devices

@@ -5,12 +5,12 @@ from math import ceil
 from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.durations import worded
 from roundhouse.api.status import Condition, Reason
-from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision
 from roundhouse.scheduler.text import format_names
 
 
-def usable_capacity(snapshot: Snapshot) -> int:
+def usable_capacity(snapshot: PoolSnapshot) -> int:
     """Return how many devices members can have. On a closed node, only those that they hold count."""
     on_open_nodes = sum(max(0, free) for free in snapshot.free_beside([]).by_node.values())
     on_closed_nodes = sum(seat.devices for seat in snapshot.filled_seats() if not snapshot.is_open(seat.node))
@@ -18,7 +18,7 @@ def usable_capacity(snapshot: Snapshot) -> int:
 
 
 def pool_conditions(
-    builder: ConditionBuilder, snapshot: Snapshot, decision: Decision, spec_problem: str | None
+    builder: ConditionBuilder, snapshot: PoolSnapshot, decision: Decision, spec_problem: str | None
 ) -> list[Condition]:
     """Return the pool's Ready and Degraded conditions."""
     if spec_problem:
@@ -42,7 +42,7 @@ def _unusable(builder: ConditionBuilder, reason: Reason, message: str) -> list[C
     return [builder.build("Ready", False, reason, message), builder.build("Degraded", True, reason, message)]
 
 
-def _why_no_devices(snapshot: Snapshot) -> str:
+def _why_no_devices(snapshot: PoolSnapshot) -> str:
     offering = [node for node in snapshot.nodes.values() if node.devices]
     if not offering:
         return "no node of the pool offers its devices; check nodeSelector, and that the device plugin runs"
@@ -52,7 +52,7 @@ def _why_no_devices(snapshot: Snapshot) -> str:
     return "pods outside the pool hold all of its devices"
 
 
-def _late_holders(snapshot: Snapshot, decision: Decision) -> list[str]:
+def _late_holders(snapshot: PoolSnapshot, decision: Decision) -> list[str]:
     """Return the members that were granted devices, but still wait for them after their wake timeout."""
     late = []
     for name in snapshot.holders_by_member():
@@ -64,7 +64,7 @@ def _late_holders(snapshot: Snapshot, decision: Decision) -> list[str]:
     return late
 
 
-def _late_waiters(snapshot: Snapshot, decision: Decision) -> list[str]:
+def _late_waiters(snapshot: PoolSnapshot, decision: Decision) -> list[str]:
     """Return the waiters that have passed their wake timeout, or will even if loading takes no time.
 
     The forecast assumes that the unpinned devices change hands once in every `minResidency`.

@@ -8,12 +8,12 @@ from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.packing import arrangements
 from roundhouse.scheduler.placement import Placement
 from roundhouse.scheduler.preemption import Candidate
-from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Backoff, Holder, WaitReason, devices_by_node
 from roundhouse.scheduler.text import format_devices, format_names
 
 
-def cannot_fit(snapshot: Snapshot, member: Member) -> WaitReason | None:
+def cannot_fit(snapshot: PoolSnapshot, member: Member) -> WaitReason | None:
     """Return why the member would not fit even an empty pool, or None if it would.
 
     A member whose pods are not known yet gets a reason too, but not one that says `never_fits`.
@@ -39,7 +39,7 @@ def cannot_fit(snapshot: Snapshot, member: Member) -> WaitReason | None:
     return WaitReason(f"{needs}, and {cause}", never_fits=True)
 
 
-def blocked(snapshot: Snapshot, member: Member) -> WaitReason:
+def blocked(snapshot: PoolSnapshot, member: Member) -> WaitReason:
     """Return the reason for a waiter that no allowed preemption can help: everything that is in its way."""
     usable = _usable_nodes(snapshot, member)
     # Under a capacity, a holder on any node is in the way.
@@ -70,7 +70,7 @@ def blocked(snapshot: Snapshot, member: Member) -> WaitReason:
 
 
 def queued(
-    snapshot: Snapshot, placement: Placement, reserved_by: dict[str, str], has_pod_to_stop: bool
+    snapshot: PoolSnapshot, placement: Placement, reserved_by: dict[str, str], has_pod_to_stop: bool
 ) -> WaitReason:
     """Return the reason for a waiter that will get `placement` later.
 
@@ -88,7 +88,7 @@ def queued(
     return WaitReason(message, not_before=not_before)
 
 
-def draining(snapshot: Snapshot, holder: Holder) -> WaitReason:
+def draining(snapshot: PoolSnapshot, holder: Holder) -> WaitReason:
     """Return the reason for a holder whose devices are not free yet. It names the leavers on its nodes."""
     on_same_nodes = [leaver for leaver in snapshot.leavers if leaver.seat.node in holder.nodes]
     names = sorted(leaver.member for leaver in on_same_nodes or snapshot.leavers)
@@ -113,7 +113,7 @@ def no_held_request(member: Member) -> WaitReason:
     return WaitReason(f"waiting for {need} to come free; it displaces others only for a request")
 
 
-def _describe_protection(snapshot: Snapshot, victim: Candidate) -> str:
+def _describe_protection(snapshot: PoolSnapshot, victim: Candidate) -> str:
     """Return what must happen before the victim may be preempted, in words that follow "waiting for"."""
     name = victim.member.name
     if not victim.is_ready:
@@ -130,7 +130,7 @@ def _describe_need(member: Member) -> str:
     return f"{devices} for {pods} pods" if pods > 1 else devices
 
 
-def _usable_nodes(snapshot: Snapshot, member: Member) -> list[str]:
+def _usable_nodes(snapshot: PoolSnapshot, member: Member) -> list[str]:
     """Return the pool's nodes on which at least one of the member's pods with devices may run."""
     requests = [request for request in member.pod_requests if request.devices]
     return [node for node in snapshot.nodes if any(request.allows(node) for request in requests)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from roundhouse.scheduler.inputs import PodRequest
 from roundhouse.scheduler.packing import arrangements
 from roundhouse.scheduler.preemption import Candidate, select_victims
-from roundhouse.scheduler.snapshot import FreeDevices, Snapshot
+from roundhouse.scheduler.snapshot import FreeDevices, PoolSnapshot
 from roundhouse.scheduler.state import Seat, devices_by_node
 
 _MAX_COMPARED_ARRANGEMENTS = 64
@@ -38,7 +38,7 @@ class _Cost(NamedTuple):
 
 
 def best_placement(
-    snapshot: Snapshot,
+    snapshot: PoolSnapshot,
     member: str,
     requests: Sequence[PodRequest],
     free: FreeDevices,

@@ -7,7 +7,7 @@ from math import inf
 
 from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
-from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Preemption, devices_by_node, round_timestamp
 from roundhouse.scheduler.text import format_devices
 
@@ -42,7 +42,7 @@ class _Shortfall:
         return self.devices - sum(map(self.freed_by, victims))
 
 
-def rank_candidates(snapshot: Snapshot) -> list[Candidate]:
+def rank_candidates(snapshot: PoolSnapshot) -> list[Candidate]:
     """Return every holder that is not pinned, in the order in which they are preempted.
 
     Extra replicas come first, then the lowest priority, then whatever the pool's eviction policy says.
@@ -77,7 +77,7 @@ def rank_candidates(snapshot: Snapshot) -> list[Candidate]:
     return candidates
 
 
-def _preemptible_at(snapshot: Snapshot, holder: Holder, ready_since: float | None) -> float:
+def _preemptible_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float | None) -> float:
     """Return the time from which a member's first replica may be preempted."""
     member = snapshot.members[holder.member]
     load_deadline = inf if holder.loading_since is None else holder.loading_since + member.wake_timeout
@@ -146,7 +146,7 @@ def _smallest_cover(
     return None
 
 
-def preempt(snapshot: Snapshot, victims: Iterable[Candidate], preemptor: str | None, cause: str) -> None:
+def preempt(snapshot: PoolSnapshot, victims: Iterable[Candidate], preemptor: str | None, cause: str) -> None:
     """Take the victims' devices back, and record one preemption for each member. `cause` ends its message.
 
     A member that loses all its replicas goes to the back of the queue, however old its requests are.

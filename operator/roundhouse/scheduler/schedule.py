@@ -6,7 +6,7 @@ from dataclasses import replace
 from roundhouse.scheduler import messages
 from roundhouse.scheduler.admission import grant_leftovers, reassign_stalled_holder, serve_queue
 from roundhouse.scheduler.inputs import Member, Node, Rules
-from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Decision, PoolState, Preemption
 from roundhouse.scheduler.sync import sync_with_cluster
 from roundhouse.scheduler.ungate import release_pods, stalled_holders
@@ -23,7 +23,7 @@ def schedule(
     """
     preemptions: list[Preemption] = []
     for _ in range(_MAX_ROUNDS):
-        decision = _run_round(Snapshot(rules, nodes, members, state, now))
+        decision = _run_round(PoolSnapshot(rules, nodes, members, state, now))
         preemptions += decision.preemptions
         if decision.state == state:
             return replace(decision, preemptions=tuple(preemptions))
@@ -31,7 +31,7 @@ def schedule(
     return replace(decision, preemptions=tuple(preemptions), recheck_at=now + 1)
 
 
-def _run_round(snapshot: Snapshot) -> Decision:
+def _run_round(snapshot: PoolSnapshot) -> Decision:
     """Follow the cluster, serve the queue, share out the rest, and release the pods that can start."""
     sync_with_cluster(snapshot)
     reservations = serve_queue(snapshot)
@@ -45,7 +45,7 @@ def _run_round(snapshot: Snapshot) -> Decision:
     return snapshot.to_decision(releases)
 
 
-def _explain_stalled_members(snapshot: Snapshot, stalled: list[HolderId]) -> None:
+def _explain_stalled_members(snapshot: PoolSnapshot, stalled: list[HolderId]) -> None:
     """Record a wait reason for each member whose holders all wait for their devices to come free."""
     for name, holder_ids in snapshot.holders_by_member().items():
         if not all(holder_id in stalled for holder_id in holder_ids):

@@ -26,7 +26,7 @@ HolderId = int
 """Tells holders apart within one snapshot, since the holders of two replicas may be equal."""
 
 
-class Stage(IntEnum):
+class ReplicaStage(IntEnum):
     """How far a replica has started.
 
     At a scale-down Kubernetes stops the pod at the lowest stage first, whatever its deletion cost.
@@ -53,7 +53,7 @@ class FreeDevices:
         return FreeDevices(by_node, self.total - devices)
 
 
-class Snapshot:
+class PoolSnapshot:
     """A pool's inputs and its state at the time `now`.
 
     The attributes are for reading. Only the methods under "Changes" alter the state.
@@ -114,10 +114,10 @@ class Snapshot:
         """Return the member's pod in this seat, or None if the seat is empty or the pod has gone."""
         return self._pods.get((member, seat.pod or ""))
 
-    def stage(self, holder: Holder) -> Stage:
+    def stage(self, holder: Holder) -> ReplicaStage:
         """Return the stage of the holder's pod that is furthest behind."""
         stages = (_stage_of(self.pod_in(holder.member, seat)) for seat in holder.seats)
-        return min(stages, default=Stage.GATED)
+        return min(stages, default=ReplicaStage.GATED)
 
     def ready_since(self, holder: Holder) -> float | None:
         """Return when the last of the holder's pods became ready, or None unless all of them are ready."""
@@ -295,9 +295,9 @@ def _name(item: Node | Member) -> str:
     return item.name
 
 
-def _stage_of(pod: MemberPod | None) -> Stage:
+def _stage_of(pod: MemberPod | None) -> ReplicaStage:
     if pod is None:
-        return Stage.GATED
+        return ReplicaStage.GATED
     if pod.ready_since is not None:
-        return Stage.READY
-    return Stage.BOUND if pod.is_bound else Stage.RELEASED
+        return ReplicaStage.READY
+    return ReplicaStage.BOUND if pod.is_bound else ReplicaStage.RELEASED

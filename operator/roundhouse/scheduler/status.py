@@ -9,7 +9,7 @@ from roundhouse.api.names import FullName, Object
 from roundhouse.api.pool import Pool
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.scheduler.conditions import pool_conditions, usable_capacity
-from roundhouse.scheduler.snapshot import Snapshot, Stage
+from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import (
     Backoff,
     Decision,
@@ -22,11 +22,11 @@ from roundhouse.scheduler.state import (
 )
 from roundhouse.scheduler.text import format_names
 
-_HOLDER_STATES: dict[Stage, api.HolderState] = {
-    Stage.GATED: "Waiting",
-    Stage.RELEASED: "Starting",
-    Stage.BOUND: "Loading",
-    Stage.READY: "Ready",
+_HOLDER_STATES: dict[ReplicaStage, api.HolderState] = {
+    ReplicaStage.GATED: "Waiting",
+    ReplicaStage.RELEASED: "Starting",
+    ReplicaStage.BOUND: "Loading",
+    ReplicaStage.READY: "Ready",
 }
 
 
@@ -96,7 +96,7 @@ def _read_time(text: str) -> float:
     return round_timestamp(parse_timestamp(text))
 
 
-def build_status(pool: Pool, snapshot: Snapshot, decision: Decision, spec_problem: str | None) -> Object:
+def build_status(pool: Pool, snapshot: PoolSnapshot, decision: Decision, spec_problem: str | None) -> Object:
     """Return the status that stores and explains a decision. `snapshot` is of the decision's state."""
     state = decision.state
     builder = ConditionBuilder(pool.status, pool.metadata.generation, snapshot.now)
@@ -116,7 +116,7 @@ def build_status(pool: Pool, snapshot: Snapshot, decision: Decision, spec_proble
     ).dump()
 
 
-def _write_holder(snapshot: Snapshot, holder: Holder) -> api.Holder:
+def _write_holder(snapshot: PoolSnapshot, holder: Holder) -> api.Holder:
     return api.Holder(
         endpoint=holder.member,
         devices=holder.devices,
@@ -135,7 +135,7 @@ def _seat_fields(seat: Seat) -> Object:
     return vars(seat) | {"unbound_since": unbound_since}
 
 
-def _write_waiter(snapshot: Snapshot, decision: Decision, waiter: Waiter) -> api.Waiter:
+def _write_waiter(snapshot: PoolSnapshot, decision: Decision, waiter: Waiter) -> api.Waiter:
     reason = decision.wait_reasons.get(waiter.member)
     return api.Waiter(
         endpoint=waiter.member,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from roundhouse.scheduler.inputs import ANYWHERE, Member, PodRequest
 from roundhouse.scheduler.placement import best_placement
 from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates, select_victims
-from roundhouse.scheduler.snapshot import FreeDevices, HolderId, Snapshot, Stage
+from roundhouse.scheduler.snapshot import FreeDevices, HolderId, PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import Backoff, Holder, Seat, devices_by_node, round_timestamp
 from roundhouse.scheduler.track_pods import track_pods
 
@@ -35,7 +35,7 @@ class _Move(NamedTuple):
     unseated: list[PodRequest]
 
 
-def sync_with_cluster(snapshot: Snapshot) -> None:
+def sync_with_cluster(snapshot: PoolSnapshot) -> None:
     """Update the snapshot for everything that has happened since the last decision. This admits no waiter."""
     track_pods(snapshot)
     _remove_unwanted_holders(snapshot)
@@ -46,25 +46,25 @@ def sync_with_cluster(snapshot: Snapshot) -> None:
     _enforce_capacity(snapshot)
 
 
-def _remove_unwanted_holders(snapshot: Snapshot) -> None:
+def _remove_unwanted_holders(snapshot: PoolSnapshot) -> None:
     """Take back the devices of replicas beyond the number that their member asks for."""
     for name, holder_ids in snapshot.holders_by_member().items():
         for holder_id in holder_ids[snapshot.members[name].wanted :]:
             snapshot.remove_holder(holder_id)
 
 
-def _end_backoffs(snapshot: Snapshot) -> None:
+def _end_backoffs(snapshot: PoolSnapshot) -> None:
     """End the back-off of each member that has a new revision, or a replica that has just become ready."""
     for name, backoff in list(snapshot.backoffs.items()):
         has_started = any(
-            holder.member == name and holder.ready_at is None and snapshot.stage(holder) == Stage.READY
+            holder.member == name and holder.ready_at is None and snapshot.stage(holder) == ReplicaStage.READY
             for holder in snapshot.holders.values()
         )
         if has_started or backoff.revision != snapshot.members[name].revision:
             snapshot.remove_backoff(name)
 
 
-def _withdraw_unscheduled_holders(snapshot: Snapshot) -> None:
+def _withdraw_unscheduled_holders(snapshot: PoolSnapshot) -> None:
     """Withdraw each holder with a released pod that Kubernetes has not bound in time, and back it off."""
     timeout = ELASTIC_BIND_TIMEOUT_SECONDS if snapshot.rules.elastic else BIND_TIMEOUT_SECONDS
     for holder_id, holder in list(snapshot.holders.items()):
@@ -82,7 +82,7 @@ def _withdraw_unscheduled_holders(snapshot: Snapshot) -> None:
             snapshot.withdraw_holder(holder_id)
 
 
-def _next_backoff(snapshot: Snapshot, member: Member, failed_nodes: set[str]) -> Backoff:
+def _next_backoff(snapshot: PoolSnapshot, member: Member, failed_nodes: set[str]) -> Backoff:
     """Return the member's back-off after one more failure to be scheduled, on `failed_nodes`."""
     previous = snapshot.backoffs.get(member.name) or Backoff(
         member.name, member.revision, failures=0, nodes=(), retry_at=0, evict_at=0
@@ -101,7 +101,7 @@ def _next_backoff(snapshot: Snapshot, member: Member, failed_nodes: set[str]) ->
     )
 
 
-def _enforce_node_sizes(snapshot: Snapshot) -> None:
+def _enforce_node_sizes(snapshot: PoolSnapshot) -> None:
     """Preempt holders on each node that offers fewer devices than its bound pods hold.
 
     Pods that are released and not bound do not count, since their bind timeout will withdraw them.
@@ -120,17 +120,17 @@ def _enforce_node_sizes(snapshot: Snapshot) -> None:
         preempt(snapshot, on_node if victims is None else victims, None, cause)
 
 
-def _bound_seats(snapshot: Snapshot, holder: Holder) -> list[Seat]:
+def _bound_seats(snapshot: PoolSnapshot, holder: Holder) -> list[Seat]:
     return [seat for seat in holder.seats if (pod := snapshot.pod_in(holder.member, seat)) and pod.is_bound]
 
 
-def _free_beside_bound_pods(snapshot: Snapshot) -> dict[str, int]:
+def _free_beside_bound_pods(snapshot: PoolSnapshot) -> dict[str, int]:
     """Return the devices on each open node that no holder's bound pod and no outside pod holds."""
     bound = [seat for holder in snapshot.holders.values() for seat in _bound_seats(snapshot, holder)]
     return snapshot.free_beside(bound).by_node
 
 
-def _move_unsuitable_seats(snapshot: Snapshot) -> None:
+def _move_unsuitable_seats(snapshot: PoolSnapshot) -> None:
     """Keep each empty seat that still suits its pod, and move the others. With no room, withdraw the holder.
 
     A seat stops suiting when its node closes or fills up, or when the member's pods change their shape.
@@ -154,7 +154,7 @@ def _move_unsuitable_seats(snapshot: Snapshot) -> None:
         _move_or_withdraw(snapshot, move, taken)
 
 
-def _move_or_withdraw(snapshot: Snapshot, move: _Move, taken: list[Seat]) -> None:
+def _move_or_withdraw(snapshot: PoolSnapshot, move: _Move, taken: list[Seat]) -> None:
     """Seat the holder's unseated pods beside the `taken` seats, or withdraw the holder. Updates `taken`."""
     holder = snapshot.holders[move.holder_id]
     # Even under a capacity that was lowered, the holder may keep as many devices as it had.
@@ -193,7 +193,7 @@ def _has_shape(seat: Seat, request: PodRequest) -> bool:
     return (seat.kind, seat.devices) == (request.kind, request.devices)
 
 
-def _suits(snapshot: Snapshot, seat: Seat, request: PodRequest, taken: list[Seat]) -> bool:
+def _suits(snapshot: PoolSnapshot, seat: Seat, request: PodRequest, taken: list[Seat]) -> bool:
     """Return whether the pod could start in this empty seat, beside the `taken` seats."""
     if not _has_shape(seat, request):
         return False
@@ -202,26 +202,26 @@ def _suits(snapshot: Snapshot, seat: Seat, request: PodRequest, taken: list[Seat
     return request.allows(seat.node) and snapshot.free_beside(taken).by_node.get(seat.node, 0) >= seat.devices
 
 
-def _enforce_capacity(snapshot: Snapshot) -> None:
+def _enforce_capacity(snapshot: PoolSnapshot) -> None:
     """If holders have more devices than the pool's capacity, withdraw unstarted ones, then preempt others."""
     if _excess(snapshot) <= 0:
         return
     _withdraw_incomplete_pinned_holders(snapshot)
     for candidate in rank_candidates(snapshot):
         holder = snapshot.holders[candidate.holder_id]
-        is_unstarted = holder.ready_at is None and snapshot.stage(holder) == Stage.GATED
+        is_unstarted = holder.ready_at is None and snapshot.stage(holder) == ReplicaStage.GATED
         if is_unstarted and _excess(snapshot) > 0:
             snapshot.withdraw_holder(candidate.holder_id)
     victims = _lowest_ranked_victims(rank_candidates(snapshot), _excess(snapshot))
     preempt(snapshot, victims, None, f"because the pool's capacity is {snapshot.capacity}")
 
 
-def _excess(snapshot: Snapshot) -> float:
+def _excess(snapshot: PoolSnapshot) -> float:
     """Return by how many devices the holders exceed the pool's capacity."""
     return -snapshot.free_after_drains().total
 
 
-def _withdraw_incomplete_pinned_holders(snapshot: Snapshot) -> None:
+def _withdraw_incomplete_pinned_holders(snapshot: PoolSnapshot) -> None:
     """While the pinned holders alone exceed the capacity, withdraw those that lack a pod, newest first.
 
     Such a holder may not start its missing pod, and so would hold its other devices for nothing.

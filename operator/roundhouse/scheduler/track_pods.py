@@ -1,14 +1,14 @@
 """Matches the members' pods to seats, so that every pod with devices is a holder's or a leaver."""
 
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod
-from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Seat, devices_by_node, round_timestamp
 
 _StoredSeats = dict[tuple[str, str | None], Seat]
 """The seats of the last decision, by member and pod."""
 
 
-def track_pods(snapshot: Snapshot) -> None:
+def track_pods(snapshot: PoolSnapshot) -> None:
     """Update the holders' seats and the leavers to the pods as they are now, and adopt unknown pods."""
     stored: _StoredSeats = {(leaver.member, leaver.seat.pod): leaver.seat for leaver in snapshot.leavers}
     for holder in snapshot.holders.values():
@@ -29,7 +29,9 @@ def track_pods(snapshot: Snapshot) -> None:
         _adopt(snapshot, member, unknown_by_member[member.name], missing_replicas)
 
 
-def _current_seats(snapshot: Snapshot, member: Member, stored: _StoredSeats) -> tuple[list[Seat], list[Seat]]:
+def _current_seats(
+    snapshot: PoolSnapshot, member: Member, stored: _StoredSeats
+) -> tuple[list[Seat], list[Seat]]:
     """Return the seats that the member's live pods take, ready pods first, and those of terminating pods."""
     live: list[Seat] = []
     terminating: list[Seat] = []
@@ -39,7 +41,7 @@ def _current_seats(snapshot: Snapshot, member: Member, stored: _StoredSeats) -> 
     return live, terminating
 
 
-def _current_seat(snapshot: Snapshot, pod: MemberPod, stored: Seat | None) -> Seat | None:
+def _current_seat(snapshot: PoolSnapshot, pod: MemberPod, stored: Seat | None) -> Seat | None:
     """Return the seat that the pod takes, or None for a gated pod that has not been given one."""
     node = pod.node
     if node is None and stored and not pod.is_terminating:
@@ -59,7 +61,7 @@ def _current_seat(snapshot: Snapshot, pod: MemberPod, stored: Seat | None) -> Se
     return Seat(pod.kind, pod.devices, node, pod.name, unbound_since)
 
 
-def _update_holders(snapshot: Snapshot, holder_ids: list[HolderId], live: list[Seat]) -> list[Seat]:
+def _update_holders(snapshot: PoolSnapshot, holder_ids: list[HolderId], live: list[Seat]) -> list[Seat]:
     """Give one member's holders the current seats of its `live` pods. Returns the seats that are spare.
 
     A seat whose pod has gone becomes empty, or goes to a spare pod of the same kind. Kubernetes keeps a pod
@@ -82,7 +84,7 @@ def _update_holders(snapshot: Snapshot, holder_ids: list[HolderId], live: list[S
 
 
 def _find_spare(
-    snapshot: Snapshot, holder_id: HolderId, seats: list[Seat], kind: str, spare: list[Seat]
+    snapshot: PoolSnapshot, holder_id: HolderId, seats: list[Seat], kind: str, spare: list[Seat]
 ) -> Seat | None:
     """Return the first spare seat of this kind whose pod may join the holder, which now has `seats`."""
     member = snapshot.holders[holder_id].member
@@ -93,7 +95,7 @@ def _find_spare(
     return None
 
 
-def _adopt(snapshot: Snapshot, member: Member, unknown: list[Seat], max_replicas: int) -> None:
+def _adopt(snapshot: PoolSnapshot, member: Member, unknown: list[Seat], max_replicas: int) -> None:
     """Make holders for running pods that the stored state does not know. Those left over become leavers.
 
     Such pods started outside the pool, or the pool's status was lost. Neither is a reason to restart them.
@@ -107,7 +109,7 @@ def _adopt(snapshot: Snapshot, member: Member, unknown: list[Seat], max_replicas
     snapshot.add_leavers(member.name, unknown)
 
 
-def _first_replica(snapshot: Snapshot, member: Member, seats: list[Seat]) -> list[Seat]:
+def _first_replica(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) -> list[Seat]:
     """Return as much of one replica as `seats` has: from the first seat's group, one seat for each pod."""
     if not seats:
         return []
@@ -126,7 +128,7 @@ def _first_replica(snapshot: Snapshot, member: Member, seats: list[Seat]) -> lis
     return replica
 
 
-def _may_adopt(snapshot: Snapshot, member: Member, seats: list[Seat]) -> bool:
+def _may_adopt(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) -> bool:
     """Return whether the seats fit the pool's capacity, and take no device that a holder was promised.
 
     A joining member's pods stay even on promised devices.

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from roundhouse.scheduler.snapshot import HolderId, Snapshot
+from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Release, Seat, devices_by_node, round_timestamp
 
 
-def stalled_holders(snapshot: Snapshot) -> list[HolderId]:
+def stalled_holders(snapshot: PoolSnapshot) -> list[HolderId]:
     """Return the holders that cannot fill their empty seats yet, because other pods still use the devices.
 
     Devices that are free go to the oldest holder for which they are enough.
@@ -29,7 +29,7 @@ def stalled_holders(snapshot: Snapshot) -> list[HolderId]:
     return stalled
 
 
-def release_pods(snapshot: Snapshot, stalled: list[HolderId]) -> list[Release]:
+def release_pods(snapshot: PoolSnapshot, stalled: list[HolderId]) -> list[Release]:
     """Give gated pods the empty seats of the holders that are not stalled, and update all holders' times.
 
     Returns a release for every seated pod that still has its gate, so a release that failed is repeated.
@@ -51,7 +51,7 @@ def release_pods(snapshot: Snapshot, stalled: list[HolderId]) -> list[Release]:
 
 
 def _seat_gated_pods(
-    snapshot: Snapshot, holder_id: HolderId, seated: set[tuple[str, str | None]]
+    snapshot: PoolSnapshot, holder_id: HolderId, seated: set[tuple[str, str | None]]
 ) -> tuple[Seat, ...]:
     """Return the holder's seats, with a matching pod in each empty one where the member has such a pod.
 
@@ -76,7 +76,7 @@ def _seat_gated_pods(
     return tuple(seats)
 
 
-def _with_current_times(snapshot: Snapshot, holder: Holder, is_stalled: bool) -> Holder:
+def _with_current_times(snapshot: PoolSnapshot, holder: Holder, is_stalled: bool) -> Holder:
     """Return the holder with `loading_since` and `ready_at` brought up to date."""
     ready_since = snapshot.ready_since(holder)
     if ready_since is None:

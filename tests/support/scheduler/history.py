@@ -13,7 +13,7 @@ from random import Random
 from roundhouse.api.pool import Pool
 from roundhouse.scheduler.inputs import ANYWHERE, Node, PodRequest, Rules
 from roundhouse.scheduler.schedule import schedule
-from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, PoolState
 from roundhouse.scheduler.status import build_status, granted, read_state
 from tests.support.scheduler.cluster import STEP, Cluster, Model
@@ -219,7 +219,7 @@ class History:
     def _restart(self, nodes, members):
         """The operator dies with the status written and nothing done."""
         now, decision = self.cluster.now, self.decision
-        snapshot = Snapshot(self.rules, nodes, members, decision.state, now)
+        snapshot = PoolSnapshot(self.rules, nodes, members, decision.state, now)
         status = json.loads(json.dumps(build_status(pool_of(self.rules), snapshot, decision, None)))
         state = read_state(status)
         self._expect(state == decision.state, "restart", status)
@@ -274,7 +274,7 @@ class History:
         self.turns.update({each.preemptor for each in decision.preemptions if each.preemptor})
 
     def _check_holders(self, nodes, members, before, decision):
-        """Nothing is promised twice, and no running member loses its grant unannounced."""
+        """Nothing is promised twice, and no running member loses its devices unannounced."""
         all_holders = decision.state.holders
         load, promised = Counter(), set()
         for seat in (seat for holder in all_holders for seat in holder.seats if seat.devices):

@@ -5,7 +5,7 @@ import pytest
 from roundhouse.api.crd import structural_schema
 from roundhouse.api.pool_status import PoolStatus
 from roundhouse.scheduler.inputs import Node, Rules
-from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Backoff, Holder, Leaver, PoolState, Seat, Waiter
 from roundhouse.scheduler.status import build_status, granted, read_state
 from tests.support.scheduler.history import pool_of
@@ -13,7 +13,7 @@ from tests.support.scheduler.inputs import NOW, Lab, holder, member, running, wa
 
 
 def status(lab, before=None, problem=None, now=NOW):
-    snapshot = Snapshot(lab.rules, lab.nodes, lab.members, lab.state, now)
+    snapshot = PoolSnapshot(lab.rules, lab.nodes, lab.members, lab.state, now)
     return build_status(pool_of(lab.rules, before), snapshot, lab.decision, problem)
 
 

@@ -33,7 +33,7 @@ from roundhouse.kube.client import ApiError
 from roundhouse.scheduler import messages
 from roundhouse.scheduler.inputs import ANYWHERE, Rules
 from roundhouse.scheduler.schedule import schedule
-from roundhouse.scheduler.snapshot import Snapshot
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, PodToStop, WaitReason
 from roundhouse.scheduler.status import build_status, read_state
 from roundhouse.workloads.pod.accelerators import hardware_named
@@ -91,7 +91,7 @@ class PoolReconciler:
         nodes = scheduler_nodes(pool, observed, cluster)
         members = [scheduler_member(pool, member, cluster) for member in observed]
         decision = schedule(rules, nodes, members, read_state(pool.status), now)
-        snapshot = Snapshot(rules, nodes, members, decision.state, now)
+        snapshot = PoolSnapshot(rules, nodes, members, decision.state, now)
 
         status = build_status(pool, snapshot, decision, spec_problem)
         if status != pool.status:
@@ -145,7 +145,7 @@ class PoolReconciler:
             await self._writer.patch_pod(pod.raw, {"metadata": {"annotations": annotations}})
 
     def _send_results(
-        self, snapshot: Snapshot, wait_reasons: Mapping[str, WaitReason], observed: list[Applicant]
+        self, snapshot: PoolSnapshot, wait_reasons: Mapping[str, WaitReason], observed: list[Applicant]
     ) -> None:
         """Put an allocation result in the mailbox for each member that has made a request."""
         for each in observed:
