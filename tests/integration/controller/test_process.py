@@ -43,6 +43,10 @@ def custom_watches(server):
     return Counter((each.user, each.kind, each.namespace) for each in requests if each.kind in CUSTOM_KINDS)
 
 
+def informer_lists(server, kind):
+    return sum((each.user, each.verb, each.kind) == ("roundhouse", "list", kind) for each in server.requests)
+
+
 def lease_holder(server):
     lease = server.find("Lease", "roundhouse-operator", SYSTEM_NAMESPACE)
     return lease and lease["spec"]["holderIdentity"]
@@ -100,6 +104,8 @@ async def test_deletions_during_a_dropped_watch_are_found(server, start_operator
     await operator.until_shown("/metrics", 'roundhouse_endpoints{phase="Stopped"} 1.0')
     await operator.until_shown("/metrics", 'roundhouse_pool_devices{pool="lab"}')
     await operator.until(lambda: len(custom_watches(server)) == 2)
+    # The informers list once by themselves and once after kopf. Neither list may be what finds the deletions.
+    await operator.until(lambda: all(informer_lists(server, kind) >= 2 for kind in CUSTOM_KINDS))
 
     # No object is left, so kopf's new lists give it nothing to report.
     gap = server.refuse("list", "*", 503, "away", when=lambda request: request.kind in CUSTOM_KINDS)
