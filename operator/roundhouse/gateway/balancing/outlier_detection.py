@@ -26,6 +26,8 @@ class _History:
 
 
 class OutlierDetector:
+    """Counts each backend's failures in a row. Backends are known by their ids."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._histories: dict[str, _History] = {}

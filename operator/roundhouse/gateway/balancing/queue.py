@@ -15,6 +15,8 @@ from roundhouse.gateway.routes import Route
 
 @dataclass(slots=True, eq=False)
 class QueuedRequest:
+    """A request that waits for a slot. Two such requests are equal only if they are the same object."""
+
     endpoint: Model
     route: Route
     retry: RetryState

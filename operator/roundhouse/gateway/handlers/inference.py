@@ -60,6 +60,8 @@ _ROUTES_HELP = (
 
 
 class PublicApi:
+    """The handler of the public port. It serves the console and the model lists, and forwards the rest."""
+
     def __init__(
         self,
         *,

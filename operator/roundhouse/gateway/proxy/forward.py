@@ -34,6 +34,8 @@ class _NoRoomError(Exception):
 
 
 class Proxy:
+    """Forwards requests for the whole gateway. The dispatcher decides which backend a request gets."""
+
     def __init__(
         self, pool: ConnectionPool, source: DiscoverySource, dispatcher: Dispatcher, metrics: GatewayMetrics
     ) -> None:

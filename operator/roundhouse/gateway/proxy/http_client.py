@@ -31,7 +31,7 @@ BodySink = Callable[[bytes], bool]
 """Takes a piece of a response's body, and returns whether it wants the next piece."""
 
 
-class Origin(NamedTuple):
+class HttpOrigin(NamedTuple):
     host: str
     port: int
     is_secure: bool
@@ -82,7 +82,7 @@ class Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: HttpOrigin) -> None:
         self.origin = origin
         # The current response's status, which is 0 until its headers are complete.
         self.status = 0
@@ -333,10 +333,10 @@ class ConnectionPool:
 
     def __init__(self) -> None:
         # For each origin, the connection that has been idle longest is first.
-        self._idle: defaultdict[Origin, deque[Connection]] = defaultdict(deque)
+        self._idle: defaultdict[HttpOrigin, deque[Connection]] = defaultdict(deque)
         self._sweep_timer: asyncio.TimerHandle | None = None
 
-    def take_idle(self, origin: Origin) -> Connection | None:
+    def take_idle(self, origin: HttpOrigin) -> Connection | None:
         """Take the origin's most recently used connection, so that its other connections can expire."""
         idle = self._idle.get(origin)
         while idle:
@@ -345,7 +345,7 @@ class ConnectionPool:
                 return connection
         return None
 
-    async def connect(self, origin: Origin) -> Connection:
+    async def connect(self, origin: HttpOrigin) -> Connection:
         """Open a new connection. Raises OSError if that fails or times out."""
         tls = _tls_context() if origin.is_secure else None
         async with asyncio.timeout(CONNECT_TIMEOUT_SECONDS):

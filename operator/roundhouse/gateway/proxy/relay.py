@@ -17,7 +17,7 @@ from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.routes import Route
 
 _MAX_ERROR_BYTES = 64 * 1024
-# A longer response is passed on as it is, without normalization.
+# A longer response is passed on as it is, without being normalized.
 MAX_REWRITTEN_BYTES = 16 * 2**20
 
 
@@ -33,22 +33,20 @@ class PassThroughRelay:
     """Relays a response that is in the client's own API."""
 
     route: Route
-    # What to change so that the response looks like any other engine's. None for most engines.
-    normalization: Evening | None = None
+    # Makes the response look like any other engine's. None for most engines.
+    normalizer: Evening | None = None
     # Whether to remove token counts that the gateway asked for and the client did not.
     hides_usage: bool = False
 
     async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
         """Relay the response as server-sent events or as plain bytes. Raises if its status is an error."""
         await raise_for_status(response)
-        normalization = self.normalization
+        normalizer = self.normalizer
         is_event_stream = response.is_event_stream
         usage_hider = UsageHider() if self.hides_usage else None
         stream: EventStream
-        if normalization and (is_event_stream or normalization.json_lines):
-            stream = EvenedStream(
-                self.route, normalization, json_lines=not is_event_stream, meter=context.meter
-            )
+        if normalizer and (is_event_stream or normalizer.json_lines):
+            stream = EvenedStream(self.route, normalizer, json_lines=not is_event_stream, meter=context.meter)
             return await relay_events(context, response, stream, usage_hider)
         if is_event_stream:
             stream = EventStream(self.route.dialect, context.meter)
@@ -57,10 +55,10 @@ class PassThroughRelay:
         if context.event_stream is not None:  # Keep-alive comments have started an event stream.
             message = "The engine was asked for a stream, and sent a whole answer."
             raise GatewayError(502, "engine_error", message)
-        if normalization and normalization.rewrites:
+        if normalizer and normalizer.rewrites:
             body = await _read_body(response, MAX_REWRITTEN_BYTES)
             if response.connection.is_fully_read:
-                body = normalization.rewritten(body)
+                body = normalizer.rewritten(body)
             response = UpstreamResponse(response.connection, first_chunk=body)
         return await _relay_bytes(context, response)
 

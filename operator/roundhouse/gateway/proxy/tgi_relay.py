@@ -28,16 +28,16 @@ class TgiHealthRelay:
 @dataclass(slots=True)
 class TgiGenerationRelay:
     # What the client has asked to get back.
-    wanted: Wanted
+    response_options: Wanted
     traits: Traits
 
     async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
         """Turn the engine's stream of completion chunks into TGI's events, or into one JSON response."""
         await raise_for_status(response)
         generation = Generation(
-            self.wanted, self.traits, json_lines=not response.is_event_stream, meter=context.meter
+            self.response_options, self.traits, json_lines=not response.is_event_stream, meter=context.meter
         )
-        if self.wanted.stream:
+        if self.response_options.stream:
             return await relay_events(context, response, generation)
 
         await _consume_stream(response, generation)

@@ -42,8 +42,8 @@ def translate_request(
     traits = traits_of(backend.engine)
     if route.dialect is not TGI:
         upstream_request = build_upstream_request(request, endpoint.adapter, backend, traits)
-        normalization = evening_for(route, request.upload.body, endpoint, backend, traits)
-        return upstream_request, PassThroughRelay(route, normalization, upstream_request.adds_usage)
+        normalizer = evening_for(route, request.upload.body, endpoint, backend, traits)
+        return upstream_request, PassThroughRelay(route, normalizer, upstream_request.adds_usage)
     if traits.speaks_tgi:
         return _native_tgi_request(request, endpoint, backend), PassThroughRelay(route)
     return _translate_tgi_request(request, endpoint, backend, traits)
@@ -79,6 +79,6 @@ def _translate_tgi_request(
         return UpstreamRequest("GET", url, headers, [], allows_empty_response=True), TgiHealthRelay()
 
     seed = random.randrange(SEEDS)
-    pieces, wanted = as_completion(request.route, body, endpoint, backend, traits.completions, seed)
+    pieces, response_options = as_completion(request.route, body, endpoint, backend, traits.completions, seed)
     url = backend.url + traits.own_paths.get(COMPLETIONS, COMPLETIONS)
-    return UpstreamRequest("POST", url, headers, pieces), TgiGenerationRelay(wanted, traits)
+    return UpstreamRequest("POST", url, headers, pieces), TgiGenerationRelay(response_options, traits)

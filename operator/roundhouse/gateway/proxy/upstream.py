@@ -7,7 +7,7 @@ from yarl import URL
 
 from roundhouse.gateway.balancing.retry import AttemptFailure
 from roundhouse.gateway.context import REQUEST_ID_HEADER
-from roundhouse.gateway.proxy.http_client import BrokenResponseError, Connection, ConnectionPool, Origin
+from roundhouse.gateway.proxy.http_client import BrokenResponseError, Connection, ConnectionPool, HttpOrigin
 from roundhouse.gateway.proxy.upstream_request import UpstreamRequest
 
 
@@ -64,9 +64,9 @@ async def send(
 
 
 @lru_cache(maxsize=4096)
-def _origin_and_head_start(method: str, url_text: str) -> tuple[Origin, str]:
+def _origin_and_head_start(method: str, url_text: str) -> tuple[HttpOrigin, str]:
     """Return where to connect for a URL, and the request line with the headers that never change."""
     url = URL(url_text)
-    origin = Origin(url.raw_host or "", url.port or 80, is_secure=url.scheme == "https")
+    origin = HttpOrigin(url.raw_host or "", url.port or 80, is_secure=url.scheme == "https")
     request_line = f"{method} {url.raw_path} HTTP/1.1\r\n"
     return origin, f"{request_line}Host: {url.host_port_subcomponent}\r\nAccept-Encoding: identity\r\n"

@@ -20,6 +20,8 @@ _FORWARDED_HEADERS = ("Accept", "User-Agent", "traceparent", "tracestate")
 
 @dataclass(slots=True)
 class UpstreamRequest:
+    """A request as one backend is to receive it. The body's pieces share memory with the client's body."""
+
     method: str
     url: str
     headers: dict[str, str]

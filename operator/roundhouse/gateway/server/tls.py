@@ -22,6 +22,8 @@ class TlsOptions:
 
 
 class ReloadingCertificate:
+    """A certificate and its key from two files. The constructor raises InputError if they cannot be used."""
+
     def __init__(self, options: TlsOptions) -> None:
         self._files = options.certificate, options.key
         self._loaded_times = self._modification_times()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from roundhouse.gateway.protocols.dialects import OPENAI
 from roundhouse.gateway.protocols.usage import Meter
 from roundhouse.gateway.proxy.fast_path import make_fast_path
-from roundhouse.gateway.proxy.http_client import Connection, Origin
+from roundhouse.gateway.proxy.http_client import Connection, HttpOrigin
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -34,7 +34,7 @@ async def relayed(reads):
         assert data == framed(piece)
 
     client = Mock(write=write, is_closing=lambda: False, get_write_buffer_size=lambda: 0)
-    connection = Connection(Origin("", 0, False))
+    connection = Connection(HttpOrigin("", 0, False))
     connection.connection_made(Mock())
     connection.fast_path = make_fast_path(client, OPENAI, Meter())
     piping = asyncio.create_task(connection.pipe_body(lambda piece: body.append(piece) or True))
