@@ -167,17 +167,20 @@ async def test_a_real_model_answers_a_prompt_and_piped_input(roundhouse, llamacp
     assert (await roundhouse("chat", "absent", "Hello"))[0] == 2
 
 
-async def test_bench_measures_a_real_model_directly_and_through_the_gateway(roundhouse, llamacpp, tmp_path):
-    flags = ["bench", "--runs=2", "--max-tokens=8"]
-    code, out, err = await roundhouse(*flags, "--prompt-words=60", "--base-url", llamacpp, "-o", "json")
+@pytest.mark.parametrize(("concurrency", "words"), [(1, 25), pytest.param(2, 60, marks=pytest.mark.slow)])
+async def test_bench_measures_a_real_model_directly_and_through_the_gateway(
+    roundhouse, llamacpp, tmp_path, concurrency, words
+):
+    flags = ["bench", "--runs=2", f"--concurrency={concurrency}", "--max-tokens=8"]
+    code, out, err = await roundhouse(*flags, f"--prompt-words={words}", "--base-url", llamacpp, "-o", "json")
     assert code == 0, err
     (figures,) = json.loads(out)["models"]
     assert 2 < figures["completionTokens"] <= 16
-    assert figures["promptTokens"] > 2 * 60
+    assert figures["promptTokens"] > 2 * words
     assert figures["totalTokensPerSecond"] == figures["completionTokens"] / figures["seconds"]
     assert "from a cache" not in err
 
-    flags += ["--concurrency=2", "--prompt-words=1"]
+    flags.append("--prompt-words=1")
     code, out, err = await roundhouse(*flags, "-m", "smol", "--html", tmp_path / "report.html")
     assert (code, out.splitlines()[1].split()[:2]) == (0, ["smol", "2/2"]), err
     assert (tmp_path / "report.html").read_text().count("<figure>") == 4

@@ -53,11 +53,13 @@ class GatewayClient:
 @asynccontextmanager
 async def connect_to_gateway(target: Target) -> AsyncIterator[GatewayClient]:
     """Yield a client for the target's URL, or without a URL for the gateway in the user's cluster."""
-    if url := target.url:
-        async with _http_client(url, target.key, use_proxies=True) as http:
-            yield GatewayClient(
-                http, None, lambda cause: RoundhouseError(f"the connection to {url} failed: {cause}")
-            )
+    if target.url:
+
+        def connection_error(cause: str) -> RoundhouseError:
+            return RoundhouseError(f"the connection to {target.url} failed: {cause}")
+
+        async with _http_client(target.url, target.key, use_proxies=True) as http:
+            yield GatewayClient(http, None, connection_error)
     else:
         async with _connect_by_port_forward(target) as gateway:
             yield gateway

@@ -116,6 +116,7 @@ class _Recorder:
             self._ended_at = now
 
     def _add_delta(self, delta: _Delta, now: float) -> None:
+        """Record when a piece of text or reasoning arrived, and pass the piece to its callback."""
         reasoning = delta.reasoning or delta.reasoning_content
         if reasoning or delta.content:
             self._arrivals.append(now)

@@ -52,6 +52,7 @@ class Measurement:
 def build_report(
     server: BenchServer, workload: Workload, measurements: list[Measurement], started: datetime
 ) -> Object:
+    """Build the whole report: the benchmark's settings, and an entry for each model."""
     return {
         "address": server.address,
         "time": format_timestamp(started),
@@ -96,6 +97,7 @@ def percentiles(values: Sequence[float]) -> list[float]:
 
 
 def _distribution(values: Sequence[float]) -> Object | None:
+    """Return the minimum, percentiles, maximum, mean and count of the values. None if there are none."""
     if not values:
         return None
     by_rank = percentiles(values)
@@ -109,6 +111,7 @@ def _distribution(values: Sequence[float]) -> Object | None:
 
 
 def _sum_if_all_known(counts: list[int | None]) -> int | None:
+    """Add up token counts. Returns None if there are none, or if the server left any out."""
     return None if not counts or None in counts else sum(filter(None, counts))
 
 

@@ -49,6 +49,7 @@ def median_rate(entry: Object) -> float | None:
 
 
 def _model_row(entry: Object) -> list[str]:
+    """Return the cells for a model's entry in the report, in the order of `_HEADINGS`."""
     succeeded = entry["succeeded"]
     token_totals = (entry["promptTokens"], entry["completionTokens"])
     return [

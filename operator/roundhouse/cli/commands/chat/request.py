@@ -20,6 +20,7 @@ class ChatOptions:
             raise InputError("--temperature takes a number such as 0.7")
 
     def request_body(self, model: str, messages: list[Object]) -> Object:
+        """Build the JSON of a chat request, with the system prompt before `messages`."""
         if self.system:
             messages = [chat_message("system", self.system), *messages]
         body: Object = {"model": model, "messages": messages}

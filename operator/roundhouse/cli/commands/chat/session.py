@@ -117,6 +117,7 @@ class ChatSession:
             reply.finish()
 
     async def _stream(self, messages: list[Object], reply: _ReplyPrinter) -> TimedCompletion:
+        """Connect and stream one reply. While the gateway holds the request, show the steps of the wake."""
         async with connect_to_gateway(self._target) as gateway:
             model = self._qualified_name(gateway)
             body = self._options.request_body(model, messages)
@@ -150,6 +151,7 @@ async def _show_wake_steps(gateway: GatewayClient, model: str, reply: _ReplyPrin
 
 
 def _format_statistics(completion: TimedCompletion) -> str:
+    """Format the line after a reply, as in "(first token after 0.20 s, 9 tokens, 30.0 tokens/s)"."""
     parts = [f"first token after {completion.first_token:.2f} s"]
     if completion.completion_tokens is not None:
         parts.append(f"{completion.completion_tokens} tokens")

@@ -29,6 +29,7 @@ def settings_from_file(path: str, namespace: str, config: ClusterConfig) -> list
 
 
 def _settings_from_manifest(manifest: Manifest, config: ClusterConfig) -> list[Setting]:
+    """Return one endpoint's settings. A setting that stops the endpoint is only a warning here."""
     try:
         revision = revision_from_manifest(manifest, config)
     except SettingsError as error:

@@ -41,6 +41,7 @@ def format_keys(entries: Sequence[Object]) -> str:
 
 
 def _row(entry: Object) -> list[str]:
+    """Return a key's cells in the order of `_HEADINGS`, with a dash for a missing value."""
     cells = (
         entry["name"],
         ",".join(entry.get("namespaces", ())),

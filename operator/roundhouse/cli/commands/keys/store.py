@@ -23,6 +23,7 @@ class KeyStore:
     """If this is None, the gateway's namespace is searched for."""
 
     async def create(self, secret: Object) -> None:
+        """Store a key's Secret. An existing Secret of the same name is an error, and is never replaced."""
         async with self._connect(needed_verbs="create") as (client, namespace):
             try:
                 await client.call("POST", SECRET.path(namespace), secret)

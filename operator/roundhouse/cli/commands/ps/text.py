@@ -30,6 +30,7 @@ def format_models(models: Sequence[ModelState], *, with_namespace: bool) -> str:
 
 
 def _row(model: ModelState) -> Sequence[str]:
+    """Return a model's cells in the order of `_HEADINGS`, with a dash for a missing value."""
     cells = (
         model.namespace,
         model.name,

@@ -95,6 +95,7 @@ class ClusterChecks:
             yield await self._admin_key_finding(pods[0])
 
     async def _admin_key_finding(self, gateway_pod: Pod) -> Finding:
+        """Check that the admin key of this gateway pod can be read and used, or is not needed."""
         secret = f"the Secret {ADMIN_KEY_SECRET}"
         try:
             key = await read_admin_key(self._reader.client, gateway_pod)
@@ -177,6 +178,7 @@ class ClusterChecks:
         return {item["metadata"]["name"]: item["metadata"].get("labels", {}) for item in items}
 
     async def _check_endpoints(self) -> AsyncIterator[Finding]:
+        """Report each endpoint that is in trouble, and count the others."""
         items, namespace = await self._list_in_scope(ENDPOINT)
         findings = [endpoints.judge_endpoint(StoredEndpoint.parse(item)) for item in items]
         for finding in endpoints.summarize(findings, f"in {namespace or 'the cluster'}"):

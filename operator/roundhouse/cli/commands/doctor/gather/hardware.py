@@ -103,6 +103,7 @@ async def _read_nvidia(reader: ClusterReader, pod: Pod, location: str) -> PodRea
 
 
 async def _read_smi(reader: ClusterReader, pod: Pod) -> list[DeviceReading]:
+    """Read the pod's GPUs with nvidia-smi. The list of processes is optional."""
     gpu_csv = await _run_tool(reader, pod, device_tools.SMI_DEVICES)
     process_csv = ""
     with suppress(RoundhouseError):

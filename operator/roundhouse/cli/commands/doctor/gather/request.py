@@ -194,6 +194,7 @@ class RequestTracer:
         return _Metrics(gateways, engines)
 
     async def _scrape_or_record_failure(self, subject: str, scrape: Awaitable[Scrapes]) -> Scrapes | None:
+        """Await a scrape. If it fails, keep a finding about `subject` for the report, and return None."""
         try:
             return await scrape
         except RoundhouseError as error:

@@ -77,6 +77,7 @@ def advise(breakdown: Breakdown, setup: EndpointSetup) -> Iterator[str]:
 
 
 def _waking_advice(setup: EndpointSetup) -> Iterator[str]:
+    """Yield ways to make the endpoint sleep less often, or wake sooner."""
     if setup.value("scaling.idleTimeout") or not setup.spec:
         yield f"raise or remove {setup.mention('scaling.idleTimeout')}, so that it sleeps less"
     if setup.value("pool.name") and not setup.value("pool.pinned"):

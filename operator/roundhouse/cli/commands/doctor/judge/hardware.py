@@ -97,6 +97,7 @@ def is_slowdown(finding: Finding) -> bool:
 
 
 def _slowdown(message: str, *advice: str) -> Finding:
+    """Return a warning that is marked as a fault which slows the engine's computing."""
     return Finding(Check.HARDWARE, FindingState.WARNING, message, advice, {"slows": True})
 
 
@@ -152,6 +153,7 @@ def _throttling(subject: str, device: DeviceReading) -> Iterator[Finding]:
 
 
 def _narrow_pcie_link(subject: str, device: DeviceReading) -> Iterator[Finding]:
+    """Yield a finding if the device uses fewer PCIe lanes than it has."""
     lanes, max_lanes = device.pcie_lanes, device.max_pcie_lanes
     if lanes and max_lanes and lanes < max_lanes:
         message = f"{subject} uses {lanes} of {max_lanes} PCIe lanes, which slows loading"

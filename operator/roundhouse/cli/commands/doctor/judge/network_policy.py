@@ -174,6 +174,7 @@ def _selector_matches(selector: Object, labels: Mapping[str, str]) -> bool:
 
 
 def _expression_matches(expression: Object, labels: Mapping[str, str]) -> bool:
+    """Evaluate one of a selector's `matchExpressions`: In, NotIn, Exists or DoesNotExist."""
     key = expression["key"]
     values = expression.get("values")
     has_label = labels.get(key) in values if values else key in labels
