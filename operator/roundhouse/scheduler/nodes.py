@@ -12,9 +12,6 @@ from roundhouse.api.names import Object
 from roundhouse.scheduler.inputs import Node
 
 _BLOCKING_TAINT_EFFECTS = ("NoSchedule", "NoExecute")
-_SCALES = {unit: 1000**power for power, unit in enumerate("kMGTPE", 1)} | {
-    f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)
-}
 
 
 def slim_node(node: Object) -> Object:
@@ -146,10 +143,13 @@ def _requests(container: Object) -> Object:
 
 def _parse_count(quantity: int | str) -> int:
     """Return a Kubernetes quantity, rounded up to a whole number. The API server writes 1000 as `1k`."""
-    text = str(quantity)
-    number = text.rstrip("imkKMGTPE")
-    unit = text[len(number) :]
-    return ceil(Decimal(number) / 1000 if unit == "m" else Decimal(number) * _SCALES.get(unit, 1))
+    if str(quantity).isdecimal():
+        return int(quantity)
+    # Importing the client package is slow, and commands that never reach a cluster use this module too.
+    from kubernetes.utils import parse_quantity
+
+    amount: Decimal = parse_quantity(quantity)
+    return ceil(amount)
 
 
 def _blocking_taints(node: Object) -> list[Object]:
