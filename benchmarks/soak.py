@@ -23,7 +23,7 @@ from hack.clients import apply, get, kubectl
 from hack.process import HackError, say, wait_until
 from hack.settings import NAMESPACE
 from roundhouse.api.names import ENDPOINT_LABEL, Object
-from roundhouse.api.pods import condition, created, is_ready
+from roundhouse.api.objects import KubeObject, Pod, creation_order
 
 _TOKENS = 24
 _ENDPOINTS: dict[str, Object] = {
@@ -97,7 +97,8 @@ async def _client(soak: _Soak, name: str, pause: float, until: float) -> None:
 
 def _pods(namespace: str, selector: str) -> list[Object]:
     pods = get("pods", f"--namespace={namespace}", f"--selector={selector}")["items"]
-    return sorted(filter(is_ready, pods), key=created)
+    oldest_first = sorted(map(Pod.parse, pods), key=creation_order)
+    return [pod.raw for pod in oldest_first if pod.is_ready]
 
 
 def _own(component: str) -> list[Object]:
@@ -162,7 +163,9 @@ def _have_converged(namespace: str) -> bool:
     endpoints = get("inferenceendpoints", f"--namespace={namespace}")["items"]
     wanted = {"Ready": "True", "Progressing": "False", "Degraded": "False"}
     return all(
-        condition(each, kind).get("status") == status for each in endpoints for kind, status in wanted.items()
+        KubeObject.parse(each).condition(kind).status == status
+        for each in endpoints
+        for kind, status in wanted.items()
     )
 
 

@@ -18,7 +18,7 @@ from hack import cluster, install
 from hack.clients import apply, get, kubectl
 from hack.process import HackError
 from roundhouse.api.names import API_VERSION, ENDPOINT_LABEL, Object
-from roundhouse.api.pods import has_ended, is_ready
+from roundhouse.api.objects import Pod
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.kinds import DEPLOYMENT, POD
 
@@ -113,10 +113,11 @@ class _Pods:
         listed = await self.client.call(
             "GET", POD.path(self.namespace), query={"labelSelector": self.selector}
         )
-        return [pod for pod in listed["items"] if not has_ended(pod)]
+        return [pod for pod in listed["items"] if not Pod.parse(pod).has_ended]
 
     async def ready(self) -> Object | None:
-        return next(filter(is_ready, await self.running()), None)
+        pods = await self.running()
+        return next((pod for pod in pods if Pod.parse(pod).is_ready), None)
 
     async def addressed(self) -> Object | None:
         return next((pod for pod in await self.running() if pod["status"].get("podIP")), None)

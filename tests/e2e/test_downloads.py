@@ -12,9 +12,9 @@ from hack.cache import cached, content_key
 from hack.paths import MODELS, MODELS_ON_NODE
 from hack.process import run, wait_until
 from hack.tools import PROGRAMS, tool
-from roundhouse.api.pods import condition
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.sources import WEB, start_server, start_web
+from tests.support.kube.pods import condition
 from tests.support.models import faulty_server, stores
 
 PARTS = ["smol-00001-of-00002.gguf", "smol-00002-of-00002.gguf"]

@@ -17,7 +17,6 @@ from hack.process import HackError, wait_until
 from hack.settings import NAMESPACE
 from hack.tools import tool
 from roundhouse.api.names import API_VERSION
-from roundhouse.api.pods import is_ready
 from tests.support.cluster.namespace import QUESTION
 from tests.support.cluster.operator import HOME
 from tests.support.cluster.prometheus import (
@@ -27,6 +26,7 @@ from tests.support.cluster.prometheus import (
     rule_groups,
     scrape_configs,
 )
+from tests.support.kube.pods import is_ready
 
 pytestmark = pytest.mark.heavy
 

@@ -12,11 +12,11 @@ from hack.clients import apply, get, kubectl
 from hack.process import HackError, wait_until
 from hack.settings import NODE
 from roundhouse.api.names import API_VERSION
-from roundhouse.api.pods import role_of
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.operator import leader, metric
 from tests.support.cluster.pod_watch import GPU, PodHistory
 from tests.support.cluster.sources import WEB, start_web
+from tests.support.kube.pods import role_of
 
 CAPITALS = {"france": "Paris", "italy": "Rome", "japan": "Tokyo", "spain": "Madrid"}
 

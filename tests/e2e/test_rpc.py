@@ -8,9 +8,9 @@ import pytest
 
 from hack.process import HackError, wait_until
 from roundhouse.api.names import GROUP_LABEL, ROLE_LABEL, WORKER_ROLE
-from roundhouse.api.pods import is_ready
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.streaming_load import StreamingLoad
+from tests.support.kube.pods import is_ready
 
 STORY = [{"role": "user", "content": "Tell a story about a train."}]
 

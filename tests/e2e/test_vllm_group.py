@@ -4,7 +4,7 @@ import pytest
 
 from hack import models
 from hack.process import wait_until
-from roundhouse.api.pods import role_of
+from tests.support.kube.pods import role_of
 from tests.support.specs.rendering import env
 
 SPEC = {

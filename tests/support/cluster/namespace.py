@@ -8,7 +8,7 @@ from hack import cluster, install, models
 from hack.clients import apply, get, kubectl
 from hack.process import HackError, wait_until
 from roundhouse.api.names import ENDPOINT_LABEL, label_value
-from roundhouse.api.pods import condition, is_live
+from tests.support.kube.pods import condition, is_live
 from tests.support.specs.rendering import endpoint, env
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

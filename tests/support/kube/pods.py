@@ -36,6 +36,16 @@ def label_of(item, label):
     return item["metadata"].get("labels", {}).get(label)
 
 
+def role_of(pod):
+    return label_of(pod, "roundhouse.dev/role")
+
+
+def condition(item, condition_type):
+    """Return the object's condition of this type, or an empty dict if it has none."""
+    conditions = item.get("status", {}).get("conditions") or ()
+    return next((each for each in conditions if each["type"] == condition_type), {})
+
+
 def node_of(pod):
     return pod["spec"].get("nodeName")
 
