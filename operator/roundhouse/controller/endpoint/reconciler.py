@@ -76,7 +76,7 @@ class Reconciler:
         self._measure_wake(key, observed, plan, memory)
         if refusal is None:
             await self._writer.post_events(group_restart_events(raw, plan.restart_messages, clock.now()))
-            if awaits_pool:
+            if awaits_pool and not plan.has_new_failure(observed.recorded):
                 # The pool's result brings the next reconcile, which writing a status now would only delay.
                 self._queue.add_at(key, clock.timestamp() + _ALLOCATION_RESULT_TIMEOUT_SECONDS)
                 return True

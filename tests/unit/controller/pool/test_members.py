@@ -124,10 +124,6 @@ def test_a_sleeper_that_is_edited_never_to_fit_says_so_and_is_rolled_back(cluste
     assert model.status["rollback"]["revision"] == bad != model.status["currentRevision"]
 
 
-@pytest.mark.xfail(
-    strict=True,
-    reason="the reconcile that rolls back also asks the pool for devices, and so writes no status",
-)
 def test_the_rollback_of_a_member_without_devices_keeps_its_cause(cluster, pool):
     model = sleeper_edited_never_to_fit(cluster)
     cluster.wait(30)

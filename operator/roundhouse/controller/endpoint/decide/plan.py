@@ -15,6 +15,7 @@ from roundhouse.controller.endpoint.decide.cleanup import (
     unneeded_children,
 )
 from roundhouse.controller.endpoint.decide.groups import WorkloadChanges, plan_groups
+from roundhouse.controller.endpoint.decide.history import RecordedStatus
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.revision_choice import choose_revision, read_stored_revisions
 from roundhouse.controller.endpoint.decide.rollback import Rollout
@@ -54,6 +55,15 @@ class Plan:
     def requeue_at(self) -> float | None:
         """When the passing of time alone may change the plan, in seconds since the epoch."""
         return min(filter(None, (self.scale.requeue_at, self.rollout.requeue_at)), default=None)
+
+    def has_new_failure(self, recorded: RecordedStatus) -> bool:
+        """Return whether the plan has a rollback or a failed start that the status does not yet record.
+
+        Only the status keeps their cause, so the status write must not be put off.
+        """
+        is_new_rollback = self.rollout.rollback not in (None, recorded.rollback)
+        is_new_failed_start = self.scale.failed_start not in (None, recorded.failed_start)
+        return is_new_rollback or is_new_failed_start
 
 
 class _WorkloadLayout(Enum):
