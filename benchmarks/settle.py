@@ -14,9 +14,9 @@ from hack.clients import kubectl
 from hack.process import HackError
 from hack.settings import NAMESPACE
 from roundhouse.api.names import Object
-from roundhouse.controller.observe.informers import CHILD_KINDS
+from roundhouse.controller.observe.observer import CHILD_KINDS
 from roundhouse.kube.client import Client
-from roundhouse.kube.informer import Cache
+from roundhouse.kube.informer import Informer
 from roundhouse.kube.kinds import ENDPOINT
 
 _SPECIMEN = "specimen"
@@ -111,7 +111,7 @@ async def _apply_and_settle(client: Client, namespace: str, names: list[str]) ->
             waiting.discard(endpoint["metadata"]["name"])
         progress.set()
 
-    endpoints = Cache(client, ENDPOINT, namespaces=[namespace], on_change=changed)
+    endpoints = Informer(client, ENDPOINT, namespaces=[namespace], on_change=changed)
     watching = asyncio.create_task(endpoints.run())
     try:
         await asyncio.wait_for(endpoints.synced.wait(), _PATIENCE_SECONDS)

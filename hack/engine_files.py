@@ -16,7 +16,7 @@ _IMAGES_KEYS = re.compile(r'("images": \{\s+"type": "object",\s+"propertyNames":
 
 def names_module(notice: str) -> str:
     """Return the source of `api/engine_names.py`, through which the API knows the engines."""
-    multi_node = sorted(name for name, engine in ENGINES.items() if engine.spreading)
+    multi_node = sorted(name for name, engine in ENGINES.items() if engine.multi_node)
     return f'''"""The engines' names, for the API, which may not import the engines.
 
 {notice}

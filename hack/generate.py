@@ -19,7 +19,7 @@ from roundhouse.api.documents import dump_documents
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, POOL_KIND, SYSTEM_NAMESPACE, Object
 from roundhouse.engines.registry import ENGINES
-from roundhouse.settings.environment import resolve
+from roundhouse.settings.environment import resolve_variables
 from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.settings.values import LAST_RESORT
 from roundhouse.workloads.launch.report import SettingsError
@@ -138,7 +138,7 @@ def _outcome(engine: str, name: str, spec_fields: Object) -> str:
     head = {"apiVersion": API_VERSION, "kind": "InferenceEndpoint", "metadata": {"name": "model"}}
     endpoint = Endpoint.model_validate(head | {"spec": spec})
     try:
-        report = build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig()).settings
+        report = build_revision(endpoint, resolve_variables(endpoint.spec, {}), ClusterConfig()).settings
     except SettingsError as error:
         report = error.report
     (setting,) = (each for each in report if each.name == name)

@@ -6,7 +6,7 @@ from hack.paths import EXAMPLES, REQUIREMENTS
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.manifests import read_manifests
 from roundhouse.engines.vllm.server import VERSION
-from roundhouse.settings.environment import expand, resolve
+from roundhouse.settings.environment import expand, resolve_variables
 from roundhouse.workloads.revisions import build_revision
 from tests.support.engines.vllm_worker import as_kubelet, command_line
 from tests.support.specs.rendering import Built, env
@@ -142,7 +142,9 @@ def test_vllm_understands(results, case):
 def test_vllm_parses_the_examples(check_vllm):
     manifests = [each for path in EXAMPLES.glob("*.yaml") for each in read_manifests(str(path), "default")]
     pods = [
-        build_revision(each.endpoint, resolve(each.endpoint.spec, each.config_maps), ClusterConfig()).pod
+        build_revision(
+            each.endpoint, resolve_variables(each.endpoint.spec, each.config_maps), ClusterConfig()
+        ).pod
         for each in manifests
         if each.endpoint.spec.engine == "vllm"
     ]

@@ -20,7 +20,7 @@ from roundhouse.engines.engine import Engine, MultiNode
 from roundhouse.engines.log_patterns import Cause, LogPatterns
 from roundhouse.engines.metrics import DashboardPanel, EngineMetrics
 from roundhouse.engines.traits import CHAT, Traits
-from roundhouse.settings.flags import Syntax
+from roundhouse.settings.flags import FlagSyntax
 
 def translate(settings, command):
     command.flag("model", "--weights", command.weights.transformers_folder("model", settings.model))
@@ -31,9 +31,9 @@ ENGINE = Engine(
     images={"cpu": "example.com/novel:1", "nvidia": "example.com/novel:1"},
     port=3000,
     traits=Traits(routes=frozenset({CHAT})),
-    syntax=Syntax(),
+    syntax=FlagSyntax(),
     translate=translate,
-    spreading=MultiNode(lambda settings, pods, command: None),
+    multi_node=MultiNode(lambda settings, pods, command: None),
     metrics=EngineMetrics(
         port=3001,
         path="/stats",
@@ -127,7 +127,7 @@ def test_a_new_engine_is_rendered_and_diagnosed(checkout):
     rendered = run_python(checkout, "-m", "roundhouse", "render", "endpoint.json")
     assert "image: example.com/novel:1" in rendered.stdout, rendered.stderr
 
-    code = "from roundhouse.diagnosis.signatures import FAILURES; print(FAILURES[-1].fix)"
+    code = "from roundhouse.diagnosis.known_failures import FAILURES; print(FAILURES[-1].fix)"
     assert run_python(checkout, "-c", code).stdout == "Rewrite it\n"
 
 

@@ -15,7 +15,7 @@ from hack.paths import CHART, EXAMPLES, ROOT
 from hack.process import HackError, free_port, wait_until
 from hack.tools import tool
 from roundhouse.api.names import ENDPOINT_LABEL, label_value
-from roundhouse.controller.metrics import EndpointPods, EndpointStates, Metrics, PoolStates
+from roundhouse.controller.metrics import EndpointPods, EndpointStates, OperatorMetrics, PoolStates
 from tests.support.cluster.prometheus import (
     ALL_ON,
     dashboard,
@@ -113,11 +113,11 @@ def metrics():
         {"metadata": {"name": LONG, "namespace": "team"}},
     ]
     pods = [pod("a", "chat"), pod("b", LONG), pod("c", "chat", "lab"), pod("d", "chat", phase="Failed")]
-    metrics = Metrics()
+    metrics = OperatorMetrics()
     metrics.registry.register(EndpointStates(endpoints))
     metrics.registry.register(EndpointPods(endpoints, pods))
     metrics.registry.register(PoolStates([{"metadata": {"name": "lab"}}]))
-    for counter in (metrics.passes, metrics.writes, metrics.evictions):
+    for counter in (metrics.reconciles, metrics.writes, metrics.evictions):
         counter.labels("x").inc()
     metrics.wakes.labels("team", "chat").inc()
     metrics.wake_seconds.labels("team", "chat").observe(3)

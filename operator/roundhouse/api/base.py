@@ -21,7 +21,7 @@ from pydantic.alias_generators import to_camel
 from roundhouse.api.names import Object
 
 
-class Model(BaseModel):
+class ApiModel(BaseModel):
     """Fields are camelCase in JSON and snake_case in Python. As in the API server, nothing is coerced."""
 
     model_config = ConfigDict(
@@ -51,7 +51,7 @@ def did_you_mean(word: str, choices: list[str], cutoff: float = 0.75) -> str:
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
-def rules(*checks: tuple[str, str]) -> ConfigDict:
+def cel_rules(*checks: tuple[str, str]) -> ConfigDict:
     """Return a `model_config` that puts cross-field rules, each as (CEL, message), in the model's schema.
 
     Only the API server runs them. Repeat each in a pydantic validator, so that `render` refuses the same.
@@ -64,7 +64,7 @@ DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 DNS_NAME = rf"{DNS_LABEL}(\.{DNS_LABEL})*"
 _QUANTITY = r"^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$"
 
-Label = Annotated[str, StringConstraints(pattern=f"^{DNS_LABEL}$", max_length=63)]
+DnsLabel = Annotated[str, StringConstraints(pattern=f"^{DNS_LABEL}$", max_length=63)]
 ObjectName = Annotated[str, StringConstraints(pattern=f"^{DNS_NAME}$", max_length=253)]
 Text = Annotated[str, StringConstraints(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -88,11 +88,11 @@ Quantity = Annotated[
         }
     ),
 ]
-Free = Annotated[Object, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
+FreeForm = Annotated[Object, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
 """A mapping whose contents neither the API server nor pydantic checks."""
 
 
-class Reference(Model):
+class Reference(ApiModel):
     name: ObjectName
     """The object's name, in the same namespace."""
 
@@ -107,17 +107,17 @@ class KeyReference(SourceReference):
     """The key to read."""
 
 
-class EnvVarSource(Model):
+class EnvVarSource(ApiModel):
     config_map_key_ref: KeyReference | None = None
     """A key of a ConfigMap. The operator reads it and follows its changes."""
     secret_key_ref: KeyReference | None = None
     """A key of a Secret. It passes by reference and is never read."""
-    field_ref: Free | None = None
+    field_ref: FreeForm | None = None
     """A field of the pod, as in a Pod."""
-    resource_field_ref: Free | None = None
+    resource_field_ref: FreeForm | None = None
     """A resource of the container, as in a Pod."""
 
-    model_config = rules(
+    model_config = cel_rules(
         (
             "[has(self.configMapKeyRef), has(self.secretKeyRef), has(self.fieldRef),"
             " has(self.resourceFieldRef)].filter(given, given).size() == 1",
@@ -132,7 +132,7 @@ class EnvVarSource(Model):
         return self
 
 
-class EnvVar(Model):
+class EnvVar(ApiModel):
     name: Annotated[str, StringConstraints(pattern=r"^[ -<>-~]+$", max_length=253)]
     """The variable's name."""
     value: str | None = None
@@ -140,7 +140,7 @@ class EnvVar(Model):
     value_from: EnvVarSource | None = None
     """Where to take the value from instead."""
 
-    model_config = rules(
+    model_config = cel_rules(
         ("!has(self.valueFrom) || !has(self.value) || self.value == ''", "give value or valueFrom, not both")
     )
 
@@ -151,7 +151,7 @@ class EnvVar(Model):
         return self
 
 
-class EnvFromSource(Model):
+class EnvFromSource(ApiModel):
     config_map_ref: SourceReference | None = None
     """Every key of a ConfigMap. The operator reads it and follows its changes."""
     secret_ref: SourceReference | None = None
@@ -159,7 +159,9 @@ class EnvFromSource(Model):
     prefix: str | None = None
     """Put before each key."""
 
-    model_config = rules(("has(self.configMapRef) != has(self.secretRef)", "give configMapRef or secretRef"))
+    model_config = cel_rules(
+        ("has(self.configMapRef) != has(self.secretRef)", "give configMapRef or secretRef")
+    )
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -168,14 +170,14 @@ class EnvFromSource(Model):
         return self
 
 
-class Resources(Model):
+class Resources(ApiModel):
     requests: dict[str, Quantity] = {}
     """What the engine's container is guaranteed."""
     limits: dict[str, Quantity] = {}
     """What it may use at most. Devices come from `accelerator`."""
 
 
-class Toleration(Model):
+class Toleration(ApiModel):
     key: str | None = None
     """The taint's key."""
     operator: Literal["Equal", "Exists"] | None = None

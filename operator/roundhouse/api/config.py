@@ -7,17 +7,17 @@ from pydantic import ConfigDict, StringConstraints, ValidationError, model_valid
 
 from roundhouse import __version__
 from roundhouse.api.base import (
+    ApiModel,
+    DnsLabel,
     EnvVar,
-    Free,
-    Label,
-    Model,
+    FreeForm,
     ObjectName,
     Reference,
     Text,
     Toleration,
     did_you_mean,
 )
-from roundhouse.api.documents import describe, display_name, read_documents
+from roundhouse.api.documents import describe_validation_error, display_name, read_documents
 from roundhouse.api.endpoint import Cache
 from roundhouse.api.engine_names import EngineName
 from roundhouse.api.errors import InputError
@@ -25,7 +25,7 @@ from roundhouse.api.errors import InputError
 Family = Literal["cpu", "nvidia", "amd", "gaudi", "qaic"]
 
 
-class Profile(Model):
+class Profile(ApiModel):
     """An accelerator profile. What it leaves out comes from the built-in profile that it is based on."""
 
     base: Family | None = None
@@ -42,7 +42,7 @@ class Profile(Model):
     env: list[EnvVar] = []
 
 
-class Image(Model):
+class Image(ApiModel):
     repository: Text = "roundhouse"
     tag: str = ""
     pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
@@ -52,16 +52,16 @@ class Image(Model):
         return f"{self.repository}:{self.tag or __version__}"
 
 
-class PodDefaults(Model):
+class PodDefaults(ApiModel):
     env: list[EnvVar] = []
     image_pull_secrets: list[Reference] = []
     ca_bundle: str = ""
 
 
-class HostAccess(Model):
+class HostAccess(ApiModel):
     """What the pods of one namespace may use of their nodes."""
 
-    namespace: Label
+    namespace: DnsLabel
     paths: list[Annotated[str, StringConstraints(pattern="^/")]] = []
     """Folders and devices of the node that its pods may mount read-only, with everything under them."""
     writable_paths: list[Annotated[str, StringConstraints(pattern="^/")]] = []
@@ -70,43 +70,43 @@ class HostAccess(Model):
     """Privileged containers, added capabilities, host ports and the host's namespaces."""
 
 
-class Caches(Model):
+class Caches(ApiModel):
     default: Cache = Cache()
     node_path: Annotated[str, StringConstraints(pattern="^/")] = "/var/lib/roundhouse/cache"
     """Where `cache.node` keeps downloads on each node. Each namespace gets a folder under it."""
 
 
-class NetworkPolicy(Model):
+class NetworkPolicy(ApiModel):
     enabled: bool = True
-    extra_from: list[Free] = []
+    extra_from: list[FreeForm] = []
 
 
-class Pools(Model):
+class Pools(ApiModel):
     enabled: bool | None = None
 
 
-class Gateway(Model):
+class GatewayConfig(ApiModel):
     model_config = ConfigDict(extra="ignore")
 
     url: str = ""
 
 
-class ClusterConfig(Model):
+class ClusterConfig(ApiModel):
     """Those of the chart's values that affect an endpoint's children and status."""
 
     model_config = ConfigDict(extra="ignore")  # a values file also holds what only the chart reads
 
     image: Image = Image()
     image_registry: str = ""
-    images: dict[EngineName, dict[Label, Text]] = {}
-    accelerators: dict[Label, Profile] = {}
+    images: dict[EngineName, dict[DnsLabel, Text]] = {}
+    accelerators: dict[DnsLabel, Profile] = {}
     pod_defaults: PodDefaults = PodDefaults()
     cache: Caches = Caches()
-    watch_namespaces: list[Label] = []
+    watch_namespaces: list[DnsLabel] = []
     host_access: list[HostAccess] = []
     network_policy: NetworkPolicy = NetworkPolicy()
     pools: Pools = Pools()
-    gateway: Gateway = Gateway()
+    gateway: GatewayConfig = GatewayConfig()
 
     @property
     def has_pools(self) -> bool:
@@ -132,4 +132,4 @@ def read_config(path: str | Path) -> ClusterConfig:
     try:
         return ClusterConfig.model_validate(documents[0] if documents else {})
     except ValidationError as error:
-        raise InputError(f"{display_name(path)}: {describe(error, ClusterConfig)}") from None
+        raise InputError(f"{display_name(path)}: {describe_validation_error(error, ClusterConfig)}") from None

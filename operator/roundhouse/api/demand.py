@@ -30,7 +30,7 @@ SECRET_KEY = "token"
 SECRET_LABEL = f"{GROUP}/demand"
 
 
-class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+class EndpointDemand(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """The demand for one endpoint at one gateway.
 
     Only requests that make a model work count. Those for its health or metadata do not.
@@ -50,23 +50,23 @@ class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     """Whether an `unload` is pending."""
 
 
-Report = dict[str, Usage]
+DemandReport = dict[str, EndpointDemand]
 """The demand for each endpoint, by its full name."""
 
 
-class Snapshot(msgspec.Struct, frozen=True):
+class DemandSnapshot(msgspec.Struct, frozen=True):
     """One gateway's current demand, as `GET /usage` gives it."""
 
     gateway: str
     """Identifies the gateway's process, whichever address it was reached at."""
-    models: Report
+    models: DemandReport
 
 
 Spending = dict[str, dict[str, tuple[int, int]]]
 """Running totals of requests and tokens: by key, and then by an end user's digest or "" for the key."""
 
 
-class Spent(msgspec.Struct, frozen=True):
+class SpendingReport(msgspec.Struct, frozen=True):
     """What each API key has used at one gateway, as `GET /spent` gives it."""
 
     gateway: str

@@ -70,7 +70,7 @@ def dump_documents(documents: Iterable[Any]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
 
 
-def describe(error: ValidationError, model: type[BaseModel] | None = None) -> str:
+def describe_validation_error(error: ValidationError, model: type[BaseModel] | None = None) -> str:
     """Return a message with each problem and the path of its field, but no value, which may be a secret.
 
     If `model` is given, the message suggests a field for one that looks misspelt.

@@ -6,7 +6,7 @@ Stored revisions keep their old requests and run old images, so both directions 
 import re
 from typing import Literal
 
-from roundhouse.api.base import Model
+from roundhouse.api.base import ApiModel
 from roundhouse.api.status import Reason
 
 Want = Literal["weights", "metadata", "gguf", "files", "qpc", "engine"]
@@ -43,7 +43,7 @@ _FAILURE_REASONS = (
 _FAILURE_LINE = re.compile(rf"^error: ({'|'.join(_FAILURE_REASONS)}): (.+)$", re.MULTILINE)
 
 
-class Download(Model):
+class Download(ApiModel):
     """One source that the fetch must put in place."""
 
     source: str

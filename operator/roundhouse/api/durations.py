@@ -12,12 +12,12 @@ _SCHEMA = {"type": "string", "pattern": _PATTERN, "maxLength": 36}
 _TOO_SHORT = "must be at least 1s"
 
 
-def seconds_of(duration: str) -> float:
+def duration_seconds(duration: str) -> float:
     """Return the seconds in a duration such as `1h30m`. The text is not validated."""
     return sum(float(number) * _UNIT_SECONDS[unit] for number, _, unit in re.findall(_TERM, duration))
 
 
-def worded(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Write a duration for a message: to the second, or from an hour on to the minute."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -36,7 +36,7 @@ def _validate_duration(value: Any) -> str:
 
 
 def _at_least_one_second(duration: str) -> str:
-    if seconds_of(duration) < 1:
+    if duration_seconds(duration) < 1:
         raise ValueError(_TOO_SHORT)
     return duration
 

@@ -5,22 +5,22 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
 from roundhouse.api.base import (
+    ApiModel,
     Count,
+    DnsLabel,
     EnvFromSource,
     EnvVar,
-    Free,
-    Label,
-    Model,
+    FreeForm,
     ObjectName,
     Quantity,
     Resources,
     Text,
     Toleration,
-    rules,
+    cel_rules,
 )
 from roundhouse.api.durations import Duration, Timeout
 from roundhouse.api.engine_names import DEFAULT_ENGINE, MULTI_NODE_ENGINES, EngineName
-from roundhouse.api.names import MOST_GROUPS, FullName
+from roundhouse.api.names import MAX_GROUPS, FullName
 from roundhouse.api.routing import Routing
 
 Task = Literal["generate", "embed", "rerank", "transcribe"]
@@ -51,10 +51,10 @@ _POOL_REPLACES = "a pool has no spare device for rollout.strategy Surge"
 _WORKERS_ENGINES = f"workers need engine {' or '.join(MULTI_NODE_ENGINES)}; the others run a model in one pod"
 _WORKERS_COUNT = "pods of a group get their devices from accelerator.count, not accelerator.devices"
 _WORKERS_REPLACED = "a head and its workers are replaced together, so rollout.strategy cannot be Surge"
-_TOO_MANY_GROUPS = f"with workers, replicas and scaling.maxReplicas are at most {MOST_GROUPS}"
+_TOO_MANY_GROUPS = f"with workers, replicas and scaling.maxReplicas are at most {MAX_GROUPS}"
 
 
-class Options(Model):
+class Options(ApiModel):
     max_model_len: Count | None = None
     """Prompt plus answer, in tokens, for one request."""
     max_batch_size: Count | None = None
@@ -98,8 +98,8 @@ class Options(Model):
     Only the configuration and tokenizer of `model` are then downloaded."""
 
 
-class Accelerator(Model):
-    type: Label | None = None
+class Accelerator(ApiModel):
+    type: DnsLabel | None = None
     """A profile: `cpu` (when absent), `nvidia`, `amd`, `gaudi`, `qaic`, or one from the chart's
     `accelerators`."""
     count: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -113,7 +113,7 @@ class Accelerator(Model):
     node: ObjectName | None = None
     """The node that has `devices`."""
 
-    model_config = rules(
+    model_config = cel_rules(
         ("!(has(self.count) || has(self.devices)) || (has(self.type) && self.type != 'cpu')", _NEEDS_TYPE),
         ("has(self.devices) == has(self.node)", _NEEDS_NODE),
         ("!has(self.devices) || !has(self.count) || self.count == self.devices.size()", _COUNTS_DIFFER),
@@ -132,14 +132,14 @@ class Accelerator(Model):
         return self
 
 
-class Adapter(Model):
+class Adapter(ApiModel):
     name: Word
     """What clients put in `model` to use it."""
     model: SourceText
     """The LoRA adapter, in any form that the endpoint's `model` takes."""
 
 
-class Cache(Model):
+class Cache(ApiModel):
     size: Quantity | None = None
     """Makes a claim of this size, which is deleted with the endpoint."""
     storage_class_name: ObjectName | None = None
@@ -151,7 +151,7 @@ class Cache(Model):
     node: bool | None = None
     """A folder on each node, shared within the namespace. Needs the chart's `hostAccess`."""
 
-    model_config = rules(
+    model_config = cel_rules(
         (
             "[has(self.size), has(self.claimName), has(self.node) && self.node].filter(x, x).size() < 2",
             _ONE_CACHE,
@@ -168,12 +168,12 @@ class Cache(Model):
         return self
 
 
-class Credentials(Model):
+class Credentials(ApiModel):
     secret_name: ObjectName
     """A Secret in this namespace. Its keys, such as `HF_TOKEN`, reach whichever container downloads."""
 
 
-class Rollout(Model):
+class Rollout(ApiModel):
     strategy: Strategy | None = None
     """`Replace` stops a pod before it starts the next, so it needs no spare device: the default on devices.
     `Surge` starts the new one first: the default on the CPU."""
@@ -181,7 +181,7 @@ class Rollout(Model):
     """How long a stopping pod may finish its requests; 10m when absent. Changing it rolls the endpoint."""
 
 
-class Scaling(Model):
+class Scaling(ApiModel):
     max_replicas: Count | None = None
     """Adds pods under load, up to this many. If it is below `replicas`, `replicas` wins."""
     target_concurrency: Count | None = None
@@ -194,7 +194,7 @@ class Scaling(Model):
     """How long the gateway holds a request while no pod is ready; 10m when absent."""
 
 
-class Membership(Model):
+class Membership(ApiModel):
     name: ObjectName
     """An AcceleratorPool that admits this namespace."""
     priority: Priority = 0
@@ -203,23 +203,23 @@ class Membership(Model):
     """Never displaced. Needs the pool's `allowPinned`."""
 
 
-class PodMetadata(Model):
+class PodMetadata(ApiModel):
     labels: dict[str, str] = {}
     """More labels. Roundhouse's own cannot be changed."""
     annotations: dict[str, str] = {}
     """More annotations."""
 
 
-class PodTemplate(Model):
+class PodTemplate(ApiModel):
     metadata: PodMetadata = PodMetadata()
     """The pod's labels and annotations."""
-    spec: Free = {}
+    spec: FreeForm = {}
     """Part of a PodSpec. Lists merge by the keys that Kubernetes uses; the containers are named `engine`
     and `fetch`."""
 
 
-class Workers(Model):
-    name: Label
+class Workers(ApiModel):
+    name: DnsLabel
     """Tells these pods from the endpoint's other workers."""
     pods: Annotated[int, Field(ge=1, le=64)] = 1
     """How many, for each replica; 1 when absent."""
@@ -235,7 +235,7 @@ class Workers(Model):
     pod_template: PodTemplate = PodTemplate()
     """Merged over the generated pod; with vLLM, after the head's `podTemplate`."""
 
-    model_config = rules(("!has(self.accelerator) || !has(self.accelerator.devices)", _WORKERS_COUNT))
+    model_config = cel_rules(("!has(self.accelerator) || !has(self.accelerator.devices)", _WORKERS_COUNT))
 
     @model_validator(mode="after")
     def _check_no_device_files(self) -> Self:
@@ -249,7 +249,7 @@ def _if_workers(rule: str) -> str:
     return f"!has(self.workers) || self.workers.size() == 0 || {rule}"
 
 
-class Spec(Model):
+class Spec(ApiModel):
     engine: EngineName = DEFAULT_ENGINE
     """The inference server."""
     model: SourceText | None = None
@@ -316,7 +316,7 @@ class Spec(Model):
     pod_template: PodTemplate = PodTemplate()
     """Merged over the generated pod."""
 
-    model_config = rules(
+    model_config = cel_rules(
         ("has(self.model) || has(self.env) || has(self.envFrom)", _NEEDS_MODEL),
         (
             "!has(self.accelerator) || !has(self.accelerator.devices) || (self.replicas < 2"
@@ -344,8 +344,8 @@ class Spec(Model):
         ),
         (
             _if_workers(
-                f"(self.replicas <= {MOST_GROUPS} && (!has(self.scaling) || !has(self.scaling.maxReplicas)"
-                f" || self.scaling.maxReplicas <= {MOST_GROUPS}))"
+                f"(self.replicas <= {MAX_GROUPS} && (!has(self.scaling) || !has(self.scaling.maxReplicas)"
+                f" || self.scaling.maxReplicas <= {MAX_GROUPS}))"
             ),
             _TOO_MANY_GROUPS,
         ),
@@ -357,7 +357,7 @@ class Spec(Model):
             raise ValueError(_NEEDS_MODEL)
         if self.accelerator.devices and (self.replicas > 1 or self.rollout.strategy == "Surge"):
             raise ValueError(_ONE_POD)
-        if self.accelerator.devices and self.most_replicas > 1:
+        if self.accelerator.devices and self.replica_limit > 1:
             raise ValueError(_NO_SECOND_POD)
         if self.pool and self.accelerator.devices:
             raise ValueError(_POOL_COUNTS)
@@ -377,14 +377,14 @@ class Spec(Model):
             raise ValueError(_WORKERS_COUNT)
         if self.rollout.strategy == "Surge":
             raise ValueError(_WORKERS_REPLACED)
-        if self.most_replicas > MOST_GROUPS:
+        if self.replica_limit > MAX_GROUPS:
             raise ValueError(_TOO_MANY_GROUPS)
         if len({workers.name for workers in self.workers}) < len(self.workers):
             raise ValueError("workers has one name twice")
         return self
 
     @property
-    def most_replicas(self) -> int:
+    def replica_limit(self) -> int:
         """The most replicas that the endpoint may run, with or without autoscaling."""
         return max(self.replicas, self.scaling.max_replicas or 0)
 
@@ -394,22 +394,22 @@ class Spec(Model):
         return bool(self.scaling.idle_timeout or self.pool)
 
 
-class Metadata(Model):
+class Metadata(ApiModel):
     model_config = ConfigDict(extra="ignore")
 
     name: ObjectName
-    namespace: Label = "default"
+    namespace: DnsLabel = "default"
     uid: Text | None = None
     generation: int = 0
     annotations: dict[str, str] = {}
 
 
-class Endpoint(Model):
+class Endpoint(ApiModel):
     api_version: Literal["roundhouse.dev/v1alpha1"]
     kind: Literal["InferenceEndpoint"]
     metadata: Metadata
     spec: Spec
-    status: Free = {}
+    status: FreeForm = {}
 
     @property
     def full_name(self) -> str:

@@ -38,7 +38,7 @@ class Scope:
             return False
         return ALL in self.models or name in self.models or f"{name}@{namespace}" in self.models
 
-    def names(self, name: str) -> bool:
+    def lists_model(self, name: str) -> bool:
         """Return whether `models` lists this bare or full name itself, rather than through `*`."""
         return any(name in (model, FullName.parse(model).name) for model in self.models)
 
@@ -69,12 +69,12 @@ class ApiKey:
     expires: datetime | None = None
 
 
-def digest_of(key: str) -> str:
+def key_digest(key: str) -> str:
     """Return the SHA-256 of a key's text, in hexadecimal."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
-def scope_of(namespaces: Iterable[str] | None, models: Iterable[str] | None) -> Scope:
+def parse_scope(namespaces: Iterable[str] | None, models: Iterable[str] | None) -> Scope:
     """Return the scope for a key's `namespaces` and `models`, where None means that the field is absent.
 
     Without `namespaces`, every model needs its full name, as a bare name would match any tenant's endpoint.
@@ -92,7 +92,7 @@ def make_key(name: str, *, key: str | None, sha256: str | None, scope: Scope, ad
     if key is not None and sha256 is None:
         if not re.fullmatch(r"[ -~]+", key.strip()):
             raise InvalidKeyError("`key` must be one line of printable ASCII")
-        return ApiKey(name, digest_of(key.strip()), scope, admin)
+        return ApiKey(name, key_digest(key.strip()), scope, admin)
     if sha256 is not None and key is None:
         if not re.fullmatch(r"[0-9a-fA-F]{64}", sha256.strip()):
             raise InvalidKeyError("`sha256` must be 64 hexadecimal digits")
@@ -113,14 +113,14 @@ def key_from_secret(name: str, data: Mapping[str, str]) -> ApiKey:
     admin = fields.get("admin", "false").strip().lower()
     if admin not in ("true", "false"):
         raise InvalidKeyError("`admin` must be true or false")
-    scope = scope_of(_split_list(fields.get("namespaces")), _split_list(fields.get("models")))
+    scope = parse_scope(_split_list(fields.get("namespaces")), _split_list(fields.get("models")))
     key = make_key(
         name, key=fields.get("key"), sha256=fields.get("sha256"), scope=scope, admin=admin == "true"
     )
-    return limited(key, fields)
+    return with_limits(key, fields)
 
 
-def limited(key: ApiKey, fields: Mapping[str, str]) -> ApiKey:
+def with_limits(key: ApiKey, fields: Mapping[str, str]) -> ApiKey:
     """Return the key with the rate limits, user header and expiry that `fields` gives, by LIMIT_FIELDS."""
     requests, tokens, user_requests, user_tokens = (
         _parse_rate(name, fields.get(name)) for name in RATE_FIELDS
@@ -135,11 +135,11 @@ def limited(key: ApiKey, fields: Mapping[str, str]) -> ApiKey:
         rates=Rates(requests, tokens) if requests or tokens else None,
         user_header=header,
         user_rates=Rates(user_requests, user_tokens) if user_requests or user_tokens else None,
-        expires=moment_of(fields["expires"]) if "expires" in fields else None,
+        expires=parse_expiry_time(fields["expires"]) if "expires" in fields else None,
     )
 
 
-def moment_of(text: str) -> datetime:
+def parse_expiry_time(text: str) -> datetime:
     """Parse a key's `expires`. A date means its first second, and a time without a zone is in UTC."""
     try:
         time = datetime.fromisoformat(text.strip().upper())

@@ -2,13 +2,13 @@
 
 from pydantic import ConfigDict
 
-from roundhouse.api.base import Model
+from roundhouse.api.base import ApiModel
 from roundhouse.api.names import GROUP
 
 LIMITS_ANNOTATION = f"{GROUP}/limits"
 
 
-class Limits(Model):
+class Limits(ApiModel):
     """The annotation's value. None means that a limit is not set. Pods of older revisions have none."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True)

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, ValidationError
 
-from roundhouse.api.base import Model, did_you_mean
-from roundhouse.api.documents import describe, display_name, read_documents
+from roundhouse.api.base import ApiModel, did_you_mean
+from roundhouse.api.documents import describe_validation_error, display_name, read_documents
 from roundhouse.api.endpoint import Endpoint, Metadata
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import ENDPOINT_KIND, GROUP, POOL_KIND, Object
 from roundhouse.api.pool import Pool
 
-_M = TypeVar("_M", bound=Model)
+_M = TypeVar("_M", bound=ApiModel)
 
 
 @dataclass(frozen=True)
-class Manifest:
+class EndpointManifest:
     """One endpoint of a file, with the file's pools and its ConfigMaps of the same namespace."""
 
     place: str
@@ -28,18 +28,18 @@ class Manifest:
     pools: Mapping[str, Pool]
 
 
-class _ConfigMap(Model):
+class _ConfigMap(ApiModel):
     model_config = ConfigDict(extra="ignore")
 
     metadata: Metadata
     data: dict[str, str | None] = {}
 
 
-def read_manifests(path: str, default_namespace: str) -> list[Manifest]:
+def read_manifests(path: str, default_namespace: str) -> list[EndpointManifest]:
     """Return a manifest for each endpoint in the file. Objects of unrelated kinds are skipped."""
     file = display_name(path)
     config_maps: defaultdict[str, dict[str, Mapping[str, str]]] = defaultdict(dict)
-    manifests: dict[tuple[str, str], Manifest] = {}
+    manifests: dict[tuple[str, str], EndpointManifest] = {}
     pools: dict[str, Pool] = {}
     for number, document in enumerate(_flatten_lists(read_documents(path)), 1):
         if not isinstance(document, dict) or not isinstance(document.get("kind"), str):
@@ -60,7 +60,9 @@ def read_manifests(path: str, default_namespace: str) -> list[Manifest]:
             key = (endpoint.metadata.namespace, endpoint.metadata.name)
             if key in manifests:
                 raise InputError(f"{place}: appears twice")
-            manifests[key] = Manifest(place, endpoint, config_maps[endpoint.metadata.namespace], pools)
+            manifests[key] = EndpointManifest(
+                place, endpoint, config_maps[endpoint.metadata.namespace], pools
+            )
         elif kind == POOL_KIND:
             pool = _parse(Pool, document, place)
             pools[pool.metadata.name] = pool
@@ -86,4 +88,4 @@ def _parse(model: type[_M], document: Object, place: str) -> _M:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        raise InputError(f"{place}: {describe(error, model)}") from None
+        raise InputError(f"{place}: {describe_validation_error(error, model)}") from None

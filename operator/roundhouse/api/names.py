@@ -25,7 +25,7 @@ FETCH_ROLE = "fetch"
 WORKER_ROLE = "worker"
 GROUP_LABEL = f"{GROUP}/group"
 WORKER_SET_LABEL = f"{GROUP}/worker-set"
-MOST_GROUPS = 1000
+MAX_GROUPS = 1000
 
 # These labels hold an endpoint's state. They are on its Deployment, so that one write changes them and the
 # replicas together.
@@ -39,11 +39,11 @@ ROLLED_BACK_LABEL = f"{GROUP}/rolled-back"
 """The revision that was given up for the last one that served."""
 GROUPS_LABEL = f"{GROUP}/groups"
 """On group 0's Deployment: how many groups should run."""
-TURN_LABEL = f"{GROUP}/turn"
+RESTART_GENERATION_LABEL = f"{GROUP}/turn"
 """A group's restart generation, which goes up each time that the group is restarted."""
-MEMBERS_LABEL = f"{GROUP}/members"
+MEMBERSHIP_HASH_LABEL = f"{GROUP}/members"
 """A hash of a group's pods, so that the loss of one shows as a mismatch."""
-STAMP_LABEL = f"{GROUP}/stamp"
+TEMPLATE_HASH_LABEL = f"{GROUP}/stamp"
 """A hash of a group's revision, gate and restart generation. Its current workers carry it too."""
 
 POOL_GATE = f"{GROUP}/pool"
@@ -76,7 +76,7 @@ ADMIN_KEY_SECRET = "roundhouse-admin-key"
 
 _MAX_NAME_LENGTH = 63
 _MAX_STATEFUL_SET_NAME_LENGTH = 52  # its pods get a label that holds the name and a hash
-_GROUP_SUFFIX_LENGTH = len(f"-g{MOST_GROUPS - 1}")
+_GROUP_SUFFIX_LENGTH = len(f"-g{MAX_GROUPS - 1}")
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
 
 
@@ -129,7 +129,7 @@ def child_name(name: str, suffix: str = "") -> str:
     return _dns_label(name, _MAX_NAME_LENGTH - len(tail)) + tail
 
 
-def workers_service(endpoint: str) -> str:
+def workers_service_name(endpoint: str) -> str:
     """Return the name of the headless Service that gives each head and worker its address."""
     return child_name(endpoint, "workers")
 
@@ -145,7 +145,7 @@ def worker_set_name(endpoint: str, worker: str, group: str) -> str:
     return f"{stem}-g{group}"
 
 
-def head_host(endpoint: str, group: str) -> str:
+def head_hostname(endpoint: str, group: str) -> str:
     """Return the `hostname` of a group's head. `group` is its number, or a `$(NAME)` that stands for it."""
     return f"{_dns_label(endpoint, _MAX_NAME_LENGTH - _GROUP_SUFFIX_LENGTH)}-g{group}"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
-from roundhouse.api.base import DNS_LABEL, Count, Free, Label, Model, ObjectName, Text, rules
+from roundhouse.api.base import DNS_LABEL, ApiModel, Count, DnsLabel, FreeForm, ObjectName, Text, cel_rules
 from roundhouse.api.durations import Duration
 from roundhouse.api.endpoint import Priority
 
@@ -15,11 +15,11 @@ _NEEDS_CAPACITY = "an elastic pool needs capacity"
 _NEEDS_DEVICES = "a pool shares devices, so its type cannot be cpu"
 
 
-class PoolAccelerator(Model):
-    type: Label
+class PoolAccelerator(ApiModel):
+    type: DnsLabel
     """A profile, as in an endpoint. Members that name none take this one."""
 
-    model_config = rules(("self.type != 'cpu'", _NEEDS_DEVICES))
+    model_config = cel_rules(("self.type != 'cpu'", _NEEDS_DEVICES))
 
     @model_validator(mode="after")
     def _has_devices(self) -> Self:
@@ -28,7 +28,7 @@ class PoolAccelerator(Model):
         return self
 
 
-class PoolSpec(Model):
+class PoolSpec(ApiModel):
     accelerator: PoolAccelerator
     """The devices that it shares."""
     node_selector: dict[str, str] = {}
@@ -49,7 +49,7 @@ class PoolSpec(Model):
     elastic: bool = False
     """Count on `capacity` devices whatever nodes exist, so that Pending pods call on a node autoscaler."""
 
-    model_config = rules(("!has(self.elastic) || !self.elastic || has(self.capacity)", _NEEDS_CAPACITY))
+    model_config = cel_rules(("!has(self.elastic) || !self.elastic || has(self.capacity)", _NEEDS_CAPACITY))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -58,7 +58,7 @@ class PoolSpec(Model):
         return self
 
 
-class PoolMetadata(Model):
+class PoolMetadata(ApiModel):
     model_config = ConfigDict(extra="ignore")
 
     name: ObjectName
@@ -66,9 +66,9 @@ class PoolMetadata(Model):
     generation: int = 0
 
 
-class Pool(Model):
+class Pool(ApiModel):
     api_version: Literal["roundhouse.dev/v1alpha1"]
     kind: Literal["AcceleratorPool"]
     metadata: PoolMetadata
     spec: PoolSpec
-    status: Free = {}
+    status: FreeForm = {}

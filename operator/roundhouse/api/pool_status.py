@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from roundhouse.api.base import Model
+from roundhouse.api.base import ApiModel
 from roundhouse.api.status import Condition, Timestamp
 
 HolderState = Literal["Waiting", "Starting", "Loading", "Ready"]
 
 
-class _PoolStatusModel(Model):
+class _PoolStatusModel(ApiModel):
     # Unknown fields are ignored, so that an operator that was downgraded can still read who holds devices.
     model_config = ConfigDict(validate_by_name=True, extra="ignore")
 

@@ -35,9 +35,9 @@ def display_value(value: str, name: str = "") -> str:
     """Return a setting's value as a status may show it: short, redacted, and hidden if `name` is secret."""
     if value and is_secret_name(name):
         return HIDDEN
-    return shortened(redact(value[: _MAX_DISPLAY_LENGTH * 10]), _MAX_DISPLAY_LENGTH)
+    return shorten(redact(value[: _MAX_DISPLAY_LENGTH * 10]), _MAX_DISPLAY_LENGTH)
 
 
-def shortened(text: str, max_length: int) -> str:
+def shorten(text: str, max_length: int) -> str:
     """Return the text cut to at most `max_length` characters, ending in an ellipsis if it was cut."""
     return text if len(text) <= max_length else f"{text[: max_length - 1]}…"

@@ -5,11 +5,11 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, StringConstraints
 
-from roundhouse.api.base import Count, Model
+from roundhouse.api.base import ApiModel, Count
 from roundhouse.api.names import FullName
 
 
-class Routing(Model):
+class Routing(ApiModel):
     weight: Annotated[int, Field(ge=0, le=100)] | None = None
     """This endpoint's percentage of a name that it shares, through `aliases`, with another in its namespace.
     The other takes the rest."""
@@ -19,7 +19,7 @@ class Routing(Model):
     """The requests that each gateway sends to one replica at a time. More wait, and keys take turns."""
 
 
-class Link(NamedTuple):
+class FallbackLink(NamedTuple):
     """The names that an endpoint answers to, and the name that it falls back to."""
 
     name: str
@@ -27,7 +27,7 @@ class Link(NamedTuple):
     fallback: str | None
 
 
-def fallback_cycle(start: Link, others: Iterable[Link], namespace: str) -> str | None:
+def fallback_cycle(start: FallbackLink, others: Iterable[FallbackLink], namespace: str) -> str | None:
     """Return an error message if following fallbacks from `start` leads back to it, else None.
 
     `others` are the other endpoints of the namespace.
@@ -48,7 +48,7 @@ def fallback_cycle(start: Link, others: Iterable[Link], namespace: str) -> str |
     return None
 
 
-def _fallback_targets(link: Link, links: dict[str, Link]) -> list[Link]:
+def _fallback_targets(link: FallbackLink, links: dict[str, FallbackLink]) -> list[FallbackLink]:
     """Return the endpoint that has the fallback's name, or else all that have that name as an alias."""
     if not link.fallback:
         return []

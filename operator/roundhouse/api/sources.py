@@ -76,7 +76,7 @@ class Remote:
 Source = Hub | OnClaim | InImage | OnHost | OllamaName | Remote
 
 
-def last_name(source: Source) -> str:
+def source_basename(source: Source) -> str:
     """Return the name of the source's file or folder. It is empty for a whole repository or artifact."""
     match source:
         case Hub(file=file):
@@ -92,11 +92,11 @@ def last_name(source: Source) -> str:
 
 
 def is_archive(source: Source) -> bool:
-    return last_name(source).lower().endswith(ARCHIVE_SUFFIXES)
+    return source_basename(source).lower().endswith(ARCHIVE_SUFFIXES)
 
 
 def is_gguf_file(source: Source) -> bool:
-    return last_name(source).lower().endswith(".gguf")
+    return source_basename(source).lower().endswith(".gguf")
 
 
 def is_gguf_model(source: Source) -> bool:
@@ -209,7 +209,7 @@ def _parse_remote(scheme: Literal["http", "https", "s3", "gs", "oci"], rest: str
     if not re.fullmatch(r"(\w[\w.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?", host):
         raise ValueError(f"must be {scheme}://{'bucket' if scheme in ('s3', 'gs') else 'host'}/path")
     source = Remote(scheme, f"{scheme}://{address}", checksum[1] if checksum else None)
-    if last_name(source) == "..":
+    if source_basename(source) == "..":
         raise ValueError("the path cannot contain ..")
     return source
 

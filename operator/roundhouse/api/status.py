@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from roundhouse.api.base import Model
+from roundhouse.api.base import ApiModel
 
 Phase = Literal["Pending", "Loading", "Ready", "Sleeping", "Waiting", "Stopped", "Failed"]
 Outcome = Literal["translated", "passed", "overridden", "unsupported", "invalid"]
@@ -100,7 +100,7 @@ class Reason(StrEnum):
     DOWNLOAD_FAILED = "DownloadFailed"
 
 
-class Condition(Model):
+class Condition(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
     type: str
@@ -117,7 +117,7 @@ class Condition(Model):
     """When `status` last changed."""
 
 
-class Setting(Model):
+class Setting(ApiModel):
     name: str
     """The variable, option or flag, as written."""
     value: str = ""
@@ -130,7 +130,7 @@ class Setting(Model):
     """Why, or what to do instead."""
 
 
-class FailedStart(Model):
+class FailedStart(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
     revision: str
@@ -145,7 +145,7 @@ class FailedStart(Model):
     """When the last one was given up."""
 
 
-class Rollback(Model):
+class Rollback(ApiModel):
     revision: str
     """The spec's revision, which is not tried again."""
     reason: str
@@ -156,7 +156,7 @@ class Rollback(Model):
     """When it was given up."""
 
 
-class Worker(Model):
+class Worker(ApiModel):
     pod: str
     """Its name."""
     group: int
@@ -169,7 +169,7 @@ class Worker(Model):
     """Whether its head may start."""
 
 
-class DeviceLayers(Model):
+class DeviceLayers(ApiModel):
     pod: str
     """The worker or head that has the device."""
     device: str
@@ -180,7 +180,7 @@ class DeviceLayers(Model):
     """The weights that it holds."""
 
 
-class Layers(Model):
+class Layers(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
     group: int
@@ -197,7 +197,7 @@ class Layers(Model):
     """The rest."""
 
 
-class Status(Model):
+class Status(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
     observed_generation: int | None = None

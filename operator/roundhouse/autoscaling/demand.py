@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from roundhouse.api.demand import Report, Usage
+from roundhouse.api.demand import DemandReport, EndpointDemand
 
 MAX_SILENCE_SECONDS = 120
 """For this long, a gateway that does not report has unknown demand. After that it counts as idle."""
@@ -41,7 +41,7 @@ class Demand:
         return self.in_flight + self.waiting
 
     @property
-    def calls(self) -> tuple[bool, float | None, bool]:
+    def urgent_signals(self) -> tuple[bool, float | None, bool]:
         """The parts of the demand whose change needs a reconcile at once."""
         return bool(self.waiting), self.load_at, self.unload
 
@@ -54,7 +54,7 @@ class Demand:
 class _Sample(NamedTuple):
     """What one gateway last reported about one model. The ages in `usage` count back from `received_at`."""
 
-    usage: Usage
+    usage: EndpointDemand
     received_at: float
 
 
@@ -65,7 +65,7 @@ class _Gateway:
     """By the model's full name."""
 
 
-class DemandBook:
+class DemandTracker:
     """Tracks each gateway's latest reports, and their sum for each model.
 
     The methods that record news of a gateway return each model whose demand changed, with its earlier demand.
@@ -76,21 +76,23 @@ class DemandBook:
         self._gateways: dict[str, _Gateway] = {}
         self._demands: defaultdict[str, Demand] = defaultdict(Demand)
 
-    def of(self, model: str) -> Demand:
+    def demand_for(self, model: str) -> Demand:
         """Return the demand for the model with this full name."""
         demand = self._demands.get(model, Demand())
-        return replace(demand, watched_since=self._created_at, is_complete=not self.unheard)
+        return replace(demand, watched_since=self._created_at, is_complete=not self.silent_gateways)
 
     @property
-    def unheard(self) -> int:
+    def silent_gateways(self) -> int:
         """The number of gateways that are silent, and whose demand is therefore unknown."""
         return sum(gateway.silent_since is not None for gateway in self._gateways.values())
 
-    def expect(self, gateway: str, now: float) -> None:
+    def add_gateway(self, gateway: str, now: float) -> None:
         """Add a gateway, which counts as silent until its first report."""
         self._gateways[gateway] = _Gateway(silent_since=now)
 
-    def heard(self, gateway: str, report: Report, is_first: bool, now: float) -> dict[str, Demand]:
+    def record_report(
+        self, gateway: str, report: DemandReport, is_first: bool, now: float
+    ) -> dict[str, Demand]:
         """Record a report. The first on a connection replaces all earlier ones; the rest hold changes."""
         state = self._gateways.setdefault(gateway, _Gateway(silent_since=None))
         state.silent_since = None
@@ -101,7 +103,7 @@ class DemandBook:
         state.samples |= {model: _Sample(usage, now) for model, usage in report.items()}
         return self._recompute([*replaced, *report], now)
 
-    def missed(self, gateway: str, now: float) -> dict[str, Demand]:
+    def record_silence(self, gateway: str, now: float) -> dict[str, Demand]:
         """Record that the gateway could not be reached.
 
         Its requests still count for `MAX_SILENCE_SECONDS`. Its `load` and `unload` commands stop counting at
@@ -113,13 +115,13 @@ class DemandBook:
         if state.silent_since is None:
             state.silent_since = now
         elif now - state.silent_since >= MAX_SILENCE_SECONDS:
-            return self.ended(gateway, now)
+            return self.remove_gateway(gateway, now)
         for model, sample in state.samples.items():
             without_commands = msgspec.structs.replace(sample.usage, unload=False, load_seconds=None)
             state.samples[model] = _Sample(without_commands, sample.received_at)
         return self._recompute(list(state.samples), now)
 
-    def ended(self, gateway: str, now: float) -> dict[str, Demand]:
+    def remove_gateway(self, gateway: str, now: float) -> dict[str, Demand]:
         """Remove a gateway, and with it the requests that it reported."""
         state = self._gateways.pop(gateway, None)
         return self._recompute(list(state.samples), now) if state else {}

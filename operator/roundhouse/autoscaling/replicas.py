@@ -2,7 +2,7 @@
 
 import math
 
-from roundhouse.api.durations import seconds_of
+from roundhouse.api.durations import duration_seconds
 from roundhouse.api.endpoint import Spec
 from roundhouse.autoscaling.demand import Demand
 
@@ -21,9 +21,9 @@ def awake_replicas(spec: Spec, current: int, demand: Demand, now: float) -> int:
     allows, and only if all demand in that window was observed.
     """
     target = target_concurrency(spec)
-    window_start = now - seconds_of(spec.scaling.scale_down_delay)
+    window_start = now - duration_seconds(spec.scaling.scale_down_delay)
     kept = current
     if demand.is_complete and demand.watched_since <= window_start:
         kept = min(current, math.ceil(demand.peak_since(window_start) / target))
     needed_now = math.ceil(demand.total / target)
-    return min(max(kept, needed_now, spec.replicas), spec.most_replicas)
+    return min(max(kept, needed_now, spec.replicas), spec.replica_limit)

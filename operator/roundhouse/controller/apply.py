@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import APPLIED_ANNOTATION, ENDPOINT_LABEL, Object
 from roundhouse.api.objects import is_owned_by
-from roundhouse.controller.drift import matches, stamped
-from roundhouse.controller.metrics import Metrics
+from roundhouse.controller.drift import matches, with_applied_hash
+from roundhouse.controller.metrics import OperatorMetrics
 from roundhouse.kube import kinds
 from roundhouse.kube.client import ApiError, Client
-from roundhouse.kube.informer import Cache, key_of
+from roundhouse.kube.informer import Informer, key_of
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,16 @@ class Writer:
     The next reconcile therefore never acts on the state before a write.
     """
 
-    def __init__(self, client: Client, informers_by_kind: Mapping[str, Cache], metrics: Metrics) -> None:
+    def __init__(
+        self, client: Client, informers_by_kind: Mapping[str, Informer], metrics: OperatorMetrics
+    ) -> None:
         self._client = client
         self._informers = informers_by_kind
         self._metrics = metrics
 
     async def apply(self, desired: Object, memory: ApplyMemory) -> None:
         """Create the child, or update it if it has drifted. Raises NameClashError if it is someone else's."""
-        desired = stamped(desired)
+        desired = with_applied_hash(desired)
         path = self._path_of(desired)
         live = self._informers[desired["kind"]].get(*key_of(desired))
         if live is None:
@@ -103,7 +105,7 @@ class Writer:
         informer = self._informers[item["kind"]]
         # An object with a grace period or a finalizer is only terminating, and may still hold devices.
         if "deletionTimestamp" in response.get("metadata", {}):
-            informer.remember(response)
+            informer.store_written(response)
         else:
             informer.forget(item)
 
@@ -189,7 +191,7 @@ class Writer:
         query = _APPLY_QUERY if content_type == _APPLY_PATCH else _MERGE_QUERY
         path = self._path_of(body) + subresource
         written = await self._client.call("PATCH", path, body, query=query, content_type=content_type)
-        self._informers[body["kind"]].remember(written)
+        self._informers[body["kind"]].store_written(written)
         return written
 
     def _path_of(self, item: Object) -> str:

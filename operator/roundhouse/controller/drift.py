@@ -14,7 +14,7 @@ _FALSE_WHEN_ABSENT = frozenset({"hostNetwork", "hostPID", "hostIPC", "readOnly",
 _QUANTITY_FIELDS = frozenset({"requests", "limits", "sizeLimit"})
 
 
-def stamped(desired: Object) -> Object:
+def with_applied_hash(desired: Object) -> Object:
     """Return the object with a hash of itself in an annotation.
 
     When the operator stops setting a field, comparing the remaining fields shows no change. The hash does.

@@ -17,10 +17,10 @@ from roundhouse.kube.kinds import LEASE
 
 log = logging.getLogger(__name__)
 
-NAME = "roundhouse-operator"
+LEASE_NAME = "roundhouse-operator"
 LEASE_DURATION_SECONDS = 15
 RENEW_DEADLINE_SECONDS = 10  # less than the duration, so that the leader stops before another may start
-RENEW_SECONDS = 4
+RENEW_PERIOD_SECONDS = 4
 RETRY_PERIOD_SECONDS = 2
 
 
@@ -31,7 +31,7 @@ class Lease:
         self._client = client
         self._namespace = namespace
         self._identity = identity
-        self._path = LEASE.path(namespace, NAME)
+        self._path = LEASE.path(namespace, LEASE_NAME)
         # The times are by the event loop's clock.
         self._renewed_at = 0.0
         self._observed_version = ""
@@ -47,7 +47,7 @@ class Lease:
         with suppress(TimeoutError):
             while True:
                 async with asyncio.timeout_at(self._renewed_at + RENEW_DEADLINE_SECONDS):
-                    await asyncio.sleep(RENEW_SECONDS)
+                    await asyncio.sleep(RENEW_PERIOD_SECONDS)
                     await self.acquire()
 
     async def release(self) -> None:
@@ -71,7 +71,7 @@ class Lease:
         try:
             lease = await self._client.find(self._path)
             if lease is None:
-                body = {"metadata": {"name": NAME}, "spec": takeover}
+                body = {"metadata": {"name": LEASE_NAME}, "spec": takeover}
                 await self._client.call("POST", LEASE.path(self._namespace), body)
             elif lease["spec"].get("holderIdentity") == self._identity:
                 await self._update(lease, renewal)
@@ -82,7 +82,7 @@ class Lease:
                 await self._update(lease, takeover)
         except ApiError as error:
             if error.status != 409:  # a conflict only means that another candidate was quicker
-                log.warning("Lease %s: %s", NAME, error)
+                log.warning("Lease %s: %s", LEASE_NAME, error)
             return False
         self._renewed_at = started_at
         return True

@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable
 from roundhouse.api.config import ClusterConfig
 from roundhouse.controller import clock
 from roundhouse.controller.admin_key import ensure_admin_key
-from roundhouse.controller.allocation.board import Board
+from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.apply import Writer
 from roundhouse.controller.endpoint.reconciler import Reconciler
 from roundhouse.controller.leader_election import Lease
-from roundhouse.controller.metrics import EndpointPods, EndpointStates, Metrics, PoolStates
-from roundhouse.controller.observe.informers import Observer
+from roundhouse.controller.metrics import EndpointPods, EndpointStates, OperatorMetrics, PoolStates
+from roundhouse.controller.observe.observer import Observer
 from roundhouse.controller.pool.reconciler import PoolReconciler
 from roundhouse.controller.workqueue import K, WorkQueue
-from roundhouse.diagnosis.findings import quoted
+from roundhouse.diagnosis.findings import sanitize_message
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.informer import Key, key_of
 
@@ -43,11 +43,13 @@ class Manager:
         self.observer = Observer(
             client, config, system_namespace, self._endpoint_queue.add, self._pool_queue.add
         )
-        self.metrics = Metrics()
-        self.metrics.unheard_gateways.set_function(lambda: self.observer.gateways.book.unheard)
+        self.metrics = OperatorMetrics()
+        self.metrics.unheard_gateways.set_function(
+            lambda: self.observer.demand_client.tracker.silent_gateways
+        )
         self.metrics.queue_depth.set_function(lambda: len(self._endpoint_queue))
 
-        informers_by_kind = dict(self.observer.labelled)
+        informers_by_kind = dict(self.observer.labelled_informers)
         for informer in (self.observer.endpoints, self.observer.pools):
             informers_by_kind[informer.kind.name] = informer
         self._writer = Writer(client, informers_by_kind, self.metrics)
@@ -68,7 +70,7 @@ class Manager:
     async def _lead_or_stand_by(self) -> None:
         """Lead whenever this operator can get the Lease. A standby keeps its informers current."""
         await self.observer.until_synced()
-        await self.observer.gateways.until_heard()
+        await self.observer.demand_client.wait_for_first_reports()
         while True:
             await self._lease.acquire()
             log.info("this operator is now the active one")
@@ -79,7 +81,7 @@ class Manager:
         """Reconcile and export the endpoints' metrics until the Lease is lost."""
         collectors = (
             EndpointStates(self.observer.endpoints),
-            EndpointPods(self.observer.endpoints, self.observer.labelled["Pod"]),
+            EndpointPods(self.observer.endpoints, self.observer.labelled_informers["Pod"]),
             PoolStates(self.observer.pools),
         )
         self.metrics.leader.set(1)
@@ -96,7 +98,7 @@ class Manager:
 
     def _start_leader_tasks(self, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
         """Start the workers with new reconcilers, since another operator may have led in between."""
-        mailbox = Board(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
+        mailbox = AllocationMailbox(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
         endpoints = Reconciler(
             self.observer,
             self._writer,
@@ -136,9 +138,9 @@ class Manager:
                 with self.metrics.reconcile_seconds.time():
                     result = "success" if await reconcile(key) else "refused"
             except ApiError as error:
-                log.warning("%s: %s; trying again", describe(key), quoted(str(error)))
+                log.warning("%s: %s; trying again", describe(key), sanitize_message(str(error)))
             except Exception:  # one endpoint must not stop the others
                 log.exception("%s: the pass failed; trying again", describe(key))
             finally:
-                self.metrics.passes.labels(result).inc()
+                self.metrics.reconciles.labels(result).inc()
                 queue.done(key, retry=result != "success")

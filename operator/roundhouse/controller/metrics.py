@@ -18,14 +18,14 @@ _ENDPOINT_LABELS = ("endpoint_namespace", "endpoint_name")
 _MODEL_LABELS = (*_ENDPOINT_LABELS, "model")
 
 
-class Metrics:
+class OperatorMetrics:
     """The counters and gauges that the operator updates as it works, and the registry of all its metrics."""
 
     def __init__(self) -> None:
         registry = CollectorRegistry()
         self.registry = registry
         ProcessCollector(registry=registry)
-        self.passes = Counter(
+        self.reconciles = Counter(
             "roundhouse_operator_reconciles", "Passes over an endpoint.", ["result"], registry=registry
         )
         self.reconcile_seconds = Histogram(

@@ -14,7 +14,7 @@ from yarl import URL
 
 from roundhouse.api.names import API_VERSION, GROUP
 from roundhouse.kube.client import CALL_TIMEOUT, ApiError, raise_for_status, unreachable_as_api_error
-from roundhouse.kube.informer import Cache, log_watch_error, retry_delay
+from roundhouse.kube.informer import Informer, log_watch_error, retry_delay
 from roundhouse.kube.kinds import ENDPOINT
 
 POLL_SECONDS = 2
@@ -24,7 +24,7 @@ _DISCOVERY_RETRY_SECONDS = 1
 class GapFiller:
     """Lists the custom resources for their informers: at the start, and after each gap in kopf's watch."""
 
-    def __init__(self, server: str, informers: Iterable[Cache]) -> None:
+    def __init__(self, server: str, informers: Iterable[Informer]) -> None:
         self._path_prefix = URL(server).path.rstrip("/")
         self._watches_by_path = {
             informer.kind.path(scope): _Watch(informer, scope)
@@ -60,7 +60,7 @@ class GapFiller:
 class _Watch:
     """kopf's watch of one kind in one namespace, or in all namespaces."""
 
-    def __init__(self, informer: Cache, scope: str) -> None:
+    def __init__(self, informer: Informer, scope: str) -> None:
         self._informer = informer
         self._scope = scope
         self._needs_relist = asyncio.Event()

@@ -4,14 +4,14 @@ import re
 
 from roundhouse.api.objects import Workload
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.findings import Finding, quoted
+from roundhouse.diagnosis.findings import Finding, sanitize_message
 
 _POD_NAME_PREFIX = re.compile(r'^(create Pod .*? failed error: )?(pods "[^"]*" is forbidden: )?')
 
 
 def explain_refusal(message: str, subject: str) -> Finding:
     """Explain the API server's `message`. `subject` says what was refused, such as "the Service"."""
-    cause = quoted(message)
+    cause = sanitize_message(message)
     if "exceeded quota" in message:
         return Finding(Reason.QUOTA_EXCEEDED, f"{subject} {cause}. Raise the quota, or ask for less")
     if "failed quota" in message:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from roundhouse.api.objects import KubeEvent
-from roundhouse.api.redaction import redact, shortened
+from roundhouse.api.redaction import redact, shorten
 from roundhouse.api.status import Reason
 
 WAITING_FOR_ROOM = frozenset(
@@ -42,8 +42,8 @@ class PolledDetails:
     """The beginning of a ready head's log, which says where the model's layers went."""
 
 
-def quoted(text: str, max_length: int = 600) -> str:
+def sanitize_message(text: str, max_length: int = 600) -> str:
     """Make another program's message fit for a status: one short line, without secrets or a final stop."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text[: max_length * 10])
     one_line = " ".join(printable.split())
-    return shortened(redact(one_line), max_length).rstrip(".")
+    return shorten(redact(one_line), max_length).rstrip(".")

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from roundhouse.api.names import Object
 from roundhouse.api.redaction import HIDDEN, is_secret_name
-from roundhouse.diagnosis.findings import Finding, quoted
-from roundhouse.diagnosis.signatures import FAILURES, FOLLOW_UP_ERRORS, HARMLESS_ERRORS
+from roundhouse.diagnosis.findings import Finding, sanitize_message
+from roundhouse.diagnosis.known_failures import FAILURES, FOLLOW_UP_ERRORS, HARMLESS_ERRORS
 from roundhouse.engines.log_patterns import LogPattern, Rank
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -48,7 +48,7 @@ class _Match(NamedTuple):
     detail_text: str
 
 
-def recognised(log: str, pod: Object, patterns: tuple[LogPattern, ...] = FAILURES) -> Finding | None:
+def diagnose_log(log: str, pod: Object, patterns: tuple[LogPattern, ...] = FAILURES) -> Finding | None:
     """Return the reason, the log line and the fix for the best match of `patterns` in `log`, or None.
 
     `pod` is the pod that wrote the log. Secrets in its arguments and variables are hidden in the message.
@@ -63,7 +63,7 @@ def recognised(log: str, pod: Object, patterns: tuple[LogPattern, ...] = FAILURE
     return Finding(match.pattern.reason, f"{_quote_line(match.line, pod, 400)}. {fix}")
 
 
-def last_words(log: str, pod: Object) -> str:
+def summarize_log_end(log: str, pod: Object) -> str:
     """Return the last few informative lines of `log` as one line, for a failure that no pattern matches.
 
     Stack frames are skipped, and so are lines that only say that something before them failed.
@@ -123,7 +123,7 @@ def _quote_line(line: str, pod: Object, max_length: int) -> str:
         if len(secret) >= _MIN_SECRET_LENGTH:
             line = line.replace(secret, HIDDEN)
     line = _FLAG.sub(lambda found: f"{found[1]} {HIDDEN}" if is_secret_name(found[1]) else found[0], line)
-    return quoted(_OPAQUE.sub(HIDDEN, _VARYING.sub("…", line)), max_length)
+    return sanitize_message(_OPAQUE.sub(HIDDEN, _VARYING.sub("…", line)), max_length)
 
 
 def _secrets_of(pod: Object) -> Iterator[str]:

@@ -9,10 +9,10 @@ from roundhouse.api.downloads import parse_failure
 from roundhouse.api.names import ENGINE_CONTAINER, RESTARTED_AT_ANNOTATION
 from roundhouse.api.objects import ContainerStatus, Pod, Termination, Waiting
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.findings import Finding, PolledDetails, quoted
-from roundhouse.diagnosis.logs import last_words, recognised
+from roundhouse.diagnosis.findings import Finding, PolledDetails, sanitize_message
+from roundhouse.diagnosis.known_failures import CPU_FALLBACKS
+from roundhouse.diagnosis.logs import diagnose_log, summarize_log_end
 from roundhouse.diagnosis.scheduling import scheduling_problem, setup_problem
-from roundhouse.diagnosis.signatures import IMPAIRMENTS
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError")
@@ -63,7 +63,7 @@ def stuck_pod_problem(pod: Pod) -> Finding:
 
 def cpu_fallback_problem(pod: Pod, startup_log: str) -> Finding | None:
     """Return a problem if the log of a ready pod shows that its engine is not using the pod's device."""
-    known = recognised(startup_log, pod.raw, IMPAIRMENTS)
+    known = diagnose_log(startup_log, pod.raw, CPU_FALLBACKS)
     if known is None:
         return None
     symptom = f"it holds a device on node {pod.node_name}, and runs on the CPU"
@@ -82,14 +82,16 @@ def mention_overriding_flag(problem: Finding, args: Sequence[str]) -> Finding:
 
 def describe_exit(pod: Pod, termination: Termination, log: str = "") -> str:
     """Return "exited with code N: " and the last telling lines of `log` or of the termination message."""
-    return f"exited with code {termination.exit_code}: {last_words(log or termination.message, pod.raw)}"
+    return (
+        f"exited with code {termination.exit_code}: {summarize_log_end(log or termination.message, pod.raw)}"
+    )
 
 
 def _failed_pod_problem(pod: Pod) -> Finding:
     """Explain a pod that ended as a whole, for example because its kubelet evicted or refused it."""
-    cause = quoted(f"{pod.reason or 'it ended'}: {pod.message}").rstrip(":")
+    cause = sanitize_message(f"{pod.reason or 'it ended'}: {pod.message}").rstrip(":")
     symptom = f"a pod failed on node {pod.node_name or ''}"
-    if known := recognised(cause, pod.raw):
+    if known := diagnose_log(cause, pod.raw):
         return replace(known, message=f"{symptom}: {known.message}")
     return Finding(Reason.POD_FAILED, f"{symptom}: {cause}. Check that node and its devices")
 
@@ -129,20 +131,23 @@ def _image_pull_problem(image: str, waiting: Waiting) -> Finding:
     cause = re.sub(r'^Back-off pulling image "[^"]*"(: \w+: )?', "", waiting.message)
     return Finding(
         Reason.IMAGE_PULL_FAILED,
-        f"cannot pull {image}: {quoted(cause) or waiting.reason}. Check the name and the pull Secret. "
+        f"cannot pull {image}: {sanitize_message(cause) or waiting.reason}. "
+        "Check the name and the pull Secret. "
         f"After a fix in the chart's values, change the annotation {RESTARTED_AT_ANNOTATION}",
     )
 
 
 def _container_config_problem(pod: Pod, container_name: str, cause: str) -> Finding:
     """Explain why the kubelet could not create a container. Usually a Secret or ConfigMap is missing."""
-    if known := recognised(cause, pod.raw):
+    if known := diagnose_log(cause, pod.raw):
         return known
     if re.search(r"not found|couldn't find key", cause):
         fix = "Create it in this namespace, or correct credentials, env or envFrom"
     else:
         fix = "Check podTemplate"
-    return Finding(Reason.CONTAINER_CONFIG, f"{container_name} cannot start: {quoted(cause)}. {fix}")
+    return Finding(
+        Reason.CONTAINER_CONFIG, f"{container_name} cannot start: {sanitize_message(cause)}. {fix}"
+    )
 
 
 def _termination_problem(pod: Pod, container_name: str, termination: Termination, log: str) -> Finding | None:
@@ -151,7 +156,7 @@ def _termination_problem(pod: Pod, container_name: str, termination: Termination
     # The fetch container names its own failure, and so does an engine that pulls its model itself.
     if download_failure := parse_failure(termination.message):
         reason, message = download_failure
-        return Finding(reason, quoted(message))
+        return Finding(reason, sanitize_message(message))
     if termination.exit_code == 0 and not is_engine:
         return None
     if termination.reason == "OOMKilled":
@@ -160,6 +165,6 @@ def _termination_problem(pod: Pod, container_name: str, termination: Termination
         return Finding(Reason.HOST_OUT_OF_MEMORY, f"{container_name} ran out of host memory. {fix}")
     if not is_engine:
         return Finding(Reason.ENGINE_CRASHED, f"{container_name} {describe_exit(pod, termination)}")
-    if known := recognised(log or termination.message, pod.raw):
+    if known := diagnose_log(log or termination.message, pod.raw):
         return known
     return Finding(Reason.ENGINE_CRASHED, f"{container_name} {describe_exit(pod, termination, log)}")

@@ -6,8 +6,8 @@ from datetime import datetime
 from roundhouse.api.names import DEVICE_LABEL_PREFIX, ENGINE_CONTAINER
 from roundhouse.api.objects import KubeEvent, Pod
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.findings import Finding, quoted
-from roundhouse.diagnosis.logs import recognised
+from roundhouse.diagnosis.findings import Finding, sanitize_message
+from roundhouse.diagnosis.logs import diagnose_log
 
 # A new claim is unbound for a moment while its volume is being provisioned.
 _PROVISIONING_SECONDS = 20
@@ -25,7 +25,7 @@ def scheduling_problem(pod: Pod, message: str, now: datetime) -> Finding | None:
 
     Returns None while a young pod only waits for its volume to be provisioned.
     """
-    evidence = quoted(re.split(r"\s*(?:no new claims to deallocate|preemption:)", message)[0])
+    evidence = sanitize_message(re.split(r"\s*(?:no new claims to deallocate|preemption:)", message)[0])
     # A pod that mounts device files by path has a label for each, so that no two pods share a device.
     device_labels = [key for key in pod.labels if key.startswith(DEVICE_LABEL_PREFIX)]
     if device_labels and re.search("anti-affinity|free ports", message):
@@ -52,13 +52,13 @@ def setup_problem(pod: Pod, event: KubeEvent) -> Finding | None:
     `event` is the newest Event about a pod that has a node but has run no container yet.
     """
     on_node = f"on node {pod.node_name or ''}"
-    cause = quoted(event.message)
+    cause = sanitize_message(event.message)
     if event.reason in ("FailedMount", "FailedAttachVolume"):
         if _VOLUME_ON_ANOTHER_NODE.search(event.message):
             return Finding(Reason.VOLUME_IN_USE, f"{cause}. {_SHARE_THE_VOLUME}")
         return Finding(Reason.MOUNT_FAILED, f"{on_node}: {cause}. Check that it exists there")
     if event.reason == "FailedCreatePodSandBox":
-        if known := recognised(event.message, pod.raw):
+        if known := diagnose_log(event.message, pod.raw):
             return Finding(known.reason, f"{on_node}: {known.message}")
         return Finding(Reason.CONTAINER_CONFIG, f"{on_node}: {cause}. Check that node's runtime")
     return None

@@ -3,7 +3,7 @@
 from roundhouse.api.names import FETCH_CONTAINER
 from roundhouse.api.objects import Pod
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.findings import Finding, PolledDetails, quoted
+from roundhouse.diagnosis.findings import Finding, PolledDetails, sanitize_message
 
 NO_POD_YET = Finding(Reason.SCHEDULING, "waiting for a pod to be created")
 
@@ -25,7 +25,7 @@ def startup_step(pod: Pod, details: PolledDetails) -> Finding:
     if not pod.node_name:
         return Finding(Reason.SCHEDULING, f"pod {pod.name} is waiting for a node")
     if is_downloading(pod):
-        progress = quoted(details.download_progress, 300) or "downloading the model"
+        progress = sanitize_message(details.download_progress, 300) or "downloading the model"
         return Finding(Reason.DOWNLOADING, f"pod {pod.name} is {progress}")
     for status in pod.init_container_statuses:
         if status.is_running and not status.is_ready:

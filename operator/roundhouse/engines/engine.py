@@ -12,7 +12,7 @@ from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.placement import LayerPlacement
 from roundhouse.engines.traits import Traits
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax
+from roundhouse.settings.flags import FlagSyntax
 from roundhouse.settings.values import Settings, WorkerPods
 
 
@@ -23,10 +23,10 @@ class MultiNode:
     The head's command comes from `Engine.translate`, which finds the workers in `Settings.workers`.
     """
 
-    worker: Callable[[Settings, WorkerPods, Command], None]
+    translate_worker: Callable[[Settings, WorkerPods, Command], None]
     """Fills in a worker's command, given the head's settings. A symmetric worker's command begins as a copy
     of the head's."""
-    are_peers: bool = False
+    has_symmetric_workers: bool = False
     """True if workers are symmetric: each runs the whole engine with the head's model, settings and secrets,
     and connects to the head and the other workers. Otherwise a worker gets none of these and only listens
     for its head."""
@@ -35,7 +35,7 @@ class MultiNode:
     refused_variables: Mapping[str, str] = field(default_factory=dict)
     """Variables that cannot work beside workers, each with what to do instead."""
     flag_settings: Mapping[str, tuple[str, Callable[[str], Any]]] = field(default_factory=dict)
-    """More entries for `Syntax.settings`: flags that are read back as settings only beside workers."""
+    """More entries for `FlagSyntax.settings`: flags that are read back as settings only beside workers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,15 +58,15 @@ class Engine:
     """The default port of the inference routes."""
     needs_root: bool = False
     """The image works only as root, on a writable root file system."""
-    finishing_flag: str | None = None
+    graceful_shutdown_flag: str | None = None
     """The flag that makes the engine finish its requests after SIGTERM, if it needs one for that."""
-    spreading: MultiNode | None = None
+    multi_node: MultiNode | None = None
     """None if the engine runs a model in one pod only."""
 
     # Settings.
     translate: Callable[[Settings, Command], None]
     """Fills in the command that carries out the settings, and gives each setting its outcome."""
-    syntax: Syntax
+    syntax: FlagSyntax
     """How to read the engine's flags in `spec.args`."""
     refused_variables: Mapping[str, str] = field(default_factory=dict)
     """Variables that are kept from the engine, each with the reason."""
@@ -92,7 +92,7 @@ class Engine:
 
     def with_workers(self) -> Self:
         """Return this engine with the rules for flags and variables that hold only beside workers."""
-        multi_node = self.spreading
+        multi_node = self.multi_node
         assert multi_node
         syntax = replace(
             self.syntax,

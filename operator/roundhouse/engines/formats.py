@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from roundhouse.api.sources import Hub, OllamaName, Source, last_name
+from roundhouse.api.sources import Hub, OllamaName, Source, source_basename
 
 
 class ModelFormat(Enum):
@@ -21,5 +21,5 @@ def guess_format(source: Source) -> ModelFormat:
         case Hub(repo, _, file, quant):
             is_gguf = bool(quant) or "gguf" in (file or repo).lower()
         case _:
-            is_gguf = "gguf" in last_name(source).lower()
+            is_gguf = "gguf" in source_basename(source).lower()
     return ModelFormat.GGUF if is_gguf else ModelFormat.TRANSFORMERS

@@ -35,5 +35,5 @@ def ggml_cache_type(wanted: str | None, known: tuple[str, ...], command: Command
         command.invalid("kv_cache_dtype", f"must be fp8 or one of {', '.join(known)}")
         return None
     if wanted.lower().startswith("fp8"):
-        command.honoured("kv_cache_dtype", note=f"the nearest type to {wanted}")
+        command.translated("kv_cache_dtype", note=f"the nearest type to {wanted}")
     return cache_type

@@ -14,7 +14,7 @@ from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax
+from roundhouse.settings.flags import FlagSyntax
 from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.settings.values import Settings, TgiMethod
 
@@ -46,7 +46,7 @@ def _translate(settings: Settings, command: Command) -> None:
     command.variable(None, "HOSTNAME", "0.0.0.0")
     command.variable(None, "PORT", settings.port)
     command.variable("body_limit", "PAYLOAD_LIMIT", _BODY_LIMIT)
-    command.honoured("stop_seconds")  # it finishes its requests after SIGTERM, with or without the variable
+    command.translated("stop_seconds")  # it finishes its requests after SIGTERM, with or without the variable
     _translate_model(settings, command)
     _translate_parallelism(settings, command)
     for key, name in (
@@ -65,7 +65,7 @@ def _translate(settings: Settings, command: Command) -> None:
     _translate_cache_type(settings, command)
     _translate_switches(settings, command)
     _translate_adapters(settings, command)
-    command.honoured("tool_parser", note="not needed: TGI makes tool calls with a grammar")
+    command.translated("tool_parser", note="not needed: TGI makes tool calls with a grammar")
     command.unsupported("reasoning_parser", "TGI leaves reasoning in the answer; engine: vllm separates it")
     command.unsupported("tokenizer", "TGI takes the model's own; put the files in the model's folder")
     command.unsupported(
@@ -96,7 +96,7 @@ def _translate_parallelism(settings: Settings, command: Command) -> None:
     if shards > 1 and settings.family == "gaudi":
         command.variable("lazy_collectives", "PT_HPU_ENABLE_LAZY_COLLECTIVES", 1)
     if settings.pipeline_parallel == 1:
-        command.honoured("pipeline_parallel", note="the engine's default")
+        command.translated("pipeline_parallel", note="the engine's default")
     else:
         command.unsupported("pipeline_parallel", "TGI splits each layer; set options.tensorParallel instead")
 
@@ -115,7 +115,7 @@ def _translate_weight_types(settings: Settings, command: Command) -> None:
         command.variable("quantization", "QUANTIZE", method)
 
     if settings.dtype in (None, "auto"):
-        command.honoured("dtype", note="the engine's default")
+        command.translated("dtype", note="the engine's default")
     elif settings.dtype == "float32":
         command.unsupported("dtype", "TGI takes float16 or bfloat16")
     elif method and method not in _METHODS_APPLIED_AT_LOAD and not is_gaudi:
@@ -130,7 +130,7 @@ def _translate_cache_type(settings: Settings, command: Command) -> None:
     choices = _CACHE_TYPES.get(settings.family, ("fp8_e4m3fn", "fp8_e5m2"))
     cache_type = {"fp8": choices[0], "fp8_e4m3": "fp8_e4m3fn"}.get(wanted, wanted)
     if wanted == "auto":
-        command.honoured("kv_cache_dtype", note="the engine's default")
+        command.translated("kv_cache_dtype", note="the engine's default")
     elif cache_type in choices:
         command.variable("kv_cache_dtype", "KV_CACHE_DTYPE", cache_type)
     else:
@@ -143,7 +143,7 @@ def _translate_switches(settings: Settings, command: Command) -> None:
         case False:
             command.variable("cuda_graphs", "CUDA_GRAPHS", 0)
         case True:
-            command.honoured("cuda_graphs", note="the engine's default")
+            command.translated("cuda_graphs", note="the engine's default")
         case tuple(sizes):
             command.variable("cuda_graphs", "CUDA_GRAPHS", ",".join(map(str, sizes)))
     if settings.prefix_caching and settings.family == "gaudi":
@@ -170,7 +170,7 @@ def _translate_adapters(settings: Settings, command: Command) -> None:
             command.invalid("adapters", f"TGI cannot read the path of {name}; rename it to have no , = or @")
             return
         entries.append(f"{name}={path}")
-        command.selectors[name] = {"model": name}
+        command.adapter_fields[name] = {"model": name}
     if entries:
         command.variable("adapters", "LORA_ADAPTERS", ",".join(entries), "TGI then runs without CUDA graphs")
 
@@ -216,10 +216,10 @@ ENGINE = Engine(
         routes=frozenset({CHAT, COMPLETIONS}),
         fixed_model_name=True,
         keeps_stop_sequence=True,
-        own_finish_reasons={"eos_token": "stop", "stop_sequence": "stop"},
+        finish_reason_map={"eos_token": "stop", "stop_sequence": "stop"},
         speaks_tgi=True,
     ),
-    syntax=Syntax(
+    syntax=FlagSyntax(
         synonyms={"-p": "--port"},
         settings={
             "--model-id": ("model", parse_model_flag),

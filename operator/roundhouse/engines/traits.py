@@ -19,7 +19,7 @@ OPENAI_PARAMETERS = {"top_p": "top_p", "frequency_penalty": "frequency_penalty"}
 
 
 @dataclass(frozen=True)
-class Completions:
+class CompletionsSupport:
     """What an engine's /v1/completions can do for a client of TGI's API.
 
     Every engine is taken to support a temperature, a seed and a length.
@@ -29,12 +29,14 @@ class Completions:
     """The TGI parameters that the engine supports, each with the request field that takes the value."""
     grammars: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For the grammar types `json` and `regex`, the path to the request field that takes the grammar."""
-    always: Mapping[str, object] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
+    fixed_fields: Mapping[str, object] = field(
+        default_factory=lambda: {"stream_options": {"include_usage": True}}
+    )
     """Fields for every request: they make the engine count tokens, and turn off defaults that TGI lacks.
     A client's parameter overrides them."""
-    for_sampling: Mapping[str, object] = field(default_factory=dict)
+    sampling_fields: Mapping[str, object] = field(default_factory=dict)
     """Fields without which the engine would not sample."""
-    for_tokens: Mapping[str, object] = field(default_factory=dict)
+    token_detail_fields: Mapping[str, object] = field(default_factory=dict)
     """Fields that make the engine give each token's id and log-probability."""
     stops_at_full_context: bool = False
     """The engine accepts a `max_tokens` that does not fit beside the prompt."""
@@ -46,7 +48,7 @@ class Traits:
 
     routes: frozenset[str]
     """The inference routes that the engine serves, given the right model and task."""
-    own_paths: Mapping[str, str] = field(default_factory=dict)
+    path_overrides: Mapping[str, str] = field(default_factory=dict)
     """Routes that the engine serves under another path, each with that path."""
     sends_done: bool = True
     """Whether a finished OpenAI stream ends in `[DONE]`."""
@@ -54,18 +56,18 @@ class Traits:
     """Streams are lines of JSON, not server-sent events."""
     fixed_model_name: bool = False
     """The engine cannot be told the model's name, so its responses carry a name that clients do not know."""
-    short_default_answer: bool = False
+    has_low_default_max_tokens: bool = False
     """A chat request without a token limit is cut off after a few tokens."""
     keeps_stop_sequence: bool = False
     """The text of a chat or completion includes the stop sequence that ended it."""
-    own_finish_reasons: Mapping[str, str] = field(default_factory=dict)
+    finish_reason_map: Mapping[str, str] = field(default_factory=dict)
     """Values of `finish_reason` that OpenAI does not have, each with the nearest that it has."""
-    selector_routes: frozenset[str] = frozenset({CHAT, COMPLETIONS, RESPONSES})
+    adapter_routes: frozenset[str] = frozenset({CHAT, COMPLETIONS, RESPONSES})
     """The routes on which a body field other than `model` can select an adapter. Other routes ignore it."""
     usage_on_request: frozenset[str] = frozenset()
     """Routes whose streams give token counts only if asked, and then in one more event."""
     speaks_tgi: bool = False
     """The engine serves TGI's routes itself. Otherwise the gateway translates them to /v1/completions."""
-    completions: Completions = field(default_factory=Completions)
+    completions: CompletionsSupport = field(default_factory=CompletionsSupport)
     health_path: str = "/health"
     """Answers 200 only while the model is loaded. `Command.health_path` can give one pod's probes another."""

@@ -7,10 +7,10 @@ from roundhouse.engines.common import parse_listen_address, python_log_level
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.layer_split import usable_parallel_sizes
 from roundhouse.engines.memory import PYTORCH_MEMORY
-from roundhouse.engines.traits import CHAT, COMPLETIONS, RESPONSES, TRANSCRIPTIONS, Completions, Traits
+from roundhouse.engines.traits import CHAT, COMPLETIONS, RESPONSES, TRANSCRIPTIONS, CompletionsSupport, Traits
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax
+from roundhouse.settings.flags import FlagSyntax
 from roundhouse.settings.values import Settings, TgiMethod
 
 VERSION = "5.27.1"
@@ -34,7 +34,7 @@ def _translate(settings: Settings, command: Command) -> None:
         command.variable("usage_stats", "HF_HUB_DISABLE_TELEMETRY", 1)
     if settings.flash_attention is False:
         command.flag("flash_attention", "--attn-implementation", "sdpa")
-    command.honoured("stop_seconds")  # it finishes its requests for as long as the pod lives
+    command.translated("stop_seconds")  # it finishes its requests for as long as the pod lives
     _translate_devices(settings, command)
     _translate_dtype(settings.dtype, command)
     _translate_quantization(settings.quantization, command)
@@ -44,7 +44,7 @@ def _translate(settings: Settings, command: Command) -> None:
     else:
         command.default("trust_remote_code", "--trust-remote-code")
     if settings.task in ("generate", "transcribe"):
-        command.honoured("task", note="Transformers serves what the model can do")
+        command.translated("task", note="Transformers serves what the model can do")
     else:
         command.unsupported("task", "Transformers generates and transcribes; set engine: vllm or llamacpp")
     _report_settings_without_flags(settings, command)
@@ -53,7 +53,7 @@ def _translate(settings: Settings, command: Command) -> None:
 def _report_settings_without_flags(settings: Settings, command: Command) -> None:
     """Give an outcome to each setting that `transformers serve` has no flag for."""
     for key in ("tool_parser", "reasoning_parser"):
-        command.honoured(key, note="not needed: Transformers takes the format from the model's tokenizer")
+        command.translated(key, note="not needed: Transformers takes the format from the model's tokenizer")
     for key in ("tokenizer", "chat_template"):
         command.unsupported(key, "Transformers takes it from the model's folder; put yours there")
     for key in ("gpu_layers", "tensor_split"):
@@ -63,7 +63,7 @@ def _report_settings_without_flags(settings: Settings, command: Command) -> None
         ("speculative_tokens", settings.speculative_tokens == 0),
     ):
         if is_default:
-            command.honoured(key, note="the engine's default")
+            command.translated(key, note="the engine's default")
         else:
             command.unsupported(key, "`transformers serve` has no flag for it; set engine: vllm")
     command.unsupported("adapters", "Transformers serves one model; merge the adapter, or set engine: vllm")
@@ -74,7 +74,7 @@ def _translate_model(model: Source, command: Command) -> None:
     """Name the model by its folder, which is then also its name in requests."""
     # Given a hub id, it would ask the hub about files that it has, and retry for minutes if the hub is away.
     folder = command.weights.transformers_folder("model", model)
-    command.operand("model", folder, same_as="--model")
+    command.positional("model", folder, same_as="--model")
     command.served_model = folder  # it refuses a request that names the model in any other way
 
 
@@ -82,7 +82,7 @@ def _translate_devices(settings: Settings, command: Command) -> None:
     """Let Transformers place the layers on all of the pod's devices, or keep it on the CPU."""
     command.flag(None, "--device", "auto" if settings.devices else "cpu")
     for key, _ in usable_parallel_sizes(settings, command):
-        command.honoured(key, note="Transformers spreads the layers over the pod's devices")
+        command.translated(key, note="Transformers spreads the layers over the pod's devices")
 
 
 def _translate_dtype(wanted: str | None, command: Command) -> None:
@@ -138,7 +138,7 @@ def _translate_batching(settings: Settings, command: Command) -> None:
     if settings.prefix_caching is False and is_batching:
         command.unsupported("prefix_caching", "continuous batching always shares prefixes")
     else:
-        command.honoured("prefix_caching", note="prefixes are shared with continuous batching only")
+        command.translated("prefix_caching", note="prefixes are shared with continuous batching only")
     _translate_cuda_graphs(settings, command, is_batching=is_batching)
 
 
@@ -171,12 +171,12 @@ ENGINE = Engine(
         keeps_stop_sequence=True,
         usage_on_request=frozenset({CHAT, COMPLETIONS}),
         # Transformers reads `frequency_penalty` as a repetition penalty.
-        completions=Completions(
+        completions=CompletionsSupport(
             parameters={"top_p": "top_p"},
-            for_sampling={"generation_config": '{"do_sample": true, "top_k": 0, "top_p": 1.0}'},
+            sampling_fields={"generation_config": '{"do_sample": true, "top_k": 0, "top_p": 1.0}'},
         ),
     ),
-    syntax=Syntax(
+    syntax=FlagSyntax(
         settings={"--host": ("host", parse_listen_address), "--port": ("port", parsing.port)},
         refused=dict.fromkeys(("--model", "--force-model"), "name the model in `model`"),
     ),

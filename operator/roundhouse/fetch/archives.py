@@ -14,7 +14,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from roundhouse.fetch.errors import FetchError, wrong_format
-from roundhouse.fetch.selection import is_litter
+from roundhouse.fetch.selection import is_junk
 
 # In an image layer, the file .wh.NAME deletes NAME, and the opaque whiteout empties its whole folder.
 _WHITEOUT_PREFIX = ".wh."
@@ -74,7 +74,7 @@ class Unpacker:
         """Extract one member in place of whatever has its name. A symbolic link is only recorded."""
         name = _safe_path(member.name)
         is_whiteout = is_layer and name.name.startswith(_WHITEOUT_PREFIX)
-        if not name.parts or is_litter(str(name)) or is_whiteout:
+        if not name.parts or is_junk(str(name)) or is_whiteout:
             return
         path = self._root / name
         self._symlinks.pop(name, None)

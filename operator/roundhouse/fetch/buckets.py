@@ -18,7 +18,7 @@ from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, SourceChangedError, TransientError, wrong_format
 from roundhouse.fetch.gguf import named_parts
 from roundhouse.fetch.http import CERTIFICATE_ADVICE, CONNECTION_ADVICE, RefusalAdvice, status_error
-from roundhouse.fetch.origin import TIMEOUT_SECONDS, File, FileStream, Listing, Origin
+from roundhouse.fetch.origin import TIMEOUT_SECONDS, FileStream, Listing, Origin, SourceFile
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -90,7 +90,7 @@ class Bucket(Origin):
             raise wrong_format("it is a folder, and #sha256= can check only one file; remove that")
         return Listing(files)
 
-    def _list_prefix(self, store: S3Store | GCSStore) -> list[File]:
+    def _list_prefix(self, store: S3Store | GCSStore) -> list[SourceFile]:
         """Return the objects under the key, taken as a folder."""
         prefix = self._key.strip("/")
         objects = [meta for batch in store.list(prefix or None) for meta in batch]
@@ -100,7 +100,7 @@ class Bucket(Origin):
             folders.update(map(str, PurePosixPath(meta["path"]).parents))
         return [self._file_in_prefix(store, prefix, meta) for meta in objects if meta["path"] not in folders]
 
-    def _file_in_prefix(self, store: S3Store | GCSStore, prefix: str, meta: "ObjectMeta") -> File:
+    def _file_in_prefix(self, store: S3Store | GCSStore, prefix: str, meta: "ObjectMeta") -> SourceFile:
         """Return a listed object as a file. An empty folder's marker becomes a file .keep in that folder.
 
         Empty folders can matter: the version folder of a Triton ensemble is empty.
@@ -113,7 +113,7 @@ class Bucket(Origin):
                 name += "/.keep"  # the real key ends in a slash, so this is a folder's marker
         return self._file(name, meta)
 
-    def _list_object(self, store: S3Store | GCSStore) -> list[File]:
+    def _list_object(self, store: S3Store | GCSStore) -> list[SourceFile]:
         """Return the object that the key names, with a split GGUF model's other parts, or else nothing."""
         first, *others = named_parts(self._key) if self._want == "gguf" else [self._key]
         try:
@@ -131,8 +131,8 @@ class Bucket(Origin):
                 raise FetchError(Reason.MODEL_NOT_FOUND, message) from None
         return files
 
-    def _file(self, name: str, meta: "ObjectMeta", digest: str | None = None) -> File:
-        return File(name, meta["size"], partial(self._open_object, name, meta), _version(meta), digest)
+    def _file(self, name: str, meta: "ObjectMeta", digest: str | None = None) -> SourceFile:
+        return SourceFile(name, meta["size"], partial(self._open_object, name, meta), _version(meta), digest)
 
     @contextmanager
     def _open_object(self, name: str, meta: "ObjectMeta", offset: int) -> Iterator[FileStream]:

@@ -4,7 +4,7 @@ import errno
 from pathlib import Path
 
 from roundhouse.api.errors import InputError, RoundhouseError
-from roundhouse.api.redaction import redact, shortened
+from roundhouse.api.redaction import redact, shorten
 from roundhouse.api.status import Reason
 
 DISK_FULL_ADVICE = "raise cache.size, name a larger cache.claimName, or free space on the volume or node"
@@ -64,4 +64,4 @@ def one_line(text: str) -> str:
     File names and responses come from the source, and must neither forge a log line nor reveal a secret.
     """
     printable = "".join(each if each.isprintable() else " " for each in text[:5000])
-    return shortened(redact(" ".join(printable.split())), 900)
+    return shorten(redact(" ".join(printable.split())), 900)

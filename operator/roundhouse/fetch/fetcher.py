@@ -11,7 +11,7 @@ from roundhouse.fetch.local import LocalArchive, check_readable, find_in_folder
 from roundhouse.fetch.origin import CHECK_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Listing, Origin
 from roundhouse.fetch.populate import populate_version
 from roundhouse.fetch.progress import log
-from roundhouse.fetch.retries import retrying
+from roundhouse.fetch.retries import with_retries
 from roundhouse.fetch.selection import choose_downloads
 
 # How often a fetch starts again because a file changed at its source.
@@ -43,9 +43,9 @@ def _origin_for(source: Source, want: Want, cache: Path) -> Origin:
 
             return HubRepository(source, want, cache)
         case Remote("http" | "https"):
-            from roundhouse.fetch.web import Web
+            from roundhouse.fetch.web import WebOrigin
 
-            return Web(source, want)
+            return WebOrigin(source, want)
         case Remote("s3" | "gs"):
             from roundhouse.fetch.buckets import Bucket
 
@@ -73,7 +73,7 @@ def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
         if cached:  # one quick try is enough, since there is a version to fall back on
             full_listing = origin.listing(CHECK_TIMEOUT_SECONDS)
         else:
-            full_listing = retrying(lambda: origin.listing(TIMEOUT_SECONDS))
+            full_listing = with_retries(lambda: origin.listing(TIMEOUT_SECONDS))
     except FetchError as error:
         if not cached:
             raise

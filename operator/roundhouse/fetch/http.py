@@ -29,7 +29,7 @@ class RefusalAdvice:
     denied: str
 
 
-class Http:
+class HttpClient:
     """Makes GET requests with these headers and this authentication, and follows redirects."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Http:
         last_byte = offset + MAX_RANGE_BYTES - 1 if size and size - offset > MAX_RANGE_BYTES else ""
         headers = {"Range": f"bytes={offset}-{last_byte}"} if offset or last_byte else {}
         with self.get(url, headers, TIMEOUT_SECONDS, allowed_status=416) as response:
-            start, total = extent(response)
+            start, total = start_and_size(response)
             if response.status_code == 416 or start not in (0, offset):
                 raise SourceChangedError(name)
             if size is not None and total not in (None, size):
@@ -79,7 +79,7 @@ class Http:
             yield FileStream(start, version_of(response), chunks)
 
 
-def extent(response: httpx.Response) -> tuple[int, int | None]:
+def start_and_size(response: httpx.Response) -> tuple[int, int | None]:
     """Return the offset in the file at which the response starts, and the whole file's size if known."""
     if _is_compressed_in_transit(response):
         return 0, None

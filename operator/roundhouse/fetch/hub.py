@@ -19,8 +19,8 @@ from roundhouse.api.status import Reason
 from roundhouse.fetch.cache import LAYOUT, relative_target, replace_link, replace_text
 from roundhouse.fetch.errors import FetchError
 from roundhouse.fetch.gguf import named_parts
-from roundhouse.fetch.http import Http, RefusalAdvice, connection_error, status_error
-from roundhouse.fetch.origin import File, Listing, Origin
+from roundhouse.fetch.http import HttpClient, RefusalAdvice, connection_error, status_error
+from roundhouse.fetch.origin import Listing, Origin, SourceFile
 
 TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN", "HF_API_TOKEN")
 
@@ -47,7 +47,9 @@ class HubRepository(Origin):
         self._advice = RefusalAdvice(
             missing="correct the name, or check HF_ENDPOINT", denied=f"{fix_token}, and {accept_terms}"
         )
-        self._http = Http(self._advice, {"Authorization": f"Bearer {self._token}"} if self._token else {})
+        self._http = HttpClient(
+            self._advice, {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        )
         self.display_name = format_source(source)
         self.identity = f"{self._api.endpoint} {self.display_name}"
         self.is_pinned = bool(_COMMIT.fullmatch(self._revision))
@@ -63,11 +65,11 @@ class HubRepository(Origin):
                 raise FetchError(Reason.MODEL_NOT_FOUND, "the repository has no such file; correct its name")
         return Listing([self._file(entry, commit) for entry in entries], commit)
 
-    def shared_path(self, file: File) -> Path:
+    def shared_path(self, file: SourceFile) -> Path:
         """Return the file's path among the hub cache's blobs, which are named by their digests."""
         return self._folder / "blobs" / str(file.digest).partition(":")[2]
 
-    def lock_path(self, file: File) -> Path:
+    def lock_path(self, file: SourceFile) -> Path:
         return self._locks / self.shared_path(file).name
 
     def publish(self, listing: Listing) -> None:
@@ -114,7 +116,7 @@ class HubRepository(Origin):
             raise _not_a_hub_error()
         return commit, [entry for entry in tree if isinstance(entry, huggingface_hub.RepoFile)]
 
-    def _file(self, entry: huggingface_hub.RepoFile, commit: str) -> File:
+    def _file(self, entry: huggingface_hub.RepoFile, commit: str) -> SourceFile:
         """Return a repository entry as a file to download, with the digest to check it against."""
         algorithm, blob = ("sha256", entry.lfs.sha256) if entry.lfs else ("git", entry.blob_id)
         if not _BLOB_DIGEST.fullmatch(blob):
@@ -125,7 +127,7 @@ class HubRepository(Origin):
             self._source.repo, entry.path, revision=commit, endpoint=self._api.endpoint
         )
         opener = partial(self._http.open_file, url, entry.path, entry.size)
-        return File(entry.path, entry.size, opener, digest=f"{algorithm}:{blob}")
+        return SourceFile(entry.path, entry.size, opener, digest=f"{algorithm}:{blob}")
 
 
 def _find_token() -> str | None:

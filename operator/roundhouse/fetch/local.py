@@ -8,8 +8,8 @@ from pathlib import Path
 from roundhouse.api.downloads import Want
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, wrong_format
-from roundhouse.fetch.origin import File, FileStream, Listing, Origin
-from roundhouse.fetch.selection import choose
+from roundhouse.fetch.origin import FileStream, Listing, Origin, SourceFile
+from roundhouse.fetch.selection import select_files
 
 _SAMPLE_BYTES = 2**16
 
@@ -31,7 +31,7 @@ class LocalArchive(Origin):
         self.is_pinned = True
 
     def listing(self, timeout: float) -> Listing:
-        return Listing([File(self.path.name, None, _never_copied, packing="archive")])
+        return Listing([SourceFile(self.path.name, None, _never_copied, packing="archive")])
 
 
 def _never_copied(offset: int) -> AbstractContextManager[FileStream]:
@@ -52,7 +52,7 @@ def find_in_folder(folder: Path, want: Want) -> Path:
     """Return the folder, at or below `folder`, that holds the wanted files."""
     if not folder.is_dir() or want == "gguf":
         raise wrong_format("of what is on a volume, only a tarball or a folder to search can be fetched")
-    return folder / choose(list_files(folder), want).folder
+    return folder / select_files(list_files(folder), want).folder
 
 
 def list_files(root: Path) -> list[str]:

@@ -27,7 +27,7 @@ class FileStream:
 
 
 @dataclass(frozen=True)
-class File:
+class SourceFile:
     """One file of a source, as it was listed."""
 
     name: str
@@ -55,7 +55,7 @@ class File:
 
 @dataclass(frozen=True)
 class Listing:
-    files: list[File]
+    files: list[SourceFile]
     revision: str = ""
     """The commit that the files belong to, if the source has commits."""
 
@@ -76,11 +76,11 @@ class Origin:
         """Ask the source which files it has. `timeout` is the longest silence to accept, in seconds."""
         raise NotImplementedError
 
-    def shared_path(self, file: File) -> Path | None:
+    def shared_path(self, file: SourceFile) -> Path | None:
         """Return where the file is stored if other cache entries and programs share it, or else None."""
         return None
 
-    def lock_path(self, file: File) -> Path:
+    def lock_path(self, file: SourceFile) -> Path:
         """Return the lock file that guards the file's `shared_path`."""
         raise NotImplementedError
 

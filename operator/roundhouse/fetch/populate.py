@@ -13,9 +13,9 @@ from roundhouse.fetch.cache import MODEL_LINK, locked, relative_target, replace_
 from roundhouse.fetch.errors import DISK_FULL_ADVICE, FetchError, wrong_format
 from roundhouse.fetch.gguf import is_gguf
 from roundhouse.fetch.local import LocalArchive, list_files
-from roundhouse.fetch.origin import File, Origin
+from roundhouse.fetch.origin import Origin, SourceFile
 from roundhouse.fetch.progress import Progress, format_size, log
-from roundhouse.fetch.selection import choose, is_archive_name
+from roundhouse.fetch.selection import is_archive_name, select_files
 from roundhouse.fetch.transfer import download_file
 
 MAX_PARALLEL_FILES = 4
@@ -25,7 +25,7 @@ _STAGING_SUFFIX = ".partial"
 _MODELCAR_FOLDER = "models"
 
 
-def populate_version(version: Path, origin: Origin, files: list[File], want: Want) -> None:
+def populate_version(version: Path, origin: Origin, files: list[SourceFile], want: Want) -> None:
     """Create the folder `version` from these files of the origin. The caller holds the entry's lock.
 
     The work is done in a staging folder, which is renamed at the end. After a failure or a kill, the next
@@ -62,16 +62,16 @@ def populate_version(version: Path, origin: Origin, files: list[File], want: Wan
     staging.rename(version)
 
 
-def _download_all(origin: Origin, files: list[File], folder: Path, partial_folder: Path) -> None:
+def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial_folder: Path) -> None:
     """Download files into `folder`, several at a time. The first failure stops the other downloads."""
 
-    def paths_of(file: File) -> tuple[Path, Path]:
+    def paths_of(file: SourceFile) -> tuple[Path, Path]:
         """Return where a file is stored when it is complete, and where while it is incomplete."""
         if shared := origin.shared_path(file):
             return shared, shared.with_name(f"{shared.name}.roundhouse.incomplete")
         return folder / file.name, partial_folder / short_hash(file.name)
 
-    def download(file: File) -> None:
+    def download(file: SourceFile) -> None:
         target, partial_file = paths_of(file)
         if origin.shared_path(file):
             with locked(origin.lock_path(file), file.name):
@@ -139,7 +139,7 @@ def _is_tarball(path: Path) -> bool:
         return False
 
 
-def _unpack_all(files: list[File], paths: list[Path], root: Path) -> Path:
+def _unpack_all(files: list[SourceFile], paths: list[Path], root: Path) -> Path:
     """Unpack the tarballs into `root`, and link the other files beside them. Return the folder to search.
 
     `paths` says where each of `files` is on disk.
@@ -162,7 +162,7 @@ def _prepare_model_folder(root: Path, want: Want, quant: str | None) -> Path:
 
     A GGUF model is checked, and gets a link of a fixed name, since the pod is built before its name is known.
     """
-    selection = choose(list_files(root), want, quant)
+    selection = select_files(list_files(root), want, quant)
     folder = root / selection.folder
     if want == "gguf":
         for name in selection.names:

@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field, ValidationError
 from roundhouse.api.sources import Remote
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, wrong_format
-from roundhouse.fetch.http import Http, RefusalAdvice
-from roundhouse.fetch.origin import File, Listing, Origin, Packing
+from roundhouse.fetch.http import HttpClient, RefusalAdvice
+from roundhouse.fetch.origin import Listing, Origin, Packing, SourceFile
 
 _DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
 _REFERENCE = re.compile(
@@ -87,7 +87,7 @@ class OciRegistry(Origin):
         self._base_url = (
             f"{'http' if is_plain_http else 'https'}://{self._reference.host}/v2/{self._reference.name}"
         )
-        self._http = Http(_ADVICE, auth=_RegistryAuth())
+        self._http = HttpClient(_ADVICE, auth=_RegistryAuth())
         self.display_name = self.identity = source.url
         self.is_pinned = ":" in self._reference.version  # a digest has a colon, and a tag has none
 
@@ -119,7 +119,7 @@ class OciRegistry(Origin):
         except ValidationError:
             raise wrong_format("the answer is not an OCI manifest; check the registry's address") from None
 
-    def _layer_as_file(self, layers: list[Descriptor], index: int) -> File | None:
+    def _layer_as_file(self, layers: list[Descriptor], index: int) -> SourceFile | None:
         """Return the layer at `index` as a file to download, or None if it is neither named nor a tarball."""
         layer = layers[index]
         annotations = layer.annotations
@@ -141,9 +141,9 @@ class OciRegistry(Origin):
             return self._blob_file(layer, f"layer {index + 1}", packing="layer")
         return None
 
-    def _blob_file(self, layer: Descriptor, name: str, packing: Packing | None) -> File:
+    def _blob_file(self, layer: Descriptor, name: str, packing: Packing | None) -> SourceFile:
         opener = partial(self._http.open_file, f"{self._base_url}/blobs/{layer.digest}", name, layer.size)
-        return File(name, layer.size, opener, digest=layer.digest, packing=packing)
+        return SourceFile(name, layer.size, opener, digest=layer.digest, packing=packing)
 
 
 def _gguf_layer_name(layers: list[Descriptor], index: int) -> str | None:

@@ -14,7 +14,7 @@ MAX_PAUSE_SECONDS = 60
 T = TypeVar("T")
 
 
-def retrying(attempt: Callable[[], T], get_progress: Callable[[], int] = lambda: 0) -> T:
+def with_retries(attempt: Callable[[], T], get_progress: Callable[[], int] = lambda: 0) -> T:
     """Call `attempt` until it raises no TransientError, with growing pauses, and return its result.
 
     `get_progress` says how far the work has come. An attempt that gets further than any before it resets the

@@ -54,9 +54,9 @@ class FileSelection:
     """For a split GGUF model, the parts in order."""
 
 
-def choose(all_names: Collection[str], want: Want, quant: str | None = None) -> FileSelection:
+def select_files(all_names: Collection[str], want: Want, quant: str | None = None) -> FileSelection:
     """Select the wanted files among a source's file names. Raise, with advice, if they are absent."""
-    names = sorted(name for name in all_names if not is_litter(name))
+    names = sorted(name for name in all_names if not is_junk(name))
     if want == "files":
         if not names:
             raise wrong_format("it is empty; name a source that holds the model")
@@ -85,11 +85,11 @@ def choose_downloads(names: Collection[str], want: Want, quant: str | None) -> l
     These are the wanted files or, if the listing lacks them, a single tarball or file of unknown type that
     may turn out to hold them.
     """
-    names = [name for name in names if not is_litter(name)]
+    names = [name for name in names if not is_junk(name)]
     if _is_single_unknown_file(names):
         return names
     try:
-        return choose(names, want, quant).names
+        return select_files(names, want, quant).names
     except FetchError:
         archives = [name for name in names if is_archive_name(name)]
         if len(archives) != 1 or (want == "gguf" and any(map(is_gguf, names))):
@@ -101,7 +101,7 @@ def is_archive_name(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     """Return whether a path is something that macOS or Git leaves among a model's files."""
     parts = PurePosixPath(name).parts
     return any(part in ("__MACOSX", ".DS_Store", ".git") or part.startswith("._") for part in parts)

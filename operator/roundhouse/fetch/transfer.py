@@ -9,13 +9,13 @@ from typing import BinaryIO
 
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, SourceChangedError, TransientError
-from roundhouse.fetch.origin import File
+from roundhouse.fetch.origin import SourceFile
 from roundhouse.fetch.progress import Progress, format_size, log
-from roundhouse.fetch.retries import retrying
+from roundhouse.fetch.retries import with_retries
 
 
 def download_file(
-    file: File, target: Path, partial_file: Path, progress: Progress, stop: threading.Event
+    file: SourceFile, target: Path, partial_file: Path, progress: Progress, stop: threading.Event
 ) -> None:
     """Download `file` to `target`, resuming from the bytes in `partial_file`.
 
@@ -48,7 +48,7 @@ def download_file(
     partial_file.replace(target)
 
 
-def _checksum_error(file: File, actual_digest: str) -> FetchError:
+def _checksum_error(file: SourceFile, actual_digest: str) -> FetchError:
     expected = str(file.digest).replace(":", " ")
     return FetchError(
         Reason.CHECKSUM_MISMATCH,
@@ -60,7 +60,7 @@ def _checksum_error(file: File, actual_digest: str) -> FetchError:
 class _Download:
     """Appends a file's missing bytes to `output`, and hashes the whole file if there is a digest to check."""
 
-    def __init__(self, file: File, output: BinaryIO, progress: Progress, stop: threading.Event) -> None:
+    def __init__(self, file: SourceFile, output: BinaryIO, progress: Progress, stop: threading.Event) -> None:
         self._file = file
         self._output = output
         self._progress = progress
@@ -79,7 +79,7 @@ class _Download:
 
     def download_rest(self) -> str | None:
         """Download the missing bytes, with retries. Return the file's digest, if it was listed with one."""
-        retrying(self._attempt, lambda: self._stored_bytes)
+        with_retries(self._attempt, lambda: self._stored_bytes)
         return f"{self._algorithm}:{self._hash.hexdigest()}" if self._algorithm else None
 
     def clear(self) -> None:

@@ -5,11 +5,11 @@ from functools import partial
 from urllib.parse import quote, urlsplit
 
 from roundhouse.api.downloads import Want
-from roundhouse.api.sources import Remote, last_name
+from roundhouse.api.sources import Remote, source_basename
 from roundhouse.fetch.errors import FetchError
 from roundhouse.fetch.gguf import named_parts
-from roundhouse.fetch.http import Http, RefusalAdvice, extent, version_of
-from roundhouse.fetch.origin import File, Listing, Origin
+from roundhouse.fetch.http import HttpClient, RefusalAdvice, start_and_size, version_of
+from roundhouse.fetch.origin import Listing, Origin, SourceFile
 
 _ADVICE = RefusalAdvice(
     missing="correct the address",
@@ -24,15 +24,15 @@ _SIGNATURE_PARAMETER = re.compile(
 )
 
 
-class Web(Origin):
+class WebOrigin(Origin):
     """A file at a URL."""
 
     def __init__(self, source: Remote, want: Want) -> None:
         self._url = urlsplit(source.url)
-        self._name = last_name(source) or "download"
+        self._name = source_basename(source) or "download"
         self._digest = source.sha256 and f"sha256:{source.sha256}"
         self._want = want
-        self._http = Http(_ADVICE)
+        self._http = HttpClient(_ADVICE)
         self.display_name = self._url._replace(query="").geturl()
         query = [
             each
@@ -55,11 +55,11 @@ class Web(Origin):
                 raise
         return Listing(files)
 
-    def _file(self, name: str, url: str, digest: str | None, timeout: float) -> File:
+    def _file(self, name: str, url: str, digest: str | None, timeout: float) -> SourceFile:
         """Learn a file's size and version by requesting its first byte."""
         # HEAD cannot be used, because a URL is signed for one method. An empty file responds with 416.
         with self._http.get(url, {"Range": "bytes=0-0"}, timeout, allowed_status=416) as response:
-            size = 0 if response.status_code == 416 else extent(response)[1]
-            return File(
+            size = 0 if response.status_code == 416 else start_and_size(response)[1]
+            return SourceFile(
                 name, size, partial(self._http.open_file, url, name, size), version_of(response), digest
             )

@@ -12,7 +12,7 @@ from aiohttp import HttpVersion11, web
 from roundhouse.gateway.auth.ratelimit import Charge
 from roundhouse.gateway.body.buffer import Upload
 from roundhouse.gateway.protocols.dialects import Dialect
-from roundhouse.gateway.protocols.usage import Meter
+from roundhouse.gateway.protocols.usage import TokenMeter
 from roundhouse.gateway.routes import Route, guess_dialect
 
 REQUEST_ID_HEADER = "X-Request-Id"
@@ -57,7 +57,7 @@ class RequestContext:
     started_at: float = field(default_factory=time.monotonic)
     # The time from `started_at` to the first byte of the engine's response body.
     first_byte_seconds: float | None = None
-    meter: Meter = field(default_factory=Meter)
+    meter: TokenMeter = field(default_factory=TokenMeter)
     # What the rate limiter has charged in advance, if the key has limits.
     charge: Charge | None = None
     # Once this is set, the status line has been sent and only server-sent events can follow.

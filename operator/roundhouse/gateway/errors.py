@@ -43,25 +43,25 @@ class UnknownRouteError(GatewayError):
     """The engine does not serve the path at all, whatever the request's body says."""
 
 
-def try_later(status: int, code: str, message: str, *, seconds: int) -> GatewayError:
+def retry_later_error(status: int, code: str, message: str, *, seconds: int) -> GatewayError:
     """Return an error whose `Retry-After` header tells the client to try again in `seconds`."""
     return GatewayError(status, code, message, headers={"Retry-After": str(seconds)})
 
 
-def quoted(text: str) -> str:
+def quote_client_text(text: str) -> str:
     """Quote a client's text for an error message. Long text is cut, and unprintable characters escaped."""
     ellipsis = "..." if len(text) > _MAX_QUOTED_CHARACTERS else ""
     return repr(text[:_MAX_QUOTED_CHARACTERS]) + ellipsis
 
 
-def listed(names: Iterable[str]) -> str:
+def join_names(names: Iterable[str]) -> str:
     """Sort and join names for an error message. A long list ends in "and N more"."""
     ordered = sorted(names)
     left_out = len(ordered) - _MAX_LISTED_NAMES
     return ", ".join(ordered[:_MAX_LISTED_NAMES]) + (f" and {left_out} more" if left_out > 0 else "")
 
 
-def engine_error(status: int, body: bytes, retry_after: str | None = None) -> GatewayError:
+def parse_engine_error(status: int, body: bytes, retry_after: str | None = None) -> GatewayError:
     """Turn an engine's error response into the error for the client, whichever usual format it has."""
     fields = _error_fields(body)
     engine_message = (

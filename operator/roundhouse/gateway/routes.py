@@ -15,7 +15,7 @@ from roundhouse.engines import traits
 from roundhouse.gateway.protocols.dialects import ANTHROPIC, OPENAI, OPENAI_RESPONSES, TGI, TRITON, Dialect
 
 
-class Encoding(Enum):
+class BodyEncoding(Enum):
     """How the gateway reads a route's request body."""
 
     JSON = auto()
@@ -32,7 +32,7 @@ class Route:
     dialect: Dialect
     # The `spec.task` that makes an engine serve it.
     task: str = "generate"
-    encoding: Encoding = Encoding.JSON
+    encoding: BodyEncoding = BodyEncoding.JSON
 
     @property
     def trait(self) -> str:
@@ -52,7 +52,7 @@ class Route:
     @property
     def estimates_tokens(self) -> bool:
         """Whether a request's prompt tokens are estimated from the size of its body."""
-        is_text = self.encoding is Encoding.JSON or "/generate" in self.path
+        is_text = self.encoding is BodyEncoding.JSON or "/generate" in self.path
         return is_text and self.path != traits.COUNT_TOKENS
 
 
@@ -66,7 +66,7 @@ FORWARDED = (
     Route("POST", traits.MESSAGES, ANTHROPIC),
     Route("POST", traits.COUNT_TOKENS, ANTHROPIC),
     Route("POST", traits.RERANK, OPENAI, "rerank"),
-    Route("POST", traits.TRANSCRIPTIONS, OPENAI, "transcribe", Encoding.FORM),
+    Route("POST", traits.TRANSCRIPTIONS, OPENAI, "transcribe", BodyEncoding.FORM),
 )
 ROUTES = {route.path: route for route in (MODELS, *FORWARDED)}
 
@@ -76,12 +76,12 @@ LOAD = Route("POST", OVERVIEW.path + "/{name}/load", OPENAI)
 UNLOAD = Route("POST", OVERVIEW.path + "/{name}/unload", OPENAI)
 ADMIN_ROUTES = (OVERVIEW, LOAD, UNLOAD)
 # The folder of the console's files. In metrics and the log, it also stands for the console's page, GET /.
-CONSOLE = Route("GET", "/roundhouse/console", OPENAI, encoding=Encoding.OPAQUE)
+CONSOLE = Route("GET", "/roundhouse/console", OPENAI, encoding=BodyEncoding.OPAQUE)
 
 _TRITON_MODEL = "/v2/models/{model}"
 # These exist only under a base URL, because nothing else in such a request names an endpoint.
 TRITON_ROUTES = {
-    path: Route(method, path, TRITON, encoding=Encoding.OPAQUE)
+    path: Route(method, path, TRITON, encoding=BodyEncoding.OPAQUE)
     for method, path in (
         ("GET", "/v2"),
         ("GET", "/v2/health/live"),
@@ -96,14 +96,14 @@ TRITON_ROUTES = {
 }
 
 # TGI's root streams or not, as the body's `stream` says.
-TGI_EITHER = Route("POST", "/", TGI)
+TGI_ROOT = Route("POST", "/", TGI)
 TGI_STREAM = Route("POST", "/generate_stream", TGI)
-TGI_INFO = Route("GET", "/info", TGI, encoding=Encoding.OPAQUE)
-TGI_HEALTH = Route("GET", "/health", TGI, encoding=Encoding.OPAQUE)
+TGI_INFO = Route("GET", "/info", TGI, encoding=BodyEncoding.OPAQUE)
+TGI_HEALTH = Route("GET", "/health", TGI, encoding=BodyEncoding.OPAQUE)
 # Without a base URL, the Host header names the model for these routes.
 TGI_ROUTES = {
     route.path: route
-    for route in (Route("POST", "/generate", TGI), TGI_STREAM, TGI_EITHER, TGI_INFO, TGI_HEALTH)
+    for route in (Route("POST", "/generate", TGI), TGI_STREAM, TGI_ROOT, TGI_INFO, TGI_HEALTH)
 }
 HEALTH_ROUTES = (TGI_HEALTH, TRITON_ROUTES["/v2/health/live"], TRITON_ROUTES["/v2/health/ready"])
 
@@ -114,7 +114,7 @@ class RouteMatch:
 
     route: Route
     # The name in the base URL. It outranks any other name that the request gives.
-    base: str | None = None
+    base_url_name: str | None = None
     # The name in /v1/models/{name}, or in a load or an unload.
     item_name: str | None = None
     # One of the models in a Triton repository, with any /versions/N.
@@ -155,7 +155,7 @@ def parse_path(raw_path: str, method: str = "GET") -> RouteMatch | None:
         route = {"load": LOAD, "unload": UNLOAD}.get(parts["verb"], OVERVIEW)
         return RouteMatch(route, item_name=parts["item"])
     if path == "/":
-        return RouteMatch(TGI_EITHER) if method == "POST" else None  # GET / is the console
+        return RouteMatch(TGI_ROOT) if method == "POST" else None  # GET / is the console
     return match_bare_base_url(raw_path, method) if path.count("/") == 2 else None
 
 
@@ -168,11 +168,11 @@ def match_bare_base_url(raw_path: str, method: str) -> RouteMatch | None:
     before, _, name = _normalize_path(raw_path).partition("/models/")
     if before or not name:
         return None
-    return RouteMatch(TGI_HEALTH if method == "GET" else TGI_EITHER, name)
+    return RouteMatch(TGI_HEALTH if method == "GET" else TGI_ROOT, name)
 
 
 def _match_triton_route(base: str, triton_model: str | None, tail: str) -> RouteMatch | None:
-    """Match `/v2{tail}`, or `/v2/models/{triton_model}{tail}`, under the base URL of the model `base`."""
+    """Match `/v2{tail}`, or `/v2/models/{triton_model}{tail}`, under a model's base URL."""
     route = TRITON_ROUTES.get((_TRITON_MODEL if triton_model else "/v2") + tail)
     # The second test refuses a path in which the client wrote the placeholder `{model}` itself.
     if route and bool(triton_model) == route.path.startswith(_TRITON_MODEL):

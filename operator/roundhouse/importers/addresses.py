@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import GATEWAY_SERVICE, SYSTEM_NAMESPACE, Object
 from roundhouse.importers.expansion import unknown_names
-from roundhouse.importers.workload import Server, for_message
+from roundhouse.importers.server import Server, for_message
 
 _SUFFIX = "-endpoint"
 _GATEWAY_PORT = "80"

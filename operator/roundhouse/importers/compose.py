@@ -9,8 +9,8 @@ from roundhouse.api.names import Object
 from roundhouse.importers.data import expect_type, mappings_at, value_at, whole_number
 from roundhouse.importers.docker_options import add_mount, set_option, set_resource
 from roundhouse.importers.envfile import FileReader, include_env_file
-from roundhouse.importers.expansion import Scope, require_known
-from roundhouse.importers.workload import Server, for_message, select_tgi_servers
+from roundhouse.importers.expansion import ShellScope, require_known
+from roundhouse.importers.server import Server, for_message, select_tgi_servers
 
 # The option of `docker run` that each of these fields stands for.
 _DOCKER_OPTIONS = {
@@ -22,7 +22,7 @@ _DOCKER_OPTIONS = {
 }
 
 
-def read_compose(document: Object, scope: Scope, read_file: FileReader) -> list[Server]:
+def read_compose(document: Object, scope: ShellScope, read_file: FileReader) -> list[Server]:
     """Return the TGI servers in a compose file."""
     services = value_at(document, "services", dict)
     candidates = []
@@ -59,7 +59,7 @@ def _resolve_extends(services: Object, name: str) -> Object:
     raise InputError(f"services.{for_message(name)} extends itself")
 
 
-def _interpolate(data: Any, scope: Scope) -> Any:
+def _interpolate(data: Any, scope: ShellScope) -> Any:
     """Return a service with its variables expanded. Health checks are dropped, since they are never used."""
     if isinstance(data, dict):
         return {key: _interpolate(value, scope) for key, value in data.items() if key != "healthcheck"}
@@ -84,7 +84,7 @@ def _unquoted(value: str) -> str:
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
 
 
-def _read_candidate(name: str, service: Object, scope: Scope, read_file: FileReader) -> Server:
+def _read_candidate(name: str, service: Object, scope: ShellScope, read_file: FileReader) -> Server:
     """Read what tells whether a service is TGI: its image, its command and its variables."""
     server = Server(names=[name], image=value_at(service, "image", str), shell_secrets=scope.secret_values())
     server.command = _command_words(service, "entrypoint") + _command_words(service, "command")

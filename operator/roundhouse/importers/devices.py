@@ -5,7 +5,7 @@ import re
 from roundhouse.api.names import Object
 from roundhouse.importers.data import whole_number
 from roundhouse.importers.expansion import require_known, unknown_names
-from roundhouse.importers.workload import Server, for_message
+from roundhouse.importers.server import Server, for_message
 
 # The accelerator type that each Kubernetes resource, and each word in an image's name, stands for.
 _TYPE_BY_RESOURCE = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd", "habana.ai/gaudi": "gaudi"}

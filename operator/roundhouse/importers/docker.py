@@ -8,8 +8,8 @@ from roundhouse.api.errors import InputError
 from roundhouse.importers import launcher, shell
 from roundhouse.importers.docker_options import set_option
 from roundhouse.importers.envfile import FileReader, include_env_file
-from roundhouse.importers.expansion import UNKNOWN_MARK, Scope, require_known
-from roundhouse.importers.workload import LAUNCHER, Server
+from roundhouse.importers.expansion import UNKNOWN_MARK, ShellScope, require_known
+from roundhouse.importers.server import LAUNCHER, Server
 
 _CLIENTS = ("docker", "podman", "nerdctl", "nvidia-docker", "docker.exe")
 # The options of `docker run` that take no value.
@@ -26,7 +26,7 @@ _LONG_FLAGS = {"e": "--env", "v": "--volume", "p": "--publish", "m": "--memory"}
 _IGNORED_PROGRAMS = ("echo", "printf", "which", "pkill", "killall", "pgrep", "grep", "chmod", "cp", "ls")
 
 
-def read_script(text: str, scope: Scope, read_file: FileReader) -> list[Server]:
+def read_script(text: str, scope: ShellScope, read_file: FileReader) -> list[Server]:
     """Return a candidate server for each container and each launcher that a script starts."""
     servers: list[Server] = []
     has_sourced_file = False
@@ -49,7 +49,7 @@ def read_script(text: str, scope: Scope, read_file: FileReader) -> list[Server]:
     return servers
 
 
-def _read_launcher_command(command: shell.Command, scope: Scope, has_sourced_file: bool) -> Server:
+def _read_launcher_command(command: shell.Command, scope: ShellScope, has_sourced_file: bool) -> Server:
     """Return the server for a command that runs the launcher outside a container."""
     server = Server(command=command.words, shell_secrets=scope.secret_values(), format_names_gpus=False)
     server.variables |= launcher.exported_variables(command)
@@ -74,7 +74,7 @@ def _docker_run_arguments(words: list[str]) -> deque[str] | None:
 
 
 def _read_docker_run(
-    words: deque[str], command: shell.Command, scope: Scope, read_file: FileReader
+    words: deque[str], command: shell.Command, scope: ShellScope, read_file: FileReader
 ) -> Server:
     """Return the server for the words after `docker run`: the options, the image and its arguments."""
     server = Server()

@@ -6,7 +6,7 @@ import re
 from roundhouse.api.errors import InputError
 from roundhouse.importers.data import whole_number
 from roundhouse.importers.expansion import require_known, unknown_names
-from roundhouse.importers.workload import Mount, Server
+from roundhouse.importers.server import Mount, Server
 
 _TYPE_BY_RUNTIME = {"nvidia": "nvidia", "habana": "gaudi", "amd": "amd"}
 # Kubernetes' suffix for each of Docker's size units.

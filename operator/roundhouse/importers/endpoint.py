@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from roundhouse.api.documents import describe
+from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import API_VERSION, ENDPOINT_LABEL, ENGINE_CONTAINER, Object
@@ -13,17 +13,17 @@ from roundhouse.api.redaction import HIDDEN, redact
 from roundhouse.importers.addresses import build_services, choose_names, object_metadata
 from roundhouse.importers.devices import take_accelerator
 from roundhouse.importers.environment import build_env, check_size, secret_values
-from roundhouse.importers.expansion import Scope, unknown_names
+from roundhouse.importers.expansion import ShellScope, unknown_names
 from roundhouse.importers.launcher import apply_flags
+from roundhouse.importers.server import Note, Server, for_message
 from roundhouse.importers.volumes import Storage, take_storage
-from roundhouse.importers.workload import Note, Server, for_message
 
 # The fields of a PodSpec that an endpoint's spec has too. The others go into `podTemplate`.
 _SPEC_LEVEL_FIELDS = ("nodeSelector", "tolerations")
 
 
 @dataclass(frozen=True)
-class Choices:
+class ImportOptions:
     """The command's options: --engine, --name and --service."""
 
     engine: str = "tgi"
@@ -41,7 +41,7 @@ class ImportResult:
     notes: list[Note]
 
 
-def import_servers(servers: list[Server], scope: Scope, options: Choices) -> list[ImportResult]:
+def import_servers(servers: list[Server], scope: ShellScope, options: ImportOptions) -> list[ImportResult]:
     """Convert each server, giving every endpoint a different name. This modifies the servers."""
     if options.name and len(servers) > 1:
         raise InputError(f"holds {len(servers)} TGI servers, and --name can name only one")
@@ -49,7 +49,9 @@ def import_servers(servers: list[Server], scope: Scope, options: Choices) -> lis
     return [_import_server(server, scope, options, taken) for server in servers]
 
 
-def _import_server(server: Server, scope: Scope, options: Choices, taken: set[str]) -> ImportResult:
+def _import_server(
+    server: Server, scope: ShellScope, options: ImportOptions, taken: set[str]
+) -> ImportResult:
     """Convert one server. `taken` holds the endpoint names that are in use, and gains this one.
 
     The order of the steps matters: each removes from `server` the variables and resources that it replaces,
@@ -88,7 +90,9 @@ def _import_server(server: Server, scope: Scope, options: Choices, taken: set[st
     try:
         endpoint = Endpoint.model_validate(document)
     except ValidationError as error:
-        raise InputError(f"cannot be made an endpoint: {describe(error, Endpoint)}") from None
+        raise InputError(
+            f"cannot be made an endpoint: {describe_validation_error(error, Endpoint)}"
+        ) from None
     objects = [document, *build_services(server, names)]
     return ImportResult(endpoint, objects, _redacted_notes(server))
 

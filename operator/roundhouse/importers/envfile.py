@@ -8,8 +8,8 @@ from dotenv.parser import parse_stream
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.redaction import is_secret_name
-from roundhouse.importers.expansion import Scope, mark_unknown, require_known
-from roundhouse.importers.workload import Server, for_message
+from roundhouse.importers.expansion import ShellScope, mark_unknown, require_known
+from roundhouse.importers.server import Server, for_message
 
 MAX_ENV_FILE_LENGTH = 2**18
 _MAX_SPACE_RUN = 1000
@@ -18,13 +18,13 @@ FileReader = Callable[[str], str | None]
 """Returns the text of a file, or None unless that file lies in or below the imported file's folder."""
 
 
-def read_env_file(text: str, scope: Scope) -> Server:
+def read_env_file(text: str, scope: ShellScope) -> Server:
     """Return the server whose only description is the variables in this .env file."""
     variables = _parse_variables(text, scope)
     return Server(variables={**variables}, shell_secrets=scope.secret_values(), format_names_gpus=False)
 
 
-def include_env_file(path: str, server: Server, scope: Scope, read_file: FileReader) -> None:
+def include_env_file(path: str, server: Server, scope: ShellScope, read_file: FileReader) -> None:
     """Add the variables of the env file at `path` to `server`, or warn that the file could not be read."""
     text = read_file(require_known(path, "the env file's name"))
     if text is None:
@@ -33,12 +33,12 @@ def include_env_file(path: str, server: Server, scope: Scope, read_file: FileRea
         )
         return
     try:
-        server.variables |= _parse_variables(text, Scope(scope.overrides))
+        server.variables |= _parse_variables(text, ShellScope(scope.overrides))
     except InputError as error:
         raise InputError(f"{for_message(path)}: {error}") from None
 
 
-def _parse_variables(text: str, scope: Scope) -> dict[str, str]:
+def _parse_variables(text: str, scope: ShellScope) -> dict[str, str]:
     """Return the variables that a .env file sets, expanded. They are also added to `scope`."""
     if len(text) > MAX_ENV_FILE_LENGTH:
         raise InputError(f"larger than the limit of {MAX_ENV_FILE_LENGTH // 2**10} KiB for a .env file")

@@ -6,7 +6,7 @@ from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
 from roundhouse.api.redaction import is_secret_name, redact
 from roundhouse.importers.expansion import COMPUTED, PLACEHOLDER, UNKNOWN_MARK, explain_unknown, unknown_names
-from roundhouse.importers.workload import MODEL_VARIABLES, Server, for_message
+from roundhouse.importers.server import MODEL_VARIABLES, Server, for_message
 from roundhouse.settings.environment import MAX_EXPANDED_LENGTH, MAX_VARIABLES, escape
 from roundhouse.settings.tgi.reader import is_tgi_name
 from roundhouse.settings.tgi.variables import VARIABLES

@@ -58,7 +58,7 @@ def require_known(text: str, setting: str) -> str:
     return text
 
 
-class Scope:
+class ShellScope:
     """The shell variables of one file. `overrides` come from --set, and win over the file's own values."""
 
     def __init__(self, overrides: Mapping[str, str]) -> None:

@@ -8,10 +8,10 @@ from roundhouse.importers import data
 from roundhouse.importers.compose import read_compose
 from roundhouse.importers.docker import read_script
 from roundhouse.importers.envfile import FileReader, read_env_file
-from roundhouse.importers.expansion import Scope
+from roundhouse.importers.expansion import ShellScope
 from roundhouse.importers.kubernetes import read_objects
 from roundhouse.importers.sagemaker import dicts_in_python, read_environments
-from roundhouse.importers.workload import LAUNCHER, MAX_SERVERS, Server, select_tgi_servers
+from roundhouse.importers.server import LAUNCHER, MAX_SERVERS, Server, select_tgi_servers
 
 _SUPPORTED_FORMATS = (
     "import reads a Deployment or StatefulSet, a compose file, a docker run or launcher line, "
@@ -27,7 +27,7 @@ _SCRIPT = re.compile(rf"(?:docker|podman|nerdctl)(?:\.exe)?(?:[ \t\xa0]+\S+){{0,
 _PYTHON = re.compile(r"""["'](?:HF_)?MODEL_ID["']\s*:""")
 
 
-def read_servers(text: str, file: str, scope: Scope, read_file: FileReader) -> list[Server]:
+def read_servers(text: str, file: str, scope: ShellScope, read_file: FileReader) -> list[Server]:
     """Return the TGI servers in a file's text, or raise an InputError. `file` is its name in messages."""
     if "\0" in text:  # this also keeps NUL free for the marks of undefined values
         raise InputError(f"{file}: not UTF-8 text; save it as UTF-8")
@@ -67,7 +67,7 @@ def _load_structured(text: str, file: str) -> list[Any]:
         raise
 
 
-def _read_documents(documents: list[Any], scope: Scope, read_file: FileReader) -> list[Server]:
+def _read_documents(documents: list[Any], scope: ShellScope, read_file: FileReader) -> list[Server]:
     """Return the TGI servers in YAML or JSON: Kubernetes objects, compose files or SageMaker environments."""
     roots = [root for each in documents for root in (each if isinstance(each, list) else [each])]
     roots = [root for root in roots if isinstance(root, dict)]

@@ -8,8 +8,8 @@ from typing import Any
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
 from roundhouse.importers.data import expect_type, mappings_at, value_at, whole_number, with_native_types
-from roundhouse.importers.expansion import Scope, mark_unknown
-from roundhouse.importers.workload import Mount, Server, for_message, select_tgi_servers
+from roundhouse.importers.expansion import ShellScope, mark_unknown
+from roundhouse.importers.server import Mount, Server, for_message, select_tgi_servers
 from roundhouse.settings.environment import MAX_VARIABLES
 
 _KINDS_WITH_PODS = ("Deployment", "StatefulSet", "DeploymentConfig", "Pod")
@@ -21,7 +21,7 @@ _KEPT_POD_FIELDS = (
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
 
 
-def read_objects(documents: list[Any], scope: Scope) -> list[Server]:
+def read_objects(documents: list[Any], scope: ShellScope) -> list[Server]:
     """Return the TGI servers among the containers of Kubernetes objects."""
     objects = list(_flatten(documents))
     candidates = []
@@ -63,7 +63,7 @@ def _pod_template(item: Object) -> Object:
     return item if item["kind"] == "Pod" else value_at(item, "spec.template", dict)
 
 
-def _in_same_namespace(item: Object, objects: list[Object], kind: str, scope: Scope) -> list[Object]:
+def _in_same_namespace(item: Object, objects: list[Object], kind: str, scope: ShellScope) -> list[Object]:
     """Return the objects of this kind in the namespace of `item`. A missing namespace matches any."""
     scope.count_expansion(" " * len(objects))  # limits the work on a file with very many objects
     namespace = value_at(item, "metadata.namespace", str)
@@ -75,7 +75,7 @@ def _in_same_namespace(item: Object, objects: list[Object], kind: str, scope: Sc
     ]
 
 
-def _read_candidate(container: Object, config_maps: Mapping[str, Object], scope: Scope) -> Server:
+def _read_candidate(container: Object, config_maps: Mapping[str, Object], scope: ShellScope) -> Server:
     """Read what tells whether a container is TGI: its image, its command and its variables.
 
     `config_maps` holds the data of the file's ConfigMaps by name. Their values are copied into the variables,
@@ -114,7 +114,7 @@ def _read_candidate(container: Object, config_maps: Mapping[str, Object], scope:
     return server
 
 
-def _expand_references(text: str, server: Server, scope: Scope) -> str:
+def _expand_references(text: str, server: Server, scope: ShellScope) -> str:
     """Expand `$(NAME)` and `$$` as Kubernetes does, from the variables that the server has so far."""
 
     def value_of(reference: re.Match[str]) -> str:

@@ -7,8 +7,14 @@ from collections import deque
 from roundhouse.api.base import did_you_mean
 from roundhouse.api.errors import InputError
 from roundhouse.importers import shell
-from roundhouse.importers.expansion import Scope, mark_unknown, require_known, strip_quotes, unknown_names
-from roundhouse.importers.workload import LAUNCHER, Server, for_message
+from roundhouse.importers.expansion import (
+    ShellScope,
+    mark_unknown,
+    require_known,
+    strip_quotes,
+    unknown_names,
+)
+from roundhouse.importers.server import LAUNCHER, Server, for_message
 from roundhouse.settings.tgi.variables import VARIABLES
 
 _PROGRAMS = (LAUNCHER, "tgi-entrypoint.sh", "entrypoint.sh", "sagemaker-entrypoint.sh")
@@ -52,7 +58,7 @@ def exported_variables(command: shell.Command) -> dict[str, str]:
     return {name: value for name, value in command.exported.items() if name not in _MACHINE_VARIABLES}
 
 
-def apply_flags(server: Server, scope: Scope) -> None:
+def apply_flags(server: Server, scope: ShellScope) -> None:
     """Set the server's variables from its launcher flags, which win, and spell switches as true or false."""
     for name, value in _parse_flags(_launcher_arguments(server, scope), server).items():
         is_reference = isinstance(server.variables.get(name), dict) or bool(server.env_from)
@@ -70,7 +76,7 @@ def apply_flags(server: Server, scope: Scope) -> None:
             server.variables[name] = _BOOLEANS.get(written.strip().lower(), written)
 
 
-def _launcher_arguments(server: Server, scope: Scope) -> list[str]:
+def _launcher_arguments(server: Server, scope: ShellScope) -> list[str]:
     """Return the launcher's arguments, whether the server's command is a script, a program or only flags."""
     words = server.command
     dash_c = next((index for index, word in enumerate(words) if re.fullmatch(r"-[a-z]*c", word)), None)
@@ -93,9 +99,11 @@ def _holds_several_arguments(word: str) -> bool:
     return bool(re.match(rf"\s*-[\w-]+(=\S*)?\s+(?(1)-)|\S*{LAUNCHER}\s", word))
 
 
-def _arguments_in_script(script: str, script_arguments: list[str], server: Server, outer: Scope) -> list[str]:
+def _arguments_in_script(
+    script: str, script_arguments: list[str], server: Server, outer: ShellScope
+) -> list[str]:
     """Return the launcher's arguments in a start script, and add the launcher's variables to `server`."""
-    scope = Scope(outer.overrides)
+    scope = ShellScope(outer.overrides)
     scope.values = {name: value for name, value in server.variables.items() if isinstance(value, str)}
     for command in shell.commands(script, scope):
         if (arguments := _words_after_launcher(command.words)) is not None:

@@ -9,8 +9,8 @@ from typing import Any
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
 from roundhouse.importers.data import expect_type, whole_number
-from roundhouse.importers.expansion import COMPUTED, Scope, mark_unknown, unknown_names
-from roundhouse.importers.workload import MAX_SERVERS, MODEL_VARIABLES, Server, for_message
+from roundhouse.importers.expansion import COMPUTED, ShellScope, mark_unknown, unknown_names
+from roundhouse.importers.server import MAX_SERVERS, MODEL_VARIABLES, Server, for_message
 
 MAX_PYTHON_LENGTH = 2**18
 
@@ -21,7 +21,7 @@ _OTHER_IMAGE = re.compile(r"djl-inference|/tei\b|vllm")
 _GPUS_BY_SIZE = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
 
 
-def read_environments(data: Any, scope: Scope) -> list[Server]:
+def read_environments(data: Any, scope: ShellScope) -> list[Server]:
     """Return a server for each distinct mapping, anywhere in `data`, that has a variable for TGI's model."""
     found = list(_all_mappings(data))
     fields = {str(key): value for each in found for key, value in each.items() if isinstance(value, str)}
@@ -51,7 +51,7 @@ def _all_mappings(data: Any) -> Iterator[Object]:
             yield from _all_mappings(value)
 
 
-def _build_server(variables: dict[str, str], fields: dict[str, str], scope: Scope) -> Server:
+def _build_server(variables: dict[str, str], fields: dict[str, str], scope: ShellScope) -> Server:
     """Return the server with these variables. `fields` are the file's scalar fields, from any depth."""
 
     def field(*names: str) -> str:
@@ -85,7 +85,7 @@ def _gpu_count(instance: str) -> int | None:
     return 8 if re.fullmatch(r"ml\.(p4de?\.24|p5(e|en)?\.48)xlarge", instance) else None
 
 
-def dicts_in_python(text: str, scope: Scope) -> list[Any]:
+def dicts_in_python(text: str, scope: ShellScope) -> list[Any]:
     """Return each dict literal, and each call's keyword arguments, in a Python file as a dict of strings.
 
     The file is parsed and never run. Assignments to names are followed in `scope`, in the order of the text.
@@ -123,7 +123,7 @@ def _parse_python(text: str) -> ast.Module:
         raise InputError("nested too deeply; give the environment as JSON") from None
 
 
-def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: Scope) -> None:
+def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: ShellScope) -> None:
     """Record `name = value` in `scope`, or `env["NAME"] = value` in the last dict that names a model."""
     target = node.targets[0]
     if isinstance(target, ast.Name):
@@ -136,7 +136,7 @@ def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: Sco
             environments[-1][name] = _evaluate(node.value, scope)
 
 
-def _evaluate(node: ast.expr, scope: Scope) -> str:
+def _evaluate(node: ast.expr, scope: ShellScope) -> str:
     """Return a constant, a variable, or str() or json.dumps() of one, as text. Anything else gives a mark."""
     match node:
         case ast.Constant(value=None):

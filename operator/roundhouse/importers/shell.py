@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from roundhouse.api.documents import MAX_VALUES
 from roundhouse.api.errors import InputError
-from roundhouse.importers.expansion import COMPUTED, PLACEHOLDER, Scope, mark_unknown, unknown_names
+from roundhouse.importers.expansion import COMPUTED, PLACEHOLDER, ShellScope, mark_unknown, unknown_names
 
 # More lenient than a shell: a comment or an empty line in the middle of a command is passed over, and
 # the line may end as in PowerShell or cmd.
@@ -47,7 +47,7 @@ class Command:
     """The variables that the script passes to the command."""
 
 
-def commands(text: str, scope: Scope) -> Iterator[Command]:
+def commands(text: str, scope: ShellScope) -> Iterator[Command]:
     """Yield a script's commands. At each command, `scope` holds what the script has assigned so far."""
     return _Parser(text, scope).commands()
 
@@ -55,7 +55,7 @@ def commands(text: str, scope: Scope) -> Iterator[Command]:
 class _Parser:
     """A cursor over a script. Its methods read from `position`, and advance past what they read."""
 
-    def __init__(self, text: str, scope: Scope) -> None:
+    def __init__(self, text: str, scope: ShellScope) -> None:
         self.text = text
         self.scope = scope
         self.position = 0

@@ -8,7 +8,7 @@ from roundhouse.api.names import Object
 from roundhouse.api.redaction import is_secret_name, redact
 from roundhouse.importers.data import value_at
 from roundhouse.importers.expansion import require_known, unknown_names
-from roundhouse.importers.workload import MODEL_VARIABLES, Mount, Server, for_message
+from roundhouse.importers.server import MODEL_VARIABLES, Mount, Server, for_message
 
 _CACHE_VARIABLES = ("HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE", "HF_HOME", "TRANSFORMERS_CACHE")
 _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")

@@ -20,17 +20,17 @@ _MAX_OUTPUT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Ran:
+class ExecResult:
     """The exit code of a command, and what it printed."""
 
-    code: int
-    output: str
-    errors: str
+    exit_code: int
+    stdout: str
+    stderr: str
 
 
 async def execute(
     client: Client, namespace: str, pod: str, container: str, command: Sequence[str], seconds: float
-) -> Ran:
+) -> ExecResult:
     """Run the command and return its result. Raises `ApiError` if it cannot start, or outlasts `seconds`."""
     parameters = {"container": container, "stdout": "true", "stderr": "true", "command": command}
     query = urlencode(parameters, doseq=True)
@@ -50,7 +50,7 @@ async def execute(
         raise ApiError(0, f"{command[0]} did not end within {seconds:g} s") from None
     stdout = channels[_STDOUT].decode(errors="replace")
     stderr = channels[_STDERR].decode(errors="replace")
-    return Ran(_exit_code(channels[_STATUS]), stdout, stderr)
+    return ExecResult(_exit_code(channels[_STATUS]), stdout, stderr)
 
 
 def _exit_code(status: bytes) -> int:

@@ -56,7 +56,7 @@ class _Change(NamedTuple):
     """None if the object was deleted."""
 
 
-class Cache:
+class Informer:
     """An informer for the objects of `kind` in `namespaces` (all if empty) that match the label `selector`.
 
     `run` lists and watches. Where another library holds the watch, call `apply_event` and `relist` instead.
@@ -101,11 +101,11 @@ class Cache:
     def get(self, namespace: str, name: str) -> Object | None:
         return self._items.get((namespace, name))
 
-    def of_endpoint(self, namespace: str, label: str) -> list[Object]:
+    def for_endpoint(self, namespace: str, label: str) -> list[Object]:
         """Return the objects in the namespace whose endpoint label has the value `label`."""
         return list(self._by_endpoint.get((namespace, label), {}).values())
 
-    def remember(self, written: Object) -> None:
+    def store_written(self, written: Object) -> None:
         """Store the API server's response to a write, so that the next reconcile sees the write."""
         key = key_of(written)
         is_behind_watch = _version_of(written) <= self._latest_versions[self._scope_of(key)]

@@ -15,7 +15,7 @@ _PORT_BYTES = 2  # each channel's first message begins with the port's number
 _CHUNK_BYTES = 65536
 
 
-class Tunnel:
+class PortForward:
     """A port-forward to one port of a pod. Each local connection gets its own WebSocket."""
 
     def __init__(self, client: Client, namespace: str, pod: str, port: int) -> None:

@@ -3,7 +3,7 @@
 from math import ceil
 
 from roundhouse.api.conditions import ConditionBuilder
-from roundhouse.api.durations import worded
+from roundhouse.api.durations import format_duration
 from roundhouse.api.status import Condition, Reason
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision
@@ -30,7 +30,7 @@ def pool_conditions(
     late = [*_late_holders(snapshot, decision), *_late_waiters(snapshot, decision)]
     if not late:
         return [ready, builder.build("Degraded", False, Reason.HEALTHY, "")]
-    names = format_names(f"{name} ({worded(snapshot.members[name].wake_timeout)})" for name in late)
+    names = format_names(f"{name} ({format_duration(snapshot.members[name].wake_timeout)})" for name in late)
     message = (
         f"the queue is not served within the wakeTimeout of {names};"
         " add devices, lower minResidency or raise scaling.wakeTimeout"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from roundhouse.api.durations import seconds_of
+from roundhouse.api.durations import duration_seconds
 from roundhouse.api.pool import Eviction, PoolSpec
 
 ANYWHERE = ""
@@ -28,7 +28,7 @@ class Rules:
     def from_spec(cls, spec: PoolSpec) -> Self:
         return cls(
             eviction=spec.eviction,
-            min_residency=seconds_of(spec.min_residency),
+            min_residency=duration_seconds(spec.min_residency),
             capacity=spec.capacity,
             elastic=spec.elastic,
         )
@@ -41,7 +41,7 @@ class Node:
     name: str
     devices: int
     """All the devices that the node offers."""
-    foreign: int = 0
+    foreign_devices: int = 0
     """How many of those devices are held by pods outside the pool."""
     is_open: bool = True
     """False while the node is cordoned or unreachable: it takes no pod, and its free devices do not count."""

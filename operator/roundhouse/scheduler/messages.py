@@ -3,7 +3,7 @@
 No message holds an age or a countdown, so a status changes only when the facts do.
 """
 
-from roundhouse.api.durations import worded
+from roundhouse.api.durations import format_duration
 from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.packing import arrangements
 from roundhouse.scheduler.placement import Placement
@@ -53,7 +53,9 @@ def blocked(snapshot: PoolSnapshot, member: Member) -> WaitReason:
         "members of higher priority hold devices": [
             other.name for other in in_the_way if other.priority > member.priority and not other.pinned
         ],
-        "pods outside the pool hold devices": [node for node in usable if snapshot.nodes[node].foreign],
+        "pods outside the pool hold devices": [
+            node for node in usable if snapshot.nodes[node].foreign_devices
+        ],
         "nodes are cordoned or not ready": [node for node in usable if not snapshot.nodes[node].is_open],
     }
     backoff = snapshot.backoffs.get(member.name)
@@ -120,7 +122,7 @@ def _describe_protection(snapshot: PoolSnapshot, victim: Candidate) -> str:
         return f"{name} to load and serve its requests"
     if victim.member.has_held_requests:
         return f"{name} to serve the requests that waited for it"
-    return f"{name} to have had its minResidency of {worded(snapshot.rules.min_residency)}"
+    return f"{name} to have had its minResidency of {format_duration(snapshot.rules.min_residency)}"
 
 
 def _describe_need(member: Member) -> str:

@@ -78,7 +78,7 @@ def devices_held(pod: Object, resource: str) -> int:
     return max(peak_during_init, sidecars + running)
 
 
-def nodes_of(
+def nodes_offering(
     pool_selector: Mapping[str, str], resource: str, nodes: Iterable[Object], foreign_pods: Iterable[Object]
 ) -> list[Node]:
     """Return the nodes that match the selector and offer the resource, sorted by name.

@@ -181,7 +181,7 @@ class PoolSnapshot:
         """Return what would be free if only these seats, and the pods outside the pool, took devices."""
         taken = devices_by_node(seats)
         by_node = {
-            name: node.devices - node.foreign - taken.get(name, 0)
+            name: node.devices - node.foreign_devices - taken.get(name, 0)
             for name, node in self.nodes.items()
             if node.is_open
         }

@@ -30,7 +30,7 @@ _HOLDER_STATES: dict[ReplicaStage, api.HolderState] = {
 }
 
 
-def granted(status: Object, member: str) -> int:
+def granted_replicas(status: Object, member: str) -> int:
     """Return how many replicas the pool's status lets the member run. No other place records that."""
     holders = status.get("holders")
     if not isinstance(holders, list):
@@ -38,7 +38,7 @@ def granted(status: Object, member: str) -> int:
     return sum(isinstance(holder, dict) and holder.get("endpoint") == member for holder in holders)
 
 
-def free_since(status: Object, member: str) -> float | None:
+def devices_free_since(status: Object, member: str) -> float | None:
     """Return since when the devices of a starting member have been free for it, from the pool's status."""
     timestamps = (holder.loading_since for holder in read_state(status).holders if holder.member == member)
     return min(filter(None, timestamps), default=None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from roundhouse.api.names import Object
 from roundhouse.settings.environment import Unescaped, escape
-from roundhouse.settings.flags import Flag, Syntax, merge_maps, merge_pairs
+from roundhouse.settings.flags import Flag, FlagSyntax, merge_maps, merge_pairs
 from roundhouse.settings.inputs import SettingOutcome, invalid, overridden, translated, unsupported
 from roundhouse.settings.values import WEIGHT_KEYS
 from roundhouse.settings.weights import Weights
@@ -36,8 +36,8 @@ class Command:
     dropped in silence.
     """
 
-    syntax: Syntax
-    verdicts: dict[str, SettingOutcome] = field(default_factory=dict)
+    syntax: FlagSyntax
+    outcomes: dict[str, SettingOutcome] = field(default_factory=dict)
     """By key, what the engine's module did with each setting."""
     variables: dict[str, GeneratedVariable] = field(default_factory=dict)
     """The environment variables that the module sets, by name."""
@@ -50,7 +50,7 @@ class Command:
     """One of the engine's `image_variants`, in place of its usual image."""
     served_model: str | None = None
     """What the engine expects in a request's `model`, if that is not `Settings.served_name`."""
-    selectors: dict[str, Object] = field(default_factory=dict)
+    adapter_fields: dict[str, Object] = field(default_factory=dict)
     """For each adapter's name, the request body's fields that select it. Those under "" select no adapter."""
     works_offline: bool = False
     """Whether the engine can load its hub id from what was fetched, with the hub client offline."""
@@ -73,52 +73,52 @@ class Command:
         joined = self.syntax.takes_equals_sign and bool(words) and words[0].startswith("-")
         flag = Flag(name, words, joined)
         self._flags.append((key, flag))
-        self.honoured(key, str(flag), note)
+        self.translated(key, str(flag), note)
 
     def option(self, key: str, name: str, value: object | None, note: str = "") -> None:
         """Add a flag with one value, or do nothing if the value is None."""
         if value is not None:
             self.flag(key, name, value, note=note)
 
-    def withdraw(self, name: str) -> None:
+    def remove_flag(self, name: str) -> None:
         """Remove a flag that was added earlier. The outcome of its setting stays as it is."""
         self._flags = [(key, flag) for key, flag in self._flags if flag.name != name]
 
-    def operand(self, key: str, value: str, *, same_as: str) -> None:
+    def positional(self, key: str, value: str, *, same_as: str) -> None:
         """Add a positional argument before the flags. It is left out if the user gives the flag `same_as`."""
         self._positionals.append((key, escape(value), same_as))
-        self.honoured(key, value)
+        self.translated(key, value)
 
     def default(self, key: str, name: str) -> None:
         """Record that the engine follows the setting by default, unless the user gives the flag `name`."""
         self._defaults.append((key, name))
-        self.honoured(key, note="the engine's default")
+        self.translated(key, note="the engine's default")
 
     def variable(self, key: str | None, name: str, value: object, note: str = "") -> None:
         """Set an environment variable."""
         self.variables[name] = GeneratedVariable(key, _escaped(value))
-        self.honoured(key, f"{name}={value}", note)
+        self.translated(key, f"{name}={value}", note)
 
     def file(self, path: str, text: str) -> str:
         """Put a small read-only file in the container, and return its absolute path there."""
         self.files[path] = text
         return f"{FILES_PATH}/{path}"
 
-    def honoured(self, key: str | None, result: str = "", note: str = "") -> None:
+    def translated(self, key: str | None, result: str = "", note: str = "") -> None:
         """Record that the setting was translated, and add `result` to what the engine was given for it."""
         if key is not None:
-            earlier = self.verdicts.get(key, translated())
-            self.verdicts[key] = replace(
+            earlier = self.outcomes.get(key, translated())
+            self.outcomes[key] = replace(
                 earlier, result=f"{earlier.result} {result}".strip(), note=note or earlier.note
             )
 
     def unsupported(self, key: str, note: str) -> None:
         """Record that the engine cannot follow the setting. That is a warning, except for WEIGHT_KEYS."""
-        self.verdicts[key] = unsupported(note, blocks=key in WEIGHT_KEYS)
+        self.outcomes[key] = unsupported(note, blocks=key in WEIGHT_KEYS)
 
     def invalid(self, key: str, note: str) -> None:
         """Record that the setting's value cannot work, so that no pods are made."""
-        self.verdicts[key] = invalid(note)
+        self.outcomes[key] = invalid(note)
 
     def arguments(self, user_flags: list[Flag]) -> Arguments:
         """Return the generated arguments followed by the user's flags.

@@ -49,7 +49,7 @@ def config_map_names(spec: Spec) -> set[str]:
     return {reference.name for reference in (*whole_maps, *single_keys) if reference}
 
 
-def resolve(spec: Spec, config_maps: ConfigMaps) -> list[Variable]:
+def resolve_variables(spec: Spec, config_maps: ConfigMaps) -> list[Variable]:
     """Return the variables of `envFrom` and `env`, with the values of ConfigMaps filled in.
 
     They are in a Pod's order: of two variables with one name, the later wins.

@@ -31,7 +31,7 @@ class Flag:
 
 
 @dataclass(frozen=True)
-class Syntax:
+class FlagSyntax:
     """How an engine spells its flags. Each table is keyed by a flag's canonical spelling."""
 
     synonyms: Mapping[str, str] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Syntax:
         return self.synonyms.get(name, name)
 
 
-def parse_flags(args: Sequence[str], syntax: Syntax) -> list[Flag]:
+def parse_flags(args: Sequence[str], syntax: FlagSyntax) -> list[Flag]:
     """Group the words of `spec.args` into flags, each with the values that follow it."""
     if args and syntax.instead_of_flags:
         raise SpecError(

@@ -16,7 +16,7 @@ from roundhouse.api.sources import (
     is_archive,
     is_gguf_file,
     is_gguf_model,
-    last_name,
+    source_basename,
 )
 
 CACHE_PATH = "/mnt/cache"
@@ -66,7 +66,7 @@ class Weights:
 
     def gguf(self, key: str, source: Source) -> str:
         """Return the GGUF file's path, which ends in FIRST_GGUF if only the fetch will know the name."""
-        name = last_name(source)
+        name = source_basename(source)
         is_local = isinstance(source, OnClaim | InImage | OnHost) and not is_archive(source)
         # Ollama's store keeps GGUF files under their digests.
         is_file = is_gguf_file(source) or (is_local and name.startswith("sha256-"))
@@ -138,5 +138,5 @@ def _unique_name(name: str, taken: list[str]) -> str:
 def _check_transformers_format(key: str, source: Source) -> None:
     if is_gguf_model(source):
         raise FormatError(key, "this engine cannot load GGUF; set engine: llamacpp or ollama")
-    if last_name(source).endswith(_WEIGHT_FILE_SUFFIXES):
+    if source_basename(source).endswith(_WEIGHT_FILE_SUFFIXES):
         raise FormatError(key, "this engine loads a folder; name the one that holds the configuration")

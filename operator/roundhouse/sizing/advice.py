@@ -8,7 +8,7 @@ from roundhouse.sizing.device_memory import DeviceLayout, Scenario, place
 from roundhouse.sizing.machines import MAX_MACHINES, Machine
 from roundhouse.sizing.model import GIB
 from roundhouse.sizing.precision import ADVISED_GGUF_TYPES
-from roundhouse.sizing.search import Plan, Question, plan
+from roundhouse.sizing.search import MemoryPlan, PlanInputs, plan
 
 _FULL_MACHINE_DEVICES = 8
 _USUAL_DEVICE_GIB = (24, 48, 80)
@@ -25,9 +25,9 @@ class Advice:
     """The flags of `roundhouse plan` that make the change, in place of the same flags of this plan."""
 
 
-def advise(result: Plan) -> list[Advice]:
+def advise(result: MemoryPlan) -> list[Advice]:
     """Return the changes that would make a plan fit. For a plan without machines, suggest some machines."""
-    scenario, inputs = result.job, result.question
+    scenario, inputs = result.scenario, result.inputs
     if not scenario or result.fits:
         return []
     if not result.placement:
@@ -51,12 +51,12 @@ def describe_layout(scenario: Scenario, layout: DeviceLayout) -> str:
     return ", ".join([text, *(f"{name} {size}" for name, size in sizes.items() if size > 1)])
 
 
-def _with_options(inputs: Question, **options: object) -> Question:
+def _with_options(inputs: PlanInputs, **options: object) -> PlanInputs:
     """Return a copy of `inputs` with some options replaced."""
     return replace(inputs, options=inputs.options.model_copy(update=options))
 
 
-def _smaller_limits(result: Plan, scenario: Scenario) -> Iterator[Advice]:
+def _smaller_limits(result: MemoryPlan, scenario: Scenario) -> Iterator[Advice]:
     """Yield the shorter context, the smaller batch and the smaller cache type that would each fit."""
     if context := result.max_context:
         yield Advice("context", f"A context of {context:,} tokens", ("--max-model-len", str(context)))
@@ -65,11 +65,11 @@ def _smaller_limits(result: Plan, scenario: Scenario) -> Iterator[Advice]:
     smaller = scenario.memory.small_cache_type
     if smaller is None or scenario.cache_bits <= _SMALL_CACHE_BITS:
         return
-    if plan(_with_options(result.question, kv_cache_dtype=smaller)).fits:
+    if plan(_with_options(result.inputs, kv_cache_dtype=smaller)).fits:
         yield Advice("kvCacheDtype", f"A KV cache in {smaller}", ("--kv-cache-dtype", smaller))
 
 
-def _smaller_quantization(inputs: Question, scenario: Scenario) -> Iterator[Advice]:
+def _smaller_quantization(inputs: PlanInputs, scenario: Scenario) -> Iterator[Advice]:
     """Yield the largest quantization that fits, if any does. Files beside the model's own come first."""
     model = inputs.model
     if scenario.uses_ggml:
@@ -83,7 +83,7 @@ def _smaller_quantization(inputs: Question, scenario: Scenario) -> Iterator[Advi
             continue
         if name in model.other_quantizations:
             text = f"The {name} file beside this one"
-        elif quantized.weights.is_another_model:
+        elif quantized.weights.is_conversion:
             text = f"A copy of the model in {name}"
         else:
             text = f"Quantizing to {name} while loading"
@@ -92,7 +92,7 @@ def _smaller_quantization(inputs: Question, scenario: Scenario) -> Iterator[Advi
         return
 
 
-def _machines_to_get(inputs: Question, scenario: Scenario) -> Iterator[Advice]:
+def _machines_to_get(inputs: PlanInputs, scenario: Scenario) -> Iterator[Advice]:
     """Yield, for each usual size of device, the fewest that fit: in one machine, or else in full ones."""
     for size in _USUAL_DEVICE_GIB:
         device = Machine("", "nvidia", 1, size * GIB)
@@ -102,7 +102,7 @@ def _machines_to_get(inputs: Question, scenario: Scenario) -> Iterator[Advice]:
             yield advice
 
 
-def _more_hardware(inputs: Question, scenario: Scenario, machines: list[Machine]) -> list[Advice]:
+def _more_hardware(inputs: PlanInputs, scenario: Scenario, machines: list[Machine]) -> list[Advice]:
     """Return what to add to `machines`: more devices in one, and more machines; or on the CPU, memory."""
     best = max(machines, key=lambda each: (each.accelerator != "cpu", each.memory, each.count))
     if best.accelerator == "cpu":
@@ -122,7 +122,9 @@ def _more_memory(scenario: Scenario, machine: Machine) -> Advice:
     return Advice("memory", f"{gibibytes:,} GiB of memory", ("--devices", str(larger)))
 
 
-def _more_devices(inputs: Question, scenario: Scenario, machine: Machine, *, min_count: int) -> Advice | None:
+def _more_devices(
+    inputs: PlanInputs, scenario: Scenario, machine: Machine, *, min_count: int
+) -> Advice | None:
     """Return the fewest devices like those of `machine` that fit in one machine, or None."""
     candidates = ([replace(machine, count=count)] for count in range(min_count, _FULL_MACHINE_DEVICES + 1))
     layouts = _fitting_layouts(inputs, candidates)
@@ -135,7 +137,7 @@ def _more_devices(inputs: Question, scenario: Scenario, machine: Machine, *, min
 
 
 def _more_workers(
-    inputs: Question, scenario: Scenario, machines: list[Machine], worker: Machine
+    inputs: PlanInputs, scenario: Scenario, machines: list[Machine], worker: Machine
 ) -> Advice | None:
     """Return the fewest copies of `worker` that fit together with `machines`, or None."""
     if not scenario.has_multi_node:
@@ -146,7 +148,7 @@ def _more_workers(
     return None
 
 
-def _fitting_layouts(inputs: Question, candidates: Iterable[list[Machine]]) -> Iterator[DeviceLayout]:
+def _fitting_layouts(inputs: PlanInputs, candidates: Iterable[list[Machine]]) -> Iterator[DeviceLayout]:
     """Plan for each list of machines in turn, and yield the layouts of the plans that fit."""
     for machines in candidates:
         result = plan(replace(inputs, machines=tuple(machines), in_cluster=False))

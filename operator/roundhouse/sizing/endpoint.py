@@ -6,15 +6,15 @@ from itertools import groupby
 from pathlib import PurePosixPath
 
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, Object
-from roundhouse.api.sources import Hub, OllamaName, Source, format_source, last_name
+from roundhouse.api.sources import Hub, OllamaName, Source, format_source, source_basename
 from roundhouse.sizing.device_memory import DeviceLayout, MemoryPlacement, Scenario
 from roundhouse.sizing.machines import Machine
 from roundhouse.sizing.model import GIB
-from roundhouse.sizing.search import Question
+from roundhouse.sizing.search import PlanInputs
 
 
-def endpoint_of(
-    inputs: Question, scenario: Scenario, placement: MemoryPlacement, source: Source, name: str | None
+def build_endpoint(
+    inputs: PlanInputs, scenario: Scenario, placement: MemoryPlacement, source: Source, name: str | None
 ) -> Object:
     """Return the InferenceEndpoint that serves `source` as planned, named `name` or after the source."""
     head, *workers = placement.layout.machines
@@ -27,14 +27,14 @@ def endpoint_of(
     }
     spec: Object = {"engine": scenario.engine, "model": format_source(source)}
     spec |= {key: value for key, value in optional.items() if value}
-    metadata = {"name": name or name_for(source)}
+    metadata = {"name": name or endpoint_name_for(source)}
     return {"apiVersion": API_VERSION, "kind": ENDPOINT_KIND, "metadata": metadata, "spec": spec}
 
 
-def _options(inputs: Question, scenario: Scenario, layout: DeviceLayout) -> Object:
+def _options(inputs: PlanInputs, scenario: Scenario, layout: DeviceLayout) -> Object:
     """Return `spec.options`: the user's, with the planned context and parallel sizes."""
     options = inputs.options.dump() | {"maxModelLen": scenario.context}
-    if scenario.weights.is_another_model or scenario.uses_ggml:
+    if scenario.weights.is_conversion or scenario.uses_ggml:
         options.pop("quantization", None)  # the model's files state it
     if not scenario.memory.reserves_cache:  # limits on the cache would then have no effect
         return {key: value for key, value in options.items() if key in ("dtype", "quantization")}
@@ -77,12 +77,12 @@ def _pod_fields(machine: Machine) -> Object:
     return fields | ({"nodeSelector": machine.selector} if machine.selector else {})
 
 
-def name_for(source: Source) -> str:
+def endpoint_name_for(source: Source) -> str:
     """Return a valid endpoint name for a model: the last part of its name, without GGUF's suffixes."""
     match source:
         case Hub(repo=name) | OllamaName(name=name):
             text = PurePosixPath(name).name
         case _:
-            text = last_name(source)
+            text = source_basename(source)
     text = re.sub(r"(-[0-9]{5}-of-[0-9]{5})?[-.]gguf$", "", text.lower())
     return re.sub(r"[^a-z0-9]+", "-", text)[:48].strip("-") or "model"

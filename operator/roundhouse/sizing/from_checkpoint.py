@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from roundhouse.api.errors import InputError
-from roundhouse.api.redaction import shortened
+from roundhouse.api.redaction import shorten
 from roundhouse.sizing.configs import TransformersConfig
 from roundhouse.sizing.model import (
     ModelMetadata,
@@ -57,11 +57,11 @@ def model_from_checkpoint(values: object, tensors: Sequence[Tensor] = ()) -> Mod
             weights = None
             notes.append("The size of this quantization is not known; name the model with its weights.")
     return ModelMetadata(
-        architecture=shortened(config.architecture, 64),
+        architecture=shorten(config.architecture, 64),
         shape=shape,
         weights=weights,
         parameters=parameters,
-        stored_as=shortened(stored_as, 64),
+        stored_as=shorten(stored_as, 64),
         task=config.task(),
         is_quantized=bool(method),
         notes=tuple(notes),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from roundhouse.api.errors import InputError
-from roundhouse.api.redaction import shortened
+from roundhouse.api.redaction import shorten
 from roundhouse.sizing.model import (
     MAX_LAYERS,
     LayerCache,
@@ -50,7 +50,7 @@ def model_from_gguf(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -
             "cached. A newer conversion needs a small part of this KV cache."
         )
     return ModelMetadata(
-        architecture=shortened(architecture, 64),
+        architecture=shorten(architecture, 64),
         shape=shape,
         weights=_stored_weights(tensors, len(shape.layers) if shape else 0),
         parameters=sum(tensor.elements for tensor in tensors),

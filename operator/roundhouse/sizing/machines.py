@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from roundhouse.api.base import did_you_mean
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import Object
-from roundhouse.api.redaction import shortened
-from roundhouse.scheduler.nodes import nodes_of, usable_nodes
+from roundhouse.api.redaction import shorten
+from roundhouse.scheduler.nodes import nodes_offering, usable_nodes
 from roundhouse.sizing.model import GIB, MIB
 
 MAX_DEVICES = 64
@@ -94,7 +94,7 @@ def parse_machines(texts: Iterable[str]) -> list[Machine]:
 def _parse_machine(text: str, name: str) -> Machine:
     """Return the machine that a text such as `4x24GB`, `2xH100` or `cpu:64GB` stands for, named `name`."""
     words = " ".join(text.upper().split())
-    problem = f"--devices {shortened(text, 40)!r}"
+    problem = f"--devices {shorten(text, 40)!r}"
     found = _DEVICES.fullmatch(words) if 0 < len(words) <= 80 else None
     if not found or _ANOTHER_MACHINE.search(found["card"]) or (found["count"] and found["count_after"]):
         raise InputError(
@@ -136,7 +136,7 @@ def _size_in_bytes(found: re.Match[str]) -> int:
     return int(float(found["size"]) * _UNITS[found["unit"]]) // MIB * MIB
 
 
-def machines_of(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
+def machines_in_cluster(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
     """Return a cluster's usable nodes as machines, and notes on the nodes that are left out or limited.
 
     These are the nodes with devices. If no node has any, they are all nodes, as machines without devices.
@@ -146,7 +146,7 @@ def machines_of(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
     for accelerator, (memory_label, _) in _LABELS.items():
         resource = f"{accelerator}.com/gpu"
         usable = usable_nodes({"tolerations": [{"key": resource, "operator": "Exists"}]}, nodes, ())
-        for node in nodes_of({}, resource, nodes, ()):
+        for node in nodes_offering({}, resource, nodes, ()):
             labels = by_name[node.name]["metadata"].get("labels", {})
             memory = _labelled_memory(labels.get(memory_label, ""))
             if not node.is_open or node.name not in usable:
@@ -186,7 +186,7 @@ def _cpu_machines(nodes: list[Object]) -> list[Machine]:
     usable = usable_nodes({}, nodes, ())
     return [
         Machine(node.name, "cpu", 1, node.devices // MIB * MIB)
-        for node in nodes_of({}, "memory", nodes, ())
+        for node in nodes_offering({}, "memory", nodes, ())
         if node.is_open and node.name in usable
     ]
 

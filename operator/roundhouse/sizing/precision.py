@@ -81,7 +81,7 @@ class LoadedWeights:
     kind: str
     """The type or the quantization, as the report names it."""
     is_exact: bool
-    is_another_model: bool = False
+    is_conversion: bool = False
     """These are the sizes of a converted copy, which the user must supply: the engine does not make it."""
 
     @property
@@ -98,7 +98,7 @@ class LoadedWeights:
             rest=round(self.rest * share),
             kind=kind,
             is_exact=False,
-            is_another_model=True,
+            is_conversion=True,
         )
 
 
@@ -117,7 +117,7 @@ def loaded_weights(
     if method:
         layer_bits = _look_up_bits("--quantization", method, CHECKPOINT_BITS)
         quantized = _in_bytes(weights, method, bits=bits, layer_bits=layer_bits)
-        return replace(quantized, is_exact=False, is_another_model=method in METHODS_NEEDING_A_CHECKPOINT)
+        return replace(quantized, is_exact=False, is_conversion=method in METHODS_NEEDING_A_CHECKPOINT)
     if options.dtype not in (None, "auto"):
         kind = str(options.dtype)
     elif model.stored_as.endswith(f"float{bits}"):

@@ -8,12 +8,12 @@ from roundhouse.sizing.advice import advise, describe_layout
 from roundhouse.sizing.device_memory import DeviceLayout, DeviceMemory, MemoryPlacement, Scenario
 from roundhouse.sizing.model import ModelShape
 from roundhouse.sizing.precision import cache_type
-from roundhouse.sizing.search import Plan
+from roundhouse.sizing.search import MemoryPlan
 
 
-def report_of(plan: Plan) -> Object:
+def build_report(plan: MemoryPlan) -> Object:
     """Return the report on a plan: sizes, the layout, limits, advice and notes. What is not known is None."""
-    inputs, scenario, placement = plan.question, plan.job, plan.placement
+    inputs, scenario, placement = plan.inputs, plan.scenario, plan.placement
     model, weights = inputs.model, plan.weights
     return {
         "architecture": model.architecture,
@@ -77,7 +77,7 @@ def _device_report(device: DeviceMemory) -> Object:
     return {"machine": device.machine, "layers": device.layers, **sizes}
 
 
-def _features(plan: Plan, shape: ModelShape) -> Iterator[str]:
+def _features(plan: MemoryPlan, shape: ModelShape) -> Iterator[str]:
     """Yield a phrase for each trait of the architecture that affects its memory."""
     yield f"{len(shape.layers)} layers"
     kv_heads = max(layer.kv_heads for layer in shape.layers)
@@ -93,15 +93,15 @@ def _features(plan: Plan, shape: ModelShape) -> Iterator[str]:
         yield "tied embeddings"
 
 
-def _notes(plan: Plan) -> Iterator[str]:
+def _notes(plan: MemoryPlan) -> Iterator[str]:
     """Yield the sentences that warn of a plan's limits and of devices that stay unused."""
-    inputs, scenario = plan.question, plan.job
+    inputs, scenario = plan.inputs, plan.scenario
     if not inputs.model.shape:
         yield (
             f"I do not know the architecture {inputs.model.architecture}, so I cannot size its KV cache "
             "or say that it fits."
         )
-    if plan.weights and plan.weights.is_another_model:
+    if plan.weights and plan.weights.is_conversion:
         yield f"The weights are those of a copy in {plan.weights.kind}, which the endpoint must name."
     if not (scenario and plan.placement):
         return

@@ -23,7 +23,7 @@ _CONTEXT_STEP = 256
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanInputs:
     """What a plan is asked for: a model, an engine with its options, and the machines to use."""
 
     model: ModelMetadata
@@ -43,12 +43,12 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """The layout that was chosen. If nothing fits, it is the layout that comes nearest."""
 
-    question: Question
+    inputs: PlanInputs
     weights: LoadedWeights | None
-    job: Scenario | None = None
+    scenario: Scenario | None = None
     """None if the architecture or the size of the weights is not known."""
     placement: MemoryPlacement | None = None
     """None also if no machines were given."""
@@ -58,26 +58,28 @@ class Plan:
         """Whether the model fits, or None if that is not known. Weights that are too large alone never do."""
         if self.placement:
             return self.placement.fits
-        memory = sum(machine.count * machine.memory for machine in self.question.machines)
+        memory = sum(machine.count * machine.memory for machine in self.inputs.machines)
         return False if self.weights and 0 < memory < self.weights.total else None
 
     @property
     def max_context(self) -> int | None:
         """The longest context that fits this layout with the planned number of requests."""
-        return _max_context(self.job, self.placement.layout) if self.job and self.placement else None
+        return (
+            _max_context(self.scenario, self.placement.layout) if self.scenario and self.placement else None
+        )
 
     @property
     def max_requests(self) -> int | None:
         """The most requests that fit this layout at once, each with the whole of the planned context."""
-        if not (self.job and self.placement):
+        if not (self.scenario and self.placement):
             return None
-        scenario = replace(self.job, has_batch_size=True)
+        scenario = replace(self.scenario, has_batch_size=True)
         layout = self.placement.layout
         limit = scenario.memory.max_batch_size or MAX_REQUESTS
         return _largest_fitting(limit, lambda count: place(replace(scenario, requests=count), layout).fits)
 
 
-def plan(inputs: Question) -> Plan:
+def plan(inputs: PlanInputs) -> MemoryPlan:
     """Estimate the model's memory, and choose a layout and a context for the machines, if any are given.
 
     Raises InputError if the engine cannot take the model, the options or the machines.
@@ -88,12 +90,12 @@ def plan(inputs: Question) -> Plan:
     weights = loaded_weights(model, model.weights, memory, options) if model.weights else None
     _, cache_bits = cache_type(model, memory, options)
     if not (model.shape and weights):
-        return Plan(inputs, weights)
+        return MemoryPlan(inputs, weights)
     engine = find_engine(inputs.engine)
     scenario = Scenario(
         engine=inputs.engine,
         memory=memory,
-        has_multi_node=bool(engine and engine.spreading),
+        has_multi_node=bool(engine and engine.multi_node),
         shape=_effective_shape(model.shape, memory),
         weights=weights,
         cache_bits=cache_bits,
@@ -102,7 +104,7 @@ def plan(inputs: Question) -> Plan:
         requests=options.max_batch_size or 1,
         has_batch_size=bool(options.max_batch_size),
     )
-    return _choose_layout(inputs, scenario) if inputs.machines else Plan(inputs, weights, scenario)
+    return _choose_layout(inputs, scenario) if inputs.machines else MemoryPlan(inputs, weights, scenario)
 
 
 def _effective_shape(shape: ModelShape, memory: MemoryModel) -> ModelShape:
@@ -112,7 +114,7 @@ def _effective_shape(shape: ModelShape, memory: MemoryModel) -> ModelShape:
     return shape
 
 
-def _choose_layout(inputs: Question, scenario: Scenario) -> Plan:
+def _choose_layout(inputs: PlanInputs, scenario: Scenario) -> MemoryPlan:
     """Return the plan with the most preferred layout that fits, or else with the one that lacks least.
 
     If the user set no context, the plan gets the longest that fits.
@@ -129,12 +131,14 @@ def _choose_layout(inputs: Question, scenario: Scenario) -> Plan:
                 longest = max(_max_context(scenario, layout) for layout in fitting)
                 scenario = replace(scenario, context=longest)
             placements = (place(scenario, layout) for layout in fitting)
-            return Plan(inputs, scenario.weights, scenario, next(each for each in placements if each.fits))
+            return MemoryPlan(
+                inputs, scenario.weights, scenario, next(each for each in placements if each.fits)
+            )
     nearest = min((place(shortest, layout) for layout in layouts), key=lambda each: each.missing)
-    return Plan(inputs, scenario.weights, shortest, nearest)
+    return MemoryPlan(inputs, scenario.weights, shortest, nearest)
 
 
-def _check_machines(inputs: Question) -> None:
+def _check_machines(inputs: PlanInputs) -> None:
     """Raise InputError if the user named a head without devices, and the engine cannot have such a head."""
     machines = inputs.machines
     if inputs.in_cluster or len(machines) < 2 or machines[0].accelerator != "cpu":
@@ -147,10 +151,10 @@ def _check_machines(inputs: Question) -> None:
 
 def _allows_head_without_devices(engine: Engine) -> bool:
     """Return whether a head may use only its workers' devices. Symmetric workers must match their head."""
-    return engine.spreading is not None and not engine.spreading.are_peers
+    return engine.multi_node is not None and not engine.multi_node.has_symmetric_workers
 
 
-def _check_options(inputs: Question) -> None:
+def _check_options(inputs: PlanInputs) -> None:
     """Raise InputError for a format or an option that the engine or the model cannot take."""
     model, engine, memory, options = inputs.model, inputs.engine, inputs.memory, inputs.options
     if memory.max_batch_size and (options.max_batch_size or 0) > memory.max_batch_size:

@@ -14,7 +14,7 @@ from roundhouse.workloads.scheduling_gate import with_gate
 
 
 @dataclass(frozen=True)
-class Size:
+class DeploymentSize:
     """The parts of a Deployment that sleep, autoscaling and pools decide, rather than the revision."""
 
     replicas: int
@@ -24,20 +24,20 @@ class Size:
     """Whether its pods wait behind the pool's scheduling gate."""
 
 
-def surroundings(
+def supporting_resources(
     endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str, replicas: int
 ) -> list[Object]:
     """Return the children that make no pods: the Service, the policies and the revision's dependents."""
     objects = [_service(endpoint)]
     if config.network_policy.enabled:
         objects.append(_network_policy(endpoint, config, system_namespace))
-    if endpoint.spec.replicas and endpoint.spec.most_replicas > 1:
+    if endpoint.spec.replicas and endpoint.spec.replica_limit > 1:
         objects.append(_disruption_budget(endpoint, revision, replicas))
     objects += [item | {"metadata": child_metadata(endpoint) | item["metadata"]} for item in revision.parts]
     return objects
 
 
-def stored_revision(endpoint: Endpoint, revision: Revision) -> Object:
+def controller_revision(endpoint: Endpoint, revision: Revision) -> Object:
     """Return the ControllerRevision in which the revision is stored."""
     return {
         "apiVersion": "apps/v1",
@@ -67,7 +67,7 @@ def child_metadata(endpoint: Endpoint, labels: dict[str, str] | None = None, suf
     return metadata
 
 
-def deployment(endpoint: Endpoint, revision: Revision, size: Size) -> Object:
+def deployment(endpoint: Endpoint, revision: Revision, size: DeploymentSize) -> Object:
     """Return the Deployment of the pods that serve requests."""
     return {
         "apiVersion": "apps/v1",

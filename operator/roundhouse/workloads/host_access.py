@@ -18,7 +18,7 @@ _PROFILE_FIELDS = ("seccompProfile", "appArmorProfile")
 _APP_ARMOR_ANNOTATION = "container.apparmor.security.beta.kubernetes.io/"
 
 
-def check_revision(revision: Revision, namespace: str, config: ClusterConfig) -> None:
+def check_host_access(revision: Revision, namespace: str, config: ClusterConfig) -> None:
     """Raise a SpecError if the revision's pods need more access to their node than the namespace is granted.
 
     Head and workers are checked together, so that one message names everything that an admin must allow.

@@ -9,7 +9,7 @@ from roundhouse.api.status import Reason
 from roundhouse.workloads.multinode.topology import worker_errors, worker_spec
 
 
-def as_member(endpoint: Endpoint, pool: Pool | None, config: ClusterConfig) -> Endpoint:
+def join_pool(endpoint: Endpoint, pool: Pool | None, config: ClusterConfig) -> Endpoint:
     """Return the endpoint with its pool's accelerator and node selector, which so enter its revision.
 
     `pool` is the one that the spec names, or None if that does not exist. An endpoint that names no pool is

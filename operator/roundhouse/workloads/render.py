@@ -6,12 +6,12 @@ The operator calls the same builders, but starts groups step by step and decides
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
-from roundhouse.workloads.children import Size, deployment, surroundings
+from roundhouse.workloads.children import DeploymentSize, deployment, supporting_resources
 from roundhouse.workloads.multinode.objects import (
     Group,
-    group_policy,
+    group_network_policy,
     head_deployment,
-    worker_sets,
+    worker_stateful_sets,
     workers_service,
 )
 from roundhouse.workloads.revisions import Revision
@@ -25,16 +25,16 @@ def render_children(
     They are in the order in which to apply them: whatever makes pods comes after its NetworkPolicy.
     """
     replicas = endpoint.spec.replicas
-    objects = surroundings(endpoint, revision, config, system_namespace, replicas)
+    objects = supporting_resources(endpoint, revision, config, system_namespace, replicas)
     if not revision.workers:
-        return [*objects, deployment(endpoint, revision, Size(replicas))]
+        return [*objects, deployment(endpoint, revision, DeploymentSize(replicas))]
 
     objects.append(workers_service(endpoint))
     is_running = replicas > 0
     # A stopped endpoint keeps the objects of its first group, scaled to zero.
     for number in range(max(replicas, 1)):
-        group = Group(number, revision, members="starting" if is_running else "")
-        objects.append(group_policy(endpoint, group, config))
-        objects += worker_sets(endpoint, group, is_running, labels={})
+        group = Group(number, revision, membership_hash="starting" if is_running else "")
+        objects.append(group_network_policy(endpoint, group, config))
+        objects += worker_stateful_sets(endpoint, group, is_running, labels={})
         objects.append(head_deployment(endpoint, group, labels={}))
     return objects

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from roundhouse.api.base import Free, Model
+from roundhouse.api.base import ApiModel, FreeForm
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint, Spec
 from roundhouse.api.names import RESTARTED_AT_ANNOTATION, REVISION_LABEL, SYSTEM_NAMESPACE, Object, digest
@@ -32,7 +32,7 @@ from roundhouse.workloads.pod.template import PodInputs, pod_template
 _FIELDS_OUTSIDE_REVISION = ("replicas", "aliases", "rollout", "scaling", "pool", "routing")
 
 
-class Revision(Model):
+class Revision(ApiModel):
     """The data of a ControllerRevision. Every later release reads it, so add only fields with defaults."""
 
     model_config = ConfigDict(extra="ignore", validate_by_name=True)
@@ -44,9 +44,9 @@ class Revision(Model):
     """The name of the head's accelerator profile."""
     devices: int
     """How many devices the head holds."""
-    pod: Free
+    pod: FreeForm
     """The head's pod template. An endpoint without workers has only heads."""
-    parts: list[Free] = []
+    parts: list[FreeForm] = []
     """The dependents: objects that the pods refer to, such as the cache's claim."""
     adapters: list[str] = []
     settings: list[Setting] = []

@@ -19,7 +19,7 @@ def is_gated(pod: Object) -> bool:
     return _GATE in pod["spec"].get("schedulingGates", ())
 
 
-def release(pod: Object, node: str) -> Object:
+def ungate_patch(pod: Object, node: str) -> Object:
     """Return a merge patch that removes the pod's gate and restricts the pod to `node`.
 
     Kubernetes' scheduler still checks that the pod fits there. If `node` is empty, it picks any node.

@@ -19,7 +19,7 @@ from hack.tools import tool
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.kube.client import Client
-from roundhouse.kube.exec import Ran, execute
+from roundhouse.kube.exec import ExecResult, execute
 from tests.support.cli import run_in_process
 from tests.support.doctor import samples
 from tests.support.doctor.cluster import DoctorCluster
@@ -282,7 +282,7 @@ async def test_exec_keeps_arguments_and_tells_a_failure_from_an_exit_code(tmp_pa
         try:
             word = "a b&c=d+e%41;{f}#\n"
             command = ["env", "sh", "-c", 'printf %s "$0"; echo no >&2; exit 3', word]
-            assert await execute(client, "lab", "pod", "engine", command, 60) == Ran(3, word, "no\n")
+            assert await execute(client, "lab", "pod", "engine", command, 60) == ExecResult(3, word, "no\n")
             with pytest.raises(RoundhouseError, match="executable file not found"):
                 await execute(client, "lab", "pod", "engine", ["absent"], 60)
         finally:

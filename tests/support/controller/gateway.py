@@ -6,7 +6,7 @@ import base64
 import httpx
 import msgspec
 
-from roundhouse.api.demand import SECRET, SECRET_KEY, Usage
+from roundhouse.api.demand import SECRET, SECRET_KEY, EndpointDemand
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.controller import clock
 
@@ -28,10 +28,10 @@ class Gateway:
         self.pod = server.create(head | {"spec": {"containers": []}, "status": {"podIP": "gateway.invalid"}})
 
     def report(self, model, **usage):
-        """Replace what the gateway says about the model, `name@namespace`, with these fields of `Usage`."""
-        self._reports[model] = (Usage(**usage), clock.timestamp())
+        """Replace what the gateway says about the model with these fields of `EndpointDemand`."""
+        self._reports[model] = (EndpointDemand(**usage), clock.timestamp())
         for stream in self._streams:
-            stream.put_nowait({model: Usage(**usage)})
+            stream.put_nowait({model: EndpointDemand(**usage)})
 
     def disconnect(self):
         """End the open streams and refuse new ones, until `reconnect`."""

@@ -1,6 +1,13 @@
 """Promises about the order of changes, which `MemoryCluster` checks at each change in every test."""
 
-from roundhouse.api.names import ENDPOINT_LABEL, GROUP_LABEL, HEAD_ROLE, ROLE_LABEL, STAMP_LABEL, WORKER_ROLE
+from roundhouse.api.names import (
+    ENDPOINT_LABEL,
+    GROUP_LABEL,
+    HEAD_ROLE,
+    ROLE_LABEL,
+    TEMPLATE_HASH_LABEL,
+    WORKER_ROLE,
+)
 from tests.support.kube.pods import is_live, is_ready, label_of, name_of
 
 
@@ -18,11 +25,13 @@ def broken_promise(server, change):
 def _head_starts_after_its_workers(server, pod):
     (owner,) = pod["metadata"]["ownerReferences"]
     deployment = server.find("Deployment", owner["name"], pod["metadata"]["namespace"])
-    stamp = deployment and label_of(deployment, STAMP_LABEL)
+    stamp = deployment and label_of(deployment, TEMPLATE_HASH_LABEL)
     if label_of(pod, ROLE_LABEL) != HEAD_ROLE or not stamp:
         return None
     workers = [worker for worker in _in_group_of(server, pod, WORKER_ROLE) if is_live(worker)]
-    if workers and all(is_ready(worker) and label_of(worker, STAMP_LABEL) == stamp for worker in workers):
+    if workers and all(
+        is_ready(worker) and label_of(worker, TEMPLATE_HASH_LABEL) == stamp for worker in workers
+    ):
         return None
     return f"head {name_of(pod)} started before all of its workers were ready"
 

@@ -1,7 +1,7 @@
 """Objects and tools' output for doctor's tests. The output is made up, in the tools' formats."""
 
 from roundhouse.api.names import SYSTEM_NAMESPACE
-from roundhouse.workloads.children import surroundings
+from roundhouse.workloads.children import supporting_resources
 from tests.support.specs.rendering import Built, endpoint
 
 SMI_HEALTHY = "0, GPU-aa, 61, 0x0000000000000004, 0, 16, 16, 70100\n"
@@ -50,7 +50,7 @@ def engine_pod(name, node="a", address="10.0.0.1", values=None, **spec):
         "spec": built.pod | {"nodeName": node},
         "status": running_status(address),
     }
-    children = surroundings(owner, built.revision, built.config, SYSTEM_NAMESPACE, 1)
+    children = supporting_resources(owner, built.revision, built.config, SYSTEM_NAMESPACE, 1)
     return pod, [each for each in children if each["kind"] == "NetworkPolicy"]
 
 

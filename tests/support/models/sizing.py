@@ -11,8 +11,8 @@ from roundhouse.api.endpoint import Options
 from roundhouse.cli.main import app
 from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.machines import parse_machines
-from roundhouse.sizing.report import report_of
-from roundhouse.sizing.search import Question, plan
+from roundhouse.sizing.report import build_report
+from roundhouse.sizing.search import PlanInputs, plan
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -62,12 +62,12 @@ DEEPSEEK = {
 def plan_inputs(model, *devices, engine="vllm", **options):
     """Return the inputs of a plan. `model` is a model's metadata, or the values of a config.json."""
     model = model_from_checkpoint(model) if isinstance(model, dict) else model
-    return Question(model, engine, Options(**options), tuple(parse_machines(devices)))
+    return PlanInputs(model, engine, Options(**options), tuple(parse_machines(devices)))
 
 
 def report(model, *devices, **options):
     """Return the report on a plan, without going through the command line."""
-    return report_of(plan(plan_inputs(model, *devices, **options)))
+    return build_report(plan(plan_inputs(model, *devices, **options)))
 
 
 def printed(*arguments):

@@ -89,7 +89,7 @@ class Cluster:
         return load
 
     def free_on(self, name):
-        return self.nodes[name].devices - self.nodes[name].foreign - self.held(bound_only=True)[name]
+        return self.nodes[name].devices - self.nodes[name].foreign_devices - self.held(bound_only=True)[name]
 
     def stop(self, pod):
         pod.gone_at = self.now + (self.random.uniform(0, self.MAX_DRAIN_SECONDS) if pod.is_bound else 0)

@@ -15,7 +15,7 @@ from roundhouse.scheduler.inputs import ANYWHERE, Node, PodRequest, Rules
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, PoolState
-from roundhouse.scheduler.status import build_status, granted, read_state
+from roundhouse.scheduler.status import build_status, granted_replicas, read_state
 from tests.support.scheduler.cluster import STEP, Cluster, Model
 
 _MAX_OUTAGE_STEPS = 2
@@ -59,7 +59,7 @@ class History:
         self.is_stormy = seed % 2 == 1
         is_elastic = random.random() < 0.1
         nodes = [
-            Node(f"n{number}", devices, foreign=int(devices > 1 and random.random() < 0.2))
+            Node(f"n{number}", devices, foreign_devices=int(devices > 1 and random.random() < 0.2))
             for number, devices in enumerate(random.choices((1, 2, 4, 4), k=random.randint(1, 3)))
         ]
         total = sum(node.devices for node in nodes)
@@ -89,7 +89,7 @@ class History:
         allowed = frozenset(
             random.sample(names, random.randint(1, len(names))) if random.random() < 0.3 else names
         )
-        largest = max(node.devices - node.foreign for node in nodes)
+        largest = max(node.devices - node.foreign_devices for node in nodes)
         pod_requests = (
             PodRequest("model", largest if number == 0 else random.choice((1, 1, 1, 1, 2, 4)), allowed),
         )
@@ -168,8 +168,8 @@ class History:
     def _disrupt_node(self, kind, node):
         random, cluster = self.random, self.cluster
         if kind == "foreign":
-            foreign = random.randint(0, node.foreign + max(0, cluster.free_on(node.name)))
-            cluster.nodes[node.name] = replace(node, foreign=foreign)
+            foreign = random.randint(0, node.foreign_devices + max(0, cluster.free_on(node.name)))
+            cluster.nodes[node.name] = replace(node, foreign_devices=foreign)
         elif kind == "shrink":
             cluster.nodes[node.name] = replace(node, devices=random.randint(1, 4))
         elif kind == "close":
@@ -224,7 +224,9 @@ class History:
         state = read_state(status)
         self._expect(state == decision.state, "restart", status)
         holders = Counter(holder.member for holder in state.holders)
-        self._expect(all(granted(status, each.name) == holders[each.name] for each in members), "restart")
+        self._expect(
+            all(granted_replicas(status, each.name) == holders[each.name] for each in members), "restart"
+        )
         again = schedule(self.rules, nodes[::-1], members[::-1], state, now)
         self._expect(again == replace(decision, preemptions=()), "idempotence", (decision, again))
         self.decision, self.decided_on = again, None
@@ -243,7 +245,7 @@ class History:
     def _check_calm(self):
         cluster, cap = self.cluster, self.rules.capacity
         held = cluster.held()
-        offered = {name: node.devices - node.foreign for name, node in cluster.nodes.items()}
+        offered = {name: node.devices - node.foreign_devices for name, node in cluster.nodes.items()}
         self._expect(all(held[name] <= offered[name] for name in offered), "overcommit", held)
         self._expect(cap is None or held.total() <= cap, "overcommit", held)
         for model in cluster.models.values():
@@ -283,7 +285,9 @@ class History:
                 promised.add(seat.node)
         for node in nodes:
             if node.name in promised and node.is_open:
-                self._expect(load[node.name] + node.foreign <= node.devices, "overcommit", all_holders)
+                self._expect(
+                    load[node.name] + node.foreign_devices <= node.devices, "overcommit", all_holders
+                )
         if self.rules.capacity is not None and load.total() > self.rules.capacity:
             self._expect(
                 all(members[holder.member].pinned for holder in all_holders), "overcommit", all_holders
@@ -312,7 +316,7 @@ class History:
             pod = pods[each.pod]
             if pod.devices and pod.name not in booked:
                 (node,) = (node for node in nodes if node.name == each.node)
-                self._expect(load[node.name] + node.foreign <= node.devices, "overcommit", each)
+                self._expect(load[node.name] + node.foreign_devices <= node.devices, "overcommit", each)
                 self._expect(load.total() <= (self.rules.capacity or load.total()), "overcommit", each)
                 allowed = (
                     request.nodes for request in members[each.member].pod_requests if request.kind == pod.kind
@@ -346,7 +350,9 @@ class History:
         if model.waiting_since is None or model.refused_on:
             return False
         cluster, cap = self.cluster, self.rules.capacity
-        free = {name: node.devices - node.foreign for name, node in cluster.nodes.items() if node.is_open}
+        free = {
+            name: node.devices - node.foreign_devices for name, node in cluster.nodes.items() if node.is_open
+        }
         for other in cluster.models.values():
             if other is not model and (other.pinned or other.priority > model.priority):
                 for pod in other.live():

@@ -6,7 +6,7 @@ import sys
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import API_VERSION
-from roundhouse.settings.environment import resolve
+from roundhouse.settings.environment import resolve_variables
 from roundhouse.workloads.revisions import build_revision
 
 
@@ -30,7 +30,7 @@ class Built:
     def __init__(self, values=None, config_maps=None, **spec):
         self.config = ClusterConfig.model_validate(values or {})
         self.endpoint = Endpoint.model_validate(endpoint(**{"model": "org/repo"} | spec))
-        variables = resolve(self.endpoint.spec, config_maps or {})
+        variables = resolve_variables(self.endpoint.spec, config_maps or {})
         self.revision = build_revision(self.endpoint, variables, self.config)
         self.pod = self.revision.pod["spec"]
         self.container = self.pod["containers"][0]

@@ -9,10 +9,10 @@ from roundhouse.api.names import (
     FullName,
     child_name,
     digest,
-    head_host,
+    head_hostname,
     label_value,
     worker_set_name,
-    workers_service,
+    workers_service_name,
 )
 
 ALPHABET = f"{ascii_lowercase}{digits}-"
@@ -48,7 +48,7 @@ def test_child_names_never_change():
 @given(object_names, labels, st.sampled_from(["0", "999"]))
 def test_worker_sets_and_heads_get_valid_names(endpoint, worker, group):
     assert re.fullmatch(r"[a-z][-a-z0-9]{0,50}[0-9]", worker_set_name(endpoint, worker, group))
-    assert re.fullmatch(r"[a-z][-a-z0-9]{0,61}[0-9]", head_host(endpoint, group))
+    assert re.fullmatch(r"[a-z][-a-z0-9]{0,61}[0-9]", head_hostname(endpoint, group))
     expanded = worker_set_name(endpoint, worker, "$(GROUP)").replace("$(GROUP)", group)
     assert expanded == worker_set_name(endpoint, worker, group)
 
@@ -58,13 +58,13 @@ def test_the_names_of_worker_sets_and_heads_stay_apart(one, two, three):
     assert worker_set_name(f"{one}-{two}", three, "0") != worker_set_name(one, f"{two}-{three}", "0")
     assume(two != three)
     assert worker_set_name(one, two, "0") != worker_set_name(one, three, "0")
-    assert head_host(one + two, "0") != head_host(one + three, "0")
+    assert head_hostname(one + two, "0") != head_hostname(one + three, "0")
 
 
 def test_the_names_in_a_group_never_change():
     # Stored pod templates hold these.
-    assert workers_service("big") == "big-workers"
-    assert head_host("big", "1") == "big-g1"
+    assert workers_service_name("big") == "big-workers"
+    assert head_hostname("big", "1") == "big-g1"
     assert worker_set_name("big", "m40", "1") == "big-m40-g1"
     assert worker_set_name("big", "a-b", "1") == f"big-a-b-{digest('big.a-b')}-g1"
 

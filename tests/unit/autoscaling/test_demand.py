@@ -6,10 +6,10 @@ import random
 import pytest
 from pydantic import ValidationError
 
-from roundhouse.api.demand import Usage
-from roundhouse.api.durations import seconds_of, worded
+from roundhouse.api.demand import EndpointDemand
+from roundhouse.api.durations import duration_seconds, format_duration
 from roundhouse.api.endpoint import Spec
-from roundhouse.autoscaling.demand import MAX_SILENCE_SECONDS, Demand, DemandBook
+from roundhouse.autoscaling.demand import MAX_SILENCE_SECONDS, Demand, DemandTracker
 from roundhouse.autoscaling.replicas import awake_replicas
 
 
@@ -18,36 +18,40 @@ def spec(replicas=1, **scaling):
 
 
 def test_gateways_add_up_and_their_ages_become_times():
-    tracker = DemandBook(0)
-    tracker.heard("a", {"m": Usage(in_flight=2, waiting=1, waited_seconds=5)}, True, 100)
-    tracker.heard("b", {"m": Usage(waiting=3, waited_seconds=1, idle_seconds=50)}, True, 101)
-    demand = tracker.of("m")
+    tracker = DemandTracker(0)
+    tracker.record_report("a", {"m": EndpointDemand(in_flight=2, waiting=1, waited_seconds=5)}, True, 100)
+    tracker.record_report("b", {"m": EndpointDemand(waiting=3, waited_seconds=1, idle_seconds=50)}, True, 101)
+    demand = tracker.demand_for("m")
     assert (demand.in_flight, demand.waiting, demand.waiting_since, demand.last_used) == (2, 4, 95, 101)
-    assert tracker.heard("b", {}, False, 102) == {}
-    assert tracker.of("other") == Demand()
+    assert tracker.record_report("b", {}, False, 102) == {}
+    assert tracker.demand_for("other") == Demand()
 
 
 def test_a_silent_gateway_is_unknown_and_not_zero_for_a_stated_time():
-    tracker = DemandBook(0)
-    tracker.heard("a", {"m": Usage(in_flight=1, unload=True)}, True, 10)
+    tracker = DemandTracker(0)
+    tracker.record_report("a", {"m": EndpointDemand(in_flight=1, unload=True)}, True, 10)
     for now in (20, 19 + MAX_SILENCE_SECONDS):
-        tracker.missed("a", now)
-        assert (tracker.of("m").in_flight, tracker.of("m").unload, tracker.of("m").is_complete) == (
+        tracker.record_silence("a", now)
+        assert (
+            tracker.demand_for("m").in_flight,
+            tracker.demand_for("m").unload,
+            tracker.demand_for("m").is_complete,
+        ) == (
             1,
             False,
             False,
         )
-    tracker.missed("a", 20 + MAX_SILENCE_SECONDS)
-    assert (tracker.of("m").in_flight, tracker.of("m").is_complete) == (0, True)
-    assert tracker.of("m").last_used == 20 + MAX_SILENCE_SECONDS
+    tracker.record_silence("a", 20 + MAX_SILENCE_SECONDS)
+    assert (tracker.demand_for("m").in_flight, tracker.demand_for("m").is_complete) == (0, True)
+    assert tracker.demand_for("m").last_used == 20 + MAX_SILENCE_SECONDS
 
 
 def test_a_restarted_gateway_replaces_what_it_said():
-    tracker = DemandBook(0)
-    tracker.heard("a", {"m": Usage(waiting=1)}, True, 10)
-    tracker.missed("a", 11)
-    assert tracker.heard("a", {}, True, 12).keys() == {"m"}
-    assert (tracker.of("m").waiting, tracker.of("m").is_complete) == (0, True)
+    tracker = DemandTracker(0)
+    tracker.record_report("a", {"m": EndpointDemand(waiting=1)}, True, 10)
+    tracker.record_silence("a", 11)
+    assert tracker.record_report("a", {}, True, 12).keys() == {"m"}
+    assert (tracker.demand_for("m").waiting, tracker.demand_for("m").is_complete) == (0, True)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -55,13 +59,13 @@ def test_replicas_rise_at_once_and_fall_after_the_quiet_window(seed):
     rng = random.Random(seed)
     least, most, target = rng.randint(1, 3), rng.randint(1, 8), rng.randint(1, 5)
     settings = spec(least, maxReplicas=most, targetConcurrency=target, scaleDownDelay="10s")
-    tracker, totals, replicas = DemandBook(-100), [], least
+    tracker, totals, replicas = DemandTracker(-100), [], least
     for now in range(200):
         totals.append(rng.choice([0, 0, totals[-1] if totals else 0, rng.randint(0, 30)]))
-        tracker.heard("a", {"m": Usage(in_flight=totals[-1])}, False, now)
-        replicas = awake_replicas(settings, replicas, tracker.of("m"), now)
+        tracker.record_report("a", {"m": EndpointDemand(in_flight=totals[-1])}, False, now)
+        replicas = awake_replicas(settings, replicas, tracker.demand_for("m"), now)
         assert replicas == max(least, min(most, math.ceil(max(totals[-11:]) / target)))
-        assert len(tracker.of("m").peaks) <= 30
+        assert len(tracker.demand_for("m").peaks) <= 30
 
 
 @pytest.mark.parametrize("demand", [Demand(is_complete=False), Demand(watched_since=950)])
@@ -72,8 +76,8 @@ def test_no_pod_goes_on_a_window_that_was_not_all_observed(demand):
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("1h30m", 5400), ("1.5m", 90), ("1500ms", 1.5)])
 def test_durations(text, seconds):
-    assert seconds_of(spec(idleTimeout=text).scaling.idle_timeout) == seconds
-    assert seconds_of(worded(seconds)) == round(seconds)
+    assert duration_seconds(spec(idleTimeout=text).scaling.idle_timeout) == seconds
+    assert duration_seconds(format_duration(seconds)) == round(seconds)
 
 
 @pytest.mark.parametrize("text", [300, "300", "5 min", "1d", "-1s", "0s", "", "10m\n"])

@@ -4,9 +4,9 @@ import pytest
 
 from roundhouse.api.names import ENDPOINT_LABEL
 from roundhouse.controller.apply import Writer
-from roundhouse.controller.metrics import Metrics
+from roundhouse.controller.metrics import OperatorMetrics
 from roundhouse.kube import kinds
-from roundhouse.kube.informer import ALL_NAMESPACES, Cache
+from roundhouse.kube.informer import ALL_NAMESPACES, Informer
 from tests.support.kube.api_server import ApiServer
 from tests.support.kube.memory_client import MemoryClient
 
@@ -28,14 +28,14 @@ def server():
 @pytest.fixture
 async def informer(server):
     """Return an informer that has listed the claim and does not watch."""
-    informer = Cache(MemoryClient(server), kinds.CLAIM, selector=ENDPOINT_LABEL)
+    informer = Informer(MemoryClient(server), kinds.CLAIM, selector=ENDPOINT_LABEL)
     await informer.relist(ALL_NAMESPACES)
     return informer
 
 
 @pytest.fixture
 def writer(server, informer):
-    return Writer(MemoryClient(server), {CLAIM["kind"]: informer}, Metrics())
+    return Writer(MemoryClient(server), {CLAIM["kind"]: informer}, OperatorMetrics())
 
 
 async def test_a_deleted_object_leaves_the_informer(writer, informer):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from roundhouse.controller.drift import matches, stamped
+from roundhouse.controller.drift import matches, with_applied_hash
 
 
 @pytest.mark.parametrize(
@@ -23,4 +23,6 @@ def test_drift(desired, live, same):
 
 
 def test_a_dropped_field_counts_as_a_difference():
-    assert not matches(stamped({"metadata": {}, "spec": {}}), stamped({"metadata": {}, "spec": {"a": 1}}))
+    assert not matches(
+        with_applied_hash({"metadata": {}, "spec": {}}), with_applied_hash({"metadata": {}, "spec": {"a": 1}})
+    )

@@ -13,7 +13,7 @@ from yarl import URL
 
 from roundhouse.controller.leader_election import (
     LEASE_DURATION_SECONDS,
-    NAME,
+    LEASE_NAME,
     RENEW_DEADLINE_SECONDS,
     RETRY_PERIOD_SECONDS,
     Lease,
@@ -74,7 +74,7 @@ def pair(time, server):
 
 
 def holder(server):
-    return server.get("Lease", NAME, NAMESPACE)["spec"]["holderIdentity"]
+    return server.get("Lease", LEASE_NAME, NAMESPACE)["spec"]["holderIdentity"]
 
 
 def seconds_until(time, condition):
@@ -161,7 +161,7 @@ class LibraryCandidate(Candidate):
         api = kubernetes_client.ApiClient(kubernetes_client.Configuration(host="http://in-memory.invalid"))
         api.rest_client.request = self._send
         config = electionconfig.Config(
-            LeaseLock(NAME, NAMESPACE, self.name, api),
+            LeaseLock(LEASE_NAME, NAMESPACE, self.name, api),
             lease_duration=LEASE_DURATION_SECONDS,
             renew_deadline=RENEW_DEADLINE_SECONDS,
             retry_period=RETRY_PERIOD_SECONDS,
@@ -195,7 +195,7 @@ def library_pair(time, server, monkeypatch):
     """The same with the client's election. If a test of it fails, the client may have become good enough."""
     monkeypatch.setattr(leaderelection, "time", SimpleNamespace(time=time.timestamp))
     # It cannot create the Lease: its request fails the client's own validation of arguments.
-    metadata = {"name": NAME, "namespace": NAMESPACE}
+    metadata = {"name": LEASE_NAME, "namespace": NAMESPACE}
     server.create({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": {}})
     time.advance(0.25)  # nor can it write a time that has no fraction of a second
     leader = LibraryCandidate(time, server, "leader")

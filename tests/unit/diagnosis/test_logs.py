@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from roundhouse.api.status import Reason
-from roundhouse.diagnosis.logs import last_words, recognised
-from roundhouse.diagnosis.signatures import FAILURES, IMPAIRMENTS
+from roundhouse.diagnosis.known_failures import CPU_FALLBACKS, FAILURES
+from roundhouse.diagnosis.logs import diagnose_log, summarize_log_end
 
 POD = {"spec": {"containers": [{"name": "engine"}]}}
 CORE = "\x1b[1;36m(EngineCore_DP0 pid=71)\x1b[0;0m ERROR 01-02 03:04:05 [core.py:708] "
@@ -115,7 +115,7 @@ srv  llama_server: model loaded
     ("reason", "line", "fix"), [(reason, *case) for reason, cases in CASES.items() for case in cases]
 )
 def test_a_cause_is_found_between_healthy_lines_and_wrappers(reason, line, fix):
-    finding = recognised(f"{HEALTHY}{line}\n{WRAPPER}\n".replace("\n", "\r\n"), POD)
+    finding = diagnose_log(f"{HEALTHY}{line}\n{WRAPPER}\n".replace("\n", "\r\n"), POD)
     assert (finding.reason, fix in finding.message) == (reason, True)
     assert not re.search(r"\x1b|pid=|03:04|0\.00\.008|sig=", finding.message)
 
@@ -123,20 +123,20 @@ def test_a_cause_is_found_between_healthy_lines_and_wrappers(reason, line, fix):
 def test_no_fragment_is_shadowed_by_another_reasons():
     for signature in FAILURES:
         for fragment in signature.fragments:
-            assert recognised(fragment.replace("…", "x"), POD).reason == signature.reason, fragment
+            assert diagnose_log(fragment.replace("…", "x"), POD).reason == signature.reason, fragment
     assert {signature.reason for signature in FAILURES} == CASES.keys()
 
 
 def test_a_healthy_log_and_a_tracebacks_source_raise_nothing():
     source = '(APIServer pid=1)     raise ValueError("No available memory for the cache blocks.")\n'
-    assert [recognised(HEALTHY + source, POD, table) for table in (FAILURES, IMPAIRMENTS)] == [None, None]
+    assert [diagnose_log(HEALTHY + source, POD, table) for table in (FAILURES, CPU_FALLBACKS)] == [None, None]
 
 
 def test_an_unknown_failure_shows_its_last_telling_lines_alike_each_time():
     log = f'{CORE}Traceback (most recent call last):\n{CORE}  File "a.py", line 1\n{CORE}    b()\n'
     log += f"{CORE}KeyError: <Thing at 0x7f00aa11bb22>\n\n{WRAPPER}\n"
     again = log.replace("71", "95").replace("03:04", "09:09").replace("7f00", "7e11")
-    assert last_words(log, POD) == last_words(again, POD) == "KeyError: <Thing at 0x…>"
+    assert summarize_log_end(log, POD) == summarize_log_end(again, POD) == "KeyError: <Thing at 0x…>"
 
 
 def test_no_secret_is_quoted():
@@ -148,7 +148,7 @@ def test_no_secret_is_quoted():
     line = (
         f"error: unrecognized arguments: swordfish marlin tuna hf_{'a' * 30} Zq81mVx0pLr7TtY2cWn54Hsd --bogus"
     )
-    for said in (recognised(line, pod).message, last_words(line, pod)):
+    for said in (diagnose_log(line, pod).message, summarize_log_end(line, pod)):
         assert "arguments: (hidden) (hidden) (hidden) (hidden) (hidden) --bogus" in said
 
 
@@ -161,10 +161,10 @@ def test_the_manual_has_every_reason():
 def test_what_an_engine_logged_and_survived_is_not_its_cause():
     log = "Error retrieving safetensors: Repo id must be in the form 'a'\n429 Too Many Requests\n"
     log += "default chat template is no longer allowed\n" + HEALTHY * 3
-    assert recognised(log, POD) is None
-    assert recognised(f"{log}CUDA out of memory. Tried to allocate", POD).reason == "DeviceOutOfMemory"
+    assert diagnose_log(log, POD) is None
+    assert diagnose_log(f"{log}CUDA out of memory. Tried to allocate", POD).reason == "DeviceOutOfMemory"
 
 
 def test_a_secret_flags_words_and_control_characters_are_left_out():
-    said = recognised("error: unrecognized arguments: --api-key a-b c --x\x07\x00 1", POD).message
+    said = diagnose_log("error: unrecognized arguments: --api-key a-b c --x\x07\x00 1", POD).message
     assert "arguments: --api-key (hidden) --x 1." in said

@@ -1,7 +1,7 @@
 import pytest
 
 from roundhouse.fetch.errors import FetchError
-from roundhouse.fetch.selection import choose
+from roundhouse.fetch.selection import select_files
 
 SHARDS = "model-00001-of-00002.safetensors model-00002-of-00002.safetensors model.safetensors.index.json"
 
@@ -25,12 +25,12 @@ SHARDS = "model-00001-of-00002.safetensors model-00002-of-00002.safetensors mode
 )
 def test_one_format_of_the_weights(kept, dropped):
     kept = ["config.json", *kept.split()]
-    assert sorted(choose(kept + dropped.split(), "weights").names) == sorted(kept)
+    assert sorted(select_files(kept + dropped.split(), "weights").names) == sorted(kept)
 
 
 def test_metadata_is_the_rest():
     names = ["config.json", "tokenizer.model", *SHARDS.split(), "pytorch_model.bin", "head.pt"]
-    assert choose(names, "metadata").names == ["config.json", "tokenizer.model"]
+    assert select_files(names, "metadata").names == ["config.json", "tokenizer.model"]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_metadata_is_the_rest():
     ],
 )
 def test_the_folder_that_the_engine_gets(names, want, folder):
-    assert str(choose(names.split(), want).folder) == folder
+    assert str(select_files(names.split(), want).folder) == folder
 
 
 @pytest.mark.parametrize(
@@ -63,4 +63,4 @@ def test_the_folder_that_the_engine_gets(names, want, folder):
 )
 def test_what_lacks_the_model(names, want, message):
     with pytest.raises(FetchError, match=f"^WrongFormat: .*{message}"):
-        choose(names.split(), want)
+        select_files(names.split(), want)

@@ -1,6 +1,6 @@
 import pytest
 
-from roundhouse.gateway.errors import engine_error, listed, quoted
+from roundhouse.gateway.errors import join_names, parse_engine_error, quote_client_text
 
 
 @pytest.mark.parametrize(
@@ -22,30 +22,30 @@ from roundhouse.gateway.errors import engine_error, listed, quoted
     ],
 )
 def test_every_shape_of_engine_error_is_read(body, code, param):
-    error = engine_error(400, body)
+    error = parse_engine_error(400, body)
     assert (error.status, error.message, error.code, error.param) == (400, "no", code, param)
 
 
 @pytest.mark.parametrize("status", [302, 401, 407])
 def test_what_concerns_the_gateways_own_request_is_a_502(status):
-    error = engine_error(status, b"")
+    error = parse_engine_error(status, b"")
     assert error.status == 502
     assert str(status) in error.message
 
 
 def test_messages_are_bounded():
-    assert len(engine_error(500, b"a" * 100_000).message) == 4000
-    assert quoted("\n" + "a" * 1000) == "'\\n" + "a" * 199 + "'..."
-    assert listed(f"{number:02}" for number in range(60)).endswith("49 and 10 more")
+    assert len(parse_engine_error(500, b"a" * 100_000).message) == 4000
+    assert quote_client_text("\n" + "a" * 1000) == "'\\n" + "a" * 199 + "'..."
+    assert join_names(f"{number:02}" for number in range(60)).endswith("49 and 10 more")
 
 
 def test_fastapis_validation_errors_name_their_fields_and_leave_out_the_input():
     body = b"""{"detail": [
         {"loc": ["body", "messages", 0], "msg": "Field required", "input": "a long prompt"},
         {"loc": ["body"], "msg": "Not a dictionary"}, 7]}"""
-    assert engine_error(422, body).message == "messages.0: Field required; body: Not a dictionary"
+    assert parse_engine_error(422, body).message == "messages.0: Field required; body: Not a dictionary"
 
 
 @pytest.mark.parametrize("body", [b'{"error": "\xff"}', b"[" * 100_000, b"[]", b'{"error": 1e999}'], ids=len)
 def test_a_body_that_is_no_json_object_is_quoted_as_text(body):
-    assert engine_error(500, body).message == body.decode(errors="replace")[:4000]
+    assert parse_engine_error(500, body).message == body.decode(errors="replace")[:4000]

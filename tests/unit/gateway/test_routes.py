@@ -19,7 +19,7 @@ from roundhouse.gateway.routes import parse_path
 )
 def test_listed_paths(path, route, base, item):
     match = parse_path(path)
-    assert (match.route.path, match.base, match.item_name) == (route, base, item)
+    assert (match.route.path, match.base_url_name, match.item_name) == (route, base, item)
 
 
 @pytest.mark.parametrize(
@@ -70,4 +70,4 @@ def test_other_paths(path):
 )
 def test_tritons_paths(path):
     match = parse_path(f"/models/chat@team{path}")
-    assert (match.base, match.path) == ("chat@team", path)
+    assert (match.base_url_name, match.path) == ("chat@team", path)

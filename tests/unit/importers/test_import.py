@@ -13,8 +13,8 @@ from hack.paths import ROOT
 from roundhouse.api.documents import MAX_BYTES
 from roundhouse.api.errors import InputError
 from roundhouse.cli.commands.import_ import import_
-from roundhouse.importers.endpoint import Choices, import_servers
-from roundhouse.importers.expansion import Scope
+from roundhouse.importers.endpoint import ImportOptions, import_servers
+from roundhouse.importers.expansion import ShellScope
 from roundhouse.importers.formats import read_servers
 from roundhouse.settings.tgi.variables import VARIABLES
 from tests.support.specs import tgi_files
@@ -379,8 +379,10 @@ def test_a_damaged_file_is_imported_or_refused(text, data):
     damage = data.draw(st.text("$(){}[]\"'`\\<>&|#=:-, \nx1", max_size=3))
     damaged = text[:start] + damage + text[start + data.draw(st.integers(0, 12)) :]
     with contextlib.suppress(InputError):
-        scope = Scope({})
-        for each in import_servers(read_servers(damaged, "in", scope, lambda path: None), scope, Choices()):
+        scope = ShellScope({})
+        for each in import_servers(
+            read_servers(damaged, "in", scope, lambda path: None), scope, ImportOptions()
+        ):
             assert "\\u0000" not in json.dumps([each.objects, [note.text for note in each.notes]])
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from roundhouse.kube import kinds
-from roundhouse.kube.informer import ALL_NAMESPACES, Cache
+from roundhouse.kube.informer import ALL_NAMESPACES, Informer
 
 
 class SlowLists:
@@ -22,7 +22,9 @@ class Harness:
     def __init__(self):
         self._client = SlowLists()
         self.changes = []
-        self.informer = Cache(self._client, kinds.ENDPOINT, on_change=lambda *pair: self.changes.append(pair))
+        self.informer = Informer(
+            self._client, kinds.ENDPOINT, on_change=lambda *pair: self.changes.append(pair)
+        )
 
     async def relist(self, version, items, meanwhile=lambda: None):
         listing = asyncio.create_task(self.informer.relist(ALL_NAMESPACES))
@@ -61,7 +63,7 @@ async def test_a_list_finds_a_deletion_and_a_late_event_does_not_undo_it(harness
 async def test_what_overtakes_a_list_is_kept(harness):
     def meanwhile():
         harness.event(item("a", 21), deleted=True)
-        harness.informer.remember(item("b", 22))
+        harness.informer.store_written(item("b", 22))
         harness.event(item("new", 23))
 
     await harness.relist(20, [item("a", 5), item("b", 6)], meanwhile)
@@ -76,13 +78,13 @@ async def test_a_list_wins_over_older_events_that_arrive_meanwhile(harness):
 
 async def test_a_write_is_stored_although_a_later_event_of_another_object_came_first(harness):
     harness.event(item("b", 12))
-    harness.informer.remember(item("a", 11))
+    harness.informer.store_written(item("a", 11))
     assert harness.versions == {"a": 11, "b": 12}
 
 
 async def test_a_late_response_to_a_write_does_not_bring_a_deleted_object_back(harness):
     harness.event(item("a", 12), deleted=True)
-    harness.informer.remember(item("a", 11))
+    harness.informer.store_written(item("a", 11))
     assert harness.versions == {"b": 6}
 
 

@@ -1,7 +1,14 @@
 import pytest
 
 from roundhouse.scheduler.inputs import Node
-from roundhouse.scheduler.nodes import devices_held, nodes_of, slim_node, slim_pod, slim_volume, usable_nodes
+from roundhouse.scheduler.nodes import (
+    devices_held,
+    nodes_offering,
+    slim_node,
+    slim_pod,
+    slim_volume,
+    usable_nodes,
+)
 
 GPU = "nvidia.com/gpu"
 
@@ -71,7 +78,7 @@ def test_a_pools_nodes():
     ]
     foreign = [slim_pod(pod(container("1"), nodeName="a")), slim_pod(pod(container("1"), phase="Pending"))]
     closed = [Node(name, 2, is_open=False) for name in ("cordoned", "full-disk", "lost", "plugin-restarting")]
-    assert nodes_of(team, GPU, nodes, foreign) == [Node("a", 1, foreign=1), *closed]
+    assert nodes_offering(team, GPU, nodes, foreign) == [Node("a", 1, foreign_devices=1), *closed]
 
 
 def required(*terms):

@@ -154,7 +154,7 @@ def test_priority_goes_before_age_and_a_place_outlasts_its_first_request():
     [
         (Node("a", 2), [holder("old", pinned=True)], "pinned members hold devices (old)"),
         (Node("a", 2), [holder("old", priority=1)], "members of higher priority hold devices (old)"),
-        (Node("a", 2, foreign=1), [], "pods outside the pool hold devices (a)"),
+        (Node("a", 2, foreign_devices=1), [], "pods outside the pool hold devices (a)"),
     ],
 )
 def test_a_blocked_waiter_says_why_and_lets_others_pass(node, others, cause):

@@ -7,7 +7,7 @@ from roundhouse.api.pool_status import PoolStatus
 from roundhouse.scheduler.inputs import Node, Rules
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Backoff, Holder, Leaver, PoolState, Seat, Waiter
-from roundhouse.scheduler.status import build_status, granted, read_state
+from roundhouse.scheduler.status import build_status, granted_replicas, read_state
 from tests.support.scheduler.history import pool_of
 from tests.support.scheduler.inputs import NOW, Lab, holder, member, running, waiter
 
@@ -31,7 +31,7 @@ def test_a_status_shows_holders_and_waiters_and_does_not_tick():
     assert shown == [3, 3, "x x2", "y@one, y@two"]
     assert [each["state"] for each in written["holders"]] == ["Ready", "Ready", "Waiting"]
     assert conditions(written) == {"Ready": ("True", "Serving"), "Degraded": ("False", "Healthy")}
-    assert [granted(written, name) for name in ("x@one", "y@one", "old@one")] == [2, 1, 0]
+    assert [granted_replicas(written, name) for name in ("x@one", "y@one", "old@one")] == [2, 1, 0]
     lab.decide(*members, now=NOW + 99)
     assert status(lab, written, now=NOW + 99) == written
 
@@ -66,7 +66,7 @@ def test_the_stored_format_stays_readable():
     ],
 )
 def test_an_unreadable_status_is_an_empty_state(written):
-    assert (read_state(written), granted(written, "x")) == (PoolState(), 0)
+    assert (read_state(written), granted_replicas(written, "x")) == (PoolState(), 0)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from roundhouse.api.endpoint import Options
 from roundhouse.api.errors import InputError
 from roundhouse.api.sources import Hub
 from roundhouse.sizing.advice import advise
-from roundhouse.sizing.endpoint import endpoint_of
+from roundhouse.sizing.endpoint import build_endpoint
 from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.from_gguf import model_from_gguf
-from roundhouse.sizing.machines import machines_of, parse_machines
+from roundhouse.sizing.machines import machines_in_cluster, parse_machines
 from roundhouse.sizing.model import GIB, MIB, Tensor
 from roundhouse.sizing.search import plan
 from tests.support.models.sizing import DEEPSEEK, LLAMA_8B, LLAMA_70B, MIXTRAL, plan_inputs, report
@@ -236,7 +236,7 @@ def nvidia(name, count, mebibytes, labels=None, **spec):
 
 
 def test_a_clusters_machines():
-    machines, notes = machines_of(
+    machines, notes = machines_in_cluster(
         [
             nvidia("a", 4, 23034, taints=[{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]),
             nvidia("cordoned", 8, 81559, unschedulable=True),
@@ -253,21 +253,23 @@ def test_a_clusters_machines():
         "red": "2xamd:192GiB",
     }
     assert [note.split()[0] for note in notes] == ["cordoned", "sliced", "tainted", "unlabelled"]
-    assert list(map(str, machines_of([node("plain", {})])[0])) == ["cpu:64GiB"]
+    assert list(map(str, machines_in_cluster([node("plain", {})])[0])) == ["cpu:64GiB"]
 
 
 def spec_of(result):
-    return endpoint_of(
-        result.question,
-        result.job,
+    return build_endpoint(
+        result.inputs,
+        result.scenario,
         result.placement,
-        Hub("org/repo", quant="Q4_K_M" if result.job.uses_ggml else None),
+        Hub("org/repo", quant="Q4_K_M" if result.scenario.uses_ggml else None),
         None,
     )["spec"]
 
 
 def test_a_cluster_gives_the_fewest_devices_and_the_endpoint_selects_them():
-    machines, _ = machines_of([nvidia("small", 2, 12288), *(nvidia(name, 4, 24576) for name in "abc")])
+    machines, _ = machines_in_cluster(
+        [nvidia("small", 2, 12288), *(nvidia(name, 4, 24576) for name in "abc")]
+    )
 
     def spec(config, **options):
         return spec_of(
@@ -282,7 +284,7 @@ def test_a_cluster_gives_the_fewest_devices_and_the_endpoint_selects_them():
 
 
 def test_a_cluster_gives_a_device_more_to_avoid_stages():
-    machines, _ = machines_of([nvidia("a", 8, 81559)])
+    machines, _ = machines_in_cluster([nvidia("a", 8, 81559)])
     result = plan(replace(plan_inputs(LLAMA_70B), machines=tuple(machines), in_cluster=True))
     assert spec_of(result)["options"] == {"maxModelLen": 131072, "tensorParallel": 4}
 
@@ -369,11 +371,11 @@ def test_limits_are_the_last_that_fit_and_advice_holds(config, devices, engine, 
         return plan(replace(inputs, options=Options(**inputs.options.dump() | options))).fits
 
     if result.fits:
-        assert result.max_context >= result.job.context
+        assert result.max_context >= result.scenario.context
         assert fits(maxModelLen=result.max_context)
-        assert fits(maxModelLen=result.job.context, maxBatchSize=result.max_requests)
+        assert fits(maxModelLen=result.scenario.context, maxBatchSize=result.max_requests)
         if len(devices) == 1 and engine == "llamacpp":  # there is no other layout to fall back on
-            one_more = {"maxModelLen": result.job.context, "maxBatchSize": result.max_requests + 1}
+            one_more = {"maxModelLen": result.scenario.context, "maxBatchSize": result.max_requests + 1}
             if result.max_requests < 256:
                 assert not fits(**one_more)
             else:

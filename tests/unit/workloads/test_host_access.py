@@ -5,7 +5,7 @@ import re
 import pytest
 
 from roundhouse.api.errors import SpecError
-from roundhouse.workloads.host_access import check_revision
+from roundhouse.workloads.host_access import check_host_access
 from tests.support.specs.rendering import Built
 
 PRIVILEGED = "privileged: true"
@@ -53,13 +53,13 @@ def test_a_pod_needs_a_grant_and_the_error_names_it(spec, missing_grant):
         },
     ]
     built = Built({"hostAccess": grants}, podTemplate={"spec": spec})
-    check_revision(built.revision, "trusted", built.config)
+    check_host_access(built.revision, "trusted", built.config)
     if missing_grant is None:
-        check_revision(built.revision, "default", built.config)
+        check_host_access(built.revision, "default", built.config)
     else:
         advice = f"{{namespace: default, {missing_grant}}} to the chart's hostAccess"
         with pytest.raises(SpecError, match=re.escape(advice)):
-            check_revision(built.revision, "default", built.config)
+            check_host_access(built.revision, "default", built.config)
 
 
 def test_workers_need_grants_too():
@@ -67,16 +67,16 @@ def test_workers_need_grants_too():
     grant = {"namespace": "trusted", "paths": ["/disk"], "privileged": True}
     values = {"hostAccess": [grant, {"namespace": "writer", "writablePaths": ["/disk"]}]}
     built = Built(values, workers=workers)
-    check_revision(built.revision, "writer", built.config)
+    check_host_access(built.revision, "writer", built.config)
     with pytest.raises(SpecError, match=r"writablePaths: \[/disk\]"):
-        check_revision(built.revision, "default", built.config)
+        check_host_access(built.revision, "default", built.config)
 
     # The head's privilege does not make the worker's mount a read.
     privileged = {"spec": {"containers": [{"name": "engine", "securityContext": {"privileged": True}}]}}
     rpc = {"engine": "llamacpp", "model": "hf://org/repo/a.gguf"}
     built = Built(values, **rpc, workers=workers, podTemplate=privileged)
     with pytest.raises(SpecError, match=r"writablePaths: \[/disk\]"):
-        check_revision(built.revision, "trusted", built.config)
+        check_host_access(built.revision, "trusted", built.config)
 
 
 def test_a_mount_that_does_not_say_read_only_is_writable():
@@ -84,4 +84,4 @@ def test_a_mount_that_does_not_say_read_only_is_writable():
     del spec["containers"][0]["volumeMounts"][0]["readOnly"]
     built = Built({"hostAccess": [{"namespace": "default", "paths": ["/disk"]}]}, podTemplate={"spec": spec})
     with pytest.raises(SpecError, match=r"writablePaths: \[/disk\]"):
-        check_revision(built.revision, "default", built.config)
+        check_host_access(built.revision, "default", built.config)

@@ -10,9 +10,9 @@ from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.manifests import read_manifests
 from roundhouse.api.names import REVISION_LABEL
-from roundhouse.settings.environment import resolve
-from roundhouse.workloads.children import stored_revision
-from roundhouse.workloads.pool_membership import as_member
+from roundhouse.settings.environment import resolve_variables
+from roundhouse.workloads.children import controller_revision
+from roundhouse.workloads.pool_membership import join_pool
 from roundhouse.workloads.render import render_children
 from roundhouse.workloads.revisions import Revision, revision_id
 from tests.support.specs.rendering import Built, endpoint, env
@@ -84,8 +84,8 @@ def test_the_examples_keep_their_revision_ids(example):
     for manifest in read_manifests(str(EXAMPLES / example), "default"):
         membership = manifest.endpoint.spec.pool
         pool = manifest.pools[membership.name] if membership else None
-        member = as_member(manifest.endpoint, pool, ClusterConfig())
-        ids[member.metadata.name] = revision_id(member, resolve(member.spec, manifest.config_maps))
+        member = join_pool(manifest.endpoint, pool, ClusterConfig())
+        ids[member.metadata.name] = revision_id(member, resolve_variables(member.spec, manifest.config_maps))
     assert ids == EXAMPLE_IDS.get(example)
 
 
@@ -103,7 +103,7 @@ def children_of_stored(name):
 
 @pytest.mark.parametrize("name", STORED)
 def test_a_revision_of_an_earlier_release_loses_nothing_when_it_is_read(name):
-    assert stored_revision(*open_stored(name)) == STORED[name]
+    assert controller_revision(*open_stored(name)) == STORED[name]
 
 
 def test_a_revision_of_an_earlier_release_gives_the_same_pods():

@@ -71,13 +71,13 @@ async def _connect_by_port_forward(target: Target) -> AsyncIterator[GatewayClien
     # Imported late, so that --url does not wait for the Kubernetes client to load.
     from roundhouse.cli.client import discovery
     from roundhouse.cli.client.kube import connect_to_cluster, context_namespace
-    from roundhouse.kube.portforward import Tunnel
+    from roundhouse.kube.portforward import PortForward
 
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(connect_to_cluster(target.context))
         pod = await discovery.find_gateway_pod(client, target.gateway_namespace)
         key = target.key or await discovery.read_admin_key(client, pod)
-        tunnel = Tunnel(client, pod.namespace, pod.name, discovery.public_port(pod))
+        tunnel = PortForward(client, pod.namespace, pod.name, discovery.public_port(pod))
         local_port = await stack.enter_async_context(tunnel.listening())
 
         def connection_error(cause: str) -> RoundhouseError:

@@ -6,7 +6,7 @@ import httpx
 
 from roundhouse.api.errors import InputError, RoundhouseError
 from roundhouse.api.names import Object
-from roundhouse.api.redaction import shortened
+from roundhouse.api.redaction import shorten
 from roundhouse.cli.client.errors import UnknownModelError
 from roundhouse.cli.client.target import KEY_VARIABLE
 
@@ -59,7 +59,7 @@ def error_message_in(body: object) -> str | None:
 
 def excerpt(text: str) -> str:
     """Shorten the text to one line that can be quoted in a message."""
-    return shortened(" ".join(text.split()), 200)
+    return shorten(" ".join(text.split()), 200)
 
 
 def _json_or_none(response: httpx.Response) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from roundhouse.api.errors import InputError
-from roundhouse.api.keys import InvalidKeyError, Scope, scope_of
+from roundhouse.api.keys import InvalidKeyError, Scope, parse_scope
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.cli.options import parse_host_and_port
 
@@ -77,9 +77,9 @@ def gateway(
     ] = "127.0.0.1:8443",
 ) -> None:
     """Serve every model behind one OpenAI-compatible address."""
-    from roundhouse.gateway.auth.keys import Policy
+    from roundhouse.gateway.auth.keys import AccessPolicy
     from roundhouse.gateway.discovery.static import KEY_VARIABLE, load_routes
-    from roundhouse.gateway.server.app import Options
+    from roundhouse.gateway.server.app import GatewayOptions
     from roundhouse.gateway.server.main import run_in_cluster, run_with_routes
     from roundhouse.gateway.server.tls import TlsOptions
     from roundhouse.ops_server import Address
@@ -89,7 +89,7 @@ def gateway(
     if bool(tls_cert) != bool(tls_key):
         raise InputError("--tls-cert and --tls-key go together")
     tls_address = Address(*parse_host_and_port("--tls-listen", tls_listen))
-    options = Options(
+    options = GatewayOptions(
         listen=Address(*parse_host_and_port("--listen", listen)),
         ops_listen=Address(*parse_host_and_port("--ops-listen", ops_listen)),
         max_body_bytes=max_body_bytes,
@@ -97,7 +97,7 @@ def gateway(
         max_held_requests=max_held_requests,
         drain_seconds=drain_timeout,
         peers=None if peers is None else Address(*parse_host_and_port("--peers", peers)),
-        policy=Policy(
+        policy=AccessPolicy(
             not no_auth, _parse_open_models(open_model), frozenset(map(_parse_origin, cors_origin or ()))
         ),
         client_seconds=client_timeout,
@@ -123,7 +123,7 @@ def gateway(
 def _parse_open_models(full_names: list[str] | None) -> Scope | None:
     """Return the scope that a client without a key gets from --open-model, or None if no model is open."""
     try:
-        return scope_of(None, full_names) if full_names else None
+        return parse_scope(None, full_names) if full_names else None
     except InvalidKeyError:
         raise InputError("--open-model takes a full name, NAME@NAMESPACE, such as llama@default") from None
 

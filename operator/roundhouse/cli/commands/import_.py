@@ -13,7 +13,7 @@ from roundhouse.cli.options import parse_engine
 if TYPE_CHECKING:
     from roundhouse.api.endpoint import Endpoint
     from roundhouse.api.status import Setting
-    from roundhouse.importers.workload import Note
+    from roundhouse.importers.server import Note
 
 
 def import_(
@@ -36,18 +36,18 @@ def import_(
 ) -> None:
     """Print the InferenceEndpoint for a TGI deployment. Notes go to standard error. Needs no cluster."""
     from roundhouse.api.documents import display_name, dump_documents, read_text
-    from roundhouse.importers.endpoint import Choices, import_servers
-    from roundhouse.importers.expansion import Scope
+    from roundhouse.importers.endpoint import ImportOptions, import_servers
+    from roundhouse.importers.expansion import ShellScope
     from roundhouse.importers.formats import read_servers
 
     engine = parse_engine(engine)
-    scope = Scope(_parse_assignments(assignments or []))
+    scope = ShellScope(_parse_assignments(assignments or []))
     folder = Path(file).parent
     servers = read_servers(
         read_text(file), display_name(file), scope, lambda path: _read_within(folder, path)
     )
     try:
-        results = import_servers(servers, scope, Choices(engine, name, service))
+        results = import_servers(servers, scope, ImportOptions(engine, name, service))
     except InputError as error:
         raise InputError(f"{display_name(file)}: {error}") from None
     text = dump_documents(item for result in results for item in result.objects)
@@ -90,8 +90,8 @@ def _compatibility_notes(endpoint: "Endpoint") -> Iterator["Note"]:
     """Yield a note on each setting that the chosen engine changes, ignores or refuses."""
     from roundhouse.api.config import ClusterConfig
     from roundhouse.engines.registry import ENGINES
-    from roundhouse.importers.workload import Note
-    from roundhouse.settings.environment import config_map_names, resolve
+    from roundhouse.importers.server import Note
+    from roundhouse.settings.environment import config_map_names, resolve_variables
     from roundhouse.workloads.launch.report import SettingsError
     from roundhouse.workloads.revisions import build_revision
 
@@ -107,7 +107,7 @@ def _compatibility_notes(endpoint: "Endpoint") -> Iterator["Note"]:
     refusal = ""
     warnings = []
     try:
-        revision = build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig())
+        revision = build_revision(endpoint, resolve_variables(endpoint.spec, {}), ClusterConfig())
         settings = revision.settings
         warnings = revision.warnings
     except SpecError as error:

@@ -11,7 +11,7 @@ from roundhouse.cli.options import Values, read_values
 
 if TYPE_CHECKING:
     from roundhouse.api.config import ClusterConfig
-    from roundhouse.api.manifests import Manifest
+    from roundhouse.api.manifests import EndpointManifest
 
 
 def render(
@@ -40,20 +40,20 @@ def render(
 
 
 def _render_endpoint(
-    manifest: "Manifest", config: "ClusterConfig", *, assume_host_access: bool
+    manifest: "EndpointManifest", config: "ClusterConfig", *, assume_host_access: bool
 ) -> list[Object]:
     """Return the objects of an endpoint's first start, and print its warnings.
 
     Only the chart's values say who may use the host. With `assume_host_access`, a refusal is only a note.
     """
     from roundhouse.cli.offline import revision_from_manifest
-    from roundhouse.workloads.host_access import check_revision
+    from roundhouse.workloads.host_access import check_host_access
     from roundhouse.workloads.render import render_children
 
     endpoint = manifest.endpoint
     revision = revision_from_manifest(manifest, config)
     try:
-        check_revision(revision, endpoint.metadata.namespace, config)
+        check_host_access(revision, endpoint.metadata.namespace, config)
     except SpecError as error:
         if not assume_host_access:
             raise

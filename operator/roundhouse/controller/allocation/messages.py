@@ -11,11 +11,11 @@ from roundhouse.workloads.multinode.worker_pods import WorkerSet
 
 
 @dataclass(frozen=True)
-class Claim:
+class AllocationRequest:
     """An allocation request: the replicas that a member asks its pool for."""
 
     pool_uid: str
-    pod: Object
+    head_template: Object
     """The pod template of a replica's head."""
     devices: int
     """The devices of the head alone."""
@@ -30,13 +30,13 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Answer:
+class AllocationResult:
     """An allocation result: the pool has decided on a request, and explains any wait."""
 
-    claim: Claim
+    request: AllocationRequest
     """The request that was decided on. The result says nothing about any other request."""
     nodes: frozenset[str] = frozenset()
     """The nodes that could hold the head. Also empty if the pool does not know its nodes."""
-    wait: str | None = None
+    wait_message: str | None = None
     """Why the member's first replica has no devices yet."""
     never_fits: bool = False

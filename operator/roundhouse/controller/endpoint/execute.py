@@ -10,7 +10,7 @@ from roundhouse.controller.apply import NameClashError, Writer
 from roundhouse.controller.endpoint.decide.plan import Plan
 from roundhouse.controller.endpoint.memory import EndpointMemory
 from roundhouse.diagnosis.admission import explain_refusal
-from roundhouse.diagnosis.findings import Finding, quoted
+from roundhouse.diagnosis.findings import Finding, sanitize_message
 from roundhouse.kube.client import ApiError
 
 _SHORT_GRACE_SECONDS = 3
@@ -125,6 +125,6 @@ def _classify(kind: str, error: ApiError) -> _WriteFailure:
 def _reject_revision(workload: Object, error: ApiError, memory: EndpointMemory) -> Finding:
     """Remember that the revision of this Deployment or StatefulSet is invalid, and return the finding."""
     subject = "the pod" if workload["kind"] == "Deployment" else "a worker's pod"
-    message = f"Kubernetes found {subject} invalid: {quoted(str(error))}"
+    message = f"Kubernetes found {subject} invalid: {sanitize_message(str(error))}"
     memory.rejected_revisions = {KubeObject.parse(workload).revision: message}
     return Finding(Reason.REJECTED, message)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.documents import describe
+from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
 from roundhouse.autoscaling.replicas import target_concurrency
 from roundhouse.controller import clock
-from roundhouse.controller.allocation.board import Board
+from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.apply import ApplyMemory, Writer
 from roundhouse.controller.endpoint.decide.events import endpoint_events, group_restart_events
 from roundhouse.controller.endpoint.decide.health import assess_health, updated_history
@@ -20,8 +20,8 @@ from roundhouse.controller.endpoint.decide.plan import Plan, plan_endpoint
 from roundhouse.controller.endpoint.decide.status import build_status, gateway_url, status_for_unreadable_spec
 from roundhouse.controller.endpoint.execute import execute_plan
 from roundhouse.controller.endpoint.memory import EndpointMemory
-from roundhouse.controller.metrics import Metrics
-from roundhouse.controller.observe.informers import Observer
+from roundhouse.controller.metrics import OperatorMetrics
+from roundhouse.controller.observe.observer import Observer
 from roundhouse.controller.workqueue import WorkQueue
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.kube.informer import Key, key_of
@@ -36,15 +36,15 @@ class Reconciler:
         self,
         observer: Observer,
         writer: Writer,
-        board: Board,
+        mailbox: AllocationMailbox,
         queue: WorkQueue[Key],
         config: ClusterConfig,
         system_namespace: str,
-        metrics: Metrics,
+        metrics: OperatorMetrics,
     ) -> None:
         self._observer = observer
         self._writer = writer
-        self._board = board
+        self._mailbox = mailbox
         self._queue = queue
         self._config = config
         self._system_namespace = system_namespace
@@ -62,7 +62,7 @@ class Reconciler:
         try:
             endpoint = Endpoint.model_validate(raw)
         except ValidationError as error:
-            status = status_for_unreadable_spec(raw, describe(error), clock.now())
+            status = status_for_unreadable_spec(raw, describe_validation_error(error), clock.now())
             await self._write_status(raw, status, setting_warnings=[])
             memory.history = History.recover(status)
             return True
@@ -97,7 +97,7 @@ class Reconciler:
     def _forget(self, key: Key) -> None:
         """Drop all that is kept about a deleted endpoint. Kubernetes itself deletes the children."""
         self._memories.pop(key, None)
-        self._board.post(key, None, None)
+        self._mailbox.set_request(key, None, None)
         self._queue.add_at(key, None)
         self._metrics.forget(key)
 
@@ -111,20 +111,20 @@ class Reconciler:
             config_maps=await self._observer.config_maps.read(endpoint),
         )
         observed = await self._observer.with_cluster_state(known)
-        return replace(observed, allocation_result=self._board.answer_to(key))
+        return replace(observed, allocation_result=self._mailbox.result_for(key))
 
     def _arrange_requeue(self, key: Key, endpoint: Endpoint, plan: Plan) -> None:
         """Have the endpoint reconciled again when time, or a rise in demand, may change the plan."""
         self._queue.add_at(key, plan.requeue_at)
         replicas = plan.scale.desired_replicas
-        can_scale_up = 0 < replicas < endpoint.spec.most_replicas
+        can_scale_up = 0 < replicas < endpoint.spec.replica_limit
         capacity = replicas * target_concurrency(endpoint.spec) if can_scale_up else None
         self._observer.triggers.set_demand_threshold(key, capacity)
 
     def _send_allocation_request(self, key: Key, endpoint: Endpoint, plan: Plan) -> bool:
         """Tell the endpoint's pool, if any, what it wants. Returns True if it now waits on a new request."""
         pool_name = endpoint.spec.pool.name if endpoint.spec.pool else None
-        is_new_request = self._board.post(key, pool_name, plan.scale.allocation_request)
+        is_new_request = self._mailbox.set_request(key, pool_name, plan.scale.allocation_request)
         return is_new_request and plan.scale.pool_wait is not None
 
     def _measure_wake(self, key: Key, observed: Observed, plan: Plan, memory: EndpointMemory) -> None:

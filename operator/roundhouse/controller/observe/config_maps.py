@@ -7,7 +7,7 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
 from roundhouse.kube import kinds
 from roundhouse.kube.client import Client
-from roundhouse.kube.informer import Cache, Key, key_of
+from roundhouse.kube.informer import Informer, Key, key_of
 from roundhouse.settings.environment import config_map_names
 
 
@@ -22,7 +22,7 @@ class ConfigMapReader:
         self._enqueue = enqueue
         self._fetched: dict[Key, Object] = {}
         self._endpoints_by_config_map: defaultdict[Key, set[Key]] = defaultdict(set)
-        self.informer = Cache(
+        self.informer = Informer(
             client, kinds.CONFIG_MAP, namespaces=namespaces, on_change=self._changed, metadata_only=True
         )
 

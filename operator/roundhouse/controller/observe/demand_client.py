@@ -14,11 +14,11 @@ import msgspec
 from roundhouse.api import demand as protocol
 from roundhouse.api.names import component_selector
 from roundhouse.api.objects import Pod
-from roundhouse.autoscaling.demand import Demand, DemandBook
+from roundhouse.autoscaling.demand import Demand, DemandTracker
 from roundhouse.controller import clock
 from roundhouse.kube import kinds
 from roundhouse.kube.client import ApiError, Client
-from roundhouse.kube.informer import Cache
+from roundhouse.kube.informer import Informer
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ class DemandClient:
     def __init__(
         self, client: Client, system_namespace: str, on_change: Callable[[str, Demand], None]
     ) -> None:
-        self.book = DemandBook(clock.timestamp())
+        self.tracker = DemandTracker(clock.timestamp())
         self._client = client
         self._system_namespace = system_namespace
         self._on_change = on_change
         self._pods_changed = asyncio.Event()
         self._streams_started = asyncio.Event()
         self._token: str | None = None
-        self._pods = Cache(
+        self._pods = Informer(
             client,
             kinds.POD,
             namespaces=[system_namespace],
@@ -73,14 +73,14 @@ class DemandClient:
                 running = self._running_gateways()
                 for gateway in streams.keys() - running:
                     streams.pop(gateway).cancel()
-                    self._notify(self.book.ended(str(gateway), clock.timestamp()))
+                    self._notify(self.tracker.remove_gateway(str(gateway), clock.timestamp()))
                 for gateway in running - streams.keys():
-                    self.book.expect(str(gateway), clock.timestamp())
+                    self.tracker.add_gateway(str(gateway), clock.timestamp())
                     streams[gateway] = tasks.create_task(self._follow(http, gateway))
                 self._streams_started.set()
                 await self._pods_changed.wait()
 
-    async def until_heard(self) -> None:
+    async def wait_for_first_reports(self) -> None:
         """Wait until every gateway has reported, but for a few seconds at most.
 
         A new leader would otherwise decide on the waiting requests of only the first gateway to report.
@@ -88,7 +88,7 @@ class DemandClient:
         await self._streams_started.wait()
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_REPORTS_TIMEOUT_SECONDS):
-                while self.book.unheard:  # noqa: ASYNC110
+                while self.tracker.silent_gateways:  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
 
     def _running_gateways(self) -> set[_GatewayPod]:
@@ -118,15 +118,15 @@ class DemandClient:
                     # The message of an httpx error may quote the token, so only its type is logged.
                     cause = error if isinstance(error, ApiError) else type(error).__name__
                     log.warning("no demand from %s (%s): its requests wake no model", url, cause)
-            self._notify(self.book.missed(str(gateway), clock.timestamp()))
+            self._notify(self.tracker.record_silence(str(gateway), clock.timestamp()))
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _read_reports(self, response: httpx.Response, gateway: _GatewayPod) -> None:
         """Record each report of one stream. The first is complete, and later ones hold only changes."""
         is_first = True
         async for line in response.aiter_lines():
-            report = msgspec.json.decode(line, type=protocol.Report)
-            self._notify(self.book.heard(str(gateway), report, is_first, clock.timestamp()))
+            report = msgspec.json.decode(line, type=protocol.DemandReport)
+            self._notify(self.tracker.record_report(str(gateway), report, is_first, clock.timestamp()))
             is_first = False
 
     async def _read_or_create_token(self) -> str:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from roundhouse.api.names import Object, label_value
-from roundhouse.api.routing import Link
+from roundhouse.api.routing import FallbackLink
 from roundhouse.kube.informer import Key
 
 
@@ -13,7 +13,7 @@ class EndpointIndex:
     def __init__(self) -> None:
         self._names_by_label: dict[Key, str] = {}
         self._pool_names: dict[Key, str] = {}
-        self._links_by_namespace: defaultdict[str, dict[str, Link]] = defaultdict(dict)
+        self._links_by_namespace: defaultdict[str, dict[str, FallbackLink]] = defaultdict(dict)
 
     def add(self, key: Key, spec: Object) -> None:
         """Index the endpoint, replacing what was known about it."""
@@ -23,7 +23,7 @@ class EndpointIndex:
         if pool := spec.get("pool"):
             self._pool_names[key] = pool["name"]
         fallback = spec.get("routing", {}).get("fallback")
-        self._links_by_namespace[namespace][name] = Link(name, spec.get("aliases", ()), fallback)
+        self._links_by_namespace[namespace][name] = FallbackLink(name, spec.get("aliases", ()), fallback)
 
     def remove(self, key: Key) -> None:
         namespace, name = key
@@ -44,11 +44,11 @@ class EndpointIndex:
         """Return the endpoints whose specs name this pool."""
         return [key for key, named_pool in self._pool_names.items() if named_pool == pool_name]
 
-    def link_of(self, key: Key) -> Link | None:
+    def link_of(self, key: Key) -> FallbackLink | None:
         """Return the endpoint's name, aliases and fallback."""
         namespace, name = key
         return self._links_by_namespace[namespace].get(name)
 
-    def links_in(self, namespace: str) -> list[Link]:
+    def links_in(self, namespace: str) -> list[FallbackLink]:
         """Return the name, aliases and fallback of each endpoint in the namespace."""
         return list(self._links_by_namespace[namespace].values())

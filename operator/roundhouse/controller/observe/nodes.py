@@ -6,7 +6,7 @@ from collections.abc import Callable
 from roundhouse.api.names import Object
 from roundhouse.kube import kinds
 from roundhouse.kube.client import Client
-from roundhouse.kube.informer import Cache, Key, key_of
+from roundhouse.kube.informer import Informer, Key, key_of
 from roundhouse.scheduler.nodes import slim_node, slim_pod, slim_volume
 
 
@@ -19,11 +19,11 @@ class NodeObserver:
     def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
         self._is_needed = asyncio.Event()
-        self.nodes = Cache(client, kinds.NODE, keep=slim_node, on_change=self._changed)
-        self.volumes = Cache(client, kinds.VOLUME, keep=slim_volume, on_change=self._changed)
-        self.holders: dict[Key, Object] = {}
+        self.nodes = Informer(client, kinds.NODE, keep=slim_node, on_change=self._changed)
+        self.volumes = Informer(client, kinds.VOLUME, keep=slim_volume, on_change=self._changed)
+        self.device_pods: dict[Key, Object] = {}
         """The pods of the whole cluster that hold devices."""
-        self._pods = Cache(client, kinds.POD, keep=slim_pod, on_change=self._pod_changed)
+        self._pods = Informer(client, kinds.POD, keep=slim_pod, on_change=self._pod_changed)
         self._informers = (self.nodes, self.volumes, self._pods)
 
     async def run(self) -> None:
@@ -49,9 +49,9 @@ class NodeObserver:
         holder_before = _if_holding_devices(before)
         holder_after = _if_holding_devices(after)
         if holder_before:
-            del self.holders[key_of(holder_before)]
+            del self.device_pods[key_of(holder_before)]
         if holder_after:
-            self.holders[key_of(holder_after)] = holder_after
+            self.device_pods[key_of(holder_after)] = holder_after
         self._changed(holder_before, holder_after)
 
     def _changed(self, before: Object | None, after: Object | None) -> None:

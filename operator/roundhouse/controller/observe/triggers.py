@@ -65,7 +65,7 @@ class Triggers:
     def demand_changed(self, key: Key, before: Demand, after: Demand) -> None:
         """Reconcile at once for a wake, a load, an unload or a scale-up. Other changes wait for a requeue."""
         threshold = self._demand_thresholds.get(key)
-        if after.calls != before.calls:
+        if after.urgent_signals != before.urgent_signals:
             self._enqueue(key)
             self._enqueue_pool_of(key)
         elif threshold is not None and after.total > threshold:

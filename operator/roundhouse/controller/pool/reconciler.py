@@ -7,28 +7,28 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.documents import describe
+from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.errors import SpecError
 from roundhouse.api.names import FullName, Object
 from roundhouse.api.objects import Pod
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
 from roundhouse.controller import clock
-from roundhouse.controller.allocation.board import Board
-from roundhouse.controller.allocation.messages import Answer
+from roundhouse.controller.allocation.mailbox import AllocationMailbox
+from roundhouse.controller.allocation.messages import AllocationResult
 from roundhouse.controller.apply import Writer
 from roundhouse.controller.endpoint.decide.events import condition_events, event_about
-from roundhouse.controller.metrics import Metrics
-from roundhouse.controller.observe.informers import Observer
+from roundhouse.controller.metrics import OperatorMetrics
+from roundhouse.controller.observe.observer import Observer
 from roundhouse.controller.pool.scheduler_input import (
-    Applicant,
     ClusterDevices,
+    MemberInput,
     name_in_seat,
     scheduler_member,
     scheduler_nodes,
 )
 from roundhouse.controller.workqueue import WorkQueue
-from roundhouse.diagnosis.findings import quoted
+from roundhouse.diagnosis.findings import sanitize_message
 from roundhouse.kube.client import ApiError
 from roundhouse.scheduler import messages
 from roundhouse.scheduler.inputs import ANYWHERE, Rules
@@ -36,8 +36,8 @@ from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, PodToStop, WaitReason
 from roundhouse.scheduler.status import build_status, read_state
-from roundhouse.workloads.pod.accelerators import hardware_named
-from roundhouse.workloads.scheduling_gate import is_gated, release
+from roundhouse.workloads.pod.accelerators import node_observer_named
+from roundhouse.workloads.scheduling_gate import is_gated, ungate_patch
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,10 @@ class PoolReconciler:
         self,
         observer: Observer,
         writer: Writer,
-        mailbox: Board,
+        mailbox: AllocationMailbox,
         queue: WorkQueue[str],
         config: ClusterConfig,
-        metrics: Metrics,
+        metrics: OperatorMetrics,
     ) -> None:
         self._observer = observer
         self._writer = writer
@@ -72,14 +72,14 @@ class PoolReconciler:
         if raw is None:
             self._notified_holders.pop(name, None)
             return True
-        if not self._observer.hardware.is_synced:
+        if not self._observer.node_observer.is_synced:
             return True  # the pool is queued again once the nodes are known
         try:
             pool = Pool.model_validate(raw)
         except ValidationError as error:
-            log.warning("pool %s: %s", name, describe(error))
+            log.warning("pool %s: %s", name, describe_validation_error(error))
             return True
-        observed = self._observer.applicants(pool, self._mailbox)
+        observed = self._observer.member_inputs(pool, self._mailbox)
         now = clock.timestamp()
         if self._mailbox.is_warming_up(now) and any(member.request is None for member in observed):
             self._queue.add_at(name, now + 1)
@@ -104,15 +104,15 @@ class PoolReconciler:
         return not refusals
 
     def _cluster_devices(self, resource: str | None) -> ClusterDevices:
-        hardware = self._observer.hardware
+        node_observer = self._observer.node_observer
         return ClusterDevices(
             resource=resource,
-            nodes=list(hardware.nodes),
-            volumes=list(hardware.volumes),
-            pods=list(hardware.holders.values()),
+            nodes=list(node_observer.nodes),
+            volumes=list(node_observer.volumes),
+            pods=list(node_observer.device_pods.values()),
         )
 
-    async def _update_pods(self, decision: Decision, observed: list[Applicant]) -> dict[str, WaitReason]:
+    async def _update_pods(self, decision: Decision, observed: list[MemberInput]) -> dict[str, WaitReason]:
         """Lift the gates of released pods, and prepare the pods that must stop.
 
         Refusals are returned, by member, and not raised: a policy in one namespace must not stall the others.
@@ -127,9 +127,10 @@ class PoolReconciler:
                     if PodToStop(member.full_name, pod_name) in decision.pods_to_stop:
                         await self._prepare_to_stop(pod, is_only_pod=len(member.pods) == 1)
                     elif node is not None and is_gated(pod.raw):
-                        await self._writer.patch_pod(pod.raw, release(pod.raw, node))
+                        await self._writer.patch_pod(pod.raw, ungate_patch(pod.raw, node))
                 except ApiError as error:
-                    message = f"the operator may not change pod {pod_name}, and retries: {quoted(str(error))}"
+                    cause = sanitize_message(str(error))
+                    message = f"the operator may not change pod {pod_name}, and retries: {cause}"
                     refusals[member.full_name] = WaitReason(message)
         return refusals
 
@@ -145,7 +146,7 @@ class PoolReconciler:
             await self._writer.patch_pod(pod.raw, {"metadata": {"annotations": annotations}})
 
     def _send_results(
-        self, snapshot: PoolSnapshot, wait_reasons: Mapping[str, WaitReason], observed: list[Applicant]
+        self, snapshot: PoolSnapshot, wait_reasons: Mapping[str, WaitReason], observed: list[MemberInput]
     ) -> None:
         """Put an allocation result in the mailbox for each member that has made a request."""
         for each in observed:
@@ -159,15 +160,15 @@ class PoolReconciler:
             )
             large_enough = {name for name, node in snapshot.nodes.items() if node.devices >= request.devices}
             head = member.pod_requests[0]
-            result = Answer(
+            result = AllocationResult(
                 request,
                 nodes=head.nodes & (large_enough - {ANYWHERE}),
-                wait=reason.message if reason else None,
+                wait_message=reason.message if reason else None,
                 never_fits=reason is not None and reason.never_fits,
             )
             self._mailbox.set_result(each.key, result)
 
-    def _notify_of_new_holders(self, pool: str, decision: Decision, observed: list[Applicant]) -> None:
+    def _notify_of_new_holders(self, pool: str, decision: Decision, observed: list[MemberInput]) -> None:
         """Queue each member whose number of holders has changed, so that it scales to the pool's status."""
         before = self._notified_holders.get(pool, Counter())
         after = Counter(holder.member for holder in decision.state.holders)
@@ -195,13 +196,13 @@ def _device_resource(pool: Pool, config: ClusterConfig) -> tuple[str | None, str
     There is no resource for a pool that only counts its devices: an elastic one, or one of DRA devices.
     """
     try:
-        hardware = hardware_named(pool.spec.accelerator.type, config)
+        node_observer = node_observer_named(pool.spec.accelerator.type, config)
     except SpecError as error:
         return None, str(error)
-    if hardware.device_class_name or not hardware.resource:
+    if node_observer.device_class_name or not node_observer.resource:
         if pool.spec.capacity:
             return None, None
-        return None, f"nodes do not count {hardware.name} devices, so the pool needs capacity"
+        return None, f"nodes do not count {node_observer.name} devices, so the pool needs capacity"
     if pool.spec.elastic:
         return None, None
-    return hardware.resource, None
+    return node_observer.resource, None

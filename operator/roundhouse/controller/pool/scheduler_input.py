@@ -17,17 +17,17 @@ from roundhouse.api.names import (
 from roundhouse.api.objects import KubeObject, Pod
 from roundhouse.api.pool import Pool
 from roundhouse.autoscaling.demand import Demand
-from roundhouse.controller.allocation.messages import Claim
+from roundhouse.controller.allocation.messages import AllocationRequest
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, PodRequest
-from roundhouse.scheduler.nodes import devices_held, nodes_of, usable_nodes
-from roundhouse.scheduler.status import granted
+from roundhouse.scheduler.nodes import devices_held, nodes_offering, usable_nodes
+from roundhouse.scheduler.status import granted_replicas
 
 
-class Applicant:
+class MemberInput:
     """What the operator has observed of one endpoint that names the pool."""
 
     def __init__(
-        self, namespace: str, name: str, request: Claim | None, demand: Demand, pods: list[Object]
+        self, namespace: str, name: str, request: AllocationRequest | None, demand: Demand, pods: list[Object]
     ) -> None:
         self.key = (namespace, name)
         self.namespace = namespace
@@ -50,7 +50,7 @@ class ClusterDevices:
     pods: Sequence[Object]
 
 
-def scheduler_nodes(pool: Pool, observed: list[Applicant], cluster: ClusterDevices) -> list[Node]:
+def scheduler_nodes(pool: Pool, observed: list[MemberInput], cluster: ClusterDevices) -> list[Node]:
     """Return the pool's nodes, each with the devices that pods of non-members hold there."""
     if cluster.resource is None:
         return [Node(ANYWHERE, pool.spec.capacity or 0)]
@@ -60,16 +60,18 @@ def scheduler_nodes(pool: Pool, observed: list[Applicant], cluster: ClusterDevic
         for pod in map(KubeObject.parse, cluster.pods)
         if (pod.namespace, pod.label(ENDPOINT_LABEL)) not in member_labels
     ]
-    return nodes_of(pool.spec.node_selector, cluster.resource, cluster.nodes, foreign_pods)
+    return nodes_offering(pool.spec.node_selector, cluster.resource, cluster.nodes, foreign_pods)
 
 
-def scheduler_member(pool: Pool, observed: Applicant, cluster: ClusterDevices) -> Member:
+def scheduler_member(pool: Pool, observed: MemberInput, cluster: ClusterDevices) -> Member:
     """Return the member as the scheduler takes it. Until it makes a request, it asks for what it has."""
     request = observed.request
     pod_requests = _pod_requests(request, observed.namespace, cluster) if request else ()
     pods = _member_pods(observed.pods, pod_requests, cluster.resource)
     if request is None:
-        return Member(observed.full_name, (), wanted=granted(pool.status, observed.full_name), pods=pods)
+        return Member(
+            observed.full_name, (), wanted=granted_replicas(pool.status, observed.full_name), pods=pods
+        )
     return Member(
         name=observed.full_name,
         pod_requests=pod_requests,
@@ -82,7 +84,7 @@ def scheduler_member(pool: Pool, observed: Applicant, cluster: ClusterDevices) -
         wake_timeout=request.wake_timeout,
         is_joining=request.is_joining,
         pods=pods,
-        revision=KubeObject.parse(request.pod).revision,
+        revision=KubeObject.parse(request.head_template).revision,
     )
 
 
@@ -95,9 +97,13 @@ def name_in_seat(pod: Pod) -> str:
     return f"{pod.name}/{pod.uid[:8]}" if pod.label(WORKER_SET_LABEL) else pod.name
 
 
-def _pod_requests(request: Claim, namespace: str, cluster: ClusterDevices) -> tuple[PodRequest, ...]:
+def _pod_requests(
+    request: AllocationRequest, namespace: str, cluster: ClusterDevices
+) -> tuple[PodRequest, ...]:
     """Return what each pod of one replica needs: the head first, then the workers."""
-    pod_requests = [PodRequest(HEAD_ROLE, request.devices, _allowed_nodes(request.pod, namespace, cluster))]
+    pod_requests = [
+        PodRequest(HEAD_ROLE, request.devices, _allowed_nodes(request.head_template, namespace, cluster))
+    ]
     for workers in request.workers:
         nodes = _allowed_nodes(workers.pod, namespace, cluster)
         pod_requests += [PodRequest(_kind_of(Pod.parse(workers.pod)), workers.devices, nodes)] * workers.pods

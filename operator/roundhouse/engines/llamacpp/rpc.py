@@ -78,7 +78,7 @@ _NAMES_DEVICES = (
 )
 
 MULTI_NODE = MultiNode(
-    worker=_translate_worker,
+    translate_worker=_translate_worker,
     refused_flags={"--rpc": _WRITES_RPC, "--device": _NAMES_DEVICES},
     refused_variables={"LLAMA_ARG_RPC": _WRITES_RPC, "LLAMA_ARG_DEVICE": _NAMES_DEVICES},
 )

@@ -29,12 +29,12 @@ from roundhouse.engines.traits import (
     OPENAI_PARAMETERS,
     RERANK,
     RESPONSES,
-    Completions,
+    CompletionsSupport,
     Traits,
 )
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax
+from roundhouse.settings.flags import FlagSyntax
 from roundhouse.settings.values import Settings
 
 BUILD = "v1.0.0-b12359-b1b770d"
@@ -72,9 +72,9 @@ def _translate(settings: Settings, command: Command) -> None:
         command.flag("speculative_tokens", "--spec-type", "ngram-simple", note="llama.cpp picks the count")
     else:
         command.default("speculative_tokens", "--spec-type")
-    command.honoured("trust_remote_code", note="not needed: llama.cpp runs no code from a model")
+    command.translated("trust_remote_code", note="not needed: llama.cpp runs no code from a model")
     for key in ("tool_parser", "reasoning_parser"):
-        command.honoured(key, note="not needed: llama.cpp takes the format from the chat template")
+        command.translated(key, note="not needed: llama.cpp takes the format from the chat template")
     for key in ("dtype", "quantization", "tokenizer"):
         command.unsupported(key, "the GGUF file decides this; name the file that you want in model")
     command.unsupported("compiled_model", "name a GGUF file in model")
@@ -90,7 +90,7 @@ def _translate_model(settings: Settings, command: Command) -> None:
     # llama.cpp finds the other parts by the first one's name, which is known only after the download.
     script = _SPLIT_MODEL_SCRIPT.replace("@FOLDER@", str(path.parent)).replace("@LINK@", str(path))
     command.program = ["/bin/sh", "-c", script, "llama-server"]
-    command.honoured("model", f"--model {path.parent}/…", "the download picks the file")
+    command.translated("model", f"--model {path.parent}/…", "the download picks the file")
 
 
 def _translate_task(settings: Settings, command: Command) -> None:
@@ -115,10 +115,10 @@ def _translate_adapters(settings: Settings, command: Command) -> None:
         command.flag("adapters", "--lora-scaled", ",".join(f"{path}:0" for path in paths))
         # These two keep the base model from reusing a prompt that an adapter computed: a slot drops its cache
         # only when a request states other scales, and the cache in host memory ignores adapters altogether.
-        command.selectors[""] = {"lora": [{"id": index, "scale": 0} for index in range(len(paths))]}
+        command.adapter_fields[""] = {"lora": [{"id": index, "scale": 0} for index in range(len(paths))]}
         command.flag(None, "--cache-ram", 0)
     for index, (name, _) in enumerate(settings.adapters):
-        command.selectors[name] = {"lora": [{"id": index, "scale": 1}]}
+        command.adapter_fields[name] = {"lora": [{"id": index, "scale": 1}]}
 
 
 def _translate_context(settings: Settings, command: Command) -> None:
@@ -147,13 +147,13 @@ def _translate_devices(settings: Settings, command: Command) -> None:
     if settings.cuda_graphs is False:
         command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
     elif settings.cuda_graphs is True:
-        command.honoured("cuda_graphs", note="the engine's default")
+        command.translated("cuda_graphs", note="the engine's default")
     if settings.workers:
         for key in ("tensor_parallel", "pipeline_parallel"):
-            command.honoured(key, note="llama.cpp spreads the layers over every device of head and workers")
+            command.translated(key, note="llama.cpp spreads the layers over every device of head and workers")
         return
     for key, _ in usable_parallel_sizes(settings, command):
-        command.honoured(key, note="llama.cpp spreads the layers over the pod's devices")
+        command.translated(key, note="llama.cpp spreads the layers over the pod's devices")
     if settings.devices > 1 and settings.tensor_parallel == 1 and not settings.pipeline_parallel:
         command.flag("tensor_parallel", "--split-mode", "none", note="one device")
 
@@ -201,7 +201,7 @@ def _translate_tgi_settings(settings: Settings, command: Command) -> None:
         command.flag("flash_attention", "--flash-attn", "off")
     if settings.json_logs:
         command.flag("json_logs", "--log-jsonl")
-    command.honoured("usage_stats", note="not needed: llama.cpp sends none")
+    command.translated("usage_stats", note="not needed: llama.cpp sends none")
 
 
 def _translate_log_level(settings: Settings, command: Command) -> None:
@@ -230,7 +230,7 @@ ENGINE = Engine(
     port=8080,
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK}),
-        completions=Completions(
+        completions=CompletionsSupport(
             parameters=OPENAI_PARAMETERS
             | {
                 "repetition_penalty": "repeat_penalty",
@@ -239,7 +239,7 @@ ENGINE = Engine(
                 "typical_p": "typical_p",
             },
             grammars={"json": ("json_schema",)},
-            always={
+            fixed_fields={
                 "stream_options": {"include_usage": True},
                 "timings_per_token": True,
                 # TGI's order, and none of the others.
@@ -248,11 +248,11 @@ ENGINE = Engine(
                 "top_p": 1,
                 "repeat_penalty": 1,
             },
-            for_tokens={"logprobs": 1},
+            token_detail_fields={"logprobs": 1},
             stops_at_full_context=True,
         ),
     ),
-    syntax=Syntax(
+    syntax=FlagSyntax(
         synonyms={
             **dict.fromkeys(("-hf", "-hfr", "-hff", "--hf-file", "-mu", "--model-url"), "--hf-repo"),
             "-m": "--model",
@@ -291,7 +291,7 @@ ENGINE = Engine(
         takes_equals_sign=False,
     ),
     translate=_translate,
-    spreading=rpc.MULTI_NODE,
+    multi_node=rpc.MULTI_NODE,
     image_variants={rpc.VARIANT: rpc.IMAGES},
     refused_variables=dict.fromkeys(("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"), GATEWAY_CHECKS_KEYS),
     metrics=EngineMetrics(

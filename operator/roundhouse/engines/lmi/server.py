@@ -9,7 +9,7 @@ from roundhouse.engines.scripts import load_script
 from roundhouse.engines.traits import CHAT, COMPLETIONS, Traits
 from roundhouse.engines.vllm.arguments import embedded_arguments
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax, compact_json
+from roundhouse.settings.flags import FlagSyntax, compact_json
 from roundhouse.settings.values import Settings
 
 VERSION = "0.36.0"
@@ -67,7 +67,7 @@ def _translate(settings: Settings, command: Command) -> None:
     _translate_chat(settings, command)
     _translate_adapters(settings, command)
     if settings.pipeline_parallel == 1:
-        command.honoured("pipeline_parallel", note="the engine's default")
+        command.translated("pipeline_parallel", note="the engine's default")
     else:
         command.unsupported("pipeline_parallel", "LMI splits each layer; set options.tensorParallel instead")
     command.unsupported("task", f"LMI {VERSION} only generates text through vLLM; set engine: vllm")
@@ -109,9 +109,9 @@ def _translate_adapters(settings: Settings, command: Command) -> None:
     for name, source in settings.adapters:
         folder = name.replace("/", "--")  # TGI's ids are hub ids
         command.program += [folder, command.weights.transformers_folder("adapters", source)]
-        command.selectors[name] = {"adapters": folder}
+        command.adapter_fields[name] = {"adapters": folder}
     if settings.adapters:
-        command.selectors[""] = {"adapters": None}
+        command.adapter_fields[""] = {"adapters": None}
 
 
 ENGINE = Engine(
@@ -121,13 +121,13 @@ ENGINE = Engine(
     port=8080,
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS}),
-        own_paths={COMPLETIONS: "/invocations"},
+        path_overrides={COMPLETIONS: "/invocations"},
         sends_done=False,
         streams_json_lines=True,
         health_path="/ping",
     ),
     # Not turned into variables: LMI drops a name that it does not know, and cannot pass a list.
-    syntax=Syntax(instead_of_flags="give vLLM's --some-flag as OPTION_SOME_FLAG in env"),
+    syntax=FlagSyntax(instead_of_flags="give vLLM's --some-flag as OPTION_SOME_FLAG in env"),
     translate=_translate,
     refused_variables={
         **dict.fromkeys(

@@ -4,7 +4,7 @@ import re
 
 from roundhouse.api.downloads import Want
 from roundhouse.api.names import Object, digest
-from roundhouse.api.sources import Hub, OllamaName, Source, format_source, is_gguf_file, last_name
+from roundhouse.api.sources import Hub, OllamaName, Source, format_source, is_gguf_file, source_basename
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
 from roundhouse.engines.layer_split import ggml_cache_type, usable_parallel_sizes
@@ -21,7 +21,7 @@ from roundhouse.engines.traits import (
     Traits,
 )
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax, compact_json
+from roundhouse.settings.flags import FlagSyntax, compact_json
 from roundhouse.settings.values import Settings
 from roundhouse.settings.weights import FormatError
 
@@ -54,10 +54,10 @@ def _translate(settings: Settings, command: Command) -> None:
     if settings.prefix_caching is False:
         command.unsupported("prefix_caching", "Ollama always reuses a prompt's start")
     else:
-        command.honoured("prefix_caching", note="the engine's default")
-    command.honoured("trust_remote_code", note="not needed: Ollama runs no code from a model")
+        command.translated("prefix_caching", note="the engine's default")
+    command.translated("trust_remote_code", note="not needed: Ollama runs no code from a model")
     for key in ("tool_parser", "reasoning_parser"):
-        command.honoured(key, note="not needed: Ollama takes the format from the model and its template")
+        command.translated(key, note="not needed: Ollama takes the format from the model and its template")
     for key in ("dtype", "tokenizer"):
         command.unsupported(key, "the model's files decide this; name the tag or file that you want in model")
     command.unsupported("memory_fraction", "set OLLAMA_GPU_OVERHEAD, the bytes to leave free, in env")
@@ -87,19 +87,19 @@ def _script_source(model: Source, command: Command) -> str:
             raise FormatError("model", "a cloud model runs on Ollama's servers; name a tag that has weights")
         command.file("pull.json", compact_json({"model": model.name}))
         command.file("copy.json", compact_json({"source": model.name, "destination": _BASE_MODEL}))
-        command.honoured("model", f"ollama pull {model.name}", "once for each cache")
+        command.translated("model", f"ollama pull {model.name}", "once for each cache")
         return format_source(model)
     if isinstance(model, Hub) and "/" not in model.repo:
         name = model.repo + (f":{model.quant}" if model.quant else "")
         raise FormatError("model", f"write ollama://{name} for Ollama's library, or org/repo for the hub")
     is_gguf_repo = isinstance(model, Hub) and (model.quant or "gguf" in model.repo.lower())
-    if is_gguf_file(model) or is_gguf_repo or last_name(model).startswith("sha256-"):
+    if is_gguf_file(model) or is_gguf_repo or source_basename(model).startswith("sha256-"):
         path = command.weights.gguf("model", model)
     else:
         # Outside the hub, only the script can see whether a folder holds safetensors or GGUF.
         want: Want = "weights" if isinstance(model, Hub) else "files"
         path = command.weights.transformers_folder("model", model, want)
-    command.honoured("model", f"ollama create, from {path}", "once for each cache")
+    command.translated("model", f"ollama create, from {path}", "once for each cache")
     return path
 
 
@@ -115,7 +115,7 @@ def _quantization_method(settings: Settings, command: Command) -> str:
     elif not known:
         command.unsupported("quantization", f"Ollama makes {', '.join(_QUANTIZATIONS)}; or name a GGUF file")
     else:
-        command.honoured(
+        command.translated(
             "quantization", f"ollama create --quantize {known[0]}", "needs 16- or 32-bit weights"
         )
         return known[0]
@@ -128,11 +128,11 @@ def _set_server_variables(settings: Settings, command: Command) -> None:
     command.variable(None, "OLLAMA_KEEP_ALIVE", -1)
     command.variable(None, "OLLAMA_NO_CLOUD", 1)
     command.variable(None, "OLLAMA_NOPRUNE", 1)  # it would take other pods' blobs for unused
-    command.honoured("usage_stats", note="not needed: Ollama sends none")
+    command.translated("usage_stats", note="not needed: Ollama sends none")
     if settings.log_level in ("debug", "trace"):
         command.variable("log_level", "OLLAMA_DEBUG", 1 if settings.log_level == "debug" else 2)
     elif settings.log_level == "info":
-        command.honoured("log_level", note="the engine's default")
+        command.translated("log_level", note="the engine's default")
     if settings.flash_attention is False and settings.kv_cache_dtype is None:
         command.variable("flash_attention", "OLLAMA_FLASH_ATTENTION", 0)
     else:
@@ -146,7 +146,7 @@ def _translate_task(settings: Settings, name: str, command: Command) -> None:
     if settings.task == "rerank":
         command.unsupported("task", "Ollama does not rerank; set engine: llamacpp or vllm")
     else:
-        command.honoured("task", note="Ollama serves what the model can do")
+        command.translated("task", note="Ollama serves what the model can do")
     first_request = (
         {"input": "Hi"} if settings.task == "embed" else {"prompt": "Hi", "options": {"num_predict": 1}}
     )
@@ -170,7 +170,7 @@ def _model_parameters(settings: Settings, command: Command) -> dict[str, int]:
     for key, (parameter, value) in wanted.items():
         if value is not None:
             note = "only a model with draft layers speculates" if key == "speculative_tokens" else ""
-            command.honoured(key, f"PARAMETER {parameter} {value}", note)
+            command.translated(key, f"PARAMETER {parameter} {value}", note)
     return {parameter: value for parameter, value in wanted.values() if value is not None}
 
 
@@ -181,7 +181,7 @@ def _template_field(template: str | None, command: Command) -> Object:
     if "{%" in template or "{{" not in template:
         command.unsupported("chat_template", "Ollama takes the text of a Go template, not Jinja or a file")
         return {}
-    command.honoured("chat_template", "TEMPLATE")
+    command.translated("chat_template", "TEMPLATE")
     command.variable("chat_template", "OLLAMA_GO_TEMPLATE", 1)  # otherwise it may prefer the model's own
     return {"template": template}
 
@@ -199,12 +199,12 @@ def _translate_devices(settings: Settings, command: Command) -> None:
     if settings.cuda_graphs is False:
         command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
     elif settings.cuda_graphs is True:
-        command.honoured("cuda_graphs", note="the engine's default")
+        command.translated("cuda_graphs", note="the engine's default")
     else:
         command.unsupported("cuda_graphs", "Ollama picks the sizes; say true or false")
     for key, size in usable_parallel_sizes(settings, command):
         if size == 1:
-            command.honoured(key, note="Ollama uses one device if the model fits there")
+            command.translated(key, note="Ollama uses one device if the model fits there")
         else:
             command.variable(
                 key, "OLLAMA_SCHED_SPREAD", 1, "Ollama spreads the layers over the pod's devices"
@@ -230,7 +230,7 @@ ENGINE = Engine(
         usage_on_request=frozenset({CHAT}),  # on completions it would add `usage` to every event
         health_path="/",
     ),
-    syntax=Syntax(instead_of_flags="set OLLAMA_* variables in env"),
+    syntax=FlagSyntax(instead_of_flags="set OLLAMA_* variables in env"),
     translate=_translate,
     refused_variables={"OLLAMA_MODELS": "Roundhouse keeps the store; set cache to choose where"},
     falls_back_to_cpu=True,

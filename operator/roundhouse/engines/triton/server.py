@@ -7,7 +7,7 @@
 
 from dataclasses import fields, replace
 
-from roundhouse.api.sources import Hub, is_gguf_file, last_name
+from roundhouse.api.sources import Hub, is_gguf_file, source_basename
 from roundhouse.engines.common import GATEWAY_CHECKS_KEYS, parse_listen_address
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.memory import PYTORCH_MEMORY
@@ -19,7 +19,7 @@ from roundhouse.engines.triton.tensorrt_backend import translate_tensorrt
 from roundhouse.engines.triton.vllm_backend import translate_vllm
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax
+from roundhouse.settings.flags import FlagSyntax
 from roundhouse.settings.values import Settings
 from roundhouse.settings.weights import FormatError
 
@@ -48,10 +48,10 @@ def _translate_repository(settings: Settings, command: Command) -> None:
     model = settings.model
     if is_gguf_file(model):
         raise FormatError("model", "Triton cannot load GGUF; set engine: llamacpp or ollama")
-    if last_name(model).endswith(_MODEL_FILES):
+    if source_basename(model).endswith(_MODEL_FILES):
         raise FormatError("model", "Triton loads a repository; name the folder that holds NAME/VERSION/FILE")
     if settings.devices:
-        command.honoured("tensor_parallel", note="each config.pbtxt decides how the devices are used")
+        command.translated("tensor_parallel", note="each config.pbtxt decides how the devices are used")
 
     folder = command.weights.folder("model", model, "files")
     command.program = ["/bin/sh", "-c", _START_SCRIPT, folder]
@@ -59,7 +59,7 @@ def _translate_repository(settings: Settings, command: Command) -> None:
     command.flag("model", "--model-repository", folder)
     command.flag(None, "--http-port", settings.port)
     command.flag(None, "--allow-grpc", "false")  # the gateway speaks HTTP
-    for key in {field.name for field in fields(Settings)} - command.verdicts.keys():
+    for key in {field.name for field in fields(Settings)} - command.outcomes.keys():
         command.unsupported(key, "set up a repository's models in their config.pbtxt, or name a hub model")
 
 
@@ -75,10 +75,10 @@ ENGINE = Engine(
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, KSERVE}),
         fixed_model_name=True,
-        short_default_answer=True,
+        has_low_default_max_tokens=True,
         health_path="/health/ready",
     ),
-    syntax=Syntax(
+    syntax=FlagSyntax(
         synonyms={"--model-store": "--model-repository"},
         settings={
             **dict.fromkeys(("--host", "--http-address"), ("host", parse_listen_address)),

@@ -38,13 +38,13 @@ def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -
     command.image_variant = "trtllm"
     command.served_model = "ensemble"
     folder = command.weights.transformers_folder("model", settings.model, "metadata")
-    command.honoured("model", folder, "only its tokenizer is used")
+    command.translated("model", folder, "only its tokenizer is used")
     tokenizer = settings.tokenizer or folder
     values = dict(_TEMPLATE_VALUES, tokenizer_dir=tokenizer)
 
     def set_value(key: str, name: str, value: str | float, note: str = "") -> None:
         values[name] = value if isinstance(value, str) else compact_json(value)
-        command.honoured(key, f"config.pbtxt: {name}={values[name]}", note)
+        command.translated(key, f"config.pbtxt: {name}={values[name]}", note)
 
     set_value("compiled_model", "engine_dir", command.weights.folder("compiled_model", compiled, "engine"))
     if settings.memory_fraction == 1:
@@ -77,7 +77,7 @@ def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -
 def _report_compiled_in_settings(settings: Settings, command: Command) -> None:
     """Give an outcome to each setting that was fixed when the TensorRT-LLM engine was built."""
     for key in ("tensor_parallel", "pipeline_parallel"):
-        command.honoured(
+        command.translated(
             key, note="gives the pod its devices; the engine must have been built with this size"
         )
     for key in (
@@ -88,8 +88,8 @@ def _report_compiled_in_settings(settings: Settings, command: Command) -> None:
     if settings.speculative_tokens:
         command.unsupported("speculative_tokens", "it is not set up for a compiled engine; leave it out")
     else:
-        command.honoured("speculative_tokens", note="the engine's default")
-    command.honoured("trust_remote_code", note="not needed: a compiled engine runs no code from the model")
+        command.translated("speculative_tokens", note="the engine's default")
+    command.translated("trust_remote_code", note="not needed: a compiled engine runs no code from the model")
     command.unsupported("task", "a TensorRT-LLM engine only generates text")
     command.unsupported(
         "adapters", "merge them before the engine is built, or leave out options.compiledModel"

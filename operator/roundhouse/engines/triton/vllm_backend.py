@@ -21,7 +21,7 @@ def translate_vllm(settings: Settings, command: Command) -> None:
 
     def set_argument(key: str, name: str, value: object) -> None:
         arguments[name] = value
-        command.honoured(key, f"model.json: {name}={compact_json(value)}")
+        command.translated(key, f"model.json: {name}={compact_json(value)}")
 
     set_argument("model", "model", folder)
     for argument in embedded_arguments(settings, command):
@@ -43,7 +43,7 @@ def translate_vllm(settings: Settings, command: Command) -> None:
         }
         command.file(f"{model}/1/multi_lora.json", compact_json(paths))
         command.flag(None, "--lora-separator", _ADAPTER_SEPARATOR)
-        command.selectors = {
+        command.adapter_fields = {
             name: {"model": settings.served_name + _ADAPTER_SEPARATOR + name} for name in paths
         }
     command.program = [*FRONTEND_PROGRAM]

@@ -77,7 +77,7 @@ def embedded_arguments(settings: Settings, command: Command) -> list[Argument]:
     settings = replace(settings, tensor_parallel=settings.tensor_parallel or 1)
     arguments = [argument for key in _EMBEDDED_KEYS if (argument := argument_for(key, settings, command))]
     if not settings.speculative_tokens:
-        command.honoured("speculative_tokens", note="the engine's default")
+        command.translated("speculative_tokens", note="the engine's default")
     arguments += adapter_arguments(settings)
     arguments += tgi_arguments(settings, command)
     refuse_layer_settings(command)
@@ -158,7 +158,7 @@ def _quantization_method(method: str | TgiMethod, command: Command) -> str | Non
     """Return vLLM's name for a quantization method, or None if it needs or has no argument for it."""
     match method:
         case TgiMethod("awq" | "gptq" | "compressed-tensors"):
-            command.honoured("quantization", note="vLLM reads the method from the checkpoint")
+            command.translated("quantization", note="vLLM reads the method from the checkpoint")
             return None
         case TgiMethod("fp8"):
             return "fp8"  # unlike fp8_per_tensor, this name suits both plain and FP8 checkpoints

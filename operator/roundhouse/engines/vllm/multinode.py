@@ -81,7 +81,7 @@ def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) ->
     earlier = settings.workers[: settings.workers.index(pods)]
     command.group_port = settings.group_port or _MASTER_PORT
     command.program = ["bash", "-pc", _WORKER_SCRIPT, "worker"]
-    command.withdraw("--node-rank")
+    command.remove_flag("--node-rank")
     command.flag(None, "--headless")
     command.variable(None, "ROUNDHOUSE_LEADER", Unescaped(f"{settings.head_host}:{command.group_port}"))
     command.variable(None, "ROUNDHOUSE_FIRST_RANK", 1 + sum(len(each.hosts) for each in earlier))
@@ -95,8 +95,8 @@ def _parse_executor(text: str) -> str:
 
 
 MULTI_NODE = MultiNode(
-    worker=_translate_worker,
-    are_peers=True,
+    translate_worker=_translate_worker,
+    has_symmetric_workers=True,
     refused_flags=dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--headless"), _FROM_WORKERS)
     | {f"--data-parallel-{name}": _USE_REPLICAS for name in _DATA_PARALLEL_SUFFIXES},
     flag_settings={

@@ -48,10 +48,10 @@ def _translate_since_sdk_1_22(settings: Settings, qpc: str | None, command: Comm
         config["device_group"] = list(settings.device_ids[:shards])
     else:
         overrides["num_devices"] = shards  # the runtime picks among those that the plugin gave
-    command.honoured("tensor_parallel", note=f"the model is sliced over {shards} devices")
+    command.translated("tensor_parallel", note=f"the model is sliced over {shards} devices")
     if settings.max_batch_tokens:
         overrides["prefill_seq_len"] = settings.max_batch_tokens
-        command.honoured("max_batch_tokens", f"prefill_seq_len={settings.max_batch_tokens}")
+        command.translated("max_batch_tokens", f"prefill_seq_len={settings.max_batch_tokens}")
     if settings.task in ("embed", "rerank"):
         command.flag("task", "--runner", "pooling")
         overrides["pooling_device"] = "cpu"

@@ -23,7 +23,7 @@ from roundhouse.engines.traits import (
     RERANK,
     RESPONSES,
     TRANSCRIPTIONS,
-    Completions,
+    CompletionsSupport,
     Traits,
 )
 from roundhouse.engines.vllm import arguments, multinode, qaic
@@ -31,7 +31,7 @@ from roundhouse.engines.vllm.arguments import Argument
 from roundhouse.engines.vllm.logs import LOG_PATTERNS
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
-from roundhouse.settings.flags import Syntax, compact_json
+from roundhouse.settings.flags import FlagSyntax, compact_json
 from roundhouse.settings.values import Settings
 
 VERSION = "0.35.0"
@@ -59,7 +59,7 @@ def _translate(settings: Settings, command: Command) -> None:
         _translate_setting(key, settings, command)
     _translate_chat(settings, command)
     if settings.task == "transcribe":
-        command.honoured("task", note="vLLM follows the model")
+        command.translated("task", note="vLLM follows the model")
     _translate_adapters(settings, command)
     _translate_setting("quantization", settings, command)
     _translate_setting("prefix_caching", settings, command)
@@ -74,7 +74,9 @@ def _translate_mainline(settings: Settings, command: Command) -> None:
     """Add the model, task, batch tokens, parallel sizes and CUDA graphs. Qualcomm's builds differ here."""
     if settings.family == "gaudi":
         command.program = ["vllm", "serve"]  # that image's entrypoint is a wrapper with its own variables
-    command.operand("model", command.weights.transformers_model("model", settings.model), same_as="--model")
+    command.positional(
+        "model", command.weights.transformers_model("model", settings.model), same_as="--model"
+    )
     # Online, vLLM fails on a cached model when the hub is away. Remote code may load other repositories.
     is_hub_id = isinstance(settings.model, Hub) and not settings.model.file
     command.works_offline = is_hub_id and not (settings.tokenizer or settings.trust_remote_code)
@@ -135,7 +137,7 @@ def _translate_adapters(settings: Settings, command: Command) -> None:
         path = command.weights.transformers_folder("adapters", source)
         is_plain = "=" not in path and "," not in path
         modules.append(f"{name}={path}" if is_plain else compact_json({"name": name, "path": path}))
-        command.selectors[name] = {"model": name}
+        command.adapter_fields[name] = {"model": name}
     if modules:
         command.flag("adapters", "--lora-modules", *modules)
     for argument in arguments.adapter_arguments(settings):
@@ -191,7 +193,7 @@ ENGINE = Engine(
             {CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK, TRANSCRIPTIONS}
         ),
         usage_on_request=frozenset({CHAT, COMPLETIONS}),
-        completions=Completions(
+        completions=CompletionsSupport(
             parameters=OPENAI_PARAMETERS
             | {
                 "best_of": "n",
@@ -202,7 +204,7 @@ ENGINE = Engine(
                 "truncate": "truncate_prompt_tokens",
             },
             grammars={kind: ("structured_outputs", kind) for kind in ("json", "regex")},
-            always={
+            fixed_fields={
                 "stream_options": {"include_usage": True, "continuous_usage_stats": True},
                 "truncation_side": "left",
                 # Without these, the model's generation config would set them.
@@ -211,11 +213,11 @@ ENGINE = Engine(
                 "min_p": 0,
                 "repetition_penalty": 1,
             },
-            for_tokens={"logprobs": 1, "return_token_ids": True},
+            token_detail_fields={"logprobs": 1, "return_token_ids": True},
             stops_at_full_context=True,
         ),
     ),
-    syntax=Syntax(
+    syntax=FlagSyntax(
         synonyms={
             "-tp": "--tensor-parallel-size",
             "-pp": "--pipeline-parallel-size",
@@ -247,9 +249,9 @@ ENGINE = Engine(
         },
     ),
     translate=_translate,
-    finishing_flag="--shutdown-timeout",
+    graceful_shutdown_flag="--shutdown-timeout",
     refused_variables={"VLLM_API_KEY": GATEWAY_CHECKS_KEYS},
-    spreading=multinode.MULTI_NODE,
+    multi_node=multinode.MULTI_NODE,
     metrics=_METRICS,
     default_for=ModelFormat.TRANSFORMERS,
     suggested_cpu_env={_CPU_CACHE_VARIABLE: "4"},

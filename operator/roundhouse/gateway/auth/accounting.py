@@ -5,10 +5,10 @@ import asyncio
 from roundhouse.api.keys import ApiKey
 from roundhouse.engines.traits import COUNT_TOKENS
 from roundhouse.gateway.auth.peers import Peers
-from roundhouse.gateway.auth.ratelimit import Allowances
+from roundhouse.gateway.auth.ratelimit import RateLimiter
 from roundhouse.gateway.context import RequestContext, RequestOutcome
 from roundhouse.gateway.discovery.source import DiscoverySource
-from roundhouse.gateway.protocols.usage import guessed_tokens
+from roundhouse.gateway.protocols.usage import estimate_tokens
 from roundhouse.gateway.routes import Route
 from roundhouse.gateway.telemetry.access_log import AccessLog
 from roundhouse.gateway.telemetry.metrics import GatewayMetrics
@@ -18,7 +18,7 @@ PEER_SYNC_SECONDS = 1
 
 class Accounting:
     def __init__(
-        self, rate_limiter: Allowances, metrics: GatewayMetrics, access_log: AccessLog | None
+        self, rate_limiter: RateLimiter, metrics: GatewayMetrics, access_log: AccessLog | None
     ) -> None:
         self._rate_limiter = rate_limiter
         self._metrics = metrics
@@ -31,12 +31,12 @@ class Accounting:
         """
         if key.rates or key.user_rates:
             body_bytes = context.http_request.content_length if route.estimates_tokens else 0
-            context.charge = self._rate_limiter.admit(key, context.user, guessed_tokens(body_bytes or 0))
+            context.charge = self._rate_limiter.admit(key, context.user, estimate_tokens(body_bytes or 0))
 
     def charge_for_body(self, context: RequestContext, key: ApiKey, route: Route, body_bytes: int) -> None:
         """Raise the estimate if the body is larger than its headers said, as a chunked or packed one is."""
-        if context.charge and route.estimates_tokens and guessed_tokens(body_bytes) > context.charge.advance:
-            self._rate_limiter.raise_advance(key, context.charge, guessed_tokens(body_bytes))
+        if context.charge and route.estimates_tokens and estimate_tokens(body_bytes) > context.charge.advance:
+            self._rate_limiter.increase_advance(key, context.charge, estimate_tokens(body_bytes))
 
     def finish(self, context: RequestContext, outcome: RequestOutcome) -> None:
         """Replace the estimate with the real token counts, and record the request in metrics and the log."""
@@ -62,4 +62,4 @@ class Accounting:
             self._rate_limiter.forget_idle()
             limited_keys = {key.name: key for key in source.keys.values() if key.rates or key.user_rates}
             spending = await peers.spending(source.ops_token) if limited_keys else {}
-            self._rate_limiter.hear(spending, limited_keys)
+            self._rate_limiter.merge_peer_spending(spending, limited_keys)

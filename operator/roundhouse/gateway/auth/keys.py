@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from roundhouse.api.keys import EVERYTHING, ApiKey, Scope, digest_of
-from roundhouse.gateway.discovery.table import Model, Table
-from roundhouse.gateway.errors import GatewayError, listed, quoted
+from roundhouse.api.keys import EVERYTHING, ApiKey, Scope, key_digest
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
+from roundhouse.gateway.errors import GatewayError, join_names, quote_client_text
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +44,17 @@ class Caller:
     # any other request gets.
     auth_error: str | None = None
 
-    def may_use(self, endpoint: Model) -> bool:
+    def may_use(self, endpoint: EndpointView) -> bool:
         return any(scope.allows(endpoint.name, endpoint.namespace) for scope in self.scopes)
 
-    def censored(self, diagnosis: str, table: Table) -> str:
+    def redact_names(self, diagnosis: str, table: EndpointTable) -> str:
         """Return `diagnosis` with the names of endpoints that the caller may not use redacted.
 
         A pool member's diagnosis names the members that it waits for, which may belong to another team.
         """
 
         def redact(name: re.Match[str]) -> str:
-            endpoint = table.models.get(name[0])
+            endpoint = table.endpoints.get(name[0])
             return "another model" if endpoint and not self.may_use(endpoint) else name[0]
 
         return _FULL_NAME.sub(redact, diagnosis)
@@ -78,21 +78,21 @@ class Caller:
             raise GatewayError(403, "admin_key_required", message)
         return Caller((self.key.scope,), self.key)
 
-    def resolve(self, name: str, table: Table) -> Model:
+    def resolve(self, name: str, table: EndpointTable) -> EndpointView:
         """Return the endpoint that a model name means to this caller.
 
         A forbidden endpoint gives the same error as a missing one, so that its name is not revealed.
         """
         if endpoint := table.find(name, self.scopes):
             return endpoint
-        if self.auth_error and not any(scope.names(name) for scope in self.scopes):
+        if self.auth_error and not any(scope.lists_model(name) for scope in self.scopes):
             raise _unauthorized(self.auth_error)
         names = table.names(self.scopes)
-        choices = f"Available models: {listed(names)}." if names else "No models are available to you."
-        message = f"The model {quoted(name)} does not exist, or you may not use it. {choices}"
+        choices = f"Available models: {join_names(names)}." if names else "No models are available to you."
+        message = f"The model {quote_client_text(name)} does not exist, or you may not use it. {choices}"
         raise GatewayError(404, "model_not_found", message, param="model")
 
-    def name_in_host(self, host: str, table: Table) -> str:
+    def model_name_from_host(self, host: str, table: EndpointTable) -> str:
         """Return the model name that a Host header stands for. Raise if the caller has no such model.
 
         TGI's requests name no model, so the address does: a Service's NAME, NAME.NAMESPACE or longer form.
@@ -112,7 +112,7 @@ class Caller:
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class AccessPolicy:
     """The gateway's rules on who may call it."""
 
     keys_required: bool = True
@@ -121,7 +121,7 @@ class Policy:
     # The origins of the web pages that may call the gateway (CORS).
     origins: frozenset[str] = frozenset()
 
-    def identify(self, headers: Mapping[str, str], keys: Keyring) -> Caller:
+    def authenticate(self, headers: Mapping[str, str], keys: Keyring) -> Caller:
         """Authenticate a request by its headers. Raise a 401 if it has no valid key and no model is open."""
         if not self.keys_required:
             return Caller((EVERYTHING,))
@@ -130,7 +130,7 @@ class Policy:
         auth_error = "The API key is not valid." if presented else _KEY_REQUIRED
         for value in presented:
             # Looking up a digest leaks nothing about the key through timing.
-            if key := keys.get(digest_of(value)):
+            if key := keys.get(key_digest(value)):
                 if not key.expires or datetime.now(UTC) < key.expires:
                     return Caller((key.scope, *open_scopes), key)
                 auth_error = f"The API key expired at {key.expires:%Y-%m-%d %H:%M:%S} UTC."

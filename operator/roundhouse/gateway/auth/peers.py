@@ -7,12 +7,19 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from roundhouse.api.demand import SPENT_PATH, USAGE_PATH, Report, Snapshot, Spending, Spent
+from roundhouse.api.demand import (
+    SPENT_PATH,
+    USAGE_PATH,
+    DemandReport,
+    DemandSnapshot,
+    Spending,
+    SpendingReport,
+)
 from roundhouse.ops_server import Address
 
 _TIMEOUT_SECONDS = 1
 
-_Response = TypeVar("_Response", Snapshot, Spent)
+_Response = TypeVar("_Response", DemandSnapshot, SpendingReport)
 
 
 class Peers:
@@ -27,14 +34,14 @@ class Peers:
         self._identity = identity
         self._service = service
 
-    async def reports(self, token: str) -> tuple[list[Report], bool]:
+    async def reports(self, token: str) -> tuple[list[DemandReport], bool]:
         """Return the demand at each other gateway that responded in time, and whether all of them did."""
-        snapshots, is_complete = await self._get_from_all(USAGE_PATH, Snapshot, token)
+        snapshots, is_complete = await self._get_from_all(USAGE_PATH, DemandSnapshot, token)
         return [snapshot.models for snapshot in snapshots], is_complete
 
     async def spending(self, token: str) -> dict[str, Spending]:
         """Return the keys' running totals at each other gateway that responded in time, by gateway id."""
-        responses, _ = await self._get_from_all(SPENT_PATH, Spent, token)
+        responses, _ = await self._get_from_all(SPENT_PATH, SpendingReport, token)
         return {response.gateway: response.keys for response in responses}
 
     async def _get_from_all(

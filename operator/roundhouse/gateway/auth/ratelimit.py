@@ -87,7 +87,7 @@ class Charge:
     advance: int
 
 
-class Allowances:
+class RateLimiter:
     """The rate limiter: holds the buckets of all keys and end users."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -116,7 +116,7 @@ class Allowances:
             bucket.in_flight += 1
         return Charge(buckets, estimated_tokens)
 
-    def raise_advance(self, key: ApiKey, charge: Charge, estimated_tokens: int) -> None:
+    def increase_advance(self, key: ApiKey, charge: Charge, estimated_tokens: int) -> None:
         """Increase the advance of a request whose body's size was unknown when the request was admitted.
 
         Raises a 429 if other requests have used up the token limit in the meantime.
@@ -151,7 +151,7 @@ class Allowances:
             for key_name, buckets in self._buckets.items()
         }
 
-    def hear(self, reports: Mapping[str, Spending], keys: Mapping[str, ApiKey]) -> None:
+    def merge_peer_spending(self, reports: Mapping[str, Spending], keys: Mapping[str, ApiKey]) -> None:
         """Add what other gateways have spent since their previous reports.
 
         `reports` are running totals by gateway id, and `keys` are by name. A gateway's first report only sets

@@ -2,10 +2,10 @@
 
 from roundhouse.engines.registry import ENGINES
 from roundhouse.engines.traits import CHAT, COMPLETIONS, KSERVE, MESSAGES, RESPONSES, Traits
-from roundhouse.gateway.discovery.table import Backend, Model
-from roundhouse.gateway.errors import GatewayError, UnknownRouteError, listed
+from roundhouse.gateway.discovery.table import Backend, EndpointView
+from roundhouse.gateway.errors import GatewayError, UnknownRouteError, join_names
 from roundhouse.gateway.protocols.dialects import TGI
-from roundhouse.gateway.routes import FORWARDED, Encoding, Route
+from roundhouse.gateway.routes import FORWARDED, BodyEncoding, Route
 
 _TRAITS_BY_ENGINE = {str(name): engine.traits for name, engine in ENGINES.items()}
 _UNKNOWN_ENGINE_TRAITS = Traits(routes=frozenset({KSERVE, *(route.path for route in FORWARDED)}))
@@ -24,7 +24,7 @@ def engine_serves(engine: str, route: Route) -> bool:
     return route.trait in traits_of(engine).routes
 
 
-def capable_backends(endpoint: Model, route: Route) -> list[Backend]:
+def capable_backends(endpoint: EndpointView, route: Route) -> list[Backend]:
     """Return the backends that serve the route and have the adapter that the request asks for.
 
     The list is empty if such a backend may still come. Raises if waiting for one would not help.
@@ -33,7 +33,7 @@ def capable_backends(endpoint: Model, route: Route) -> list[Backend]:
     if not serving and not engine_serves(endpoint.engine, route):
         raise _engine_lacks_route_error(endpoint, route)
     adapter = endpoint.adapter
-    with_adapter = [backend for backend in serving if not adapter or adapter in backend.selectors]
+    with_adapter = [backend for backend in serving if not adapter or adapter in backend.adapter_fields]
     capable = [backend for backend in with_adapter if _can_select_adapter(backend, adapter, route)]
     if with_adapter and not capable:
         raise _not_supported_error(
@@ -43,7 +43,7 @@ def capable_backends(endpoint: Model, route: Route) -> list[Backend]:
     return capable
 
 
-def explain_engine_error(error: GatewayError, endpoint: Model, route: Route) -> GatewayError:
+def explain_engine_error(error: GatewayError, endpoint: EndpointView, route: Route) -> GatewayError:
     """Reword an engine's error if it means that the engine was started without this route.
 
     The new error says what kind of endpoint the route needs. Any other error is returned unchanged.
@@ -60,7 +60,7 @@ def explain_engine_error(error: GatewayError, endpoint: Model, route: Route) -> 
     )
 
 
-def _means_route_is_disabled(error: GatewayError, endpoint: Model, route: Route) -> bool:
+def _means_route_is_disabled(error: GatewayError, endpoint: EndpointView, route: Route) -> bool:
     if route.trait == KSERVE:
         # In this protocol, 501 is about one model of the repository, such as a decoupled one.
         return isinstance(error, UnknownRouteError) and error.status == 404
@@ -77,18 +77,18 @@ def _can_select_adapter(backend: Backend, adapter: str, route: Route) -> bool:
         return True  # These requests become completions, which can always select an adapter.
     # An engine with fields for "no adapter" needs them whenever it generates. Without those fields,
     # it would generate from what an adapter left in its cache.
-    if not adapter and ("" not in backend.selectors or route.path not in _GENERATING_PATHS):
+    if not adapter and ("" not in backend.adapter_fields or route.path not in _GENERATING_PATHS):
         return True
-    if route.encoding is Encoding.OPAQUE:
+    if route.encoding is BodyEncoding.OPAQUE:
         return False
-    if backend.selectors[adapter].keys() == {"model"}:
+    if backend.adapter_fields[adapter].keys() == {"model"}:
         return True
-    return route.encoding is Encoding.JSON and route.trait in traits_of(backend.engine).selector_routes
+    return route.encoding is BodyEncoding.JSON and route.trait in traits_of(backend.engine).adapter_routes
 
 
-def _engine_lacks_route_error(endpoint: Model, route: Route) -> GatewayError:
+def _engine_lacks_route_error(endpoint: EndpointView, route: Route) -> GatewayError:
     """Return the error for a route that the endpoint's engine never serves. It lists the engines that do."""
-    other_engines = listed(engine for engine in _TRAITS_BY_ENGINE if engine_serves(engine, route))
+    other_engines = join_names(engine for engine in _TRAITS_BY_ENGINE if engine_serves(engine, route))
     task = "" if route.trait == KSERVE else f", with `task: {route.task}`"
     return _not_supported_error(
         f"The model {endpoint.display_name} runs on {endpoint.engine}, which does not serve {route.path} "

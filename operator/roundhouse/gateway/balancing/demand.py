@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from roundhouse.api.demand import Report, Usage
+from roundhouse.api.demand import DemandReport, EndpointDemand
 from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.in_flight import InFlight
 
 # The least time between two reports, unless a change is urgent.
 REPORT_INTERVAL_SECONDS = 0.25
 
-ReportQueue = asyncio.Queue[Report | None]
+ReportQueue = asyncio.Queue[DemandReport | None]
 """The reports for one subscriber. None follows the last report."""
 
 
@@ -36,11 +36,11 @@ class _EndpointDemand:
     def has_pending_work(self) -> bool:
         return bool(self.queue_length or self.loads_started_at or self.pending_unloads)
 
-    def usage(self, in_flight: int, now: float) -> Usage:
+    def usage(self, in_flight: int, now: float) -> EndpointDemand:
         """Return this demand in the wire format, in which a pending `load` counts as a waiting request."""
         loads = self.loads_started_at
         waiting_since = loads if self.oldest_queued_at is None else [self.oldest_queued_at, *loads]
-        return Usage(
+        return EndpointDemand(
             in_flight=in_flight,
             waiting=self.queue_length + len(loads),
             waited_seconds=round(now - min(waiting_since), 3) if waiting_since else 0,
@@ -116,7 +116,7 @@ class DemandReporter:
             demand.pending_unloads -= 1
             self._schedule_report(endpoint_name, urgent=True)
 
-    def snapshot(self) -> Report:
+    def snapshot(self) -> DemandReport:
         """Return every endpoint's demand, with the current count of requests in flight and not the peak."""
         now = time.monotonic()
         return {
@@ -169,7 +169,7 @@ class DemandReporter:
         for reports in self._subscribers:
             reports.put_nowait(report)
 
-    def _take_usage(self, endpoint_name: str) -> Usage:
+    def _take_usage(self, endpoint_name: str) -> EndpointDemand:
         """Return an endpoint's entry for a report, and reset its peak. A deleted endpoint is forgotten."""
         demand = self._by_endpoint[endpoint_name]
         usage = demand.usage(demand.peak_slots, self._last_report_at)
@@ -179,5 +179,5 @@ class DemandReporter:
             self._schedule_report(endpoint_name)  # The next report gives the current count.
         elif not (slots or demand.has_pending_work or self._source.get(endpoint_name)):
             del self._by_endpoint[endpoint_name]
-            return Usage()
+            return EndpointDemand()
         return usage

@@ -8,7 +8,7 @@ from enum import Enum, StrEnum, auto
 
 import aiohttp
 
-from roundhouse.api.durations import worded
+from roundhouse.api.durations import format_duration
 from roundhouse.gateway.balancing import health_check
 from roundhouse.gateway.balancing.demand import DemandReporter
 from roundhouse.gateway.balancing.load_balancer import LoadBalancer
@@ -17,10 +17,10 @@ from roundhouse.gateway.balancing.queue import EndpointQueue, QueuedRequest, Que
 from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState, unavailable_error
 from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
-from roundhouse.gateway.discovery.table import Backend, Model
-from roundhouse.gateway.errors import GatewayError, try_later
+from roundhouse.gateway.discovery.table import Backend, EndpointView
+from roundhouse.gateway.errors import GatewayError, retry_later_error
 from roundhouse.gateway.in_flight import InFlight
-from roundhouse.gateway.protocols.sse import asks_for_events
+from roundhouse.gateway.protocols.sse import expects_event_stream
 from roundhouse.gateway.routes import Route
 from roundhouse.gateway.telemetry.metrics import GatewayMetrics
 
@@ -82,10 +82,10 @@ class Dispatcher:
 
     # Slots
 
-    def has_free_slot(self, endpoint: Model) -> bool:
+    def has_free_slot(self, endpoint: EndpointView) -> bool:
         return bool(self._with_free_slots(endpoint.backends))
 
-    def try_acquire_slot(self, endpoint: Model, route: Route, retry: RetryState) -> Backend | None:
+    def try_acquire_slot(self, endpoint: EndpointView, route: Route, retry: RetryState) -> Backend | None:
         """Take a slot on one of the backends that the request may try, and return that backend.
 
         The caller must release the slot. Returns None if no slot is free, and raises if the retry policy
@@ -107,7 +107,7 @@ class Dispatcher:
         if endpoint_name in self._queues.by_endpoint and backend.capacity:
             self.dispatch_queued(endpoint_name)
 
-    def choose_without_slot(self, endpoint: Model, route: Route, retry: RetryState) -> Backend:
+    def choose_without_slot(self, endpoint: EndpointView, route: Route, retry: RetryState) -> Backend:
         """Choose a backend for a request for health or metadata, or raise if there is none.
 
         Such a request takes no slot, so a busy endpoint is still healthy.
@@ -146,7 +146,9 @@ class Dispatcher:
 
     # The queues
 
-    async def wait_for_slot(self, request: ProxiedRequest, endpoint: Model, retry: RetryState) -> Backend:
+    async def wait_for_slot(
+        self, request: ProxiedRequest, endpoint: EndpointView, retry: RetryState
+    ) -> Backend:
         """Queue a request that found no free slot, and return the backend on which it gets a slot.
 
         The caller must release the slot. Raises if the request may not join the queue, or its wait fails.
@@ -204,7 +206,7 @@ class Dispatcher:
             for queued in list(queue.requests):
                 self._end_wait(queued, _gateway_stopping_error(), WaitOutcome.GATEWAY_STOPPED)
 
-    def _enqueue(self, request: ProxiedRequest, endpoint: Model, retry: RetryState) -> QueuedRequest:
+    def _enqueue(self, request: ProxiedRequest, endpoint: EndpointView, retry: RetryState) -> QueuedRequest:
         """Put a request into the endpoint's queue, or raise if it is refused.
 
         A request that comes back after a failed attempt keeps its old place, and no limit refuses it.
@@ -235,7 +237,7 @@ class Dispatcher:
         self._update_health_checks(queue, endpoint)
         return queued
 
-    def _make_room(self, request: ProxiedRequest, endpoint: Model) -> None:
+    def _make_room(self, request: ProxiedRequest, endpoint: EndpointView) -> None:
         """If the endpoint's queue is full, push out a request of a heavier API key, or else raise a 429."""
         try:
             displaced = self._queues.check_room(endpoint, request.context.key_name, request.upload.size)
@@ -248,7 +250,7 @@ class Dispatcher:
     def _time_out(self, queued: QueuedRequest) -> None:
         """Fail a request that has waited as long as its endpoint allows, if it is still queued."""
         if queued in self._results:
-            waited = worded(time.monotonic() - queued.queued_at)
+            waited = format_duration(time.monotonic() - queued.queued_at)
             problem = f"had no replica for this request within its scaling.wakeTimeout of {waited}"
             error = unavailable_error(latest_view(self._source, queued.endpoint), problem)
             self._end_wait(queued, error, WaitOutcome.TIMEOUT)
@@ -277,7 +279,7 @@ class Dispatcher:
 
     # Health checks on behalf of a queue
 
-    def _update_health_checks(self, queue: EndpointQueue, endpoint: Model) -> None:
+    def _update_health_checks(self, queue: EndpointQueue, endpoint: EndpointView) -> None:
         """Run one health check for each pod that could end the wait, however many requests are waiting."""
         wanted = {(_CheckKind.STARTUP, backend.id): backend for backend in endpoint.starting_backends}
         for backend in endpoint.backends:
@@ -320,18 +322,18 @@ async def _wait_with_keep_alive(result: _WaitResult, request: ProxiedRequest) ->
     This uses `asyncio.wait`, which leaves the future alone if the waiting task is cancelled.
     """
     await asyncio.wait([result], timeout=KEEP_ALIVE_COMMENT_SECONDS)
-    if not result.done() and not asks_for_events(request.route, request.upload.body):
+    if not result.done() and not expects_event_stream(request.route, request.upload.body):
         await asyncio.wait([result])
     while not result.done():
         await request.context.send_keep_alive()
         await asyncio.wait([result], timeout=KEEP_ALIVE_COMMENT_SECONDS)
 
 
-def _overloaded_error(endpoint: Model) -> GatewayError:
+def _overloaded_error(endpoint: EndpointView) -> GatewayError:
     message = f"Model is overloaded: each replica of {endpoint.display_name} is at its request limit."
-    return try_later(429, "model_overloaded", message, seconds=1)
+    return retry_later_error(429, "model_overloaded", message, seconds=1)
 
 
 def _gateway_stopping_error() -> GatewayError:
     message = "The gateway stopped before the model was ready. Send the request again."
-    return try_later(503, "gateway_stopping", message, seconds=1)
+    return retry_later_error(503, "gateway_stopping", message, seconds=1)

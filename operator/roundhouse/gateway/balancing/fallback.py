@@ -10,7 +10,7 @@ from roundhouse.api.keys import Scope
 from roundhouse.api.names import FullName
 from roundhouse.gateway.balancing.capabilities import engine_serves
 from roundhouse.gateway.balancing.traffic_split import pick_by_weight
-from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.routes import Route
 
@@ -18,12 +18,14 @@ from roundhouse.gateway.routes import Route
 class Step(NamedTuple):
     """One endpoint to try."""
 
-    endpoint: Model
+    endpoint: EndpointView
     # Whether the request may join the endpoint's queue if no backend has a free slot.
     may_wait: bool
 
 
-def plan_steps(endpoint: Model, route: Route, scopes: Sequence[Scope], table: Table) -> list[Step]:
+def plan_steps(
+    endpoint: EndpointView, route: Route, scopes: Sequence[Scope], table: EndpointTable
+) -> list[Step]:
     """Return a request's first plan: the endpoint, then its fallback, that one's fallback, and so on.
 
     The request may wait at every step. A fallback whose engine does not serve the route is left out.
@@ -36,7 +38,7 @@ def plan_steps(endpoint: Model, route: Route, scopes: Sequence[Scope], table: Ta
     return steps
 
 
-def should_wait(endpoint: Model, *, fallback_has_room: bool) -> bool:
+def should_wait(endpoint: EndpointView, *, fallback_has_room: bool) -> bool:
     """Decide whether a request that may wait joins the queue of an endpoint without a free slot.
 
     A fallback with room is better than waiting. The exception is an endpoint that sleeps, because only a
@@ -57,7 +59,9 @@ def steps_after_no_room(step: Step, later_steps: list[Step]) -> list[Step]:
     return [*(Step(later.endpoint, may_wait=False) for later in later_steps), step]
 
 
-def _fallback_chain(endpoint: Model, route: Route, scopes: Sequence[Scope], table: Table) -> list[Model]:
+def _fallback_chain(
+    endpoint: EndpointView, route: Route, scopes: Sequence[Scope], table: EndpointTable
+) -> list[EndpointView]:
     """Follow `routing.fallback` from the endpoint, and return the endpoints that it leads to, in order.
 
     The chain ends at an adapter, before an endpoint that the caller may not use, and before a cycle.

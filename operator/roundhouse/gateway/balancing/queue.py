@@ -8,8 +8,8 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, RetryState
-from roundhouse.gateway.discovery.table import Model
-from roundhouse.gateway.errors import GatewayError, try_later
+from roundhouse.gateway.discovery.table import EndpointView
+from roundhouse.gateway.errors import GatewayError, retry_later_error
 from roundhouse.gateway.routes import Route
 
 
@@ -17,7 +17,7 @@ from roundhouse.gateway.routes import Route
 class QueuedRequest:
     """A request that waits for a slot. Two such requests are equal only if they are the same object."""
 
-    endpoint: Model
+    endpoint: EndpointView
     route: Route
     retry: RetryState
     # The name of the caller's API key, or "".
@@ -76,7 +76,7 @@ class Queues:
         self._total_requests = 0
         self._total_bytes = 0
 
-    def check_room(self, endpoint: Model, key_name: str, body_bytes: int) -> Displacement | None:
+    def check_room(self, endpoint: EndpointView, key_name: str, body_bytes: int) -> Displacement | None:
         """Check whether a new request may join the endpoint's queue. Returns None if there is room.
 
         If the queue is full, the newest request of the API key that uses most of it has to leave, and is
@@ -97,7 +97,7 @@ class Queues:
             f"The model {endpoint.display_name} cannot answer yet, and the {len(queue.requests)} requests "
             f"that wait for it fill its share of this gateway's {limit}. {endpoint.diagnosis}"
         )
-        error = try_later(429, "queue_full", message.rstrip(), seconds=RETRY_AFTER_SECONDS)
+        error = retry_later_error(429, "queue_full", message.rstrip(), seconds=RETRY_AFTER_SECONDS)
         for heaviest_key, usage in usage_by_key.most_common(1):
             if usage > usage_by_key[key_name] + added_usage:
                 return Displacement(queue.requests_by_key[heaviest_key][-1], error)
@@ -130,7 +130,7 @@ class Queues:
         return queue
 
 
-def is_shed(endpoint: Model, queue: EndpointQueue | None) -> bool:
+def is_shed(endpoint: EndpointView, queue: EndpointQueue | None) -> bool:
     """Decide whether a request that finds every backend of the endpoint full is refused at once.
 
     Without `routing.maxConcurrency`, a backend's request limit is meant to shed load. A request may then

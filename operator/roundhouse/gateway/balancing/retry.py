@@ -5,8 +5,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from roundhouse.gateway.balancing.capabilities import capable_backends
-from roundhouse.gateway.discovery.table import Backend, Model
-from roundhouse.gateway.errors import DO_NOT_RETRY, GatewayError, try_later
+from roundhouse.gateway.discovery.table import Backend, EndpointView
+from roundhouse.gateway.errors import DO_NOT_RETRY, GatewayError, retry_later_error
 from roundhouse.gateway.routes import Route
 
 # How often engines may receive one request. It is low so that a request that crashes engines cannot crash
@@ -56,7 +56,7 @@ class RetryState:
         if backend_id in self.suspects and self.suspects[backend_id].at < checked_at:
             del self.suspects[backend_id]
 
-    def candidates(self, endpoint: Model, route: Route) -> list[Backend]:
+    def candidates(self, endpoint: EndpointView, route: Route) -> list[Backend]:
         """Return the backends that the request may try next.
 
         An empty list means that the request should wait for a backend. Raises if the request should fail.
@@ -82,7 +82,7 @@ class RetryState:
         raise unavailable_error(endpoint, problem)
 
 
-def unavailable_error(endpoint: Model, problem: str) -> GatewayError:
+def unavailable_error(endpoint: EndpointView, problem: str) -> GatewayError:
     """Return a 503 with the endpoint's diagnosis. `problem` completes the sentence "The model NAME ...".
 
     The client is told to retry, unless the endpoint is stuck.
@@ -90,10 +90,10 @@ def unavailable_error(endpoint: Model, problem: str) -> GatewayError:
     message = f"The model {endpoint.display_name} {problem}. {endpoint.diagnosis}".rstrip()
     if endpoint.is_stuck:
         return GatewayError(503, "model_unavailable", message, headers=DO_NOT_RETRY)
-    return try_later(503, "model_unavailable", message, seconds=RETRY_AFTER_SECONDS)
+    return retry_later_error(503, "model_unavailable", message, seconds=RETRY_AFTER_SECONDS)
 
 
-def _disconnected_error(endpoint: Model) -> GatewayError:
+def _disconnected_error(endpoint: EndpointView) -> GatewayError:
     problem = f"The engine of {endpoint.display_name} closed the connection without answering."
     message = f"{problem} {endpoint.diagnosis}".rstrip()
     return GatewayError(502, "engine_disconnected", message, headers=DO_NOT_RETRY)

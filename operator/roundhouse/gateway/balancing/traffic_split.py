@@ -5,19 +5,19 @@ from collections.abc import Collection, Sequence
 
 from roundhouse.api.keys import Scope
 from roundhouse.gateway.balancing.capabilities import engine_serves
-from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 from roundhouse.gateway.routes import Route
 
 
 def pick_by_weight(
     name: str,
-    endpoint: Model,
+    endpoint: EndpointView,
     route: Route,
     *,
     scopes: Sequence[Scope],
-    table: Table,
+    table: EndpointTable,
     excluded_names: Collection[str] = (),
-) -> Model:
+) -> EndpointView:
     """Return the endpoint that gets this request for the model `name`.
 
     `endpoint` is what the table found for the name. It is also the result if the name has no traffic split,

@@ -10,10 +10,9 @@ from aiohttp import HttpVersion11, web
 
 from roundhouse.gateway.body.json_body import parse_body
 from roundhouse.gateway.body.multipart import parse_form
-from roundhouse.gateway.body.types import Body as Body
-from roundhouse.gateway.body.types import OpaqueBody
-from roundhouse.gateway.errors import GatewayError, try_later
-from roundhouse.gateway.routes import Encoding
+from roundhouse.gateway.body.types import Body, OpaqueBody
+from roundhouse.gateway.errors import GatewayError, retry_later_error
+from roundhouse.gateway.routes import BodyEncoding
 
 # A whole body may take this many times the longest pause. That stops a client that sends a trickle.
 _TOTAL_TIMEOUT_FACTOR = 10
@@ -55,7 +54,7 @@ class Upload:
         """The bytes that this upload holds of the budget."""
         return self._size
 
-    async def read(self, request: web.BaseRequest, encoding: Encoding = Encoding.JSON) -> None:
+    async def read(self, request: web.BaseRequest, encoding: BodyEncoding = BodyEncoding.JSON) -> None:
         """Receive and parse the whole body. The caller must call `release` later, even if this raises."""
         # A Content-Length that cannot fit is refused early, but only bytes that have arrived are charged:
         # declaring a length costs a client nothing, so a few idle requests could otherwise fill the budget.
@@ -73,9 +72,9 @@ class Upload:
             self._budget.used_bytes_by_key[self._key] += len(chunk)
             received.write(chunk)
             del chunk  # otherwise an upload would hold its last chunk twice while it waits for the next
-        if encoding is Encoding.JSON:
+        if encoding is BodyEncoding.JSON:
             self._body = parse_body(received.getvalue())
-        elif encoding is Encoding.FORM:
+        elif encoding is BodyEncoding.FORM:
             self._body = parse_form(received.getvalue(), request.headers.get("Content-Type", ""))
         else:
             self._body = OpaqueBody(received.getvalue())
@@ -121,4 +120,4 @@ class Upload:
                 f"Waiting requests fill this gateway's budget of {budget.total_bytes} bytes. "
                 "Try again shortly."
             )
-            raise try_later(429, "body_budget_full", message, seconds=1)
+            raise retry_later_error(429, "body_budget_full", message, seconds=1)

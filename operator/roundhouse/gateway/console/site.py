@@ -9,7 +9,7 @@ import jinja2
 from aiohttp import web
 
 from roundhouse import __version__
-from roundhouse.gateway.auth.keys import Policy
+from roundhouse.gateway.auth.keys import AccessPolicy
 from roundhouse.gateway.routes import CONSOLE
 
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -41,7 +41,7 @@ class _StaticFile:
 class Console:
     """The console's files by URL path. The page is rendered once, for the gateway's access policy."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: AccessPolicy) -> None:
         package = files(__package__)
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
         page = environment.from_string((package / "page.html").read_text(encoding="utf-8")).render(
@@ -55,7 +55,7 @@ class Console:
             if PurePath(path.name).suffix in _CONTENT_TYPES:
                 self._files[f"{CONSOLE.path}/{path.name}"] = _static_file(path.name, path.read_bytes())
 
-    def answer(self, request: web.BaseRequest) -> web.Response | None:
+    def serve(self, request: web.BaseRequest) -> web.Response | None:
         """Return the file that the request asks for, or None if the request is not for the console."""
         file = self._files.get(request.rel_url.raw_path)
         if file is None or request.method not in ("GET", "HEAD"):

@@ -16,10 +16,10 @@ from roundhouse.api.objects import Pod
 from roundhouse.gateway.auth.keys import Keyring, keyring
 from roundhouse.gateway.discovery.parse import EndpointObject, ReadinessOverride, build_endpoint_view
 from roundhouse.gateway.discovery.readiness_overrides import ReadinessOverrides
-from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 from roundhouse.kube import kinds
 from roundhouse.kube.client import Client
-from roundhouse.kube.informer import Cache, key_of
+from roundhouse.kube.informer import Informer, key_of
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +34,17 @@ class KubernetesSource:
     def __init__(
         self, client: Client, namespaces: Sequence[str], system_namespace: str, *, reads_keys: bool
     ) -> None:
-        self._endpoint_informer = Cache(
+        self._endpoint_informer = Informer(
             client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._on_endpoint_change
         )
-        self._pod_informer = Cache(
+        self._pod_informer = Informer(
             client,
             kinds.POD,
             namespaces=namespaces,
             selector=f"{names.ROLE_LABEL}={names.HEAD_ROLE}",
             on_change=self._on_pod_change,
         )
-        token_informer = Cache(
+        token_informer = Informer(
             client,
             kinds.SECRET,
             namespaces=[system_namespace],
@@ -53,7 +53,7 @@ class KubernetesSource:
         )
         self._informers = [self._endpoint_informer, self._pod_informer, token_informer]
         if reads_keys:
-            key_informer = Cache(
+            key_informer = Informer(
                 client,
                 kinds.SECRET,
                 namespaces=[system_namespace],
@@ -63,7 +63,7 @@ class KubernetesSource:
             self._informers.append(key_informer)
 
         self.ops_token = ""
-        self._views_by_full_name: dict[str, Model] = {}
+        self._views_by_full_name: dict[str, EndpointView] = {}
         # By namespace and the value of the endpoint label on its pods, which is shorter than a long name.
         self._endpoints_by_label: dict[tuple[str, str], EndpointObject] = {}
         self._pods_by_uid: dict[str, Pod] = {}
@@ -71,7 +71,7 @@ class KubernetesSource:
         self._keys_by_secret: dict[str, ApiKey] = {}
         self._listeners: list[Callable[[str], None]] = []
         # The two indexes. Each is None from a change until it is next read.
-        self._table: Table | None = None
+        self._table: EndpointTable | None = None
         self._keyring: Keyring | None = None
 
     async def run(self) -> None:
@@ -85,9 +85,9 @@ class KubernetesSource:
         return all(informer.synced.is_set() for informer in self._informers)
 
     @property
-    def table(self) -> Table:
+    def table(self) -> EndpointTable:
         if self._table is None:
-            self._table = Table(self._views_by_full_name.values())
+            self._table = EndpointTable(self._views_by_full_name.values())
         return self._table
 
     @property
@@ -96,7 +96,7 @@ class KubernetesSource:
             self._keyring = keyring(self._keys_by_secret.values())
         return self._keyring
 
-    def get(self, full_name: str) -> Model | None:
+    def get(self, full_name: str) -> EndpointView | None:
         return self._views_by_full_name.get(full_name)
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
@@ -187,7 +187,7 @@ class KubernetesSource:
 
     def _update_view(self, endpoint: EndpointObject) -> None:
         """Rebuild the gateway's view of one endpoint, and tell the listeners if the view has changed."""
-        raw_pods = self._pod_informer.of_endpoint(endpoint.namespace, names.label_value(endpoint.name))
+        raw_pods = self._pod_informer.for_endpoint(endpoint.namespace, names.label_value(endpoint.name))
         view = build_endpoint_view(endpoint, map(Pod.parse, raw_pods), self._overrides.by_uid)
         if view != self._views_by_full_name.get(view.full_name):
             self._views_by_full_name[view.full_name] = view

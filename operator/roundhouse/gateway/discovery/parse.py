@@ -13,7 +13,7 @@ import msgspec
 from pydantic import ValidationError
 
 from roundhouse.api import names
-from roundhouse.api.durations import is_duration, seconds_of
+from roundhouse.api.durations import duration_seconds, is_duration
 from roundhouse.api.endpoint import DEFAULT_WAKE_TIMEOUT
 from roundhouse.api.limits import LIMITS_ANNOTATION, Limits
 from roundhouse.api.names import Object
@@ -24,7 +24,7 @@ from roundhouse.gateway.discovery.pod_probes import engine_port, engine_run, rea
 from roundhouse.gateway.discovery.table import (
     Backend,
     EndpointSummary,
-    Model,
+    EndpointView,
     PodSummary,
     out_of_range_limits,
 )
@@ -84,11 +84,11 @@ def build_endpoint_view(
     endpoint: EndpointObject,
     head_pods: Iterable[Pod],
     overrides: Mapping[str, ReadinessOverride] = MappingProxyType({}),
-) -> Model:
+) -> EndpointView:
     """Return the gateway's view of an endpoint, given its head pods and their overrides by UID."""
     pods = sorted((pod for pod in head_pods if not pod.has_ended), key=creation_order)
     backends, starting_backends = _classify_pods(endpoint, pods, overrides)
-    return Model(
+    return EndpointView(
         name=endpoint.name,
         namespace=endpoint.namespace,
         engine=endpoint.engine,
@@ -150,7 +150,7 @@ def _build_backend(endpoint: EndpointObject, pod: Pod) -> Backend | None:
         url=f"{origin}:{port}",
         engine=pod.label(names.ENGINE_LABEL) or endpoint.engine,
         served_model=pod.annotations.get(names.SERVED_MODEL_ANNOTATION) or endpoint.name,
-        selectors=_parse_adapter_fields(pod.annotations.get(names.ADAPTERS_ANNOTATION, "{}")),
+        adapter_fields=_parse_adapter_fields(pod.annotations.get(names.ADAPTERS_ANNOTATION, "{}")),
         limits=_parse_limits(pod.annotations.get(LIMITS_ANNOTATION, "{}")),
         probe_url=f"{origin}:{probe.port}{probe.path}" if probe else "",
         max_concurrency=endpoint.max_concurrency,
@@ -202,7 +202,7 @@ def _adapter_names(endpoint: EndpointObject) -> tuple[str, ...]:
 
 def _wake_timeout_seconds(endpoint: EndpointObject) -> float:
     timeout = endpoint.spec.get("scaling", {}).get("wakeTimeout")
-    return seconds_of(timeout if is_duration(timeout) else DEFAULT_WAKE_TIMEOUT)
+    return duration_seconds(timeout if is_duration(timeout) else DEFAULT_WAKE_TIMEOUT)
 
 
 def _failed_start_id(endpoint: EndpointObject) -> str:

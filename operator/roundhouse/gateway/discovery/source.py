@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from roundhouse.gateway.auth.keys import Keyring
-from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 
 
 class DiscoverySource(Protocol):
@@ -15,7 +15,7 @@ class DiscoverySource(Protocol):
         """Whether everything has been read once. This never turns false again."""
 
     @property
-    def table(self) -> Table:
+    def table(self) -> EndpointTable:
         """The current endpoints, indexed by name. The first read after a change rebuilds the index."""
 
     @property
@@ -25,7 +25,7 @@ class DiscoverySource(Protocol):
     def ops_token(self) -> str:
         """The shared secret with which the operator and other gateways authenticate. May be empty."""
 
-    def get(self, full_name: str) -> Model | None:
+    def get(self, full_name: str) -> EndpointView | None:
         """Return one endpoint. Unlike `table`, this rebuilds nothing."""
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
@@ -41,7 +41,7 @@ class DiscoverySource(Protocol):
         """Stop routing to this pod for a while, provided that `caller_address` is the pod's own."""
 
 
-def latest_view(source: DiscoverySource, endpoint: Model) -> Model:
+def latest_view(source: DiscoverySource, endpoint: EndpointView) -> EndpointView:
     """Return the current state of an endpoint that a request named earlier, with the same adapter.
 
     If the endpoint or the adapter has gone since, the result is an endpoint that says it was deleted.
@@ -49,7 +49,7 @@ def latest_view(source: DiscoverySource, endpoint: Model) -> Model:
     current = source.get(endpoint.full_name)
     if current is None:
         return endpoint.as_deleted()
-    current = current.through(endpoint.adapter)
+    current = current.with_adapter(endpoint.adapter)
     if endpoint.adapter and endpoint.adapter not in current.adapters:
         return current.as_deleted()
     return current

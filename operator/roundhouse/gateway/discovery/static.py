@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from yarl import URL
 
 from roundhouse.api import base
-from roundhouse.api.documents import describe, display_name, read_documents
+from roundhouse.api.documents import describe_validation_error, display_name, read_documents
 from roundhouse.api.errors import InputError
 from roundhouse.api.keys import (
     ALL,
@@ -20,15 +20,15 @@ from roundhouse.api.keys import (
     RATE_FIELDS,
     ApiKey,
     InvalidKeyError,
-    limited,
     make_key,
-    scope_of,
+    parse_scope,
+    with_limits,
 )
 from roundhouse.api.limits import Limits
-from roundhouse.api.routing import Link, Routing, fallback_cycle
+from roundhouse.api.routing import FallbackLink, Routing, fallback_cycle
 from roundhouse.engines.registry import ENGINES
 from roundhouse.gateway.auth.keys import Keyring, keyring
-from roundhouse.gateway.discovery.table import Backend, Model, Table, out_of_range_limits
+from roundhouse.gateway.discovery.table import Backend, EndpointTable, EndpointView, out_of_range_limits
 
 KEY_VARIABLE = "ROUNDHOUSE_API_KEY"
 
@@ -37,13 +37,13 @@ KEY_VARIABLE = "ROUNDHOUSE_API_KEY"
 class StaticSource:
     """A `DiscoverySource` in which nothing changes and no backend is a pod."""
 
-    table: Table
+    table: EndpointTable
     keys: Keyring
     is_synced: bool = True
     ops_token: str = ""
 
-    def get(self, full_name: str) -> Model | None:
-        return self.table.models.get(full_name)
+    def get(self, full_name: str) -> EndpointView | None:
+        return self.table.endpoints.get(full_name)
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
         pass
@@ -99,11 +99,11 @@ class _Limits(Limits):
         return self
 
 
-class _RouteEntry(base.Model):
+class _RouteEntry(base.ApiModel):
     """One entry of the file's `routes`, which stands for an endpoint."""
 
     name: _Name
-    namespace: base.Label = "default"
+    namespace: base.DnsLabel = "default"
     engine: Annotated[str, AfterValidator(_check_engine)]
     aliases: list[_Name] = Field(default_factory=list)
     served_model: base.Text | None = None
@@ -112,10 +112,10 @@ class _RouteEntry(base.Model):
     routing: Routing = Routing()
 
     @property
-    def link(self) -> Link:
-        return Link(self.name, self.aliases, self.routing.fallback)
+    def link(self) -> FallbackLink:
+        return FallbackLink(self.name, self.aliases, self.routing.fallback)
 
-    def endpoint_view(self, created_at: int) -> Model:
+    def endpoint_view(self, created_at: int) -> EndpointView:
         max_concurrency = self.routing.max_concurrency or 0
         backends = tuple(
             Backend(
@@ -128,7 +128,7 @@ class _RouteEntry(base.Model):
             )
             for url in dict.fromkeys(self.backends)
         )
-        return Model(
+        return EndpointView(
             name=self.name,
             namespace=self.namespace,
             engine=self.engine,
@@ -143,7 +143,7 @@ class _RouteEntry(base.Model):
         )
 
 
-class _KeyEntry(base.Model):
+class _KeyEntry(base.ApiModel):
     """One entry of the file's `keys`."""
 
     name: base.Text
@@ -175,12 +175,14 @@ class _KeyEntry(base.Model):
         return self
 
     def api_key(self) -> ApiKey:
-        scope = scope_of(self.namespaces, self.models)
+        scope = parse_scope(self.namespaces, self.models)
         key = make_key(self.name, key=self.key, sha256=self.sha256, scope=scope, admin=self.admin)
-        return limited(key, {name: str(value) for name, value in self.dump().items() if name in LIMIT_FIELDS})
+        return with_limits(
+            key, {name: str(value) for name, value in self.dump().items() if name in LIMIT_FIELDS}
+        )
 
 
-class _RoutesFile(base.Model):
+class _RoutesFile(base.ApiModel):
     routes: Annotated[list[_RouteEntry], Field(min_length=1)]
     keys: list[_KeyEntry] = Field(default_factory=list)
 
@@ -222,9 +224,9 @@ def load_routes(path: str, environment_key: str | None) -> StaticSource:
     try:
         file = _RoutesFile.model_validate(documents[0])
     except ValidationError as error:
-        raise InputError(f"{display_name(path)}: {describe(error)}") from None
+        raise InputError(f"{display_name(path)}: {describe_validation_error(error)}") from None
     now = int(time.time())
-    table = Table(route.endpoint_view(created_at=now) for route in file.routes)
+    table = EndpointTable(route.endpoint_view(created_at=now) for route in file.routes)
     return StaticSource(table, keyring(_api_keys(file, environment_key)))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from roundhouse.api.keys import Scope
 from roundhouse.api.limits import Limits
 from roundhouse.api.names import FullName
-from roundhouse.gateway.errors import GatewayError, listed, quoted
+from roundhouse.gateway.errors import GatewayError, join_names, quote_client_text
 
 # For the endpoints of a routes file, which have no `scaling.wakeTimeout`.
 _DEFAULT_MAX_WAIT_SECONDS = 600
@@ -26,7 +26,7 @@ class Backend:
     served_model: str
     # For each adapter that the backend has, the body fields that select the adapter, with JSON values.
     # The fields under "" select no adapter.
-    selectors: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, hash=False)
+    adapter_fields: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, hash=False)
     limits: Limits = field(default_factory=Limits)
     # The URL of the pod's readiness probe. Empty if the gateway cannot run the probe in the kubelet's place.
     probe_url: str = ""
@@ -66,7 +66,7 @@ class EndpointSummary:
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class EndpointView:
     """An InferenceEndpoint, or an entry of a routes file, as the gateway sees it at one time."""
 
     name: str
@@ -128,7 +128,7 @@ class Model:
         """The name to use in a message: the full name, and the adapter if one was asked for."""
         return f"{self.adapter} (an adapter of {self.full_name})" if self.adapter else self.full_name
 
-    def through(self, adapter: str) -> Self:
+    def with_adapter(self, adapter: str) -> Self:
         """Return this endpoint as a request for `adapter` sees it. "" means the endpoint's own model."""
         return self if adapter == self.adapter else replace(self, adapter=adapter)
 
@@ -138,7 +138,7 @@ class Model:
         Returns None if there is no such adapter, or if the base URL has already selected an adapter.
         """
         bare_name = (name or "").removesuffix(f"@{self.namespace}")
-        return self.through(bare_name) if bare_name in self.adapters and not self.adapter else None
+        return self.with_adapter(bare_name) if bare_name in self.adapters and not self.adapter else None
 
     def as_deleted(self) -> Self:
         """Return what is left of this endpoint after its deletion, for the requests that still name it."""
@@ -156,26 +156,26 @@ class Model:
 class TrafficShare(NamedTuple):
     """One endpoint's part of the requests for a name that several endpoints share."""
 
-    endpoint: Model
+    endpoint: EndpointView
     weight: float
 
 
-class Table:
+class EndpointTable:
     """An immutable index of endpoints by every name that a request may give. A change builds a new table.
 
     Lookups take the caller's scopes in order of preference, and the first scope that knows a name decides.
     To the caller, an endpoint outside its scopes does not exist: it is not listed and causes no ambiguity.
     """
 
-    def __init__(self, endpoints: Iterable[Model] = ()) -> None:
+    def __init__(self, endpoints: Iterable[EndpointView] = ()) -> None:
         # By full name.
-        self.models = {endpoint.full_name: endpoint for endpoint in endpoints}
+        self.endpoints = {endpoint.full_name: endpoint for endpoint in endpoints}
         # What each name may mean, under both `name` and `name@namespace`.
-        self._by_name: dict[str, list[Model]] = {}
+        self._by_name: dict[str, list[EndpointView]] = {}
         # The traffic splits, by the shared name and its namespace.
         self._splits: dict[tuple[str, str], list[TrafficShare]] = {}
 
-        for (name, namespace), claimants in _claimants_by_name(self.models.values()).items():
+        for (name, namespace), claimants in _claimants_by_name(self.endpoints.values()).items():
             # An endpoint's own name beats another's alias or adapter, whichever of them a caller may use.
             owners = [endpoint for endpoint in claimants if endpoint.name == name and not endpoint.adapter]
             meanings = owners or claimants
@@ -186,15 +186,15 @@ class Table:
             self._by_name.setdefault(f"{name}@{namespace}", []).extend(meanings)
         self.has_splits = bool(self._splits)
 
-    def find(self, name: str, scopes: Sequence[Scope]) -> Model | None:
+    def find(self, name: str, scopes: Sequence[Scope]) -> EndpointView | None:
         """Return the endpoint that `name` means to the caller, or None. Raises if the name is ambiguous.
 
         For a name with a traffic split, this is the name's owner, or else the largest share.
         """
         candidates = self._candidates(name, scopes)
         if len(candidates) > 1:
-            choices = listed(map(_unambiguous_name, candidates))
-            message = f"The name {quoted(name)} is ambiguous. Use one of: {choices}."
+            choices = join_names(map(_unambiguous_name, candidates))
+            message = f"The name {quote_client_text(name)} is ambiguous. Use one of: {choices}."
             raise GatewayError(400, "model_ambiguous", message, param="model")
         return candidates[0] if candidates else None
 
@@ -205,7 +205,7 @@ class Table:
             share for share in shares if any(scope.allows(share.endpoint.name, namespace) for scope in scopes)
         ]
 
-    def names(self, scopes: Sequence[Scope]) -> dict[str, Model]:
+    def names(self, scopes: Sequence[Scope]) -> dict[str, EndpointView]:
         """Return every name, alias and adapter that works for the caller, with the endpoint that it means.
 
         A name has its `@namespace` only where the bare name would not mean the same endpoint.
@@ -221,7 +221,7 @@ class Table:
             if "@" not in name or usable.get(FullName.parse(name).name) is not endpoint
         }
 
-    def _candidates(self, name: str, scopes: Sequence[Scope]) -> list[Model]:
+    def _candidates(self, name: str, scopes: Sequence[Scope]) -> list[EndpointView]:
         """Return the endpoints that `name` may mean in the first of the scopes that allows any."""
         meanings = self._by_name.get(name, ())
         for scope in scopes:
@@ -230,7 +230,7 @@ class Table:
                 return self._collapse_splits(name, allowed) if len(allowed) > 1 else allowed
         return []
 
-    def _collapse_splits(self, name: str, endpoints: list[Model]) -> list[Model]:
+    def _collapse_splits(self, name: str, endpoints: list[EndpointView]) -> list[EndpointView]:
         """Keep only the first endpoint of each traffic split, because a split is not an ambiguity."""
         bare_name = FullName.parse(name).name
         kept = []
@@ -243,20 +243,20 @@ class Table:
         return kept
 
 
-def _claimants_by_name(endpoints: Iterable[Model]) -> dict[tuple[str, str], list[Model]]:
+def _claimants_by_name(endpoints: Iterable[EndpointView]) -> dict[tuple[str, str], list[EndpointView]]:
     """Return, for each name and namespace, the endpoints that have the name, alias or adapter."""
-    claimants: defaultdict[tuple[str, str], list[Model]] = defaultdict(list)
+    claimants: defaultdict[tuple[str, str], list[EndpointView]] = defaultdict(list)
     for endpoint in endpoints:
         # Within one endpoint, its own name beats an adapter, and an adapter beats an alias.
         meanings = dict.fromkeys(endpoint.aliases, endpoint)
-        meanings |= {adapter: endpoint.through(adapter) for adapter in endpoint.adapters}
+        meanings |= {adapter: endpoint.with_adapter(adapter) for adapter in endpoint.adapters}
         meanings[endpoint.name] = endpoint
         for name, meaning in meanings.items():
             claimants[name, endpoint.namespace].append(meaning)
     return claimants
 
 
-def _split_traffic(owners: list[Model], claimants: list[Model]) -> list[TrafficShare]:
+def _split_traffic(owners: list[EndpointView], claimants: list[EndpointView]) -> list[TrafficShare]:
     """Divide one name's traffic between the endpoints that claim the name. Empty unless one has a weight.
 
     `owners` holds the claimant whose own name it is, if there is one. What the weights leave of 100 goes to
@@ -274,7 +274,7 @@ def _split_traffic(owners: list[Model], claimants: list[Model]) -> list[TrafficS
     return sorted(shares, key=lambda share: (share.endpoint not in owners, -share.weight))
 
 
-def _unambiguous_name(endpoint: Model) -> str:
+def _unambiguous_name(endpoint: EndpointView) -> str:
     """Return how a client can ask for exactly this endpoint or adapter, for an error message."""
     if endpoint.adapter:
         return f"{endpoint.adapter} under /models/{endpoint.full_name}"

@@ -10,15 +10,15 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from roundhouse.api.demand import Report
-from roundhouse.api.durations import worded
+from roundhouse.api.demand import DemandReport
+from roundhouse.api.durations import format_duration
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.auth.peers import Peers
 from roundhouse.gateway.balancing.demand import DemandReporter
 from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, unavailable_error
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
-from roundhouse.gateway.discovery.table import Model
-from roundhouse.gateway.errors import GatewayError, try_later
+from roundhouse.gateway.discovery.table import EndpointView
+from roundhouse.gateway.errors import GatewayError, retry_later_error
 from roundhouse.gateway.handlers.models import overview_entry
 from roundhouse.gateway.routes import LOAD, OVERVIEW, RouteMatch
 
@@ -44,7 +44,7 @@ class AdminApi:
             return await self._overview(caller)
 
         # The name may be an adapter's, but it is the whole endpoint that is loaded or unloaded.
-        endpoint = caller.as_admin().resolve(match.item_name or "", self._source.table).through("")
+        endpoint = caller.as_admin().resolve(match.item_name or "", self._source.table).with_adapter("")
         if not endpoint.is_managed:
             message = "This gateway serves a routes file: it does not start or stop engines."
             raise GatewayError(400, "route_not_supported", message)
@@ -60,7 +60,9 @@ class AdminApi:
         """List the endpoints that the caller may use. Open models alone do not give access to this list."""
         caller.require_key()
         reports, is_complete = await self._demand_of_all_gateways()
-        endpoints = sorted(self._source.table.models.values(), key=lambda each: (each.namespace, each.name))
+        endpoints = sorted(
+            self._source.table.endpoints.values(), key=lambda each: (each.namespace, each.name)
+        )
         return {
             "object": "list",
             "complete": is_complete,
@@ -68,19 +70,19 @@ class AdminApi:
             "data": [self._entry(each, reports, caller) for each in endpoints if caller.may_use(each)],
         }
 
-    def _entry(self, endpoint: Model, reports: list[Report], caller: Caller) -> dict[str, Any]:
+    def _entry(self, endpoint: EndpointView, reports: list[DemandReport], caller: Caller) -> dict[str, Any]:
         """Return the endpoint's overview entry, without the names that the caller may not see."""
         return overview_entry(endpoint, reports) | {
-            "message": caller.censored(endpoint.summary.message, self._source.table),
+            "message": caller.redact_names(endpoint.summary.message, self._source.table),
             "manageable": _may_manage(caller, endpoint),
         }
 
-    async def _demand_of_all_gateways(self) -> tuple[list[Report], bool]:
+    async def _demand_of_all_gateways(self) -> tuple[list[DemandReport], bool]:
         """Return a report from this gateway and from each other one, and whether all of them responded."""
         reports, is_complete = await self._peers.reports(self._source.ops_token)
         return [self._demand.snapshot(), *reports], is_complete
 
-    async def _load(self, endpoint: Model) -> None:
+    async def _load(self, endpoint: EndpointView) -> None:
         """Report a pending load until a replica is ready. Raises a 503 if the start fails or times out.
 
         This waits for the kubelet's readiness and not for the gateway's own probe. If the demand ended any
@@ -99,11 +101,11 @@ class AdminApi:
                     if has_failed_again or (current.is_stuck and not awaits_retry):
                         raise unavailable_error(current, "could not be loaded")
                     if waited_seconds >= current.max_wait_seconds:
-                        timeout = worded(current.max_wait_seconds)
+                        timeout = format_duration(current.max_wait_seconds)
                         problem = f"was not ready within its scaling.wakeTimeout of {timeout}"
                         raise unavailable_error(current, problem)
 
-    async def _unload(self, endpoint: Model) -> None:
+    async def _unload(self, endpoint: EndpointView) -> None:
         """Report a pending unload until the endpoint's pods are terminating. Raises a 503 on a timeout.
 
         Only the pods that exist at the start count, because a request or a load may bring new ones at once.
@@ -120,7 +122,7 @@ class AdminApi:
                     if waited_seconds >= UNLOAD_TIMEOUT_SECONDS:
                         raise _unload_timeout_error(current)
 
-    async def _wait_for_phase(self, endpoint: Model, *, expects_ready: bool) -> None:
+    async def _wait_for_phase(self, endpoint: EndpointView, *, expects_ready: bool) -> None:
         """Wait briefly for the endpoint's phase to follow its pods, so that the response agrees with itself.
 
         The wait also ends if the pods have changed back, because the phase will then not follow.
@@ -134,7 +136,7 @@ class AdminApi:
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _poll(self, endpoint: Model) -> AsyncGenerator[tuple[Model, float], None]:
+    async def _poll(self, endpoint: EndpointView) -> AsyncGenerator[tuple[EndpointView, float], None]:
         """Yield the endpoint's current state and the seconds that have passed, at intervals, for ever."""
         started_at = time.monotonic()
         await asyncio.sleep(CATCH_UP_SECONDS)
@@ -143,22 +145,22 @@ class AdminApi:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _may_manage(caller: Caller, endpoint: Model) -> bool:
+def _may_manage(caller: Caller, endpoint: EndpointView) -> bool:
     """Return whether a load or unload of the endpoint by this caller would be accepted."""
     is_admin = not caller.key or caller.key.admin  # Under --no-auth, nobody has a key.
     return endpoint.is_managed and is_admin and caller.as_admin().may_use(endpoint)
 
 
-def _is_unloaded(endpoint: Model, initial_pod_uids: set[str]) -> bool:
+def _is_unloaded(endpoint: EndpointView, initial_pod_uids: set[str]) -> bool:
     """Return whether an unload is done: its initial pods are going or, if it had none, none is coming."""
     if initial_pod_uids:
         return initial_pod_uids.isdisjoint(endpoint.live_pod_uids)
     return endpoint.is_stopped or endpoint.phase in ("Sleeping", "Stopped", "Failed")
 
 
-def _unload_timeout_error(endpoint: Model) -> GatewayError:
+def _unload_timeout_error(endpoint: EndpointView) -> GatewayError:
     message = (
         f"The operator has not put {endpoint.full_name} to sleep in {UNLOAD_TIMEOUT_SECONDS} s. "
         "Check that it is running, and that no requests wait for the model."
     )
-    return try_later(503, "unload_timeout", message, seconds=RETRY_AFTER_SECONDS)
+    return retry_later_error(503, "unload_timeout", message, seconds=RETRY_AFTER_SECONDS)

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from roundhouse.gateway.auth.accounting import Accounting
-from roundhouse.gateway.auth.keys import Caller, Policy
+from roundhouse.gateway.auth.keys import AccessPolicy, Caller
 from roundhouse.gateway.balancing.fallback import plan_steps
 from roundhouse.gateway.balancing.traffic_split import pick_by_weight
 from roundhouse.gateway.body.buffer import BodyBudget, Upload
@@ -23,13 +23,13 @@ from roundhouse.gateway.context import (
     request_id_of,
 )
 from roundhouse.gateway.discovery.source import DiscoverySource
-from roundhouse.gateway.discovery.table import Model, Table
-from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError, quoted, try_later
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
+from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError, quote_client_text, retry_later_error
 from roundhouse.gateway.handlers.admin import AdminApi
 from roundhouse.gateway.handlers.models import describe_models
 from roundhouse.gateway.in_flight import InFlight
 from roundhouse.gateway.protocols.dialects import TGI
-from roundhouse.gateway.protocols.tgi.parameters import addressed
+from roundhouse.gateway.protocols.tgi.parameters import select_adapter
 from roundhouse.gateway.proxy.forward import Proxy
 from roundhouse.gateway.routes import (
     ADMIN_ROUTES,
@@ -66,7 +66,7 @@ class PublicApi:
         self,
         *,
         source: DiscoverySource,
-        policy: Policy,
+        policy: AccessPolicy,
         budget: BodyBudget,
         proxy: Proxy,
         admin: AdminApi,
@@ -135,11 +135,11 @@ class PublicApi:
     async def _respond(self, context: RequestContext, match: RouteMatch | None) -> web.StreamResponse:
         """Authenticate the caller, and pass the request to its route's handler. Raises GatewayError."""
         http_request = context.http_request
-        if match is None and (console_file := self._console.answer(http_request)) is not None:
+        if match is None and (console_file := self._console.serve(http_request)) is not None:
             context.route = CONSOLE
             return console_file
         if not self._source.is_synced:
-            raise try_later(503, "gateway_starting", "The gateway is still starting.", seconds=1)
+            raise retry_later_error(503, "gateway_starting", "The gateway is still starting.", seconds=1)
         caller = self._authenticate(context)
         match = match or self._match_name_with_slashes(http_request, caller)
         route = context.route = match.route
@@ -157,7 +157,7 @@ class PublicApi:
             # Only a diagnosis is redacted. Other errors quote the client's text, and a name that vanished
             # from the quote would be known to exist.
             if error.code in NO_BACKEND_CODES:
-                error.message = caller.censored(error.message, self._source.table)
+                error.message = caller.redact_names(error.message, self._source.table)
             if route is TGI_HEALTH and error.status >= 500:
                 raise GatewayError(503, "healthcheck", error.message, headers=error.headers) from None
             raise
@@ -165,7 +165,7 @@ class PublicApi:
     def _authenticate(self, context: RequestContext) -> Caller:
         """Return the caller, and note its key and end user in the context. Raises a 401 for a bad key."""
         headers = context.http_request.headers
-        caller = self._policy.identify(headers, self._source.keys)
+        caller = self._policy.authenticate(headers, self._source.keys)
         if key := caller.key:
             context.key_name = key.name
             context.user = headers.get(key.user_header, "") if key.user_header else ""
@@ -174,9 +174,9 @@ class PublicApi:
     def _match_name_with_slashes(self, http_request: web.BaseRequest, caller: Caller) -> RouteMatch:
         """Match a path such as `/models/org/name` if the caller has a model of that name, or raise a 404."""
         match = match_bare_base_url(http_request.rel_url.raw_path, http_request.method)
-        if match and match.base and self._source.table.find(match.base, caller.scopes):
+        if match and match.base_url_name and self._source.table.find(match.base_url_name, caller.scopes):
             return match
-        message = f"There is no route {quoted(http_request.path)}. {_ROUTES_HELP}"
+        message = f"There is no route {quote_client_text(http_request.path)}. {_ROUTES_HELP}"
         raise GatewayError(404, "route_not_found", message)
 
     async def _forward(
@@ -200,20 +200,20 @@ class PublicApi:
 
 
 def _choose_endpoint(
-    http_request: web.BaseRequest, match: RouteMatch, body: Body, caller: Caller, table: Table
-) -> Model:
+    http_request: web.BaseRequest, match: RouteMatch, body: Body, caller: Caller, table: EndpointTable
+) -> EndpointView:
     """Return the endpoint, with any adapter, that a request names. A shared name is picked by weight.
 
     The name in a base URL comes first, and the body may then name one of that endpoint's adapters. Without
     a base URL the name is the body's `model`, or for TGI's routes the Host header.
     """
     if match.route.dialect is TGI:
-        name = match.base or caller.name_in_host(http_request.headers.get("Host", ""), table)
+        name = match.base_url_name or caller.model_name_from_host(http_request.headers.get("Host", ""), table)
         endpoint = caller.resolve(name, table)
         if isinstance(body, JsonBody):
-            endpoint = addressed(endpoint, body.data)
-    elif match.base:
-        name = match.base
+            endpoint = select_adapter(endpoint, body.data)
+    elif match.base_url_name:
+        name = match.base_url_name
         endpoint = caller.resolve(name, table)
         endpoint = endpoint.adapter_named(body.model) or endpoint
     elif body.model:

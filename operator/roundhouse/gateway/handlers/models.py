@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 from typing import Any
 
-from roundhouse.api.demand import Report
+from roundhouse.api.demand import DemandReport
 from roundhouse.gateway.auth.keys import Caller
-from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 from roundhouse.gateway.routes import RouteMatch
 
 
-def describe_models(match: RouteMatch, caller: Caller, table: Table) -> dict[str, Any]:
+def describe_models(match: RouteMatch, caller: Caller, table: EndpointTable) -> dict[str, Any]:
     """Return the body for `/v1/models` or `/v1/models/{name}`, with or without a base URL.
 
     Under a base URL, the list has only that model and its adapters.
     """
-    name = match.base or match.item_name
+    name = match.base_url_name or match.item_name
     if not name:
         return _model_list(table.names(caller.scopes))
     endpoint = caller.resolve(name, table)
@@ -23,11 +23,11 @@ def describe_models(match: RouteMatch, caller: Caller, table: Table) -> dict[str
         return _model_entry(match.item_name, with_adapter) if with_adapter else _model_entry(name, endpoint)
     endpoints_by_name = {name: endpoint}
     if not endpoint.adapter:
-        endpoints_by_name |= {adapter: endpoint.through(adapter) for adapter in endpoint.adapters}
+        endpoints_by_name |= {adapter: endpoint.with_adapter(adapter) for adapter in endpoint.adapters}
     return _model_list(endpoints_by_name)
 
 
-def overview_entry(endpoint: Model, reports: Iterable[Report]) -> dict[str, Any]:
+def overview_entry(endpoint: EndpointView, reports: Iterable[DemandReport]) -> dict[str, Any]:
     """Return an endpoint's state, with its demand summed over `reports`, one from each gateway."""
     usages = [report[endpoint.full_name] for report in reports if endpoint.full_name in report]
     in_flight = sum(usage.in_flight for usage in usages)
@@ -56,12 +56,12 @@ def overview_entry(endpoint: Model, reports: Iterable[Report]) -> dict[str, Any]
     }
 
 
-def _model_list(endpoints_by_name: dict[str, Model]) -> dict[str, Any]:
+def _model_list(endpoints_by_name: dict[str, EndpointView]) -> dict[str, Any]:
     entries = [_model_entry(name, endpoint) for name, endpoint in endpoints_by_name.items()]
     return {"object": "list", "data": entries}
 
 
-def _model_entry(name: str, endpoint: Model) -> dict[str, Any]:
+def _model_entry(name: str, endpoint: EndpointView) -> dict[str, Any]:
     """Return OpenAI's model object for `name`, with Roundhouse's own fields after OpenAI's."""
     return {
         "id": name,

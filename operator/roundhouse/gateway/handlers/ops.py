@@ -14,11 +14,11 @@ from roundhouse.api.demand import (
     HEARTBEAT_SECONDS,
     SPENT_PATH,
     USAGE_PATH,
-    Report,
-    Snapshot,
-    Spent,
+    DemandReport,
+    DemandSnapshot,
+    SpendingReport,
 )
-from roundhouse.gateway.auth.ratelimit import Allowances
+from roundhouse.gateway.auth.ratelimit import RateLimiter
 from roundhouse.gateway.balancing.demand import DemandReporter, ReportQueue
 from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.in_flight import InFlight
@@ -37,7 +37,7 @@ class OpsApi:
         source: DiscoverySource,
         demand: DemandReporter,
         in_flight: InFlight,
-        rate_limiter: Allowances,
+        rate_limiter: RateLimiter,
     ) -> None:
         self._gateway_id = gateway_id
         self._source = source
@@ -69,14 +69,14 @@ class OpsApi:
         """Tell another gateway this one's current demand, for its overview."""
         if not self._is_authorized(request):
             return _unauthorized()
-        snapshot = Snapshot(self._gateway_id, self._demand.snapshot())
+        snapshot = DemandSnapshot(self._gateway_id, self._demand.snapshot())
         return web.Response(body=msgspec.json.encode(snapshot), content_type="application/json")
 
     async def _get_spending(self, request: web.Request) -> web.Response:
         """Tell another gateway what each API key has spent at this one, for its rate limits."""
         if not self._is_authorized(request):
             return _unauthorized()
-        spent = Spent(self._gateway_id, self._rate_limiter.spending())
+        spent = SpendingReport(self._gateway_id, self._rate_limiter.spending())
         return web.Response(body=msgspec.json.encode(spent), content_type="application/json")
 
     async def _wait_until_drained(self, request: web.Request) -> web.Response:
@@ -109,7 +109,7 @@ class OpsApi:
         return bool(token) and scheme.lower() == "bearer" and matches
 
 
-async def _next_report(reports: ReportQueue) -> Report | None:
+async def _next_report(reports: ReportQueue) -> DemandReport | None:
     """Return the next report, or an empty one as a heartbeat. None means that the gateway is stopping."""
     try:
         async with asyncio.timeout(HEARTBEAT_SECONDS):

@@ -44,9 +44,9 @@ class Dialect:
     stream_failure: Marker
     # The API's own headers, which are passed to the engine and back to the client.
     request_headers: tuple[str, ...] = ()
-    answer_headers: tuple[str, ...] = ()
+    response_headers: tuple[str, ...] = ()
     # Whether a successful response may have an empty body.
-    has_empty_answers: bool = False
+    allows_empty_response: bool = False
     # Whether events carry sequence numbers, so that an error event depends on the latest events.
     numbers_events: bool = False
 
@@ -185,8 +185,8 @@ TRITON = Dialect(
         lambda match: len(_matched_fields(match)) == 1,
     ),
     request_headers=_TRITON_HEADERS,
-    answer_headers=_TRITON_HEADERS,
-    has_empty_answers=True,
+    response_headers=_TRITON_HEADERS,
+    allows_empty_response=True,
 )
 
 # TGI's `error_type` for the gateway's error codes, where the two differ.
@@ -204,7 +204,7 @@ TGI = Dialect(
     # A quote within a JSON string is escaped, so generated text cannot match.
     stream_end=Marker(b'"generated_text"', re.compile(rb'"generated_text"\s*:\s*"')),
     stream_failure=Marker(b'"error"', re.compile(rb'^data: ?(\{\s*"error".*)', re.MULTILINE)),
-    answer_headers=(
+    response_headers=(
         "x-compute-type",
         "x-compute-time",
         "x-compute-characters",

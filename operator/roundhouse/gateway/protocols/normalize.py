@@ -12,12 +12,12 @@ import msgspec
 from roundhouse.engines.traits import CHAT, COMPLETIONS, TRANSCRIPTIONS, Traits
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.body.types import Body
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.protocols.dialects import DONE, OPENAI, TRITON
 from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.stop_sequences import StopTrimmer, stop_sequences
-from roundhouse.gateway.protocols.usage import Meter
+from roundhouse.gateway.protocols.usage import TokenMeter
 from roundhouse.gateway.routes import Route
 
 _DATA_LINE = re.compile(rb"^(data: ?)(\{.*\})", re.MULTILINE)
@@ -29,7 +29,7 @@ _OBJECTS_WITH_MODEL = ("response", "message")
 
 
 @dataclass(frozen=True, slots=True)
-class Evening:
+class Normalizer:
     """The changes that normalize one response."""
 
     # The name to put in the response's `model`, or None to leave the engine's.
@@ -43,11 +43,11 @@ class Evening:
     stop_trimmer: StopTrimmer | None = None
 
     @property
-    def rewrites(self) -> bool:
+    def rewrites_json(self) -> bool:
         """Whether the response's JSON changes, and not only the framing of a stream."""
         return bool(self.model_name or self.finish_reasons or self.stop_trimmer)
 
-    def rewritten(self, data: bytes) -> bytes:
+    def rewrite(self, data: bytes) -> bytes:
         """Return a whole response, or one event's data, normalized. Only a JSON object is changed."""
         if self.stop_trimmer:
             data = self.stop_trimmer.trim(data)
@@ -61,9 +61,9 @@ class Evening:
         return b'%b%b"' % (match[1], self.finish_reasons.get(reason, reason).encode())
 
 
-def evening_for(
-    route: Route, body: Body, endpoint: Model, backend: Backend, traits: Traits
-) -> Evening | None:
+def normalizer_for(
+    route: Route, body: Body, endpoint: EndpointView, backend: Backend, traits: Traits
+) -> Normalizer | None:
     """Return the changes that the backend's response to this request needs, or None if it needs none."""
     if route.dialect is TRITON:
         return None
@@ -75,11 +75,11 @@ def evening_for(
     stops: tuple[str, ...] = ()
     if traits.keeps_stop_sequence and route.path in (CHAT, COMPLETIONS) and isinstance(body, JsonBody):
         stops = stop_sequences(body)
-    if not (model_name or traits.own_finish_reasons or json_lines or adds_done or stops):
+    if not (model_name or traits.finish_reason_map or json_lines or adds_done or stops):
         return None
-    return Evening(
+    return Normalizer(
         model_name=model_name,
-        finish_reasons=traits.own_finish_reasons,
+        finish_reasons=traits.finish_reason_map,
         json_lines=json_lines,
         adds_done=adds_done,
         stop_trimmer=StopTrimmer(stops) if stops else None,
@@ -91,7 +91,7 @@ def _omits_adapter_name(backend: Backend, adapter: str) -> bool:
 
     They do, unless the request selects the adapter by giving the adapter's name as `model`.
     """
-    return backend.selectors[adapter].get("model") != msgspec.json.encode(adapter)
+    return backend.adapter_fields[adapter].get("model") != msgspec.json.encode(adapter)
 
 
 def _replace_model(data: bytes, name: str, nested_in: tuple[str, ...] = _OBJECTS_WITH_MODEL) -> bytes:
@@ -124,13 +124,13 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] = []
 
 
-class EvenedStream(EventStream):
+class NormalizedStream(EventStream):
     """An event stream that normalizes each event. With `json_lines`, it is fed lines of JSON, not events."""
 
     __slots__ = ("_finished_by_choice", "_has_finish_reasons", "_is_mid_line", "_json_lines", "_normalizer")
 
     def __init__(
-        self, route: Route, normalizer: Evening, *, json_lines: bool, meter: Meter | None = None
+        self, route: Route, normalizer: Normalizer, *, json_lines: bool, meter: TokenMeter | None = None
     ) -> None:
         super().__init__(route.dialect, meter)
         self._normalizer = normalizer
@@ -174,7 +174,7 @@ class EvenedStream(EventStream):
         prefix, data = line.groups()
         if self._normalizer.adds_done:
             self._track_choices(data)
-        return prefix + self._normalizer.rewritten(data)
+        return prefix + self._normalizer.rewrite(data)
 
     def _track_choices(self, data: bytes) -> None:
         """Record which choices an event begins or finishes."""

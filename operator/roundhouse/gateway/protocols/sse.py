@@ -3,19 +3,19 @@
 from roundhouse.engines.traits import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.body.types import Body
-from roundhouse.gateway.errors import GatewayError, engine_error
+from roundhouse.gateway.errors import GatewayError, parse_engine_error
 from roundhouse.gateway.protocols.dialects import DONE, Dialect
 from roundhouse.gateway.protocols.lenient_json import decode_object
-from roundhouse.gateway.protocols.usage import COUNT_HINTS, Meter
-from roundhouse.gateway.routes import TGI_EITHER, TGI_STREAM, Route
+from roundhouse.gateway.protocols.usage import COUNT_HINTS, TokenMeter
+from roundhouse.gateway.routes import TGI_ROOT, TGI_STREAM, Route
 
 MAX_EVENT_BYTES = 16 * 2**20
 # A blank line ends an event.
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
-_PATHS_WITH_STREAM_FIELD = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, TGI_EITHER.path)
+_PATHS_WITH_STREAM_FIELD = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, TGI_ROOT.path)
 
 
-def asks_for_events(route: Route, body: Body) -> bool:
+def expects_event_stream(route: Route, body: Body) -> bool:
     """Return whether every engine that accepts this request responds with server-sent events."""
     if route.path.endswith(TGI_STREAM.path):  # Triton's streaming route ends the same way as TGI's
         return True
@@ -30,18 +30,18 @@ class EventStream:
     Only whole events are let through, so that an error event can follow at any time.
     """
 
-    __slots__ = ("_dialect", "_latest_events", "_meter", "_pending", "complete", "failure", "has_enough")
+    __slots__ = ("_dialect", "_latest_events", "_meter", "_pending", "complete", "failure", "stopped_early")
 
-    def __init__(self, dialect: Dialect, meter: Meter | None = None) -> None:
+    def __init__(self, dialect: Dialect, meter: TokenMeter | None = None) -> None:
         self._dialect = dialect
-        self._meter = meter or Meter()
+        self._meter = meter or TokenMeter()
         # The start of an event whose end has not arrived yet.
         self._pending = bytearray()
         self._latest_events = b""
         # Whether the response has ended successfully.
         self.complete = False
         # Whether the response is complete although the engine would go on, so the relay should disconnect.
-        self.has_enough = False
+        self.stopped_early = False
         self.failure: GatewayError | None = None
 
     @property
@@ -74,7 +74,7 @@ class EventStream:
         error = self._dialect.stream_failure.find(chunk)
         # Some engines report a failure and then end the stream as usual, so the earlier of the two counts.
         if error and not (end and end.start() < error.start()):
-            self.failure = engine_error(500, error[1])
+            self.failure = parse_engine_error(500, error[1])
             chunk = chunk[: _end_of_last_event(chunk, 0, error.start())]
         else:
             self.complete = end is not None

@@ -65,13 +65,20 @@ class _Response(_WithUsage):
 _RESPONSE = msgspec.json.Decoder(_Response | list[_Response])
 
 
-class Meter:
+class TokenMeter:
     """Collects the token counts of one response.
 
     It keeps the highest value of each count, because some streams report the counts in several events.
     """
 
-    __slots__ = ("_body", "_completion_tokens", "_has_tail_only", "_prompt_tokens", "events", "guess")
+    __slots__ = (
+        "_body",
+        "_completion_tokens",
+        "_has_tail_only",
+        "_prompt_tokens",
+        "estimated_prompt_tokens",
+        "events",
+    )
 
     def __init__(self) -> None:
         self._prompt_tokens = 0
@@ -81,7 +88,7 @@ class Meter:
         # The number of streamed events, which stands in for a completion count that never comes.
         self.events = 0
         # The prompt's tokens as estimated from its size. It is set while an engine may be working on it.
-        self.guess = 0
+        self.estimated_prompt_tokens = 0
 
     def read_events(self, events: bytes) -> None:
         """Record the counts in whole server-sent events."""
@@ -111,7 +118,7 @@ class Meter:
                 self._read_json(b"{%b}" % usage[1])
         elif self._body:
             self._read_json(self._body)
-        prompt = self._prompt_tokens or self.guess
+        prompt = self._prompt_tokens or self.estimated_prompt_tokens
         completion = self._completion_tokens or self.events
         is_estimate = prompt != self._prompt_tokens or completion != self._completion_tokens
         return prompt, completion, is_estimate
@@ -154,7 +161,7 @@ class Meter:
         self._completion_tokens = max(self._completion_tokens, completion)
 
 
-def guessed_tokens(body_bytes: int) -> int:
+def estimate_tokens(body_bytes: int) -> int:
     """Estimate a prompt's tokens from the size of the request's body."""
     return min(body_bytes // BYTES_PER_TOKEN, MAX_ESTIMATED_TOKENS)
 

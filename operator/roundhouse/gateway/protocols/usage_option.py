@@ -7,14 +7,14 @@ import msgspec
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.protocols.lenient_json import decode_object
 
-FINISHED = b'"finish_reason":"'
+FINISH_REASON_HINT = b'"finish_reason":"'
 """An event that finishes a choice contains this substring."""
 
 _MAX_STREAM_OPTIONS_BYTES = 4096
 _AFTER_EACH_EVENT = re.compile(rb"(?<=\n\n)")
 
 
-def asking_for_usage(body: JsonBody) -> dict[str, bytes]:
+def usage_request_fields(body: JsonBody) -> dict[str, bytes]:
     """Return the request field, as JSON, that makes the engine end its stream with token counts.
 
     The result is empty if the request is not streamed, already asks for the counts, or has invalid
@@ -60,7 +60,7 @@ class UsageHider:
 
     def without_usage(self, events: bytes) -> bytes:
         """Take whole events, and return those that can be sent to the client."""
-        if not (self._held_event or FINISHED in events or b"_tokens" in events):
+        if not (self._held_event or FINISH_REASON_HINT in events or b"_tokens" in events):
             return events
         output = []
         for event in _AFTER_EACH_EVENT.split(events):
@@ -68,7 +68,7 @@ class UsageHider:
             if fields.get("choices") == [] and fields.get("usage"):
                 output.append(_with_fingerprint(self._held_event, fields.get("system_fingerprint")))
                 self._held_event = b""
-            elif FINISHED in event:
+            elif FINISH_REASON_HINT in event:
                 output.append(self._held_event)
                 self._held_event = event
             elif event:
@@ -76,7 +76,7 @@ class UsageHider:
                 self._held_event = b""
         return b"".join(output)
 
-    def last(self, events: bytes) -> bytes:
+    def finish(self, events: bytes) -> bytes:
         """Take the stream's last events, and return all that remains to be sent, any held event included."""
         return self.without_usage(events) + self._held_event
 

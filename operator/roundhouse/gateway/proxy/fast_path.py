@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Callable
 
 from roundhouse.gateway.protocols.dialects import Dialect
-from roundhouse.gateway.protocols.usage import COUNT_HINTS, Meter
-from roundhouse.gateway.protocols.usage_option import FINISHED
+from roundhouse.gateway.protocols.usage import COUNT_HINTS, TokenMeter
+from roundhouse.gateway.protocols.usage_option import FINISH_REASON_HINT
 
 # With more than this in the client's write buffer, reads take the slow path, which applies backpressure.
 _MAX_UNSENT_BYTES = 16 * 1024
@@ -17,13 +17,13 @@ _MAX_UNSENT_BYTES = 16 * 1024
 _SIZE_LINE_BY_LENGTH = {size + len(f"{size:x}") + 4: f"{size:x}\r\n" for size in range(1, 4096)}
 
 
-def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: Meter) -> Callable[[bytes], bool]:
+def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMeter) -> Callable[[bytes], bool]:
     """Return a function that writes a plain read straight to the client, and returns whether it did.
 
     A read is not plain if it may hold the stream's end, an error, token counts or a finish reason.
     """
     end, failure, usage, timings, finished = (
-        hint.decode() for hint in (*dialect.hints, *COUNT_HINTS, FINISHED)
+        hint.decode() for hint in (*dialect.hints, *COUNT_HINTS, FINISH_REASON_HINT)
     )
     # These are looked up once, because `forward` runs for every token.
     write = client.write

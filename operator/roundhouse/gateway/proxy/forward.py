@@ -14,10 +14,10 @@ from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError
-from roundhouse.gateway.protocols.tgi.limits import info
-from roundhouse.gateway.protocols.usage import guessed_tokens
+from roundhouse.gateway.protocols.tgi.limits import info_response
+from roundhouse.gateway.protocols.usage import estimate_tokens
 from roundhouse.gateway.proxy import upstream
 from roundhouse.gateway.proxy.http_client import Connection, ConnectionPool
 from roundhouse.gateway.proxy.translate import Relay, is_translated, translate_error, translate_request
@@ -113,13 +113,13 @@ class Proxy:
             dispatcher.record_failure(context.endpoint_name, backend, result, retry)
             endpoint = latest_view(self._source, endpoint)
 
-    def _should_wait(self, endpoint: Model, later_steps: list[Step]) -> bool:
+    def _should_wait(self, endpoint: EndpointView, later_steps: list[Step]) -> bool:
         """Decide between waiting for the endpoint and moving on, by the later endpoints' current slots."""
         fallbacks = (latest_view(self._source, step.endpoint) for step in later_steps)
         return should_wait(endpoint, fallback_has_room=any(map(self._dispatcher.has_free_slot, fallbacks)))
 
     async def _try_backend(
-        self, request: ProxiedRequest, endpoint: Model, backend: Backend, retry: RetryState
+        self, request: ProxiedRequest, endpoint: EndpointView, backend: Backend, retry: RetryState
     ) -> web.StreamResponse | AttemptFailure:
         """Send the request to one backend and relay the response, or return a failure that allows a retry.
 
@@ -127,20 +127,22 @@ class Proxy:
         """
         context, route = request.context, request.route
         if route is TGI_INFO and is_translated(route, backend):
-            return web.json_response(info(endpoint, backend, traits_of(backend.engine).completions))
+            return web.json_response(info_response(endpoint, backend, traits_of(backend.engine).completions))
 
         upstream_request, relay = translate_request(request, endpoint, backend)
         context.backend_url = backend.url
         # This is set before sending, so that a client who leaves before the response pays for its prompt.
-        context.meter.guess = guessed_tokens(request.upload.size) if route.estimates_tokens else 0
+        context.meter.estimated_prompt_tokens = (
+            estimate_tokens(request.upload.size) if route.estimates_tokens else 0
+        )
         response = await upstream.send(self._pool, upstream_request, context.request_id)
         del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
 
         if isinstance(response, AttemptFailure):
-            context.meter.guess = 0
+            context.meter.estimated_prompt_tokens = 0
             return response
         if response.status != 200:
-            context.meter.guess = 0
+            context.meter.estimated_prompt_tokens = 0
         if response.status == 429 and retry.first_queued_at is not None:
             # After a wake, all gateways send their queues at once, which can exceed the engine's own limit.
             response.connection.close()
@@ -187,7 +189,7 @@ class Proxy:
         return client_response
 
 
-def _conversation_of(request: ProxiedRequest, endpoint: Model) -> int | None:
+def _conversation_of(request: ProxiedRequest, endpoint: EndpointView) -> int | None:
     """Return the hash of the request's conversation, or None if affinity can make no difference."""
     # An endpoint without a backend needs the hash too: several backends may come while the request waits.
     if len(endpoint.backends) == 1 or request.route.task != "generate":

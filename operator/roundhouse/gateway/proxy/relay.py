@@ -7,8 +7,8 @@ from typing import NamedTuple
 from aiohttp import web
 
 from roundhouse.gateway.context import RequestContext, RequestOutcome
-from roundhouse.gateway.errors import GatewayError, engine_error
-from roundhouse.gateway.protocols.normalize import EvenedStream, Evening
+from roundhouse.gateway.errors import GatewayError, parse_engine_error
+from roundhouse.gateway.protocols.normalize import NormalizedStream, Normalizer
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.usage_option import UsageHider
 from roundhouse.gateway.proxy.fast_path import make_fast_path
@@ -34,7 +34,7 @@ class PassThroughRelay:
 
     route: Route
     # Makes the response look like any other engine's. None for most engines.
-    normalizer: Evening | None = None
+    normalizer: Normalizer | None = None
     # Whether to remove token counts that the gateway asked for and the client did not.
     hides_usage: bool = False
 
@@ -46,7 +46,9 @@ class PassThroughRelay:
         usage_hider = UsageHider() if self.hides_usage else None
         stream: EventStream
         if normalizer and (is_event_stream or normalizer.json_lines):
-            stream = EvenedStream(self.route, normalizer, json_lines=not is_event_stream, meter=context.meter)
+            stream = NormalizedStream(
+                self.route, normalizer, json_lines=not is_event_stream, meter=context.meter
+            )
             return await relay_events(context, response, stream, usage_hider)
         if is_event_stream:
             stream = EventStream(self.route.dialect, context.meter)
@@ -55,10 +57,10 @@ class PassThroughRelay:
         if context.event_stream is not None:  # Keep-alive comments have started an event stream.
             message = "The engine was asked for a stream, and sent a whole answer."
             raise GatewayError(502, "engine_error", message)
-        if normalizer and normalizer.rewrites:
+        if normalizer and normalizer.rewrites_json:
             body = await _read_body(response, MAX_REWRITTEN_BYTES)
             if response.connection.is_fully_read:
-                body = normalizer.rewritten(body)
+                body = normalizer.rewrite(body)
             response = UpstreamResponse(response.connection, first_chunk=body)
         return await _relay_bytes(context, response)
 
@@ -67,7 +69,7 @@ async def raise_for_status(response: UpstreamResponse) -> None:
     """Unless the status is 2xx, read the body and raise the engine's error."""
     if not 200 <= response.status < 300:
         body = await _read_body(response, _MAX_ERROR_BYTES)
-        raise engine_error(response.status, body, response.header("Retry-After"))
+        raise parse_engine_error(response.status, body, response.header("Retry-After"))
 
 
 async def relay_events(
@@ -97,11 +99,11 @@ async def relay_events(
             context.stream_outcome = RequestOutcome(client_response.status)
         may_bypass = stream.may_be_bypassed and (not usage_hider or usage_hider.is_idle)
         connection.fast_path = fast_path if may_bypass else None
-        return has_room and not (stream.failure or stream.has_enough)
+        return has_room and not (stream.failure or stream.stopped_early)
 
     with suppress(BrokenResponseError):  # `stream.finish` turns a break into an error event.
         forward_chunk(response.first_chunk)
-        while not (stream.failure or stream.has_enough or connection.is_fully_read):
+        while not (stream.failure or stream.stopped_early or connection.is_fully_read):
             await context.drain()
             await connection.pipe_body(forward_chunk)
     last_events = stream.finish(cut=not connection.is_fully_read)
@@ -109,7 +111,7 @@ async def relay_events(
         context.stream_outcome = RequestOutcome(failure.status, failure.code)
     else:
         context.stream_outcome = RequestOutcome(client_response.status)
-    await client_response.write_eof(usage_hider.last(last_events) if usage_hider else last_events)
+    await client_response.write_eof(usage_hider.finish(last_events) if usage_hider else last_events)
     return Relayed(client_response, stream.complete)
 
 
@@ -118,7 +120,7 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
     connection = response.connection
     chunk = response.first_chunk
     headers = {"Content-Type": response.header("Content-Type") or "application/json"}
-    for name in ("Content-Encoding", *context.dialect.answer_headers):
+    for name in ("Content-Encoding", *context.dialect.response_headers):
         if value := response.header(name):
             headers[name] = value
     context.meter.read_headers(headers)

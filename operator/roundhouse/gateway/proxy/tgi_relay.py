@@ -10,8 +10,8 @@ from roundhouse.gateway.context import RequestContext
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.protocols.dialects import TGI
 from roundhouse.gateway.protocols.sse import EventStream
-from roundhouse.gateway.protocols.tgi.requests import Wanted
-from roundhouse.gateway.protocols.tgi.responses import Generation
+from roundhouse.gateway.protocols.tgi.requests import ResponseOptions
+from roundhouse.gateway.protocols.tgi.responses import TgiResponseStream
 from roundhouse.gateway.proxy.http_client import BrokenResponseError
 from roundhouse.gateway.proxy.relay import Relayed, raise_for_status, relay_events
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
@@ -28,13 +28,13 @@ class TgiHealthRelay:
 @dataclass(slots=True)
 class TgiGenerationRelay:
     # What the client has asked to get back.
-    response_options: Wanted
+    response_options: ResponseOptions
     traits: Traits
 
     async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
         """Turn the engine's stream of completion chunks into TGI's events, or into one JSON response."""
         await raise_for_status(response)
-        generation = Generation(
+        generation = TgiResponseStream(
             self.response_options, self.traits, json_lines=not response.is_event_stream, meter=context.meter
         )
         if self.response_options.stream:
@@ -47,7 +47,7 @@ class TgiGenerationRelay:
             body = TGI.error_body(failure)
         else:
             status = 200
-            body, headers = generation.whole()
+            body, headers = generation.whole_response()
             headers["x-total-time"] = str(round(context.elapsed_seconds * 1000))
         reply = web.Response(status=status, body=body, headers=headers, content_type="application/json")
         return Relayed(reply, generation.complete)
@@ -58,7 +58,7 @@ async def _consume_stream(response: UpstreamResponse, stream: EventStream) -> No
 
     def feed(chunk: bytes) -> bool:
         stream.feed(chunk)
-        return not (stream.failure or stream.has_enough)
+        return not (stream.failure or stream.stopped_early)
 
     with suppress(BrokenResponseError):
         if feed(response.first_chunk):

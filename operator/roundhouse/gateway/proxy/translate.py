@@ -10,11 +10,11 @@ from roundhouse.engines.traits import COMPLETIONS, Traits
 from roundhouse.gateway.balancing.capabilities import explain_engine_error, traits_of
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.context import ProxiedRequest
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.protocols.dialects import TGI
-from roundhouse.gateway.protocols.normalize import evening_for
-from roundhouse.gateway.protocols.tgi.requests import SEEDS, as_completion, with_adapter_id
+from roundhouse.gateway.protocols.normalize import normalizer_for
+from roundhouse.gateway.protocols.tgi.requests import SEED_MODULUS, as_completion, with_adapter_id
 from roundhouse.gateway.protocols.tgi.responses import as_tgi_error
 from roundhouse.gateway.proxy.relay import PassThroughRelay
 from roundhouse.gateway.proxy.tgi_relay import TgiGenerationRelay, TgiHealthRelay
@@ -35,27 +35,29 @@ def is_translated(route: Route, backend: Backend) -> bool:
 
 
 def translate_request(
-    request: ProxiedRequest, endpoint: Model, backend: Backend
+    request: ProxiedRequest, endpoint: EndpointView, backend: Backend
 ) -> tuple[UpstreamRequest, Relay]:
     """Return the request to send to the backend, and the relay for the backend's response."""
     route = request.route
     traits = traits_of(backend.engine)
     if route.dialect is not TGI:
         upstream_request = build_upstream_request(request, endpoint.adapter, backend, traits)
-        normalizer = evening_for(route, request.upload.body, endpoint, backend, traits)
+        normalizer = normalizer_for(route, request.upload.body, endpoint, backend, traits)
         return upstream_request, PassThroughRelay(route, normalizer, upstream_request.adds_usage)
     if traits.speaks_tgi:
         return _native_tgi_request(request, endpoint, backend), PassThroughRelay(route)
     return _translate_tgi_request(request, endpoint, backend, traits)
 
 
-def translate_error(error: GatewayError, endpoint: Model, route: Route, backend: Backend) -> GatewayError:
+def translate_error(
+    error: GatewayError, endpoint: EndpointView, route: Route, backend: Backend
+) -> GatewayError:
     """Return a backend's error as the client should read it."""
     error = explain_engine_error(error, endpoint, route)
     return as_tgi_error(error) if is_translated(route, backend) and route.method == "POST" else error
 
 
-def _native_tgi_request(request: ProxiedRequest, endpoint: Model, backend: Backend) -> UpstreamRequest:
+def _native_tgi_request(request: ProxiedRequest, endpoint: EndpointView, backend: Backend) -> UpstreamRequest:
     """Return the request for an engine that speaks TGI's API. Only the adapter's id is added."""
     route, body = request.route, request.upload.body
     return UpstreamRequest(
@@ -68,7 +70,7 @@ def _native_tgi_request(request: ProxiedRequest, endpoint: Model, backend: Backe
 
 
 def _translate_tgi_request(
-    request: ProxiedRequest, endpoint: Model, backend: Backend, traits: Traits
+    request: ProxiedRequest, endpoint: EndpointView, backend: Backend, traits: Traits
 ) -> tuple[UpstreamRequest, Relay]:
     """Translate TGI's health check into the engine's own, and a generation into a completion request."""
     body = request.upload.body
@@ -78,7 +80,7 @@ def _translate_tgi_request(
         url = backend.url + traits.health_path
         return UpstreamRequest("GET", url, headers, [], allows_empty_response=True), TgiHealthRelay()
 
-    seed = random.randrange(SEEDS)
+    seed = random.randrange(SEED_MODULUS)
     pieces, response_options = as_completion(request.route, body, endpoint, backend, traits.completions, seed)
-    url = backend.url + traits.own_paths.get(COMPLETIONS, COMPLETIONS)
+    url = backend.url + traits.path_overrides.get(COMPLETIONS, COMPLETIONS)
     return UpstreamRequest("POST", url, headers, pieces), TgiGenerationRelay(response_options, traits)

@@ -10,7 +10,7 @@ from roundhouse.gateway.body.json_body import JsonBody, Pieces
 from roundhouse.gateway.body.multipart import FormBody
 from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.table import Backend
-from roundhouse.gateway.protocols.usage_option import asking_for_usage
+from roundhouse.gateway.protocols.usage_option import usage_request_fields
 
 # Added to a chat without a limit, for an engine that would otherwise stop after a few tokens.
 DEFAULT_MAX_TOKENS = 4096
@@ -42,12 +42,12 @@ def build_upstream_request(
     route, body = request.route, request.upload.body
     headers = forwarded_headers(request)
     # Without an adapter, these are the fields that keep the pod's adapters out of the response.
-    fields = backend.selectors[adapter] if adapter else backend.selectors.get("", {})
+    fields = backend.adapter_fields[adapter] if adapter else backend.adapter_fields.get("", {})
     usage_fields = {}
     if isinstance(body, JsonBody):
-        if route.path in traits.usage_on_request and (usage_fields := asking_for_usage(body)):
+        if route.path in traits.usage_on_request and (usage_fields := usage_request_fields(body)):
             fields = {**fields, **usage_fields}
-        if traits.short_default_answer and route.path == CHAT and not _has_token_limit(body):
+        if traits.has_low_default_max_tokens and route.path == CHAT and not _has_token_limit(body):
             fields = {**fields, "max_tokens": b"%d" % DEFAULT_MAX_TOKENS}
         pieces = _json_pieces(body, backend.served_model, fields)
     elif isinstance(body, FormBody):
@@ -58,10 +58,10 @@ def build_upstream_request(
         pieces = [body.data] if route.method == "POST" else []
     return UpstreamRequest(
         method=route.method,
-        url=backend.url + traits.own_paths.get(route.path, request.path),
+        url=backend.url + traits.path_overrides.get(route.path, request.path),
         headers=headers,
         body_pieces=pieces,
-        allows_empty_response=route.dialect.has_empty_answers,
+        allows_empty_response=route.dialect.allows_empty_response,
         adds_usage=bool(usage_fields),
     )
 

@@ -13,9 +13,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from roundhouse.gateway.auth.accounting import Accounting
-from roundhouse.gateway.auth.keys import Policy
+from roundhouse.gateway.auth.keys import AccessPolicy
 from roundhouse.gateway.auth.peers import Peers
-from roundhouse.gateway.auth.ratelimit import Allowances
+from roundhouse.gateway.auth.ratelimit import RateLimiter
 from roundhouse.gateway.balancing.demand import DemandReporter
 from roundhouse.gateway.balancing.dispatcher import Dispatcher
 from roundhouse.gateway.balancing.health_check import open_session
@@ -59,7 +59,7 @@ _http_log.addFilter(_is_safe_to_log)
 
 
 @dataclass(frozen=True)
-class Options:
+class GatewayOptions:
     """The gateway's settings. Most of them are flags of `roundhouse gateway`."""
 
     listen: Address
@@ -72,7 +72,7 @@ class Options:
     peers: Address | None = None
     # How long to go on accepting after being told to stop, while Service rules catch up.
     linger_seconds: float = 0
-    policy: Policy = field(default_factory=Policy)
+    policy: AccessPolicy = field(default_factory=AccessPolicy)
     # How long a client may take to send its first request's headers, or may stall in sending or reading.
     client_seconds: float = 60
     logs_access: bool = False
@@ -85,7 +85,7 @@ class _Components:
     def __init__(
         self,
         source: DiscoverySource,
-        options: Options,
+        options: GatewayOptions,
         *,
         session: aiohttp.ClientSession,
         pool: ConnectionPool,
@@ -94,7 +94,7 @@ class _Components:
         self._source = source
         gateway_id = uuid.uuid4().hex
         budget = BodyBudget(options.max_body_bytes, options.body_budget_bytes, options.client_seconds)
-        rate_limiter = Allowances()
+        rate_limiter = RateLimiter()
         self.in_flight = InFlight()
         self.metrics = GatewayMetrics(source, self.in_flight, budget, access_log)
         self.demand = DemandReporter(source, self.in_flight)
@@ -138,7 +138,7 @@ class _Components:
 
 
 @asynccontextmanager
-async def serve(source: DiscoverySource, options: Options) -> AsyncIterator[None]:
+async def serve(source: DiscoverySource, options: GatewayOptions) -> AsyncIterator[None]:
     """Serve while the block runs. Leaving the block normally drains, but an error or cancellation does not.
 
     The exit stack unwinds in reverse: queued requests and running responses get their errors, the public
@@ -202,7 +202,7 @@ def _public_server(api: PublicApi) -> web.Server:
 
 
 async def _drain(
-    gateway: _Components, public_runner: web.ServerRunner, server: web.Server, options: Options
+    gateway: _Components, public_runner: web.ServerRunner, server: web.Server, options: GatewayOptions
 ) -> None:
     """Stop accepting connections after lingering, and wait up to the drain timeout for requests to end.
 

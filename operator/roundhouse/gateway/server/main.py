@@ -13,7 +13,7 @@ from dataclasses import replace
 import uvloop
 
 from roundhouse.gateway.discovery.source import DiscoverySource
-from roundhouse.gateway.server.app import Options, serve
+from roundhouse.gateway.server.app import GatewayOptions, serve
 
 # How long a stopping gateway in a cluster goes on accepting connections.
 # Long enough for kube-proxy and ingress controllers to drop a terminating pod.
@@ -23,12 +23,12 @@ _OBJECTS_PER_COLLECTION = 10_000
 _MALLOC_OPTIONS = {-3: 2**19, -1: 2**24}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
 
 
-def run_with_routes(source: DiscoverySource, options: Options) -> None:
+def run_with_routes(source: DiscoverySource, options: GatewayOptions) -> None:
     """Serve the endpoints of a routes file until a signal arrives."""
     uvloop.run(_serve_until_signalled(source, options))
 
 
-def run_in_cluster(system_namespace: str, watched_namespaces: Sequence[str], options: Options) -> None:
+def run_in_cluster(system_namespace: str, watched_namespaces: Sequence[str], options: GatewayOptions) -> None:
     """Serve the endpoints of `watched_namespaces`, or of all namespaces, until a signal arrives."""
     # These are imported here because the Kubernetes client is slow to load, and --routes does not need it.
     from roundhouse.gateway.discovery.kubernetes import KubernetesSource
@@ -53,7 +53,7 @@ def run_in_cluster(system_namespace: str, watched_namespaces: Sequence[str], opt
     uvloop.run(main())
 
 
-async def _serve_until_signalled(source: DiscoverySource, options: Options) -> None:
+async def _serve_until_signalled(source: DiscoverySource, options: GatewayOptions) -> None:
     """Serve until SIGTERM or SIGINT. The first signal starts a drain, and a second one stops at once."""
     _raise_open_file_limit()
     _tune_memory()

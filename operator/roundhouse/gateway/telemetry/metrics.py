@@ -185,7 +185,7 @@ class GatewayMetrics:
 
     def _forget_deleted(self) -> None:
         """Remove the series of deleted API keys, and of deleted endpoints that have no request left."""
-        in_use = self._source.table.models.keys() | self._in_flight.open_requests_by_endpoint().keys()
+        in_use = self._source.table.endpoints.keys() | self._in_flight.open_requests_by_endpoint().keys()
         deleted_endpoints = self._histograms.keys() - in_use
         for endpoint_name in deleted_endpoints:
             del self._histograms[endpoint_name]
@@ -269,7 +269,7 @@ class _CurrentState(Collector):
         open_requests = self.in_flight.open_requests_by_endpoint()
         in_flight = {name: open_requests[name] for name in self.registered_endpoints}
         yield _gauge_by_endpoint("requests_in_flight", "Requests being forwarded or held.", in_flight)
-        backends = {name: len(endpoint.backends) for name, endpoint in self.source.table.models.items()}
+        backends = {name: len(endpoint.backends) for name, endpoint in self.source.table.endpoints.items()}
         yield _gauge_by_endpoint("backends", "Replicas routed to.", backends)
         yield GaugeMetricFamily(f"{_PREFIX}_body_bytes", "Request bytes held.", self.budget.used_bytes)
         yield GaugeMetricFamily(

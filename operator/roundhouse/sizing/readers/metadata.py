@@ -20,13 +20,13 @@ from roundhouse.api.sources import (
     Source,
     format_source,
     is_archive,
-    last_name,
     parse_source,
+    source_basename,
 )
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, one_line
 from roundhouse.fetch.gguf import choose_gguf, is_gguf
-from roundhouse.fetch.selection import choose, is_litter
+from roundhouse.fetch.selection import is_junk, select_files
 from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.from_gguf import model_from_gguf
 from roundhouse.sizing.model import ModelMetadata, Tensor
@@ -54,19 +54,19 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundModel:
     """A model's metadata, and where it was read from."""
 
     model: ModelMetadata
-    shown: str
+    display_name: str
     """The model's name for reports and messages."""
     source: Source | None
     """What an endpoint would give as its `model`. None for a config.json without weights."""
-    is_picked: bool = False
+    has_requested_quantization: bool = False
     """The quantization that was requested is the one that was read."""
 
 
-def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> Found:
+def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> FoundModel:
     """Read the metadata of the model that `text` names: a path, a hub id, a hub page or a URL.
 
     Where a repository holds both formats, `wants_gguf` chooses the GGUF; it is None if either will do.
@@ -77,11 +77,11 @@ def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> 
     if isinstance(location, Path) and not (location.is_dir() or location.is_file()):  # a pipe
         content = read_text(location)
         with _as_user_error(shown):
-            return Found(model_from_checkpoint(parse_json(content)), shown, None)
+            return FoundModel(model_from_checkpoint(parse_json(content)), shown, None)
     with _as_user_error(shown):
         source = OnHost(str(location.absolute())) if isinstance(location, Path) else location
         is_one_file = not location.is_dir() if isinstance(location, Path) else _is_one_file(location)
-        files = {file.name: file for file in _list_files(location) if not is_litter(file.name)}
+        files = {file.name: file for file in _list_files(location) if not is_junk(file.name)}
         if is_one_file:
             return _read_named_file(list(files.values()), shown, source)
         in_source = source.quant if isinstance(source, Hub) else None
@@ -129,7 +129,7 @@ def _locate(text: str) -> Path | Hub | Remote:
 
 def _is_one_file(source: Hub | Remote) -> bool:
     """Return whether a source names one file, rather than a repository or a folder in it."""
-    return isinstance(source, Remote) or last_name(source).lower().endswith(
+    return isinstance(source, Remote) or source_basename(source).lower().endswith(
         (".gguf", ".json", ".safetensors")
     )
 
@@ -145,7 +145,7 @@ def _list_files(location: Path | Hub | Remote) -> list[RangeFile]:
             return files_on_web(location, "gguf")
 
 
-def _read_named_file(files: list[RangeFile], shown: str, source: Source) -> Found:
+def _read_named_file(files: list[RangeFile], shown: str, source: Source) -> FoundModel:
     """Read the one file that the user named: a GGUF with all its parts, or a config.json."""
     if not files:
         raise InputError("it is not a model's file")
@@ -155,8 +155,8 @@ def _read_named_file(files: list[RangeFile], shown: str, source: Source) -> Foun
     if is_gguf(first.name) or (
         first.size >= 4 and not first.name.endswith(".json") and _has_gguf_magic(first)
     ):
-        return Found(_read_gguf_parts(sorted(files, key=lambda file: file.name)), shown, source)
-    return Found(model_from_checkpoint(_read_config(first)), shown, None)
+        return FoundModel(_read_gguf_parts(sorted(files, key=lambda file: file.name)), shown, source)
+    return FoundModel(model_from_checkpoint(_read_config(first)), shown, None)
 
 
 def _has_gguf_magic(file: RangeFile) -> bool:
@@ -165,7 +165,7 @@ def _has_gguf_magic(file: RangeFile) -> bool:
 
 def _read_chosen_gguf(
     files: dict[str, RangeFile], shown: str, source: Source, *, in_source: str | None, requested: str | None
-) -> Found:
+) -> FoundModel:
     """Choose one of the GGUF models among `files` and read it. Note the sizes of the other quantizations.
 
     The `requested` quantization is chosen if there is a file for it, and otherwise the one in the source's
@@ -179,14 +179,16 @@ def _read_chosen_gguf(
         except FetchError:  # it belongs to a projector, lacks a part, or is shared by several models
             continue
     picked = requested.upper() if requested and requested.upper() in sizes else None
-    parts = choose(files, "gguf", picked or in_source).names
+    parts = select_files(files, "gguf", picked or in_source).names
     model = _read_gguf_parts([files[name] for name in parts])
     if isinstance(source, Hub):
         source = replace(source, quant=None, file=parts[0])
     elif isinstance(source, OnHost):
         source = OnHost(f"{source.path}/{parts[0]}")
     shown = format_source(source) if isinstance(source, Hub) else str(Path(shown, parts[0]))
-    return Found(replace(model, other_quantizations=sizes), shown, source, is_picked=bool(picked))
+    return FoundModel(
+        replace(model, other_quantizations=sizes), shown, source, has_requested_quantization=bool(picked)
+    )
 
 
 def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
@@ -213,23 +215,25 @@ def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
     return model_from_gguf(metadata, tensors)
 
 
-def _read_checkpoint(files: dict[str, RangeFile], shown: str, source: Source) -> Found:
+def _read_checkpoint(files: dict[str, RangeFile], shown: str, source: Source) -> FoundModel:
     """Read a Transformers checkpoint: its config.json, and its safetensors headers if it has weights."""
-    folder = choose(files, "metadata").folder
+    folder = select_files(files, "metadata").folder
     if (config := files.get(str(folder / "config.json"))) is None:
         raise InputError("it has no config.json; for an adapter, name the model that it adapts")
     values = _read_config(config)
     try:
-        names = [name for name in choose(files, "weights").names if PurePosixPath(name).parent == folder]
+        names = [
+            name for name in select_files(files, "weights").names if PurePosixPath(name).parent == folder
+        ]
     except FetchError:
-        return Found(model_from_checkpoint(values), shown, None)
+        return FoundModel(model_from_checkpoint(values), shown, None)
     shards = [files[name] for name in names if name.endswith(".safetensors")]
     counts = [int(found[1]) for file in shards if (found := _SHARD.search(file.name))]
     if counts and len(counts) < min(counts):
         raise InputError(f"it has {len(counts)} of its {min(counts)} safetensors files; download the rest")
     spend = _header_budget()
     headers = _read_in_parallel(lambda file: read_safetensors(file, spend), shards)
-    return Found(
+    return FoundModel(
         model_from_checkpoint(values, [tensor for each in headers for tensor in each]), shown, source
     )
 
@@ -294,7 +298,7 @@ def _blaming_file(file: RangeFile) -> Iterator[None]:
 
 @contextmanager
 def _as_user_error(shown: str) -> Iterator[None]:
-    """Turn errors of reading into one-line errors for the CLI, which start with the model's name `shown`."""
+    """Turn errors of reading into one-line errors for the CLI, which start with `display_name`."""
     try:
         yield
     except FetchError as error:

@@ -14,11 +14,11 @@ from roundhouse.api.sources import Hub, Remote
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, TransientError
 from roundhouse.fetch.gguf import is_gguf, named_parts
-from roundhouse.fetch.http import Http, extent
+from roundhouse.fetch.http import HttpClient, start_and_size
 from roundhouse.fetch.hub import HubRepository
-from roundhouse.fetch.origin import File
-from roundhouse.fetch.retries import retrying
-from roundhouse.fetch.web import Web
+from roundhouse.fetch.origin import SourceFile
+from roundhouse.fetch.retries import with_retries
+from roundhouse.fetch.web import WebOrigin
 from roundhouse.sizing.readers.headers import RangeFile
 
 MAX_FILES = 20_000
@@ -81,7 +81,7 @@ class _HubFiles(HubRepository):
         return [ranges.range_file(file, url(self._source.repo, file.name)) for file in listing.files]
 
 
-class _WebFiles(Web):
+class _WebFiles(WebOrigin):
     """The fetcher's view of a URL, which also remembers the URL of each part."""
 
     def range_files(self) -> list[RangeFile]:
@@ -90,7 +90,7 @@ class _WebFiles(Web):
         ranges = _RangeClient.starting_now(self._http)
         return [ranges.range_file(file, self._urls[file.name]) for file in files]
 
-    def _file(self, name: str, url: str, digest: str | None, timeout: float) -> File:
+    def _file(self, name: str, url: str, digest: str | None, timeout: float) -> SourceFile:
         self._urls[name] = url
         return super()._file(name, url, digest, timeout)
 
@@ -99,19 +99,19 @@ class _WebFiles(Web):
 class _RangeClient:
     """Reads byte ranges over HTTP, with one deadline for all of a model's files."""
 
-    http: Http
+    http: HttpClient
     deadline: float
 
     @classmethod
-    def starting_now(cls, http: Http) -> "_RangeClient":
+    def starting_now(cls, http: HttpClient) -> "_RangeClient":
         return cls(http, time.monotonic() + DEADLINE_SECONDS)
 
-    def range_file(self, file: File, url: str) -> RangeFile:
+    def range_file(self, file: SourceFile, url: str) -> RangeFile:
         """Return `file` with a reader that sends range requests to `url`, and retries them."""
         if (size := file.size) is None:
             raise _no_ranges_error()
         return RangeFile(
-            file.name, size, lambda start, length: retrying(partial(self._read, url, size, start, length))
+            file.name, size, lambda start, length: with_retries(partial(self._read, url, size, start, length))
         )
 
     def _read(self, url: str, size: int, start: int, length: int) -> bytes:
@@ -124,9 +124,9 @@ class _RangeClient:
             url, {"Range": f"bytes={start}-{start + length - 1}"}, SILENCE_SECONDS
         ) as response:
             is_whole = length == size
-            if not is_whole and (response.status_code != 206 or extent(response)[0] != start):
+            if not is_whole and (response.status_code != 206 or start_and_size(response)[0] != start):
                 raise _no_ranges_error()
-            if extent(response)[1] not in (None, size):
+            if start_and_size(response)[1] not in (None, size):
                 raise FetchError(Reason.DOWNLOAD_FAILED, "it changed while it was read; try again")
             for chunk in response.iter_bytes():
                 content += chunk

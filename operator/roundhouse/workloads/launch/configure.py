@@ -98,12 +98,12 @@ def configure(
     # Merge the command with the user's own flags and variables, which may override settings.
     args, flag_outcomes = command.arguments(user_flags)
     variable_inputs, variable_outcomes = resolve_name_clashes(variable_inputs, command, winners)
-    engine_outcomes = command.verdicts | flag_outcomes | variable_outcomes
+    engine_outcomes = command.outcomes | flag_outcomes | variable_outcomes
 
     entries = _report([*spec_inputs, *variable_inputs, *flag_inputs], engine_outcomes, spec, settings)
     model = winners["model"].display_value
     has_finishing_flag = any(
-        engine.syntax.canonical(word.partition("=")[0]) == engine.finishing_flag for word in args
+        engine.syntax.canonical(word.partition("=")[0]) == engine.graceful_shutdown_flag for word in args
     )
     return Launch(
         model=model,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from roundhouse.api.durations import seconds_of
+from roundhouse.api.durations import duration_seconds
 from roundhouse.api.endpoint import DEFAULT_DRAIN_TIMEOUT, Spec
 from roundhouse.settings.inputs import SettingOutcome, overridden, translated
 from roundhouse.settings.values import Settings
@@ -16,7 +16,7 @@ EXIT_SECONDS = 10
 def drain_timeout_seconds(spec: Spec) -> int | None:
     """Return `rollout.drainTimeout` in whole seconds, or None if the spec does not set it."""
     timeout = spec.rollout.drain_timeout
-    return None if timeout is None else math.ceil(seconds_of(timeout))
+    return None if timeout is None else math.ceil(duration_seconds(timeout))
 
 
 def drain_seconds(spec: Spec, settings: Settings) -> int:
@@ -25,7 +25,7 @@ def drain_seconds(spec: Spec, settings: Settings) -> int:
         return seconds
     if settings.stop_seconds is not None:
         return settings.stop_seconds
-    return int(seconds_of(DEFAULT_DRAIN_TIMEOUT))
+    return int(duration_seconds(DEFAULT_DRAIN_TIMEOUT))
 
 
 def engine_got_stop_seconds(engine_outcomes: Mapping[str, SettingOutcome]) -> bool:

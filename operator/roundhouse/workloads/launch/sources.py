@@ -11,7 +11,7 @@ from roundhouse.api.redaction import display_value
 from roundhouse.api.sources import Hub, parse_source
 from roundhouse.engines.engine import Engine
 from roundhouse.settings.environment import Variable, expand
-from roundhouse.settings.flags import Flag, Syntax, compact_json
+from roundhouse.settings.flags import Flag, FlagSyntax, compact_json
 from roundhouse.settings.inputs import (
     Level,
     SettingInput,
@@ -123,12 +123,12 @@ def _special_variable_outcome(name: str, engine: Engine, spec: Spec) -> SettingO
     return None
 
 
-def inputs_from_flags(flags: list[Flag], values: Mapping[str, str], syntax: Syntax) -> list[SettingInput]:
+def inputs_from_flags(flags: list[Flag], values: Mapping[str, str], syntax: FlagSyntax) -> list[SettingInput]:
     """Return one input for each flag of `args`. `values` holds the variables that are known in advance."""
     return [_flag_input(flag, values, syntax) for flag in flags]
 
 
-def _flag_input(flag: Flag, values: Mapping[str, str], syntax: Syntax) -> SettingInput:
+def _flag_input(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> SettingInput:
     """Return the flag's input. A flag passes as written, and those in `syntax.settings` also set a key."""
     name = syntax.canonical(flag.name)
     passing = SettingInput(
@@ -149,7 +149,7 @@ def _flag_input(flag: Flag, values: Mapping[str, str], syntax: Syntax) -> Settin
         return replace(passing, outcome=invalid(str(error)))
 
 
-def _refused_map_key(flag: Flag, values: Mapping[str, str], syntax: Syntax) -> str | None:
+def _refused_map_key(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> str | None:
     """If the flag holds a map with a key that the engine refuses, return that key with the advice."""
     if not syntax.takes_map(flag.name):
         return None

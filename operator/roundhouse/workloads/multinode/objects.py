@@ -9,7 +9,7 @@ from roundhouse.api import names
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
-from roundhouse.workloads.children import Size, child_metadata, deployment
+from roundhouse.workloads.children import DeploymentSize, child_metadata, deployment
 from roundhouse.workloads.labels import endpoint_selector
 from roundhouse.workloads.multinode.worker_pods import WorkerSet
 from roundhouse.workloads.revisions import Revision
@@ -24,15 +24,15 @@ class Group:
     revision: Revision
     has_gate: bool = False
     """Whether its pods wait behind the pool's scheduling gate."""
-    turn: int = 0
+    restart_generation: int = 0
     """Goes up each time that the group is restarted."""
-    members: str = ""
+    membership_hash: str = ""
     """Identifies the pods that it had when its head was started or began to serve. Empty without a head."""
 
     @property
-    def stamp(self) -> str:
+    def template_hash(self) -> str:
         """The hash on this start's workers. A worker with another hash is left from an earlier start."""
-        return names.digest(f"{self.revision.id} {self.has_gate} {self.turn}")
+        return names.digest(f"{self.revision.id} {self.has_gate} {self.restart_generation}")
 
     @property
     def worker_pods(self) -> int:
@@ -44,9 +44,9 @@ class Group:
         return {names.GROUP_LABEL: str(self.number)}
 
 
-def head_name(endpoint: str, number: int) -> str:
+def head_deployment_name(endpoint: str, number: int) -> str:
     """Return the name of a group's head Deployment. Group 0 has the name that it has without workers."""
-    return names.head_host(endpoint, str(number)) if number else names.child_name(endpoint)
+    return names.head_hostname(endpoint, str(number)) if number else names.child_name(endpoint)
 
 
 def head_deployment(endpoint: Endpoint, group: Group, labels: dict[str, str]) -> Object:
@@ -55,18 +55,26 @@ def head_deployment(endpoint: Endpoint, group: Group, labels: dict[str, str]) ->
     It has no replica until the group has a membership hash, which the group gets once its workers are ready.
     """
     name = endpoint.metadata.name
-    state = {names.TURN_LABEL: str(group.turn), names.STAMP_LABEL: group.stamp}
-    if group.members:
-        state[names.MEMBERS_LABEL] = group.members
-    size = Size(
-        replicas=1 if group.members else 0, labels=group.labels | state | labels, has_gate=group.has_gate
+    state = {
+        names.RESTART_GENERATION_LABEL: str(group.restart_generation),
+        names.TEMPLATE_HASH_LABEL: group.template_hash,
+    }
+    if group.membership_hash:
+        state[names.MEMBERSHIP_HASH_LABEL] = group.membership_hash
+    size = DeploymentSize(
+        replicas=1 if group.membership_hash else 0,
+        labels=group.labels | state | labels,
+        has_gate=group.has_gate,
     )
     head = deployment(endpoint, group.revision, size)
-    head["metadata"]["name"] = head_name(name, group.number)
+    head["metadata"]["name"] = head_deployment_name(name, group.number)
 
     spec = head["spec"]
     template = _with_labels(spec["template"], group.labels)
-    address = {"hostname": names.head_host(name, str(group.number)), "subdomain": names.workers_service(name)}
+    address = {
+        "hostname": names.head_hostname(name, str(group.number)),
+        "subdomain": names.workers_service_name(name),
+    }
     spec["template"] = template | {"spec": template["spec"] | address}
     spec["strategy"] = {"type": "Recreate"}  # a worker serves one head
     # Group 0's Deployment may date from before the endpoint had workers, and a selector cannot change.
@@ -75,7 +83,9 @@ def head_deployment(endpoint: Endpoint, group: Group, labels: dict[str, str]) ->
     return head
 
 
-def worker_sets(endpoint: Endpoint, group: Group, is_running: bool, labels: dict[str, str]) -> list[Object]:
+def worker_stateful_sets(
+    endpoint: Endpoint, group: Group, is_running: bool, labels: dict[str, str]
+) -> list[Object]:
     """Return a StatefulSet for each entry of `workers`, with `labels` added. Each is empty unless running."""
     return [_stateful_set(endpoint, group, each, is_running, labels) for each in group.revision.workers]
 
@@ -86,12 +96,12 @@ def workers_service(endpoint: Endpoint) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": child_metadata(endpoint) | {"name": names.workers_service(name)},
+        "metadata": child_metadata(endpoint) | {"name": names.workers_service_name(name)},
         "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": endpoint_selector(name)},
     }
 
 
-def group_policy(endpoint: Endpoint, group: Group, config: ClusterConfig) -> Object:
+def group_network_policy(endpoint: Endpoint, group: Group, config: ClusterConfig) -> Object:
     """Return the policy that lets only pods of the same group reach its workers.
 
     Workers authenticate nobody, so the policy is made even if the chart turns policies off.
@@ -102,7 +112,7 @@ def group_policy(endpoint: Endpoint, group: Group, config: ClusterConfig) -> Obj
     covers_head = is_symmetric and config.network_policy.enabled
     targets = whole_group if covers_head else whole_group | {names.ROLE_LABEL: names.WORKER_ROLE}
     peers = whole_group if is_symmetric else whole_group | {names.ROLE_LABEL: names.HEAD_ROLE}
-    name = names.head_host(endpoint.metadata.name, str(group.number))
+    name = names.head_hostname(endpoint.metadata.name, str(group.number))
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
@@ -121,7 +131,7 @@ def _stateful_set(
     """Return the StatefulSet of one entry of `workers` in one group, with `labels` added to its own."""
     name = endpoint.metadata.name
     set_labels = group.labels | {names.ROLE_LABEL: names.WORKER_ROLE, names.WORKER_SET_LABEL: workers.name}
-    hash_label = {names.STAMP_LABEL: group.stamp}
+    hash_label = {names.TEMPLATE_HASH_LABEL: group.template_hash}
     template = _with_labels(workers.pod, set_labels | hash_label)
     metadata = child_metadata(
         endpoint, set_labels | hash_label | labels | {names.REVISION_LABEL: group.revision.id}
@@ -132,7 +142,7 @@ def _stateful_set(
         "metadata": metadata | {"name": names.worker_set_name(name, workers.name, str(group.number))},
         "spec": {
             "replicas": workers.pods if is_running else 0,
-            "serviceName": names.workers_service(name),
+            "serviceName": names.workers_service_name(name),
             "podManagementPolicy": "Parallel",
             "updateStrategy": {"type": "OnDelete"},  # the operator replaces them, once the head has drained
             "revisionHistoryLimit": 0,

@@ -64,8 +64,8 @@ def has_symmetric_workers(spec: Spec) -> bool:
 
     Other workers only lend their devices to the head, and get neither its model nor its secrets.
     """
-    multi_node = ENGINES[spec.engine].spreading
-    return bool(spec.workers and multi_node and multi_node.are_peers)
+    multi_node = ENGINES[spec.engine].multi_node
+    return bool(spec.workers and multi_node and multi_node.has_symmetric_workers)
 
 
 def worker_spec(spec: Spec, workers: Workers) -> Spec:
@@ -101,13 +101,13 @@ def build_topology(endpoint: Endpoint, config: ClusterConfig) -> Topology:
     """Return the topology that each of the endpoint's groups has."""
     if not endpoint.spec.workers:
         return Topology()
-    if ENGINES[endpoint.spec.engine].spreading is None:
+    if ENGINES[endpoint.spec.engine].multi_node is None:
         raise SpecError(Reason.INVALID_SPEC, f"workers: {endpoint.spec.engine} runs a model in one pod")
     entries = []
     for index, workers in enumerate(endpoint.spec.workers):
         with worker_errors(index):
             entries.append(_worker_entry(endpoint, workers, config))
-    head_host = _dns_name(endpoint, names.head_host(endpoint.metadata.name, _GROUP_NUMBER))
+    head_host = _dns_name(endpoint, names.head_hostname(endpoint.metadata.name, _GROUP_NUMBER))
     return Topology(head_host, tuple(entries))
 
 
@@ -145,4 +145,6 @@ def _declares_cache_volume(workers: Workers) -> bool:
 
 def _dns_name(endpoint: Endpoint, hostname: str) -> str:
     """Return the name under which the endpoint's headless Service publishes a head or worker."""
-    return f"{hostname}.{names.workers_service(endpoint.metadata.name)}.{endpoint.metadata.namespace}.svc"
+    return (
+        f"{hostname}.{names.workers_service_name(endpoint.metadata.name)}.{endpoint.metadata.namespace}.svc"
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import ConfigDict
 
 from roundhouse.api import names
-from roundhouse.api.base import Free, Model
+from roundhouse.api.base import ApiModel, FreeForm
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint, PodTemplate
 from roundhouse.api.errors import SpecError
@@ -41,7 +41,7 @@ _SERVING_FIELDS = ("ports", "startupProbe", "readinessProbe", "livenessProbe")
 _HEAD_ONLY_FIELDS = (*_SERVING_FIELDS, "lifecycle", "command", "args")
 
 
-class WorkerSet(Model):
+class WorkerSet(ApiModel):
     """The pods of one entry of `spec.workers`. Revisions store it, so add only fields with defaults."""
 
     model_config = ConfigDict(extra="ignore")
@@ -52,7 +52,7 @@ class WorkerSet(Model):
     accelerator: str
     devices: int
     """How many devices each pod holds."""
-    pod: Free
+    pod: FreeForm
     """The pod template."""
 
 
@@ -106,12 +106,12 @@ def build_worker_sets(head: PodInputs, head_image: str, topology: Topology) -> l
 def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch:
     """Have the engine's module fill in a worker's command. A symmetric worker's begins as the head's."""
     engine = ENGINES[endpoint.spec.engine]
-    assert engine.spreading
+    assert engine.multi_node
     is_symmetric = has_symmetric_workers(endpoint.spec)
     command = copy.deepcopy(head.command) if is_symmetric else Command(engine.syntax)
     user_flags = head.user_flags if is_symmetric else []
     inherited_env = head.env if is_symmetric else []
-    engine.spreading.worker(head.settings, pods, command)
+    engine.multi_node.translate_worker(head.settings, pods, command)
     return replace(
         head,
         settings=replace(head.settings, family=pods.family, devices=pods.devices),

@@ -126,7 +126,7 @@ def _annotations(launch: Launch, config: ClusterConfig) -> Object:
     command = launch.command
     annotations = {
         names.SERVED_MODEL_ANNOTATION: command.served_model or launch.settings.served_name,
-        names.ADAPTERS_ANNOTATION: compact_json(command.selectors) if command.selectors else None,
+        names.ADAPTERS_ANNOTATION: compact_json(command.adapter_fields) if command.adapter_fields else None,
         LIMITS_ANNOTATION: compact_json(launch.limits.dump()),
         names.CA_BUNDLE_ANNOTATION: config.pod_defaults.ca_bundle or None,
         "kubectl.kubernetes.io/default-container": names.ENGINE_CONTAINER,

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from roundhouse.api.errors import InputError
-from roundhouse.api.keys import digest_of, key_from_secret
+from roundhouse.api.keys import key_digest, key_from_secret
 from roundhouse.cli.commands.keys.fields import generate_key, parse_expiry, scope_fields
 from roundhouse.cli.commands.keys.listing import describe_key, format_keys
 
@@ -53,9 +53,9 @@ def test_only_the_hash_is_stored_and_the_list_shows_neither():
     key, secret = generate_key(
         "k", {"namespaces": "x", "tokensPerMinute": 9, "expires": parse_expiry("2D", NOW)}
     )
-    assert ("key" in secret["data"], key_from_secret("k", secret["data"]).sha256) == (False, digest_of(key))
+    assert ("key" in secret["data"], key_from_secret("k", secret["data"]).sha256) == (False, key_digest(key))
     entries = [describe_key(secret, NOW.replace(day=3)), describe_key({"metadata": {"name": "bad"}}, NOW)]
-    assert digest_of(key) not in json.dumps(entries)
+    assert key_digest(key) not in json.dumps(entries)
     _, good, bad = (" ".join(line.split()) for line in format_keys(entries).splitlines())
     assert good == "k x * - - 9 2030-01-03T00:00:00Z it has expired"
     assert "give `namespaces`" in bad

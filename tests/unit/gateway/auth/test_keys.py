@@ -2,19 +2,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundhouse.api.keys import EVERYTHING, ApiKey, digest_of, scope_of
-from roundhouse.gateway.auth.keys import Caller, Policy, keyring
-from roundhouse.gateway.discovery.table import Model, Table
+from roundhouse.api.keys import EVERYTHING, ApiKey, key_digest, parse_scope
+from roundhouse.gateway.auth.keys import AccessPolicy, Caller, keyring
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 from roundhouse.gateway.errors import GatewayError
 
 
 def endpoint(full_name, *aliases):
-    return Model(*full_name.split("@"), "vllm", "Ready", aliases)
+    return EndpointView(*full_name.split("@"), "vllm", "Ready", aliases)
 
 
-TABLE = Table([endpoint("chat@a", "gpt"), endpoint("chat@b"), endpoint("code@b", "chat", "org/code")])
-TEAM_A = scope_of(["a"], None)
-KEYS = keyring([ApiKey("team-a", digest_of("key-a"), TEAM_A)])
+TABLE = EndpointTable([endpoint("chat@a", "gpt"), endpoint("chat@b"), endpoint("code@b", "chat", "org/code")])
+TEAM_A = parse_scope(["a"], None)
+KEYS = keyring([ApiKey("team-a", key_digest("key-a"), TEAM_A)])
 
 
 def error_from(action, *arguments):
@@ -28,7 +28,7 @@ def error_from(action, *arguments):
     [
         (TEAM_A, "chat", "chat@a"),
         (TEAM_A, "gpt@a", "chat@a"),
-        (scope_of(["b"], None), "chat", "chat@b"),
+        (parse_scope(["b"], None), "chat", "chat@b"),
         (EVERYTHING, "chat@b", "chat@b"),
         (EVERYTHING, "org/code", "code@b"),
     ],
@@ -51,7 +51,7 @@ def test_a_forbidden_model_looks_like_a_missing_one():
 
 
 def test_an_alias_does_not_widen_a_key():
-    assert error_from(Caller((scope_of(["*"], ["gpt"]),)).resolve, "gpt", TABLE).status == 404
+    assert error_from(Caller((parse_scope(["*"], ["gpt"]),)).resolve, "gpt", TABLE).status == 404
 
 
 def test_listed_names_are_bare_where_that_is_enough():
@@ -67,9 +67,9 @@ SPACES = st.sampled_from("abc")
 def test_other_tenants_change_nothing_for_a_key(endpoints, spaces):
     models = [endpoint(f"{name}@{space}", *aliases) for (name, space), aliases in endpoints.items()]
     own = [each for each in models if each.namespace in spaces]
-    table, scopes = Table(models), [scope_of(spaces, None)]
+    table, scopes = EndpointTable(models), [parse_scope(spaces, None)]
     listed = table.names(scopes)
-    assert listed == Table(own).names(scopes)
+    assert listed == EndpointTable(own).names(scopes)
     assert set(listed.values()) == set(own)
     assert all(table.find(name, scopes) is each for name, each in listed.items())
 
@@ -84,23 +84,23 @@ def test_other_tenants_change_nothing_for_a_key(endpoints, spaces):
     ],
 )
 def test_ways_to_present_a_key(headers):
-    assert Policy().identify(headers, KEYS).key.name == "team-a"
+    assert AccessPolicy().authenticate(headers, KEYS).key.name == "team-a"
 
 
 @pytest.mark.parametrize(
     "headers",
-    [{}, {"Authorization": "Bearer "}, {"Authorization": "Basic key-a"}, {"x-api-key": digest_of("key-a")}],
+    [{}, {"Authorization": "Bearer "}, {"Authorization": "Basic key-a"}, {"x-api-key": key_digest("key-a")}],
 )
 def test_keys_are_required_by_default(headers):
-    assert error_from(Policy().identify, headers, KEYS).status == 401
+    assert error_from(AccessPolicy().authenticate, headers, KEYS).status == 401
 
 
 def test_open_models_need_no_key_and_never_shadow_a_keys_own():
-    policy = Policy(open_models=scope_of(None, ["chat@b"]))
-    visitor = policy.identify({"Authorization": "Bearer placeholder"}, KEYS)
+    policy = AccessPolicy(open_models=parse_scope(None, ["chat@b"]))
+    visitor = policy.authenticate({"Authorization": "Bearer placeholder"}, KEYS)
     assert visitor.resolve("chat", TABLE).full_name == "chat@b"
     assert error_from(visitor.resolve, "code", TABLE).status == 401
-    member = policy.identify({"x-api-key": "key-a"}, KEYS)
+    member = policy.authenticate({"x-api-key": "key-a"}, KEYS)
     assert member.resolve("chat", TABLE).full_name == "chat@a"
     assert member.resolve("chat@b", TABLE).full_name == "chat@b"
 
@@ -111,15 +111,17 @@ def test_replicas_agree_on_two_keys_with_one_value():
 
 
 def test_the_host_names_the_model():
-    table = Table(Model(*names, "vllm", "Ready") for names in (("tgi", "a"), ("tgi", "b"), ("solo", "a")))
-    anyone, only_b = Caller((EVERYTHING,)), Caller((scope_of(["b"], ["*"]),))
+    table = EndpointTable(
+        EndpointView(*names, "vllm", "Ready") for names in (("tgi", "a"), ("tgi", "b"), ("solo", "a"))
+    )
+    anyone, only_b = Caller((EVERYTHING,)), Caller((parse_scope(["b"], ["*"]),))
     for caller, host, meant in (
         (anyone, "TGI.b.svc.cluster.local:80", "tgi@b"),
         (anyone, "solo.example.com", "solo@a"),
         (only_b, "tgi.a", "tgi@b"),
         (only_b, "tgi:80", "tgi@b"),
     ):
-        assert caller.resolve(caller.name_in_host(host, table), table).full_name == meant
+        assert caller.resolve(caller.model_name_from_host(host, table), table).full_name == meant
     for caller, host in ((anyone, "tgi"), (only_b, "solo.a"), (anyone, "[::1]:80"), (anyone, "")):
         with pytest.raises(GatewayError, match="Host header"):
-            caller.name_in_host(host, table)
+            caller.model_name_from_host(host, table)

@@ -2,16 +2,16 @@
 
 import pytest
 
-from roundhouse.api.keys import EVERYTHING, ApiKey, InvalidKeyError, limited
+from roundhouse.api.keys import EVERYTHING, ApiKey, InvalidKeyError, with_limits
 from roundhouse.gateway.auth import ratelimit
 from roundhouse.gateway.errors import GatewayError
 
 
 def key(**fields):
-    return limited(ApiKey("team", "", EVERYTHING), {name: str(value) for name, value in fields.items()})
+    return with_limits(ApiKey("team", "", EVERYTHING), {name: str(value) for name, value in fields.items()})
 
 
-class Gateway(ratelimit.Allowances):
+class Gateway(ratelimit.RateLimiter):
     """One gateway's rate limiter, on a clock that the test sets."""
 
     def __init__(self):
@@ -52,9 +52,9 @@ def test_tokens_are_a_debt_and_running_requests_count_by_their_estimate():
 def test_bodies_of_unknown_size_are_charged_once_they_are_read_and_a_debt_ends():
     gateway, team = Gateway(), key(tokensPerMinute=100)
     first, second = (gateway.admit(team, "", 0) for _ in range(2))
-    gateway.raise_advance(team, first, 500)
+    gateway.increase_advance(team, first, 500)
     with pytest.raises(GatewayError, match="100 tokens"):
-        gateway.raise_advance(team, second, 500)
+        gateway.increase_advance(team, second, 500)
     gateway.settle(first, 10**9)
     gateway.now += 3600
     assert gateway.served(team, 1) == 1
@@ -75,8 +75,8 @@ def test_gateways_share_one_limit_and_count_nothing_twice():
     one, other, team = Gateway(), Gateway(), key(requestsPerMinute=10)
 
     def share():
-        one.hear({"other": other.spending()}, {"team": team})
-        other.hear({"one": one.spending()}, {"team": team})
+        one.merge_peer_spending({"other": other.spending()}, {"team": team})
+        other.merge_peer_spending({"one": one.spending()}, {"team": team})
 
     share()
     assert one.served(team, 4) == 4

@@ -3,13 +3,13 @@
 import pytest
 
 from roundhouse.gateway.balancing.capabilities import capable_backends, explain_engine_error
-from roundhouse.gateway.discovery.table import Backend, Model
-from roundhouse.gateway.errors import GatewayError, engine_error
+from roundhouse.gateway.discovery.table import Backend, EndpointView
+from roundhouse.gateway.errors import GatewayError, parse_engine_error
 from roundhouse.gateway.routes import ROUTES, TRITON_ROUTES
 
 
 def endpoint(name="chat", namespace="team", engine="vllm", **fields):
-    return Model(name, namespace, engine, "Ready", **{"adapters": ("sql",), **fields})
+    return EndpointView(name, namespace, engine, "Ready", **{"adapters": ("sql",), **fields})
 
 
 @pytest.mark.parametrize(
@@ -26,11 +26,11 @@ def test_a_route_that_would_ignore_the_adapter_is_refused(engine, field, route):
     base = endpoint(engine=engine, backends=(backend,))
     assert (
         capable_backends(base, route)
-        == capable_backends(base.through("sql"), ROUTES["/v1/completions"])
+        == capable_backends(base.with_adapter("sql"), ROUTES["/v1/completions"])
         == [backend]
     )
     with pytest.raises(GatewayError, match="cannot be told"):
-        capable_backends(base.through("sql"), route)
+        capable_backends(base.with_adapter("sql"), route)
 
 
 def test_a_route_that_would_generate_without_being_told_to_use_no_adapter_is_refused():
@@ -57,7 +57,7 @@ def test_a_route_that_would_generate_without_being_told_to_use_no_adapter_is_ref
     ],
 )
 def test_a_failure_to_generate_is_put_down_to_another_task(task, path, status, is_about_the_task):
-    error = explain_engine_error(engine_error(status, b"No logits"), endpoint(task=task), ROUTES[path])
+    error = explain_engine_error(parse_engine_error(status, b"No logits"), endpoint(task=task), ROUTES[path])
     assert error.message.endswith("No logits")
     assert error.status == (400 if is_about_the_task else status)
     assert ("`task: generate`" in error.message) == is_about_the_task

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roundhouse.api.keys import EVERYTHING, scope_of
-from roundhouse.api.routing import Link, fallback_cycle
+from roundhouse.api.keys import EVERYTHING, parse_scope
+from roundhouse.api.routing import FallbackLink, fallback_cycle
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.balancing.fallback import Step, plan_steps, should_wait, steps_after_no_room
 from roundhouse.gateway.balancing.traffic_split import pick_by_weight
-from roundhouse.gateway.discovery.table import Backend, Model, Table
+from roundhouse.gateway.discovery.table import Backend, EndpointTable, EndpointView
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.routes import ROUTES
 
@@ -18,7 +18,7 @@ CHAT = ROUTES["/v1/chat/completions"]
 
 def endpoint(name, *aliases, namespace="a", engine="vllm", **fields):
     fields = {"backends": (Backend(name, "", engine, name),)} | fields
-    return Model(name, namespace, engine, "Ready", aliases, **fields)
+    return EndpointView(name, namespace, engine, "Ready", aliases, **fields)
 
 
 def described(steps):
@@ -27,7 +27,7 @@ def described(steps):
 
 def test_the_plan_follows_the_fallbacks_and_skips_one_that_lacks_the_route():
     first = endpoint("first", fallback="second")
-    table = Table([first, endpoint("second", engine="tgi", fallback="third"), endpoint("third")])
+    table = EndpointTable([first, endpoint("second", engine="tgi", fallback="third"), endpoint("third")])
     chat_steps = plan_steps(first, CHAT, [EVERYTHING], table)
     assert described(chat_steps) == [("first", True), ("second", True), ("third", True)]
     responses_steps = plan_steps(first, ROUTES["/v1/responses"], [EVERYTHING], table)
@@ -57,7 +57,7 @@ def test_only_a_sleeping_endpoint_is_waited_for_while_a_fallback_has_room(fields
 def test_a_canary_always_falls_back_to_the_name_that_it_shares():
     stable = endpoint("chat")
     canary = endpoint("new", "chat", weight=90, fallback="chat")
-    table = Table([stable, canary])
+    table = EndpointTable([stable, canary])
     for _ in range(50):
         assert [step.endpoint for step in plan_steps(canary, CHAT, [EVERYTHING], table)] == [canary, stable]
 
@@ -75,8 +75,8 @@ ENDPOINTS = st.builds(
 
 @given(st.lists(ENDPOINTS, max_size=8), NAMES, st.sets(NAMES, min_size=1), st.sampled_from("ab*"))
 def test_no_weight_or_fallback_leads_out_of_a_scope_or_in_a_circle(endpoints, name, allowed, namespace):
-    table = Table(endpoints)
-    caller = Caller((scope_of([namespace], allowed),))
+    table = EndpointTable(endpoints)
+    caller = Caller((parse_scope([namespace], allowed),))
     try:
         first = pick_by_weight(name, caller.resolve(name, table), CHAT, scopes=caller.scopes, table=table)
     except GatewayError:
@@ -87,7 +87,12 @@ def test_no_weight_or_fallback_leads_out_of_a_scope_or_in_a_circle(endpoints, na
 
 
 def test_a_cycle_is_named_for_the_endpoints_that_are_in_it():
-    links = [Link("a", [], "bee"), Link("b", ["bee"], "a"), Link("c", [], "a"), Link("d", [], "d")]
+    links = [
+        FallbackLink("a", [], "bee"),
+        FallbackLink("b", ["bee"], "a"),
+        FallbackLink("c", [], "a"),
+        FallbackLink("d", [], "d"),
+    ]
     messages = [fallback_cycle(link, links, "n") for link in links]
     assert [message and message.split(": ")[1].split(" is")[0] for message in messages] == [
         "a@n -> b@n -> a@n",

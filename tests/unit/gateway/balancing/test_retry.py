@@ -3,7 +3,7 @@
 import pytest
 
 from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.protocols.dialects import OPENAI
 from roundhouse.gateway.routes import ROUTES, Route
@@ -13,7 +13,7 @@ CHAT = ROUTES["/v1/chat/completions"]
 
 
 def endpoint(*backends, engine="vllm", **fields):
-    return Model("chat", "team", engine, "Ready", backends=backends, **fields)
+    return EndpointView("chat", "team", engine, "Ready", backends=backends, **fields)
 
 
 def after(failure, *backends):

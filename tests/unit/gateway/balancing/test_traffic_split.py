@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from roundhouse.api.keys import EVERYTHING, scope_of
+from roundhouse.api.keys import EVERYTHING, parse_scope
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.balancing.traffic_split import pick_by_weight
-from roundhouse.gateway.discovery.table import Backend, Model, Table
+from roundhouse.gateway.discovery.table import Backend, EndpointTable, EndpointView
 from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.routes import ROUTES
 
@@ -17,13 +17,13 @@ CHAT = ROUTES["/v1/chat/completions"]
 
 def endpoint(name, *aliases, namespace="a", engine="vllm", **fields):
     fields = {"backends": (Backend(name, "", engine, name),)} | fields
-    return Model(name, namespace, engine, "Ready", aliases, **fields)
+    return EndpointView(name, namespace, engine, "Ready", aliases, **fields)
 
 
 def percentages(endpoints, name="chat", scope=EVERYTHING, route=CHAT):
     """Return each endpoint's share of many requests for `name`, rounded to 5%."""
     random.seed(0)
-    table = Table(endpoints)
+    table = EndpointTable(endpoints)
     found = table.find(name, [scope])
     counts = Counter(
         pick_by_weight(name, found, route, scopes=[scope], table=table).name for _ in range(4000)
@@ -55,10 +55,10 @@ def test_a_name_is_shared_by_weight(endpoints, expected, name):
 
 def test_a_share_is_no_way_around_a_scope_a_namespace_or_a_missing_route():
     pair = [endpoint("chat"), endpoint("new", "chat", weight=50, engine="tgi")]
-    assert percentages(pair, "new") == percentages(pair, scope=scope_of(["a"], ["new"])) == {"new": 100}
-    assert percentages(pair, scope=scope_of(["a"], ["chat"])) == {"chat": 100}
+    assert percentages(pair, "new") == percentages(pair, scope=parse_scope(["a"], ["new"])) == {"new": 100}
+    assert percentages(pair, scope=parse_scope(["a"], ["chat"])) == {"chat": 100}
     assert percentages(pair, route=ROUTES["/v1/responses"]) == {"chat": 100}
-    assert sorted(Table(pair).names([EVERYTHING])) == ["chat", "new"]
+    assert sorted(EndpointTable(pair).names([EVERYTHING])) == ["chat", "new"]
     strangers = [endpoint("chat"), endpoint("thief", "chat", namespace="b", weight=100)]
     assert percentages(strangers, "chat@a") == {"chat": 100}
     with pytest.raises(GatewayError, match="ambiguous"):
@@ -66,7 +66,7 @@ def test_a_share_is_no_way_around_a_scope_a_namespace_or_a_missing_route():
 
 
 def test_a_diagnosis_names_no_other_teams_endpoint():
-    table = Table([endpoint("mine"), endpoint("theirs", namespace="b")])
-    caller = Caller((scope_of(["a"], None),))
-    redacted = caller.censored("org/repo@main of mine@a is waiting for theirs@b.", table)
+    table = EndpointTable([endpoint("mine"), endpoint("theirs", namespace="b")])
+    caller = Caller((parse_scope(["a"], None),))
+    redacted = caller.redact_names("org/repo@main of mine@a is waiting for theirs@b.", table)
     assert redacted == "org/repo@main of mine@a is waiting for another model."

@@ -4,7 +4,7 @@ from roundhouse.api import names
 from roundhouse.api.limits import LIMITS_ANNOTATION, Limits
 from roundhouse.api.objects import Pod
 from roundhouse.gateway.discovery.parse import EndpointObject, ReadinessOverride, build_endpoint_view
-from roundhouse.gateway.discovery.table import Backend, Model, PodSummary
+from roundhouse.gateway.discovery.table import Backend, EndpointView, PodSummary
 from tests.support.gateway.objects import condition, endpoint, pod, starting
 
 CRASHED = "EngineCrashed", "The engine exited with 1."
@@ -17,7 +17,7 @@ def view_of(raw_endpoint, raw_pods, overrides=None):
 def test_a_ready_pod_is_a_backend_known_by_its_uid():
     backend = Backend("uid-chat-1", "http://192.0.2.1:8000", "vllm", "served")
     ready = endpoint(aliases=["gpt"], conditions=[condition("Ready", "True")])
-    assert view_of(ready, [pod(address="192.0.2.1")]) == Model(
+    assert view_of(ready, [pod(address="192.0.2.1")]) == EndpointView(
         name="chat",
         namespace="team",
         engine="vllm",
@@ -127,7 +127,7 @@ def test_diagnosis(given, diagnosis, is_stuck):
 def test_adapters_come_from_the_spec_and_their_fields_from_each_pod():
     adapters = [{"name": "sql", "model": "org/sql"}, {"name": "sql@other", "model": "org/sql"}]
     view = view_of(endpoint(adapters=adapters), [pod(adapters={"sql": {"lora": [1]}})])
-    assert (view.adapters, view.backends[0].selectors) == (("sql",), {"sql": {"lora": b"[1]"}})
+    assert (view.adapters, view.backends[0].adapter_fields) == (("sql",), {"sql": {"lora": b"[1]"}})
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_adapters_come_from_the_spec_and_their_fields_from_each_pod():
 def test_a_pod_with_unusable_adapter_fields_serves_no_adapter(annotation):
     odd = pod()
     odd["metadata"]["annotations"][names.ADAPTERS_ANNOTATION] = annotation
-    assert view_of(endpoint(), [odd]).backends[0].selectors == {}
+    assert view_of(endpoint(), [odd]).backends[0].adapter_fields == {}
 
 
 @pytest.mark.parametrize(

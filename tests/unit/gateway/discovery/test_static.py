@@ -1,7 +1,7 @@
 import pytest
 
 from roundhouse.api.errors import InputError
-from roundhouse.api.keys import EVERYTHING, digest_of
+from roundhouse.api.keys import EVERYTHING, key_digest
 from roundhouse.gateway.discovery.static import load_routes
 from roundhouse.gateway.discovery.table import Backend
 
@@ -42,9 +42,9 @@ def test_optional_fields(load):
 
 def test_keys_come_from_the_file_and_the_environment(load):
     keys = load(ROUTE + "keys:\n  - {name: app, key: s3cret, models: [chat]}\n", "root\n").keys
-    assert keys[digest_of("s3cret")].scope.allows("chat", "default")
-    assert not keys[digest_of("s3cret")].scope.allows("other", "default")
-    assert keys[digest_of("root")].admin
+    assert keys[key_digest("s3cret")].scope.allows("chat", "default")
+    assert not keys[key_digest("s3cret")].scope.allows("other", "default")
+    assert keys[key_digest("root")].admin
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from roundhouse.gateway.protocols.dialects import ANTHROPIC, OPENAI
 from roundhouse.gateway.protocols.lenient_json import decode_object
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.stop_sequences import StopTrimmer
-from roundhouse.gateway.protocols.usage_option import UsageHider, asking_for_usage
+from roundhouse.gateway.protocols.usage_option import UsageHider, usage_request_fields
 
 BAD_VALUES = {
     "deep nesting": b"[" * 100_000 + b"]" * 100_000,
@@ -26,7 +26,7 @@ each_bad_value = pytest.mark.parametrize("value", BAD_VALUES.values(), ids=BAD_V
 def stream_options_for(value):
     """Return the `stream_options` that the gateway sets if the client's have `value`, or None."""
     body = parse_body(b'{"stream":true,"stream_options":{"x":%b}}' % value)
-    return asking_for_usage(body).get("stream_options")
+    return usage_request_fields(body).get("stream_options")
 
 
 @pytest.mark.parametrize("data", [b"", b"[]", b"null", b'"a"', b"{", b"{} {}", b'{"\xff":1}'])

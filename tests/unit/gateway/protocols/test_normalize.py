@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from roundhouse.engines.traits import CHAT
 from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.body.json_body import parse_body
-from roundhouse.gateway.discovery.table import Backend, Model
-from roundhouse.gateway.protocols.normalize import EvenedStream, Evening, evening_for
+from roundhouse.gateway.discovery.table import Backend, EndpointView
+from roundhouse.gateway.protocols.normalize import NormalizedStream, Normalizer, normalizer_for
 from roundhouse.gateway.protocols.sse import MAX_EVENT_BYTES
 from roundhouse.gateway.routes import FORWARDED, ROUTES
 from tests.support.engines.scripted_engine import DONE, token
@@ -17,15 +17,19 @@ BACKEND = Backend("a", "http://a", "any", "served")
 
 
 def relayed(*chunks, json_lines=False):
-    stream = EvenedStream(ROUTES[CHAT], Evening(None, {}, json_lines, adds_done=True), json_lines=json_lines)
+    stream = NormalizedStream(
+        ROUTES[CHAT], Normalizer(None, {}, json_lines, adds_done=True), json_lines=json_lines
+    )
     return b"".join(map(stream.feed, chunks)) + stream.finish(cut=False)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
 def test_nothing_is_normalized_for(engine):
-    endpoint = Model("chat", "team", engine, "Ready")
+    endpoint = EndpointView("chat", "team", engine, "Ready")
     body = parse_body(b"{}")
-    assert {evening_for(route, body, endpoint, BACKEND, traits_of(engine)) for route in FORWARDED} == {None}
+    assert {normalizer_for(route, body, endpoint, BACKEND, traits_of(engine)) for route in FORWARDED} == {
+        None
+    }
 
 
 @pytest.mark.parametrize(
@@ -44,7 +48,7 @@ def test_nothing_is_normalized_for(engine):
     ],
 )
 def test_only_the_responses_own_model_is_renamed(response, renamed):
-    assert Evening("new", {}, False, False).rewritten(response) == (renamed or response)
+    assert Normalizer("new", {}, False, False).rewrite(response) == (renamed or response)
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

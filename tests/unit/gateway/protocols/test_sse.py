@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from roundhouse.gateway.body.json_body import parse_body
 from roundhouse.gateway.protocols.dialects import ANTHROPIC, OPENAI, OPENAI_RESPONSES
-from roundhouse.gateway.protocols.sse import MAX_EVENT_BYTES, EventStream, asks_for_events
+from roundhouse.gateway.protocols.sse import MAX_EVENT_BYTES, EventStream, expects_event_stream
 from roundhouse.gateway.routes import parse_path
 from tests.support.engines.scripted_engine import DONE, token
 
@@ -119,4 +119,4 @@ def test_only_a_whole_closing_event_ends_a_stream(dialect, kind):
     ],
 )
 def test_which_held_requests_may_be_sent_comments(path, body, streams):
-    assert asks_for_events(parse_path(path, "POST").route, parse_body(body)) == streams
+    assert expects_event_stream(parse_path(path, "POST").route, parse_body(body)) == streams

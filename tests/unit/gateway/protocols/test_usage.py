@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from roundhouse.gateway.protocols.dialects import OPENAI
 from roundhouse.gateway.protocols.sse import EventStream
-from roundhouse.gateway.protocols.usage import Meter
+from roundhouse.gateway.protocols.usage import TokenMeter
 from tests.support.engines.scripted_engine import DONE, token
 
 
@@ -27,14 +27,14 @@ from tests.support.engines.scripted_engine import DONE, token
 )
 @given(cut=st.integers(0, 120))
 def test_each_engines_report_is_read_wherever_it_is_cut(response, cut):
-    meter, text = Meter(), json.dumps(response).encode()
+    meter, text = TokenMeter(), json.dumps(response).encode()
     meter.read_body(text[:cut])
     meter.read_body(text[cut:])
     assert meter.tokens() == (7, 3, False)
 
 
 def test_a_stream_that_gives_no_counts_is_estimated():
-    meter = Meter()
-    meter.guess = 40
+    meter = TokenMeter()
+    meter.estimated_prompt_tokens = 40
     EventStream(OPENAI, meter).feed(token("a") + token("a") + token("a", "stop") + DONE)
     assert meter.tokens() == (40, 3, True)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from roundhouse.gateway.body.json_body import parse_body
 from roundhouse.gateway.protocols.dialects import OPENAI
 from roundhouse.gateway.protocols.sse import EventStream
-from roundhouse.gateway.protocols.usage import Meter
-from roundhouse.gateway.protocols.usage_option import UsageHider, asking_for_usage
+from roundhouse.gateway.protocols.usage import TokenMeter
+from roundhouse.gateway.protocols.usage_option import UsageHider, usage_request_fields
 
 
 def events(*fields):
@@ -28,7 +28,7 @@ def test_the_client_gets_what_it_would_without_the_counts(cuts):
     sent = events(
         WORD, WORD, LAST, {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}} | FINGERPRINT
     )
-    meter, hider = Meter(), UsageHider()
+    meter, hider = TokenMeter(), UsageHider()
     stream, edges = EventStream(OPENAI, meter), [0, *sorted(cuts), len(sent)]
     shown = [hider.without_usage(stream.feed(sent[start:end])) for start, end in itertools.pairwise(edges)]
     assert b"".join(shown) + hider.last(stream.finish(cut=False)) == events(WORD, WORD, LAST | FINGERPRINT)
@@ -49,5 +49,5 @@ def test_the_client_gets_what_it_would_without_the_counts(cuts):
     ],
 )
 def test_counts_are_asked_for_only_where_the_client_did_not(body, options):
-    fields = asking_for_usage(parse_body(json.dumps(body).encode()))
+    fields = usage_request_fields(parse_body(json.dumps(body).encode()))
     assert json.loads(fields.get("stream_options", "null")) == options

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roundhouse.gateway.protocols.dialects import OPENAI
-from roundhouse.gateway.protocols.usage import Meter
+from roundhouse.gateway.protocols.usage import TokenMeter
 from roundhouse.gateway.proxy.fast_path import make_fast_path
 from roundhouse.gateway.proxy.http_client import Connection, HttpOrigin
 
@@ -36,7 +36,7 @@ async def relayed(reads):
     client = Mock(write=write, is_closing=lambda: False, get_write_buffer_size=lambda: 0)
     connection = Connection(HttpOrigin("", 0, False))
     connection.connection_made(Mock())
-    connection.fast_path = make_fast_path(client, OPENAI, Meter())
+    connection.fast_path = make_fast_path(client, OPENAI, TokenMeter())
     piping = asyncio.create_task(connection.pipe_body(lambda piece: body.append(piece) or True))
     await asyncio.sleep(0)
     for read in (HEAD, *filter(None, reads), b"0\r\n\r\n"):

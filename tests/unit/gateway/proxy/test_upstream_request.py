@@ -31,7 +31,7 @@ def proxied_request(path, fields):
     ],
 )
 def test_a_chat_without_a_limit_gets_one_where_the_default_is_short(path, given, limit):
-    traits = Traits(frozenset({CHAT, COMPLETIONS}), short_default_answer=True)
+    traits = Traits(frozenset({CHAT, COMPLETIONS}), has_low_default_max_tokens=True)
     sent = build_upstream_request(proxied_request(path, {"model": "chat", **given}), "", BACKEND, traits)
     fields = json.loads(b"".join(sent.body_pieces))
     assert (fields["model"], fields.get("max_tokens")) == ("served", limit)

@@ -8,7 +8,7 @@ from statistics import fmean, median, quantiles
 
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import FullName, Object
-from roundhouse.api.redaction import HIDDEN, redact, shortened
+from roundhouse.api.redaction import HIDDEN, redact, shorten
 from roundhouse.api.timestamps import format_timestamp
 from roundhouse.cli.client.completion import TimedCompletion
 from roundhouse.cli.commands.bench.server import BenchServer
@@ -117,7 +117,7 @@ def _sum_if_all_known(counts: list[int | None]) -> int | None:
 
 def _redacted_message(error: RoundhouseError, key: str | None) -> str:
     message = str(error).replace(key, HIDDEN) if key else str(error)
-    return shortened(redact(message), 2000)
+    return shorten(redact(message), 2000)
 
 
 def _request_entry(completion: TimedCompletion) -> Object:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from roundhouse.api.base import DNS_NAME
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.errors import InputError, SpecError
-from roundhouse.api.manifests import Manifest, read_manifests
+from roundhouse.api.manifests import EndpointManifest, read_manifests
 from roundhouse.api.names import FullName
 from roundhouse.api.status import Setting
 from roundhouse.cli.offline import revision_from_manifest
@@ -28,7 +28,7 @@ def settings_from_file(path: str, namespace: str, config: ClusterConfig) -> list
     ]
 
 
-def _settings_from_manifest(manifest: Manifest, config: ClusterConfig) -> list[Setting]:
+def _settings_from_manifest(manifest: EndpointManifest, config: ClusterConfig) -> list[Setting]:
     """Return one endpoint's settings. A setting that stops the endpoint is only a warning here."""
     try:
         revision = revision_from_manifest(manifest, config)

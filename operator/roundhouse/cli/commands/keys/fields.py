@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from roundhouse.api.base import DNS_NAME
 from roundhouse.api.errors import InputError
-from roundhouse.api.keys import ALL, InvalidKeyError, digest_of, key_from_secret, moment_of
+from roundhouse.api.keys import ALL, InvalidKeyError, key_digest, key_from_secret, parse_expiry_time
 from roundhouse.api.names import API_KEY_LABEL, FullName, Object
 from roundhouse.api.timestamps import format_timestamp
 
@@ -54,7 +54,11 @@ def parse_expiry(text: str, now: datetime) -> str:
     """Turn --expires, which is a date, a time or a duration from `now`, into a timestamp in the future."""
     duration = re.fullmatch(r"([0-9]{1,5})([dhms])", text.strip().lower())
     try:
-        expires = now + timedelta(**{_UNITS[duration[2]]: int(duration[1])}) if duration else moment_of(text)
+        expires = (
+            now + timedelta(**{_UNITS[duration[2]]: int(duration[1])})
+            if duration
+            else parse_expiry_time(text)
+        )
     except InvalidKeyError:
         raise InputError(
             f"--expires: {text!r} is neither a date such as 2030-01-31 nor such as 90d"
@@ -70,7 +74,7 @@ def generate_key(name: str, fields: Mapping[str, object]) -> tuple[str, Object]:
         raise InputError(f"{name!r} cannot name a Secret: use lower-case letters, digits, - and .")
     key = f"rh-{secrets.token_urlsafe(32)}"
     texts = {field: str(value) for field, value in fields.items() if value is not None}
-    texts["sha256"] = digest_of(key)
+    texts["sha256"] = key_digest(key)
     data = {field: base64.b64encode(text.encode(errors="replace")).decode() for field, text in texts.items()}
     try:
         key_from_secret(name, data)  # the gateway's own parser, so that no unusable key is stored

@@ -10,7 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.documents import describe, dump_documents
+from roundhouse.api.documents import describe_validation_error, dump_documents
 from roundhouse.api.endpoint import Endpoint, Options
 from roundhouse.api.errors import InputError, RoundhouseError, SpecError
 from roundhouse.api.names import Object
@@ -19,13 +19,13 @@ from roundhouse.cli.commands.plan.text import format_report
 from roundhouse.cli.options import Format, parse_engine
 from roundhouse.engines.formats import ModelFormat
 from roundhouse.engines.registry import default_engine
-from roundhouse.settings.environment import resolve
-from roundhouse.sizing.endpoint import endpoint_of
-from roundhouse.sizing.machines import Machine, machines_of, parse_machines
+from roundhouse.settings.environment import resolve_variables
+from roundhouse.sizing.endpoint import build_endpoint
+from roundhouse.sizing.machines import Machine, machines_in_cluster, parse_machines
 from roundhouse.sizing.precision import GGUF_ENGINES
-from roundhouse.sizing.readers.metadata import Found, read_model
-from roundhouse.sizing.report import report_of
-from roundhouse.sizing.search import Plan, Question, plan
+from roundhouse.sizing.readers.metadata import FoundModel, read_model
+from roundhouse.sizing.report import build_report
+from roundhouse.sizing.search import MemoryPlan, PlanInputs, plan
 from roundhouse.workloads.revisions import build_revision
 
 
@@ -51,13 +51,15 @@ def print_plan(flags: PlanFlags, output: Format) -> None:
     machines, notes = _find_machines(flags)
     wants_gguf = engine in GGUF_ENGINES if engine else None
     metadata = read_model(flags.model, wants_gguf, options.quantization)
-    if metadata.is_picked:  # --quantization chose the file, so the weights are quantized already
+    if (
+        metadata.has_requested_quantization
+    ):  # --quantization chose the file, so the weights are quantized already
         options = options.model_copy(update={"quantization": None})
     engine = engine or default_engine(
         ModelFormat.GGUF if metadata.model.is_gguf else ModelFormat.TRANSFORMERS
     )
-    result = plan(Question(metadata.model, engine, options, tuple(machines), flags.use_cluster))
-    report: Object = {"model": metadata.shown} | report_of(result)
+    result = plan(PlanInputs(metadata.model, engine, options, tuple(machines), flags.use_cluster))
+    report: Object = {"model": metadata.display_name} | build_report(result)
     report["notes"] += notes
     if flags.print_endpoint:
         try:
@@ -100,7 +102,7 @@ def _find_machines(flags: PlanFlags) -> tuple[list[Machine], list[str]]:
         return parse_machines(flags.devices), []
     if flags.context and re.fullmatch(r"[0-9]+[kK]?", flags.context):
         print("note: --context names a kubeconfig context; tokens go in --max-model-len", file=sys.stderr)
-    machines, notes = machines_of(asyncio.run(_list_cluster_nodes(flags.context)))
+    machines, notes = machines_in_cluster(asyncio.run(_list_cluster_nodes(flags.context)))
     if not machines:
         raise RoundhouseError("\n".join(["no node can be planned for; give --devices instead", *notes[:10]]))
     return machines, notes
@@ -116,27 +118,29 @@ async def _list_cluster_nodes(context: str | None) -> list[Object]:
         )
 
 
-def _build_endpoint(flags: PlanFlags, metadata: Found, result: Plan, notes: list[str]) -> Object:
+def _build_endpoint(flags: PlanFlags, metadata: FoundModel, result: MemoryPlan, notes: list[str]) -> Object:
     """Return the InferenceEndpoint that runs the plan, and append any warnings about it to `notes`."""
-    job = result.job
+    job = result.scenario
     placement = result.placement
     if not (job and placement):
         raise RoundhouseError("no endpoint is printed, as its memory is not known")
     if not placement.runs:
         raise RoundhouseError("no endpoint is printed, as the model does not fit")
-    source = _endpoint_source(flags, metadata, job.weights.is_another_model, notes)
-    document = endpoint_of(result.question, job, placement, source, flags.endpoint_name)
+    source = _endpoint_source(flags, metadata, job.weights.is_conversion, notes)
+    document = build_endpoint(result.inputs, job, placement, source, flags.endpoint_name)
     try:
         endpoint = Endpoint.model_validate(document)
-        notes += build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig()).warnings
+        notes += build_revision(endpoint, resolve_variables(endpoint.spec, {}), ClusterConfig()).warnings
     except ValidationError as error:
-        raise InputError(f"the endpoint: {describe(error)}") from None
+        raise InputError(f"the endpoint: {describe_validation_error(error)}") from None
     except SpecError as error:
         raise InputError(f"the endpoint would not start: {error}") from None
     return document
 
 
-def _endpoint_source(flags: PlanFlags, metadata: Found, is_another_model: bool, notes: list[str]) -> Source:
+def _endpoint_source(
+    flags: PlanFlags, metadata: FoundModel, is_another_model: bool, notes: list[str]
+) -> Source:
     """Return where the endpoint gets its weights: from --source, or else from where the metadata was read.
 
     `is_another_model` means that the plan is for other weights than MODEL's, such as a quantized copy.

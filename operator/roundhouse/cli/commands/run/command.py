@@ -62,7 +62,7 @@ def run(
     """Create an endpoint, show its progress, and chat with it."""
     import asyncio
 
-    from roundhouse.api.durations import is_duration, seconds_of
+    from roundhouse.api.durations import duration_seconds, is_duration
     from roundhouse.cli.commands.chat.prompts import read_prompt
     from roundhouse.cli.commands.chat.request import ChatOptions
     from roundhouse.cli.commands.chat.session import ChatSession
@@ -91,7 +91,7 @@ def run(
     chat_options = ChatOptions(system=system, max_tokens=max_tokens, temperature=temperature)
     text = "" if no_chat else read_prompt(prompt or [])
     endpoint = asyncio.run(
-        start_endpoint(desired, namespace=namespace, context=context, timeout=seconds_of(timeout))
+        start_endpoint(desired, namespace=namespace, context=context, timeout=duration_seconds(timeout))
     )
     if text != "":  # None opens a conversation
         ChatSession(str(endpoint), target, chat_options).run(text)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.documents import describe
+from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import InputError, SpecError
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, Object
@@ -17,9 +17,9 @@ from roundhouse.cli.client.endpoint import StoredEndpoint
 from roundhouse.cli.options import parse_engine
 from roundhouse.engines.formats import guess_format
 from roundhouse.engines.registry import default_engine, find_engine
-from roundhouse.scheduler.nodes import nodes_of, usable_nodes
-from roundhouse.settings.environment import resolve
-from roundhouse.sizing.endpoint import name_for
+from roundhouse.scheduler.nodes import nodes_offering, usable_nodes
+from roundhouse.settings.environment import resolve_variables
+from roundhouse.sizing.endpoint import endpoint_name_for
 from roundhouse.workloads.pod.accelerators import BUILT_IN
 from roundhouse.workloads.revisions import build_revision
 
@@ -66,7 +66,7 @@ class DesiredEndpoint:
             "scaling.idleTimeout": idle_timeout,
         }
         given_fields = {path: value for path, value in fields.items() if value}
-        desired = cls(source, name or name_for(source), given_fields)
+        desired = cls(source, name or endpoint_name_for(source), given_fields)
         # The nodes have not been listed yet, so a placeholder stands for the type that they will decide.
         placeholder = {"accelerator.type": "nvidia"} if desired.needs_nodes else {}
         _validate(_to_document(desired, "default", given_fields | placeholder))
@@ -93,7 +93,7 @@ def choose_accelerator(engine_name: str, nodes: list[Object], count: int | None 
         if not (hardware.resource and engine and profile in engine.images):
             continue
         tolerated = usable_nodes({"tolerations": hardware.tolerations}, nodes, ())
-        with_devices = nodes_of({}, hardware.resource, nodes, ())
+        with_devices = nodes_offering({}, hardware.resource, nodes, ())
         device_counts = [node.devices for node in with_devices if node.is_open and node.name in tolerated]
         if max(device_counts, default=0) >= (count or 1):
             devices_by_profile[profile] = sum(device_counts)
@@ -118,7 +118,7 @@ def build_endpoint(desired: DesiredEndpoint, namespace: str, nodes: list[Object]
     endpoint = _validate(document)
     if accelerator in BUILT_IN:  # only the operator knows the pools and the administrator's own profiles
         try:
-            build_revision(endpoint, resolve(endpoint.spec, {}), ClusterConfig())
+            build_revision(endpoint, resolve_variables(endpoint.spec, {}), ClusterConfig())
         except SpecError as error:
             raise InputError(f"the endpoint would not start: {error}") from None
     return document
@@ -187,4 +187,4 @@ def _validate(document: Object) -> Endpoint:
     try:
         return Endpoint.model_validate(document)
     except ValidationError as error:
-        raise InputError(f"the endpoint: {describe(error)}") from None
+        raise InputError(f"the endpoint: {describe_validation_error(error)}") from None

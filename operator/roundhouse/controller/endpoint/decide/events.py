@@ -4,7 +4,7 @@ from datetime import datetime
 
 from roundhouse.api.names import Object, child_name
 from roundhouse.api.objects import parse_conditions
-from roundhouse.api.redaction import shortened
+from roundhouse.api.redaction import shorten
 from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import format_timestamp
 
@@ -69,7 +69,7 @@ def event_about(item: Object, event_type: str, reason: str, message: str, now: d
         "involvedObject": involved_object,
         "type": event_type,
         "reason": str(reason),
-        "message": shortened(message, _MAX_MESSAGE_LENGTH),
+        "message": shorten(message, _MAX_MESSAGE_LENGTH),
         "source": {"component": "roundhouse"},
         "firstTimestamp": timestamp,
         "lastTimestamp": timestamp,

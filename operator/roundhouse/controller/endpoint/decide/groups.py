@@ -22,13 +22,13 @@ from roundhouse.api.names import Object
 from roundhouse.api.objects import KubeObject, Pod, Workload
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.diagnosis.problems import describe_exit
-from roundhouse.workloads.children import Size
+from roundhouse.workloads.children import DeploymentSize
 from roundhouse.workloads.multinode.objects import (
     Group,
-    group_policy,
+    group_network_policy,
     head_deployment,
-    head_name,
-    worker_sets,
+    head_deployment_name,
+    worker_stateful_sets,
     workers_service,
 )
 from roundhouse.workloads.revisions import Revision
@@ -64,7 +64,11 @@ class _GroupState(Enum):
 
 
 def plan_groups(
-    observed: Observed, revision: Revision, stored: Mapping[str, Revision], size: Size, config: ClusterConfig
+    observed: Observed,
+    revision: Revision,
+    stored: Mapping[str, Revision],
+    size: DeploymentSize,
+    config: ClusterConfig,
 ) -> WorkloadChanges:
     """Return the next step towards `size.replicas` serving groups of this revision."""
     endpoint = observed.endpoint
@@ -76,12 +80,12 @@ def plan_groups(
             changes.stranded_heads.extend(_stranded_heads(observed, current))
         group = _next_group(observed, state, current, revision, size)
 
-        changes.apply.append(group_policy(endpoint, group, config))
+        changes.apply.append(group_network_policy(endpoint, group, config))
         # While an old head drains, it needs its workers as they are.
-        is_draining = not group.members and _heads(observed, group.number)
+        is_draining = not group.membership_hash and _heads(observed, group.number)
         if not is_draining:
             is_wanted = group.number < size.replicas
-            changes.apply.extend(worker_sets(endpoint, group, is_wanted, size.labels))
+            changes.apply.extend(worker_stateful_sets(endpoint, group, is_wanted, size.labels))
             changes.outdated_workers.extend(_outdated_workers(observed, group))
         endpoint_labels = _endpoint_labels(revision, size) if group.number == 0 else {}
         changes.apply.append(head_deployment(endpoint, group, endpoint_labels))
@@ -99,7 +103,7 @@ def children_of_stopping_groups(observed: Observed) -> list[KubeObject]:
     with_pods = with_head | {pod.label(label) for pod in observed.workers}
     if not with_pods:
         return []
-    service_name = names.workers_service(observed.endpoint.metadata.name)
+    service_name = names.workers_service_name(observed.endpoint.metadata.name)
     return [
         *(child for child in observed.stateful_sets if child.label(label) in with_head),
         *(child for child in observed.children_of_kind("NetworkPolicy") if child.label(label) in with_pods),
@@ -108,7 +112,7 @@ def children_of_stopping_groups(observed: Observed) -> list[KubeObject]:
 
 
 def _group_states(
-    observed: Observed, revision: Revision, stored: Mapping[str, Revision], size: Size
+    observed: Observed, revision: Revision, stored: Mapping[str, Revision], size: DeploymentSize
 ) -> list[tuple[_GroupState, Group]]:
     """Name the state of each wanted group, and return each state with the group as it is now.
 
@@ -121,7 +125,7 @@ def _group_states(
             groups.append((_started_group_state(observed, started), started))
         else:
             deployment = _head_deployment_of(observed, number)
-            restart_generation = deployment.int_label(names.TURN_LABEL) if deployment else 0
+            restart_generation = deployment.int_label(names.RESTART_GENERATION_LABEL) if deployment else 0
             group = Group(number, revision, size.has_gate, restart_generation)
             groups.append((_unstarted_group_state(observed, group, is_wanted), group))
 
@@ -130,19 +134,19 @@ def _group_states(
 
 
 def _next_group(
-    observed: Observed, state: _GroupState, group: Group, revision: Revision, size: Size
+    observed: Observed, state: _GroupState, group: Group, revision: Revision, size: DeploymentSize
 ) -> Group:
     """Return what a group in this state is to become. A group has a head if it has a membership hash."""
     match state:
         case _GroupState.WAITING_FOR_WORKERS | _GroupState.HEAD_STARTING:
             return group
         case _GroupState.WORKERS_READY:
-            return replace(group, members=_starting_hash(_live_workers(observed, group)))
+            return replace(group, membership_hash=_starting_hash(_live_workers(observed, group)))
         case _GroupState.SERVING:
-            return replace(group, members=_serving_hash(_live_pods(observed, group)))
+            return replace(group, membership_hash=_serving_hash(_live_pods(observed, group)))
         case _GroupState.BROKEN | _GroupState.OBSOLETE:
             # This stops the head, and the new restart generation makes all the workers outdated.
-            return Group(group.number, revision, size.has_gate, group.turn + 1)
+            return Group(group.number, revision, size.has_gate, group.restart_generation + 1)
 
 
 def _started_group(observed: Observed, number: int, stored: Mapping[str, Revision]) -> Group | None:
@@ -150,11 +154,11 @@ def _started_group(observed: Observed, number: int, stored: Mapping[str, Revisio
     deployment = _head_deployment_of(observed, number)
     if deployment is None:
         return None
-    membership_hash = deployment.label(names.MEMBERS_LABEL)
+    membership_hash = deployment.label(names.MEMBERSHIP_HASH_LABEL)
     revision = stored.get(deployment.template_revision)
     if not membership_hash or revision is None or not revision.workers:
         return None
-    restart_generation = deployment.int_label(names.TURN_LABEL)
+    restart_generation = deployment.int_label(names.RESTART_GENERATION_LABEL)
     return Group(number, revision, is_gated(deployment.template), restart_generation, membership_hash)
 
 
@@ -165,13 +169,13 @@ def _started_group_state(observed: Observed, group: Group) -> _GroupState:
     live_heads = [pod for pod in heads if pod.is_live]
     has_head_and_ready_workers = bool(live_heads) and all(pod.is_ready for pod in workers)
 
-    if group.members == _starting_hash(workers):
+    if group.membership_hash == _starting_hash(workers):
         if any(pod.is_terminating for pod in heads):
             return _GroupState.BROKEN
         if has_head_and_ready_workers and all(pod.is_ready for pod in live_heads):
             return _GroupState.SERVING
         return _GroupState.HEAD_STARTING
-    if has_head_and_ready_workers and group.members == _serving_hash([*live_heads, *workers]):
+    if has_head_and_ready_workers and group.membership_hash == _serving_hash([*live_heads, *workers]):
         return _GroupState.SERVING
     return _GroupState.BROKEN
 
@@ -179,7 +183,7 @@ def _started_group_state(observed: Observed, group: Group) -> _GroupState:
 def _unstarted_group_state(observed: Observed, group: Group, is_wanted: bool) -> _GroupState:
     """Name the state of a group that is not wanted, or has no head that could be kept."""
     deployment = _head_deployment_of(observed, group.number)
-    if deployment and (deployment.replicas or deployment.label(names.MEMBERS_LABEL)):
+    if deployment and (deployment.replicas or deployment.label(names.MEMBERSHIP_HASH_LABEL)):
         return _GroupState.OBSOLETE
     workers = _live_workers(observed, group)
     are_workers_ready = len(workers) == group.worker_pods and all(pod.is_ready for pod in workers)
@@ -188,7 +192,9 @@ def _unstarted_group_state(observed: Observed, group: Group, is_wanted: bool) ->
     return _GroupState.WAITING_FOR_WORKERS
 
 
-def _groups_to_roll(groups: list[tuple[_GroupState, Group]], revision: Revision, size: Size) -> list[int]:
+def _groups_to_roll(
+    groups: list[tuple[_GroupState, Group]], revision: Revision, size: DeploymentSize
+) -> list[int]:
     """Return the numbers of the outdated groups that are to be replaced now.
 
     A group that is still starting is replaced at once. Serving groups are replaced one at a time, and only
@@ -226,7 +232,7 @@ def _membership_hash(stage: str, uids_and_restarts: list[tuple[str, int]]) -> st
     return f"{stage}-{names.digest(repr(sorted(uids_and_restarts)))}"
 
 
-def _endpoint_labels(revision: Revision, size: Size) -> dict[str, str]:
+def _endpoint_labels(revision: Revision, size: DeploymentSize) -> dict[str, str]:
     """Return the labels about the whole endpoint, which group 0's Deployment holds even before it rolls."""
     return size.labels | {names.GROUPS_LABEL: str(size.replicas), names.REVISION_LABEL: revision.id}
 
@@ -275,7 +281,7 @@ def _outdated_workers(observed: Observed, group: Group) -> list[Pod]:
 
 
 def _head_deployment_of(observed: Observed, group_number: int) -> Workload | None:
-    return observed.deployment_named(head_name(observed.endpoint.metadata.name, group_number))
+    return observed.deployment_named(head_deployment_name(observed.endpoint.metadata.name, group_number))
 
 
 def _heads(observed: Observed, group_number: int) -> list[Pod]:
@@ -299,4 +305,4 @@ def _live_pods(observed: Observed, group: Group) -> list[Pod]:
 
 def _belongs_to(item: KubeObject, group: Group) -> bool:
     """Return whether a worker or StatefulSet is part of the group's current start."""
-    return item.group == group.number and item.label(names.STAMP_LABEL) == group.stamp
+    return item.group == group.number and item.label(names.TEMPLATE_HASH_LABEL) == group.template_hash

@@ -9,9 +9,9 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import GROUPS_LABEL, WORKER_SET_LABEL, child_name
 from roundhouse.api.objects import KubeObject, Pod, Workload
 from roundhouse.api.pool import Pool
-from roundhouse.api.routing import Link
+from roundhouse.api.routing import FallbackLink
 from roundhouse.autoscaling.demand import Demand
-from roundhouse.controller.allocation.messages import Answer
+from roundhouse.controller.allocation.messages import AllocationResult
 from roundhouse.controller.endpoint.decide.history import History, RecordedStatus
 from roundhouse.diagnosis.findings import PolledDetails
 from roundhouse.settings.environment import ConfigMaps
@@ -26,12 +26,12 @@ class Observed:
     history: History
     config_maps: ConfigMaps = field(default_factory=dict)
     """The data of the ConfigMaps that the spec names."""
-    fallback_links: Sequence[Link] = ()
+    fallback_links: Sequence[FallbackLink] = ()
     """The names and fallbacks of all endpoints in the namespace. Empty unless this one has a fallback."""
     demand: Demand = field(default_factory=Demand)
     pool: Pool | None = None
     """The pool that the spec names, if it exists."""
-    allocation_result: Answer | None = None
+    allocation_result: AllocationResult | None = None
     """The pool's latest result for this endpoint, which may belong to an earlier request."""
 
     children: Sequence[KubeObject] = ()

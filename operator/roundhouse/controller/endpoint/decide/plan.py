@@ -21,8 +21,8 @@ from roundhouse.controller.endpoint.decide.revision_choice import choose_revisio
 from roundhouse.controller.endpoint.decide.rollback import Rollout
 from roundhouse.controller.endpoint.decide.scale import Scale, decide_scale
 from roundhouse.diagnosis.findings import Finding
-from roundhouse.workloads.children import deployment, stored_revision, surroundings
-from roundhouse.workloads.multinode.objects import Group, worker_sets
+from roundhouse.workloads.children import controller_revision, deployment, supporting_resources
+from roundhouse.workloads.multinode.objects import Group, worker_stateful_sets
 from roundhouse.workloads.revisions import Revision
 
 
@@ -88,7 +88,7 @@ def plan_endpoint(observed: Observed, config: ClusterConfig, system_namespace: s
     if revision:
         changes = _plan_children(observed, revision, stored, scale, config, system_namespace)
         if revision.id not in stored:
-            dry_run = worker_sets(observed.endpoint, Group(0, revision), False, {})
+            dry_run = worker_stateful_sets(observed.endpoint, Group(0, revision), False, {})
 
     apply = list(changes.apply)
     if scale.prefetch.job_to_create:
@@ -131,7 +131,7 @@ def _plan_children(
     or before its revision is stored.
     """
     endpoint = observed.endpoint
-    new_revision = [] if revision.id in stored else [stored_revision(endpoint, revision)]
+    new_revision = [] if revision.id in stored else [controller_revision(endpoint, revision)]
     match _workload_layout(observed, revision, scale):
         case _WorkloadLayout.NONE:
             return WorkloadChanges(apply=new_revision)
@@ -139,7 +139,7 @@ def _plan_children(
             changes = WorkloadChanges(apply=[deployment(endpoint, revision, scale.size)])
         case _WorkloadLayout.GROUPS:
             changes = plan_groups(observed, revision, stored, scale.size, config)
-    supporting = surroundings(endpoint, revision, config, system_namespace, scale.size.replicas)
+    supporting = supporting_resources(endpoint, revision, config, system_namespace, scale.size.replicas)
     return replace(changes, apply=[*supporting, *new_revision, *changes.apply])
 
 

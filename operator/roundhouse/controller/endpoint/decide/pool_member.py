@@ -8,16 +8,16 @@ granted replicas is always read from the pool's status, because only that outlas
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from roundhouse.api.durations import seconds_of
+from roundhouse.api.durations import duration_seconds
 from roundhouse.api.names import POOL_UID_LABEL, Object
 from roundhouse.api.objects import KubeObject
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
-from roundhouse.controller.allocation.messages import Answer, Claim
+from roundhouse.controller.allocation.messages import AllocationRequest, AllocationResult
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause
 from roundhouse.diagnosis.findings import Finding
-from roundhouse.scheduler.status import granted
+from roundhouse.scheduler.status import granted_replicas
 from roundhouse.workloads.prefetch_job import can_prefetch, prefetch_job
 from roundhouse.workloads.revisions import Revision
 
@@ -41,7 +41,7 @@ class MemberDecision:
     """The desired scale, changed by the pool's result."""
     replicas: int
     """The replicas that may run."""
-    request: Claim
+    request: AllocationRequest
     pool_uid: str | None
     """The value for the Deployment's pool label. None until the pool has counted the running pods."""
     wait: Finding | None
@@ -132,20 +132,20 @@ def decide_as_member(
 
 def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _MemberFacts:
     """Collect what the pool has granted and said, and how far the revision has come."""
-    granted_replicas = granted(pool.status, observed.endpoint.full_name)
+    granted = granted_replicas(pool.status, observed.endpoint.full_name)
     has_served = revision.id == observed.recorded.last_served_revision
-    holds_nothing = not granted_replicas and not any(pod.is_live for pod in observed.engine_pods)
+    holds_nothing = not granted and not any(pod.is_live for pod in observed.engine_pods)
     # What the pool said about this pod template holds even if the request was for another replica count.
     result = observed.allocation_result
-    if result and result.claim.pod != revision.pod:
+    if result and result.request.head_template != revision.pod:
         result = None
     jobs = (job for job in observed.children_of_kind("Job") if job.revision == revision.id)
     return _MemberFacts(
-        granted_replicas=granted_replicas,
+        granted_replicas=granted,
         has_served=has_served,
         awaits_first_start=not has_served and holds_nothing and observed.endpoint.spec.replicas > 0,
         never_fits=result.never_fits if result else False,
-        wait_message=result.wait if result else None,
+        wait_message=result.wait_message if result else None,
         job=next(jobs, None),
     )
 
@@ -169,7 +169,7 @@ def _prefetch(
     observed: Observed,
     revision: Revision,
     existing_job: KubeObject | None,
-    result: Answer | None,
+    result: AllocationResult | None,
 ) -> Prefetch:
     """Return what to do about the prefetch Job in this state. A Job that is not kept gets deleted."""
     match state:
@@ -202,25 +202,25 @@ def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_cli
     return _MemberState.WAITING
 
 
-def _allocation_request(observed: Observed, revision: Revision, pool: Pool, wanted: int) -> Claim:
+def _allocation_request(observed: Observed, revision: Revision, pool: Pool, wanted: int) -> AllocationRequest:
     """Build the request for `wanted` replicas of the revision."""
     spec = observed.endpoint.spec
     pool_uid = pool.metadata.uid or ""
     counted_by = observed.deployment.labels.get(POOL_UID_LABEL) if observed.deployment else None
-    return Claim(
+    return AllocationRequest(
         pool_uid=pool_uid,
-        pod=revision.pod,
+        head_template=revision.pod,
         devices=revision.devices,
         wanted=wanted,
         priority=spec.pool.priority if spec.pool else 0,
         pinned=spec.pool.pinned if spec.pool else False,
-        wake_timeout=seconds_of(spec.scaling.wake_timeout),
+        wake_timeout=duration_seconds(spec.scaling.wake_timeout),
         is_joining=observed.applied_replicas > 0 and counted_by != pool_uid,
         workers=tuple(revision.workers),
     )
 
 
-def _result_of(observed: Observed, request: Claim) -> Answer | None:
+def _result_of(observed: Observed, request: AllocationRequest) -> AllocationResult | None:
     """Return the pool's result for exactly this request, or None if the pool has yet to decide on it."""
     result = observed.allocation_result
-    return result if result and result.claim == request else None
+    return result if result and result.request == request else None

@@ -15,15 +15,15 @@ from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import SpecError
 from roundhouse.api.pool import Pool
-from roundhouse.api.routing import Link, fallback_cycle
+from roundhouse.api.routing import FallbackLink, fallback_cycle
 from roundhouse.api.status import Reason, Setting
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.rollback import Rollout, decide_rollout, recorded_rollback
 from roundhouse.diagnosis.findings import Finding
-from roundhouse.settings.environment import resolve
-from roundhouse.workloads.host_access import check_revision
+from roundhouse.settings.environment import resolve_variables
+from roundhouse.workloads.host_access import check_host_access
 from roundhouse.workloads.launch.report import SettingsError
-from roundhouse.workloads.pool_membership import as_member
+from roundhouse.workloads.pool_membership import join_pool
 from roundhouse.workloads.revisions import Revision, build_revision, revision_id
 
 
@@ -67,7 +67,7 @@ def choose_revision(
     """Choose between the spec's revision and the `stored` revisions."""
     admitting_pool = None
     try:
-        endpoint = as_member(observed.endpoint, observed.pool, config)
+        endpoint = join_pool(observed.endpoint, observed.pool, config)
         admitting_pool = observed.pool
         _check_no_fallback_cycle(observed)
         spec_revision = _spec_revision(endpoint, observed, stored, config, system_namespace)
@@ -122,7 +122,7 @@ def _check_no_fallback_cycle(observed: Observed) -> None:
     """Raise SpecError if following `routing.fallback` from the endpoint leads back to the endpoint."""
     metadata = observed.endpoint.metadata
     spec = observed.endpoint.spec
-    own_link = Link(metadata.name, spec.aliases, spec.routing.fallback)
+    own_link = FallbackLink(metadata.name, spec.aliases, spec.routing.fallback)
     if message := fallback_cycle(own_link, observed.fallback_links, metadata.namespace):
         raise SpecError(Reason.FALLBACK_CYCLE, message)
 
@@ -139,12 +139,12 @@ def _spec_revision(
     `endpoint` already has its pool's accelerator and node selector. A stored revision is never built again,
     so that neither an upgrade nor new chart values restart a model.
     """
-    variables = resolve(endpoint.spec, observed.config_maps)
+    variables = resolve_variables(endpoint.spec, observed.config_maps)
     wanted_id = revision_id(endpoint, variables)
     if wanted_id in observed.rejected_revisions:
         raise SpecError(Reason.REJECTED, observed.rejected_revisions[wanted_id])
     revision = stored.get(wanted_id) or build_revision(endpoint, variables, config, system_namespace)
-    check_revision(revision, endpoint.metadata.namespace, config)
+    check_host_access(revision, endpoint.metadata.namespace, config)
     return revision
 
 
@@ -158,7 +158,7 @@ def _can_return_to(revision: Revision, observed: Observed, config: ClusterConfig
 def _has_host_access(revision: Revision, observed: Observed, config: ClusterConfig) -> bool:
     """Return whether the chart's values allow all access to the host that the revision's pods need."""
     try:
-        check_revision(revision, observed.endpoint.metadata.namespace, config)
+        check_host_access(revision, observed.endpoint.metadata.namespace, config)
     except SpecError:
         return False
     return True

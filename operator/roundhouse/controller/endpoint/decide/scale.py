@@ -7,14 +7,14 @@ from typing import Self
 from roundhouse.api.names import ASLEEP_LABEL, POOL_UID_LABEL, RETRY_LABEL, ROLLED_BACK_LABEL
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import FailedStart, Reason
-from roundhouse.controller.allocation.messages import Claim
+from roundhouse.controller.allocation.messages import AllocationRequest
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.pool_member import Prefetch, decide_as_member
 from roundhouse.controller.endpoint.decide.revision_choice import RevisionChoice
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause, desired_scale
 from roundhouse.controller.endpoint.decide.start_problems import creation_refusal
 from roundhouse.diagnosis.findings import Finding
-from roundhouse.workloads.children import Size
+from roundhouse.workloads.children import DeploymentSize
 from roundhouse.workloads.revisions import Revision
 from roundhouse.workloads.scheduling_gate import is_gated
 
@@ -25,7 +25,7 @@ _QUOTA_RETRY_SECONDS = 3
 class Scale:
     """The replicas that an endpoint gets, and why."""
 
-    size: Size = field(default_factory=lambda: Size(0))
+    size: DeploymentSize = field(default_factory=lambda: DeploymentSize(0))
     """The replica count and the state labels to write to the Deployment."""
     desired_replicas: int = 0
     """The replicas that the endpoint would run if devices were unlimited."""
@@ -38,7 +38,7 @@ class Scale:
     """When the passing of time alone may change this decision."""
 
     # For pool members only:
-    allocation_request: Claim | None = None
+    allocation_request: AllocationRequest | None = None
     pool_wait: Finding | None = None
     """Why the pool has not let the endpoint start."""
     prefetch: Prefetch = field(default_factory=Prefetch)
@@ -72,7 +72,7 @@ def _scale_with(desired: DesiredScale, replicas: int, *, has_gate: bool = False)
     if desired.sleep_cause and not replicas:
         labels[ASLEEP_LABEL] = str(desired.sleep_cause)
     return Scale(
-        size=Size(replicas, labels, has_gate),
+        size=DeploymentSize(replicas, labels, has_gate),
         desired_replicas=desired.replicas,
         sleep_cause=None if desired.replicas else desired.sleep_cause,
         failed_start=desired.failed_start,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, StrEnum, auto
 
-from roundhouse.api.durations import seconds_of
+from roundhouse.api.durations import duration_seconds
 from roundhouse.api.names import ASLEEP_LABEL
 from roundhouse.api.status import FailedStart, Reason
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
@@ -200,7 +200,7 @@ def _idle_at(observed: Observed, has_problem: bool, timestamp: float) -> float |
     demand = observed.demand
     busy_until = timestamp if demand.total else max((ended for _, ended in demand.peaks), default=0)
     unused_since = max(_awake_since(observed), busy_until, demand.last_used or 0, demand.watched_since)
-    return unused_since + seconds_of(timeout)
+    return unused_since + duration_seconds(timeout)
 
 
 def _awake_since(observed: Observed) -> float:

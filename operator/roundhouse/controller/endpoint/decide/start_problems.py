@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime
 
-from roundhouse.api.names import STAMP_LABEL, WORKER_ROLE
+from roundhouse.api.names import TEMPLATE_HASH_LABEL, WORKER_ROLE
 from roundhouse.api.objects import Pod, creation_order
 from roundhouse.api.status import Reason
 from roundhouse.controller.endpoint.decide.observed import Observed
@@ -16,7 +16,7 @@ from roundhouse.diagnosis.problems import (
     stuck_pod_problem,
 )
 from roundhouse.diagnosis.steps import has_run_a_container
-from roundhouse.scheduler.status import free_since
+from roundhouse.scheduler.status import devices_free_since
 
 # How long a pool member's quota may still be full after its devices became free.
 _QUOTA_GRACE_SECONDS = 15
@@ -51,8 +51,8 @@ def starting_pods(observed: Observed, revision_id: str | None) -> list[Pod]:
     Workers that merely stopped with their head come last.
     """
     # A worker with any other template hash is left from an earlier start of its group, and is going away.
-    current_hashes = {deployment.label(STAMP_LABEL) for deployment in observed.deployments}
-    workers = [pod for pod in observed.workers if pod.label(STAMP_LABEL) in current_hashes]
+    current_hashes = {deployment.label(TEMPLATE_HASH_LABEL) for deployment in observed.deployments}
+    workers = [pod for pod in observed.workers if pod.label(TEMPLATE_HASH_LABEL) in current_hashes]
     pods = [*sorted(workers, key=creation_order), *sorted(observed.heads, key=creation_order)]
     starting = [pod for pod in pods if pod.is_live and not pod.is_ready and pod.revision == revision_id]
     return sorted(starting, key=_stopped_with_its_head)
@@ -117,7 +117,7 @@ def _lasting_creation_refusal(observed: Observed, now: datetime) -> Finding | No
         return refusal
     if observed.has_live_head:  # The quota has let a pod in since.
         return None
-    devices_free_since = free_since(observed.pool.status, observed.endpoint.full_name)
-    if devices_free_since is None or now.timestamp() < devices_free_since + _QUOTA_GRACE_SECONDS:
+    free_since = devices_free_since(observed.pool.status, observed.endpoint.full_name)
+    if free_since is None or now.timestamp() < free_since + _QUOTA_GRACE_SECONDS:
         return None
     return refusal

@@ -5,7 +5,7 @@ from datetime import datetime
 from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import GATEWAY_SERVICE, Object
-from roundhouse.api.redaction import shortened
+from roundhouse.api.redaction import shorten
 from roundhouse.api.status import Condition, Reason, Status
 from roundhouse.controller.endpoint.decide.conditions import endpoint_conditions, endpoint_phase
 from roundhouse.controller.endpoint.decide.health import EndpointHealth, health_with_unreadable_spec
@@ -73,6 +73,6 @@ def status_for_unreadable_spec(raw_endpoint: Object, message: str, now: datetime
 def _conditions(health: EndpointHealth, builder: ConditionBuilder) -> list[Condition]:
     """Return the entries of `status.conditions`. The `builder` adds each one's generation and time."""
     return [
-        builder.build(condition_type, is_true, why.reason, shortened(why.message, _MAX_MESSAGE_LENGTH))
+        builder.build(condition_type, is_true, why.reason, shorten(why.message, _MAX_MESSAGE_LENGTH))
         for condition_type, (is_true, why) in endpoint_conditions(health).items()
     ]

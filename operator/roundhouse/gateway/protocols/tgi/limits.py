@@ -2,8 +2,8 @@
 
 from roundhouse import __version__
 from roundhouse.api.limits import Limits
-from roundhouse.engines.traits import Completions
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.engines.traits import CompletionsSupport
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 
 _TGI_DEFAULTS = {
     "max_concurrent_requests": 128,
@@ -20,7 +20,9 @@ def limit_or_default(limits: Limits, name: str) -> int:
     return _TGI_DEFAULTS[name] if value is None else value
 
 
-def info(endpoint: Model, backend: Backend, features: Completions) -> dict[str, object]:
+def info_response(
+    endpoint: EndpointView, backend: Backend, features: CompletionsSupport
+) -> dict[str, object]:
     """Return the body of TGI's GET /info for a backend whose engine is not TGI."""
     limits = backend.limits
     max_total_tokens = limits.max_total_tokens

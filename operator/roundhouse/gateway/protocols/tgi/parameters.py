@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from roundhouse.api.limits import Limits
-from roundhouse.gateway.discovery.table import Model
-from roundhouse.gateway.errors import GatewayError, listed, quoted
+from roundhouse.gateway.discovery.table import EndpointView
+from roundhouse.gateway.errors import GatewayError, join_names, quote_client_text
 from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
 from roundhouse.gateway.protocols.stop_sequences import MAX_STOP_BYTES
 from roundhouse.gateway.protocols.tgi.limits import limit_or_default
@@ -112,7 +112,7 @@ def decode_or_refuse(data: bytes | Raw, expected_type: type[_T], field: str = ""
         raise validation_error(f"`{field}`: {problem}" if field else problem) from None
 
 
-def addressed(endpoint: Model, data: bytes) -> Model:
+def select_adapter(endpoint: EndpointView, data: bytes) -> EndpointView:
     """Return `endpoint` with the request's `adapter_id` selected, if the endpoint has that adapter."""
     if not endpoint.adapters:
         return endpoint
@@ -120,12 +120,14 @@ def addressed(endpoint: Model, data: bytes) -> Model:
     return endpoint.adapter_named(parameters.adapter_id if parameters else None) or endpoint
 
 
-def check_adapter(adapter_id: str | None, endpoint: Model) -> None:
+def check_adapter(adapter_id: str | None, endpoint: EndpointView) -> None:
     """Raise a 422 if the request gives an `adapter_id` other than the endpoint's selected adapter."""
     if not adapter_id or adapter_id.removesuffix(f"@{endpoint.namespace}") == endpoint.adapter:
         return
-    choices = listed([endpoint.adapter] if endpoint.adapter else endpoint.adapters) or "none"
-    raise validation_error(f"`adapter_id` {quoted(adapter_id)} is not served here. Adapters: {choices}")
+    choices = join_names([endpoint.adapter] if endpoint.adapter else endpoint.adapters) or "none"
+    raise validation_error(
+        f"`adapter_id` {quote_client_text(adapter_id)} is not served here. Adapters: {choices}"
+    )
 
 
 def check_limits(parameters: Parameters, limits: Limits) -> None:

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from roundhouse.api.limits import Limits
-from roundhouse.engines.traits import Completions
+from roundhouse.engines.traits import CompletionsSupport
 from roundhouse.gateway.body.json_body import JsonBody, Pieces
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.protocols.tgi.parameters import (
     DEFAULT_MAX_NEW_TOKENS,
     GenerateRequest,
@@ -24,9 +24,9 @@ from roundhouse.gateway.protocols.tgi.parameters import (
     decode_or_refuse,
     validation_error,
 )
-from roundhouse.gateway.routes import TGI_EITHER, TGI_STREAM, Route
+from roundhouse.gateway.routes import TGI_ROOT, TGI_STREAM, Route
 
-SEEDS = 2**31 - 1
+SEED_MODULUS = 2**31 - 1
 """TGI's 64-bit seeds are sent modulo this. Every engine accepts the result, and none reads it as "random"."""
 
 # The parameters that only some engines support.
@@ -47,7 +47,7 @@ _NEUTRAL_VALUES = {"best_of": 1, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class ResponseOptions:
     """What a TGI request asks of its response: all that is needed to translate the engine's stream back."""
 
     max_tokens: int
@@ -73,8 +73,13 @@ class _NamedSchema(Struct):
 
 
 def as_completion(
-    route: Route, body: JsonBody, endpoint: Model, backend: Backend, features: Completions, spare_seed: int
-) -> tuple[Pieces, Wanted]:
+    route: Route,
+    body: JsonBody,
+    endpoint: EndpointView,
+    backend: Backend,
+    features: CompletionsSupport,
+    spare_seed: int,
+) -> tuple[Pieces, ResponseOptions]:
     """Translate a TGI request. Return the body for /v1/completions, and the options for the response.
 
     `features` says what the backend's engine supports. `spare_seed` is used if the request samples without a
@@ -85,20 +90,20 @@ def as_completion(
     prompt = memoryview(request.inputs)
     if _first_byte(request.inputs) != b'"' or len(prompt) == len('""'):
         raise validation_error("`inputs` must be a string, and cannot be empty")
-    stream = route is TGI_STREAM or (route is TGI_EITHER and bool(request.stream))
-    fields = dict(features.always) | _optional_fields(parameters, features, backend.engine)
+    stream = route is TGI_STREAM or (route is TGI_ROOT and bool(request.stream))
+    fields = dict(features.fixed_fields) | _optional_fields(parameters, features, backend.engine)
     check_limits(parameters, backend.limits)
     check_allowed(parameters, backend.limits, stream=stream)
     check_adapter(parameters.adapter_id, endpoint)
 
     returns_prompt = parameters.return_full_text
     if returns_prompt is None:
-        returns_prompt = route is TGI_EITHER
+        returns_prompt = route is TGI_ROOT
     seed = spare_seed if parameters.seed is None else parameters.seed
-    options = Wanted(
+    options = ResponseOptions(
         max_tokens=_max_tokens(parameters.max_new_tokens, backend.limits, features),
         stream=stream,
-        in_list=route is TGI_EITHER,
+        in_list=route is TGI_ROOT,
         details=bool(parameters.details or parameters.decoder_input_details),
         prefill=bool(parameters.decoder_input_details),
         prefix=decode_or_refuse(request.inputs, str, "inputs") if returns_prompt else "",
@@ -110,9 +115,9 @@ def as_completion(
 
     needs_each_token = stream or options.details or options.best_of > 1
     if needs_each_token:
-        fields = {**features.for_tokens, **fields}
+        fields = {**features.token_detail_fields, **fields}
     if options.seed is not None:
-        fields |= {**features.for_sampling, "seed": options.seed % SEEDS}
+        fields |= {**features.sampling_fields, "seed": options.seed % SEED_MODULUS}
     if parameters.grammar:
         fields |= _grammar_fields(parameters.grammar, features, backend.engine)
     fields |= {
@@ -121,13 +126,13 @@ def as_completion(
         "max_tokens": options.max_tokens,
         "temperature": (parameters.temperature or 1.0) if parameters.uses_sampling else 0,
     }
-    fields |= {name: Raw(value) for name, value in backend.selectors.get(endpoint.adapter, {}).items()}
+    fields |= {name: Raw(value) for name, value in backend.adapter_fields.get(endpoint.adapter, {}).items()}
     # The prompt may be large, so it is spliced in and not copied.
     opening = msgspec.json.encode(fields).removesuffix(b"}")
     return [opening + b',"prompt":', prompt, b"}"], options
 
 
-def with_adapter_id(body: JsonBody, endpoint: Model) -> Pieces:
+def with_adapter_id(body: JsonBody, endpoint: EndpointView) -> Pieces:
     """Return the body for a backend that is TGI itself: unchanged, except that it names the selected adapter.
 
     The adapter may have been selected by the request's address, which the engine does not see.
@@ -144,7 +149,7 @@ def with_adapter_id(body: JsonBody, endpoint: Model) -> Pieces:
     )
 
 
-def _optional_fields(parameters: Parameters, features: Completions, engine: str) -> dict[str, object]:
+def _optional_fields(parameters: Parameters, features: CompletionsSupport, engine: str) -> dict[str, object]:
     """Return the engine's fields for the optional parameters in use. Raise a 422 for any that it lacks."""
     in_use = {}
     for name in _OPTIONAL_PARAMETERS:
@@ -156,7 +161,7 @@ def _optional_fields(parameters: Parameters, features: Completions, engine: str)
     return {features.parameters[name]: value for name, value in in_use.items()}
 
 
-def _max_tokens(max_new_tokens: int | None, limits: Limits, features: Completions) -> int:
+def _max_tokens(max_new_tokens: int | None, limits: Limits, features: CompletionsSupport) -> int:
     """Return the `max_tokens` to send. It is always sent, since engines' defaults differ from TGI's."""
     context_tokens = limits.max_total_tokens
     if not context_tokens:
@@ -170,7 +175,7 @@ def _max_tokens(max_new_tokens: int | None, limits: Limits, features: Completion
     return max(1, min(DEFAULT_MAX_NEW_TOKENS, context_tokens - reserved_for_prompt))
 
 
-def _grammar_fields(grammar: Grammar, features: Completions, engine: str) -> dict[str, object]:
+def _grammar_fields(grammar: Grammar, features: CompletionsSupport, engine: str) -> dict[str, object]:
     """Return the engine's request field for a grammar. Raise a 422 if the engine lacks that kind."""
     kind = "regex" if grammar.type == "regex" else "json"
     if kind not in features.grammars:

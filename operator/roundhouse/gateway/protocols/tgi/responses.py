@@ -8,13 +8,13 @@ from roundhouse.engines.traits import COMPLETIONS, Traits
 from roundhouse.gateway.errors import GatewayError, UnknownRouteError
 from roundhouse.gateway.protocols.dialects import TGI
 from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
-from roundhouse.gateway.protocols.normalize import EvenedStream, Evening
+from roundhouse.gateway.protocols.normalize import NormalizedStream, Normalizer
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.tgi.chunks import CompletionChunk, Step, Token
 from roundhouse.gateway.protocols.tgi.parameters import validation_error
-from roundhouse.gateway.protocols.tgi.requests import Wanted
+from roundhouse.gateway.protocols.tgi.requests import ResponseOptions
 from roundhouse.gateway.protocols.tgi.sequences import STOP_SEQUENCE, GeneratedSequence
-from roundhouse.gateway.protocols.usage import Meter
+from roundhouse.gateway.protocols.usage import TokenMeter
 from roundhouse.gateway.routes import ROUTES
 
 # All tokens are kept until the response ends, so an engine that never stops must not fill the memory.
@@ -34,7 +34,7 @@ def as_tgi_error(error: GatewayError) -> GatewayError:
     return error
 
 
-class Generation(EventStream):
+class TgiResponseStream(EventStream):
     """Translates an engine's /v1/completions stream for a client of TGI's API.
 
     If the client asked for a stream, `feed` and `finish` return TGI's events. Otherwise the tokens are only
@@ -42,16 +42,16 @@ class Generation(EventStream):
     """
 
     def __init__(
-        self, options: Wanted, traits: Traits, *, json_lines: bool, meter: Meter | None = None
+        self, options: ResponseOptions, traits: Traits, *, json_lines: bool, meter: TokenMeter | None = None
     ) -> None:
         super().__init__(TGI)
-        normalizer = Evening(
+        normalizer = Normalizer(
             model_name=None,
             finish_reasons={},
             json_lines=json_lines,
             adds_done=json_lines or not traits.sends_done,
         )
-        self._upstream = EvenedStream(ROUTES[COMPLETIONS], normalizer, json_lines=json_lines, meter=meter)
+        self._upstream = NormalizedStream(ROUTES[COMPLETIONS], normalizer, json_lines=json_lines, meter=meter)
         self._options = options
         # vLLM gives each further sequence the next seed.
         self._sequences = [
@@ -73,7 +73,7 @@ class Generation(EventStream):
         events = b"" if self.failure else self._translate(self._upstream.finish(cut=cut))
         return events + (TGI.error_event(self.failure, b"") if self.failure else b"")
 
-    def whole(self) -> tuple[bytes, dict[str, str]]:
+    def whole_response(self) -> tuple[bytes, dict[str, str]]:
         """Return the body and headers of a response that is not streamed. `complete` must be set."""
         best, *others = sorted(self._sequences, key=lambda sequence: -sequence.mean_logprob)
         response: dict[str, object] = {"generated_text": best.text}
@@ -94,7 +94,7 @@ class Generation(EventStream):
         self._received_bytes += len(events)
         try:
             for data in _DATA_LINE.findall(events):
-                if not self.has_enough:
+                if not self.stopped_early:
                     self._add_chunk(_CHUNK.decode(data))
         except DECODE_ERRORS as error:
             self._fail_as_incomplete(f"The engine sent an event that is not a completion: {error}.")
@@ -114,12 +114,12 @@ class Generation(EventStream):
             self._sequences[0].reported_tokens = generated_tokens
         # The engine does not know the stop sequences, so it goes on with a sequence that has reached one.
         reasons = {sequence.finish_reason for sequence in self._sequences}
-        self.has_enough = None not in reasons and STOP_SEQUENCE in reasons
+        self.stopped_early = None not in reasons and STOP_SEQUENCE in reasons
 
     def _check_for_end(self) -> None:
         """Set `complete` or `failure` if the generation has ended."""
         upstream = self._upstream
-        if self.has_enough or (upstream.complete and all(each.finish_reason for each in self._sequences)):
+        if self.stopped_early or (upstream.complete and all(each.finish_reason for each in self._sequences)):
             self.complete = True
         elif upstream.failure and upstream.failure.code == "stream_broken":
             self._fail_as_incomplete(upstream.failure.message)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from roundhouse.gateway.protocols.tgi.chunks import CompletionChoice, Step, Token, read_tokens
-from roundhouse.gateway.protocols.tgi.requests import Wanted
+from roundhouse.gateway.protocols.tgi.requests import ResponseOptions
 
 # TGI's finish reasons.
 STOP_SEQUENCE = "stop_sequence"
@@ -15,7 +15,7 @@ _EOS_TOKEN = "eos_token"
 class GeneratedSequence:
     """One choice of a completion, in TGI's terms. A request has `best_of` of them."""
 
-    options: Wanted
+    options: ResponseOptions
     seed: int | None
     # The prompt's tokens, if the request asked for them.
     prefill: list[Token] = field(default_factory=list)

@@ -10,13 +10,13 @@ from roundhouse.api.limits import Limits
 from roundhouse.engines.registry import ENGINES
 from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.body.json_body import parse_body
-from roundhouse.gateway.discovery.table import Backend, Model
+from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import GatewayError
-from roundhouse.gateway.protocols.tgi.parameters import Parameters, addressed
-from roundhouse.gateway.protocols.tgi.requests import SEEDS, as_completion, with_adapter_id
+from roundhouse.gateway.protocols.tgi.parameters import Parameters, select_adapter
+from roundhouse.gateway.protocols.tgi.requests import SEED_MODULUS, as_completion, with_adapter_id
 from roundhouse.gateway.routes import TGI_ROUTES, parse_path
 
-ENDPOINT = Model("chat", "team", "vllm", "Ready", adapters=("org/tuned",))
+ENDPOINT = EndpointView("chat", "team", "vllm", "Ready", adapters=("org/tuned",))
 TRANSLATED = [str(name) for name, engine in ENGINES.items() if not engine.traits.speaks_tgi]
 SAMPLES = {
     "best_of": 2,
@@ -42,7 +42,7 @@ def translate(parameters, engine="vllm", path="/generate", inputs="Hi", selector
     """Return the body that the engine is sent for a TGI request, and the options for its response."""
     body = parse_body(json.dumps({"inputs": inputs, "parameters": parameters}).encode())
     backend = Backend("a", "http://a", engine, "served", selectors or {}, Limits(**limits))
-    endpoint = addressed(ENDPOINT, body.data)
+    endpoint = select_adapter(ENDPOINT, body.data)
     features = traits_of(engine).completions
     pieces, options = as_completion(TGI_ROUTES[path], body, endpoint, backend, features, spare_seed=77)
     return json.loads(b"".join(pieces)), options
@@ -69,7 +69,7 @@ def refusal_message(parameters, **options):
 def test_greedy_unless_asked(parameters, temperature, seed):
     sent, options = translate(parameters)
     assert (sent["temperature"], options.seed) == (temperature, seed)
-    assert sent.get("seed") == (None if seed is None else seed % SEEDS)
+    assert sent.get("seed") == (None if seed is None else seed % SEED_MODULUS)
 
 
 @pytest.mark.parametrize("engine", TRANSLATED)
@@ -163,7 +163,7 @@ def test_adapter_id_selects_an_adapter():
     selectors = {"org/tuned": {"lora": b"[1]"}, "": {"lora": b"[0]"}}
     assert translate({"adapter_id": "org/tuned"}, selectors=selectors)[0]["lora"] == [1]
     assert translate({}, selectors=selectors)[0]["lora"] == [0]
-    passed = with_adapter_id(parse_body(b'{"parameters": {"seed": 1}}'), ENDPOINT.through("org/tuned"))
+    passed = with_adapter_id(parse_body(b'{"parameters": {"seed": 1}}'), ENDPOINT.with_adapter("org/tuned"))
     assert json.loads(b"".join(passed)) == {"parameters": {"seed": 1, "adapter_id": "org/tuned"}}
 
 
@@ -181,4 +181,4 @@ def test_adapter_id_selects_an_adapter():
 )
 def test_paths(method, path, route, base):
     target = parse_path(path, method)
-    assert (target.route, target.base) == (TGI_ROUTES[route], base)
+    assert (target.route, target.base_url_name) == (TGI_ROUTES[route], base)

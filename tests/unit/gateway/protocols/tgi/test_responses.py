@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roundhouse.gateway.balancing.capabilities import traits_of
-from roundhouse.gateway.protocols.tgi.requests import Wanted
-from roundhouse.gateway.protocols.tgi.responses import Generation
+from roundhouse.gateway.protocols.tgi.requests import ResponseOptions
+from roundhouse.gateway.protocols.tgi.responses import TgiResponseStream
 
 DONE = b"data: [DONE]\n\n"
 
@@ -38,8 +38,8 @@ def vllm_stream(groups, reason):
 
 def translate(data, size=10_000, **options):
     """Feed `data` in pieces of `size` bytes. Return the translator, and the events that it produced."""
-    generation = Generation(
-        Wanted(max_tokens=99, details=True, **options), traits_of("vllm"), json_lines=False
+    generation = TgiResponseStream(
+        ResponseOptions(max_tokens=99, details=True, **options), traits_of("vllm"), json_lines=False
     )
     sent = b""
     for start in range(0, len(data), size):
@@ -59,7 +59,7 @@ def test_streamed_or_whole_the_text_ends_with_the_first_stop(groups, stops, size
     expected, reason = (text[: ends[0]], "stop_sequence") if ends else (text, "length")
     data = vllm_stream(groups, "length")
 
-    whole = json.loads(translate(data, size, stops=tuple(stops))[0].whole()[0])
+    whole = json.loads(translate(data, size, stops=tuple(stops))[0].whole_response()[0])
     *before, last = events = translate(data, size, stops=tuple(stops), stream=True)[1]
     tokens = [each["token"] for each in events]
     assert (
@@ -115,6 +115,6 @@ def test_best_of_picks_the_likeliest():
         }
         for index, (text, score) in enumerate([("worse", -3), ("better", -1)])
     ]
-    response = json.loads(translate(event(choices=choices) + DONE, best_of=2, seed=1)[0].whole()[0])
+    response = json.loads(translate(event(choices=choices) + DONE, best_of=2, seed=1)[0].whole_response()[0])
     assert response["generated_text"] == "better"
     assert [each["generated_text"] for each in response["details"]["best_of_sequences"]] == ["worse"]

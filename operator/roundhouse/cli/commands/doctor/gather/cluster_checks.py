@@ -74,11 +74,11 @@ class ClusterChecks:
 
     async def _check_operator(self) -> AsyncIterator[Finding]:
         """Check that an operator holds the Lease. If it looks stale, wait to see whether it is renewed."""
-        lease = await self._reader.get(LEASE, self._system_namespace, leader_election.NAME)
+        lease = await self._reader.get(LEASE, self._system_namespace, leader_election.LEASE_NAME)
         earlier = install.LeaseRecord.parse(lease)
         if lease and not earlier.is_fresh(time.time()):
-            await asyncio.sleep(leader_election.RENEW_SECONDS + 1)
-            lease = await self._reader.get(LEASE, self._system_namespace, leader_election.NAME)
+            await asyncio.sleep(leader_election.RENEW_PERIOD_SECONDS + 1)
+            lease = await self._reader.get(LEASE, self._system_namespace, leader_election.LEASE_NAME)
         yield install.judge_lease(
             earlier, install.LeaseRecord.parse(lease), time.time(), self._system_namespace
         )
@@ -162,7 +162,7 @@ class ClusterChecks:
             raise RoundhouseError(f"a test needs two ready engine pods{where} that a policy keeps apart")
         result = await self._reader.exec_in_engine(probe.source, probe.command)
         finding = network_policy.judge_probe(
-            probe, pods, exit_code=result.code, stdout=result.output, stderr=result.errors
+            probe, pods, exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr
         )
         if finding is None:
             raise RoundhouseError(f"a test from {probe.source.name} showed nothing")

@@ -134,7 +134,7 @@ def _is_running_dcgm_exporter(pod: Pod) -> bool:
 async def _run_tool(reader: ClusterReader, pod: Pod, command: Sequence[str]) -> str:
     """Run a command in the pod's engine container and return its output. Raises if the command fails."""
     result = await reader.exec_in_engine(pod, command)
-    if result.code:
-        output = excerpt(redact((result.errors or result.output)[:2000]))
-        raise RoundhouseError(f"{command[0]} exited with {result.code}: {output}")
-    return result.output
+    if result.exit_code:
+        output = excerpt(redact((result.stderr or result.stdout)[:2000]))
+        raise RoundhouseError(f"{command[0]} exited with {result.exit_code}: {output}")
+    return result.stdout

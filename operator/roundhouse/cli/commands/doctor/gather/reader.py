@@ -10,9 +10,9 @@ from roundhouse.api.names import ENGINE_CONTAINER, Object
 from roundhouse.api.objects import Pod
 from roundhouse.cli.client.errors import ForbiddenError
 from roundhouse.kube.client import ApiError, Client
-from roundhouse.kube.exec import Ran, execute
+from roundhouse.kube.exec import ExecResult, execute
 from roundhouse.kube.kinds import POD, Kind
-from roundhouse.kube.portforward import Tunnel
+from roundhouse.kube.portforward import PortForward
 
 _PAGE_SIZE = 500
 _TIMEOUT_SECONDS = 15
@@ -48,7 +48,7 @@ class ClusterReader:
     async def list_pods(self, namespace: str | None = None, **query: str) -> list[Pod]:
         return [Pod.parse(item) for item in await self.list_objects(POD, namespace, **query)]
 
-    async def exec_in_engine(self, pod: Pod, command: Sequence[str]) -> Ran:
+    async def exec_in_engine(self, pod: Pod, command: Sequence[str]) -> ExecResult:
         """Run a command in the pod's engine container."""
         with _naming_permission("`get` and `create`", "pods/exec", pod.namespace):
             return await execute(
@@ -63,7 +63,7 @@ class ClusterReader:
 
     async def scrape_by_port_forward(self, pod: Pod, port: int) -> str:
         """Fetch a pod's metrics through a port-forward, which unlike the proxy passes a NetworkPolicy."""
-        tunnel = Tunnel(self.client, pod.namespace, pod.name, port)
+        tunnel = PortForward(self.client, pod.namespace, pod.name, port)
         with _naming_permission("`get` and `create`", "pods/portforward", pod.namespace):
             async with (
                 tunnel.listening() as local_port,

@@ -15,7 +15,7 @@ from roundhouse.cli.commands.doctor.findings import (
     short_list,
     warning,
 )
-from roundhouse.scheduler.nodes import nodes_of
+from roundhouse.scheduler.nodes import nodes_offering
 
 _NFD = r"feature\.node\.kubernetes\.io/"  # the prefix of Node Feature Discovery's labels
 
@@ -55,7 +55,7 @@ def offered_resources(nodes: Sequence[Object], profile_resources: Collection[str
     """Return the resources, of known vendors or of accelerator profiles, of which some node has devices."""
     names = {name for node in nodes for name in node.get("status", {}).get("capacity", ())}
     device_resources = [name for name in sorted(names) if find_vendor(name) or name in profile_resources]
-    return [name for name in device_resources if nodes_of({}, name, nodes, ())]
+    return [name for name in device_resources if nodes_offering({}, name, nodes, ())]
 
 
 def judge_device_plugins(
@@ -99,7 +99,7 @@ def _nodes_offering(
     """Return the names of the nodes that offer the vendor's devices, through a device plugin or DRA."""
     # A resource without a known vendor comes from a profile, and may be this vendor's under another name.
     vendor_resources = [name for name in resources if find_vendor(name) in (vendor, None)]
-    by_plugin = {node.name for name in vendor_resources for node in nodes_of({}, name, nodes, ())}
+    by_plugin = {node.name for name in vendor_resources for node in nodes_offering({}, name, nodes, ())}
     slice_specs = [resource_slice["spec"] for resource_slice in slices]
     by_dra = {spec.get("nodeName") for spec in slice_specs if find_vendor(spec["driver"]) is vendor}
     return by_plugin | by_dra
@@ -133,8 +133,8 @@ def _unallocatable_devices(nodes: Sequence[Object], resources: Sequence[str]) ->
 
 def judge_free_devices(resource: str, nodes: Sequence[Object], pods: Sequence[Object]) -> Finding:
     """Count the resource's devices that no pod holds. Warns if none of their nodes takes new pods."""
-    device_nodes = nodes_of({}, resource, nodes, pods)
-    free_by_open_node = [max(node.devices - node.foreign, 0) for node in device_nodes if node.is_open]
+    device_nodes = nodes_offering({}, resource, nodes, pods)
+    free_by_open_node = [max(node.devices - node.foreign_devices, 0) for node in device_nodes if node.is_open]
     total = sum(node.devices for node in device_nodes)
     free = sum(free_by_open_node)
     max_on_one_node = max(free_by_open_node, default=0)

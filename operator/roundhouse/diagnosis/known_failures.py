@@ -127,7 +127,7 @@ def _failure_patterns() -> tuple[LogPattern, ...]:
 FAILURES = _failure_patterns()
 """For the log of a run that has ended. The lowest rank wins, then the earliest line, then the first here."""
 
-IMPAIRMENTS = (
+CPU_FALLBACKS = (
     causes.ON_CPU_WITH_OLD_DRIVER.logged_as("CUDA driver version is insufficient"),
     *(pattern for log in _ENGINE_LOGS for pattern in log.cpu_fallbacks),
 )

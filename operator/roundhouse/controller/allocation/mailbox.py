@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from roundhouse.controller.allocation.messages import Answer, Claim
+from roundhouse.controller.allocation.messages import AllocationRequest, AllocationResult
 from roundhouse.kube.informer import Key
 
 _WARM_UP_SECONDS = 30
@@ -11,11 +11,11 @@ _WARM_UP_SECONDS = 30
 
 class _Entry(NamedTuple):
     pool: str
-    request: Claim | None
+    request: AllocationRequest | None
     """None if the endpoint names the pool, but may not join it."""
 
 
-class Board:
+class AllocationMailbox:
     """Holds each member's latest allocation request and result, and queues the other side at a change."""
 
     def __init__(
@@ -25,13 +25,13 @@ class Board:
         self._enqueue_pool = enqueue_pool
         self._created_at = now
         self._entries: dict[Key, _Entry] = {}
-        self._results: dict[Key, Answer] = {}
+        self._results: dict[Key, AllocationResult] = {}
 
     def is_warming_up(self, now: float) -> bool:
         """Return whether the leader is so new that a pool should wait for all its members' requests."""
         return now - self._created_at < _WARM_UP_SECONDS
 
-    def post(self, member: Key, pool: str | None, request: Claim | None) -> bool:
+    def set_request(self, member: Key, pool: str | None, request: AllocationRequest | None) -> bool:
         """Record what the endpoint asks of which pool, and return whether that has changed.
 
         Without a pool, the endpoint is no member. With a pool and no request, it may not join that pool.
@@ -53,20 +53,20 @@ class Board:
         """Return whether the endpoint names this pool, but may not join it."""
         return self._entries.get(member) == _Entry(pool, None)
 
-    def claim_of(self, member: Key, pool_uid: str | None) -> Claim | None:
+    def request_of(self, member: Key, pool_uid: str | None) -> AllocationRequest | None:
         """Return the member's request, unless it is for another pool, or an earlier one of that name."""
         entry = self._entries.get(member)
         if entry and entry.request and entry.request.pool_uid == pool_uid:
             return entry.request
         return None
 
-    def set_result(self, member: Key, result: Answer) -> None:
+    def set_result(self, member: Key, result: AllocationResult) -> None:
         """Record the pool's result for the member, and queue the member if the result has changed."""
         if member in self._entries and self._results.get(member) != result:
             self._results[member] = result
             self._enqueue_endpoint(member)
 
-    def answer_to(self, member: Key) -> Answer | None:
+    def result_for(self, member: Key) -> AllocationResult | None:
         """Return the pool's latest result for the member, which may be for an earlier request."""
         return self._results.get(member)
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from roundhouse.api.names import Object
-from roundhouse.api.redaction import is_secret_name, redact, shortened
+from roundhouse.api.redaction import is_secret_name, redact, shorten
 from roundhouse.importers.expansion import spell_marks
 from roundhouse.settings.tgi.reader import is_tgi_name
 
@@ -98,7 +98,7 @@ class Server:
 
 def for_message(text: str) -> str:
     """Return text from the user's file as one short line for a message, with secrets redacted."""
-    return shortened(redact(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", spell_marks(text[:1000]))), 120)
+    return shorten(redact(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", spell_marks(text[:1000]))), 120)
 
 
 def select_tgi_servers(candidates: list[Server]) -> list[Server]:

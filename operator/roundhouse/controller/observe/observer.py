@@ -13,7 +13,7 @@ from roundhouse.api.names import ENDPOINT_LABEL, FETCH_ROLE, WORKER_ROLE, FullNa
 from roundhouse.api.objects import KubeObject, Pod, Workload, is_owned_by
 from roundhouse.api.pool import Pool
 from roundhouse.autoscaling.demand import Demand
-from roundhouse.controller.allocation.board import Board
+from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.observe.config_maps import ConfigMapReader
 from roundhouse.controller.observe.demand_client import DemandClient
@@ -22,10 +22,10 @@ from roundhouse.controller.observe.nodes import NodeObserver
 from roundhouse.controller.observe.pod_logs import LogReader
 from roundhouse.controller.observe.startup import StartupPoller
 from roundhouse.controller.observe.triggers import Triggers
-from roundhouse.controller.pool.scheduler_input import Applicant
+from roundhouse.controller.pool.scheduler_input import MemberInput
 from roundhouse.kube import kinds
 from roundhouse.kube.client import Client
-from roundhouse.kube.informer import Cache, Key, key_of
+from roundhouse.kube.informer import Informer, Key, key_of
 
 CHILD_KINDS = (
     kinds.DEPLOYMENT,
@@ -62,17 +62,17 @@ class Observer:
         self.triggers = Triggers(self._index, enqueue, enqueue_pool)
         self.config_maps = ConfigMapReader(client, namespaces, enqueue)
         self.startup = StartupPoller(client, enqueue)
-        self.hardware = NodeObserver(client, self._hardware_changed)
-        self.gateways = DemandClient(client, system_namespace, self._demand_changed)
+        self.node_observer = NodeObserver(client, self._hardware_changed)
+        self.demand_client = DemandClient(client, system_namespace, self._demand_changed)
 
-        self.endpoints = Cache(
+        self.endpoints = Informer(
             client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._endpoint_changed
         )
-        self.pools = Cache(client, kinds.POOL, on_change=self._pool_changed)
+        self.pools = Informer(client, kinds.POOL, on_change=self._pool_changed)
         self.custom_resources = [self.endpoints, self.pools] if config.has_pools else [self.endpoints]
         """The informers of Roundhouse's own kinds. The caller keeps these current, and `run` the others."""
-        self.labelled = {
-            kind.name: Cache(
+        self.labelled_informers = {
+            kind.name: Informer(
                 client,
                 kind,
                 namespaces=namespaces,
@@ -82,13 +82,13 @@ class Observer:
             for kind in (*CHILD_KINDS, kinds.POD)
         }
         """By kind, the informers of the endpoints' children and pods, which carry the endpoint label."""
-        self._built_in_informers = [self.config_maps.informer, *self.labelled.values()]
+        self._built_in_informers = [self.config_maps.informer, *self.labelled_informers.values()]
 
     async def run(self) -> None:
         """Watch the gateways and Kubernetes' built-in kinds until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.hardware.run())
-            tasks.create_task(self.gateways.run())
+            tasks.create_task(self.node_observer.run())
+            tasks.create_task(self.demand_client.run())
             for informer in self._built_in_informers:
                 tasks.create_task(informer.run())
 
@@ -120,27 +120,27 @@ class Observer:
             prefetch_pods=[pod for pod in pods if pod.role == FETCH_ROLE],
             logs=self._logs.logs_of(key, pods),
             worker_refusals=self.startup.worker_refusals(key),
-            demand=self.gateways.book.of(endpoint.full_name),
+            demand=self.demand_client.tracker.demand_for(endpoint.full_name),
             pool=self._pool_of(endpoint),
             fallback_links=self._index.links_in(endpoint.metadata.namespace) if has_fallback else (),
         )
 
-    def applicants(self, pool: Pool, board: Board) -> list[Applicant]:
+    def member_inputs(self, pool: Pool, mailbox: AllocationMailbox) -> list[MemberInput]:
         """Return the scheduler's input for each endpoint that names the pool and was not refused by it."""
         applicants = []
         for key in sorted(self._index.members_of(pool.metadata.name)):
-            if board.is_refused(key, pool.metadata.name):
+            if mailbox.is_refused(key, pool.metadata.name):
                 continue
             namespace, name = key
-            request = board.claim_of(key, pool.metadata.uid)
-            demand = self.gateways.book.of(str(FullName(name, namespace)))
-            applicants.append(Applicant(namespace, name, request, demand, self._labelled_for(key, "Pod")))
+            request = mailbox.request_of(key, pool.metadata.uid)
+            demand = self.demand_client.tracker.demand_for(str(FullName(name, namespace)))
+            applicants.append(MemberInput(namespace, name, request, demand, self._labelled_for(key, "Pod")))
         return applicants
 
     def _labelled_for(self, key: Key, kind: str) -> list[Object]:
         """Return the objects of this kind that carry the endpoint's label."""
         namespace, name = key
-        return self.labelled[kind].of_endpoint(namespace, label_value(name))
+        return self.labelled_informers[kind].for_endpoint(namespace, label_value(name))
 
     def _pods_of(self, key: Key) -> list[Pod]:
         return [Pod.parse(raw) for raw in self._labelled_for(key, "Pod")]
@@ -167,11 +167,11 @@ class Observer:
             namespace, name = key
             self._logs.forget(key)
             self.startup.forget(key)
-            self.gateways.book.forget(str(FullName(name, namespace)))
+            self.demand_client.tracker.forget(str(FullName(name, namespace)))
         self.triggers.endpoint_changed(key, after)
 
     def _pool_changed(self, before: Object | None, after: Object | None) -> None:
-        self.hardware.start()  # Nodes are watched only once a pool exists.
+        self.node_observer.start()  # Nodes are watched only once a pool exists.
         self.triggers.pool_changed(before, after)
 
     def _hardware_changed(self) -> None:
@@ -182,4 +182,4 @@ class Observer:
     def _demand_changed(self, full_name: str, before: Demand) -> None:
         endpoint = FullName.parse(full_name)
         key = (endpoint.namespace, endpoint.name)
-        self.triggers.demand_changed(key, before, self.gateways.book.of(full_name))
+        self.triggers.demand_changed(key, before, self.demand_client.tracker.demand_for(full_name))
