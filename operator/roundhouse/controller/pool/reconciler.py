@@ -36,7 +36,7 @@ from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, PodToStop, WaitReason
 from roundhouse.scheduler.status import build_status, read_state
-from roundhouse.workloads.pod.accelerators import node_observer_named
+from roundhouse.workloads.pod.accelerators import hardware_named
 from roundhouse.workloads.scheduling_gate import is_gated, ungate_patch
 
 log = logging.getLogger(__name__)
@@ -196,13 +196,13 @@ def _device_resource(pool: Pool, config: ClusterConfig) -> tuple[str | None, str
     There is no resource for a pool that only counts its devices: an elastic one, or one of DRA devices.
     """
     try:
-        node_observer = node_observer_named(pool.spec.accelerator.type, config)
+        hardware = hardware_named(pool.spec.accelerator.type, config)
     except SpecError as error:
         return None, str(error)
-    if node_observer.device_class_name or not node_observer.resource:
+    if hardware.device_class_name or not hardware.resource:
         if pool.spec.capacity:
             return None, None
-        return None, f"nodes do not count {node_observer.name} devices, so the pool needs capacity"
+        return None, f"nodes do not count {hardware.name} devices, so the pool needs capacity"
     if pool.spec.elastic:
         return None, None
-    return node_observer.resource, None
+    return hardware.resource, None
