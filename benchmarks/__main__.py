@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 import uvloop
 
-from benchmarks import chats, costs, latency, settle, starts, streams
+from benchmarks import chats, cold_start, cpu_cost, latency, settle, streams
 from benchmarks.harness import Figure, Report
-from benchmarks.servers import Field
+from benchmarks.servers import Contenders
 from hack.process import HackError, say
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -40,7 +40,7 @@ def run_chunks(
     profile: Profile = None,
 ) -> None:
     """The gateway's CPU for each streamed chunk, against vllm-router's and nginx's."""
-    _measure(costs.chunks(streams, tokens, rounds, Field(alone, profile)))
+    _measure(cpu_cost.chunks(streams, tokens, rounds, Contenders(alone, profile)))
 
 
 @app.command("requests")
@@ -54,7 +54,7 @@ def run_requests(
     profile: Profile = None,
 ) -> None:
     """The gateway's CPU for each whole request, against vllm-router's and nginx's."""
-    _measure(costs.requests(kilobytes or (1, 100), count, rounds, Field(alone, profile)))
+    _measure(cpu_cost.requests(kilobytes or (1, 100), count, rounds, Contenders(alone, profile)))
 
 
 @app.command("latency")
@@ -65,7 +65,7 @@ def run_latency(
     profile: Profile = None,
 ) -> None:
     """What the gateway adds to the time to first token, against asking the engine itself."""
-    _measure(latency.run(count, rounds, Field(alone, profile)))
+    _measure(latency.run(count, rounds, Contenders(alone, profile)))
 
 
 @app.command("chats")
@@ -79,7 +79,7 @@ def run_chats(
     profile: Profile = None,
 ) -> None:
     """Follow-ups' time to first token on llama.cpp replicas, against random choice and vllm-router."""
-    _measure(chats.run(chats.Workload(replicas, count, turns, room), rounds, Field(alone, profile)))
+    _measure(chats.run(chats.Workload(replicas, count, turns, room), rounds, Contenders(alone, profile)))
 
 
 @app.command("streams")
@@ -89,19 +89,19 @@ def run_streams(
     profile: Profile = None,
 ) -> None:
     """The gateway's errors and memory with many open streams, against a tenth of them."""
-    _measure(streams.run(count, rounds, Field(profile=profile)))
+    _measure(streams.run(count, rounds, Contenders(profile=profile)))
 
 
 @app.command("wake")
 def run_wake(rounds: Rounds = 9) -> None:
     """A request to a sleeping model, against scaling its Deployment by hand."""
-    _measure(starts.wake(rounds))
+    _measure(cold_start.wake(rounds))
 
 
 @app.command("swap")
 def run_swap(rounds: Rounds = 9) -> None:
     """A request that displaces another model, against a stop and a start by hand."""
-    _measure(starts.swap(rounds))
+    _measure(cold_start.swap(rounds))
 
 
 @app.command("settle")

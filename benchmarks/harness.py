@@ -38,10 +38,10 @@ class Figure:
         return too_high or (self.at_least is not None and self.value < self.at_least)
 
     def __str__(self) -> str:
-        verdict = "MISSED" if self.missed else "met"
+        outcome = "MISSED" if self.missed else "met"
         bounds = {"at least": self.at_least, "at most": self.at_most}
         wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
-        target = f" (target: {wanted}, {verdict})" if wanted else ""
+        target = f" (target: {wanted}, {outcome})" if wanted else ""
         return f"{self.name}: {self.value:.2f}{target}"
 
 

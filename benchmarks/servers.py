@@ -17,14 +17,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import wire
-from benchmarks.answers import KEY, MODEL
+from benchmarks import http_client
+from benchmarks.completions import KEY, MODEL
 from hack import wheels
 from hack.paths import ROOT
 from hack.process import HackError, free_port, tail
 from hack.tools import tool
 
-OURS, ROUTER, NGINX = "Roundhouse", "vllm-router", "nginx"
+ROUNDHOUSE, VLLM_ROUTER, NGINX = "Roundhouse", "vllm-router", "nginx"
 
 _NGINX_CONFIGURATION = """
 daemon off; master_process off; user {user}; pid {folder}/pid;
@@ -64,12 +64,12 @@ class Server:
         return int(kibibytes) * 1024 / 1e6
 
 
-Starting = AbstractAsyncContextManager[Server]
-Proxy = Callable[[Sequence[Server]], Starting]
+ServerContext = AbstractAsyncContextManager[Server]
+ProxyFactory = Callable[[Sequence[Server]], ServerContext]
 
 
 @dataclass(frozen=True)
-class Field:
+class Contenders:
     """Who takes part. The gateway runs under cProfile, and alone, if there is a `profile` to write."""
 
     alone: bool = False
@@ -79,8 +79,8 @@ class Field:
     def has_peers(self) -> bool:
         return not (self.alone or self.profile)
 
-    def proxies(self, peers: Mapping[str, Proxy]) -> dict[str, Proxy]:
-        return {OURS: partial(gateway, profile=self.profile), **(peers if self.has_peers else {})}
+    def proxies(self, peers: Mapping[str, ProxyFactory]) -> dict[str, ProxyFactory]:
+        return {ROUNDHOUSE: partial(gateway, profile=self.profile), **(peers if self.has_peers else {})}
 
 
 @asynccontextmanager
@@ -90,16 +90,16 @@ async def running(
     """Ready once a port and path answer 200, by default its own /health. What it prints goes to a file."""
     words = [str(word) for word in command]
     # Each stream takes a descriptor or two in every process, and the usual soft limit is 1024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         process = await asyncio.create_subprocess_exec(
-            *words, env=kept | variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            *words, env=environment | variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
         try:
-            deadline = time.monotonic() + wire.PATIENCE_SECONDS
-            while not await _answers(*(ready or (port, "/health"))):
+            deadline = time.monotonic() + http_client.TIMEOUT_SECONDS
+            while not await _responds_ok(*(ready or (port, "/health"))):
                 if process.returncode is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise HackError(f"`{' '.join(words)}` did not start:\n{tail(log.read())}")
@@ -109,9 +109,9 @@ async def running(
             await _stop(process)
 
 
-async def _answers(port: int, path: str) -> bool:
+async def _responds_ok(port: int, path: str) -> bool:
     try:
-        return (await wire.get(port, path)).startswith(b"HTTP/1.1 200")
+        return (await http_client.get(port, path)).startswith(b"HTTP/1.1 200")
     except OSError:
         return False
 
@@ -128,26 +128,26 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
 
 
 @contextmanager
-def _folder() -> Iterator[Path]:
+def _temporary_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="roundhouse-bench-") as name:
         yield Path(name)
 
 
 @asynccontextmanager
-async def several(start: Callable[[], Starting], count: int) -> AsyncIterator[list[Server]]:
+async def start_many(start: Callable[[], ServerContext], count: int) -> AsyncIterator[list[Server]]:
     async with AsyncExitStack() as stack:
         yield [await stack.enter_async_context(start()) for _ in range(count)]
 
 
 @asynccontextmanager
-async def in_front_of(
-    engines: Sequence[Server], proxies: Mapping[str, Proxy]
+async def start_proxies(
+    engines: Sequence[Server], proxies: Mapping[str, ProxyFactory]
 ) -> AsyncIterator[dict[str, Server]]:
     async with AsyncExitStack() as stack:
         yield {name: await stack.enter_async_context(start(engines)) for name, start in proxies.items()}
 
 
-def scripted_engine(seconds_between_tokens: float = 0, *, held: bool = False) -> Starting:
+def scripted_engine(seconds_between_tokens: float = 0, *, held: bool = False) -> ServerContext:
     port, script = free_port(), ROOT / "tests" / "support" / "engines" / "load_engine.py"
     return running([sys.executable, "-P", script, port, seconds_between_tokens, *["held"] * held], port)
 
@@ -157,19 +157,19 @@ async def gateway(
     engines: Sequence[Server], *, engine: str = "vllm", profile: Path | None = None
 ) -> AsyncIterator[Server]:
     """With its defaults, and an ordinary key that is checked on every request."""
-    port, operations = free_port(), free_port()
+    port, ops_port = free_port(), free_port()
     route = {"name": MODEL, "engine": engine, "backends": [each.url for each in engines]}
-    with _folder() as folder:
+    with _temporary_folder() as folder:
         routes = folder / "routes.yaml"
         routes.write_text(json.dumps({"routes": [route], "keys": [{"name": "bench", "key": KEY}]}))
         command = [sys.executable, *(["-m", "cProfile", "-o", profile] if profile else [])]
         command += ["-m", "roundhouse", "gateway", "--routes", routes]
-        command += ["--listen", f"127.0.0.1:{port}", "--ops-listen", f"127.0.0.1:{operations}"]
-        async with running(command, port, ready=(operations, "/readyz")) as server:
+        command += ["--listen", f"127.0.0.1:{port}", "--ops-listen", f"127.0.0.1:{ops_port}"]
+        async with running(command, port, ready=(ops_port, "/readyz")) as server:
             yield server
 
 
-def vllm_router(engines: Sequence[Server], policy: str = "cache_aware") -> Starting:
+def vllm_router(engines: Sequence[Server], policy: str = "cache_aware") -> ServerContext:
     """With its defaults, of which the policy is one."""
     port = free_port()
     command = [wheels.vllm_router(), "--host", "127.0.0.1", "--port", port, "--policy", policy]
@@ -183,11 +183,11 @@ async def nginx(engines: Sequence[Server]) -> AsyncIterator[Server]:
     port, servers = free_port(), " ".join(f"server 127.0.0.1:{each.port};" for each in engines)
     # Its default group, nobody, does not exist on Debian.
     user = f"{pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name}"
-    with _folder() as folder:
+    with _temporary_folder() as folder:
         file = folder / "nginx.conf"
         file.write_text(_NGINX_CONFIGURATION.format(folder=folder, servers=servers, user=user, port=port))
         async with running([tool("nginx"), "-e", "stderr", "-c", file], port) as server:
             yield server
 
 
-PEERS: Mapping[str, Proxy] = {ROUTER: vllm_router, NGINX: nginx}
+PEERS: Mapping[str, ProxyFactory] = {VLLM_ROUTER: vllm_router, NGINX: nginx}

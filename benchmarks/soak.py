@@ -16,7 +16,7 @@ from typing import Annotated
 import httpx
 import typer
 
-from benchmarks import stage
+from benchmarks import dev_cluster
 from benchmarks.harness import Figure, Report
 from hack import cluster, install
 from hack.clients import apply, get, kubectl
@@ -52,7 +52,7 @@ class _Soak:
     kills: list[_Kill] = field(default_factory=list)
     outcomes: Counter[str] = field(default_factory=Counter)
     lost: list[str] = field(default_factory=list)
-    expiries: int = 0
+    watch_expiries: int = 0
 
     def was_killed(self, victim: str, since: float, until: float) -> bool:
         return any(
@@ -60,16 +60,16 @@ class _Soak:
         )
 
 
-async def _ask(soak: _Soak, http: httpx.AsyncClient, name: str) -> None:
-    question = [{"role": "user", "content": f"{random.randrange(1000)}. Tell a long story."}]
-    body = {"model": f"{name}@{soak.namespace}", "messages": question, "stream": True}
-    sent, events, has_answered = time.monotonic(), [], False
+async def _send_request(soak: _Soak, http: httpx.AsyncClient, name: str) -> None:
+    messages = [{"role": "user", "content": f"{random.randrange(1000)}. Tell a long story."}]
+    body = {"model": f"{name}@{soak.namespace}", "messages": messages, "stream": True}
+    sent, events, has_response = time.monotonic(), [], False
     try:
         options = {"max_tokens": _TOKENS, "ignore_eos": True}
-        async with http.stream("POST", "/v1/chat/completions", json=body | options) as answer:
-            has_answered = True
-            events = [line async for line in answer.aiter_lines() if line and not line.startswith(":")]
-        problem = None if events[-1:] == ["data: [DONE]"] else f"{answer.status_code} {events[-1:]}"
+        async with http.stream("POST", "/v1/chat/completions", json=body | options) as response:
+            has_response = True
+            events = [line async for line in response.aiter_lines() if line and not line.startswith(":")]
+        problem = None if events[-1:] == ["data: [DONE]"] else f"{response.status_code} {events[-1:]}"
         # An error event after tokens is a stream that its engine had begun.
         victim = name if len(events) > 1 else ""
     except httpx.TransportError as error:
@@ -79,30 +79,30 @@ async def _ask(soak: _Soak, http: httpx.AsyncClient, name: str) -> None:
         soak.outcomes["whole"] += 1
     elif soak.was_killed(victim, sent, now + _MARGIN_SECONDS):
         soak.outcomes[f"on a killed {'gateway' if victim == 'gateway' else 'engine'}"] += 1
-    elif victim == "gateway" and not has_answered and soak.was_killed(victim, sent - _SERVICE_SECONDS, now):
+    elif victim == "gateway" and not has_response and soak.was_killed(victim, sent - _SERVICE_SECONDS, now):
         soak.outcomes["sent by the Service to a dead gateway"] += 1
     else:
         soak.lost.append(f"{name}: {problem}")
 
 
 async def _client(soak: _Soak, name: str, pause: float, until: float) -> None:
-    headers, fresh = {"x-api-key": install.admin_key()}, httpx.Limits(max_keepalive_connections=0)
+    headers, no_keepalive = {"x-api-key": install.admin_key()}, httpx.Limits(max_keepalive_connections=0)
     async with httpx.AsyncClient(
-        base_url=cluster.GATEWAY_URL, headers=headers, timeout=240, limits=fresh, trust_env=False
+        base_url=cluster.GATEWAY_URL, headers=headers, timeout=240, limits=no_keepalive, trust_env=False
     ) as http:
         while time.monotonic() < until:
-            await _ask(soak, http, name)
+            await _send_request(soak, http, name)
             await asyncio.sleep(pause)
 
 
-def _pods(namespace: str, selector: str) -> list[Object]:
+def _ready_pods(namespace: str, selector: str) -> list[Object]:
     pods = get("pods", f"--namespace={namespace}", f"--selector={selector}")["items"]
     oldest_first = sorted(map(Pod.parse, pods), key=creation_order)
     return [pod.raw for pod in oldest_first if pod.is_ready]
 
 
-def _own(component: str) -> list[Object]:
-    return _pods(NAMESPACE, f"app.kubernetes.io/component={component}")
+def _component_pods(component: str) -> list[Object]:
+    return _ready_pods(NAMESPACE, f"app.kubernetes.io/component={component}")
 
 
 def _pid(pod: Object, program: str) -> str:
@@ -112,7 +112,7 @@ def _pid(pod: Object, program: str) -> str:
     return cluster.run_inside("sh", "-c", script, program).split()[0]
 
 
-def _inflict(soak: _Soak, victim: str) -> None:
+def _kill(soak: _Soak, victim: str) -> None:
     """The first gateway is spared, to show what its memory does."""
     pods = f"/api/v1/namespaces/{soak.namespace}/pods"
     version = json.loads(kubectl("get", f"--raw={pods}"))["metadata"]["resourceVersion"]
@@ -120,16 +120,16 @@ def _inflict(soak: _Soak, victim: str) -> None:
         time.sleep(_LEASE_SECONDS)  # for a write after that version
         pid = cluster.run_inside("pidof", "kube-apiserver").strip()
     elif victim in _ENDPOINTS:
-        pid = _pid(random.choice(_pods(soak.namespace, f"{ENDPOINT_LABEL}={victim}")), "llama-server")
+        pid = _pid(random.choice(_ready_pods(soak.namespace, f"{ENDPOINT_LABEL}={victim}")), "llama-server")
     else:
-        pid = _pid(_own(victim)[-1 if victim == "operator" else 1], f"roundhouse {victim}")
+        pid = _pid(_component_pods(victim)[-1 if victim == "operator" else 1], f"roundhouse {victim}")
     soak.kills.append(kill := _Kill(victim, time.monotonic()))
     cluster.run_inside("sh", "-c", f"kill -9 {pid}")
     kill.ended = time.monotonic()
     wait_until(_api_is_up, "the API server", 120)
     if victim == "API server":  # it starts without history, which is what expires watches
         watch = f"{pods}?watch=true&timeoutSeconds=1&resourceVersion={version}"
-        soak.expiries += '"reason":"Expired"' in kubectl("get", f"--raw={watch}")
+        soak.watch_expiries += '"reason":"Expired"' in kubectl("get", f"--raw={watch}")
 
 
 def _api_is_up() -> bool:
@@ -138,12 +138,13 @@ def _api_is_up() -> bool:
     return False
 
 
-def _megabytes(component: str) -> float:
-    status = cluster.run_inside("cat", f"/proc/{_pid(_own(component)[0], f'roundhouse {component}')}/status")
+def _resident_megabytes(component: str) -> float:
+    pid = _pid(_component_pods(component)[0], f"roundhouse {component}")
+    status = cluster.run_inside("cat", f"/proc/{pid}/status")
     return int(re.findall(r"VmRSS:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
-def _wreak(soak: _Soak, began: float, until: float) -> dict[str, float]:
+def _inject_faults(soak: _Soak, began: float, until: float) -> dict[str, float]:
     """Returns each server's memory halfway. The operator is killed only before that."""
     halfway: dict[str, float] = {}
     for victim in cycle(("operator", "pair", "gateway", "API server", "single")):
@@ -152,9 +153,9 @@ def _wreak(soak: _Soak, began: float, until: float) -> dict[str, float]:
             break
         with suppress(IndexError):  # the last one has not come back yet
             if time.monotonic() > (began + until) / 2 and not halfway:
-                halfway = {each: _megabytes(each) for each in ("gateway", "operator")}
+                halfway = {each: _resident_megabytes(each) for each in ("gateway", "operator")}
             if victim != "operator" or time.monotonic() < (began + until) / 2:
-                _inflict(soak, victim)
+                _kill(soak, victim)
                 say(f"    {time.monotonic() - began:4.0f} s: killed {victim}; {dict(soak.outcomes)}")
     return halfway
 
@@ -170,14 +171,14 @@ def _have_converged(namespace: str) -> bool:
 
 
 async def _run(minutes: float) -> Report:
-    async with stage.roundhouse(), stage.namespace() as namespace:
+    async with dev_cluster.roundhouse(), dev_cluster.namespace() as namespace:
         cluster.create_models_claim(namespace)
-        apply(*(stage.endpoint(name, namespace, **spec) for name, spec in _ENDPOINTS.items()))
+        apply(*(dev_cluster.endpoint(name, namespace, **spec) for name, spec in _ENDPOINTS.items()))
         wait_until(lambda: _have_converged(namespace), "the endpoints", 180)
         soak, began = _Soak(namespace), time.monotonic()
         until = began + minutes * 60
         clients = asyncio.gather(*(_client(soak, name, pause, until) for name, pause in _CLIENTS))
-        halfway, _ = await asyncio.gather(asyncio.to_thread(_wreak, soak, began, until), clients)
+        halfway, _ = await asyncio.gather(asyncio.to_thread(_inject_faults, soak, began, until), clients)
         wait_until(lambda: _have_converged(namespace), "every endpoint to converge", 360)
         if not halfway:
             raise HackError("the run was too short to measure memory halfway")
@@ -187,14 +188,16 @@ async def _run(minutes: float) -> Report:
             for name, before in halfway.items()
             for figure in (
                 Figure(f"{name}'s MB halfway", before),
-                Figure(f"{name}'s memory at the end / halfway", _megabytes(name) / before, at_most=1.05),
+                Figure(
+                    f"{name}'s memory at the end / halfway", _resident_megabytes(name) / before, at_most=1.05
+                ),
             )
         ]
     say(json.dumps({"kills": Counter(each.victim for each in soak.kills), "lost": soak.lost}, indent=2))
     return [
         *(Figure(f"requests {outcome}", count) for outcome, count in soak.outcomes.items()),
         Figure("requests lost otherwise", len(soak.lost), at_most=0),
-        Figure("restarts of the API server that expired watches", soak.expiries, at_least=1),
+        Figure("restarts of the API server that expired watches", soak.watch_expiries, at_least=1),
         Figure("seconds from the end of the load until all had converged", settled),
         *growth,
     ]

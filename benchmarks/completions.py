@@ -13,26 +13,26 @@ MODEL = "Meta-Llama-3.1-8B-Instruct"
 """Only a name, as long as real ones: every chunk repeats it."""
 KEY = "key-of-the-benchmarks"
 
-_PASSAGE = (
+_SAMPLE_TEXT = (
     "The night train leaves the yard after the crew has checked every wheel and brake . A driver reads "
     "the orders for each station along the river , and the guard counts coal , water and mail before dawn ."
 )
 _SCRIPTED_WORD = " token"
 
 
-class BrokenAnswerError(HackError):
+class BrokenResponseError(HackError):
     pass
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     text: str
     usage: Mapping[str, Any] | None
 
 
-def prose(words: int, chance: random.Random) -> str:
+def random_text(words: int, rng: random.Random) -> str:
     """Each word is about one token."""
-    return " ".join(chance.choices(_PASSAGE.split(), k=words))
+    return " ".join(rng.choices(_SAMPLE_TEXT.split(), k=words))
 
 
 def chat_request(messages: Sequence[Mapping[str, str]], tokens: int, **fields: object) -> bytes:
@@ -44,25 +44,25 @@ def chat_request(messages: Sequence[Mapping[str, str]], tokens: int, **fields: o
     return head.encode() + body
 
 
-def read_answer(response: bytes | bytearray) -> Answer:
+def parse_completion(response: bytes | bytearray) -> Completion:
     """From an HTTP response, streamed or not. It must have run to `max_tokens`."""
     head, _, body = bytes(response).partition(b"\r\n\r\n")
     try:
         if not head.startswith(b"HTTP/1.1 200"):
             raise ValueError("its status is not 200")
         if b"transfer-encoding: chunked" in head.lower():
-            body = _unchunked(body)
-        parts = _events(body) if b"text/event-stream" in head else [msgspec.json.decode(body)]
+            body = _decode_chunked(body)
+        parts = _parse_events(body) if b"text/event-stream" in head else [msgspec.json.decode(body)]
         choices = [choice for part in parts for choice in part["choices"]]
         if [choice["finish_reason"] for choice in choices if choice["finish_reason"]] != ["length"]:
             raise ValueError("it did not run to its length")
         text = "".join((choice.get("message") or choice["delta"]).get("content") or "" for choice in choices)
     except (ValueError, KeyError) as error:
-        raise BrokenAnswerError(f"a broken answer ({error}): {head[:40]!r} ... {body[-300:]!r}") from None
-    return Answer(text, parts[-1].get("usage"))
+        raise BrokenResponseError(f"a broken answer ({error}): {head[:40]!r} ... {body[-300:]!r}") from None
+    return Completion(text, parts[-1].get("usage"))
 
 
-def _unchunked(body: bytes) -> bytes:
+def _decode_chunked(body: bytes) -> bytes:
     parts, position = [], 0
     while size := int(body[position : (end := body.index(b"\r\n", position))], 16):
         parts.append(body[end + 2 : end + 2 + size])
@@ -70,7 +70,7 @@ def _unchunked(body: bytes) -> bytes:
     return b"".join(parts)
 
 
-def _events(body: bytes) -> list[Any]:
+def _parse_events(body: bytes) -> list[Any]:
     data = [line[6:] for line in body.splitlines() if line.startswith(b"data: ")]
     if data[-1:] != [b"[DONE]"]:
         raise ValueError("it does not end with [DONE]")
@@ -78,27 +78,27 @@ def _events(body: bytes) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Question:
+class ScriptedRequest:
     """A request to the scripted engine, and the only right answer to it."""
 
     request: bytes
-    expected: Answer
+    expected: Completion
 
     def check(self, response: bytes | bytearray) -> None:
-        if (answer := read_answer(response)) != self.expected:
-            raise BrokenAnswerError(f"the engine's answer is {self.expected}, but {answer} arrived")
+        if (completion := parse_completion(response)) != self.expected:
+            raise BrokenResponseError(f"the engine's answer is {self.expected}, but {completion} arrived")
 
 
-def questions(count: int, size: int, tokens: int, *, stream: bool) -> list[Question]:
+def scripted_requests(count: int, size: int, tokens: int, *, stream: bool) -> list[ScriptedRequest]:
     """Prompts of `size` bytes: a quarter is a system prompt that all share, and the rest never repeats."""
-    system = prose(size // 4, random.Random(0))[: size // 4]
-    text = prose(size // 2, random.Random(1)).replace(" . ", ".\n")
+    system = random_text(size // 4, random.Random(0))[: size // 4]
+    text = random_text(size // 2, random.Random(1)).replace(" . ", ".\n")
     usage = {"prompt_tokens": size // 4, "completion_tokens": tokens, "total_tokens": size // 4 + tokens}
     # The streams do not ask for usage, so a proxy that asks on its own must take it out again.
-    expected = Answer(_SCRIPTED_WORD * tokens, None if stream else usage)
-    made = []
+    expected = Completion(_SCRIPTED_WORD * tokens, None if stream else usage)
+    requests = []
     for _ in range(count):
         user = f"{random.randbytes(8).hex()} {text}"[: size - len(system)]
         messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
-        made.append(Question(chat_request(messages, tokens, stream=stream), expected))
-    return made
+        requests.append(ScriptedRequest(chat_request(messages, tokens, stream=stream), expected))
+    return requests

@@ -17,16 +17,18 @@ from hack.process import free_port
 @asynccontextmanager
 async def with_render_route(engine: Server) -> AsyncIterator[Server]:
     async def render(request: web.Request) -> web.Response:
-        async with session.post("/apply-template", json=await request.json()) as answer:
-            prompt = (await answer.json())["prompt"]
-        async with session.post("/tokenize", json={"content": prompt}) as answer:
-            return web.json_response({"token_ids": (await answer.json())["tokens"]})
+        async with session.post("/apply-template", json=await request.json()) as upstream:
+            prompt = (await upstream.json())["prompt"]
+        async with session.post("/tokenize", json={"content": prompt}) as upstream:
+            return web.json_response({"token_ids": (await upstream.json())["tokens"]})
 
     async def relay(request: web.Request) -> web.StreamResponse:
-        async with session.request(request.method, request.path, data=await request.read()) as answer:
-            response = web.StreamResponse(status=answer.status, headers={"content-type": answer.content_type})
+        async with session.request(request.method, request.path, data=await request.read()) as upstream:
+            response = web.StreamResponse(
+                status=upstream.status, headers={"content-type": upstream.content_type}
+            )
             await response.prepare(request)
-            async for data in answer.content.iter_any():
+            async for data in upstream.content.iter_any():
                 await response.write(data)
             return response
 

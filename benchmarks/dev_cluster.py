@@ -75,7 +75,7 @@ def endpoint(name: str, namespace: str, **spec: object) -> Object:
     return head | {"spec": SMALL_MODEL | spec}
 
 
-def by_hand(child: Object, name: str, namespace: str) -> Object:
+def unmanaged_copy(child: Object, name: str, namespace: str) -> Object:
     """A copy of an endpoint's child that has no owner, and labels that Roundhouse does not watch."""
     content = {key: value for key, value in child.items() if key != "status"}
     metadata = {"name": name, "namespace": namespace, "labels": child["metadata"]["labels"]}
@@ -83,7 +83,7 @@ def by_hand(child: Object, name: str, namespace: str) -> Object:
     return copy
 
 
-async def until(check: Callable[[], Awaitable[T | None]], what: str) -> T:
+async def poll_until(check: Callable[[], Awaitable[T | None]], what: str) -> T:
     deadline = time.monotonic() + 300
     while not (found := await check()):
         if time.monotonic() > deadline:

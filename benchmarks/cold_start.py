@@ -12,7 +12,7 @@ from itertools import cycle
 
 import httpx
 
-from benchmarks import stage
+from benchmarks import dev_cluster
 from benchmarks.harness import Report, Trial, interleaved, ratio
 from hack import cluster, install
 from hack.clients import apply, get, kubectl
@@ -27,74 +27,74 @@ _ONE_TOKEN = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 
 _pauses = random.Random(0)
 
 
-class Polled(Enum):
+class PollTarget(Enum):
     READINESS = auto()
     ENGINE = auto()
 
 
 async def wake(rounds: int) -> Report:
-    async with _site() as site:
-        await site.serve("model", scaling={"idleTimeout": "1h"})
-        copy = site.copy_of("model")
-        await site.unload("model")
+    async with _testbed() as testbed:
+        await testbed.serve("model", scaling={"idleTimeout": "1h"})
+        copy = testbed.copy_of("model")
+        await testbed.unload("model")
 
         async def by_request() -> float:
             started = await _start_clock()
-            await site.ask("model")
+            await testbed.request_token("model")
             seconds = time.perf_counter() - started
-            await site.unload("model")
+            await testbed.unload("model")
             return seconds
 
-        async def by_hand(polled: Polled) -> float:
+        async def by_hand(poll_target: PollTarget) -> float:
             started = await _start_clock()
-            await copy.start_and_ask(polled)
+            await copy.start_and_request_token(poll_target)
             seconds = time.perf_counter() - started
             await copy.stop()
             return seconds
 
         trials: dict[str, Trial] = {
             "wake": by_request,
-            "by hand, polling readiness": partial(by_hand, Polled.READINESS),
-            "by hand, polling the engine": partial(by_hand, Polled.ENGINE),
+            "by hand, polling readiness": partial(by_hand, PollTarget.READINESS),
+            "by hand, polling the engine": partial(by_hand, PollTarget.ENGINE),
         }
-        ours, peer, floor = await interleaved(trials, rounds)
-    return [ours, peer, floor, ratio(ours, peer, at_most=1.15), ratio(ours, floor)]
+        ours, peer, lower_bound = await interleaved(trials, rounds)
+    return [ours, peer, lower_bound, ratio(ours, peer, at_most=1.15), ratio(ours, lower_bound)]
 
 
 async def swap(rounds: int) -> Report:
     """Of the node's two devices, the pool has one and the copies take turns on the other."""
-    async with _site(devices=2) as site:
+    async with _testbed(devices=2) as testbed:
         copies = []
         for name in ("first", "second"):
-            await site.serve(name, pool={"name": site.namespace})
-            copies.append(site.copy_of(name))
-        await copies[-1].start_and_ask(Polled.READINESS)
+            await testbed.serve(name, pool={"name": testbed.namespace})
+            copies.append(testbed.copy_of(name))
+        await copies[-1].start_and_request_token(PollTarget.READINESS)
         members = cycle(("first", "second"))
 
         async def by_request() -> float:
             started = await _start_clock()
-            await site.ask(name := next(members))
+            await testbed.request_token(name := next(members))
             seconds = time.perf_counter() - started
-            await site.until_ready(name)
+            await testbed.wait_until_ready(name)
             return seconds
 
-        async def by_hand(polled: Polled) -> float:
+        async def by_hand(poll_target: PollTarget) -> float:
             newcomer, holder = copies
             started = await _start_clock()
             await holder.stop()
-            await newcomer.start_and_ask(polled)
+            await newcomer.start_and_request_token(poll_target)
             seconds = time.perf_counter() - started
-            await newcomer.until_ready()
+            await newcomer.wait_until_ready()
             copies.reverse()
             return seconds
 
         trials: dict[str, Trial] = {
             "swap": by_request,
-            "stop and start, polling readiness": partial(by_hand, Polled.READINESS),
-            "stop and start, polling the engine": partial(by_hand, Polled.ENGINE),
+            "stop and start, polling readiness": partial(by_hand, PollTarget.READINESS),
+            "stop and start, polling the engine": partial(by_hand, PollTarget.ENGINE),
         }
-        ours, peer, floor = await interleaved(trials, rounds)
-    return [ours, peer, floor, ratio(ours, peer, at_most=1.15), ratio(ours, floor)]
+        ours, peer, lower_bound = await interleaved(trials, rounds)
+    return [ours, peer, lower_bound, ratio(ours, peer, at_most=1.15), ratio(ours, lower_bound)]
 
 
 async def _start_clock() -> float:
@@ -119,7 +119,7 @@ class _Pods:
         pods = await self.running()
         return next((pod for pod in pods if Pod.parse(pod).is_ready), None)
 
-    async def addressed(self) -> Object | None:
+    async def with_ip(self) -> Object | None:
         return next((pod for pod in await self.running() if pod["status"].get("podIP")), None)
 
     async def are_gone(self) -> bool:
@@ -127,37 +127,37 @@ class _Pods:
 
 
 @dataclass(frozen=True)
-class _Copy:
+class _ManualDeployment:
     """Driven through the API, so that no time goes to starting kubectl."""
 
     name: str
     pods: _Pods
 
-    async def start_and_ask(self, polled: Polled) -> None:
+    async def start_and_request_token(self, poll_target: PollTarget) -> None:
         await self._scale(1)
-        found = self.pods.ready if polled is Polled.READINESS else self.pods.addressed
-        pod = await stage.until(found, f"a pod of {self.name}")
+        found = self.pods.ready if poll_target is PollTarget.READINESS else self.pods.with_ip
+        pod = await dev_cluster.poll_until(found, f"a pod of {self.name}")
         engine = pod["spec"]["containers"][0]
         target = f"{pod['metadata']['name']}:{engine['ports'][0]['containerPort']}"
         base = f"{POD.path(self.pods.namespace, target)}/proxy"
-        if polled is Polled.ENGINE:
+        if poll_target is PollTarget.ENGINE:
             health = base + engine["readinessProbe"]["httpGet"]["path"]
-            await stage.until(partial(self._answers, health), f"the engine of {self.name}")
+            await dev_cluster.poll_until(partial(self._responds_ok, health), f"the engine of {self.name}")
         _check_token(await self.pods.client.call("POST", f"{base}/v1/chat/completions", _ONE_TOKEN))
 
-    async def until_ready(self) -> None:
-        await stage.until(self.pods.ready, f"{self.name} to be ready")
+    async def wait_until_ready(self) -> None:
+        await dev_cluster.poll_until(self.pods.ready, f"{self.name} to be ready")
 
     async def stop(self) -> None:
         await self._scale(0)
-        await stage.until(self.pods.are_gone, f"{self.name} to stop")
+        await dev_cluster.poll_until(self.pods.are_gone, f"{self.name} to stop")
 
     async def _scale(self, replicas: int) -> None:
         path = f"{DEPLOYMENT.path(self.pods.namespace, self.name)}/scale"
         patch = {"spec": {"replicas": replicas}}
         await self.pods.client.call("PATCH", path, patch, content_type="application/merge-patch+json")
 
-    async def _answers(self, path: str) -> bool:
+    async def _responds_ok(self, path: str) -> bool:
         try:
             await self.pods.client.call("GET", path)
         except ApiError:
@@ -166,43 +166,43 @@ class _Copy:
 
 
 @dataclass(frozen=True)
-class _Site:
+class _Testbed:
     client: Client
     gateway: httpx.AsyncClient
     namespace: str
 
     async def serve(self, name: str, **spec: object) -> None:
-        apply(stage.endpoint(name, self.namespace, **spec))
+        apply(dev_cluster.endpoint(name, self.namespace, **spec))
         kubectl(
             "wait", "--for=condition=Ready", f"ie/{name}", f"--namespace={self.namespace}", "--timeout=5m"
         )
         await asyncio.sleep(1)  # each gateway learns of it by itself
-        await self.ask(name)
-        await self.until_ready(name)
+        await self.request_token(name)
+        await self.wait_until_ready(name)
 
-    async def ask(self, name: str) -> None:
+    async def request_token(self, name: str) -> None:
         body = _ONE_TOKEN | {"model": f"{name}@{self.namespace}"}
         _check_token(await self._post("/v1/chat/completions", body))
 
-    async def until_ready(self, name: str) -> None:
-        await stage.until(self._pods(name).ready, f"{name} to be ready")
+    async def wait_until_ready(self, name: str) -> None:
+        await dev_cluster.poll_until(self._pods(name).ready, f"{name} to be ready")
 
     async def unload(self, name: str) -> None:
-        await self.until_ready(name)
+        await self.wait_until_ready(name)
         await self._post(f"/roundhouse/v1/models/{name}@{self.namespace}/unload", {})
-        await stage.until(self._pods(name).are_gone, f"{name} to stop")
+        await dev_cluster.poll_until(self._pods(name).are_gone, f"{name} to stop")
 
-    def copy_of(self, name: str) -> _Copy:
+    def copy_of(self, name: str) -> _ManualDeployment:
         """Stopped, and without what only Roundhouse needs: the hook that drains, and a pool's gate."""
         deployment = get(f"deployment/{name}", f"--namespace={self.namespace}")
-        copy = stage.by_hand(deployment, f"{name}-by-hand", self.namespace)
+        copy = dev_cluster.unmanaged_copy(deployment, f"{name}-by-hand", self.namespace)
         copy["spec"]["replicas"] = 0
         pod = copy["spec"]["template"]["spec"]
         pod.pop("schedulingGates", None)
         pod["containers"][0].pop("lifecycle", None)
         apply(copy)
         selector = ",".join(map("=".join, copy["spec"]["selector"]["matchLabels"].items()))
-        return _Copy(copy["metadata"]["name"], _Pods(self.client, self.namespace, selector))
+        return _ManualDeployment(copy["metadata"]["name"], _Pods(self.client, self.namespace, selector))
 
     def _pods(self, name: str) -> _Pods:
         return _Pods(self.client, self.namespace, f"{ENDPOINT_LABEL}={name}")
@@ -211,21 +211,21 @@ class _Site:
         response = await self.gateway.post(path, json=body)
         if not response.is_success:
             raise HackError(f"{path} answered {response.status_code}: {response.text}")
-        answer: Object = response.json()
-        return answer
+        completion: Object = response.json()
+        return completion
 
 
-def _check_token(answer: Object) -> None:
-    if answer["usage"]["completion_tokens"] != 1:
-        raise HackError(f"expected one token, and got {answer}")
+def _check_token(completion: Object) -> None:
+    if completion["usage"]["completion_tokens"] != 1:
+        raise HackError(f"expected one token, and got {completion}")
 
 
 @asynccontextmanager
-async def _site(devices: int = 0) -> AsyncIterator[_Site]:
+async def _testbed(devices: int = 0) -> AsyncIterator[_Testbed]:
     """With `devices`, there is a pool of one of them, named as the namespace."""
     async with AsyncExitStack() as stack:
-        client = await stack.enter_async_context(stage.roundhouse())
-        namespace = await stack.enter_async_context(stage.namespace())
+        client = await stack.enter_async_context(dev_cluster.roundhouse())
+        namespace = await stack.enter_async_context(dev_cluster.namespace())
         cluster.create_models_claim(namespace)
         volume = get("pvc/models", f"--namespace={namespace}")["spec"]["volumeName"]
         stack.callback(kubectl, "delete", "persistentvolume", volume, "--wait=false")
@@ -240,4 +240,4 @@ async def _site(devices: int = 0) -> AsyncIterator[_Site]:
         gateway = httpx.AsyncClient(
             base_url=cluster.GATEWAY_URL, headers=headers, timeout=300, trust_env=False
         )
-        yield _Site(client, await stack.enter_async_context(gateway), namespace)
+        yield _Testbed(client, await stack.enter_async_context(gateway), namespace)

@@ -8,15 +8,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import cast
 
-from benchmarks.answers import BrokenAnswerError
+from benchmarks.completions import BrokenResponseError
 
-PATIENCE_SECONDS = 120
-_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+TIMEOUT_SECONDS = 120
+_CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _TOKEN = re.compile(rb'"content": ?"[^"]')
 
 
 @dataclass
-class Reply:
+class RawResponse:
     on_first_token: Callable[[], object] | None = None
     sent_at: float = field(default_factory=time.perf_counter)
     data: bytearray = field(default_factory=bytearray)
@@ -28,22 +28,22 @@ class Connection(asyncio.Protocol):
     """Kept alive, for one request at a time."""
 
     def __init__(self) -> None:
-        self._reply = Reply()
+        self._response = RawResponse()
         self._ended = asyncio.Event()
 
-    async def ask(self, request: bytes, on_first_token: Callable[[], object] | None = None) -> Reply:
+    async def send(self, request: bytes, on_first_token: Callable[[], object] | None = None) -> RawResponse:
         """A reply that was cut short is returned as it is: reading the answer finds that out."""
         if self.transport.is_closing():
-            raise BrokenAnswerError("the server closed a connection that was to be kept alive")
+            raise BrokenResponseError("the server closed a connection that was to be kept alive")
         self._ended.clear()
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                self._reply = Reply(on_first_token)
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                self._response = RawResponse(on_first_token)
                 self.transport.write(request)
                 await self._ended.wait()
         except TimeoutError:
-            raise BrokenAnswerError(f"an answer did not end within {PATIENCE_SECONDS} s") from None
-        return self._reply
+            raise BrokenResponseError(f"an answer did not end within {TIMEOUT_SECONDS} s") from None
+        return self._response
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -52,22 +52,22 @@ class Connection(asyncio.Protocol):
         self._ended.set()
 
     def data_received(self, data: bytes) -> None:
-        reply = self._reply
-        reply.data += data
-        reply.reads += 1
-        if not reply.first_token_seconds and _TOKEN.search(reply.data):
-            reply.first_token_seconds = time.perf_counter() - reply.sent_at
-            if reply.on_first_token:
-                reply.on_first_token()
-        if _is_complete(reply.data):
+        response = self._response
+        response.data += data
+        response.reads += 1
+        if not response.first_token_seconds and _TOKEN.search(response.data):
+            response.first_token_seconds = time.perf_counter() - response.sent_at
+            if response.on_first_token:
+                response.on_first_token()
+        if _is_complete(response.data):
             self._ended.set()
 
 
 def _is_complete(data: bytearray) -> bool:
-    if (head := data.find(b"\r\n\r\n")) < 0:
+    if (head_length := data.find(b"\r\n\r\n")) < 0:
         return False
-    if length := _LENGTH.search(data, 0, head):
-        return len(data) >= head + 4 + int(length[1])
+    if length := _CONTENT_LENGTH.search(data, 0, head_length):
+        return len(data) >= head_length + 4 + int(length[1])
     return data.endswith(b"\r\n0\r\n\r\n")  # the last chunk: events themselves hold no CR
 
 
@@ -80,17 +80,19 @@ async def connect(port: int) -> AsyncIterator[Connection]:
         transport.close()
 
 
-async def ask_once(port: int, request: bytes, on_first_token: Callable[[], object] | None = None) -> Reply:
+async def send_once(
+    port: int, request: bytes, on_first_token: Callable[[], object] | None = None
+) -> RawResponse:
     async with connect(port) as connection:
-        return await connection.ask(request, on_first_token)
+        return await connection.send(request, on_first_token)
 
 
 async def get(port: int, path: str) -> bytes:
-    reply = await ask_once(port, f"GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode())
-    return bytes(reply.data)
+    response = await send_once(port, f"GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n".encode())
+    return bytes(response.data)
 
 
-async def together(clients: Iterable[Awaitable[None]]) -> None:
+async def run_concurrently(clients: Iterable[Awaitable[None]]) -> None:
     """The first failure ends the others, and is raised as it is."""
     tasks = [asyncio.ensure_future(client) for client in clients]
     try:
