@@ -1,4 +1,4 @@
-"""`make bench`. It exits 1 if a target is missed."""
+"""The command line behind `make bench`. It exits with status 1 if a target is missed."""
 
 import signal
 import sys
@@ -26,6 +26,7 @@ _missed: list[Figure] = []
 
 
 def _measure(benchmark: Coroutine[None, None, Report]) -> None:
+    """Run a benchmark, print its report, and record the targets that it missed."""
     report = uvloop.run(benchmark)
     print(*report, sep="\n", flush=True)
     _missed.extend(line for line in report if isinstance(line, Figure) and line.missed)
@@ -126,7 +127,7 @@ def run_all(context: typer.Context) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then cleans up as Ctrl-C does.
     try:
         app(prog_name="python -m benchmarks")
     except HackError as failure:

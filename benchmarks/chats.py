@@ -1,4 +1,4 @@
-"""Chats of several turns on real llama.cpp replicas: does a follow-up find its cache?"""
+"""Measures whether follow-up turns reach the llama.cpp replica that has their chat in its prompt cache."""
 
 import math
 import random
@@ -22,8 +22,9 @@ from hack.tools import tool
 
 _RANDOM = "random choice"
 _SYSTEM_WORDS, _TURN_WORDS, _COMPLETION_TOKENS = 48, 64, 2
-_SPARE_TOKENS_PER_TURN = 18  # the chat template's, and words of two tokens
-_CACHE_BYTES_PER_TOKEN = 23_040  # the model's 30 layers of 3 heads of 64 values, keys and values, in 16 bits
+_SPARE_TOKENS_PER_TURN = 18  # For the chat template, and for words that take two tokens.
+# The model has 30 layers of 3 heads of 64 values, for both keys and values, at 2 bytes each.
+_CACHE_BYTES_PER_TOKEN = 23_040
 _CONCURRENT_CLIENTS = 2
 
 
@@ -37,6 +38,7 @@ class Workload:
 
     @property
     def chat_tokens(self) -> int:
+        """The estimated length of a finished chat, in tokens."""
         return _SYSTEM_WORDS + self.turns * (_TURN_WORDS + _COMPLETION_TOKENS + _SPARE_TOKENS_PER_TURN)
 
 
@@ -50,11 +52,14 @@ class _Turn:
 
 @dataclass(frozen=True)
 class _TrialResult:
+    """The share of prompt tokens read from a cache, and the busiest replica's share of generated tokens."""
+
     cached_percent: float
     busiest_percent: float
 
 
 async def run(workload: Workload, rounds: int, contenders: Contenders) -> Report:
+    """Compare follow-ups' time to first token with the gateway, random choice and vllm-router."""
     proxies: dict[str, ProxyFactory | None] = {
         ROUNDHOUSE: partial(servers.gateway, engine="llamacpp", profile=contenders.profile)
     }
@@ -85,7 +90,11 @@ async def run(workload: Workload, rounds: int, contenders: Contenders) -> Report
 
 
 def _f32_weights() -> Path:
-    """In 32 bits. This build would widen 16 for every batch, a fixed cost as large as a follow-up's own."""
+    """Return the demo model as a GGUF file with 32-bit weights, converting it at first use.
+
+    This build of llama.cpp would convert 16-bit weights for every batch. That fixed cost is as large as the
+    cost of a follow-up itself.
+    """
     source = models.demo_directory() / models.GGUF
 
     def convert(folder: Path) -> None:
@@ -95,9 +104,10 @@ def _f32_weights() -> Path:
 
 
 def _llamacpp(workload: Workload) -> servers.ServerContext:
-    """One slot, and a prompt cache that keeps the chats that were used last.
+    """Start a llama.cpp replica with one slot, and a prompt cache that keeps the most recent chats.
 
-    Several slots would not do: a new chat takes the slot of any other that has the same system prompt.
+    Several slots cannot stand in for the cache, because a new chat takes over the slot of any other chat that
+    has the same system prompt.
     """
     port = process.free_port()
     cache_bytes = workload.cached_chats * workload.chat_tokens * _CACHE_BYTES_PER_TOKEN
@@ -110,13 +120,18 @@ def _llamacpp(workload: Workload) -> servers.ServerContext:
 
 @asynccontextmanager
 async def _vllm_router(engines: Sequence[Server]) -> AsyncIterator[Server]:
+    """Start vllm-router in front of llama.cpp replicas, each with the render route that the router needs."""
     async with AsyncExitStack() as stack:
         adapted = [await stack.enter_async_context(with_render_route(engine)) for engine in engines]
         yield await stack.enter_async_context(servers.vllm_router(adapted))
 
 
 async def _trial(proxy: ProxyFactory | None, workload: Workload, results: list[_TrialResult]) -> float:
-    """With new engines and a new proxy. In one round, every contender gets the same questions."""
+    """Run the workload on new engines and a new proxy. Return follow-ups' mean time to first token, in ms.
+
+    The trial's other measurements are appended to `results`. Without a `proxy`, each turn goes to a random
+    engine. Within one round, every contender gets the same prompts.
+    """
     async with AsyncExitStack() as stack:
         engines = await stack.enter_async_context(
             servers.start_many(partial(_llamacpp, workload), workload.replicas)
@@ -130,7 +145,10 @@ async def _trial(proxy: ProxyFactory | None, workload: Workload, results: list[_
 
 
 async def _run_chats(targets: Sequence[Server], workload: Workload, seed: int) -> list[_Turn]:
-    """Each turn goes to any of `targets` on a new connection, which is how a Service chooses."""
+    """Run every chat to its end, and return the measurements of all turns.
+
+    Each turn goes to a random one of `targets` on a new connection, which is how a Service balances.
+    """
     words, order, service = (random.Random(f"{purpose} {seed}") for purpose in ("words", "order", "service"))
     system = {"role": "system", "content": random_text(_SYSTEM_WORDS, words)}
     idle = [
@@ -141,7 +159,7 @@ async def _run_chats(targets: Sequence[Server], workload: Workload, seed: int) -
 
     async def client() -> None:
         while idle:
-            # In no fixed order, or taking the replicas in turn would keep chats in place by luck.
+            # The order is random. In a fixed order, round robin could keep a chat on one replica by luck.
             messages, prompts_left = idle.pop(order.randrange(len(idle)))
             messages.append({"role": "user", "content": prompts_left.pop()})
             turns.append(await _take_turn(service.choice(targets), messages))
@@ -153,7 +171,7 @@ async def _run_chats(targets: Sequence[Server], workload: Workload, seed: int) -
 
 
 async def _take_turn(target: Server, messages: list[dict[str, str]]) -> _Turn:
-    """Adds the answer to `messages`."""
+    """Send the chat so far, append the assistant's message to `messages`, and return the measurements."""
     options = {
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -175,6 +193,7 @@ async def _take_turn(target: Server, messages: list[dict[str, str]]) -> _Turn:
 
 
 async def _generated_tokens(engine: Server) -> int:
+    """Return how many tokens a replica has generated, according to its metrics."""
     (count,) = re.findall(
         rb"\nllamacpp:tokens_predicted_total (\d+)", await http_client.get(engine.port, "/metrics")
     )

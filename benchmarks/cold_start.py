@@ -1,4 +1,4 @@
-"""A wake and a swap, against scaling a copy of the same Deployment by hand."""
+"""Measures a wake and a swap, compared with scaling a copy of the same Deployment by hand."""
 
 import asyncio
 import random
@@ -28,11 +28,14 @@ _pauses = random.Random(0)
 
 
 class PollTarget(Enum):
+    """What a start by hand waits for: the pod's Ready condition, or the engine's own health route."""
+
     READINESS = auto()
     ENGINE = auto()
 
 
 async def wake(rounds: int) -> Report:
+    """Compare a request to a sleeping endpoint with scaling up by hand and then sending the request."""
     async with _testbed() as testbed:
         await testbed.serve("model", scaling={"idleTimeout": "1h"})
         copy = testbed.copy_of("model")
@@ -62,7 +65,10 @@ async def wake(rounds: int) -> Report:
 
 
 async def swap(rounds: int) -> Report:
-    """Of the node's two devices, the pool has one and the copies take turns on the other."""
+    """Compare a request that preempts another pool member with a stop and a start by hand.
+
+    The node has two devices. The pool has one device, and the manual Deployments take turns on the other.
+    """
     async with _testbed(devices=2) as testbed:
         copies = []
         for name in ("first", "second"):
@@ -98,18 +104,24 @@ async def swap(rounds: int) -> Report:
 
 
 async def _start_clock() -> float:
-    """The kubelet looks at its containers once a second. A random pause keeps trials out of step with it."""
+    """Pause for a random time, and return the time at which the trial starts.
+
+    The kubelet checks its containers once a second. The pause keeps trials out of step with that check.
+    """
     await asyncio.sleep(_pauses.uniform(1, 2))
     return time.perf_counter()
 
 
 @dataclass(frozen=True)
 class _Pods:
+    """Queries for the pods that match a label selector."""
+
     client: Client
     namespace: str
     selector: str
 
     async def running(self) -> list[Object]:
+        """Return the pods that have not ended, including those that are starting or terminating."""
         listed = await self.client.call(
             "GET", POD.path(self.namespace), query={"labelSelector": self.selector}
         )
@@ -128,12 +140,16 @@ class _Pods:
 
 @dataclass(frozen=True)
 class _ManualDeployment:
-    """Driven through the API, so that no time goes to starting kubectl."""
+    """A copy of an endpoint's Deployment that the benchmark scales itself.
+
+    The benchmark calls the API server directly, so that no measured time goes to starting kubectl.
+    """
 
     name: str
     pods: _Pods
 
     async def start_and_request_token(self, poll_target: PollTarget) -> None:
+        """Scale to one replica, wait for `poll_target`, and request a token through the pod proxy."""
         await self._scale(1)
         found = self.pods.ready if poll_target is PollTarget.READINESS else self.pods.with_ip
         pod = await dev_cluster.poll_until(found, f"a pod of {self.name}")
@@ -167,16 +183,19 @@ class _ManualDeployment:
 
 @dataclass(frozen=True)
 class _Testbed:
+    """A namespace for a benchmark's endpoints, with clients for Kubernetes and for the gateway."""
+
     client: Client
     gateway: httpx.AsyncClient
     namespace: str
 
     async def serve(self, name: str, **spec: object) -> None:
+        """Create an endpoint, and return once it has served a request and has a ready pod."""
         apply(dev_cluster.endpoint(name, self.namespace, **spec))
         kubectl(
             "wait", "--for=condition=Ready", f"ie/{name}", f"--namespace={self.namespace}", "--timeout=5m"
         )
-        await asyncio.sleep(1)  # each gateway learns of it by itself
+        await asyncio.sleep(1)  # Each gateway learns of the endpoint through its own watch.
         await self.request_token(name)
         await self.wait_until_ready(name)
 
@@ -188,12 +207,16 @@ class _Testbed:
         await dev_cluster.poll_until(self._pods(name).ready, f"{name} to be ready")
 
     async def unload(self, name: str) -> None:
+        """Put an endpoint to sleep through the gateway, and wait until its pods are gone."""
         await self.wait_until_ready(name)
         await self._post(f"/roundhouse/v1/models/{name}@{self.namespace}/unload", {})
         await dev_cluster.poll_until(self._pods(name).are_gone, f"{name} to stop")
 
     def copy_of(self, name: str) -> _ManualDeployment:
-        """Stopped, and without what only Roundhouse needs: the hook that drains, and a pool's gate."""
+        """Create a stopped copy of an endpoint's Deployment.
+
+        The copy lacks what only Roundhouse needs: the drain hook, and a pool's scheduling gate.
+        """
         deployment = get(f"deployment/{name}", f"--namespace={self.namespace}")
         copy = dev_cluster.unmanaged_copy(deployment, f"{name}-by-hand", self.namespace)
         copy["spec"]["replicas"] = 0
@@ -222,7 +245,11 @@ def _check_token(completion: Object) -> None:
 
 @asynccontextmanager
 async def _testbed(devices: int = 0) -> AsyncIterator[_Testbed]:
-    """With `devices`, there is a pool of one of them, named as the namespace."""
+    """Install Roundhouse, and yield a testbed whose namespace has the models' volume claim.
+
+    With `devices`, the node advertises that many devices, and a pool that is named after the namespace has
+    one of them.
+    """
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(dev_cluster.roundhouse())
         namespace = await stack.enter_async_context(dev_cluster.namespace())

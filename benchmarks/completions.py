@@ -1,4 +1,4 @@
-"""What the gateway's benchmarks ask, and the proof that an answer was whole."""
+"""Builds the chat requests that the gateway's benchmarks send, and checks that responses are complete."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import msgspec
 from hack.process import HackError
 
 MODEL = "Meta-Llama-3.1-8B-Instruct"
-"""Only a name, as long as real ones: every chunk repeats it."""
+"""No such model is loaded. The name has a realistic length because every chunk repeats it."""
 KEY = "key-of-the-benchmarks"
 
 _SAMPLE_TEXT = (
@@ -21,7 +21,7 @@ _SCRIPTED_WORD = " token"
 
 
 class BrokenResponseError(HackError):
-    pass
+    """A response failed, was cut short, or differs from what the engine should have sent."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,12 @@ class Completion:
 
 
 def random_text(words: int, rng: random.Random) -> str:
-    """Each word is about one token."""
+    """Return that many random words. Each word is about one token."""
     return " ".join(rng.choices(_SAMPLE_TEXT.split(), k=words))
 
 
 def chat_request(messages: Sequence[Mapping[str, str]], tokens: int, **fields: object) -> bytes:
+    """Return the bytes of an HTTP request for a chat completion. `fields` are added to the body."""
     body = msgspec.json.encode({"model": MODEL, "messages": messages, "max_tokens": tokens, **fields})
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {KEY}\r\n"
@@ -45,7 +46,10 @@ def chat_request(messages: Sequence[Mapping[str, str]], tokens: int, **fields: o
 
 
 def parse_completion(response: bytes | bytearray) -> Completion:
-    """From an HTTP response, streamed or not. It must have run to `max_tokens`."""
+    """Parse the bytes of an HTTP response, streamed or not.
+
+    Raises BrokenResponseError unless the status is 200 and the completion ran to `max_tokens`.
+    """
     head, _, body = bytes(response).partition(b"\r\n\r\n")
     try:
         if not head.startswith(b"HTTP/1.1 200"):
@@ -63,6 +67,7 @@ def parse_completion(response: bytes | bytearray) -> Completion:
 
 
 def _decode_chunked(body: bytes) -> bytes:
+    """Return a body without its chunked transfer encoding."""
     parts, position = [], 0
     while size := int(body[position : (end := body.index(b"\r\n", position))], 16):
         parts.append(body[end + 2 : end + 2 + size])
@@ -71,6 +76,7 @@ def _decode_chunked(body: bytes) -> bytes:
 
 
 def _parse_events(body: bytes) -> list[Any]:
+    """Return the JSON of each server-sent event. Raises ValueError if the final [DONE] is missing."""
     data = [line[6:] for line in body.splitlines() if line.startswith(b"data: ")]
     if data[-1:] != [b"[DONE]"]:
         raise ValueError("it does not end with [DONE]")
@@ -79,22 +85,26 @@ def _parse_events(body: bytes) -> list[Any]:
 
 @dataclass(frozen=True)
 class ScriptedRequest:
-    """A request to the scripted engine, and the only right answer to it."""
+    """A request to the scripted engine, and the only correct completion for that request."""
 
     request: bytes
     expected: Completion
 
     def check(self, response: bytes | bytearray) -> None:
+        """Raise BrokenResponseError unless the response holds the expected completion."""
         if (completion := parse_completion(response)) != self.expected:
             raise BrokenResponseError(f"the engine's answer is {self.expected}, but {completion} arrived")
 
 
 def scripted_requests(count: int, size: int, tokens: int, *, stream: bool) -> list[ScriptedRequest]:
-    """Prompts of `size` bytes: a quarter is a system prompt that all share, and the rest never repeats."""
+    """Return `count` requests, each with a prompt of `size` bytes and asking for `tokens` tokens.
+
+    A quarter of each prompt is a system prompt that all requests share. The rest is unique to the request.
+    """
     system = random_text(size // 4, random.Random(0))[: size // 4]
     text = random_text(size // 2, random.Random(1)).replace(" . ", ".\n")
     usage = {"prompt_tokens": size // 4, "completion_tokens": tokens, "total_tokens": size // 4 + tokens}
-    # The streams do not ask for usage, so a proxy that asks on its own must take it out again.
+    # The streams do not ask for usage, so a proxy that adds that option must strip the usage again.
     expected = Completion(_SCRIPTED_WORD * tokens, None if stream else usage)
     requests = []
     for _ in range(count):

@@ -1,4 +1,4 @@
-"""The gateway's CPU for each streamed chunk and each whole request, beside vllm-router's and nginx's."""
+"""Measures the CPU time per streamed chunk and per request of the gateway, vllm-router and nginx."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,9 @@ _ROUND_ROBIN: ProxyFactory = partial(servers.vllm_router, policy="round_robin")
 
 
 async def chunks(streams: int, tokens: int, rounds: int, contenders: Contenders) -> Report:
-    # The policy has no part in a chunk's cost, and the default one's work would be spread over the chunks.
+    """Compare the proxies' CPU time per chunk, with `streams` open streams of `tokens` chunks each."""
+    # vllm-router runs with round robin. A policy does no work per chunk, but the default policy's work per
+    # request would be counted in the cost of the chunks.
     peers = {**PEERS, VLLM_ROUTER: _ROUND_ROBIN}
     async with (
         servers.start_many(partial(servers.scripted_engine, _SECONDS_BETWEEN_TOKENS), 2) as engines,
@@ -30,16 +32,21 @@ async def chunks(streams: int, tokens: int, rounds: int, contenders: Contenders)
             name: partial(_chunk_trial, each, streams, tokens, reads[name]) for name, each in proxies.items()
         }
         samples = await interleaved(trials, rounds, "µs")
-    # Far below 1, chunks were passed on in batches, which is cheaper: the machine was too busy.
+    # Far fewer reads than chunks mean that the machine was too busy: the proxy then forwarded chunks in
+    # batches, which is cheaper.
     batching = [Sample(f"{name}, client's reads", values, "a chunk") for name, values in reads.items()]
     return [*_compare_with_peers(dict(zip(proxies, samples, strict=True)), at_most=1.0), *batching]
 
 
 async def _chunk_trial(proxy: Server, streams: int, tokens: int, reads: list[float]) -> float:
+    """Run concurrent streams through a proxy, and return its CPU time per chunk in microseconds.
+
+    The number of socket reads that the client needed per chunk is appended to `reads`.
+    """
     exchanges: list[tuple[ScriptedRequest, http_client.RawResponse]] = []
 
     async def client(number: int, scripted: ScriptedRequest) -> None:
-        await asyncio.sleep(number * 0.001)  # so that the streams do not tick in step
+        await asyncio.sleep(number * 0.001)  # Staggered, so that the streams' chunks do not coincide.
         exchanges.append((scripted, await http_client.send_once(proxy.port, scripted.request)))
 
     to_send = scripted_requests(streams, 1000, tokens, stream=True)
@@ -53,6 +60,7 @@ async def _chunk_trial(proxy: Server, streams: int, tokens: int, reads: list[flo
 
 
 async def requests(kilobytes: Sequence[int], count: int, rounds: int, contenders: Contenders) -> Report:
+    """Compare the proxies' CPU time per unstreamed request, for each prompt size in `kilobytes`."""
     peers = {**PEERS, f"{VLLM_ROUTER} (round robin)": _ROUND_ROBIN}
     report: Report = []
     async with (
@@ -73,6 +81,7 @@ async def requests(kilobytes: Sequence[int], count: int, rounds: int, contenders
 
 
 async def _request_trial(proxy: Server, size: int, count: int) -> float:
+    """Send `count` prompts of `size` bytes, and return the proxy's CPU time per request in microseconds."""
     waiting = scripted_requests(count, size, _UNSTREAMED_TOKENS, stream=False)
 
     async def client() -> None:
@@ -87,6 +96,7 @@ async def _request_trial(proxy: Server, size: int, count: int) -> float:
 
 
 def _compare_with_peers(samples: Mapping[str, Sample], at_most: float) -> Report:
+    """Return the samples and the gateway's ratio to each peer. `at_most` applies to vllm-router only."""
     peers = {name: sample for name, sample in samples.items() if name != ROUNDHOUSE}
     ratios = [
         ratio(samples[ROUNDHOUSE], peer, at_most if name == VLLM_ROUTER else None)

@@ -1,4 +1,4 @@
-"""The development cluster as benchmarks use it. What they make there is removed, whatever happens."""
+"""The development cluster as the benchmarks use it. What they create there is always removed."""
 
 import asyncio
 import json
@@ -32,7 +32,10 @@ _REPLICA_SET = kinds.Kind("apps/v1", "ReplicaSet", "replicasets")
 
 @asynccontextmanager
 async def roundhouse() -> AsyncIterator[Client]:
-    """Installs the checkout. A cluster that this started is taken down; one that was up is left up."""
+    """Install Roundhouse from the checkout, and yield a Kubernetes client.
+
+    A cluster that this function started is taken down afterwards. A cluster that was already up stays up.
+    """
     started = cluster.ensure_up()
     try:
         install.install()
@@ -48,12 +51,13 @@ async def roundhouse() -> AsyncIterator[Client]:
 
 @asynccontextmanager
 async def namespace() -> AsyncIterator[str]:
+    """Yield the name of a new namespace, and delete the namespace afterwards."""
     name = f"bench-{secrets.token_hex(3)}"
     kubectl("create", "namespace", name)
     try:
         yield name
     finally:
-        # Owners first, or their controllers would make the children again.
+        # Owners are deleted first, or their controllers would create the children again.
         for kind in (kinds.ENDPOINT, kinds.DEPLOYMENT, _REPLICA_SET):
             kubectl("delete", "--raw", kind.path(name))
         kubectl("delete", "namespace", name, "--timeout=10m")
@@ -61,7 +65,11 @@ async def namespace() -> AsyncIterator[str]:
 
 
 def _wait_for_quiet(namespace: str) -> None:
-    """Kubernetes' controllers work off their queues long after it has gone, slowing the next trial."""
+    """Wait until the audit log shows no more writes to a deleted namespace.
+
+    Kubernetes' controllers work through their queues long after the namespace has gone, which would slow the
+    next trial.
+    """
     with AUDIT_LOG.open("rb") as log:
         log.seek(0, os.SEEK_END)
         time.sleep(_QUIET_SECONDS)
@@ -70,13 +78,14 @@ def _wait_for_quiet(namespace: str) -> None:
 
 
 def endpoint(name: str, namespace: str, **spec: object) -> Object:
+    """Return an InferenceEndpoint that serves the small model, with `spec` merged into its spec."""
     metadata = {"name": name, "namespace": namespace}
     head = {"apiVersion": API_VERSION, "kind": kinds.ENDPOINT.name, "metadata": metadata}
     return head | {"spec": SMALL_MODEL | spec}
 
 
 def unmanaged_copy(child: Object, name: str, namespace: str) -> Object:
-    """A copy of an endpoint's child that has no owner, and labels that Roundhouse does not watch."""
+    """Return a copy of an endpoint's child that has no owner, and labels that Roundhouse does not watch."""
     content = {key: value for key, value in child.items() if key != "status"}
     metadata = {"name": name, "namespace": namespace, "labels": child["metadata"]["labels"]}
     copy: Object = json.loads(json.dumps(content | {"metadata": metadata}).replace(f"{GROUP}/", "by.hand/"))
@@ -84,6 +93,7 @@ def unmanaged_copy(child: Object, name: str, namespace: str) -> Object:
 
 
 async def poll_until(check: Callable[[], Awaitable[T | None]], what: str) -> T:
+    """Call `check` until its result is truthy, and return that result. Gives up after five minutes."""
     deadline = time.monotonic() + 300
     while not (found := await check()):
         if time.monotonic() > deadline:

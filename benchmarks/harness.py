@@ -1,4 +1,4 @@
-"""Runs contenders in turn, and reports medians, spread and ratios."""
+"""Runs the contenders' trials in turn, and reports medians, spread and ratios."""
 
 import statistics
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from hack.process import say
 
 Trial = Callable[[], Awaitable[float]]
-"""Sets itself up, and returns what it measured."""
+"""One run of one contender. A trial does its own setup, and returns the value that it measured."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The values that one measurement had, one for each round."""
+
     name: str
     values: Sequence[float]
     unit: str = "s"
@@ -27,6 +29,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Figure:
+    """A single result, with optional bounds that are its target."""
+
     name: str
     value: float
     at_most: float | None = None
@@ -49,7 +53,11 @@ Report = list[Sample | Figure]
 
 
 async def interleaved(trials: Mapping[str, Trial], rounds: int, unit: str = "s") -> list[Sample]:
-    """Each round starts with another trial, so that drift and leftovers fall on all of them alike."""
+    """Run every trial once per round, and return one sample per trial, in the order of `trials`.
+
+    Each round starts with a different trial, so that drift in the machine's speed and work left over from the
+    previous trial affect all trials alike.
+    """
     names = list(trials)
     values: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
@@ -61,4 +69,5 @@ async def interleaved(trials: Mapping[str, Trial], rounds: int, unit: str = "s")
 
 
 def ratio(ours: Sample, peer: Sample, at_most: float | None = None) -> Figure:
+    """Return the ratio of the two samples' medians, with `at_most` as its target."""
     return Figure(f"{ours.name} / {peer.name}", ours.median / peer.median, at_most)

@@ -1,4 +1,4 @@
-"""An HTTP client that only collects bytes, and so leaves the cores to what is being measured."""
+"""A minimal HTTP client. It only collects bytes, which leaves the CPU to the process being measured."""
 
 import asyncio
 import re
@@ -17,6 +17,8 @@ _TOKEN = re.compile(rb'"content": ?"[^"]')
 
 @dataclass
 class RawResponse:
+    """The bytes of a response so far, the number of socket reads, and the time to the first token."""
+
     on_first_token: Callable[[], object] | None = None
     sent_at: float = field(default_factory=time.perf_counter)
     data: bytearray = field(default_factory=bytearray)
@@ -25,14 +27,17 @@ class RawResponse:
 
 
 class Connection(asyncio.Protocol):
-    """Kept alive, for one request at a time."""
+    """A keep-alive connection that carries one request at a time."""
 
     def __init__(self) -> None:
         self._response = RawResponse()
         self._ended = asyncio.Event()
 
     async def send(self, request: bytes, on_first_token: Callable[[], object] | None = None) -> RawResponse:
-        """A reply that was cut short is returned as it is: reading the answer finds that out."""
+        """Send a request, and return the response once it is complete or the connection closes.
+
+        A response that was cut short is returned as it is. `parse_completion` detects that.
+        """
         if self.transport.is_closing():
             raise BrokenResponseError("the server closed a connection that was to be kept alive")
         self._ended.clear()
@@ -64,11 +69,12 @@ class Connection(asyncio.Protocol):
 
 
 def _is_complete(data: bytearray) -> bool:
+    """Return whether `data` is a whole HTTP response, by its Content-Length or its final chunk."""
     if (head_length := data.find(b"\r\n\r\n")) < 0:
         return False
     if length := _CONTENT_LENGTH.search(data, 0, head_length):
         return len(data) >= head_length + 4 + int(length[1])
-    return data.endswith(b"\r\n0\r\n\r\n")  # the last chunk: events themselves hold no CR
+    return data.endswith(b"\r\n0\r\n\r\n")  # Only the final chunk matches, as events hold no CR.
 
 
 @asynccontextmanager
@@ -83,6 +89,7 @@ async def connect(port: int) -> AsyncIterator[Connection]:
 async def send_once(
     port: int, request: bytes, on_first_token: Callable[[], object] | None = None
 ) -> RawResponse:
+    """Send one request on a new connection, and return the response."""
     async with connect(port) as connection:
         return await connection.send(request, on_first_token)
 
@@ -93,7 +100,7 @@ async def get(port: int, path: str) -> bytes:
 
 
 async def run_concurrently(clients: Iterable[Awaitable[None]]) -> None:
-    """The first failure ends the others, and is raised as it is."""
+    """Wait for all clients. The first failure cancels the others, and is raised unwrapped."""
     tasks = [asyncio.ensure_future(client) for client in clients]
     try:
         await asyncio.gather(*tasks)

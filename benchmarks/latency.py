@@ -1,4 +1,4 @@
-"""What a proxy adds to the time to first token, against asking the engine itself."""
+"""Measures what a proxy adds to the time to first token, compared with calling the engine directly."""
 
 import statistics
 from functools import partial
@@ -12,6 +12,7 @@ _DIRECT = "direct"
 
 
 async def run(count: int, rounds: int, contenders: Contenders) -> Report:
+    """Report the median and the 99th percentile of the latency that each proxy adds."""
     # The wait for the second token lets every process fall idle between requests.
     async with (
         servers.start_many(partial(servers.scripted_engine, 0.001), 2) as engines,
@@ -33,6 +34,10 @@ async def run(count: int, rounds: int, contenders: Contenders) -> Report:
 
 
 async def _trial(target: Server, count: int, p99s: list[float]) -> float:
+    """Send `count` requests one after another, and return the median time to first token in ms.
+
+    The 99th percentile is appended to `p99s`.
+    """
     milliseconds = []
     async with http_client.connect(target.port) as connection:
         for scripted in scripted_requests(count, 1000, 2, stream=True):

@@ -1,7 +1,7 @@
-"""llama.cpp with vLLM's route for turning a chat into tokens.
+"""An adapter that gives llama.cpp vLLM's route for turning a chat into tokens.
 
-vllm-router's cache-aware policy asks an engine for every chat's tokens. Without them it cannot see prefixes,
-and would be no fair peer.
+vllm-router's cache-aware policy asks an engine for the tokens of every chat. Without the tokens the router
+cannot see shared prefixes, and the comparison would be unfair.
 """
 
 from collections.abc import AsyncIterator
@@ -16,6 +16,8 @@ from hack.process import free_port
 
 @asynccontextmanager
 async def with_render_route(engine: Server) -> AsyncIterator[Server]:
+    """Serve the render route on a new port, and forward every other request to `engine`."""
+
     async def render(request: web.Request) -> web.Response:
         async with session.post("/apply-template", json=await request.json()) as upstream:
             prompt = (await upstream.json())["prompt"]
@@ -35,7 +37,7 @@ async def with_render_route(engine: Server) -> AsyncIterator[Server]:
     app = web.Application()
     app.add_routes([web.post("/v1/chat/completions/render", render), web.route("*", "/{path:.*}", relay)])
     runner, port = web.AppRunner(app), free_port()
-    # A new connection each time, because llama.cpp closes idle ones.
+    # Each request gets a new connection, because llama.cpp closes idle connections.
     async with ClientSession(engine.url, headers={"connection": "close"}) as session:
         await runner.setup()
         try:

@@ -1,4 +1,7 @@
-"""Engines, the gateway and its peers as processes on 127.0.0.1. They end with their block."""
+"""Runs engines, the gateway and its peers as processes on 127.0.0.1.
+
+Each server is an async context manager, and its process stops when the `async with` block ends.
+"""
 
 import asyncio
 import grp
@@ -56,10 +59,14 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
     def cpu_seconds(self) -> float:
-        """User and system time of all its threads. /proc counts only in steps of 10 ms."""
-        return time.clock_gettime(~self.pid << 3 | 2)  # Linux's clock_getcpuclockid, which Python lacks
+        """Return the user and system time that all threads of the process have used.
+
+        This reads the process's CPU clock, because /proc counts only in steps of 10 ms.
+        """
+        return time.clock_gettime(~self.pid << 3 | 2)  # Python lacks Linux's clock_getcpuclockid.
 
     def peak_megabytes(self) -> float:
+        """Return the most resident memory that the process has had."""
         (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())
         return int(kibibytes) * 1024 / 1e6
 
@@ -70,7 +77,11 @@ ProxyFactory = Callable[[Sequence[Server]], ServerContext]
 
 @dataclass(frozen=True)
 class Contenders:
-    """Who takes part. The gateway runs under cProfile, and alone, if there is a `profile` to write."""
+    """Says which proxies take part in a benchmark.
+
+    With `alone`, the peers are left out. With `profile`, they are left out too, and the gateway runs under
+    cProfile, which writes that file.
+    """
 
     alone: bool = False
     profile: Path | None = None
@@ -80,6 +91,7 @@ class Contenders:
         return not (self.alone or self.profile)
 
     def proxies(self, peers: Mapping[str, ProxyFactory]) -> dict[str, ProxyFactory]:
+        """Return the proxies to measure, by name: the gateway, and `peers` unless they are left out."""
         return {ROUNDHOUSE: partial(gateway, profile=self.profile), **(peers if self.has_peers else {})}
 
 
@@ -87,7 +99,11 @@ class Contenders:
 async def running(
     command: Sequence[object], port: int, *, ready: tuple[int, str] | None = None, **variables: str
 ) -> AsyncIterator[Server]:
-    """Ready once a port and path answer 200, by default its own /health. What it prints goes to a file."""
+    """Start a process that listens on `port`, and yield once the process is ready.
+
+    The process is ready when the port and path in `ready` respond with 200. The default is /health on `port`.
+    `variables` are added to its environment. Its output goes to a file, and is shown if it fails to start.
+    """
     words = [str(word) for word in command]
     # Each stream takes a descriptor or two in every process, and the usual soft limit is 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -117,7 +133,7 @@ async def _responds_ok(port: int, path: str) -> bool:
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:
-    """Gently at first, so that a profile is written."""
+    """Stop a process with SIGTERM, so that it can write its profile, and kill it if that takes over 5 s."""
     if process.returncode is None:
         process.terminate()
         try:
@@ -143,11 +159,16 @@ async def start_many(start: Callable[[], ServerContext], count: int) -> AsyncIte
 async def start_proxies(
     engines: Sequence[Server], proxies: Mapping[str, ProxyFactory]
 ) -> AsyncIterator[dict[str, Server]]:
+    """Start each proxy in front of the same engines, and yield the running proxies by name."""
     async with AsyncExitStack() as stack:
         yield {name: await stack.enter_async_context(start(engines)) for name, start in proxies.items()}
 
 
 def scripted_engine(seconds_between_tokens: float = 0, *, held: bool = False) -> ServerContext:
+    """Start a fake engine that streams fixed tokens.
+
+    With `held`, every stream pauses after its first token until the engine receives `GET /release`.
+    """
     port, script = free_port(), ROOT / "tests" / "support" / "engines" / "load_engine.py"
     return running([sys.executable, "-P", script, port, seconds_between_tokens, *["held"] * held], port)
 
@@ -156,7 +177,7 @@ def scripted_engine(seconds_between_tokens: float = 0, *, held: bool = False) ->
 async def gateway(
     engines: Sequence[Server], *, engine: str = "vllm", profile: Path | None = None
 ) -> AsyncIterator[Server]:
-    """With its defaults, and an ordinary key that is checked on every request."""
+    """Start the gateway with its defaults, and an ordinary API key that is checked on every request."""
     port, ops_port = free_port(), free_port()
     route = {"name": MODEL, "engine": engine, "backends": [each.url for each in engines]}
     with _temporary_folder() as folder:
@@ -170,7 +191,7 @@ async def gateway(
 
 
 def vllm_router(engines: Sequence[Server], policy: str = "cache_aware") -> ServerContext:
-    """With its defaults, of which the policy is one."""
+    """Start vllm-router with its defaults. `cache_aware` is the router's own default policy."""
     port = free_port()
     command = [wheels.vllm_router(), "--host", "127.0.0.1", "--port", port, "--policy", policy]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
@@ -179,9 +200,9 @@ def vllm_router(engines: Sequence[Server], policy: str = "cache_aware") -> Serve
 
 @asynccontextmanager
 async def nginx(engines: Sequence[Server]) -> AsyncIterator[Server]:
-    """One process that takes the engines in turn and reads no body: the floor."""
+    """Start nginx as one round-robin process that parses no body: a lower bound on a proxy's cost."""
     port, servers = free_port(), " ".join(f"server 127.0.0.1:{each.port};" for each in engines)
-    # Its default group, nobody, does not exist on Debian.
+    # nginx's default group, nobody, does not exist on Debian.
     user = f"{pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name}"
     with _temporary_folder() as folder:
         file = folder / "nginx.conf"

@@ -1,4 +1,7 @@
-"""Many stopped endpoints, against `kubectl apply --server-side` of their children."""
+"""Measures how long the operator takes to reconcile many stopped endpoints.
+
+The peer is `kubectl apply --server-side` of the child objects that the operator would create.
+"""
 
 import asyncio
 import json
@@ -25,6 +28,7 @@ _MIN_SIZE_WITH_TARGET = 1000
 
 
 async def run(sizes: Sequence[int], rounds: int) -> Report:
+    """Compare the operator with kubectl for each number of endpoints in `sizes`."""
     report: Report = []
     seconds_per_endpoint = {}
     async with dev_cluster.roundhouse() as client:
@@ -53,7 +57,7 @@ async def run(sizes: Sequence[int], rounds: int) -> Report:
 
 
 async def _template_children(client: Client) -> list[Object]:
-    """What this operator really makes, cut down to the fields that it wrote."""
+    """Create one endpoint and return its children, cut down to the fields that the operator wrote."""
     async with dev_cluster.namespace() as namespace:
         await _apply_and_settle(client, namespace, [_TEMPLATE_NAME])
         children = []
@@ -68,7 +72,10 @@ async def _template_children(client: Client) -> list[Object]:
 
 
 def _managed_fields(value: Object, fields: Object) -> Object:
-    """Without the server's defaults, which would make kubectl's objects larger than the operator's."""
+    """Return the parts of `value` that `fields`, the `fieldsV1` of a managedFields entry, lists.
+
+    This drops the API server's defaults, which would make kubectl's objects larger than the operator's.
+    """
     kept: Object = {}
     for key, item in value.items():
         if (inner := fields.get(f"f:{key}")) is None:
@@ -88,6 +95,10 @@ def _managed_fields(value: Object, fields: Object) -> Object:
 
 
 async def _operator_trial(client: Client, size: int, cpu_seconds: list[float]) -> float:
+    """Return the seconds that `size` new endpoints take to settle.
+
+    The operator's CPU time is appended to `cpu_seconds`.
+    """
     async with dev_cluster.namespace() as namespace:
         before = _cpu_seconds()
         seconds = await _apply_and_settle(client, namespace, _names(size))
@@ -96,6 +107,7 @@ async def _operator_trial(client: Client, size: int, cpu_seconds: list[float]) -
 
 
 async def _kubectl_trial(children: list[Object], size: int) -> float:
+    """Return the seconds that kubectl takes to apply `size` copies of `children`."""
     async with dev_cluster.namespace() as namespace:
         copies = [
             dev_cluster.unmanaged_copy(child, child["metadata"]["name"], namespace) for child in children
@@ -108,6 +120,7 @@ async def _kubectl_trial(children: list[Object], size: int) -> float:
 
 
 async def _apply_and_settle(client: Client, namespace: str, names: list[str]) -> float:
+    """Apply stopped endpoints, and return the seconds until each has a status for its current generation."""
     text = "\n".join(json.dumps(dev_cluster.endpoint(name, namespace, replicas=0)) for name in names)
     waiting, progress = set(names), asyncio.Event()
 
@@ -152,10 +165,12 @@ def _read_operator_file(file: str) -> str:
 
 
 def _cpu_seconds() -> float:
+    """Return the user and system time that the operator has used."""
     user, system = _read_operator_file("/proc/1/stat").rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def _peak_megabytes() -> float:
+    """Return the most resident memory that the operator has had."""
     (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", _read_operator_file("/proc/1/status"))
     return int(kibibytes) * 1024 / 1e6

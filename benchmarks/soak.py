@@ -31,16 +31,20 @@ _ENDPOINTS: dict[str, Object] = {
     "single": {},
     "sleeper": {"scaling": {"idleTimeout": "5s"}},
 }
-# Seconds between one client's requests.
+# For each client: the endpoint that it calls, and the seconds between its requests.
 _CLIENTS = (("pair", 0.5), ("pair", 0.5), ("single", 0.5), ("sleeper", 15))
 _SECONDS_BETWEEN_FAULTS = 20
 _LEASE_SECONDS = 3
-# How far the clocks of a kill and of a request may be apart, and how long a Service takes to drop a pod.
-_MARGIN_SECONDS, _SERVICE_SECONDS = 1, 10
+# How far apart the recorded times of a kill and of the request that it broke may be.
+_MARGIN_SECONDS = 1
+# How long a Service takes to drop a dead pod.
+_SERVICE_SECONDS = 10
 
 
 @dataclass
 class _Kill:
+    """One killed process. The kill happened between the monotonic times `began` and `ended`."""
+
     victim: str
     began: float
     ended: float = float("inf")
@@ -48,6 +52,8 @@ class _Kill:
 
 @dataclass
 class _Soak:
+    """The record of a run: the kills, the requests by outcome, and the failures that no kill explains."""
+
     namespace: str
     kills: list[_Kill] = field(default_factory=list)
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -55,12 +61,17 @@ class _Soak:
     watch_expiries: int = 0
 
     def was_killed(self, victim: str, since: float, until: float) -> bool:
+        """Return whether a kill of `victim` overlaps the period from `since` to `until`."""
         return any(
             each.victim == victim and since <= each.ended and each.began <= until for each in self.kills
         )
 
 
 async def _send_request(soak: _Soak, http: httpx.AsyncClient, name: str) -> None:
+    """Stream one completion from the endpoint `name`, and record the outcome in `soak`.
+
+    A failed request counts as lost unless a kill of its engine or of a gateway explains the failure.
+    """
     messages = [{"role": "user", "content": f"{random.randrange(1000)}. Tell a long story."}]
     body = {"model": f"{name}@{soak.namespace}", "messages": messages, "stream": True}
     sent, events, has_response = time.monotonic(), [], False
@@ -70,7 +81,7 @@ async def _send_request(soak: _Soak, http: httpx.AsyncClient, name: str) -> None
             has_response = True
             events = [line async for line in response.aiter_lines() if line and not line.startswith(":")]
         problem = None if events[-1:] == ["data: [DONE]"] else f"{response.status_code} {events[-1:]}"
-        # An error event after tokens is a stream that its engine had begun.
+        # An error event after tokens means that the engine had begun the stream, so the engine is blamed.
         victim = name if len(events) > 1 else ""
     except httpx.TransportError as error:
         problem, victim = repr(error), "" if isinstance(error, httpx.TimeoutException) else "gateway"
@@ -86,6 +97,7 @@ async def _send_request(soak: _Soak, http: httpx.AsyncClient, name: str) -> None
 
 
 async def _client(soak: _Soak, name: str, pause: float, until: float) -> None:
+    """Send requests to one endpoint, `pause` seconds apart, until the monotonic time `until`."""
     headers, no_keepalive = {"x-api-key": install.admin_key()}, httpx.Limits(max_keepalive_connections=0)
     async with httpx.AsyncClient(
         base_url=cluster.GATEWAY_URL, headers=headers, timeout=240, limits=no_keepalive, trust_env=False
@@ -96,28 +108,34 @@ async def _client(soak: _Soak, name: str, pause: float, until: float) -> None:
 
 
 def _ready_pods(namespace: str, selector: str) -> list[Object]:
+    """Return the ready pods that match a label selector, oldest first."""
     pods = get("pods", f"--namespace={namespace}", f"--selector={selector}")["items"]
     oldest_first = sorted(map(Pod.parse, pods), key=creation_order)
     return [pod.raw for pod in oldest_first if pod.is_ready]
 
 
 def _component_pods(component: str) -> list[Object]:
+    """Return the ready pods of the operator or of the gateway, oldest first."""
     return _ready_pods(NAMESPACE, f"app.kubernetes.io/component={component}")
 
 
 def _pid(pod: Object, program: str) -> str:
-    """In the node's process namespace."""
+    """Return the id, in the node's PID namespace, of the pod's process whose command matches `program`."""
     uid = pod["metadata"]["uid"].replace("-", "[-_]")
     script = f'for pid in $(pgrep -f "$0"); do grep -qs "{uid}" /proc/$pid/cgroup && echo $pid; done; true'
     return cluster.run_inside("sh", "-c", script, program).split()[0]
 
 
 def _kill(soak: _Soak, victim: str) -> None:
-    """The first gateway is spared, to show what its memory does."""
+    """Kill a process of `victim` with SIGKILL, record the kill, and wait until the API server is up.
+
+    `victim` is "API server", "operator", "gateway" or an endpoint's name. The oldest gateway is never killed,
+    so that its memory can be followed through the whole run.
+    """
     pods = f"/api/v1/namespaces/{soak.namespace}/pods"
     version = json.loads(kubectl("get", f"--raw={pods}"))["metadata"]["resourceVersion"]
     if victim == "API server":
-        time.sleep(_LEASE_SECONDS)  # for a write after that version
+        time.sleep(_LEASE_SECONDS)  # A lease renewal then writes a newer version.
         pid = cluster.run_inside("pidof", "kube-apiserver").strip()
     elif victim in _ENDPOINTS:
         pid = _pid(random.choice(_ready_pods(soak.namespace, f"{ENDPOINT_LABEL}={victim}")), "llama-server")
@@ -127,7 +145,8 @@ def _kill(soak: _Soak, victim: str) -> None:
     cluster.run_inside("sh", "-c", f"kill -9 {pid}")
     kill.ended = time.monotonic()
     wait_until(_api_is_up, "the API server", 120)
-    if victim == "API server":  # it starts without history, which is what expires watches
+    if victim == "API server":
+        # A restarted API server has no history, so a watch from the earlier version expires.
         watch = f"{pods}?watch=true&timeoutSeconds=1&resourceVersion={version}"
         soak.watch_expiries += '"reason":"Expired"' in kubectl("get", f"--raw={watch}")
 
@@ -139,19 +158,23 @@ def _api_is_up() -> bool:
 
 
 def _resident_megabytes(component: str) -> float:
+    """Return the resident memory of the oldest ready pod of the operator or of the gateway."""
     pid = _pid(_component_pods(component)[0], f"roundhouse {component}")
     status = cluster.run_inside("cat", f"/proc/{pid}/status")
     return int(re.findall(r"VmRSS:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
 def _inject_faults(soak: _Soak, began: float, until: float) -> dict[str, float]:
-    """Returns each server's memory halfway. The operator is killed only before that."""
+    """Kill one victim after another, and return the gateway's and the operator's MB at the halfway point.
+
+    The operator is killed only in the first half, so that its memory at the end is that of the same process.
+    """
     halfway: dict[str, float] = {}
     for victim in cycle(("operator", "pair", "gateway", "API server", "single")):
         time.sleep(_SECONDS_BETWEEN_FAULTS)
         if time.monotonic() > until - _SECONDS_BETWEEN_FAULTS:
             break
-        with suppress(IndexError):  # the last one has not come back yet
+        with suppress(IndexError):  # A pod that was killed earlier is not ready again yet.
             if time.monotonic() > (began + until) / 2 and not halfway:
                 halfway = {each: _resident_megabytes(each) for each in ("gateway", "operator")}
             if victim != "operator" or time.monotonic() < (began + until) / 2:
@@ -161,6 +184,7 @@ def _inject_faults(soak: _Soak, began: float, until: float) -> dict[str, float]:
 
 
 def _have_converged(namespace: str) -> bool:
+    """Return whether every endpoint is Ready, and neither Progressing nor Degraded."""
     endpoints = get("inferenceendpoints", f"--namespace={namespace}")["items"]
     wanted = {"Ready": "True", "Progressing": "False", "Degraded": "False"}
     return all(
@@ -205,7 +229,7 @@ async def _run(minutes: float) -> Report:
 
 def main(minutes: Annotated[float, typer.Option(min=2)] = 10) -> None:
     """It exits 1 if a request is lost that no killed process had, or if memory grows."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM then cleans up as Ctrl-C does.
     try:
         report = asyncio.run(_run(minutes))
     except HackError as failure:

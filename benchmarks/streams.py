@@ -1,4 +1,4 @@
-"""Many streams open at once, against a tenth of them: errors, peak memory, and how it grows."""
+"""Measures the gateway's errors, peak memory and growth in memory with many streams open at once."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,12 +18,15 @@ _OPENING_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class _TrialResult:
+    """The number of broken streams in a trial, and the gateway's memory and CPU time per stream."""
+
     errors: int
     kilobytes_each: float
     cpu_milliseconds_each: float
 
 
 async def run(count: int, rounds: int, contenders: Contenders) -> Report:
+    """Compare the gateway holding `count` open streams with the gateway holding a tenth as many."""
     results: dict[int, list[_TrialResult]] = {count // 10: [], count: []}
     trials = {
         f"peak with {size} streams": partial(_trial, size, contenders, results[size]) for size in results
@@ -55,7 +58,11 @@ async def run(count: int, rounds: int, contenders: Contenders) -> Report:
 
 
 async def _trial(size: int, contenders: Contenders, results: list[_TrialResult]) -> float:
-    """With a new gateway, because a process seldom gives memory back."""
+    """Hold `size` streams open, and return the gateway's peak memory in MB.
+
+    The other measurements are appended to `results`. Each trial starts a new gateway, because a process
+    seldom gives memory back.
+    """
     async with (
         servers.start_many(
             partial(servers.scripted_engine, _SECONDS_BETWEEN_TOKENS, held=True), 2
@@ -76,7 +83,10 @@ async def _trial(size: int, contenders: Contenders, results: list[_TrialResult])
 async def _hold_open(
     gateway: Server, engines: Sequence[Server], requests: Sequence[ScriptedRequest]
 ) -> list[Exception]:
-    """No stream gets its second token before all have had their first, so all are open together."""
+    """Open a stream for each request, let all streams finish, and return the errors of those that broke.
+
+    No stream gets its second token before all have had their first, so all are open at the same time.
+    """
     errors: list[Exception] = []
     waiting, clients = list(requests), []
 
