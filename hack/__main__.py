@@ -22,8 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_PASS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False}
-_Words = Annotated[list[str] | None, typer.Argument()]
+_PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+_Arguments = Annotated[list[str] | None, typer.Argument()]
 
 
 def _check_choice(name: str, choices: list[str]) -> None:
@@ -90,22 +90,22 @@ def advertise(resource: str, count: Annotated[int, typer.Argument(min=0)]) -> No
     cluster.advertise(resource, count)
 
 
-@app.command(context_settings=_PASS_ON)
+@app.command(context_settings=_PASS_THROUGH)
 def inside(command: list[str]) -> None:
     """Run a command on the node, where pod and Service addresses exist."""
     words = [*cluster.backend().inside(), *command]
     os.execvp(words[0], words)
 
 
-@app.command("tool", context_settings=_PASS_ON)
-def run_tool(program: str, arguments: _Words = None) -> None:
+@app.command("tool", context_settings=_PASS_THROUGH)
+def run_tool(program: str, arguments: _Arguments = None) -> None:
     """Run a pinned program, such as actionlint, installing it first."""
     _check_choice(program, list(PROGRAMS))
     os.execv(tool(program), [program, *(arguments or ())])
 
 
-@app.command("test", context_settings=_PASS_ON)
-def run_tests(arguments: _Words = None) -> None:
+@app.command("test", context_settings=_PASS_THROUGH)
+def run_tests(arguments: _Arguments = None) -> None:
     """Run pytest beside a cluster. One that this started is taken down, whatever happens."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     raise typer.Exit(suite.run_suite(arguments or []))

@@ -1,4 +1,4 @@
-"""Building a Dockerfile: with Docker, or with buildah where there is neither an engine nor a registry."""
+"""Builds images with Docker, or with buildah on a machine that has no Docker engine and no registry."""
 
 import functools
 import ssl
@@ -15,7 +15,7 @@ from hack.tools import install_debian
 
 OFFICIAL_BASE = "docker.io/library/python:3.11-slim-bookworm"
 
-# The nearest thing to the official base that Debian's packages alone give.
+# mmdebstrap's arguments for the closest match to the official base that Debian's packages can give.
 _DEBOOTSTRAP = (
     "--variant=apt",
     "--include=ca-certificates,python-is-python3,python3-venv",
@@ -27,22 +27,25 @@ _DEBOOTSTRAP = (
 )
 DEBIAN_BASE = f"{PREFIX}debian:{content_key(*_DEBOOTSTRAP)}"
 
-# buildah's storage mounts over itself; in a mount namespace of its own, the host never sees that.
+# buildah mounts over its own storage folder. A separate mount namespace hides that mount from the host.
 BUILDAH = (
     *("unshare", "--mount", "buildah", "--storage-driver", "overlay"),
     *("--root", str(CACHE / "buildah" / "storage"), "--runroot", str(CACHE / "buildah" / "run")),
 )
-_LAYOUT = ("oci-layout", "index.json", "blobs")
+_OCI_LAYOUT_FILES = ("oci-layout", "index.json", "blobs")
 
 
 @functools.cache
-def docker_answers() -> bool:
+def docker_is_running() -> bool:
     return succeeds("docker", "info")
 
 
 @contextmanager
-def scratch() -> Iterator[Path]:
-    """A temporary folder on the cache's disk: /tmp may be small, and hard links do not cross disks."""
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder on the same disk as the cache.
+
+    /tmp may be too small, and hard links do not cross disks.
+    """
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=CACHE) as folder:
         yield Path(folder)
@@ -53,71 +56,90 @@ def build_arguments(arguments: Mapping[str, str]) -> list[str]:
 
 
 def _build(builder: Sequence[str], image: Image, base: str, *options: str) -> None:
-    with scratch() as folder:
+    """Run the `builder` command on the image's Dockerfiles and context, with `base` as the base image."""
+    with scratch_folder() as folder:
         dockerfile, context = folder / "Dockerfile", folder / "context"
-        dockerfile.write_text("\n".join(part.read_text() for part in (image.dockerfile, *image.sequel)))
-        if image.stage:
+        dockerfile.write_text(
+            "\n".join(part.read_text() for part in (image.dockerfile, *image.extra_dockerfiles))
+        )
+        if image.fill_context:
             context.mkdir()
-            image.stage(context)
+            image.fill_context(context)
         arguments = build_arguments({"BASE": base, **image.arguments})
-        run(*builder, "--file", dockerfile, *arguments, *options, context if image.stage else image.context)
+        run(
+            *builder,
+            "--file",
+            dockerfile,
+            *arguments,
+            *options,
+            context if image.fill_context else image.context,
+        )
 
 
 def build_with_docker(image: Image, reference: str) -> None:
+    """Build the image under the name `reference`, unless Docker already has it."""
     if not succeeds("docker", "image", "inspect", reference):
         with step(f"Building {reference}"):
             _build(("docker", "build"), image, OFFICIAL_BASE, "--tag", reference)
 
 
 def build_with_buildah(image: Image, reference: str) -> None:
-    builder = _buildah_build(image)
+    """Build the image under the name `reference`, unless buildah already has it."""
+    builder = _prepare_buildah(image)
     if not _in_buildah(reference):
         with step(f"Building {reference}"):
             _build(builder, image, DEBIAN_BASE, "--tag", reference)
 
 
 def programs_of(image: Image) -> Path:
-    """A folder with the files of the image's stage `programs`. The builder's cache saves a second compile."""
+    """Return a cached folder with the files of the image's build stage `programs`.
+
+    If the image has been built, the builder's layer cache saves a second compile.
+    """
 
     def export(folder: Path) -> None:
         options = ("--target=programs", f"--output=type=local,dest={folder}")
         with step(f"Building the programs of {image.name}"):
-            if docker_answers():
+            if docker_is_running():
                 _build(("docker", "build"), image, OFFICIAL_BASE, *options)
             else:
-                _build(_buildah_build(image), image, DEBIAN_BASE, *options)
+                _build(_prepare_buildah(image), image, DEBIAN_BASE, *options)
 
     return cached(CACHE / "tools" / f"{image.name}-{image.reference('').rpartition(':')[2]}", export)
 
 
-def _buildah_build(image: Image) -> list[str]:
+def _prepare_buildah(image: Image) -> list[str]:
+    """Install buildah and create the base image if needed, and return the command that builds `image`."""
     install_debian({"buildah": "buildah", "mmdebstrap": "mmdebstrap"})
     with exclusive("base"):
         if not _in_buildah(DEBIAN_BASE):
             _bootstrap_base()
-    # Staged images are built once and are large, so keeping their steps would only cost time and disk.
-    options = ["--isolation", "chroot", "--pull-never", f"--layers={image.stage is None}".lower()]
-    # RUN steps trust what the host trusts, such as a proxy's authority. The image keeps Debian's list.
-    if authorities := ssl.get_default_verify_paths().cafile:
-        options += ["--volume", f"{authorities}:/etc/ssl/certs/ca-certificates.crt:ro"]
+    # Images with `fill_context` are large and built once, so caching their layers would waste time and disk.
+    options = ["--isolation", "chroot", "--pull-never", f"--layers={image.fill_context is None}".lower()]
+    # RUN steps trust the host's CA certificates, such as a proxy's. The image keeps Debian's certificates.
+    if ca_file := ssl.get_default_verify_paths().cafile:
+        options += ["--volume", f"{ca_file}:/etc/ssl/certs/ca-certificates.crt:ro"]
     return [*BUILDAH, "build", *options]
 
 
 def export_new_layers(reference: str, known_blobs: Iterable[Path], folder: Path) -> Path:
-    """Write an OCI archive that leaves out the layers which its reader has already."""
+    """Write an image as an OCI archive in `folder`, and return the archive's path.
+
+    The archive leaves out `known_blobs`, the layers that the importer already has.
+    """
     layout, archive = folder / "layout", folder / "image.tar"
     blobs = layout / "blobs" / "sha256"
     blobs.mkdir(parents=True)
     links = {blobs / blob.name: blob for blob in known_blobs}
     for link, blob in links.items():
-        link.symlink_to(blob)  # buildah skips a blob that is there
-    # `push` would compress, which is slow and hides from the next export that a layer is the same.
+        link.symlink_to(blob)  # buildah does not write a blob that already exists.
+    # `push` would compress the layers. That is slow, and the next export would not recognize them.
     container = run(*BUILDAH, "from", "--pull-never", reference).strip()
     run(*BUILDAH, "commit", "--rm", "--disable-compression", container, f"oci:{layout}:{reference}")
     for link in links:
         if link.is_symlink():
             link.unlink()
-    run("tar", "--create", "--remove-files", "--file", archive, "--directory", layout, *_LAYOUT)
+    run("tar", "--create", "--remove-files", "--file", archive, "--directory", layout, *_OCI_LAYOUT_FILES)
     return archive
 
 
@@ -126,7 +148,8 @@ def _in_buildah(reference: str) -> bool:
 
 
 def _bootstrap_base() -> None:
-    with step("Making a Debian base image"), scratch() as folder:
+    """Create DEBIAN_BASE in buildah's storage from Debian's packages, without a registry."""
+    with step("Making a Debian base image"), scratch_folder() as folder:
         archive = folder / "debian.tar"
         run("unshare", "--mount", "mmdebstrap", *_DEBOOTSTRAP, archive)
         container = run(*BUILDAH, "from", "scratch").strip()
@@ -138,7 +161,7 @@ def _bootstrap_base() -> None:
 
 def publish(reference: str, context: Path = ROOT, options: Sequence[str | Path] = ()) -> None:
     """Build an image on the official base, and push it."""
-    if docker_answers():
+    if docker_is_running():
         builder = "docker"
     elif succeeds("buildah", "--version"):
         builder = "buildah"

@@ -1,4 +1,4 @@
-"""Folders that are made once and named after everything that went into them."""
+"""A cache of folders, each created once and named after a hash of its inputs."""
 
 import fcntl
 import hashlib
@@ -11,7 +11,7 @@ from hack.paths import CACHE
 
 
 def content_key(*inputs: str | Path) -> str:
-    """Hash strings, and the contents of files and folders, wherever these lie."""
+    """Return a short hash of strings and of the contents of files and folders, ignoring their location."""
     digest = hashlib.sha256()
     for item in inputs:
         for part in [item.encode()] if isinstance(item, str) else _contents(item):
@@ -20,6 +20,7 @@ def content_key(*inputs: str | Path) -> str:
 
 
 def _contents(path: Path) -> Iterator[bytes]:
+    """Yield the relative name and the bytes of each file under `path`, except Python's bytecode."""
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         name = file.relative_to(path)
         if not file.is_dir() and "__pycache__" not in name.parts:
@@ -29,7 +30,7 @@ def _contents(path: Path) -> Iterator[bytes]:
 
 @contextmanager
 def exclusive(name: str, within: Path = CACHE) -> Iterator[None]:
-    """Wait for other processes that do the same work."""
+    """Hold the file lock `name` in the folder `within`, waiting for any other process that holds it."""
     within.mkdir(parents=True, exist_ok=True)
     with (within / f".{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -37,9 +38,9 @@ def exclusive(name: str, within: Path = CACHE) -> Iterator[None]:
 
 
 def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Call `fill` on the empty folder, unless an earlier call finished.
+    """Return `folder`, first emptying it and calling `fill` on it unless an earlier call finished.
 
-    It is filled in place, because conda prefixes and virtual environments cannot be moved.
+    The folder is filled in place, because conda prefixes and virtual environments cannot be moved.
     """
     finished = folder.with_name(f".{folder.name}.done")
     with exclusive(folder.name, folder.parent):

@@ -1,4 +1,4 @@
-"""kubectl and helm, aimed at the development cluster and never at the developer's own."""
+"""Runs kubectl and helm against the development cluster, and never against the developer's own cluster."""
 
 import json
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ def helm(*arguments: str | Path, stdin: str | None = None) -> str:
 
 
 def get(*arguments: str) -> Any:
+    """Run `kubectl get`, and return its output as parsed JSON."""
     return json.loads(kubectl("get", *arguments, "--output=json"))
 
 

@@ -1,4 +1,4 @@
-"""The development cluster, whichever kind it is: what `make` and the tests call."""
+"""The development cluster as `make` and the tests use it, on either backend: kind or native."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from hack import models
-from hack.builders import docker_answers
+from hack.builders import docker_is_running
 from hack.cache import content_key, exclusive
 from hack.clients import apply, get, kubectl
 from hack.images import IMAGES, Image
@@ -26,20 +26,32 @@ GATEWAY_URL = f"http://127.0.0.1:{GATEWAY_PORT}"
 
 
 class Backend(Protocol):
-    base: str  # the image that Dockerfiles start from
+    """A way to run the cluster: kind on Docker, or native processes in Linux namespaces."""
+
+    base: str
+    """The image that Dockerfiles start from."""
 
     def is_up(self) -> bool: ...
     def start(self) -> None: ...
     def stop(self) -> None: ...
-    def inside(self) -> list[str]: ...
-    def loaded(self) -> Collection[str]: ...
-    def load(self, image: Image, reference: str) -> None: ...
-    def expose_gateway(self) -> None: ...
+
+    def inside(self) -> list[str]:
+        """Return the prefix that makes a command run on the node."""
+
+    def loaded(self) -> Collection[str]:
+        """Return the references of the images that the node has."""
+
+    def load(self, image: Image, reference: str) -> None:
+        """Build an image, and load it into the node under the name `reference`."""
+
+    def expose_gateway(self) -> None:
+        """Make the installed gateway reachable from the host at GATEWAY_URL."""
 
 
 @functools.cache
 def backend() -> Backend:
-    return Kind() if not NODE_STATE.exists() and docker_answers() else Native()
+    """Return kind if Docker is running and no native cluster has state here, or else the native backend."""
+    return Kind() if not NODE_STATE.exists() and docker_is_running() else Native()
 
 
 def is_up() -> bool:
@@ -47,7 +59,10 @@ def is_up() -> bool:
 
 
 def ensure_up() -> bool:
-    """Start the cluster, with the claim `models` in `default`, unless it runs. True if this started it."""
+    """Start the cluster unless it is running, and return whether this call started it.
+
+    A new cluster has the volume claim `models`, with the demo's model, in the namespace `default`.
+    """
     with exclusive("start", STATE):
         if is_up():
             return False
@@ -55,7 +70,7 @@ def ensure_up() -> bool:
         for folder in (LOGS, AUDIT_LOG.parent):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-        AUDIT_LOG.touch()  # made by the API server, it would be readable by root alone
+        AUDIT_LOG.touch()  # If the API server created the log, only root could read it.
         link_clients()
         models.demo_directory()
         try:
@@ -75,12 +90,12 @@ def down() -> None:
 
 
 def image_reference(name: str) -> str:
-    """The name under which pods find one of IMAGES, as its inputs are now."""
+    """Return the reference by which pods name one of IMAGES. The tag follows the image's current inputs."""
     return IMAGES[name].reference(backend().base)
 
 
 def load_images(*names: str) -> dict[str, str]:
-    """Build and load those of the named images that the node lacks. Returns name -> reference."""
+    """Build and load those of the named images that the node lacks, and return all references by name."""
     with exclusive("images"):
         loaded = backend().loaded()
         references = {name: image_reference(name) for name in names}
@@ -91,8 +106,8 @@ def load_images(*names: str) -> dict[str, str]:
 
 
 def create_models_claim(namespace: str, name: str = "models", folder: Path | None = None) -> None:
-    """Make a read-only claim that holds all the models of hack.models, or another folder of MODELS."""
-    # A volume stays tied to its first claim, so a namespace that is made again needs a new one.
+    """Create a read-only volume claim with all models of `hack.models`, or with `folder` under MODELS."""
+    # A volume stays tied to its first claim, so a recreated namespace needs a new volume.
     volume = "models-" + content_key(get("namespace", namespace)["metadata"]["uid"], name)
     shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
     size = {"storage": "1Gi"}
@@ -129,13 +144,15 @@ def run_inside(*command: str | Path, stdin: str | None = None) -> str:
 
 
 def describe_pods(namespace: str) -> str:
-    """For a failure's message: the pods, the warnings, and the last lines of each pod that is not ready."""
-    where = f"--namespace={namespace}"
-    parts = [kubectl("get", "pods", where), kubectl("events", where, "--types=Warning")]
-    for pod in get("pods", where)["items"]:
+    """Return text for an error message: the pods, the warning Events, and the logs of unready pods."""
+    namespace_flag = f"--namespace={namespace}"
+    parts = [kubectl("get", "pods", namespace_flag), kubectl("events", namespace_flag, "--types=Warning")]
+    for pod in get("pods", namespace_flag)["items"]:
         if not all(container["ready"] for container in pod["status"].get("containerStatuses", [])):
             with suppress(HackError):  # a container that never ran has no log
-                parts.append(kubectl("logs", pod["metadata"]["name"], where, "--prefix", "--tail=30"))
+                parts.append(
+                    kubectl("logs", pod["metadata"]["name"], namespace_flag, "--prefix", "--tail=30")
+                )
     return "\n".join(parts)
 
 
@@ -152,12 +169,16 @@ class Write:
 
 
 def writes() -> list[Write]:
-    """Every write since the cluster started, oldest first: slice it to see those since an earlier call."""
+    """Return every write since the cluster started, oldest first.
+
+    To see the writes since an earlier call, slice the list at that call's length.
+    """
     *lines, _unfinished = AUDIT_LOG.read_bytes().split(b"\n")
     return [parse_write(line) for line in lines]
 
 
 def parse_write(line: bytes) -> Write:
+    """Parse one line of the audit log."""
     event = json.loads(line)
     target = event.get("objectRef", {})
     return Write(

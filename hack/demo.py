@@ -1,4 +1,4 @@
-"""`make demo`: apply an example, and stream an answer from it through the gateway."""
+"""`make demo`: applies an example, and streams a completion from it through the gateway."""
 
 import os
 import shlex
@@ -25,6 +25,8 @@ QUESTION = "What is the capital of France?"
 
 @dataclass(frozen=True)
 class Endpoint:
+    """What the demo needs to know about an InferenceEndpoint in an example."""
+
     name: str
     namespace: str
     engine: str
@@ -32,11 +34,12 @@ class Endpoint:
 
     @property
     def image(self) -> str:
-        """Its name among the development images."""
+        """The name of the development image that runs this endpoint."""
         return "llamacpp-rpc" if self.engine == "llamacpp" and self.has_workers else self.engine
 
     @property
     def model(self) -> str:
+        """The model name that selects this endpoint in a request."""
         return f"{self.name}@{self.namespace}"
 
 
@@ -48,10 +51,12 @@ class Example:
 
     @property
     def engines(self) -> list[str]:
+        """The names of the development images that the example needs."""
         return sorted({endpoint.image for endpoint in self.endpoints})
 
 
 def read_example(name: str, folder: Path = EXAMPLES) -> Example:
+    """Read the example `name`. Raises HackError if it is missing or the development cluster cannot run it."""
     known = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     if not (path := known.get(name.removesuffix(".yaml"))):
         raise HackError(f"no example {name!r} in {folder}: there are {', '.join(known) or 'none'}")
@@ -75,6 +80,7 @@ def read_example(name: str, folder: Path = EXAMPLES) -> Example:
 
 
 def serve(example: Example) -> None:
+    """Apply an example, and wait until all of its endpoints are Ready."""
     if example.has_pool:
         say(f"==> Advertising one {DEVICE} on the node. There is none: the models run on the CPU")
         cluster.advertise(DEVICE, 1)
@@ -93,6 +99,7 @@ class Progress:
 
 
 def progress_of(resource: Mapping[str, Any]) -> Progress:
+    """Summarize an endpoint's Ready condition, ignoring a condition that describes an older spec."""
     status = resource.get("status", {})
     for condition in status.get("conditions", []):
         current = condition.get("observedGeneration") == resource["metadata"]["generation"]
@@ -103,17 +110,18 @@ def progress_of(resource: Mapping[str, Any]) -> Progress:
 
 
 def _wait_until_ready(endpoint: Endpoint) -> None:
+    """Wait until an endpoint is Ready, printing each change of its progress. Raises HackError on failure."""
     shown = ""
 
     def ready() -> bool:
         nonlocal shown
-        now = progress_of(get(f"inferenceendpoint/{endpoint.name}", f"--namespace={endpoint.namespace}"))
-        if now.failed:
-            raise HackError(f"{endpoint.name} failed. {now.text}")
-        if now.text != shown:
-            shown = now.text
+        progress = progress_of(get(f"inferenceendpoint/{endpoint.name}", f"--namespace={endpoint.namespace}"))
+        if progress.failed:
+            raise HackError(f"{endpoint.name} failed. {progress.text}")
+        if progress.text != shown:
+            shown = progress.text
             say(f"    {shown}")
-        return now.ready
+        return progress.ready
 
     try:
         wait_until(ready, endpoint.name, 600, interval=1)
@@ -122,7 +130,10 @@ def _wait_until_ready(endpoint: Endpoint) -> None:
 
 
 def show_swap(example: Example) -> None:
-    """Asks every member in turn. They share one device, so at least one has to displace another."""
+    """Send a request to each pool member in turn, and print the evictions that follow.
+
+    The members share one device, so at least one member has to preempt another.
+    """
     earlier = _evictions()
     for endpoint in example.endpoints:
         started = time.monotonic()
@@ -131,12 +142,14 @@ def show_swap(example: Example) -> None:
         say(f"\n$ kubectl get acceleratorpools\n{kubectl('get', 'acceleratorpools')}")
     wait_until(lambda: _evictions().keys() - earlier.keys(), "the Event of an eviction", 30)
     say("==> The Events say who made room, and for whom")
-    for identity, line in _evictions().items():
-        if identity not in earlier:
+    for uid, line in _evictions().items():
+        if uid not in earlier:
             say(f"    {line}")
 
 
 def show_layers(endpoint: Endpoint) -> None:
+    """Print which device holds how many of the model's layers, according to the endpoint's status."""
+
     def layers() -> list[Any]:
         resource = get(f"inferenceendpoint/{endpoint.name}", f"--namespace={endpoint.namespace}")
         return list(resource["status"].get("layers", []))
@@ -150,6 +163,7 @@ def show_layers(endpoint: Endpoint) -> None:
 
 
 def _evictions() -> dict[str, str]:
+    """Return a line of text for each eviction Event of an endpoint, by the Event's UID, oldest first."""
     events = get("events", "--all-namespaces", f"--field-selector=reason={Reason.EVICTED}")["items"]
     return {
         event["metadata"]["uid"]: f"{event['involvedObject']['name']}: {event['reason']}: {event['message']}"
@@ -159,8 +173,9 @@ def _evictions() -> dict[str, str]:
 
 
 def ask(endpoint: Endpoint) -> None:
-    base_url, direct = f"{cluster.GATEWAY_URL}/v1", openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=base_url, api_key=admin_key(), http_client=direct) as client:
+    """Send QUESTION to an endpoint through the gateway, and print the completion as it streams."""
+    base_url, without_proxy = f"{cluster.GATEWAY_URL}/v1", openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=base_url, api_key=admin_key(), http_client=without_proxy) as client:
         say(f"==> Asking {endpoint.name} through the gateway: {QUESTION}\n")
         try:
             stream = client.chat.completions.create(
@@ -179,6 +194,7 @@ def ask(endpoint: Endpoint) -> None:
 
 
 def next_steps(endpoint: Endpoint | None) -> str:
+    """Return the closing message, with commands to try on `endpoint` or on a cluster without endpoints."""
     lines = [
         f"export KUBECONFIG={shlex.quote(str(KUBECONFIG))} PATH={shlex.quote(str(BIN))}:$PATH",
         f"KEY=$(kubectl -n {NAMESPACE} get secret {ADMIN_SECRET} -o jsonpath='{{.data.key}}' | base64 -d)",

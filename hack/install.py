@@ -1,4 +1,4 @@
-"""Installing Roundhouse from the chart, with the development images."""
+"""Installs Roundhouse from the chart, with the development images."""
 
 import base64
 import json
@@ -26,7 +26,10 @@ ENGINES = tuple(name for name, image in IMAGES.items() if image.engine)
 
 
 def development_values(product: str, engines: Mapping[str, str]) -> dict[str, Any]:
-    """Chart values that name the product's image, and those of some of ENGINES."""
+    """Return chart values that select the development images.
+
+    `product` is the reference of Roundhouse's own image. `engines` maps names in ENGINES to references.
+    """
     repository, _, tag = product.rpartition(":")
     # There is no accelerator: tests advertise devices that do not exist, and run the CPU images.
     images = {
@@ -43,7 +46,7 @@ def development_values(product: str, engines: Mapping[str, str]) -> dict[str, An
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """As Helm merges values: maps by key, and anything else is replaced."""
+    """Merge `changes` into a copy of `base` as Helm does: maps merge by key, other values are replaced."""
     result = dict(base)
     for key, value in changes.items():
         both_maps = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
@@ -80,31 +83,37 @@ def install(
 
 
 def _wait_for_release() -> None:
-    """Unlike `helm --wait`, this leaves no failed release behind, and shows why a pod does not start."""
+    """Wait until the operator and the gateway have rolled out, and the gateway responds.
+
+    Unlike `helm --wait`, this leaves no failed release behind, and shows why a pod does not start.
+    """
     try:
         for component in ("operator", "gateway"):
             wait_until(partial(_rolled_out, component), f"the {component}", 300)
-        wait_until(_gateway_answers, f"the gateway at {cluster.GATEWAY_URL}", 60)
+        wait_until(_gateway_responds, f"the gateway at {cluster.GATEWAY_URL}", 60)
     except HackError as failure:
         raise HackError(f"{failure}\n{cluster.describe_pods(NAMESPACE)}") from None
 
 
 def _rolled_out(component: str) -> bool:
-    deployment, where = f"deployment/{RELEASE}-{component}", f"--namespace={NAMESPACE}"
+    """Return whether a component's Deployment has rolled out. Raises HackError if its pod keeps crashing."""
+    deployment, namespace_flag = f"deployment/{RELEASE}-{component}", f"--namespace={NAMESPACE}"
     with suppress(HackError):
-        kubectl("rollout", "status", deployment, where, "--timeout=5s")
+        kubectl("rollout", "status", deployment, namespace_flag, "--timeout=5s")
         return True
-    labels = get(deployment, where)["spec"]["selector"]["matchLabels"]
+    labels = get(deployment, namespace_flag)["spec"]["selector"]["matchLabels"]
     selector = ",".join(f"{key}={value}" for key, value in labels.items())
-    pods = get("pods", where, f"--selector={selector}", "--sort-by=.metadata.creationTimestamp")["items"]
-    # Only the newest counts: an older one that crashes may be what this install replaces.
+    pods = get("pods", namespace_flag, f"--selector={selector}", "--sort-by=.metadata.creationTimestamp")[
+        "items"
+    ]
+    # Only the newest pod counts, because this install may be replacing an older pod that crashes.
     for container in pods[-1]["status"].get("containerStatuses", []) if pods else []:
         if container["restartCount"] > 1 and "running" not in container["state"]:
             raise HackError(f"the {component} keeps crashing")
     return False
 
 
-def _gateway_answers() -> bool:
+def _gateway_responds() -> bool:
     try:
         httpx.get(f"{cluster.GATEWAY_URL}/v1/models", trust_env=False)
     except httpx.TransportError:
@@ -117,7 +126,7 @@ def uninstall() -> None:
 
 
 def admin_key() -> str:
-    """The key that the operator creates at its first start."""
+    """Return the admin API key, waiting until the operator has created it at its first start."""
     secret = (f"secret/{ADMIN_SECRET}", f"--namespace={NAMESPACE}")
     kubectl("wait", "--for=create", *secret, "--timeout=2m")
     return base64.b64decode(get(*secret)["data"]["key"]).decode()

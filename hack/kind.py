@@ -1,4 +1,4 @@
-"""The cluster on kind, where a Docker engine answers."""
+"""The cluster backend that uses kind, for machines with a running Docker engine."""
 
 import json
 from collections.abc import Collection
@@ -19,6 +19,7 @@ _AUDIT = "/var/log/roundhouse-audit"
 
 
 def _configuration() -> dict[str, Any]:
+    """Return kind's configuration: one node with an audit log, the models and the gateway's port."""
     api_server = {
         "extraArgs": {
             "audit-log-path": f"{_AUDIT}/{AUDIT_LOG.name}",
@@ -43,6 +44,8 @@ def _configuration() -> dict[str, Any]:
 
 
 class Kind:
+    """Implements `cluster.Backend` with kind."""
+
     base = builders.OFFICIAL_BASE
 
     def is_up(self) -> bool:

@@ -17,14 +17,14 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = "smollm2-135m-instruct"
 GGUF = f"{FOLDER}.gguf"
 
-# The rest are for the tests alone.
+# Only the tests use the models below.
 EMBEDDER = "all-minilm-l6-v2"
 EMBEDDER_GGUF = f"{EMBEDDER}.gguf"
 RERANKER = "ms-marco-minilm-l6-v2"
 RERANKER_GGUF = f"{RERANKER}.gguf"
 WHISPER = "whisper-tiny"
 ADAPTER = "smollm2-lora"
-"""Random weights of rank 8 for FOLDER, which change its answers."""
+"""A LoRA adapter for the demo's model. Its random weights of rank 8 change the model's output."""
 ADAPTER_GGUF = f"{ADAPTER}.gguf"
 
 _OTHER_REPOSITORIES = {
@@ -46,18 +46,18 @@ _FILES = (
 
 
 def demo_directory() -> Path:
-    """A folder that holds FOLDER and GGUF, fetched and converted at first use."""
+    """Return a folder that holds the demo's model as FOLDER and as GGUF, downloading it at first use."""
     return cached(MODELS / content_key(REPOSITORY, *_FILES, *PROGRAMS["ollama"]), _fill_for_demo)
 
 
 def directory() -> Path:
-    """A folder that holds every model named above."""
+    """Return a folder that holds every model that this module names, downloading them at first use."""
     key = content_key(demo_directory().name, *_OTHER_REPOSITORIES.values(), *_OTHER_FILES, _CONVERSION)
     return cached(MODELS / key, _fill_for_tests)
 
 
 def _download(repository: str, patterns: Sequence[str], folder: Path) -> None:
-    from huggingface_hub import snapshot_download  # slow to import, and needed once
+    from huggingface_hub import snapshot_download  # Slow to import, and needed only once.
 
     with step(f"Downloading {repository}"):
         snapshot_download(repository, local_dir=folder, allow_patterns=list(patterns))
@@ -65,7 +65,8 @@ def _download(repository: str, patterns: Sequence[str], folder: Path) -> None:
 
 
 def _fill_for_tests(folder: Path) -> None:
-    from hack import conversion  # as slow to import
+    """Fill `folder` with hard links to the demo's model, the other models, and the LoRA adapter."""
+    from hack import conversion  # Slow to import, and needed only once.
 
     shutil.copytree(demo_directory(), folder, copy_function=os.link, dirs_exist_ok=True)
     for name, repository in _OTHER_REPOSITORIES.items():
@@ -82,11 +83,11 @@ def _fill_for_demo(folder: Path) -> None:
     ollama = tool("ollama")
     with step("Converting it to GGUF"):
         _convert(ollama, folder / FOLDER, folder / GGUF)
-    run("chmod", "-R", "a+rX", folder)  # engines do not run as the owner
+    run("chmod", "-R", "a+rX", folder)  # Engines do not run as the files' owner.
 
 
 def _convert(ollama: Path, weights: Path, gguf: Path) -> None:
-    """Use Ollama's converter: llama.cpp's own needs PyTorch."""
+    """Convert a folder of weights to the file `gguf` with Ollama. llama.cpp's converter needs PyTorch."""
     with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
         store = Path(scratch, "store")
         env = {
@@ -95,13 +96,13 @@ def _convert(ollama: Path, weights: Path, gguf: Path) -> None:
             "OLLAMA_MODELS": str(store),
             "OLLAMA_NO_CLOUD": "1",
         }
-        recipe = Path(scratch, "Modelfile")
-        recipe.write_text(f'FROM "{weights}"\n')
+        modelfile = Path(scratch, "Modelfile")
+        modelfile.write_text(f'FROM "{weights}"\n')
         quiet = subprocess.DEVNULL
         with subprocess.Popen([ollama, "serve"], env=os.environ | env, stdout=quiet, stderr=quiet) as server:
             try:
                 wait_until(lambda: succeeds(ollama, "list", env=env), "`ollama serve`", 60)
-                run(ollama, "create", "model", "--file", recipe, env=env)
+                run(ollama, "create", "model", "--file", modelfile, env=env)
             finally:
                 server.terminate()
         (manifest,) = store.glob("manifests/*/library/model/latest")

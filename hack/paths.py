@@ -1,4 +1,4 @@
-"""Where things are: the checkout, the cluster's state and the cache."""
+"""The paths of the checkout, the cluster's state and the cache."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Running commands, waiting, and showing progress."""
+"""Helpers that run commands, wait for conditions and show progress."""
 
 import os
 import shlex
@@ -24,7 +24,10 @@ def run(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> str:
-    """Return the command's standard output. A failure raises HackError with the end of what it printed."""
+    """Run a command and return its standard output.
+
+    A failure raises HackError with the last lines of the output. `env` is added to the environment.
+    """
     words = [str(word) for word in command]
     try:
         done = subprocess.run(
@@ -57,6 +60,7 @@ def tail(text: str, lines: int = 30) -> str:
 
 
 def wait_until(check: Callable[[], object], what: str, timeout: float, interval: float = 0.3) -> None:
+    """Call `check` until its result is truthy. After `timeout` seconds, raise HackError naming `what`."""
     deadline = time.monotonic() + timeout
     while not check():
         if time.monotonic() > deadline:
@@ -70,12 +74,13 @@ def free_port() -> int:
 
 
 def say(message: str) -> None:
+    """Print a progress message to standard error."""
     print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def step(title: str) -> Iterator[None]:
-    """Announce a step, show that a long one is alive, and say how long it took."""
+    """Announce a step, print a heartbeat while it runs, and say how long it took."""
     started, finished = time.monotonic(), threading.Event()
 
     def heartbeat() -> None:

@@ -1,4 +1,4 @@
-"""What both kinds of cluster have in common."""
+"""The settings that the kind cluster and the native cluster share."""
 
 import os
 
@@ -7,7 +7,7 @@ GATEWAY_SERVICE = "roundhouse-gateway"
 GATEWAY_PORT = int(os.environ.get("ROUNDHOUSE_GATEWAY_PORT", "8080"))
 NODE = "roundhouse-control-plane"
 
-# Garbage collection, quotas, role aggregation and Pod Security are on by default. This one is not.
+# Garbage collection, quotas, role aggregation and Pod Security are on by default. This plugin is not.
 ADMISSION_PLUGINS = "OwnerReferencesPermissionEnforcement"
 
 AUDIT_POLICY = {

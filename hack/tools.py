@@ -1,4 +1,4 @@
-"""Programs from conda-forge, each in a cached prefix of its own, and packages from Debian."""
+"""Installs programs from conda-forge, each in its own cached prefix, and packages from Debian."""
 
 import asyncio
 import shutil
@@ -38,7 +38,7 @@ PROGRAMS: Mapping[str, Sequence[str]] = {
 
 
 def tool(program: str) -> Path:
-    """The path of one of PROGRAMS, installed at first use. Needs neither root nor a cluster."""
+    """Return the path of one of PROGRAMS, installing it at first use. Needs neither root nor a cluster."""
     specs = PROGRAMS[program]
 
     def install(prefix: Path) -> None:
@@ -58,7 +58,7 @@ def link_clients() -> None:
 
 
 def install_conda(specs: Sequence[str], prefix: Path, *, runs_at: Path | None = None) -> None:
-    """Install into `prefix`. `runs_at` is where the prefix will lie in an image."""
+    """Install conda-forge packages into `prefix`. `runs_at` is the path that the prefix has in an image."""
 
     async def install() -> None:
         records = await rattler.solve(
@@ -76,16 +76,19 @@ def install_conda(specs: Sequence[str], prefix: Path, *, runs_at: Path | None = 
             show_progress=False,
         )
 
-    # In a thread of its own, because the caller may be an async test with a running loop.
+    # The install runs in its own thread, because the caller may be an async test with a running loop.
     with ThreadPoolExecutor(1) as thread:
         try:
             thread.submit(asyncio.run, install()).result()
-        except Exception as error:  # rattler's errors share no narrower base
+        except Exception as error:  # rattler's errors share no narrower base class.
             raise HackError(f"cannot install {', '.join(specs)} from conda-forge: {error}") from error
 
 
 def install_debian(packages: Mapping[str, str]) -> None:
-    """Install each package whose program (a name on PATH, or a full path) is missing."""
+    """Install each Debian package whose program is missing.
+
+    `packages` maps a package to one of its programs, given as a name on PATH or as a full path.
+    """
     missing = sorted(package for package, program in packages.items() if not shutil.which(program))
     if not missing:
         return

@@ -1,4 +1,4 @@
-"""The native cluster, as the host sees it."""
+"""Starts, stops and loads images into the native cluster, from the host."""
 
 import fcntl
 import os
@@ -40,6 +40,7 @@ _PACKAGES = {
 
 
 def _is_locked(path: Path) -> bool:
+    """Return whether some process holds an exclusive lock on the file."""
     if not path.exists():
         return False
     with path.open() as lock:
@@ -51,6 +52,7 @@ def _is_locked(path: Path) -> bool:
 
 
 def _check_host() -> None:
+    """Raise HackError unless run as root on Linux, with the checkout, cache and Python visible inside."""
     if sys.platform != "linux" or os.geteuid() != 0:
         raise HackError("the cluster needs a running Docker engine, or else root on Linux")
     for path in (ROOT, CACHE, Path(sys.base_prefix)):
@@ -60,6 +62,8 @@ def _check_host() -> None:
 
 
 class Native:
+    """Implements `cluster.Backend` with processes in Linux namespaces."""
+
     base = builders.DEBIAN_BASE
 
     def is_up(self) -> bool:
@@ -82,6 +86,7 @@ class Native:
         KUBECONFIG.write_text(yaml.safe_dump(config))
 
     def _supervise(self, *arguments: str) -> None:
+        """Start the supervisor in the background, and wait until the cluster is ready."""
         command = [sys.executable, "-m", "hack.native.supervisor", *arguments]
         if cgroups.is_v2() and Path("/run/systemd/system").exists():
             command = ["systemd-run", "--scope", "--quiet", "--collect", "--property=Delegate=yes", *command]
@@ -109,7 +114,7 @@ class Native:
             os.kill(int(SUPERVISOR_LOCK.read_text()), signal.SIGTERM)
             wait_until(lambda: not _is_locked(SUPERVISOR_LOCK), "the cluster to stop", 90)
         if not _is_locked(CONTAINERD_LOCK):
-            cgroups.remove_recorded()  # a killed supervisor leaves them
+            cgroups.remove_recorded()  # A supervisor that was killed leaves its cgroups behind.
         if NODE_STATE.exists():
             shutil.rmtree(NODE_STATE)
 
@@ -123,6 +128,7 @@ class Native:
         ]
 
     def _images(self, *arguments: str | Path) -> str:
+        """Run `ctr images` on the node, and return its output."""
         return run(*self.inside(), "ctr", "--namespace", "k8s.io", "images", *arguments)
 
     def loaded(self) -> Collection[str]:
@@ -132,21 +138,27 @@ class Native:
 
     def load(self, image: Image, reference: str) -> None:
         builders.build_with_buildah(image, reference)
-        with step(f"Loading {reference}"), builders.scratch() as folder:
-            held = run(*self.inside(), "ctr", "--namespace", "k8s.io", "content", "list", "--quiet").split()
-            blobs = [CONTAINERD_BLOBS / digest.replace(":", "/") for digest in held]
+        with step(f"Loading {reference}"), builders.scratch_folder() as folder:
+            digests = run(
+                *self.inside(), "ctr", "--namespace", "k8s.io", "content", "list", "--quiet"
+            ).split()
+            blobs = [CONTAINERD_BLOBS / digest.replace(":", "/") for digest in digests]
             self._images("import", builders.export_new_layers(reference, blobs, folder))
-            if image.stage:
-                run(*builders.BUILDAH, "rmi", reference)  # large, and containerd keeps it from now on
+            if image.fill_context:
+                run(*builders.BUILDAH, "rmi", reference)  # The image is large, and containerd has a copy.
 
     def _remove_outdated_images(self) -> None:
-        """Only at the start, when no pod can need them."""
+        """Remove every image that is not a current build of one of IMAGES.
+
+        Call this only when the cluster starts, when no pod can still need an older image.
+        """
         current = {image.reference(self.base) for image in IMAGES.values()}
-        # Name, media type, digest. An image also goes by its id, so its digest decides.
+        # The columns are name, media type and digest. An image is also listed under its id, so rows are
+        # compared by digest.
         rows = [line.split() for line in self._images("list").splitlines()[1:]]
         kept = {row[2] for row in rows if row[0] in current}
         if outdated := [row[0] for row in rows if row[2] not in kept]:
             self._images("remove", *outdated)
 
     def expose_gateway(self) -> None:
-        """The relay finds the Service by itself."""
+        """Do nothing, because the relay looks up the gateway's Service for every connection."""

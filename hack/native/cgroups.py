@@ -1,4 +1,4 @@
-"""The cluster's cgroups: children of the caller's own, so that the caller's limits still hold."""
+"""Manages the cluster's cgroups. They are children of the caller's, so the caller's limits still apply."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from hack.process import HackError, run, wait_until
 MOUNT = Path("/sys/fs/cgroup")
 NAME = "roundhouse-cluster"
 
-_NEEDED = ("cpu", "cpuset", "memory", "pids")
+_REQUIRED_CONTROLLERS = ("cpu", "cpuset", "memory", "pids")
 
 
 def is_v2() -> bool:
@@ -19,7 +19,10 @@ def is_v2() -> bool:
 
 
 def memberships(listing: str, *, v2: bool) -> dict[str, Path]:
-    """From the text of /proc/self/cgroup: each hierarchy's controllers -> the process's folder there."""
+    """Parse the text of /proc/self/cgroup into the process's cgroup folder in each hierarchy.
+
+    A key is the hierarchy's list of controllers, which is empty for cgroup v2.
+    """
     folders: dict[str, Path] = {}
     for line in listing.splitlines():
         _, controllers, path = line.split(":", 2)
@@ -30,14 +33,15 @@ def memberships(listing: str, *, v2: bool) -> dict[str, Path]:
     return folders
 
 
-def _own() -> dict[str, Path]:
+def _own_cgroups() -> dict[str, Path]:
     return memberships(Path("/proc/self/cgroup").read_text(), v2=is_v2())
 
 
 def create() -> list[Path]:
-    parents = {name: folder for name, folder in _own().items() if folder.is_dir()}
+    """Create the cluster's cgroup under this process's cgroup in each hierarchy, and return the folders."""
+    parents = {name: folder for name, folder in _own_cgroups().items() if folder.is_dir()}
     groups = [parent / f"{NAME}-{os.getpid()}" for parent in parents.values()]
-    # Recorded first, so that the next start can clean up even after SIGKILL.
+    # The groups are recorded first, so that the next start can clean up even after SIGKILL.
     CGROUP_RECORD.write_text(json.dumps([str(group) for group in groups]))
     for (controllers, parent), group in zip(parents.items(), groups, strict=True):
         if is_v2():
@@ -50,9 +54,11 @@ def create() -> list[Path]:
 
 
 def _obtain_controllers(own: Path) -> None:
+    """Make sure that the v2 cgroup `own` passes the required controllers to its children, or raise."""
     if (own / "cgroup.procs").read_text().split() == [str(os.getpid())]:
-        _delegate(own)  # alone, as in the scope that systemd made for the supervisor and removes after it
-    missing = set(_NEEDED) - set((own / "cgroup.subtree_control").read_text().split())
+        # This process is alone in its cgroup, as in the temporary scope that systemd gives the supervisor.
+        _delegate(own)
+    missing = set(_REQUIRED_CONTROLLERS) - set((own / "cgroup.subtree_control").read_text().split())
     if missing:
         raise HackError(
             f"{own} does not pass the controllers {', '.join(sorted(missing))} on to its children: "
@@ -61,7 +67,10 @@ def _obtain_controllers(own: Path) -> None:
 
 
 def _delegate(group: Path) -> None:
-    """Step aside into a leaf: with cgroup v2, a group either holds processes or passes controllers on."""
+    """Move this process into a leaf of `group`, and enable all of the group's controllers for its children.
+
+    With cgroup v2, a group either holds processes or passes controllers on, but not both.
+    """
     (group / "init").mkdir()
     join([group / "init"])
     available = (group / "cgroup.controllers").read_text().split()
@@ -69,11 +78,13 @@ def _delegate(group: Path) -> None:
 
 
 def join(groups: list[Path]) -> None:
+    """Move this process into each of the cgroups."""
     for group in groups:
         (group / "cgroup.procs").write_text(str(os.getpid()))
 
 
 def remove_recorded() -> None:
+    """Remove the cgroups that `create` recorded, waiting until their processes have ended."""
     if not CGROUP_RECORD.exists():
         return
     groups = [Path(group) for group in json.loads(CGROUP_RECORD.read_text())]
@@ -81,7 +92,7 @@ def remove_recorded() -> None:
     def removed() -> bool:
         for group in groups:
             for folder, _, _ in os.walk(group, topdown=False):
-                with suppress(OSError):  # busy until the kernel has ended its processes
+                with suppress(OSError):  # A cgroup is busy until its processes have ended.
                     Path(folder).rmdir()
         return not any(group.exists() for group in groups)
 
@@ -91,7 +102,7 @@ def remove_recorded() -> None:
 
 def mount_inside() -> None:
     """Replace /sys with one that shows only the namespaces' own devices and cgroups."""
-    v2, hierarchies = is_v2(), _own()
+    v2, hierarchies = is_v2(), _own_cgroups()
     run("mount", "-t", "sysfs", "sysfs", "/sys")
     if v2:
         run("mount", "-t", "cgroup2", "cgroup2", MOUNT)

@@ -20,10 +20,10 @@ CONTAINERD_BLOBS = CONTAINERD_ROOT / "io.containerd.content.v1.content" / "blobs
 CONTAINERD_LOCK = CACHE / ".containerd.lock"
 CGROUP_RECORD = CACHE / "cgroups.json"
 
-# Inside, these are empty folders of the cluster's own.
+# The cluster mounts its own empty folders over these, and so cannot see the host's files in them.
 PRIVATE_FOLDERS = (Path("/run"), Path("/var/lib"), Path("/var/log"))
 
-# These exist only inside the network namespace, which has no route out.
+# These addresses exist only inside the network namespace, which has no route out.
 NODE_IP = "10.244.0.1"
 POD_RANGE = "10.244.0.0/16"
 SERVICE_RANGE = "10.96.0.0/16"

@@ -1,4 +1,4 @@
-"""Process 1 of the cluster's namespaces. It ends, and everything with it, when any program does.
+"""Process 1 of the cluster's namespaces. If any program exits, this process and the whole cluster end.
 
 `python -m hack.native.node PROGRAMS_FOLDER SANDBOX_IMAGE FD:HOST:PORT...`
 """
@@ -41,6 +41,8 @@ _KUBECTL = (str(BIN / "kubectl"), f"--kubeconfig={ADMIN_KUBECONFIG}", "--cache-d
 
 
 class Programs:
+    """The node's running programs, by name. Each writes to its own log file."""
+
     def __init__(self) -> None:
         self.running: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -54,11 +56,14 @@ class Programs:
         process.wait()
 
     def check(self) -> None:
+        """Raise HackError, with the end of the program's log, if any program has exited."""
         for name, process in self.running.items():
             if process.poll() is not None:
                 raise HackError(f"{name} ended:\n{tail((LOGS / f'{name}.log').read_text(), 10)}")
 
     def wait_until(self, condition: Callable[[], bool], what: str) -> None:
+        """Wait for a condition, and fail at once if a program exits in the meantime."""
+
         def check() -> bool:
             self.check()
             return condition()
@@ -73,6 +78,7 @@ def _bind(source: Path, target: Path, options: str = "bind") -> None:
 
 
 def isolate_files() -> None:
+    """Mount the cluster's own folders, sysctls and resolv.conf over the host's, in this mount namespace."""
     run("mount", "--make-rprivate", "/")
     cgroups.mount_inside()
     run("mount", "-t", "tmpfs", "tmpfs", "/run")
@@ -93,10 +99,11 @@ def isolate_files() -> None:
 
 
 def create_network() -> None:
+    """Set the host name, and create the pods' bridge with the node's address and the route to Services."""
     socket.sethostname(NODE)
     for change in (
         "link set lo up",
-        # With a fixed address, the bridge does not take on that of whichever pod came last.
+        # With a fixed address, the bridge does not take on the MAC address of the newest pod.
         "link add cni0 address 02:00:0a:f4:00:01 type bridge",
         f"address add {NODE_IP}/16 dev cni0",
         "link set cni0 up",
@@ -107,7 +114,7 @@ def create_network() -> None:
 
 
 def start_containerd(node: Programs) -> None:
-    """Start it on the cached images, without the containers of the cluster before."""
+    """Start containerd with the cached images, after deleting the previous cluster's containers."""
 
     def start(config: str) -> None:
         node.start("containerd", ["containerd", "--config", str(CONFIG / config)])
@@ -123,6 +130,7 @@ def start_containerd(node: Programs) -> None:
 
 
 def main(programs_folder: str, sandbox_image: str, *routes: str) -> None:
+    """Set up the node, start Kubernetes, create the READY file, and then watch the programs."""
     if os.getpid() != 1:
         raise HackError("this rearranges mounts and networks: start it with `make up`, never by hand")
     os.environ["PATH"] = f"{programs_folder}:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -143,7 +151,7 @@ def main(programs_folder: str, sandbox_image: str, *routes: str) -> None:
         node.start(name, [name, *arguments])
     start_containerd(node)
     node.wait_until(lambda: succeeds(*_KUBECTL, "get", "--raw", "/readyz"), "the API server")
-    # For `kubectl logs` and `exec`.
+    # `kubectl logs` and `exec` need the API server to have access to the kubelet.
     grant = ("--clusterrole=system:kubelet-api-admin", "--user=kube-apiserver-kubelet-client")
     run(*_KUBECTL, "create", "clusterrolebinding", "apiserver-to-kubelet", *grant)
     for name, arguments in programs.API_CLIENTS.items():
@@ -156,7 +164,8 @@ def main(programs_folder: str, sandbox_image: str, *routes: str) -> None:
     while True:
         ended, status = os.wait()  # process 1 inherits every orphan, and must reap it
         if ended == node.running[_API].pid and os.waitstatus_to_exitcode(status) == -signal.SIGKILL:
-            node.start(_API, [_API, *programs.STORAGE_AND_API[_API]])  # a test did that, as it could on kind
+            # A test killed the API server. Restart it, as kind would.
+            node.start(_API, [_API, *programs.STORAGE_AND_API[_API]])
         node.check()
 
 

@@ -77,7 +77,7 @@ _NETWORK = {
 
 
 def files(sandbox_image: str) -> Mapping[str, str]:
-    """Name in CONFIG -> contents."""
+    """Return the contents of each configuration file, by its path under CONFIG."""
     return {
         "audit.json": json.dumps(AUDIT_POLICY),
         "kubeadm.yaml": "\n---\n".join(json.dumps(document) for document in _KUBEADM),
@@ -141,7 +141,8 @@ API_CLIENTS: Mapping[str, list[str]] = {
         f"--flex-volume-plugin-dir={_VOLUME_PLUGINS}",
         f"--kubeconfig={CONFIG}/controller-manager.conf",
         "--leader-elect=false",
-        "--pvclaimbinder-sync-period=1s",  # a claim made together with its volume waits for the next pass
+        # A claim that is created together with its volume is bound only at the next sync.
+        "--pvclaimbinder-sync-period=1s",
         f"--root-ca-file={PKI}/ca.crt",
         "--secure-port=0",
         f"--service-account-private-key-file={PKI}/sa.key",

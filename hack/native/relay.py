@@ -1,8 +1,8 @@
 """Carries TCP connections from the host into the cluster: `python -m hack.native.relay FD:HOST:PORT...`.
 
-A socket stays in the network namespace where it was made. So this runs inside, accepts on sockets
-that it inherited from outside, and connects as any process on the node would. The name is looked up
-for every connection, which lets a Service come, go and change its pods.
+A socket stays in the network namespace where it was made. So the relay runs inside the cluster, accepts on
+sockets that it inherited from the host, and connects as any process on the node would. HOST is looked up for
+every connection, so a Service may be created, be deleted or change its pods at any time.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ BACKLOG = 4096
 
 
 async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    """Copy bytes from `source` to `sink`, and pass on the end of the stream."""
     while data := await source.read(65536):
         sink.write(data)
         await sink.drain()
@@ -23,6 +24,8 @@ async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
 
 
 async def serve(listener: socket.socket, host: str, port: int) -> asyncio.Server:
+    """Accept connections on `listener`, and forward each to `host` and `port`."""
+
     async def relay(from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         writers = [to_client]
         try:
@@ -42,8 +45,8 @@ async def serve(listener: socket.socket, host: str, port: int) -> asyncio.Server
 
 
 async def main(routes: list[str]) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     servers = []
     for route in routes:
         descriptor, host, port = route.split(":")

@@ -19,9 +19,10 @@ from hack.paths import KUBECONFIG, ROOT
 from hack.process import HackError, say
 from hack.settings import GATEWAY_PORT, GATEWAY_SERVICE, NAMESPACE
 
-_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
-# The kernel ends `unshare` with the supervisor, process 1 with `unshare`, and the rest with process 1.
+# Nothing outlives the supervisor: when it dies, the kernel kills `unshare`, which takes process 1 with it,
+# and the end of process 1 kills every other process in the namespaces.
 _IN_NAMESPACES = (
     *("setpriv", "--pdeathsig", "KILL", "unshare", "--fork", "--kill-child", "--mount-proc"),
     *("--cgroup", "--ipc", "--mount", "--net", "--pid", "--uts"),
@@ -38,7 +39,8 @@ def _listen(port: int) -> socket.socket:
         ) from None
 
 
-def _claim_containerd() -> TextIO:
+def _lock_containerd() -> TextIO:
+    """Lock containerd's shared storage, and return the open lock file. Raises HackError if it is in use."""
     lock = CONTAINERD_LOCK.open("a+")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -49,12 +51,13 @@ def _claim_containerd() -> TextIO:
 
 
 def supervise(api_port: int, lifetime: float, node_arguments: list[str]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
+    """Start the node in new namespaces, and stop it on a signal, its exit, or after `lifetime` seconds."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     with ExitStack() as cleanup:
-        alive = cleanup.enter_context(SUPERVISOR_LOCK.open("w"))
-        print(os.getpid(), file=alive, flush=True)
-        fcntl.flock(alive, fcntl.LOCK_EX)
-        cleanup.enter_context(_claim_containerd())
+        supervisor_lock = cleanup.enter_context(SUPERVISOR_LOCK.open("w"))
+        print(os.getpid(), file=supervisor_lock, flush=True)
+        fcntl.flock(supervisor_lock, fcntl.LOCK_EX)
+        cleanup.enter_context(_lock_containerd())
         cleanup.callback(KUBECONFIG.unlink, missing_ok=True)
         cleanup.callback(READY.unlink, missing_ok=True)
 
@@ -70,7 +73,7 @@ def supervise(api_port: int, lifetime: float, node_arguments: list[str]) -> None
 
         def prepare_child() -> None:
             cgroups.join(groups)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDINGS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
         routes = [f"{descriptor}:{target}" for descriptor, target in targets.items()]
         node = subprocess.Popen(
@@ -82,8 +85,8 @@ def supervise(api_port: int, lifetime: float, node_arguments: list[str]) -> None
         cleanup.callback(node.kill)
         NAMESPACES_PID.write_text(str(node.pid))
 
-        ending = signal.sigtimedwait(_ENDINGS, lifetime)
-        say(f"Stopping: {signal.strsignal(ending.si_signo) if ending else 'the lifetime is over'}")
+        received = signal.sigtimedwait(_STOP_SIGNALS, lifetime)
+        say(f"Stopping: {signal.strsignal(received.si_signo) if received else 'the lifetime is over'}")
 
 
 if __name__ == "__main__":
