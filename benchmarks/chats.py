@@ -70,14 +70,10 @@ async def run(workload: Workload, rounds: int, contenders: Contenders) -> Report
     first_token_times = {sample.name: sample for sample in await interleaved(trials, rounds, "ms")}
     shares, busiest = {}, []
     for name, trial_results in results.items():
-        shares[name] = Sample(
-            f"{name}, cached share", [result.cached_percent for result in trial_results], "%"
-        )
-        busiest.append(
-            Sample(
-                f"{name}, busiest replica's share", [result.busiest_percent for result in trial_results], "%"
-            )
-        )
+        cached_percents = [result.cached_percent for result in trial_results]
+        busiest_percents = [result.busiest_percent for result in trial_results]
+        shares[name] = Sample(f"{name}, cached share", cached_percents, "%")
+        busiest.append(Sample(f"{name}, busiest replica's share", busiest_percents, "%"))
     report: Report = [*first_token_times.values(), *shares.values(), *busiest]
     if contenders.has_peers:
         lead = shares[ROUNDHOUSE].median - shares[VLLM_ROUTER].median
@@ -184,10 +180,8 @@ async def _take_turn(target: Server, messages: list[dict[str, str]]) -> _Turn:
         completion.text and completion.usage and completion.usage["completion_tokens"] == _COMPLETION_TOKENS
     ):
         raise BrokenResponseError(f"{_COMPLETION_TOKENS} tokens were asked for, but {completion} arrived")
-    is_follow_up, cached_tokens = (
-        len(messages) > 2,
-        completion.usage["prompt_tokens_details"]["cached_tokens"],
-    )
+    is_follow_up = len(messages) > 2
+    cached_tokens = completion.usage["prompt_tokens_details"]["cached_tokens"]
     messages.append({"role": "assistant", "content": completion.text})
     return _Turn(is_follow_up, response.first_token_seconds, completion.usage["prompt_tokens"], cached_tokens)
 
