@@ -8,7 +8,7 @@ from aiohttp import web
 
 from roundhouse.gateway.auth.accounting import Accounting
 from roundhouse.gateway.auth.keys import AccessPolicy, Caller
-from roundhouse.gateway.balancing.fallback import plan_steps
+from roundhouse.gateway.balancing.fallback import Step, plan_steps
 from roundhouse.gateway.balancing.traffic_split import pick_by_weight
 from roundhouse.gateway.body.buffer import BodyBudget, Upload
 from roundhouse.gateway.body.json_body import JsonBody
@@ -191,12 +191,22 @@ class PublicApi:
             await upload.read(context.http_request, route.encoding)
             if caller.key:
                 self._accounting.charge_for_body(context, caller.key, route, upload.size)
-            table = self._source.table
-            endpoint = _choose_endpoint(context.http_request, match, upload.body, caller, table)
-            steps = plan_steps(endpoint, route, caller.scopes, table)
+            steps = self._plan(context.http_request, match, upload.body, caller)
             return await self._proxy.forward(ProxiedRequest(context, route, match.path, upload), steps)
         finally:
             upload.release()
+
+    def _plan(
+        self, http_request: web.BaseRequest, match: RouteMatch, body: Body, caller: Caller
+    ) -> list[Step]:
+        """Return the endpoints that the request is to try, in order.
+
+        The table is a local of this function only. Every change in the cluster builds a new table, and a
+        long response must not keep an old one in memory.
+        """
+        table = self._source.table
+        endpoint = _choose_endpoint(http_request, match, body, caller, table)
+        return plan_steps(endpoint, match.route, caller.scopes, table)
 
 
 def _choose_endpoint(
