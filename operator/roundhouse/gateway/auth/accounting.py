@@ -34,7 +34,7 @@ class Accounting:
             context.charge = self._rate_limiter.admit(key, context.user, estimate_tokens(body_bytes or 0))
 
     def charge_for_body(self, context: RequestContext, key: ApiKey, route: Route, body_bytes: int) -> None:
-        """Raise the estimate if the body is larger than its headers said, as a chunked or packed one is."""
+        """Charge more if the body is larger than its headers said, as a chunked or compressed body is."""
         if context.charge and route.estimates_tokens and estimate_tokens(body_bytes) > context.charge.advance:
             self._rate_limiter.increase_advance(key, context.charge, estimate_tokens(body_bytes))
 

@@ -26,12 +26,12 @@ class Peers:
     """A client for the operations ports of the other gateways.
 
     `service` is a headless Service, whose DNS name resolves to every gateway, or None if there are no others.
-    `identity` is this gateway's own id, by which its own response is recognized and dropped.
+    `gateway_id` is this gateway's own id, by which its own response is recognized and dropped.
     """
 
-    def __init__(self, session: aiohttp.ClientSession, identity: str, service: Address | None) -> None:
+    def __init__(self, session: aiohttp.ClientSession, gateway_id: str, service: Address | None) -> None:
         self._session = session
-        self._identity = identity
+        self._gateway_id = gateway_id
         self._service = service
 
     async def reports(self, token: str) -> tuple[list[DemandReport], bool]:
@@ -60,7 +60,7 @@ class Peers:
         urls = [f"http://{Address(host, self._service.port)}{path}" for host in hosts]
         responses = await asyncio.gather(*(self._get(url, response_type, token) for url in urls))
         # A gateway with two addresses responds twice, and must count once.
-        others = {each.gateway: each for each in responses if each and each.gateway != self._identity}
+        others = {each.gateway: each for each in responses if each and each.gateway != self._gateway_id}
         return list(others.values()), None not in responses
 
     async def _get(self, url: str, response_type: type[_Response], token: str) -> _Response | None:

@@ -88,7 +88,7 @@ class Charge:
 
 
 class RateLimiter:
-    """The rate limiter: holds the buckets of all keys and end users."""
+    """Holds the buckets of all keys and end users."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

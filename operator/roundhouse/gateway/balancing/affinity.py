@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from roundhouse.gateway.body.json_body import JsonBody
+from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
 
 _SAMPLE_BYTES = 1024
 _MAX_SEARCHED_BYTES = 256 * 1024
@@ -62,7 +63,7 @@ def conversation_hash(body: JsonBody) -> int | None:
             texts += _texts_of(memoryview(message.content))
             if message.role == "user":
                 break
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except DECODE_ERRORS:
         return None  # If the body is really invalid, the engine will say why.
     return _hash_texts(texts)
 

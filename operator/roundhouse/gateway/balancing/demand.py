@@ -19,7 +19,7 @@ ReportQueue = asyncio.Queue[DemandReport | None]
 
 
 @dataclass(slots=True)
-class _EndpointDemand:
+class _DemandState:
     """One endpoint's demand at this gateway, apart from its slots in use, which `InFlight` counts."""
 
     # The most slots that were in use at once since the last report.
@@ -36,7 +36,7 @@ class _EndpointDemand:
     def has_pending_work(self) -> bool:
         return bool(self.queue_length or self.loads_started_at or self.pending_unloads)
 
-    def usage(self, in_flight: int, now: float) -> EndpointDemand:
+    def as_report_entry(self, in_flight: int, now: float) -> EndpointDemand:
         """Return this demand in the wire format, in which a pending `load` counts as a waiting request."""
         loads = self.loads_started_at
         waiting_since = loads if self.oldest_queued_at is None else [self.oldest_queued_at, *loads]
@@ -59,7 +59,7 @@ class DemandReporter:
     def __init__(self, source: DiscoverySource, in_flight: InFlight) -> None:
         self._source = source
         self._in_flight = in_flight
-        self._by_endpoint: defaultdict[str, _EndpointDemand] = defaultdict(_EndpointDemand)
+        self._by_endpoint: defaultdict[str, _DemandState] = defaultdict(_DemandState)
         self._changed_endpoints: set[str] = set()
         self._subscribers: set[ReportQueue] = set()
         self._report_timer: asyncio.Handle | None = None
@@ -120,7 +120,7 @@ class DemandReporter:
         """Return every endpoint's demand, with the current count of requests in flight and not the peak."""
         now = time.monotonic()
         return {
-            name: demand.usage(self._in_flight.slots_on_endpoint(name), now)
+            name: demand.as_report_entry(self._in_flight.slots_on_endpoint(name), now)
             for name, demand in self._by_endpoint.items()
         }
 
@@ -165,14 +165,14 @@ class DemandReporter:
         self._last_report_at = time.monotonic()
         changed_endpoints = self._changed_endpoints
         self._changed_endpoints = set()
-        report = {name: self._take_usage(name) for name in changed_endpoints}
+        report = {name: self._take_report_entry(name) for name in changed_endpoints}
         for reports in self._subscribers:
             reports.put_nowait(report)
 
-    def _take_usage(self, endpoint_name: str) -> EndpointDemand:
+    def _take_report_entry(self, endpoint_name: str) -> EndpointDemand:
         """Return an endpoint's entry for a report, and reset its peak. A deleted endpoint is forgotten."""
         demand = self._by_endpoint[endpoint_name]
-        usage = demand.usage(demand.peak_slots, self._last_report_at)
+        entry = demand.as_report_entry(demand.peak_slots, self._last_report_at)
         slots = self._in_flight.slots_on_endpoint(endpoint_name)
         if demand.peak_slots != slots:
             demand.peak_slots = slots
@@ -180,4 +180,4 @@ class DemandReporter:
         elif not (slots or demand.has_pending_work or self._source.get(endpoint_name)):
             del self._by_endpoint[endpoint_name]
             return EndpointDemand()
-        return usage
+        return entry

@@ -33,14 +33,14 @@ class BodyBudget:
 class Upload:
     """One request's body and its share of the budget, from its first byte until `release`.
 
-    `key` is the name of the caller's API key, or "" if there is none.
+    `key_name` is the name of the caller's API key, or "" if there is none.
     """
 
-    __slots__ = ("_body", "_budget", "_key", "_size")
+    __slots__ = ("_body", "_budget", "_key_name", "_size")
 
-    def __init__(self, budget: BodyBudget, key: str = "") -> None:
+    def __init__(self, budget: BodyBudget, key_name: str = "") -> None:
         self._budget = budget
-        self._key = key
+        self._key_name = key_name
         self._size = 0
         self._body: Body | None = None
 
@@ -69,7 +69,7 @@ class Upload:
             self._check_room(len(chunk))
             self._size += len(chunk)
             self._budget.used_bytes += len(chunk)
-            self._budget.used_bytes_by_key[self._key] += len(chunk)
+            self._budget.used_bytes_by_key[self._key_name] += len(chunk)
             received.write(chunk)
             del chunk  # otherwise an upload would hold its last chunk twice while it waits for the next
         if encoding is BodyEncoding.JSON:
@@ -83,7 +83,7 @@ class Upload:
         """Drop the body and return its bytes to the budget. A second call does nothing."""
         if self._size:
             self._budget.used_bytes -= self._size
-            self._budget.used_bytes_by_key[self._key] -= self._size
+            self._budget.used_bytes_by_key[self._key_name] -= self._size
         self._size = 0
         self._body = None
 
@@ -113,7 +113,7 @@ class Upload:
         # The last eighth of the budget is kept for light users, so that one key's flood leaves them room:
         # a key whose other requests hold more than half of the budget cannot use it.
         usable_bytes = budget.total_bytes
-        if self._key and budget.used_bytes_by_key[self._key] - self._size > budget.total_bytes // 2:
+        if self._key_name and budget.used_bytes_by_key[self._key_name] - self._size > budget.total_bytes // 2:
             usable_bytes -= budget.total_bytes // 8
         if budget.used_bytes + more_bytes > usable_bytes:
             message = (

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class KubernetesSource:
-    """A `DiscoverySource`, where the public methods are described.
+    """The `DiscoverySource` of a gateway that runs in a cluster.
 
     Each watch event updates one endpoint or one key. The indexes over all of them are rebuilt when they
     are next read.

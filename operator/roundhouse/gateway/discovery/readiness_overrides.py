@@ -9,16 +9,16 @@ from roundhouse.gateway.discovery.parse import ReadinessOverride
 from roundhouse.gateway.discovery.pod_probes import engine_run
 
 _LIFETIME_SECONDS = {
-    # The kubelet never reports that a starting pod has failed its probe, so only time can end this one.
+    # The kubelet never reports that a starting pod has failed its probe, so only time can end this override.
     ReadinessOverride.PROBE_PASSED: 30,
-    # A preStop hook that is still waiting asks again, which renews this one.
+    # A preStop hook that is still waiting asks again, which renews this override.
     ReadinessOverride.DRAINING: 30,
 }
 
 
 @dataclass(frozen=True, slots=True)
 class _Lifetime:
-    """What ends an override: another run of the engine than this one, or the timer."""
+    """An override ends when the engine restarts, which changes `engine_run`, or when `timer` fires."""
 
     engine_run: int | None
     timer: asyncio.TimerHandle | None

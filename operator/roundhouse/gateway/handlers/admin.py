@@ -57,7 +57,7 @@ class AdminApi:
         return self._entry(latest_view(self._source, endpoint), reports, caller)
 
     async def _overview(self, caller: Caller) -> dict[str, Any]:
-        """List the endpoints that the caller may use. Open models alone do not give access to this list."""
+        """List the endpoints that the caller may use. A caller without a valid key gets a 401."""
         caller.require_key()
         reports, is_complete = await self._demand_of_all_gateways()
         endpoints = sorted(

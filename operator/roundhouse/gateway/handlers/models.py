@@ -29,10 +29,10 @@ def describe_models(match: RouteMatch, caller: Caller, table: EndpointTable) -> 
 
 def overview_entry(endpoint: EndpointView, reports: Iterable[DemandReport]) -> dict[str, Any]:
     """Return an endpoint's state, with its demand summed over `reports`, one from each gateway."""
-    usages = [report[endpoint.full_name] for report in reports if endpoint.full_name in report]
-    in_flight = sum(usage.in_flight for usage in usages)
-    waiting = sum(usage.waiting for usage in usages)
-    idle_seconds = [usage.idle_seconds for usage in usages if usage.idle_seconds is not None]
+    demands = [report[endpoint.full_name] for report in reports if endpoint.full_name in report]
+    in_flight = sum(demand.in_flight for demand in demands)
+    waiting = sum(demand.waiting for demand in demands)
+    idle_seconds = [demand.idle_seconds for demand in demands if demand.idle_seconds is not None]
     return {
         "name": endpoint.name,
         "namespace": endpoint.namespace,

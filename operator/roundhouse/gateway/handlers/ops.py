@@ -102,7 +102,10 @@ class OpsApi:
         return f"{slots} in flight" if slots else None
 
     def _is_authorized(self, request: web.Request) -> bool:
-        """Return whether the request has the shared secret as its bearer token. No secret admits nobody."""
+        """Return whether the request has the shared secret as its bearer token.
+
+        While the gateway has no secret, every request is refused.
+        """
         scheme, _, presented = request.headers.get("Authorization", "").partition(" ")
         token = self._source.ops_token
         matches = hmac.compare_digest(presented.strip().encode(errors="replace"), token.encode())

@@ -19,7 +19,7 @@ class _Stall(NamedTuple):
 
 
 class ConnectionReaper:
-    """Looks at all connections at intervals. That costs a request one entry in a set, and no timer."""
+    """Aborts stalled connections. It checks all of them at intervals, so that no request needs a timer."""
 
     def __init__(self, stall_seconds: float) -> None:
         # The connections that have sent at least one request. The request handler adds to this.

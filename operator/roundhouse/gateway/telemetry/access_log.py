@@ -16,7 +16,7 @@ _MAX_USER_CHARACTERS = 128
 
 
 class AccessLog:
-    """A thread writes the lines in batches. If the log's reader stalls, lines are lost, but no request."""
+    """A thread writes the lines in batches. If the log's reader stalls, lines are lost and requests go on."""
 
     def __init__(self, descriptor: int) -> None:
         self.dropped_lines = 0

@@ -20,9 +20,7 @@ def limit_or_default(limits: Limits, name: str) -> int:
     return _TGI_DEFAULTS[name] if value is None else value
 
 
-def info_response(
-    endpoint: EndpointView, backend: Backend, features: CompletionsSupport
-) -> dict[str, object]:
+def info_response(endpoint: EndpointView, backend: Backend, support: CompletionsSupport) -> dict[str, object]:
     """Return the body of TGI's GET /info for a backend whose engine is not TGI."""
     limits = backend.limits
     max_total_tokens = limits.max_total_tokens
@@ -31,7 +29,7 @@ def info_response(
         "model_sha": None,
         "model_pipeline_tag": "text-generation" if endpoint.task in (None, "generate") else None,
         "max_concurrent_requests": limit_or_default(limits, "max_concurrent_requests"),
-        "max_best_of": limit_or_default(limits, "max_best_of") if "best_of" in features.parameters else 1,
+        "max_best_of": limit_or_default(limits, "max_best_of") if "best_of" in support.parameters else 1,
         "max_stop_sequences": limit_or_default(limits, "max_stop_sequences"),
         "max_input_tokens": limits.max_input_tokens or (max_total_tokens - 1 if max_total_tokens else None),
         "max_total_tokens": max_total_tokens,

@@ -154,7 +154,7 @@ def check_limits(parameters: Parameters, limits: Limits) -> None:
 
 
 def check_allowed(parameters: Parameters, limits: Limits, *, stream: bool) -> None:
-    """Raise a 422 for parameters that conflict, are turned off, or are outside TGI's range."""
+    """Raise a 422 for parameters that conflict or are turned off, and for a seed above 64 bits."""
     if (parameters.best_of or 1) > 1:
         if not parameters.uses_sampling:
             raise validation_error("`best_of` above 1 needs sampling")

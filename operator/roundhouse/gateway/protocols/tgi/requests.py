@@ -77,12 +77,12 @@ def as_completion(
     body: JsonBody,
     endpoint: EndpointView,
     backend: Backend,
-    features: CompletionsSupport,
+    support: CompletionsSupport,
     spare_seed: int,
 ) -> tuple[Pieces, ResponseOptions]:
     """Translate a TGI request. Return the body for /v1/completions, and the options for the response.
 
-    `features` says what the backend's engine supports. `spare_seed` is used if the request samples without a
+    `support` says what the backend's engine can do. `spare_seed` is used if the request samples without a
     seed, because TGI always reports one. Raises a 422 if the request is invalid or unsupported.
     """
     request = decode_or_refuse(body.data, GenerateRequest)
@@ -91,7 +91,7 @@ def as_completion(
     if _first_byte(request.inputs) != b'"' or len(prompt) == len('""'):
         raise validation_error("`inputs` must be a string, and cannot be empty")
     stream = route is TGI_STREAM or (route is TGI_ROOT and bool(request.stream))
-    fields = dict(features.fixed_fields) | _optional_fields(parameters, features, backend.engine)
+    fields = dict(support.fixed_fields) | _optional_fields(parameters, support, backend.engine)
     check_limits(parameters, backend.limits)
     check_allowed(parameters, backend.limits, stream=stream)
     check_adapter(parameters.adapter_id, endpoint)
@@ -101,7 +101,7 @@ def as_completion(
         returns_prompt = route is TGI_ROOT
     seed = spare_seed if parameters.seed is None else parameters.seed
     options = ResponseOptions(
-        max_tokens=_max_tokens(parameters.max_new_tokens, backend.limits, features),
+        max_tokens=_max_tokens(parameters.max_new_tokens, backend.limits, support),
         stream=stream,
         in_list=route is TGI_ROOT,
         details=bool(parameters.details or parameters.decoder_input_details),
@@ -115,11 +115,11 @@ def as_completion(
 
     needs_each_token = stream or options.details or options.best_of > 1
     if needs_each_token:
-        fields = {**features.token_detail_fields, **fields}
+        fields = {**support.token_detail_fields, **fields}
     if options.seed is not None:
-        fields |= {**features.sampling_fields, "seed": options.seed % SEED_MODULUS}
+        fields |= {**support.sampling_fields, "seed": options.seed % SEED_MODULUS}
     if parameters.grammar:
-        fields |= _grammar_fields(parameters.grammar, features, backend.engine)
+        fields |= _grammar_fields(parameters.grammar, support, backend.engine)
     fields |= {
         "model": backend.served_model,
         "stream": True,
@@ -149,39 +149,39 @@ def with_adapter_id(body: JsonBody, endpoint: EndpointView) -> Pieces:
     )
 
 
-def _optional_fields(parameters: Parameters, features: CompletionsSupport, engine: str) -> dict[str, object]:
+def _optional_fields(parameters: Parameters, support: CompletionsSupport, engine: str) -> dict[str, object]:
     """Return the engine's fields for the optional parameters in use. Raise a 422 for any that it lacks."""
     in_use = {}
     for name in _OPTIONAL_PARAMETERS:
         value = getattr(parameters, name)
         if value and value != _NEUTRAL_VALUES.get(name):
             in_use[name] = value
-    if unsupported := [f"`{name}`" for name in in_use if name not in features.parameters]:
+    if unsupported := [f"`{name}`" for name in in_use if name not in support.parameters]:
         raise validation_error(f"the engine {engine} cannot honour {', '.join(unsupported)}")
-    return {features.parameters[name]: value for name, value in in_use.items()}
+    return {support.parameters[name]: value for name, value in in_use.items()}
 
 
-def _max_tokens(max_new_tokens: int | None, limits: Limits, features: CompletionsSupport) -> int:
+def _max_tokens(max_new_tokens: int | None, limits: Limits, support: CompletionsSupport) -> int:
     """Return the `max_tokens` to send. It is always sent, since engines' defaults differ from TGI's."""
     context_tokens = limits.max_total_tokens
     if not context_tokens:
         return max_new_tokens or DEFAULT_MAX_NEW_TOKENS
     if max_new_tokens:
         return min(max_new_tokens, context_tokens)
-    if features.stops_at_full_context:
+    if support.stops_at_full_context:
         return context_tokens
     # This engine refuses a `max_tokens` that does not fit beside the prompt, whose length is unknown here.
     reserved_for_prompt = limits.max_input_tokens or context_tokens // 2
     return max(1, min(DEFAULT_MAX_NEW_TOKENS, context_tokens - reserved_for_prompt))
 
 
-def _grammar_fields(grammar: Grammar, features: CompletionsSupport, engine: str) -> dict[str, object]:
+def _grammar_fields(grammar: Grammar, support: CompletionsSupport, engine: str) -> dict[str, object]:
     """Return the engine's request field for a grammar. Raise a 422 if the engine lacks that kind."""
     kind = "regex" if grammar.type == "regex" else "json"
-    if kind not in features.grammars:
+    if kind not in support.grammars:
         raise validation_error(f"the engine {engine} cannot honour a `grammar` of type {grammar.type}")
     value: object = decode_or_refuse(grammar.value, str, "grammar") if kind == "regex" else _schema(grammar)
-    top_level_field, *nested_fields = features.grammars[kind]
+    top_level_field, *nested_fields = support.grammars[kind]
     for name in reversed(nested_fields):
         value = {name: value}
     return {top_level_field: value}

@@ -43,8 +43,8 @@ def translate(parameters, engine="vllm", path="/generate", inputs="Hi", selector
     body = parse_body(json.dumps({"inputs": inputs, "parameters": parameters}).encode())
     backend = Backend("a", "http://a", engine, "served", selectors or {}, Limits(**limits))
     endpoint = select_adapter(ENDPOINT, body.data)
-    features = traits_of(engine).completions
-    pieces, options = as_completion(TGI_ROUTES[path], body, endpoint, backend, features, spare_seed=77)
+    support = traits_of(engine).completions
+    pieces, options = as_completion(TGI_ROUTES[path], body, endpoint, backend, support, spare_seed=77)
     return json.loads(b"".join(pieces)), options
 
 
