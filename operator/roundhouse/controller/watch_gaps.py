@@ -6,19 +6,27 @@ the informer list again whenever kopf has listed.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
+from typing import Any, cast
 
 import aiohttp
 from yarl import URL
 
 from roundhouse.api.names import API_VERSION, GROUP
-from roundhouse.kube.client import CALL_TIMEOUT, ApiError, raise_for_status, unreachable_as_api_error
+from roundhouse.kube.client import (
+    CALL_TIMEOUT,
+    ApiError,
+    decode_watch_event,
+    raise_for_status,
+    unreachable_as_api_error,
+)
 from roundhouse.kube.informer import Informer, log_watch_error, retry_delay
 from roundhouse.kube.kinds import ENDPOINT
 
 POLL_SECONDS = 2
 _DISCOVERY_RETRY_SECONDS = 1
+_WATCH_EXPIRED_EVENT = b'{"type": "ERROR", "object": {"code": 410}}\n'
 
 
 class GapFiller:
@@ -74,12 +82,10 @@ class _Watch:
         try:
             response = await _send(request, send)
         except ApiError as error:
-            log_watch_error(self._informer.kind, error)
-            self._failures += 1
-            await asyncio.sleep(retry_delay(self._failures - 1))
+            await self._back_off(error)
             raise
         if _is_watch(request):
-            self._failures = 0
+            response.content = cast(Any, _WatchBody(response.content, self._read_events))
         else:
             # The informer's list comes after kopf's, and kopf watches from its own. So no change is missed.
             self._has_kopf_listed = True
@@ -99,6 +105,27 @@ class _Watch:
                 async with asyncio.timeout(None if self._has_kopf_listed else POLL_SECONDS):
                     await self._needs_relist.wait()
 
+    async def _read_events(self, body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+        """Yield the lines of a watch. If the watch fails, end with an event that says it has expired.
+
+        kopf lists again after that event. It would exit at any other ERROR event, or at a garbled line.
+        """
+        try:
+            with unreachable_as_api_error():
+                async for line in body:
+                    decode_watch_event(line)
+                    self._failures = 0
+                    yield line
+        except ApiError as error:
+            await self._back_off(error)
+            yield _WATCH_EXPIRED_EVENT
+
+    async def _back_off(self, error: ApiError) -> None:
+        """Log a failure of kopf's list or watch, and wait longer for each failure in a row."""
+        log_watch_error(self._informer.kind, error)
+        self._failures += 1
+        await asyncio.sleep(retry_delay(self._failures - 1))
+
     async def _relist(self) -> None:
         """Make the informer list, and retry until that succeeds."""
         failures = 0
@@ -111,6 +138,24 @@ class _Watch:
                 failures += 1
             else:
                 return
+
+
+class _WatchBody:
+    """Stands in for the body of a watch's response, so that kopf reads it through `read_events`."""
+
+    def __init__(
+        self, body: aiohttp.StreamReader, read_events: Callable[[aiohttp.StreamReader], AsyncIterator[bytes]]
+    ) -> None:
+        self._body = body
+        self._read_events = read_events
+
+    def iter_chunked(self, _size: int) -> AsyncIterator[bytes]:
+        """Return the lines of the body. This is the only method that kopf calls."""
+        return self._read_events(self._body)
+
+    def __getattr__(self, name: str) -> Any:
+        """Give aiohttp the real body's other methods, which it calls to close the response."""
+        return getattr(self._body, name)
 
 
 async def _discover(

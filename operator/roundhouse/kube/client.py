@@ -130,10 +130,7 @@ class Client:
         with unreachable_as_api_error():
             async with await self._send("GET", path, None, query, {"Accept": accept}, timeout) as response:
                 async for line in response.content:
-                    event = msgspec.json.decode(line)
-                    if event["type"] == "ERROR":
-                        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
-                    yield event
+                    yield decode_watch_event(line)
 
     async def websocket(
         self, path: str, query: Mapping[str, str], protocol: str
@@ -195,6 +192,14 @@ async def raise_for_status(response: aiohttp.ClientResponse) -> None:
     if response.content_type == JSON:
         message = msgspec.json.decode(message).get("message", message)
     raise ApiError(response.status, message)
+
+
+def decode_watch_event(line: bytes) -> Object:
+    """Return the event on one line of a watch. An ERROR event is raised as an `ApiError`."""
+    event: Object = msgspec.json.decode(line)
+    if event["type"] == "ERROR":
+        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+    return event
 
 
 @contextmanager

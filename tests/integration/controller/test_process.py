@@ -8,7 +8,7 @@ import pytest
 
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, POOL_KIND, SYSTEM_NAMESPACE
 from roundhouse.kube import kinds
-from roundhouse.kube.client import Client
+from roundhouse.kube.client import ApiError, Client
 
 CUSTOM_KINDS = (ENDPOINT_KIND, POOL_KIND)
 
@@ -151,6 +151,23 @@ async def test_the_operator_outlasts_refusals_and_a_restore_from_backup(server, 
     server.patch(kept, {"spec": {"replicas": 1}})
     await until_reconciled(operator, server, kept)
     assert not [message for message in messages(operator) if not message.startswith(("INFO", "WARNING"))]
+
+
+async def test_an_error_event_in_a_watch_is_logged_and_followed_by_a_list(server, start_operator):
+    operator = start_operator()
+    await operator.until(lambda: len(custom_watches(server)) == 2)
+    # Only after its first event is a watch sure to have begun, so that a failure is an event and no status.
+    items = (create_endpoint(server, "first"), create_pool(server, "lab"))
+    await until_reconciled(operator, server, *items)
+
+    for watch in tuple(server.watches):
+        if watch.request.user == "kopf":
+            watch.fail(ApiError(500, "etcd is away"))
+    for kind in (kinds.ENDPOINT, kinds.POOL):
+        await operator.until(lambda: f"WARNING watching {kind.plural}: etcd is away" in operator.log)  # noqa: B023
+
+    await operator.until(lambda: len(custom_watches(server)) == 2)
+    await until_reconciled(operator, server, create_endpoint(server, "next"), create_pool(server, "next"))
 
 
 async def test_the_operator_waits_for_crds_that_are_installed_later(server, start_operator):
