@@ -21,7 +21,7 @@ from roundhouse.kube.client import (
     raise_for_status,
     unreachable_as_api_error,
 )
-from roundhouse.kube.informer import Informer, log_watch_error, retry_delay
+from roundhouse.kube.informer import MISSING_KIND_RETRY_SECONDS, Informer, log_watch_error, retry_delay
 from roundhouse.kube.kinds import ENDPOINT
 
 POLL_SECONDS = 2
@@ -100,9 +100,10 @@ class _Watch:
         """
         while True:
             self._needs_relist.clear()
-            await self._relist()
+            is_installed = await self._relist()
+            poll_seconds = POLL_SECONDS if is_installed else MISSING_KIND_RETRY_SECONDS
             with suppress(TimeoutError):
-                async with asyncio.timeout(None if self._has_kopf_listed else POLL_SECONDS):
+                async with asyncio.timeout(None if self._has_kopf_listed else poll_seconds):
                     await self._needs_relist.wait()
 
     async def _read_events(self, body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
@@ -126,18 +127,16 @@ class _Watch:
         self._failures += 1
         await asyncio.sleep(retry_delay(self._failures - 1))
 
-    async def _relist(self) -> None:
-        """Make the informer list, and retry until that succeeds."""
+    async def _relist(self) -> bool:
+        """Make the informer list, and retry until that succeeds. Returns whether the kind is installed."""
         failures = 0
         while True:
             try:
-                await self._informer.relist(self._scope)
+                return await self._informer.relist(self._scope)
             except ApiError as error:
                 log_watch_error(self._informer.kind, error)
                 await asyncio.sleep(retry_delay(failures))
                 failures += 1
-            else:
-                return
 
 
 class _WatchBody:

@@ -170,9 +170,15 @@ async def test_an_error_event_in_a_watch_is_logged_and_followed_by_a_list(server
     await until_reconciled(operator, server, create_endpoint(server, "next"), create_pool(server, "next"))
 
 
+SHORT_WAIT_FOR_MISSING_KINDS = """
+from roundhouse.controller import watch_gaps
+watch_gaps.MISSING_KIND_RETRY_SECONDS = 0.5
+"""
+
+
 async def test_the_operator_waits_for_crds_that_are_installed_later(server, start_operator):
     server.crds.clear()
-    operator = start_operator()
+    operator = start_operator(preamble=SHORT_WAIT_FOR_MISSING_KINDS)
     await operator.until(lambda: "watching inferenceendpoints: the server could not find" in operator.log)
     assert (await operator.get("/readyz")).status_code == 503
 
