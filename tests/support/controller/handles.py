@@ -159,6 +159,6 @@ class EndpointHandle(Handle):
         self.report(pod, container(state=ended, restartCount=restarts_of(pod) + 1))
 
     def demand(self, **usage):
-        """Have the gateway report these fields of `Usage`. With none, it reports no demand."""
+        """Have the gateway report these fields of `EndpointDemand`. With none, it reports no demand."""
         self._cluster.gateway.report(f"{self.name}@{self.namespace}", **usage)
         self._cluster.wait()

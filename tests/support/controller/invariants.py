@@ -25,12 +25,12 @@ def broken_promise(server, change):
 def _head_starts_after_its_workers(server, pod):
     (owner,) = pod["metadata"]["ownerReferences"]
     deployment = server.find("Deployment", owner["name"], pod["metadata"]["namespace"])
-    stamp = deployment and label_of(deployment, TEMPLATE_HASH_LABEL)
-    if label_of(pod, ROLE_LABEL) != HEAD_ROLE or not stamp:
+    template_hash = deployment and label_of(deployment, TEMPLATE_HASH_LABEL)
+    if label_of(pod, ROLE_LABEL) != HEAD_ROLE or not template_hash:
         return None
     workers = [worker for worker in _in_group_of(server, pod, WORKER_ROLE) if is_live(worker)]
     if workers and all(
-        is_ready(worker) and label_of(worker, TEMPLATE_HASH_LABEL) == stamp for worker in workers
+        is_ready(worker) and label_of(worker, TEMPLATE_HASH_LABEL) == template_hash for worker in workers
     ):
         return None
     return f"head {name_of(pod)} started before all of its workers were ready"

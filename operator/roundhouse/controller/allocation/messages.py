@@ -12,7 +12,7 @@ from roundhouse.workloads.multinode.worker_pods import WorkerSet
 
 @dataclass(frozen=True)
 class AllocationRequest:
-    """An allocation request: the replicas that a member asks its pool for."""
+    """The replicas that a member asks its pool for."""
 
     pool_uid: str
     head_template: Object
@@ -31,7 +31,7 @@ class AllocationRequest:
 
 @dataclass(frozen=True)
 class AllocationResult:
-    """An allocation result: the pool has decided on a request, and explains any wait."""
+    """Says that the pool has decided on a request, and explains any wait."""
 
     request: AllocationRequest
     """The request that was decided on. The result says nothing about any other request."""

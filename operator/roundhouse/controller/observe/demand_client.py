@@ -35,7 +35,7 @@ class _GatewayPod(NamedTuple):
 
 
 class DemandClient:
-    """Keeps a stream open to each gateway pod, and sums their reports in `book`.
+    """Keeps a stream open to each gateway pod, and sums their reports in `tracker`.
 
     `on_change` is called with an endpoint's full name and with its demand before the change.
     """

@@ -62,7 +62,7 @@ class Observer:
         self.triggers = Triggers(self._index, enqueue, enqueue_pool)
         self.config_maps = ConfigMapReader(client, namespaces, enqueue)
         self.startup = StartupPoller(client, enqueue)
-        self.node_observer = NodeObserver(client, self._hardware_changed)
+        self.node_observer = NodeObserver(client, self._devices_changed)
         self.demand_client = DemandClient(client, system_namespace, self._demand_changed)
 
         self.endpoints = Informer(
@@ -127,15 +127,15 @@ class Observer:
 
     def member_inputs(self, pool: Pool, mailbox: AllocationMailbox) -> list[MemberInput]:
         """Return the scheduler's input for each endpoint that names the pool and was not refused by it."""
-        applicants = []
+        members = []
         for key in sorted(self._index.members_of(pool.metadata.name)):
             if mailbox.is_refused(key, pool.metadata.name):
                 continue
             namespace, name = key
             request = mailbox.request_of(key, pool.metadata.uid)
             demand = self.demand_client.tracker.demand_for(str(FullName(name, namespace)))
-            applicants.append(MemberInput(namespace, name, request, demand, self._labelled_for(key, "Pod")))
-        return applicants
+            members.append(MemberInput(namespace, name, request, demand, self._labelled_for(key, "Pod")))
+        return members
 
     def _labelled_for(self, key: Key, kind: str) -> list[Object]:
         """Return the objects of this kind that carry the endpoint's label."""
@@ -174,7 +174,7 @@ class Observer:
         self.node_observer.start()  # Nodes are watched only once a pool exists.
         self.triggers.pool_changed(before, after)
 
-    def _hardware_changed(self) -> None:
+    def _devices_changed(self) -> None:
         """Reconcile every pool, since a node, a volume or a pod that holds devices has changed."""
         for pool in self.pools:
             self._enqueue_pool(pool["metadata"]["name"])

@@ -14,13 +14,13 @@ from roundhouse.workloads.revisions import Revision
 def claims_to_orphan(observed: Observed, revision: Revision | None) -> list[KubeObject]:
     """Return the PersistentVolumeClaims that the operator created and that the user now names as theirs."""
     cache = observed.endpoint.spec.cache
-    users_names = {cache.claim_name} if cache else set()
+    named_by_user = {cache.claim_name} if cache else set()
     if revision:
         mounted_names = {name for template in revision.pods for name in claim_names(template)}
         generated_names = {dependent["metadata"]["name"] for dependent in revision.parts}
-        users_names |= mounted_names - generated_names
+        named_by_user |= mounted_names - generated_names
     claims = observed.children_of_kind("PersistentVolumeClaim")
-    return [claim for claim in claims if claim.name in users_names]
+    return [claim for claim in claims if claim.name in named_by_user]
 
 
 def unneeded_children(
