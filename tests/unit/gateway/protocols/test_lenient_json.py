@@ -44,7 +44,7 @@ def test_a_bad_response_is_not_trimmed(value):
 @each_bad_value
 def test_a_bad_usage_event_is_passed_on(value):
     event = b'data: {"choices":[],"usage":{"prompt_tokens":1},"x":%b}\n\n' % value
-    assert UsageHider().last(event) == event
+    assert UsageHider().finish(event) == event
 
 
 @each_bad_value
@@ -79,4 +79,4 @@ def test_whatever_nesting_is_decoded_can_be_encoded_again():
         assert StopTrimmer((".",)).trim(data) in (data, data.replace(b"a.b", b"a"))
         finished = b'data: {"choices":[{"finish_reason":"stop"}],"x":%b}\n\n' % nested
         usage = b'data: {"choices":[],"usage":{"prompt_tokens":1},"system_fingerprint":%b}\n\n' % nested
-        assert nested in UsageHider().last(finished + usage)
+        assert nested in UsageHider().finish(finished + usage)

@@ -31,7 +31,7 @@ def test_the_client_gets_what_it_would_without_the_counts(cuts):
     meter, hider = TokenMeter(), UsageHider()
     stream, edges = EventStream(OPENAI, meter), [0, *sorted(cuts), len(sent)]
     shown = [hider.without_usage(stream.feed(sent[start:end])) for start, end in itertools.pairwise(edges)]
-    assert b"".join(shown) + hider.last(stream.finish(cut=False)) == events(WORD, WORD, LAST | FINGERPRINT)
+    assert b"".join(shown) + hider.finish(stream.finish(cut=False)) == events(WORD, WORD, LAST | FINGERPRINT)
     assert meter.tokens() == (7, 3, False)
 
 
