@@ -89,15 +89,17 @@ def install_debian(packages: Mapping[str, str]) -> None:
 
     `packages` maps a package to one of its programs, given as a name on PATH or as a full path.
     """
-    missing = sorted(package for package, program in packages.items() if not shutil.which(program))
-    if not missing:
-        return
-    if not shutil.which("apt-get"):
-        raise HackError(f"install what Debian calls {', '.join(missing)}, or start a Docker engine")
-    with exclusive("apt"), step(f"Installing {', '.join(missing)} with apt"):
-        # One unreachable source fails the update; the install says whether that matters.
-        succeeds("apt-get", "update")
-        run(
-            *("apt-get", "install", "--yes", "--no-install-recommends", "--no-remove", *missing),
-            env={"DEBIAN_FRONTEND": "noninteractive"},
-        )
+    # The check is under the lock too: a program appears before the install that brings it has finished.
+    with exclusive("apt"):
+        missing = sorted(package for package, program in packages.items() if not shutil.which(program))
+        if not missing:
+            return
+        if not shutil.which("apt-get"):
+            raise HackError(f"install what Debian calls {', '.join(missing)}, or start a Docker engine")
+        with step(f"Installing {', '.join(missing)} with apt"):
+            # One unreachable source fails the update; the install says whether that matters.
+            succeeds("apt-get", "update")
+            run(
+                *("apt-get", "install", "--yes", "--no-install-recommends", "--no-remove", *missing),
+                env={"DEBIAN_FRONTEND": "noninteractive"},
+            )
