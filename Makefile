@@ -2,6 +2,8 @@
 PYTHON ?= python3
 EXAMPLE ?= demo
 export EXAMPLE
+# Tests start Python hundreds of times, and without bytecode each start would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 SUITE := $(wildcard tests/unit tests/integration tests/engines tests/e2e)
 
 BIN := .venv/bin

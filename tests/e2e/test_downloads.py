@@ -60,7 +60,7 @@ def survive_a_cut_and_a_kill(space, client, file_name):
     """The server cuts the first connection and stalls the second. Then the pod is killed."""
 
     def progress():
-        seen = condition(space.get("ie", "smol"), "Progressing")
+        seen = condition(space.find("ie", "smol"), "Progressing")
         shown = re.search(r"downloading [\d.]+ [kM]?B of [\d.]+ MB \(\d+%\) of ", seen.get("message", ""))
         return shown and seen["reason"] == "Downloading"
 

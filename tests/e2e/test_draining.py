@@ -51,7 +51,7 @@ def wait_gone(space, pod):
 
 
 def wait_stopping(space, pod):
-    wait_until(lambda: "deletionTimestamp" in space.get("pod", pod)["metadata"], f"{pod} to stop", 60, 0.1)
+    wait_until(lambda: "deletionTimestamp" in space.find("pod", pod)["metadata"], f"{pod} to stop", 60, 0.1)
 
 
 def restart(space, name):

@@ -56,15 +56,15 @@ def test_a_config_map_is_followed(space, monkeypatch):
 def test_children_are_repaired(space, client):
     space.serve("model", replicas=2, rollout={"strategy": "Replace"})
     for kind in ("service", "networkpolicy", "poddisruptionbudget", "deployment"):
-        uid = space.get(kind, "model")["metadata"]["uid"]
+        uid = space.find(kind, "model")["metadata"]["uid"]
         space.kubectl("delete", kind, "model")
         wait_until(lambda kind=kind: space.find(kind, "model"), f"a new {kind}", 30)
-        assert space.get(kind, "model")["metadata"]["uid"] != uid
+        assert space.find(kind, "model")["metadata"]["uid"] != uid
 
     space.kubectl("scale", "ie/model", "--replicas=1")
     space.wait_settled("model")
     kinds = ("deployment", "service", "networkpolicy")
-    wanted = [space.get(kind, "model")["spec"] for kind in kinds]
+    wanted = [space.find(kind, "model")["spec"] for kind in kinds]
     port = [{"op": "replace", "path": "/spec/ports/0/port", "value": 81}]
     for alter in (
         lambda: space.kubectl("set", "image", "deployment/model", "engine=localhost/other"),
@@ -76,7 +76,7 @@ def test_children_are_repaired(space, client):
         lambda: space.patch("networkpolicy", "model", {"spec": {"ingress": [{}]}}),
     ):
         alter()
-        wait_until(lambda: [space.get(kind, "model")["spec"] for kind in kinds] == wanted, "the repair", 30)
+        wait_until(lambda: [space.find(kind, "model")["spec"] for kind in kinds] == wanted, "the repair", 30)
 
     space.kubectl("label", "service/model", "roundhouse.dev/endpoint-")
     wait_until(
@@ -111,7 +111,7 @@ def test_scale_restart_and_delete(space, client):
     annotations = space.get("deployment", "model")["spec"]["template"]["metadata"]["annotations"]
     assert "kubectl.kubernetes.io/restartedAt" in annotations
 
-    assert "finalizers" not in space.get("ie", "model")["metadata"]
+    assert "finalizers" not in space.find("ie", "model")["metadata"]
     space.kubectl("delete", "ie/model", "--timeout=10s")
     wait_until(lambda: not space.get(CHILD_KINDS)["items"], "the children to go", 60)
     with pytest.raises(openai.NotFoundError):

@@ -40,6 +40,6 @@ def test_an_old_client_keeps_its_address(space, admin_key):
 
     space.enforce("baseline")
     space.kubectl("run", "client", f"--image={cluster.load_images('toolbox')['toolbox']}")
-    wait_until(lambda: space.get("pod", "client")["status"]["phase"] == "Running", "the client's pod", 60)
+    wait_until(lambda: space.find("pod", "client")["status"]["phase"] == "Running", "the client's pod", 60)
     answer = space.kubectl("exec", "--stdin", "client", "--", "python3", "-c", CLIENT, stdin=f"{admin_key}\n")
     assert "four" in json.loads(answer)["generated_text"]

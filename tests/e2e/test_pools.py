@@ -12,6 +12,8 @@ from hack.clients import apply, get, kubectl
 from hack.process import HackError, wait_until
 from hack.settings import NODE
 from roundhouse.api.names import API_VERSION
+from roundhouse.kube import kinds
+from tests.support.cluster.api import read
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.operator import leader, metric
 from tests.support.cluster.pod_watch import GPU, PodHistory
@@ -49,7 +51,7 @@ class Pool:
 
     @property
     def status(self):
-        return get("acceleratorpool", self.name).get("status", {})
+        return read(kinds.POOL, name=self.name).get("status", {})
 
     def listed(self, field):
         return sorted(each["endpoint"].partition("@")[0] for each in self.status.get(field, ()))

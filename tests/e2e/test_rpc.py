@@ -181,7 +181,7 @@ def test_replicas_are_independent_groups(space, client):
     assert group_ids(space, "m", 1) == spared
 
     space.patch("ie", "m", {"spec": {"replicas": 1}})
-    wait_until(lambda: len(space.get("pods")["items"]) == 2, "the second group to go", 90)
+    wait_until(lambda: len(space.all_pods()) == 2, "the second group to go", 90)
     assert "Paris" in space.ask(client, "m")
 
 
@@ -199,7 +199,7 @@ def test_a_group_on_devices_sleeps_and_wakes_as_one(space, client, gpus):
 
     space.patch("ie", "m", {"spec": {"scaling": {"idleTimeout": "5s"}}})
     space.wait_for("m", "Ready", True, "Sleeping")
-    wait_until(lambda: not space.get("pods")["items"], "head and worker to go", 60)
+    wait_until(lambda: not space.all_pods(), "head and worker to go", 60)
     assert "Paris" in space.ask(client, "m", timeout=120)
     assert [pod["metadata"]["labels"][ROLE_LABEL] for pod in space.pods("m")].count(WORKER_ROLE) == 1
 

@@ -18,7 +18,7 @@ from tests.support.cluster.pod_watch import PodHistory
 
 def until_asleep(space, name):
     space.wait_for(name, "Ready", True, "Sleeping")
-    wait_until(lambda: not space.get("pods")["items"], "its pod to go", 30)
+    wait_until(lambda: not space.all_pods(), "its pod to go", 30)
 
 
 def command(space, admin_key, name, verb):
@@ -32,7 +32,7 @@ def test_many_requests_at_once_cause_one_wake(space, client, count):
     until_asleep(space, "dozy")
     assert space.status("dozy")["phase"] == "Sleeping"
     assert space.wait_for("dozy", "Available", True)
-    assert space.get("ie", "dozy")["spec"]["replicas"] == 1
+    assert space.find("ie", "dozy")["spec"]["replicas"] == 1
 
     def ask(_):
         answer = client.chat.completions.create(model=f"dozy@{space.name}", messages=QUESTION, max_tokens=1)
@@ -109,4 +109,4 @@ def test_pods_follow_concurrency(space, client):
         assert all("Paris" in answer for answers in asking for answer in answers)
         wait_until(lambda: len(space.pods("elastic")) == 1, "one pod", 60)
     assert len(history.pods_of("elastic")) == 3
-    assert space.get("ie", "elastic")["spec"]["replicas"] == 1
+    assert space.find("ie", "elastic")["spec"]["replicas"] == 1

@@ -59,7 +59,7 @@ def test_its_parser_reads_each_option_as_it_was_meant(space):
     }
     space.create("Pod", "parser", spec={"containers": [container], "restartPolicy": "Never"})
     wait_until(
-        lambda: space.get("pod/parser")["status"]["phase"] in ("Succeeded", "Failed"), "the parser", 180
+        lambda: space.find("pod", "parser")["status"]["phase"] in ("Succeeded", "Failed"), "the parser", 180
     )
     log = space.kubectl("logs", "parser")
     seen = [json.loads(line) for line in log.splitlines() if line.startswith("{")]

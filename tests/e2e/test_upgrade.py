@@ -31,7 +31,7 @@ def wait_for_the_only_operator():
 def what_must_stay(space):
     pods = {
         pod["metadata"]["uid"]: [each["restartCount"] for each in pod["status"]["containerStatuses"]]
-        for pod in space.get("pods")["items"]
+        for pod in space.all_pods()
     }
     children = {
         child["metadata"]["uid"]: child.get("spec") or child["data"]

@@ -31,4 +31,4 @@ def test_two_pods_answer_as_one(space, client):
 
     # Far less than the drain timeout, for which a worker would stay if it missed its head's end.
     space.kubectl("scale", "ie/pair", "--replicas=0")
-    wait_until(lambda: not space.get("pods")["items"], "both pods to end", 90)
+    wait_until(lambda: not space.all_pods(), "both pods to end", 90)

@@ -1,5 +1,6 @@
 """One namespace of the test cluster, driven through kubectl as a user would."""
 
+import functools
 import json
 
 import httpx
@@ -8,6 +9,8 @@ from hack import cluster, install, models
 from hack.clients import apply, get, kubectl
 from hack.process import HackError, wait_until
 from roundhouse.api.names import ENDPOINT_LABEL, label_value
+from roundhouse.kube import kinds
+from tests.support.cluster.api import read
 from tests.support.kube.pods import condition, is_live
 from tests.support.specs.rendering import endpoint, env
 
@@ -23,6 +26,19 @@ SMOL = {
 ONE_THREAD = {
     "spec": {"containers": [{"name": "engine", "env": env(OMP_NUM_THREADS="1", LLAMA_ARG_THREADS="1")}]}
 }
+
+KINDS = {
+    "ie": kinds.ENDPOINT,
+    "pod": kinds.POD,
+    "pvc": kinds.CLAIM,
+    "deployment": kinds.DEPLOYMENT,
+    "statefulset": kinds.STATEFUL_SET,
+    "service": kinds.SERVICE,
+    "networkpolicy": kinds.NETWORK_POLICY,
+    "poddisruptionbudget": kinds.DISRUPTION_BUDGET,
+}
+
+admin_key = functools.cache(install.admin_key)
 
 
 class Space:
@@ -51,8 +67,11 @@ class Space:
         return get(f"--namespace={self.name}", *arguments)
 
     def find(self, kind, name):
-        text = self.kubectl("get", kind, name, "--ignore-not-found", "--output=json")
-        return json.loads(text) if text.strip() else None
+        """Return the object, or None if it does not exist. This is cheap enough to poll."""
+        return read(KINDS[kind], self.name, name)
+
+    def all_pods(self):
+        return read(kinds.POD, self.name)
 
     def create(self, kind, name, api_version="v1", **fields):
         metadata = {"name": name, "namespace": self.name} | fields.pop("metadata", {})
@@ -75,18 +94,18 @@ class Space:
         self.kubectl("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
 
     def status(self, name):
-        return self.get("ie", name).get("status", {})
+        return self.find("ie", name).get("status", {})
 
     def pods(self, name):
-        pods = self.get("pods", f"--selector={ENDPOINT_LABEL}={label_value(name)}")["items"]
+        pods = read(kinds.POD, self.name, labelSelector=f"{ENDPOINT_LABEL}={label_value(name)}")
         return [pod for pod in pods if is_live(pod)]
 
     def pod_ids(self, name):
         return {pod["metadata"]["uid"] for pod in self.pods(name)}
 
     def events(self, name):
-        selector = f"--field-selector=involvedObject.kind=InferenceEndpoint,involvedObject.name={name}"
-        return self.get("events", selector)["items"]
+        selector = f"involvedObject.kind=InferenceEndpoint,involvedObject.name={name}"
+        return read(kinds.EVENT, self.name, fieldSelector=selector)
 
     def wait_ready(self, name, seconds=120):
         try:
@@ -98,7 +117,7 @@ class Space:
     def wait_routed(self, name):
         """Each gateway learns of a pod by itself, a moment before or after the operator."""
         url = f"{cluster.GATEWAY_URL}/v1/models/{name}@{self.name}"
-        headers = {"Authorization": f"Bearer {install.admin_key()}"}
+        headers = {"Authorization": f"Bearer {admin_key()}"}
         wait_until(
             lambda: all(httpx.get(url, headers=headers, trust_env=False).is_success for _ in range(4)),
             f"the gateway to list {name}",
@@ -109,7 +128,7 @@ class Space:
         """The condition, once it speaks of the current spec and is as expected."""
 
         def found():
-            item = self.get("ie", name)
+            item = self.find("ie", name)
             seen = condition(item, kind)
             is_current = seen.get("observedGeneration") == item["metadata"]["generation"]
             return is_current and seen["status"] == str(status) and reason in (None, seen["reason"])
@@ -118,7 +137,7 @@ class Space:
             wait_until(found, f"{name} to have {kind}={status} {reason or ''}", seconds)
         except HackError as error:
             raise HackError(f"{error}\n{self.status(name)}") from None
-        return condition(self.get("ie", name), kind)
+        return condition(self.find("ie", name), kind)
 
     def wait_settled(self, name):
         self.wait_for(name, "Progressing", False)

@@ -2,9 +2,11 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from hack.clients import get, kubectl
+from hack.clients import kubectl
 from hack.process import wait_until
 from hack.settings import NAMESPACE
+from roundhouse.kube import kinds
+from tests.support.cluster.api import read
 
 HOME = f"--namespace={NAMESPACE}"
 OPERATOR = "--selector=app.kubernetes.io/component=operator"
@@ -22,7 +24,7 @@ def metric(pod, name, labels):
 
 
 def leader():
-    return get("lease", "roundhouse-operator", HOME)["spec"]["holderIdentity"]
+    return read(kinds.LEASE, NAMESPACE, "roundhouse-operator")["spec"]["holderIdentity"]
 
 
 def restart_operator():
