@@ -106,6 +106,7 @@ class _Loader(yaml.CSafeLoader):
     """Keeps dates as text, as kubectl does, and makes a repeated key an error rather than a lost value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Build a mapping, and refuse a repeated key, of which PyYAML would silently keep the last value."""
         keys = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -122,6 +123,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
+        """Make PyYAML write a repeated value out in full, and never as an alias."""
         return True
 
 
@@ -175,6 +177,7 @@ class _ExpandedSize:
         return len(self._open) - 1 + self._open[-1].inner_depth
 
     def add(self, event: yaml.Event) -> None:
+        """Count the values that one parser event adds. An alias counts as all that it stands for."""
         if isinstance(event, yaml.CollectionStartEvent):
             self._open.append(_OpenCollection(event.anchor, values_before=self.values))
             self.values += 1

@@ -88,7 +88,7 @@ def parse_scope(namespaces: Iterable[str] | None, models: Iterable[str] | None) 
 
 
 def make_key(name: str, *, key: str | None, sha256: str | None, scope: Scope, admin: bool) -> ApiKey:
-    """Return a key without limits, from either its text or the SHA-256 of that. Give exactly one."""
+    """Return a key without limits. Give either the key's text or its SHA-256, but not both."""
     if key is not None and sha256 is None:
         if not re.fullmatch(r"[ -~]+", key.strip()):
             raise InvalidKeyError("`key` must be one line of printable ASCII")
@@ -121,7 +121,10 @@ def key_from_secret(name: str, data: Mapping[str, str]) -> ApiKey:
 
 
 def with_limits(key: ApiKey, fields: Mapping[str, str]) -> ApiKey:
-    """Return the key with the rate limits, user header and expiry that `fields` gives, by LIMIT_FIELDS."""
+    """Return the key with the rate limits, user header and expiry that `fields` gives.
+
+    `fields` maps the names in `LIMIT_FIELDS` to their text. A field that is absent sets no limit.
+    """
     requests, tokens, user_requests, user_tokens = (
         _parse_rate(name, fields.get(name)) for name in RATE_FIELDS
     )

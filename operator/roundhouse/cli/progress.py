@@ -15,7 +15,7 @@ class StepPrinter:
     """Prints each step of a wait once, after the seconds that have passed since the printer was made."""
 
     def __init__(self, initial_step: str | None = None) -> None:
-        """`initial_step` counts as printed already."""
+        """Start the clock, and treat `initial_step` as printed already."""
         self._started = time.monotonic()
         self._last_step = initial_step
 

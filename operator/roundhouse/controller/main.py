@@ -117,6 +117,7 @@ class _Handlers:
         """Run a job that should never end. If it ends, the operator stops."""
 
         def stop_operator(task: asyncio.Task[None]) -> None:
+            """Stop the operator with an error, unless the task was cancelled on purpose."""
             if not task.cancelled():
                 self._fail(task.exception() or RuntimeError("a background task of the operator ended"))
 

@@ -59,6 +59,7 @@ class GapFiller:
         path = request.url.path.removeprefix(self._path_prefix)
         if watch := self._watches_by_path.get(path):
             return await watch.send_request(request, send)
+        # Any other request is API discovery. It runs as a task so that `run` can cancel it at shutdown.
         discovery = asyncio.create_task(_discover(path, request, send))
         self._discoveries.add(discovery)
         discovery.add_done_callback(self._discoveries.discard)

@@ -108,7 +108,7 @@ class Unpacker:
         self._symlinks[name] = target
 
     def _create_hard_link(self, name: PurePosixPath, target: PurePosixPath) -> None:
-        """Make `name` a second name for an unpacked file or a recorded symbolic link, if `target` is one."""
+        """Make `name` a second name for `target`, if that is an unpacked file or a recorded symbolic link."""
         if (self._root / target).is_file():
             link_or_copy(self._root / target, self._root / name)
         elif target in self._symlinks:

@@ -29,7 +29,7 @@ _CREDENTIAL_PREFIXES = ("AWS_", "GOOGLE_", "OCI_", "HF_", "HUGGING")
 
 
 def fetch_requested(cache: Path) -> None:
-    """Fetch the downloads that the environment lists, and link each folder into the cache, as pods do."""
+    """Fetch the downloads that a pod's environment lists, and link each folder into the cache."""
     try:
         downloads = TypeAdapter(list[Download]).validate_json(os.environ[REQUEST_VARIABLE])
     except ValidationError as error:
@@ -44,7 +44,10 @@ def fetch_requested(cache: Path) -> None:
 
 
 def fetch_one(text: str, folder: Path, want: str | None, cache: Path | None) -> None:
-    """Fetch the source `text`, as a user does. `folder` gets the files, or with a `cache` becomes a link."""
+    """Fetch the one source that a user named on the command line.
+
+    Without a `cache`, `folder` gets the files. With a `cache`, `folder` becomes a link into the cache.
+    """
     source = _parse_source(text)
     parsed_want = _parse_want(want, source)
     _prepare_process()

@@ -70,6 +70,7 @@ class HubRepository(Origin):
         return self._folder / "blobs" / str(file.digest).partition(":")[2]
 
     def lock_path(self, file: SourceFile) -> Path:
+        """Return the lock file that keeps two fetches from downloading the same blob at once."""
         return self._locks / self.shared_path(file).name
 
     def publish(self, listing: Listing) -> None:
@@ -131,7 +132,7 @@ class HubRepository(Origin):
 
 
 def _find_token() -> str | None:
-    """Return the hub token from the environment or the user's login. Raise if no header could hold it."""
+    """Return the hub token from the environment or the user's login. Raise if it has illegal characters."""
     token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), None) or huggingface_hub.get_token()
     if token and not re.fullmatch(r"[!-~]+", token):
         raise FetchError(Reason.ACCESS_DENIED, "HF_TOKEN holds more than a token; correct the Secret")

@@ -31,10 +31,12 @@ class LocalArchive(Origin):
         self.is_pinned = True
 
     def listing(self, timeout: float) -> Listing:
+        """List the archive as the source's only file, of unknown size."""
         return Listing([SourceFile(self.path.name, None, _never_copied, packing="archive")])
 
 
 def _never_copied(offset: int) -> AbstractContextManager[FileStream]:
+    """Fail if called. It stands in for the `open` of a local archive, which is never downloaded."""
     raise AssertionError("an archive on a volume is unpacked where it lies")
 
 

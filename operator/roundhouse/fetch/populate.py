@@ -72,6 +72,7 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
         return folder / file.name, partial_folder / short_hash(file.name)
 
     def download(file: SourceFile) -> None:
+        """Download one file, unless the cache has a usable copy. A shared file is linked into the folder."""
         target, partial_file = paths_of(file)
         if origin.shared_path(file):
             with locked(origin.lock_path(file), file.name):

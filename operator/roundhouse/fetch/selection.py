@@ -130,7 +130,7 @@ def _top_folder(names: list[str]) -> PurePosixPath:
 
 
 def _marked_folder(names: list[str], want: Want) -> PurePosixPath:
-    """Return the outermost folder that has the want's marker file. Raise unless there is exactly one."""
+    """Return the outermost folder with the file that marks the wanted format. Raise if none or several do."""
     marker, marker_name = _MARKERS[want]
     marked = {path.parent for path in map(PurePosixPath, names) if re.fullmatch(marker, path.name)}
     outermost = sorted(folder for folder in marked if marked.isdisjoint(folder.parents))

@@ -118,6 +118,7 @@ def _expand_references(text: str, server: Server, scope: ShellScope) -> str:
     """Expand `$(NAME)` and `$$` as Kubernetes does, from the variables that the server has so far."""
 
     def value_of(reference: re.Match[str]) -> str:
+        """Return the text that replaces one `$(NAME)` or `$$`."""
         if (name := reference[1]) is None:
             return "$"
         value = server.variables.get(name)

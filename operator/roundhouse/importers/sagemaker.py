@@ -137,7 +137,10 @@ def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: She
 
 
 def _evaluate(node: ast.expr, scope: ShellScope) -> str:
-    """Return a constant, a variable, or str() or json.dumps() of one, as text. Anything else gives a mark."""
+    """Return the text of a constant or a variable, also inside str() or json.dumps().
+
+    Any other expression gives the mark for an unknown value.
+    """
     match node:
         case ast.Constant(value=None):
             return ""

@@ -92,7 +92,7 @@ def _remove_cache_variables(server: Server) -> None:
 
 
 def _mounts_named_by_variables(server: Server) -> list[Mount]:
-    """Return the mounts that hold a path, such as an adapter's, from any variable but the model's."""
+    """Return the mounts that hold a path which some variable names. The model's variables do not count."""
     mounts = []
     for name in server.variables.keys() - set(MODEL_VARIABLES):
         paths = re.findall(r"(?:^|[=,])(/[^,=@]*)", server.variable_text(name))

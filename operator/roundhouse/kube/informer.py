@@ -223,6 +223,7 @@ class Informer:
                 self._set(key, item)
 
     def _mark_listed(self, scope: str, version: int) -> None:
+        """Record the version of a scope's list. The informer is synced once every scope has been listed."""
         self._list_versions[scope] = version
         if self._list_versions.keys() == self.scopes:
             self.synced.set()
@@ -265,6 +266,7 @@ class Informer:
         return self._keep(item | type_fields)
 
     def _scope_of(self, key: Key) -> str:
+        """Return the scope whose watch covers this object: its own namespace, or all namespaces."""
         namespace, _ = key
         return namespace if namespace in self.scopes else ALL_NAMESPACES
 

@@ -226,6 +226,7 @@ def grant_leftovers(snapshot: PoolSnapshot, reservations: Reservations) -> None:
     replicas = Counter(holder.member for holder in snapshot.holders.values())
 
     def order(member: Member) -> tuple[bool, int, int, str]:
+        """Put members without a replica first, then higher priorities, then those with fewer replicas."""
         return replicas[member.name] > 0, -member.priority, replicas[member.name], member.name
 
     wanting = [

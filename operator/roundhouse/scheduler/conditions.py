@@ -11,7 +11,10 @@ from roundhouse.scheduler.text import format_names
 
 
 def usable_capacity(snapshot: PoolSnapshot) -> int:
-    """Return how many devices members can have. On a closed node, only those that they hold count."""
+    """Return how many devices the pool's members can have.
+
+    On a node that takes no new pods, only the devices that members already hold count.
+    """
     on_open_nodes = sum(max(0, free) for free in snapshot.free_beside([]).by_node.values())
     on_closed_nodes = sum(seat.devices for seat in snapshot.filled_seats() if not snapshot.is_open(seat.node))
     return int(min(on_open_nodes + on_closed_nodes, snapshot.capacity))
@@ -43,6 +46,7 @@ def _unusable(builder: ConditionBuilder, reason: Reason, message: str) -> list[C
 
 
 def _why_no_devices(snapshot: PoolSnapshot) -> str:
+    """Return the message that says why the pool has no device for its members."""
     offering = [node for node in snapshot.nodes.values() if node.devices]
     if not offering:
         return "no node of the pool offers its devices; check nodeSelector, and that the device plugin runs"

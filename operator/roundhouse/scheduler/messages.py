@@ -110,7 +110,7 @@ def backing_off(backoff: Backoff) -> WaitReason:
 
 
 def no_held_request(member: Member) -> WaitReason:
-    """Return the reason for a member that finds no free devices, and has no request to preempt for."""
+    """Return why a member waits that finds no free devices and, with no queued request, may not preempt."""
     need = _describe_need(member)
     return WaitReason(f"waiting for {need} to come free; it displaces others only for a request")
 

@@ -182,6 +182,7 @@ def _is_tolerated(taint: Object, tolerations: Iterable[Object]) -> bool:
 
 
 def _tolerates(toleration: Object, taint: Object) -> bool:
+    """Return whether a toleration matches a taint. An empty key or effect matches any."""
     if toleration.get("effect") not in (None, "", taint["effect"]):
         return False
     if toleration.get("key") not in (None, "", taint["key"]):

@@ -56,7 +56,10 @@ def _search(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tu
 
 
 def _fitting_nodes(unseated: Sequence[PodRequest], nodes: list[str], free: dict[str, int]) -> list[str]:
-    """Return the nodes that can take the first unseated pod, or none if its equals could not all fit."""
+    """Return the nodes that can take the first unseated pod.
+
+    The list is empty if those nodes lack room for all the unseated pods that make the same request.
+    """
     request = unseated[0]
     fitting = [node for node in nodes if free[node] >= request.devices and request.allows(node)]
     possible_seats = sum(free[node] // request.devices for node in fitting)

@@ -87,5 +87,5 @@ def _cost(
 
 
 def _failure_recency(node: str, failed_nodes: Sequence[str]) -> int:
-    """Return 0 for a node where the member's pod never failed to be scheduled, and most for the latest."""
+    """Return 0 if scheduling never failed on the node, or else a number that grows with recency."""
     return failed_nodes.index(node) + 1 if node in failed_nodes else 0

@@ -51,6 +51,7 @@ def rank_candidates(snapshot: PoolSnapshot) -> list[Candidate]:
     extras = {holder_id for ids in snapshot.holders_by_member().values() for holder_id in ids[1:]}
 
     def order(holder_id: HolderId) -> tuple[bool, int, float, str, int]:
+        """Put extra replicas first, then lower priorities, and then follow the pool's eviction policy."""
         member = snapshot.members[snapshot.holders[holder_id].member]
         policy_key = policy.sort_key(member, snapshot.cursor)
         return holder_id not in extras, member.priority, policy_key, member.name, -holder_id

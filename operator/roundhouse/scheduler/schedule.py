@@ -32,7 +32,11 @@ def schedule(
 
 
 def _run_round(snapshot: PoolSnapshot) -> Decision:
-    """Follow the cluster, serve the queue, share out the rest, and release the pods that can start."""
+    """Make one pass over the pool, and return the decision that results.
+
+    A round updates the snapshot from the cluster, serves the queue, grants the devices that are left, and
+    releases the pods that can start.
+    """
     sync_with_cluster(snapshot)
     reservations = serve_queue(snapshot)
     has_reassigned = reassign_stalled_holder(snapshot, stalled_holders(snapshot), reservations)

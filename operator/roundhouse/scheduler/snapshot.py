@@ -93,6 +93,7 @@ class PoolSnapshot:
 
     @property
     def cursor(self) -> str:
+        """The name of the member that was preempted last, under a policy that takes members in turn."""
         return self._cursor
 
     def queue(self) -> list[Waiter]:
@@ -115,7 +116,7 @@ class PoolSnapshot:
         return self._pods.get((member, seat.pod or ""))
 
     def stage(self, holder: Holder) -> ReplicaStage:
-        """Return the stage of the holder's pod that is furthest behind."""
+        """Return how far a replica has started, which is the stage of its least advanced pod."""
         stages = (_stage_of(self.pod_in(holder.member, seat)) for seat in holder.seats)
         return min(stages, default=ReplicaStage.GATED)
 
@@ -252,6 +253,7 @@ class PoolSnapshot:
             self.return_to_queue(holder.member, holder.queued_at)
 
     def add_leavers(self, member: str, seats: Iterable[Seat]) -> None:
+        """Record that the pods in these seats have lost their grant but still have their devices."""
         self._leavers.extend(Leaver(member, replace(seat, unbound_since=None)) for seat in seats)
 
     def clear_leavers(self) -> None:

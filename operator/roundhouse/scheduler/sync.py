@@ -203,7 +203,7 @@ def _suits(snapshot: PoolSnapshot, seat: Seat, request: PodRequest, taken: list[
 
 
 def _enforce_capacity(snapshot: PoolSnapshot) -> None:
-    """If holders have more devices than the pool's capacity, withdraw unstarted ones, then preempt others."""
+    """While holders exceed the pool's capacity, withdraw those that have not started, then preempt others."""
     if _excess(snapshot) <= 0:
         return
     _withdraw_incomplete_pinned_holders(snapshot)
@@ -239,7 +239,7 @@ def _withdraw_incomplete_pinned_holders(snapshot: PoolSnapshot) -> None:
 
 
 def _lowest_ranked_victims(ranked: list[Candidate], devices: float) -> list[Candidate]:
-    """Return victims that free `devices` and reach least far down the ranking, or all if they are too few.
+    """Return victims that free `devices`, from as early in `ranked` as possible, or else all of `ranked`.
 
     Unlike for a waiter, their number does not matter: sparing a high priority is worth several lower ones.
     """

@@ -113,7 +113,11 @@ class Command:
             )
 
     def unsupported(self, key: str, note: str) -> None:
-        """Record that the engine cannot follow the setting. That is a warning, except for WEIGHT_KEYS."""
+        """Record that the engine cannot follow the setting.
+
+        This has no effect unless the user gave the setting. Then it is a warning or, for a key in
+        `WEIGHT_KEYS`, an error that keeps pods from being made.
+        """
         self.outcomes[key] = unsupported(note, blocks=key in WEIGHT_KEYS)
 
     def invalid(self, key: str, note: str) -> None:

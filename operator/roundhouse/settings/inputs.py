@@ -39,22 +39,27 @@ class SettingOutcome:
 
 
 def passed(note: str = "") -> SettingOutcome:
+    """Return the outcome of a setting that reaches the engine as the user wrote it."""
     return SettingOutcome("passed", note=note)
 
 
 def translated(result: str = "", note: str = "") -> SettingOutcome:
+    """Return the outcome of a setting that reaches the engine in the engine's own form, `result`."""
     return SettingOutcome("translated", result, note)
 
 
 def overridden(note: str) -> SettingOutcome:
+    """Return the outcome of a setting that lost to another setting."""
     return SettingOutcome("overridden", note=note)
 
 
 def unsupported(note: str, *, blocks: bool = False) -> SettingOutcome:
+    """Return the outcome of a setting that the engine cannot carry out. With `blocks`, no pods are made."""
     return SettingOutcome("unsupported", note=note, blocks=blocks)
 
 
 def invalid(note: str) -> SettingOutcome:
+    """Return the outcome of a setting whose value is wrong. No pods are made."""
     return SettingOutcome("invalid", note=note, blocks=True)
 
 

@@ -136,6 +136,7 @@ def _unique_name(name: str, taken: list[str]) -> str:
 
 
 def _check_transformers_format(key: str, source: Source) -> None:
+    """Raise FormatError if the source is a GGUF model or a single weights file, and not a model folder."""
     if is_gguf_model(source):
         raise FormatError(key, "this engine cannot load GGUF; set engine: llamacpp or ollama")
     if source_basename(source).endswith(_WEIGHT_FILE_SUFFIXES):

@@ -93,7 +93,10 @@ def _smaller_quantization(inputs: PlanInputs, scenario: Scenario) -> Iterator[Ad
 
 
 def _machines_to_get(inputs: PlanInputs, scenario: Scenario) -> Iterator[Advice]:
-    """Yield, for each usual size of device, the fewest that fit: in one machine, or else in full ones."""
+    """Yield, for each usual size of device, the fewest devices that hold the model.
+
+    They are in one machine if that is enough, and otherwise in several full machines.
+    """
     for size in _USUAL_DEVICE_GIB:
         device = Machine("", "nvidia", 1, size * GIB)
         full = replace(device, count=_FULL_MACHINE_DEVICES)
@@ -103,7 +106,7 @@ def _machines_to_get(inputs: PlanInputs, scenario: Scenario) -> Iterator[Advice]
 
 
 def _more_hardware(inputs: PlanInputs, scenario: Scenario, machines: list[Machine]) -> list[Advice]:
-    """Return what to add to `machines`: more devices in one, and more machines; or on the CPU, memory."""
+    """Return the ways to enlarge `machines`: more devices in a machine, more machines, or more CPU memory."""
     best = max(machines, key=lambda each: (each.accelerator != "cpu", each.memory, each.count))
     if best.accelerator == "cpu":
         return [_more_memory(scenario, best)]

@@ -164,7 +164,7 @@ class TransformersConfig:
         return self._number("head_dim", self._number("hidden_size") // self._number("num_attention_heads"))
 
     def _layer_slides(self, family: _Family, count: int) -> list[bool] | None:
-        """Return whether each of `count` layers has a sliding window, or None if one's kind is not known."""
+        """Return whether each of `count` layers has a sliding window, or None for an unknown layer type."""
         if kinds := [str(kind) for kind in self._list("layer_types")[:count]]:
             if len(kinds) < count:
                 raise InputError(f"layer_types has {len(kinds)} values for {count} layers")

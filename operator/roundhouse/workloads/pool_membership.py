@@ -10,7 +10,7 @@ from roundhouse.workloads.multinode.topology import worker_errors, worker_spec
 
 
 def join_pool(endpoint: Endpoint, pool: Pool | None, config: ClusterConfig) -> Endpoint:
-    """Return the endpoint with its pool's accelerator and node selector, which so enter its revision.
+    """Return the endpoint with its pool's accelerator and node selector, so that its revision has them.
 
     `pool` is the one that the spec names, or None if that does not exist. An endpoint that names no pool is
     returned unchanged. Raises a SpecError if the pool is missing or does not admit the endpoint.

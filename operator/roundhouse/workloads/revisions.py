@@ -62,7 +62,7 @@ class Revision(ApiModel):
 
     @property
     def device_types(self) -> set[str]:
-        """The accelerator profiles of those pods that hold devices."""
+        """The names of the accelerator profiles of the head and the workers, where they hold devices."""
         of_head = {self.accelerator} if self.devices else set()
         return of_head | {each.accelerator for each in self.workers if each.devices}
 

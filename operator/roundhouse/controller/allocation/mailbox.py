@@ -54,7 +54,7 @@ class AllocationMailbox:
         return self._entries.get(member) == _Entry(pool, None)
 
     def request_of(self, member: Key, pool_uid: str | None) -> AllocationRequest | None:
-        """Return the member's request, unless it is for another pool, or an earlier one of that name."""
+        """Return the member's request if it was made to the pool with this UID, or else None."""
         entry = self._entries.get(member)
         if entry and entry.request and entry.request.pool_uid == pool_uid:
             return entry.request

@@ -85,7 +85,7 @@ class Reconciler:
         return refusal is None
 
     def _memory_of(self, raw_endpoint: Object) -> EndpointMemory:
-        """Return the endpoint's memory. A new endpoint does not inherit that of an old one of its name."""
+        """Return the endpoint's memory. It starts afresh if the endpoint was deleted and created again."""
         key = key_of(raw_endpoint)
         uid = raw_endpoint["metadata"]["uid"]
         memory = self._memories.get(key)

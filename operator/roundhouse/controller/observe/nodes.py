@@ -66,6 +66,7 @@ def _if_holding_devices(pod: Object | None) -> Object | None:
 
 
 def _without_version(item: Object | None) -> Object | None:
+    """Return the object with a blank `resourceVersion`, so that two versions can be compared by content."""
     if item is None:
         return None
     return item | {"metadata": item["metadata"] | {"resourceVersion": ""}}

@@ -97,6 +97,7 @@ def _translate_task(settings: Settings, command: Command) -> None:
     """Add the flags for embedding or reranking, and the batch sizes that suit the task."""
     if settings.task not in ("embed", "rerank"):
         command.option("max_batch_tokens", "--batch-size", settings.max_batch_tokens)
+        # The default task, `generate`, never counts as a setting, so this refuses only `transcribe`.
         command.unsupported("task", "set engine: vllm or transformers to transcribe")
         return
     command.flag("task", "--embeddings" if settings.task == "embed" else "--rerank")

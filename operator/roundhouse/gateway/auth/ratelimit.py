@@ -117,7 +117,7 @@ class RateLimiter:
         return Charge(buckets, estimated_tokens)
 
     def increase_advance(self, key: ApiKey, charge: Charge, estimated_tokens: int) -> None:
-        """Increase the advance of a request whose body's size was unknown when the request was admitted.
+        """Charge more tokens in advance for a request whose size was unknown when it was admitted.
 
         Raises a 429 if other requests have used up the token limit in the meantime.
         """

@@ -76,6 +76,7 @@ def _start_of_prompt(prompt_json: memoryview) -> memoryview:
 
 
 def _first_items(array_json: memoryview) -> list[_Item]:
+    """Decode and return only the first few items of a JSON array."""
     return [item for item in msgspec.structs.astuple(_FIRST_ITEMS_DECODER.decode(array_json)) if item]
 
 
@@ -91,9 +92,9 @@ def _texts_of(content_json: memoryview | None) -> list[memoryview]:
 
 
 def _hash_texts(texts: list[memoryview]) -> int:
-    """Hash each text's length and both its ends.
+    """Return one hash of all the texts, made from each text's length and its first and last bytes.
 
-    A collision only costs a cache hit, and reading whole prompts would cost more.
+    Hashing whole prompts would be slow. A collision only sends two conversations to the same backend.
     """
     digest = 0
     for text in texts:

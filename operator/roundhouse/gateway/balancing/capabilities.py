@@ -61,6 +61,7 @@ def explain_engine_error(error: GatewayError, endpoint: EndpointView, route: Rou
 
 
 def _means_route_is_disabled(error: GatewayError, endpoint: EndpointView, route: Route) -> bool:
+    """Return whether the engine's error shows that it does not serve this route for this model."""
     if route.trait == KSERVE:
         # In this protocol, 501 is about one model of the repository, such as a decoupled one.
         return isinstance(error, UnknownRouteError) and error.status == 404

@@ -138,6 +138,7 @@ class Dispatcher:
             self._count_towards_ejection(endpoint_name, backend, has_responded=has_responded)
 
     def _count_towards_ejection(self, endpoint_name: str, backend: Backend, *, has_responded: bool) -> None:
+        """Record a backend's failure. If the backend is now passed over, arrange for its return."""
         if ejection_seconds := self._outliers.record_failure(backend, has_responded=has_responded):
             # The backend's return frees slots, and no other event would tell the queue.
             asyncio.get_running_loop().call_later(ejection_seconds + 0.1, self.dispatch_queued, endpoint_name)

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 def plan_steps(
     endpoint: EndpointView, route: Route, scopes: Sequence[Scope], table: EndpointTable
 ) -> list[Step]:
-    """Return a request's first plan: the endpoint, then its fallback, that one's fallback, and so on.
+    """Return the endpoints that a request tries at first: the named endpoint, then its chain of fallbacks.
 
     The request may wait at every step. A fallback whose engine does not serve the route is left out.
     """

@@ -117,6 +117,7 @@ def _top_level_fields(data: bytes) -> dict[_Field, msgspec.Raw]:
     count = 0
 
     def make_field(_: type, name: str) -> _Field:
+        """Return the key for one top-level field, and refuse a body that has too many fields."""
         nonlocal count
         count += 1
         if count > MAX_FIELDS:

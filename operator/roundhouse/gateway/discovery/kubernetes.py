@@ -127,6 +127,7 @@ class KubernetesSource:
             self._update_view_of_owner(pod)
 
     def _on_endpoint_change(self, before: Object | None, after: Object | None) -> None:
+        """Rebuild the view of an endpoint that was added or changed, or drop that of a deleted endpoint."""
         endpoint = EndpointObject.parse(after or before or {})
         label_key = endpoint.namespace, names.label_value(endpoint.name)
         if after:
@@ -139,6 +140,7 @@ class KubernetesSource:
             self._announce_change(full_name)
 
     def _on_pod_change(self, before: Object | None, after: Object | None) -> None:
+        """Record a pod's change or deletion, and rebuild the view of the endpoint that it belongs to."""
         old_pod = Pod.parse(before) if before else None
         new_pod = Pod.parse(after) if after else None
         if old_pod and not (new_pod and new_pod.uid == old_pod.uid):
@@ -152,6 +154,7 @@ class KubernetesSource:
                 self._update_view_of_owner(pod)
 
     def _on_override_expiry(self, uid: str) -> None:
+        """Go back to the readiness that Kubernetes reports for a pod whose override has expired."""
         pod = self._pods_by_uid[uid]
         self._overrides.observe(pod)
         self._update_view_of_owner(pod)
@@ -194,6 +197,7 @@ class KubernetesSource:
             self._announce_change(view.full_name)
 
     def _announce_change(self, full_name: str) -> None:
+        """Drop the cached table, and tell the listeners which endpoint has changed."""
         self._table = None
         for listener in self._listeners:
             listener(full_name)

@@ -28,13 +28,13 @@ class ReadinessOverrides:
     """Holds at most one override for each pod. An override lasts for one run of the engine at most."""
 
     def __init__(self, on_expiry: Callable[[str], None]) -> None:
-        """`on_expiry` is called with a pod's UID when time ends the pod's override."""
+        """Start with no overrides. `on_expiry` is called with a pod's UID when its override expires."""
         self.by_uid: dict[str, ReadinessOverride] = {}
         self._lifetimes: dict[str, _Lifetime] = {}
         self._on_expiry = on_expiry
 
     def set(self, pod: Pod, override: ReadinessOverride) -> None:
-        """Replace the pod's override, and start the new one's timer if it has one."""
+        """Replace the pod's override, and start a timer if the new override expires."""
         self.remove(pod.uid)
         timer = None
         if seconds := _LIFETIME_SECONDS.get(override):
@@ -43,7 +43,11 @@ class ReadinessOverrides:
         self._lifetimes[pod.uid] = _Lifetime(engine_run(pod), timer)
 
     def observe(self, pod: Pod) -> None:
-        """Take in a pod's new status: a restart ends the override, and readiness hands it to the kubelet."""
+        """Update a pod's override for its new status.
+
+        A restart of the engine ends the override. Once the pod is ready, the kubelet's word counts again,
+        unless the pod is draining.
+        """
         lifetime = self._lifetimes.get(pod.uid)
         if lifetime and lifetime.engine_run != engine_run(pod):
             self.remove(pod.uid)

@@ -46,16 +46,17 @@ class StaticSource:
         return self.table.endpoints.get(full_name)
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
-        pass
+        pass  # The routes never change while the gateway runs.
 
     def routes_to(self, backend_id: str) -> bool:
+        """Return False, because no backend in a routes file is a pod."""
         return False
 
     def mark_ready(self, backend_id: str) -> None:
-        pass
+        pass  # A routes file has no pods that start.
 
     def mark_draining(self, backend_id: str, caller_address: str) -> None:
-        pass
+        pass  # A routes file has no pods that stop.
 
 
 def _check_name(name: str) -> str:
@@ -231,6 +232,7 @@ def load_routes(path: str, environment_key: str | None) -> StaticSource:
 
 
 def _api_keys(file: _RoutesFile, environment_key: str | None) -> Iterator[ApiKey]:
+    """Yield the keys in the routes file, and then the key from the environment if that is set."""
     yield from (entry.api_key() for entry in file.keys)
     if environment_key:
         try:

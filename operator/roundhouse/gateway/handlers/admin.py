@@ -152,7 +152,11 @@ def _may_manage(caller: Caller, endpoint: EndpointView) -> bool:
 
 
 def _is_unloaded(endpoint: EndpointView, initial_pod_uids: set[str]) -> bool:
-    """Return whether an unload is done: its initial pods are going or, if it had none, none is coming."""
+    """Return whether an unload is done.
+
+    It is done once the pods that existed at its start are terminating or gone. If there were none, the
+    endpoint must be asleep, stopped or failed.
+    """
     if initial_pod_uids:
         return initial_pod_uids.isdisjoint(endpoint.live_pod_uids)
     return endpoint.is_stopped or endpoint.phase in ("Sleeping", "Stopped", "Failed")

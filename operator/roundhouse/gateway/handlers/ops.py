@@ -66,14 +66,14 @@ class OpsApi:
         return response
 
     async def _get_usage(self, request: web.Request) -> web.Response:
-        """Tell another gateway this one's current demand, for its overview."""
+        """Respond with this gateway's current demand, which another gateway needs for its overview."""
         if not self._is_authorized(request):
             return _unauthorized()
         snapshot = DemandSnapshot(self._gateway_id, self._demand.snapshot())
         return web.Response(body=msgspec.json.encode(snapshot), content_type="application/json")
 
     async def _get_spending(self, request: web.Request) -> web.Response:
-        """Tell another gateway what each API key has spent at this one, for its rate limits."""
+        """Respond with what each API key has spent here, which another gateway needs for its rate limits."""
         if not self._is_authorized(request):
             return _unauthorized()
         spent = SpendingReport(self._gateway_id, self._rate_limiter.spending())
@@ -96,6 +96,7 @@ class OpsApi:
         return web.Response(text="drained\n")
 
     def _why_not_drained(self, pod_uid: str) -> str | None:
+        """Return why the pod may not stop yet, or None once this gateway has finished with it."""
         if self._source.is_synced and self._source.routes_to(pod_uid):
             return "still routed to"
         slots = self._in_flight.slots_on_backend(pod_uid)

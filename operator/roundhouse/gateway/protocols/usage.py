@@ -138,7 +138,7 @@ class TokenMeter:
                     self._record(counts)
 
     def _record(self, counts: _Counts) -> None:
-        """Raise the prompt and completion counts to those reported, under whichever API's names."""
+        """Update the prompt and completion counts from a report in any API's format. They never go down."""
         completion = (
             counts.completion_tokens
             or counts.output_tokens

@@ -179,6 +179,7 @@ class Connection(asyncio.Protocol):
     # The callbacks of asyncio.Protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Keep the transport, and turn on TCP keepalive so that a vanished engine is noticed."""
         self._transport = cast(asyncio.Transport, transport)
         sock = transport.get_extra_info("socket")
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -226,6 +227,7 @@ class Connection(asyncio.Protocol):
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Mark the connection as closed, and wake the task that waits on it."""
         is_clean_close_by_engine = exc is None and self._socket_state is not _CLOSED
         has_framing = b"content-length" in self.headers or b"transfer-encoding" in self.headers
         if self._response_state is _RECEIVING_BODY and is_clean_close_by_engine and not has_framing:
@@ -251,6 +253,7 @@ class Connection(asyncio.Protocol):
         self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
+        """Record the response's status, and whether the engine will keep the connection open."""
         status = self._parser.get_status_code()
         if status < 200:
             return  # An interim response. The real one follows.
@@ -370,6 +373,7 @@ class ConnectionPool:
         self._close_idle(min_idle_seconds=0)
 
     def _close_idle(self, min_idle_seconds: float) -> None:
+        """Close the pooled connections that have been idle for at least `min_idle_seconds`."""
         cutoff = time.monotonic() - min_idle_seconds
         for origin, idle in list(self._idle.items()):
             while idle and (idle[0].idle_since or 0) <= cutoff:

@@ -57,6 +57,7 @@ async def _consume_stream(response: UpstreamResponse, stream: EventStream) -> No
     """Feed the response to `stream` until it ends, fails or has enough. Nothing is sent to the client."""
 
     def feed(chunk: bytes) -> bool:
+        """Pass a chunk to the stream, and return whether more chunks are wanted."""
         stream.feed(chunk)
         return not (stream.failure or stream.stopped_early)
 

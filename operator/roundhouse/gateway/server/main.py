@@ -62,6 +62,7 @@ async def _serve_until_signalled(source: DiscoverySource, options: GatewayOption
         async with asyncio.timeout(None) as deadline:
 
             def on_signal() -> None:
+                """Begin a graceful stop at the first signal, and cut it short at the second."""
                 if not stopping.is_set():
                     stopping.set()
                 elif not deadline.expired():

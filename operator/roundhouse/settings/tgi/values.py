@@ -33,10 +33,12 @@ def graph_sizes(text: str) -> tuple[int, ...] | bool:
 
 
 def kv_cache_dtype(text: str) -> str:
+    """Parse TGI's name for a KV cache type, and return it as `options.kvCacheDtype` spells it."""
     return parsing.one_of("fp8_e4m3fn", "fp8_e5m2")(text).removesuffix("fn")
 
 
 def memory_fraction(text: str) -> float | None:
+    """Parse a share of the device's memory. Return None for 1, which leaves the engine's default."""
     # TGI's 1 keeps a margin and is its default. Other engines would take it literally, and fail.
     value = parsing.fraction(text)
     return value if value < 1 else None
@@ -56,6 +58,7 @@ def only_if(wanted: bool, value: bool) -> Callable[[str], bool | None]:
 
 
 def usage_stats(text: str) -> bool | None:
+    """Return False if the value turns usage statistics off, and None for TGI's other values."""
     return False if parsing.one_of("on", "off", "no-stack")(text) == "off" else None
 
 

@@ -33,7 +33,7 @@ class Row:
 
 
 def _each(names: str, row: Row) -> dict[str, Row]:
-    """Give the same row to each of the names, which have spaces between them."""
+    """Return a table that gives the same row to each of the space-separated `names`."""
     return dict.fromkeys(names.split(), row)
 
 

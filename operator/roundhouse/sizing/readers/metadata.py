@@ -270,6 +270,7 @@ def _header_budget() -> Callable[[int], None]:
     spent = 0
 
     def spend(length: int) -> None:
+        """Count `length` bytes against the limit for all headers together, and raise once it is exceeded."""
         nonlocal spent
         with lock:
             spent += length

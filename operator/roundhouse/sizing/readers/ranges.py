@@ -75,6 +75,7 @@ class _HubFiles(HubRepository):
     """The fetcher's view of a hub repository, used for its listing and its credentials."""
 
     def range_files(self) -> list[RangeFile]:
+        """List the repository's files, each with a function that reads a range of its bytes."""
         listing = self.listing(SILENCE_SECONDS)
         ranges = _RangeClient.starting_now(self._http)
         url = partial(huggingface_hub.hf_hub_url, revision=listing.revision, endpoint=self._api.endpoint)
@@ -85,12 +86,14 @@ class _WebFiles(WebOrigin):
     """The fetcher's view of a URL, which also remembers the URL of each part."""
 
     def range_files(self) -> list[RangeFile]:
+        """List the files at the URL, each with a function that reads a range of its bytes."""
         self._urls: dict[str, str] = {}
         files = self.listing(SILENCE_SECONDS).files
         ranges = _RangeClient.starting_now(self._http)
         return [ranges.range_file(file, self._urls[file.name]) for file in files]
 
     def _file(self, name: str, url: str, digest: str | None, timeout: float) -> SourceFile:
+        """Describe a file as the parent class does, and remember its URL for `range_files`."""
         self._urls[name] = url
         return super()._file(name, url, digest, timeout)
 

@@ -176,7 +176,7 @@ def _translate(engine: Engine, settings: Settings, inputs: list[SettingInput]) -
 def _report(
     inputs: list[SettingInput], engine_outcomes: dict[str, SettingOutcome], spec: Spec, settings: Settings
 ) -> list[ReportEntry]:
-    """Return each input with its final outcome. Raises a SettingsError if one keeps pods from being made.
+    """Return each input with its final outcome. Raise SettingsError if an outcome forbids making pods.
 
     The engine's outcome for a key stands, except for the keys that Roundhouse checks or carries out itself.
     """

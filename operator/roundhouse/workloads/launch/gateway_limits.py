@@ -23,7 +23,10 @@ _ONLY_REPORTED = {
 
 
 def gateway_limits(settings: Settings, model: str, engine_outcomes: Mapping[str, SettingOutcome]) -> Limits:
-    """Return the limits that the pod tells the gateway. The context length counts if the engine got it."""
+    """Return the limits that the pod announces to the gateway.
+
+    They include the context length only if the engine was given that length.
+    """
     context_length = engine_outcomes.get("max_model_len")
     is_applied = context_length is not None and context_length.kind == "translated"
     return Limits(

@@ -52,7 +52,10 @@ def _is_writable(file: Path) -> bool:
 
 
 async def _measure_models(server: BenchServer, models: list[str], workload: Workload) -> list[Measurement]:
-    """Measure the models one after another, since they may share a device. By default, the only model."""
+    """Measure the models one after another, since they may share a device.
+
+    If `models` is empty, the server's only model is measured.
+    """
     measurements = []
     async with connect_to_gateway(server.target) as client:
         names = [server.request_name(model, client.context_namespace) for model in models]

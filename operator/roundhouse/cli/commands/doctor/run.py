@@ -28,7 +28,7 @@ class Doctor:
     """One run of the checks. It goes on with whichever of the cluster and the gateway it can reach."""
 
     def __init__(self, target: Target, on_finding: Callable[[Finding], None]) -> None:
-        """`on_finding` gets each finding as soon as it is made."""
+        """Prepare a run that passes each finding to `on_finding` as soon as it is made."""
         self._target = target
         self._on_finding = on_finding
         self._connections = AsyncExitStack()

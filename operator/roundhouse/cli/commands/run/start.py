@@ -112,6 +112,7 @@ async def _poll(client: Client, name: FullName) -> tuple[_StartState, str]:
 
 
 def _start_state(endpoint: StoredEndpoint) -> _StartState:
+    """Return whether the endpoint is ready, asleep, failed or still starting, going by its status."""
     ready = endpoint.condition("Ready")
     if ready.is_true:
         return _StartState.ASLEEP if endpoint.phase == "Sleeping" else _StartState.READY

@@ -106,7 +106,7 @@ def _most_urgent_problem(facts: HealthFacts) -> Finding | None:
 
 
 def _why_not_serving(facts: HealthFacts) -> Finding:
-    """Return the endpoint's problem. Without one, the endpoint is either stopped or at a step of a start."""
+    """Return why the endpoint does not serve: it has a problem, is stopped, or is still starting."""
     if facts.problem:
         return facts.problem
     if not facts.wanted_replicas:

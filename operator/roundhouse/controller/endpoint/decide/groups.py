@@ -136,7 +136,10 @@ def _group_states(
 def _next_group(
     observed: Observed, state: _GroupState, group: Group, revision: Revision, size: DeploymentSize
 ) -> Group:
-    """Return what a group in this state is to become. A group has a head if it has a membership hash."""
+    """Return what a group in this state is to become.
+
+    Giving the group a membership hash starts its head, and leaving the hash out stops the head.
+    """
     match state:
         case _GroupState.WAITING_FOR_WORKERS | _GroupState.HEAD_STARTING:
             return group
@@ -233,7 +236,10 @@ def _membership_hash(stage: str, uids_and_restarts: list[tuple[str, int]]) -> st
 
 
 def _endpoint_labels(revision: Revision, size: DeploymentSize) -> dict[str, str]:
-    """Return the labels about the whole endpoint, which group 0's Deployment holds even before it rolls."""
+    """Return the labels that describe the whole endpoint.
+
+    Group 0's Deployment holds them, even while that group still runs an older revision.
+    """
     return size.labels | {names.GROUPS_LABEL: str(size.replicas), names.REVISION_LABEL: revision.id}
 
 

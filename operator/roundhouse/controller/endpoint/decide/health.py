@@ -122,7 +122,7 @@ def health_with_unreadable_spec(problem: Finding, ready_replicas: int) -> Endpoi
 
 
 def updated_history(history: History, health: EndpointHealth, now: datetime) -> History:
-    """Return what the next reconcile needs to know about this one."""
+    """Return the history that the next reconcile starts from, given the endpoint's present health."""
     # Whole seconds, as in the status, so that a history that is recovered from the status is the same.
     timestamp = int(now.timestamp())
     summary = health.summary
@@ -136,6 +136,7 @@ def updated_history(history: History, health: EndpointHealth, now: datetime) -> 
 
 
 def _readiness(facts: HealthFacts) -> Readiness:
+    """Return the state that the Ready condition reports. The first state that applies wins."""
     if facts.misconfiguration:
         return Readiness.MISCONFIGURED
     if facts.rollback:

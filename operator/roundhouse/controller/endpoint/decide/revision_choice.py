@@ -64,7 +64,11 @@ def choose_revision(
     system_namespace: str,
     now: datetime,
 ) -> RevisionChoice:
-    """Choose between the spec's revision and the `stored` revisions."""
+    """Return the revision to run, which is normally the one that the spec describes.
+
+    An invalid spec keeps the current revision, and a rollback returns to the last revision that served.
+    `stored` holds the endpoint's earlier revisions by id.
+    """
     admitting_pool = None
     try:
         endpoint = join_pool(observed.endpoint, observed.pool, config)
@@ -165,7 +169,10 @@ def _has_host_access(revision: Revision, observed: Observed, config: ClusterConf
 
 
 def _pool_if_suitable(pool: Pool | None, revision: Revision) -> Pool | None:
-    """Return the pool, unless the revision uses other devices, as one from before joining the pool may."""
+    """Return the pool, or None if the revision uses another type of device.
+
+    That can happen to a revision that was made before the endpoint joined the pool.
+    """
     return pool if pool and revision.device_types == {pool.spec.accelerator.type} else None
 
 

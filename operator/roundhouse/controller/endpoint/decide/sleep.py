@@ -190,7 +190,7 @@ def _stored_sleep_cause(observed: Observed) -> SleepCause | None:
 
 
 def _idle_at(observed: Observed, has_problem: bool, timestamp: float) -> float | None:
-    """Return when the endpoint will have been unused for its idle timeout, or None if that is not running.
+    """Return when the endpoint's idle timeout will end, or None if no timeout is running.
 
     The timeout does not run during a healthy start: that start finishes even if its clients have left.
     """

@@ -31,7 +31,10 @@ class ClusterChecks:
     """Each `_check_*` method yields its findings one by one, so that those before an error are kept."""
 
     def __init__(self, installation: Installation, *, namespace: str | None, context_namespace: str) -> None:
-        """Without a `namespace`, all are checked, or only the context's if the user may not list more."""
+        """Prepare the checks of one namespace, or of all namespaces if `namespace` is None.
+
+        If the user may not list all namespaces, only `context_namespace` is checked.
+        """
         self._installation = installation
         self._reader = installation.reader
         self._system_namespace = installation.system_namespace

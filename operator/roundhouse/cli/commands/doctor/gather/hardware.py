@@ -112,7 +112,7 @@ async def _read_smi(reader: ClusterReader, pod: Pod) -> list[DeviceReading]:
 
 
 async def _read_dcgm(reader: ClusterReader, pod: Pod, uuids: list[str]) -> list[DeviceReading]:
-    """Read from the DCGM exporter on the pod's node the GPUs that are the pod's or that have these UUIDs."""
+    """Ask the DCGM exporter on the pod's node about the pod's GPUs and the GPUs with these UUIDs."""
     is_engine_down = device_tools.has_engine_been_down(pod, time.time())
     neighbours = await reader.list_pods(fieldSelector=f"spec.nodeName={pod.node_name}")
     exporter = next(filter(_is_running_dcgm_exporter, neighbours), None)

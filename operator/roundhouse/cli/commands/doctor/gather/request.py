@@ -59,7 +59,7 @@ class RequestTracer:
     def __init__(
         self, gateway: GatewayClient, *, model: str, endpoint: str, pods: EndpointPods | None
     ) -> None:
-        """`model` is the name in the request, and `endpoint` the NAME@NAMESPACE that it stands for.
+        """Prepare to trace a request for `model`, a name that stands for the `endpoint` NAME@NAMESPACE.
 
         Without `pods`, neither counters nor hardware are read.
         """

@@ -66,14 +66,20 @@ class LeaseRecord:
         return cls(spec.get("holderIdentity"), spec.get("renewTime"), spec.get("leaseDurationSeconds", 0))
 
     def is_fresh(self, now: float) -> bool:
-        """Return whether the holder renewed within a duration of `now`, a clock that may be fast or slow."""
+        """Return whether the last renewal is within the Lease's duration of `now`.
+
+        A renewal after `now` counts too, because this machine's clock may be slow.
+        """
         if not (self.holder and self.renew_time):
             return False
         return abs(now - parse_timestamp(self.renew_time)) <= self.duration_seconds
 
 
 def judge_lease(earlier: LeaseRecord, latest: LeaseRecord, now: float, system_namespace: str) -> Finding:
-    """Judge whether an operator is active. A renewal between the two readings shows that on any clock."""
+    """Judge from two readings of the Lease whether an operator is active.
+
+    A renewal between the readings proves that, even if this machine's clock is wrong.
+    """
     was_renewed = latest.renew_time != earlier.renew_time
     if latest.holder and (latest.is_fresh(now) or was_renewed):
         return ok(Check.OPERATOR, f"{latest.holder} holds the lease")
