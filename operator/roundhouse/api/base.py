@@ -31,7 +31,7 @@ class ApiModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        # The API server reads `field:` with nothing after it as absent.
+        """Treat a field whose value is null as absent, as the API server does."""
         if isinstance(data, dict):
             return {key: value for key, value in data.items() if value is not None}
         return data
@@ -39,22 +39,28 @@ class ApiModel(BaseModel):
     def dump(self) -> Object:
         """Return the model as JSON data, without the fields that equal their defaults, even if they were set.
 
-        So a field that a later release adds changes no hash. Changing a default would change hashes.
+        The operator hashes such data. Leaving defaults out keeps the hashes the same when a later release
+        adds a field, but changing a field's default would change them.
         """
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
 def did_you_mean(word: str, choices: list[str], cutoff: float = 0.75) -> str:
-    """Return `; did you mean X?` for the end of a message, or an empty string if no choice is close."""
+    """Return `; did you mean X?` for the end of a message, or "" if no choice is close to `word`.
+
+    `cutoff` is the least similarity, from 0 to 1, that counts as close. Case is ignored.
+    """
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 def cel_rules(*checks: tuple[str, str]) -> ConfigDict:
-    """Return a `model_config` that puts cross-field rules, each as (CEL, message), in the model's schema.
+    """Return a `model_config` that adds validation rules to the model's CRD schema.
 
-    Only the API server runs them. Repeat each in a pydantic validator, so that `render` refuses the same.
+    Each check is a CEL expression that must hold, and the message to show if it does not. Only the API server
+    runs these rules. Repeat each rule in a pydantic validator, so that `roundhouse render` refuses the same
+    input.
     """
     validations: Any = [{"rule": rule, "message": message} for rule, message in checks]
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": validations})
@@ -71,6 +77,7 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
 def _validate_quantity(value: Any) -> int | str:
+    """Return the value if it is a Kubernetes quantity such as 2, 500m or 8Gi, or raise a ValueError."""
     if type(value) in (int, str) and re.fullmatch(_QUANTITY, str(value)):
         return cast(int | str, value)
     raise ValueError('must be a quantity such as 2, 500m or 8Gi; a fraction such as "0.5" needs quotes')
@@ -127,6 +134,7 @@ class EnvVarSource(ApiModel):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        """Require exactly one of the four sources."""
         if len(self.model_fields_set) != 1:
             raise ValueError("give exactly one source")
         return self
@@ -146,6 +154,7 @@ class EnvVar(ApiModel):
 
     @model_validator(mode="after")
     def _one_value(self) -> Self:
+        """Refuse a variable that has both `value` and `valueFrom`."""
         if self.value and self.value_from:
             raise ValueError("give value or valueFrom, not both")
         return self
@@ -165,6 +174,7 @@ class EnvFromSource(ApiModel):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
+        """Require exactly one of `configMapRef` and `secretRef`."""
         if (self.config_map_ref is None) == (self.secret_ref is None):
             raise ValueError("give configMapRef or secretRef")
         return self

@@ -20,7 +20,10 @@ class ConditionBuilder:
     now: datetime | float
 
     def build(self, condition_type: str, holds: bool, reason: str, message: str) -> Condition:
-        """Return the condition. Its transition time changes only when it goes from true to false or back."""
+        """Return a condition whose status is "True" if `holds`, and otherwise "False".
+
+        The condition keeps its previous transition time unless its status has changed.
+        """
         status: Literal["True", "False"] = "True" if holds else "False"
         since = self._previous_transition_time(condition_type, status)
         return Condition(
@@ -33,6 +36,7 @@ class ConditionBuilder:
         )
 
     def _previous_transition_time(self, condition_type: str, status: str) -> str | None:
+        """Return when the condition took on `status`, or None if it did not have that status before."""
         # A status that someone edited by hand may have any shape.
         previous = self.previous_status.get("conditions")
         for each in previous if isinstance(previous, list) else ():

@@ -49,6 +49,7 @@ class Image(ApiModel):
 
     @property
     def reference(self) -> str:
+        """The image as `repository:tag`. The tag defaults to Roundhouse's version."""
         return f"{self.repository}:{self.tag or __version__}"
 
 
@@ -110,13 +111,20 @@ class ClusterConfig(ApiModel):
 
     @property
     def has_pools(self) -> bool:
-        """Whether pools are on. They need cluster-wide rights, so `watchNamespaces` makes the default off."""
+        """Whether AcceleratorPools are enabled.
+
+        Unless `pools.enabled` says otherwise, they are enabled only if all namespaces are watched, because
+        pools need cluster-wide rights.
+        """
         return not self.watch_namespaces if self.pools.enabled is None else self.pools.enabled
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_misspelt_keys(cls, data: Any) -> Any:
-        """Refuse a key that is close to a known one. Other unknown keys may be the chart's own."""
+        """Refuse an unknown top-level key that looks like a misspelling of a known key.
+
+        Other unknown keys are allowed, because a values file also holds settings that only the chart reads.
+        """
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in data if isinstance(data, dict) else ():
             if key not in known and (suggestion := did_you_mean(str(key), known, cutoff=0.85)):

@@ -15,6 +15,7 @@ _DESCRIPTION = "One model, served by one engine, behind Roundhouse's gateway."
 # The only fields that the API server fills in. /scale needs `replicas`. A default for anything that `env` can
 # set would outrank `env`.
 _DEFAULTED_FIELDS = ("replicas", "engine")
+# The columns of `kubectl get`, each as (heading, type, JSON path).
 _COLUMNS = (
     ("Engine", "string", ".spec.engine"),
     ("Model", "string", ".status.model"),
@@ -60,11 +61,16 @@ def definitions() -> list[Object]:
 
 
 def _columns(columns: Iterable[tuple[str, str, str]]) -> list[Object]:
+    """Return a CRD's `additionalPrinterColumns` for these (heading, type, JSON path) tuples."""
     return [{"name": name, "type": kind, "jsonPath": path} for name, kind, path in columns]
 
 
 def _definition(kind: str, scope: str, more_names: Object, version: Object) -> Object:
-    """Return one CRD. `more_names` is added to its `names`, and `version` to its only version."""
+    """Return the CRD for `kind`, whose `scope` is "Namespaced" or "Cluster".
+
+    `more_names` holds extra fields for `spec.names`. `version` holds the schema and the other fields of the
+    only entry in `spec.versions`.
+    """
     names = {"kind": kind, "listKind": f"{kind}List", "plural": f"{kind.lower()}s", "singular": kind.lower()}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -93,6 +99,7 @@ def pool_schema() -> Object:
 
 
 def _resource_schema(description: str, spec: Object, status: type[BaseModel]) -> Object:
+    """Return the schema of a whole resource, given the schema of its spec and the model of its status."""
     properties = {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
@@ -104,7 +111,10 @@ def _resource_schema(description: str, spec: Object, status: type[BaseModel]) ->
 
 
 def editor_schema(kind: str = ENDPOINT_KIND) -> Object:
-    """Return the kind's schema as plain JSON Schema. An unknown field is an error, as it is for kubectl."""
+    """Return the kind's schema as plain JSON Schema, with which editors check and complete manifests.
+
+    An unknown field is an error, as it is for kubectl.
+    """
     schema: Object = _to_json_schema(pool_schema() if kind == POOL_KIND else endpoint_schema())
     schema["properties"] |= {"apiVersion": {"const": API_VERSION}, "kind": {"const": kind}}
     schema["required"] = ["apiVersion", "kind", "metadata", "spec"]
@@ -118,7 +128,11 @@ def structural_schema(model: type[BaseModel]) -> Object:
 
 
 def _to_structural(node: Object, referenced: Object) -> Object:
-    """Convert one node of pydantic's schema and all below it. `$defs` is passed as `referenced`."""
+    """Convert one node of pydantic's schema, and all nodes below it, to the form that a CRD requires.
+
+    Each `$ref` is replaced by its definition from `referenced`, which is the schema's `$defs`. Titles,
+    defaults and null types are removed.
+    """
     node = {key: value for key, value in node.items() if key not in ("title", "default")}
     if "$ref" in node:
         return _to_structural(referenced[node.pop("$ref").rpartition("/")[2]] | node, referenced)

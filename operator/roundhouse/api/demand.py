@@ -5,8 +5,9 @@ endpoints' full names to their demand. The first line is complete; later ones ho
 heartbeat. Times are ages, since nodes' clocks may disagree.
 
 `GET /drained/{pod UID}` answers 200 once this gateway neither routes to the pod nor has a request there,
-and 409 if that has not happened after a short wait. Asked from the pod's own address, it also stops routing
-there, deleted or not, until 30 s after the last such query or the engine's restart.
+and 409 if that has not happened after a short wait. If the query comes from the pod's own address, the
+gateway also stops routing to the pod, even if the pod is not being deleted. Routing resumes 30 s after the
+last such query, or when the engine restarts.
 
 `GET /usage`, with the secret, gives the current demand once, and `GET /spent` what each key has used.
 Gateways ask each other for both.
@@ -37,17 +38,20 @@ class EndpointDemand(msgspec.Struct, frozen=True, rename="camel", omit_defaults=
     """
 
     in_flight: int = 0
-    """Requests in progress. A line of the stream has the peak since the last line; the next corrects it."""
+    """Requests in progress. The stream reports the peak since its last line, and then the current number."""
     waiting: int = 0
-    """Requests held because no replica was ready, until one has room. A pending `load` counts as one."""
+    """Requests that were queued because no replica was ready, and still wait for a replica with room.
+
+    A pending call to the gateway's `/load` route counts as one request.
+    """
     waited_seconds: float = 0
     """The age of the oldest held request."""
     idle_seconds: float | None = None
     """The time since a request last ended at an engine. None if none has."""
     load_seconds: float | None = None
-    """The age of the newest pending `load`."""
+    """The age of the newest pending `/load` call, which wakes the endpoint. None without such a call."""
     unload: bool = False
-    """Whether an `unload` is pending."""
+    """Whether an `/unload` call, which asks to put the endpoint to sleep, is pending."""
 
 
 DemandReport = dict[str, EndpointDemand]
@@ -63,7 +67,10 @@ class DemandSnapshot(msgspec.Struct, frozen=True):
 
 
 Spending = dict[str, dict[str, tuple[int, int]]]
-"""Running totals of requests and tokens: by key, and then by an end user's digest or "" for the key."""
+"""Running totals as (requests, tokens), by API key name and then by the hash of an end user's name.
+
+The entry "" holds the totals of the key as a whole.
+"""
 
 
 class SpendingReport(msgspec.Struct, frozen=True):

@@ -20,7 +20,7 @@ MAX_VALUES = 200_000
 
 
 def display_name(path: str | Path) -> str:
-    """Return what a message calls the file."""
+    """Return the file's name for messages: its path, or "standard input" for `-`."""
     return "standard input" if str(path) == "-" else str(path)
 
 
@@ -45,7 +45,10 @@ def read_documents(path: str | Path) -> list[Any]:
 
 
 def parse_documents(text: str, name: str) -> list[Any]:
-    """Return the YAML documents in the text, without the empty ones. `name` starts any error's message."""
+    """Return the YAML documents in the text that are not empty, or raise an InputError.
+
+    `name` is the file's name in the error's message.
+    """
     try:
         _check_limits(text, name)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
@@ -58,7 +61,10 @@ def parse_documents(text: str, name: str) -> list[Any]:
 
 
 def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
-    """Return a remark about a likely cause of the error that is hard to see, such as a tab, if any."""
+    """Return a remark such as " (near a tab; indent with spaces)" to append to a YAML error, or else "".
+
+    The remark names a character near the error that is a likely cause and is easy to overlook.
+    """
     number = error.problem_mark.line if error.problem_mark else 0
     nearby = "\n".join(text.splitlines()[max(number - 1, 0) : number + 1])
     causes = {"\t": "a tab; indent with spaces", "\xa0": "a non-breaking space", "```": "a Markdown fence"}
@@ -71,9 +77,10 @@ def dump_documents(documents: Iterable[Any]) -> str:
 
 
 def describe_validation_error(error: ValidationError, model: type[BaseModel] | None = None) -> str:
-    """Return a message with each problem and the path of its field, but no value, which may be a secret.
+    """Return one message that lists each of pydantic's problems with the path of its field.
 
-    If `model` is given, the message suggests a field for one that looks misspelt.
+    Values are left out, because they may be secrets. If `model` is given, an unknown field that looks
+    misspelt gets a suggestion from the model's fields.
     """
     problems = []
     for problem in error.errors():
@@ -86,7 +93,10 @@ def describe_validation_error(error: ValidationError, model: type[BaseModel] | N
 
 
 def _fields_at(annotation: Any, path: tuple[int | str, ...]) -> list[str]:
-    """Return the names of the fields that the type `annotation` allows at `path`."""
+    """Return the names of the fields that the type `annotation` allows at `path`.
+
+    `path` is a location as pydantic reports it, such as ("spec", "env", 0).
+    """
     if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
         inner = path[1:] if get_origin(annotation) in (list, dict) else path
         return [name for member in get_args(annotation) for name in _fields_at(member, inner)]
@@ -106,7 +116,7 @@ class _Loader(yaml.CSafeLoader):
     """Keeps dates as text, as kubectl does, and makes a repeated key an error rather than a lost value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """Build a mapping, and refuse a repeated key, of which PyYAML would silently keep the last value."""
+        """Build a mapping, and refuse a repeated key. PyYAML would silently keep the last value."""
         keys = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -135,7 +145,10 @@ _Dumper.add_implicit_resolver(
 
 
 def _check_limits(text: str, name: str) -> None:
-    """Raise an InputError if the documents have tags, or would be too large with their aliases expanded."""
+    """Raise an InputError if the YAML has tags, or is too large or deep once its aliases are expanded.
+
+    `name` is the file's name in the error's message.
+    """
     size = _ExpandedSize(name)
     for event in yaml.parse(text, _Loader):
         if getattr(event, "tag", None) not in (None, "!", "tag:yaml.org,2002:str"):
@@ -157,6 +170,7 @@ class _OpenCollection:
 
     anchor: str | None
     values_before: int
+    """How many values had been counted when the collection began."""
     inner_depth: int = 0
     """How many levels its deepest finished item has."""
 
@@ -191,13 +205,17 @@ class _ExpandedSize:
             self.values += values
             self._finish_item(None, values, depth)
         elif isinstance(event, yaml.ScalarEvent):
-            # A long text counts for more, or aliases could multiply it unseen.
+            # Each 256 characters count as one more value, or aliases could repeat a long text without limit.
             values = 1 + len(event.value) // 256
             self.values += values
             self._finish_item(event.anchor, values, depth=0)
 
     def _finish_item(self, anchor: str | None, values: int, depth: int) -> None:
-        """Record a complete item's depth in the collection that holds it, and its size under its anchor."""
+        """Record that a scalar, alias or collection has ended, with `values` values on `depth` levels.
+
+        The depth counts towards the enclosing collection. If the item has an `anchor`, both numbers are kept
+        for the aliases that refer to that anchor.
+        """
         self._open[-1].inner_depth = max(self._open[-1].inner_depth, depth)
         if anchor:
             self._values_and_depth_by_anchor[anchor] = (values, depth)

@@ -21,13 +21,16 @@ engine:   the folder that holds a TensorRT-LLM engine
 """
 
 REQUEST_VARIABLE = "ROUNDHOUSE_DOWNLOADS"
-"""Holds a JSON list of `Download`. Not an argument, since a URL may be signed."""
+"""The variable that holds a JSON list of `Download`. Arguments are not used, since a URL may be signed."""
 
 HUB_CACHE = "huggingface/hub"
-"""Under the cache's root: the hub client's own layout, so an engine that is given the hub id finds it."""
+"""The folder under the cache's root that has the hub client's layout, where engines find models by id."""
 
 FIRST_GGUF = "first.link"
-"""In the folder of a `gguf` download: a relative link to the first part, whose name matters to llama.cpp."""
+"""The name of the link to a GGUF model's first part, in the download's folder.
+
+The part keeps its own name, because that name matters to llama.cpp.
+"""
 
 PROGRESS_PREFIX = "downloading "
 """Starts each log line that reports progress. The operator shows the newest such line."""

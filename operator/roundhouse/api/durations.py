@@ -18,7 +18,7 @@ def duration_seconds(duration: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Write a duration for a message: to the second, or from an hour on to the minute."""
+    """Return a duration for a message, such as `1m30s`. From one hour on, the seconds are left out."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     terms = ((hours, "h"), (minutes, "m"), (0 if hours else rest, "s"))
@@ -26,6 +26,7 @@ def format_duration(seconds: float) -> str:
 
 
 def is_duration(value: Any) -> bool:
+    """Return whether the value is a text such as `30s` or `1h30m`."""
     return isinstance(value, str) and bool(re.fullmatch(_PATTERN, value))
 
 
@@ -36,6 +37,7 @@ def _validate_duration(value: Any) -> str:
 
 
 def _at_least_one_second(duration: str) -> str:
+    """Return the duration unchanged, or raise a ValueError if it is shorter than one second."""
     if duration_seconds(duration) < 1:
         raise ValueError(_TOO_SHORT)
     return duration

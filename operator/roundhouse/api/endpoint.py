@@ -121,6 +121,7 @@ class Accelerator(ApiModel):
 
     @model_validator(mode="after")
     def _check_fields_agree(self) -> Self:
+        """Refuse combinations of `type`, `count`, `devices` and `node` that contradict each other."""
         if (self.count or self.devices) and self.type in (None, "cpu"):
             raise ValueError(_NEEDS_TYPE)
         if bool(self.devices) != bool(self.node):
@@ -161,6 +162,7 @@ class Cache(ApiModel):
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
+        """Allow only one of `size`, `claimName` and `node`. A class or an access mode needs `size`."""
         if [self.size is not None, bool(self.claim_name), bool(self.node)].count(True) > 1:
             raise ValueError(_ONE_CACHE)
         if self.size is None and (self.storage_class_name or self.access_mode):
@@ -239,6 +241,7 @@ class Workers(ApiModel):
 
     @model_validator(mode="after")
     def _check_no_device_files(self) -> Self:
+        """Refuse `accelerator.devices`, because workers get their devices by `accelerator.count`."""
         if self.accelerator and self.accelerator.devices:
             raise ValueError(_WORKERS_COUNT)
         return self
@@ -353,6 +356,7 @@ class Spec(ApiModel):
 
     @model_validator(mode="after")
     def _check_fields_agree(self) -> Self:
+        """Refuse a spec that can name no model, repeats an adapter's name, or has fields that conflict."""
         if not self.model_fields_set & {"model", "env", "env_from"}:
             raise ValueError(_NEEDS_MODEL)
         if self.accelerator.devices and (self.replicas > 1 or self.rollout.strategy == "Surge"):
@@ -369,6 +373,7 @@ class Spec(ApiModel):
 
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
+        """If the spec has workers, refuse repeated names and the settings that workers do not support."""
         if not self.workers:
             return self
         if self.engine not in MULTI_NODE_ENGINES:

@@ -2,11 +2,11 @@
 
 
 class RoundhouseError(Exception):
-    """Something failed; the message says what. The command line exits 1."""
+    """A failure whose message is written for the user. The command line exits with status 1."""
 
 
 class InputError(RoundhouseError):
-    """What the user gave is wrong; the message names the place and the fix. The command line exits 2."""
+    """The user's input is wrong. The message names the place and the fix, and the exit status is 2."""
 
 
 class SpecError(InputError):

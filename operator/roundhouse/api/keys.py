@@ -21,25 +21,31 @@ _SECRET_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "cookie"
 
 
 class InvalidKeyError(ValueError):
-    """Says what is wrong with a key without quoting any of its values."""
+    """An API key's definition is wrong. The message says why, and quotes none of the key's values."""
 
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    """The endpoints that a key reaches: those in one of `namespaces` that `models` also names."""
+    """The endpoints that a key may use. An endpoint must match both `namespaces` and `models`.
+
+    In either set, `*` matches everything.
+    """
 
     namespaces: frozenset[str]
     models: frozenset[str]
-    """Endpoints' own names, bare or full. Never aliases, which any tenant can give to an endpoint."""
+    """Endpoint names, with or without `@namespace`. Aliases never match, as any tenant can choose them."""
 
     def allows(self, name: str, namespace: str) -> bool:
-        """Return whether the key reaches the endpoint of this name and namespace."""
+        """Return whether the key may use the endpoint with this name and namespace."""
         if ALL not in self.namespaces and namespace not in self.namespaces:
             return False
         return ALL in self.models or name in self.models or f"{name}@{namespace}" in self.models
 
     def lists_model(self, name: str) -> bool:
-        """Return whether `models` lists this bare or full name itself, rather than through `*`."""
+        """Return whether `models` lists `name` explicitly. A match through `*` does not count.
+
+        `name` is an endpoint's name, with or without `@namespace`.
+        """
         return any(name in (model, FullName.parse(model).name) for model in self.models)
 
 
@@ -77,7 +83,8 @@ def key_digest(key: str) -> str:
 def parse_scope(namespaces: Iterable[str] | None, models: Iterable[str] | None) -> Scope:
     """Return the scope for a key's `namespaces` and `models`, where None means that the field is absent.
 
-    Without `namespaces`, every model needs its full name, as a bare name would match any tenant's endpoint.
+    Without `models`, all models are allowed. Without `namespaces`, each model must be written as
+    `name@namespace`, because a name alone would match any tenant's endpoint.
     """
     names = frozenset({ALL}) if models is None else _parse_names("models", models, _MODEL)
     if namespaces is not None:
@@ -88,7 +95,10 @@ def parse_scope(namespaces: Iterable[str] | None, models: Iterable[str] | None) 
 
 
 def make_key(name: str, *, key: str | None, sha256: str | None, scope: Scope, admin: bool) -> ApiKey:
-    """Return a key without limits. Give either the key's text or its SHA-256, but not both."""
+    """Return an API key without rate limits or expiry, or raise an InvalidKeyError.
+
+    Give either the key's secret text as `key`, or the hash of that text as `sha256`, but not both.
+    """
     if key is not None and sha256 is None:
         if not re.fullmatch(r"[ -~]+", key.strip()):
             raise InvalidKeyError("`key` must be one line of printable ASCII")
@@ -159,11 +169,16 @@ def _parse_rate(field: str, text: str | None) -> int:
 
 
 def _split_list(text: str | None) -> list[str] | None:
+    """Split a Secret's field at commas and line breaks. None, for an absent field, stays None."""
     return None if text is None else re.split(r"[,\n]", text)
 
 
 def _parse_names(field: str, values: Iterable[str], form: re.Pattern[str]) -> frozenset[str]:
-    """Return the values without blanks. There must be at least one, and each must be `*` or match `form`."""
+    """Return the names in a key's `namespaces` or `models`, trimmed and without empty entries.
+
+    Raises an InvalidKeyError that names `field` if no name is left, or if a name is neither `*` nor a match
+    for the pattern `form`.
+    """
     entries = frozenset(filter(None, map(str.strip, values)))
     if not entries:
         raise InvalidKeyError(f"`{field}` is empty; write * for all")

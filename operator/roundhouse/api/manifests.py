@@ -36,7 +36,10 @@ class _ConfigMap(ApiModel):
 
 
 def read_manifests(path: str, default_namespace: str) -> list[EndpointManifest]:
-    """Return a manifest for each endpoint in the file. Objects of unrelated kinds are skipped."""
+    """Return each endpoint in the YAML file at `path`, with the ConfigMaps and pools that it may refer to.
+
+    An object without a namespace gets `default_namespace`. Objects of unrelated kinds are skipped.
+    """
     file = display_name(path)
     config_maps: defaultdict[str, dict[str, Mapping[str, str]]] = defaultdict(dict)
     manifests: dict[tuple[str, str], EndpointManifest] = {}

@@ -36,15 +36,15 @@ POOL_UID_LABEL = f"{GROUP}/pool-uid"
 RETRY_LABEL = f"{GROUP}/retry"
 """Changes while a quota refuses pods, so that the ReplicaSet tries again without its back-off."""
 ROLLED_BACK_LABEL = f"{GROUP}/rolled-back"
-"""The revision that was given up for the last one that served."""
+"""The revision that failed, and was replaced by the last revision that served."""
 GROUPS_LABEL = f"{GROUP}/groups"
 """On group 0's Deployment: how many groups should run."""
 RESTART_GENERATION_LABEL = f"{GROUP}/turn"
 """A group's restart generation, which goes up each time that the group is restarted."""
 MEMBERSHIP_HASH_LABEL = f"{GROUP}/members"
-"""A hash of a group's pods, so that the loss of one shows as a mismatch."""
+"""A hash of a group's pods, so that the loss of a pod shows as a mismatch."""
 TEMPLATE_HASH_LABEL = f"{GROUP}/stamp"
-"""A hash of a group's revision, gate and restart generation. Its current workers carry it too."""
+"""A hash of a group's revision, scheduling gate and restart generation. Current workers carry it too."""
 
 POOL_GATE = f"{GROUP}/pool"
 """The scheduling gate of a pool member's pods."""
@@ -64,7 +64,7 @@ CA_BUNDLE_ANNOTATION = f"{GROUP}/ca-bundle"
 RESTARTED_AT_ANNOTATION = f"{GROUP}/restartedAt"
 """On an endpoint: a user changes it to get a new revision, and so new pods."""
 APPLIED_ANNOTATION = f"{GROUP}/applied"
-"""On a child: a hash of what the operator last wrote, which shows a field that is no longer set."""
+"""On an endpoint's child: a hash of what the operator last wrote, so that a removed field is noticed."""
 
 ENGINE_CONTAINER = "engine"
 FETCH_CONTAINER = "fetch"
@@ -116,21 +116,22 @@ def component_selector(component: str) -> str:
 
 
 def label_value(name: str) -> str:
-    """Return an object's name as a label value. A name that is too long for that is cut and gets a hash."""
+    """Return an object's name as a label value. A name over 63 characters is cut and ends in a hash."""
     return name if len(name) <= _MAX_NAME_LENGTH else _with_hash(name, name, _MAX_NAME_LENGTH)
 
 
 def child_name(name: str, suffix: str = "") -> str:
-    """Return the name for a child of the endpoint `name`, in a form that every kind accepts.
+    """Return the name `NAME-SUFFIX` for an object that the endpoint `name` owns, such as its Service.
 
-    If the endpoint's name has to be changed for that, a hash is added, so that two endpoints never collide.
+    The result is valid for every kind of object. If the endpoint's name has to be shortened or changed to
+    make it valid, a hash is added, so that two endpoints never get the same result.
     """
     tail = f"-{suffix}" if suffix else ""
     return _dns_label(name, _MAX_NAME_LENGTH - len(tail)) + tail
 
 
 def workers_service_name(endpoint: str) -> str:
-    """Return the name of the headless Service that gives each head and worker its address."""
+    """Return the name of the headless Service that gives DNS names to an endpoint's heads and workers."""
     return child_name(endpoint, "workers")
 
 
@@ -139,19 +140,27 @@ def worker_set_name(endpoint: str, worker: str, group: str) -> str:
 
     `group` is the group's number, or a `$(NAME)` that the kubelet replaces with the number.
     """
-    # A dot makes `_dns_label` add a hash, which tells the workers b-c of a from the workers c of a-b.
+    # Endpoint "a" with workers "b-c" must not collide with endpoint "a-b" with workers "c". Joining with a
+    # dot makes `_dns_label` add a hash, which keeps the two apart.
     separator = "." if "-" in worker or "." in endpoint else "-"
     stem = _dns_label(endpoint + separator + worker, _MAX_STATEFUL_SET_NAME_LENGTH - _GROUP_SUFFIX_LENGTH)
     return f"{stem}-g{group}"
 
 
 def head_hostname(endpoint: str, group: str) -> str:
-    """Return the `hostname` of a group's head. `group` is its number, or a `$(NAME)` that stands for it."""
+    """Return the `hostname` of the head pod in one group (one multi-pod replica) of an endpoint.
+
+    `group` is the group's number, or a `$(NAME)` that the kubelet replaces with the number.
+    """
     return f"{_dns_label(endpoint, _MAX_NAME_LENGTH - _GROUP_SUFFIX_LENGTH)}-g{group}"
 
 
 def _dns_label(name: str, max_length: int) -> str:
-    """Return the name if a Service could have it and it is short enough, else a similar one with a hash."""
+    """Return `name` as a DNS label that starts with a letter and has at most `max_length` characters.
+
+    A name that already qualifies is returned as it is. Any other name is adjusted and ends in a hash of the
+    original. The prefix `ie-`, for InferenceEndpoint, is added if the name does not start with a letter.
+    """
     if len(name) <= max_length and _SERVICE_NAME.fullmatch(name):
         return name
     readable = name.replace(".", "-")

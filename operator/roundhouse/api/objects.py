@@ -71,6 +71,7 @@ class KubeObject(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, raw: Object) -> Self:
+        """Build the view from the API server's JSON. A missing field gets an empty value."""
         metadata = raw.get("metadata") or {}
         status = raw.get("status") or {}
         return cls(
@@ -90,11 +91,11 @@ class KubeObject(Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
-        """Return the values of the fields that a subclass adds."""
+        """Return the constructor arguments for the fields that a subclass adds. Subclasses override this."""
         return {}
 
     def condition(self, condition_type: str) -> ObjectCondition:
-        """Return the condition of this type, or an empty one if the object has none."""
+        """Return the condition of this type. If the object lacks it, all fields of the result are ""."""
         return self.conditions.get(condition_type, NO_CONDITION)
 
     def label(self, key: str) -> str:
@@ -108,15 +109,18 @@ class KubeObject(Struct, frozen=True, kw_only=True):
 
     @property
     def revision(self) -> str:
-        """The id of the endpoint's revision that the object was made from."""
+        """The id of the endpoint's revision (its version of the pod template) that the object was made from.
+
+        The id is "" if the object has no revision label.
+        """
         return self.label(REVISION_LABEL)
 
     @property
     def group(self) -> int:
-        """The number of the object's group.
+        """The number of the group (the multi-pod replica) that the object belongs to, counted from 0.
 
-        A head from before the endpoint had workers has no group label. It counts as part of group 0,
-        which therefore waits for that head to go.
+        A pod from before the endpoint had workers has no group label. Such a pod counts as part of group 0,
+        so that group 0 waits until the pod is gone.
         """
         return self.int_label(GROUP_LABEL)
 
@@ -134,7 +138,7 @@ def creation_order(item: KubeObject) -> tuple[str, str]:
 
 
 def is_owned_by(raw: Object, owner_uid: str | None) -> bool:
-    """Return whether an object, which need not be parsed for this, has an owner with this UID."""
+    """Return whether the unparsed object `raw` has an owner reference with this UID. None matches nothing."""
     return any(owner["uid"] == owner_uid for owner in raw["metadata"].get("ownerReferences", ()))
 
 
@@ -229,6 +233,7 @@ class Pod(KubeObject, frozen=True, kw_only=True):
 
     @staticmethod
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        """Return the constructor arguments for the fields that a Pod adds to KubeObject."""
         init_containers = status.get("initContainerStatuses") or ()
         containers = status.get("containerStatuses") or ()
         return {
@@ -245,7 +250,10 @@ class Pod(KubeObject, frozen=True, kw_only=True):
 
     @property
     def role(self) -> str:
-        """Whether the pod is a head, a worker or a prefetch Job's pod: one of the `*_ROLE` values."""
+        """The pod's role label, or "" if the label is missing.
+
+        A "head" takes requests, a "worker" holds a part of the model, and a "fetch" pod only downloads it.
+        """
         return self.label(ROLE_LABEL)
 
     @property
@@ -293,6 +301,7 @@ class Pod(KubeObject, frozen=True, kw_only=True):
 
     @property
     def engine_restarts(self) -> int:
+        """How often the engine's container has restarted, or 0 if the kubelet has not reported it yet."""
         engine = self.engine_status
         return engine.restart_count if engine else 0
 
@@ -322,6 +331,7 @@ class Workload(KubeObject, frozen=True, kw_only=True):
 
     @staticmethod
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        """Return the constructor arguments for the fields that a Workload adds to KubeObject."""
         return {
             "replicas": spec.get("replicas") or 0,
             "updated_replicas": status.get("updatedReplicas") or 0,

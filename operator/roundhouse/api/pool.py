@@ -23,6 +23,7 @@ class PoolAccelerator(ApiModel):
 
     @model_validator(mode="after")
     def _has_devices(self) -> Self:
+        """Refuse the type `cpu`, which has no devices to share."""
         if self.type == "cpu":
             raise ValueError(_NEEDS_DEVICES)
         return self
@@ -53,6 +54,7 @@ class PoolSpec(ApiModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuse an elastic pool that has no `capacity`."""
         if self.elastic and self.capacity is None:
             raise ValueError(_NEEDS_CAPACITY)
         return self

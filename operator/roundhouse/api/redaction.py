@@ -27,12 +27,19 @@ def is_secret_name(name: str) -> bool:
 
 
 def redact(text: str) -> str:
-    """Hide tokens of well-known shapes, and the credentials and query of each URL."""
+    """Return the text with "(hidden)" in place of anything that looks like a secret.
+
+    That covers tokens of well-known shapes, values such as that in `password=...`, and the credentials and
+    query of each URL.
+    """
     return _SECRET_TEXT.sub(lambda found: (found[found.lastgroup] if found.lastgroup else "") + HIDDEN, text)
 
 
 def display_value(value: str, name: str = "") -> str:
-    """Return a setting's value as a status may show it: short, redacted, and hidden if `name` is secret."""
+    """Return a setting's value in a form that is safe to show in a status: redacted and shortened.
+
+    The whole value is hidden if the setting's `name` suggests a secret.
+    """
     if value and is_secret_name(name):
         return HIDDEN
     return shorten(redact(value[: _MAX_DISPLAY_LENGTH * 10]), _MAX_DISPLAY_LENGTH)

@@ -49,7 +49,11 @@ def fallback_cycle(start: FallbackLink, others: Iterable[FallbackLink], namespac
 
 
 def _fallback_targets(link: FallbackLink, links: dict[str, FallbackLink]) -> list[FallbackLink]:
-    """Return the endpoint that has the fallback's name, or else all that have that name as an alias."""
+    """Return the endpoints that `link` falls back to. `links` holds all endpoints by name.
+
+    An endpoint whose own name matches the fallback wins. Otherwise, every endpoint with that alias is
+    returned.
+    """
     if not link.fallback:
         return []
     if link.fallback in links:

@@ -69,7 +69,7 @@ class Remote:
 
     scheme: Literal["http", "https", "s3", "gs", "oci"]
     url: str
-    """Without its fragment. It may be signed, so it is never shown whole."""
+    """The address without its #fragment. It may be signed, so messages never show it whole."""
     sha256: str | None = None
 
 
@@ -92,6 +92,7 @@ def source_basename(source: Source) -> str:
 
 
 def is_archive(source: Source) -> bool:
+    """Return whether the source names a tarball, judging by the file's suffix."""
     return source_basename(source).lower().endswith(ARCHIVE_SUFFIXES)
 
 
@@ -100,7 +101,10 @@ def is_gguf_file(source: Source) -> bool:
 
 
 def is_gguf_model(source: Source) -> bool:
-    """Return whether the source is a GGUF file, or a hub repository whose name says that it holds some."""
+    """Return whether the source names a GGUF model.
+
+    That is a .gguf file, or a hub repository that has a `:QUANT` or whose name ends in "gguf".
+    """
     is_gguf_repo = isinstance(source, Hub) and (source.quant or source.repo.lower().endswith("gguf"))
     return bool(is_gguf_repo) or is_gguf_file(source)
 
@@ -162,6 +166,7 @@ def _parse_without_scheme(text: str) -> InImage | Hub:
 
 
 def _parse_hub_url(rest: str) -> Hub:
+    """Parse the text after `hf://`, which is `org/repo[:quant][@revision][/file]`."""
     if not (match := _HUB_URL.fullmatch(rest)):
         raise ValueError("must be hf://org/repo[@revision][/file]")
     file = _relative(match["file"] or "")
@@ -172,6 +177,7 @@ def _parse_hub_url(rest: str) -> Hub:
 
 
 def _parse_claim(rest: str) -> OnClaim:
+    """Parse the text after `pvc://`, which is `claim[/path]`."""
     claim, _, path = rest.partition("/")
     if not re.fullmatch(DNS_NAME, claim):
         raise ValueError("must be pvc://claim/path, with the name of a claim in this namespace")
@@ -179,12 +185,14 @@ def _parse_claim(rest: str) -> OnClaim:
 
 
 def _parse_absolute_path(scheme: str, rest: str) -> str:
+    """Return `rest`, the text after `file://` or `host://`, as an absolute path other than `/`."""
     if not (path := _relative(rest)):
         raise ValueError(f"must be {scheme}:///path")
     return f"/{path}"
 
 
 def _parse_ollama_name(rest: str) -> OllamaName:
+    """Parse the text after `ollama://`, which is `name[:tag]`."""
     if not _OLLAMA_NAME.fullmatch(rest):
         raise ValueError("must be ollama://name[:tag]")
     return OllamaName(rest)

@@ -7,7 +7,10 @@ Precision = Literal["seconds", "milliseconds", "microseconds"]
 
 
 def format_timestamp(time: datetime | float, precision: Precision = "seconds") -> str:
-    """Write an aware datetime, or seconds since the epoch, in UTC. Finer digits are cut off."""
+    """Return a time as a UTC timestamp such as `2026-01-31T12:00:00Z`.
+
+    `time` is a datetime with a time zone, or seconds since the epoch. Digits beyond `precision` are cut off.
+    """
     if not isinstance(time, datetime):
         time = datetime.fromtimestamp(time, UTC)
     return time.astimezone(UTC).isoformat(timespec=precision).replace("+00:00", "Z")

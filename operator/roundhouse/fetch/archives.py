@@ -71,14 +71,18 @@ class Unpacker:
                 path.symlink_to(os.path.relpath(self._root / target, path.parent))
 
     def _extract(self, tar: tarfile.TarFile, member: tarfile.TarInfo, is_layer: bool) -> None:
-        """Extract one member in place of whatever has its name. A symbolic link is only recorded."""
+        """Extract one member of the tarball, replacing any earlier file of the same name.
+
+        A symbolic link is only recorded, for `create_symlinks`. `is_layer` says that the tarball is an image
+        layer, whose deletion markers (whiteouts) are not extracted.
+        """
         name = _safe_path(member.name)
         is_whiteout = is_layer and name.name.startswith(_WHITEOUT_PREFIX)
         if not name.parts or is_junk(str(name)) or is_whiteout:
             return
         path = self._root / name
         self._symlinks.pop(name, None)
-        # Folders are merged, and only a layer may replace a folder with something else.
+        # Folders are merged, and only an image layer may replace a folder with something else.
         keeps_folder = path.is_dir() and (member.isdir() or not is_layer)
         if path.exists() and not keeps_folder:
             self._remove(name)
@@ -98,7 +102,11 @@ class Unpacker:
                 path.chmod(0o775)
 
     def _record_symlink(self, name: PurePosixPath, link_text: str, is_layer: bool) -> None:
-        """Remember a symbolic link for `create_symlinks`. Raise if it points outside the archive."""
+        """Remember that `create_symlinks` must create the link `name`, which points to `link_text`.
+
+        Raises a FetchError if the link points outside the archive. In an image layer (`is_layer`), the target
+        is resolved against the image's root instead.
+        """
         if is_layer:  # in an image, / is the image's own root, and nothing lies above it
             self._symlinks[name] = _safe_path(posixpath.normpath(f"/{name.parent / link_text}"))
             return
@@ -115,7 +123,7 @@ class Unpacker:
             self._symlinks[name] = self._symlinks[target]
 
     def _apply_whiteout(self, name: PurePosixPath) -> None:
-        """If a layer's member `name` is a whiteout, delete what it stands for."""
+        """If `name` is a whiteout, an image layer's deletion marker, delete the marked file or folder."""
         if name.name == _OPAQUE_WHITEOUT:
             self._remove(name.parent)
         elif name.name.startswith(_WHITEOUT_PREFIX):
@@ -143,9 +151,10 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
 
 
 def _check_complete(tar: tarfile.TarFile) -> None:
-    """Raise unless the members are followed by tar's end marker and the compressor's checksum is right.
+    """Raise an error if the tarball was cut short or is damaged. Call this after reading all members.
 
-    tarfile takes a missing or damaged header for the end, and stops reading before the checksum.
+    tarfile takes a missing or damaged header for the end, and stops reading before the compressor's checksum.
+    So this function looks for tar's end marker, and then reads on until the checksum is verified.
     """
     assert tar.fileobj
     tar.fileobj.seek(tar.offset)
@@ -164,6 +173,7 @@ def _safe_path(name: str) -> PurePosixPath:
 
 
 def _points_outside(what: str) -> FetchError:
+    """Return the error for an archive member or link, described by `what`, that leads out of the archive."""
     return wrong_format(
         f"{what} points outside the archive; pack it again from inside the model's folder, "
         "with `tar --dereference`"

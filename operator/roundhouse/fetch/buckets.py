@@ -91,7 +91,7 @@ class Bucket(Origin):
         return Listing(files)
 
     def _list_prefix(self, store: S3Store | GCSStore) -> list[SourceFile]:
-        """Return the objects under the key, taken as a folder."""
+        """Treat the key as a folder, and return all objects under that folder."""
         prefix = self._key.strip("/")
         objects = [meta for batch in store.list(prefix or None) for meta in batch]
         # Web consoles mark a folder with an empty object named FOLDER/, and obstore drops the last slash.
@@ -101,9 +101,10 @@ class Bucket(Origin):
         return [self._file_in_prefix(store, prefix, meta) for meta in objects if meta["path"] not in folders]
 
     def _file_in_prefix(self, store: S3Store | GCSStore, prefix: str, meta: "ObjectMeta") -> SourceFile:
-        """Return a listed object as a file. An empty folder's marker becomes a file .keep in that folder.
+        """Return the listed object `meta` as a file whose name is relative to `prefix`.
 
-        Empty folders can matter: the version folder of a Triton ensemble is empty.
+        An object that only marks an empty folder becomes a file .keep in that folder. Empty folders can
+        matter: the version folder of a Triton ensemble is empty.
         """
         name = meta["path"].removeprefix(prefix).lstrip("/")
         if not meta["size"]:
@@ -114,7 +115,10 @@ class Bucket(Origin):
         return self._file(name, meta)
 
     def _list_object(self, store: S3Store | GCSStore) -> list[SourceFile]:
-        """Return the object that the key names, with a split GGUF model's other parts, or else nothing."""
+        """Return the object that the key names and, for a split GGUF model, the other parts.
+
+        The result is empty if the object is missing, unreadable or empty, as the key may then be a prefix.
+        """
         first, *others = named_parts(self._key) if self._want == "gguf" else [self._key]
         try:
             meta = store.head(first)
@@ -132,11 +136,15 @@ class Bucket(Origin):
         return files
 
     def _file(self, name: str, meta: "ObjectMeta", digest: str | None = None) -> SourceFile:
+        """Return the object `meta` as a file to download. `digest` is the checksum to verify, if any."""
         return SourceFile(name, meta["size"], partial(self._open_object, name, meta), _version(meta), digest)
 
     @contextmanager
     def _open_object(self, name: str, meta: "ObjectMeta", offset: int) -> Iterator[FileStream]:
-        """Open a listed object for reading from `offset`."""
+        """Open the listed object `meta` for reading from `offset`. `name` is its name in messages.
+
+        Raises SourceChangedError if the object was deleted or changed its size since it was listed.
+        """
         options: GetOptions = {"range": {"offset": offset}} if offset else {}
         with self._translate_errors(name):
             result = self._download_client.get(meta["path"], options=options)
@@ -146,6 +154,7 @@ class Bucket(Origin):
         version = _version(result.meta) if result.meta["e_tag"] and meta["e_tag"] else _version(meta)
 
         def chunks() -> Iterator[bytes]:
+            """Yield the object's bytes, and turn a failure in the middle of the stream into a FetchError."""
             with self._translate_errors(name):
                 yield from map(bytes, result.stream(min_chunk_size=2**16))
 
@@ -186,7 +195,10 @@ class Bucket(Origin):
 
     @contextmanager
     def _translate_errors(self, name: str = "") -> Iterator[None]:
-        """Turn obstore's errors into FetchErrors. `name` is given while a listed file is being read."""
+        """Turn the errors of the obstore library into FetchErrors.
+
+        `name` is the name of the file that is being downloaded, or "" while the bucket is being listed.
+        """
         try:
             yield
         except (FileNotFoundError, exceptions.NotFoundError):
@@ -202,9 +214,10 @@ class Bucket(Origin):
             raise self._error_from_text(str(error), name) from None
 
     def _error_from_text(self, text: str, name: str) -> FetchError:
-        """Return the FetchError for the text of an obstore error.
+        """Return the FetchError for `text`, the message of an error from the obstore library.
 
-        obstore has one class for most failures. The text can quote credentials, so little of it is kept.
+        obstore has one class for most failures, so only the text tells them apart. The text can quote
+        credentials, so little of it is kept. `name` is the file that was being downloaded, or "".
         """
         if re.search(
             r"without LOCATION|AuthorizationHeaderMalformed|PermanentRedirect|IllegalLocation", text
@@ -230,7 +243,11 @@ def _version(meta: "ObjectMeta") -> str:
 
 
 def _is_anonymous(logins: tuple[tuple[str, ...], ...], skip_signature_variable: str) -> bool:
-    """Return whether to send unsigned requests: as the variable says, or else if none of `logins` is set."""
+    """Return whether to send requests to the bucket without credentials.
+
+    If the environment sets `skip_signature_variable`, its value decides. Otherwise requests are anonymous
+    unless one of `logins` is complete. Each login is a set of variables that together give credentials.
+    """
     if skip_signature_variable in os.environ:
         return os.environ[skip_signature_variable].lower() not in ("false", "0", "no", "off")
     return not any(all(name in os.environ for name in login) for login in logins)

@@ -18,6 +18,7 @@ from roundhouse.fetch.origin import Listing, Origin
 from roundhouse.fetch.progress import log
 
 LAYOUT = "v1"
+"""The folder under the cache's root that holds the entries. Its name is the version of the layout."""
 MODEL_LINK = "model"
 """In each version's folder, the link to the folder that the engine is given."""
 
@@ -30,35 +31,42 @@ class CacheEntry:
 
     @classmethod
     def of(cls, cache: Path, origin: Origin, want: Want) -> "CacheEntry":
+        """Return the entry under the root folder `cache` for this source and this kind of wanted files."""
         return cls(cache / LAYOUT / short_hash([origin.identity, want]))
 
     def version_folder(self, listing: Listing) -> Path:
-        """Return the folder for this listing's files. It exists only once complete, and never changes."""
+        """Return the folder that holds, or will hold, exactly the files in this listing.
+
+        The folder appears only when its download is complete, and never changes afterwards.
+        """
         files = sorted([file.name, file.size, file.version, file.digest] for file in listing.files)
         return self.folder / short_hash([listing.revision, files])
 
     def current(self) -> Path | None:
-        """Return the folder of the version that was last fetched or confirmed, if that is still intact."""
+        """Return the folder of the version that was used last, or None if there is no such intact version."""
         link = self.folder / "current"
         return self.folder / link.readlink() if (link / MODEL_LINK).is_dir() else None
 
     def set_current(self, version: Path) -> None:
-        """Make `version` the current version. Nothing is written if it already is."""
+        """Point the entry's `current` link at the folder `version`, unless the link already points there."""
         if self.current() != version:
             replace_link(self.folder / "current", Path(version.name))
 
 
 def short_hash(value: object) -> str:
-    """Return a file name for a JSON value. Changing this hash would orphan every existing cache."""
+    """Return a hash of a JSON-serializable value, for use as the name of a file or folder.
+
+    Do not change the algorithm: no existing cache entry would be found again.
+    """
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
 @contextmanager
 def locked(path: Path, what: str) -> Iterator[None]:
-    """Hold an exclusive lock on the file `path`. If another process holds it, log a wait for `what`.
+    """Hold an exclusive lock on the file `path`, waiting if another process holds the lock.
 
-    The kernel releases the lock when its holder dies. The file is never deleted, so that all processes lock
-    the same file.
+    `what` names the download in the log line about the wait. The kernel releases the lock when its holder
+    dies. The file is never deleted, so that all processes lock the same file.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:

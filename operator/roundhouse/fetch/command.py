@@ -29,7 +29,10 @@ _CREDENTIAL_PREFIXES = ("AWS_", "GOOGLE_", "OCI_", "HF_", "HUGGING")
 
 
 def fetch_requested(cache: Path) -> None:
-    """Fetch the downloads that a pod's environment lists, and link each folder into the cache."""
+    """Fetch each download that ROUNDHOUSE_DOWNLOADS lists, as a pod's init container does.
+
+    The files are stored in `cache`, and each download's `folder` becomes a link to them.
+    """
     try:
         downloads = TypeAdapter(list[Download]).validate_json(os.environ[REQUEST_VARIABLE])
     except ValidationError as error:
@@ -44,9 +47,10 @@ def fetch_requested(cache: Path) -> None:
 
 
 def fetch_one(text: str, folder: Path, want: str | None, cache: Path | None) -> None:
-    """Fetch the one source that a user named on the command line.
+    """Fetch the source `text` that a user named on the command line, such as org/repo or an s3:// address.
 
-    Without a `cache`, `folder` gets the files. With a `cache`, `folder` becomes a link into the cache.
+    `want` is the value of --want, the kind of files to fetch, or None for the source's default. Without a
+    `cache`, `folder` gets the files. With a `cache`, `folder` becomes a link into the cache.
     """
     source = _parse_source(text)
     parsed_want = _parse_want(want, source)
@@ -86,14 +90,17 @@ def _fetch_into(source: Source, want: Want, folder: Path) -> None:
 
 
 def _replace_with_link(folder: Path, target: Path) -> None:
-    """Make `folder` a symbolic link to `target`. It may be absent, an empty folder, or another link."""
+    """Make `folder` a symbolic link to `target`. `folder` may be absent, empty, or already a link."""
     if folder.is_dir() and not folder.is_symlink():
         folder.rmdir()
     replace_link(folder, target)
 
 
 def _copy_tree(source: Path, destination: Path) -> None:
-    """Hard-link or copy every file under `source`. Only the link to the first GGUF file stays symbolic."""
+    """Hard-link or copy every file under `source` to the same place under `destination`.
+
+    Symbolic links to files are replaced by the files, except for the link to a GGUF model's first part.
+    """
     for parent, _, names in os.walk(source):
         (destination / Path(parent).relative_to(source)).mkdir(exist_ok=True)
         for name in names:
@@ -107,7 +114,10 @@ def _copy_tree(source: Path, destination: Path) -> None:
 
 
 def _check_empty(folder: Path) -> None:
-    """Raise unless `folder` is absent or holds nothing of the user's."""
+    """Raise a RequestError unless `folder` is absent or empty.
+
+    lost+found and the scratch folder of an earlier fetch do not count as content.
+    """
     ignored = ("lost+found", _SCRATCH_FOLDER)
     if folder.exists() and (
         not folder.is_dir() or any(path.name not in ignored for path in folder.iterdir())
@@ -116,6 +126,7 @@ def _check_empty(folder: Path) -> None:
 
 
 def _parse_source(text: str) -> Source:
+    """Parse a model's address, in any form that `spec.model` takes, or raise a RequestError."""
     try:
         return parse_source(text)
     except ValueError as error:
@@ -150,7 +161,10 @@ def _prepare_process() -> None:
 
 @contextmanager
 def _translate_errors(source: Source, cache: Path) -> Iterator[None]:
-    """Turn any failure into a FetchError that names the source and shows no secret."""
+    """Turn any failure into a FetchError that names the source and shows no secret.
+
+    `cache` is the folder that is being written, which the message of a disk error names.
+    """
     display_name = source.url.partition("?")[0] if isinstance(source, Remote) else format_source(source)
     try:
         try:

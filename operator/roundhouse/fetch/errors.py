@@ -45,6 +45,7 @@ class SourceChangedError(FetchError):
 
 
 def wrong_format(message: str) -> FetchError:
+    """Return the error for a source whose files are not in a form that the engine can load."""
     return FetchError(Reason.WRONG_FORMAT, message)
 
 

@@ -14,12 +14,16 @@ from roundhouse.fetch.progress import log
 from roundhouse.fetch.retries import with_retries
 from roundhouse.fetch.selection import choose_downloads
 
-# How often a fetch starts again because a file changed at its source.
+# The most times that a fetch starts again because a file changed at its source.
 _MAX_RESTARTS = 2
 
 
 def fetch(source: Source, want: Want, cache: Path) -> Path:
-    """Return the folder that holds the wanted files of `source`, downloading them to `cache` if need be."""
+    """Return the folder that holds the wanted files of `source`, downloading them to `cache` if need be.
+
+    `want` is the kind of files that the engine needs, such as "weights" or "gguf". A source that is already a
+    local folder is searched in place, and is not copied.
+    """
     if isinstance(source, InImage):
         check_readable(Path(source.path))
         if not (is_archive(source) and Path(source.path).is_file()):
@@ -35,7 +39,7 @@ def fetch(source: Source, want: Want, cache: Path) -> Path:
 
 
 def _origin_for(source: Source, want: Want, cache: Path) -> Origin:
-    """Return the origin that reads this kind of source."""
+    """Return the object that lists and downloads the files of this kind of source."""
     # Each origin is imported only when needed, because its library takes time and memory to load.
     match source:
         case Hub():
@@ -96,7 +100,11 @@ def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
 
 
 def _select_downloads(listing: Listing, want: Want, quant: str | None) -> Listing:
-    """Return the listing with only the files to download: all of them, if any is declared a tarball."""
+    """Return the listing with only the files that must be downloaded for `want` and the GGUF `quant`.
+
+    If the source declares any file to be a tarball or an image layer, all files are kept, because the names
+    do not show what is inside.
+    """
     if any(file.packing for file in listing.files):
         return listing
     names = set(choose_downloads([file.name for file in listing.files], want, quant))

@@ -19,7 +19,10 @@ def is_gguf(name: str) -> bool:
 
 
 def parts_of(name: str) -> list[str]:
-    """Return the names of all parts of the model that the file `name` belongs to, in order."""
+    """Return the names of all parts of the split model that the file `name` belongs to, in order.
+
+    If `name` is not a part of a split model, the result is just `[name]`.
+    """
     part = _PART.fullmatch(name)
     if not part or not 1 <= int(part["number"]) <= int(part["count"]):
         return [name]
@@ -28,7 +31,10 @@ def parts_of(name: str) -> list[str]:
 
 
 def named_parts(name: str) -> list[str]:
-    """Return the files to fetch for a source that names one file. Raise if that is not the first part."""
+    """Return the GGUF files to fetch when the user names the file `name`: all parts of that model.
+
+    Raises a FetchError if `name` is a part of a split model, but not the first part.
+    """
     parts = parts_of(name)
     if parts[0] != name:
         raise wrong_format(f"{name} is a later part of a split model; name the first, {parts[0]}, in model")
@@ -36,16 +42,18 @@ def named_parts(name: str) -> list[str]:
 
 
 def choose_gguf(names: Collection[str], quant: str | None) -> list[str]:
-    """Return the parts of the one model among `names` that has the quantization `quant`, or raise.
+    """Choose one GGUF model among the file `names`, and return the names of its parts in order.
 
-    Without `quant`, a lone model is chosen, or else the default quantization. `names` must have a GGUF file.
+    `quant` is the wanted quantization, such as Q8_0. Without it, the only model is chosen, or DEFAULT_QUANT
+    if there are several. Raises a FetchError unless exactly one model matches and all its parts are present.
+    `names` must include a GGUF file.
     """
     models = sorted({parts_of(name)[0] for name in names if is_gguf(name) and not _is_companion(name, names)})
     if not models:
         raise wrong_format("it holds only a projector (mmproj) or an importance matrix; name the model")
     # Some publishers offer one model both whole and split. The whole file is preferred.
     models = [name for name in models if _unsplit_name(name) not in models]
-    quant = None if quant == "latest" else quant
+    quant = None if quant == "latest" else quant  # the tag :latest names no quantization
     matching = models if len(models) == 1 and not quant else _filter_by_quant(models, quant or DEFAULT_QUANT)
     if len(matching) != 1:
         choices = matching or models
@@ -67,7 +75,10 @@ def _unsplit_name(name: str) -> str | None:
 
 
 def _is_companion(name: str, names: Collection[str]) -> bool:
-    """Return whether a GGUF file among `names` is only a vision projector or an importance matrix."""
+    """Return whether the GGUF file `name` is a vision projector or an importance matrix, and not a model.
+
+    `names` are all files of the source. A source's only file is never taken for an importance matrix.
+    """
     base = PurePosixPath(name).name.lower()
     # A model that was quantized with an importance matrix may have "imatrix" in its own name.
     is_quantized = re.search(r"q[1-8]_", base) or len(names) == 1

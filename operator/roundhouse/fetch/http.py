@@ -30,7 +30,10 @@ class RefusalAdvice:
 
 
 class HttpClient:
-    """Makes GET requests with these headers and this authentication, and follows redirects."""
+    """Makes GET requests, follows redirects, and turns failures into FetchErrors.
+
+    `headers` and `auth` apply to every request. `advice` goes into the message when a request is refused.
+    """
 
     def __init__(
         self, advice: RefusalAdvice, headers: Mapping[str, str] = {}, auth: httpx.Auth | None = None
@@ -66,11 +69,17 @@ class HttpClient:
 
     @contextmanager
     def open_file(self, url: str, name: str, size: int | None, offset: int) -> Iterator[FileStream]:
-        """Open a listed file for reading from `offset`. Raise SourceChangedError if its size changed."""
+        """Open the file at `url` for reading from `offset`. `name` is the file's name in messages.
+
+        `size` is the size that the file had when it was listed, or None if that is unknown. Raises
+        SourceChangedError if the size has changed. The stream may end after MAX_RANGE_BYTES, and the caller
+        then opens the file again for the rest.
+        """
         last_byte = offset + MAX_RANGE_BYTES - 1 if size and size - offset > MAX_RANGE_BYTES else ""
         headers = {"Range": f"bytes={offset}-{last_byte}"} if offset or last_byte else {}
         with self.get(url, headers, TIMEOUT_SECONDS, allowed_status=416) as response:
             start, total = start_and_size(response)
+            # 416 means that the offset is past the end, so the file has shrunk.
             if response.status_code == 416 or start not in (0, offset):
                 raise SourceChangedError(name)
             if size is not None and total not in (None, size):
@@ -94,7 +103,7 @@ def start_and_size(response: httpx.Response) -> tuple[int, int | None]:
 
 
 def version_of(response: httpx.Response) -> str | None:
-    """Return a header that changes when the file does, if the response has one."""
+    """Return the response's ETag, or else its Last-Modified time, or None if it has neither."""
     version: str | None = response.headers.get("ETag") or response.headers.get("Last-Modified")
     return version
 

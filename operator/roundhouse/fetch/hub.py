@@ -74,9 +74,10 @@ class HubRepository(Origin):
         return self._locks / self.shared_path(file).name
 
     def publish(self, listing: Listing) -> None:
-        """Create the snapshot and the revision's reference, by which huggingface_hub finds the blobs.
+        """Make the downloaded files visible to huggingface_hub, so that the engine finds them by hub id.
 
-        The reference is written last, so that it never leads to an incomplete snapshot.
+        This links each file into the commit's snapshot folder, and then records the commit under `refs`. The
+        reference is written last, so that it never leads to an incomplete snapshot.
         """
         for file in listing.files:
             link = self._folder / "snapshots" / listing.revision / PurePosixPath(file.name)
@@ -140,4 +141,5 @@ def _find_token() -> str | None:
 
 
 def _not_a_hub_error() -> FetchError:
+    """Return the error for a server whose response does not follow the Hugging Face hub's API."""
     return FetchError(Reason.DOWNLOAD_FAILED, "the answer is not a hub's; check HF_ENDPOINT and the proxy")

@@ -51,7 +51,10 @@ def check_readable(path: Path) -> None:
 
 
 def find_in_folder(folder: Path, want: Want) -> Path:
-    """Return the folder, at or below `folder`, that holds the wanted files."""
+    """Return the folder, at or below `folder`, that holds the kind of files that `want` names.
+
+    Raises a FetchError if there is no such folder. The want "gguf" is not supported, and also raises.
+    """
     if not folder.is_dir() or want == "gguf":
         raise wrong_format("of what is on a volume, only a tarball or a folder to search can be fetched")
     return folder / select_files(list_files(folder), want).folder

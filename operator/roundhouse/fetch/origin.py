@@ -10,7 +10,7 @@ from roundhouse.fetch.errors import wrong_format
 
 TIMEOUT_SECONDS = 60
 CHECK_TIMEOUT_SECONDS = 10
-"""For a listing that only asks whether the cached copy is still current."""
+"""The shorter timeout for a listing that only checks whether the cached copy is still current."""
 
 Packing = Literal["archive", "layer"]
 
@@ -33,6 +33,7 @@ class SourceFile:
     name: str
     """A relative path."""
     size: int | None
+    """In bytes. None if the source does not say."""
     open: Callable[[int], AbstractContextManager[FileStream]]
     """Opens the file for reading from an offset."""
     version: str | None = None
@@ -43,18 +44,24 @@ class SourceFile:
     """Set if the source declares the file to be a tarball or an image layer, whatever the file's name."""
 
     def __post_init__(self) -> None:
+        """Refuse a name that is empty or would lead outside the download folder."""
         path = PurePosixPath(self.name)
         if not path.parts or path.is_absolute() or ".." in path.parts or "\0" in self.name:
             raise wrong_format(f"the source has a file named {self.name!r}, which is no path inside it")
 
     @property
     def is_versioned(self) -> bool:
-        """Whether a change of the file would be noticed. Only then can bytes from an earlier try be kept."""
+        """Whether the file has a version or a digest, so that a change of its content would be noticed.
+
+        Only then can the bytes from an earlier download attempt be kept.
+        """
         return bool(self.version or self.digest)
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The files that a source has at one moment."""
+
     files: list[SourceFile]
     revision: str = ""
     """The commit that the files belong to, if the source has commits."""
@@ -66,18 +73,25 @@ class Origin:
     display_name: str
     """The source without secrets, for messages."""
     identity: str
-    """Equal for sources that mean the same content. Only its hash is stored."""
+    """The cache key: a text that is equal for sources with the same content. Only its hash is stored."""
     is_pinned = False
     """Whether the content cannot change, so that a cached copy needs no check."""
     quant: str | None = None
     """The GGUF quantization that the source asks for, such as Q4_K_M."""
 
     def listing(self, timeout: float) -> Listing:
-        """Ask the source which files it has. `timeout` is the longest silence to accept, in seconds."""
+        """Ask the source which files it has.
+
+        `timeout` is how many seconds to wait for the server to connect or to send more data.
+        """
         raise NotImplementedError
 
     def shared_path(self, file: SourceFile) -> Path | None:
-        """Return where the file is stored if other cache entries and programs share it, or else None."""
+        """Return the file's path in a store that other programs also read, such as the hub's cache.
+
+        Returns None if the origin has no such store, so that the file goes into the source's own cache
+        folder.
+        """
         return None
 
     def lock_path(self, file: SourceFile) -> Path:
@@ -85,4 +99,7 @@ class Origin:
         raise NotImplementedError
 
     def publish(self, listing: Listing) -> None:
-        """Make the listed files, which are in the cache, visible to other programs. Most origins need not."""
+        """Record the downloaded files where other programs look for them. By default, do nothing.
+
+        The origin for the Hugging Face hub uses this to make the engine's own hub client find the files.
+        """

@@ -26,7 +26,10 @@ _MODELCAR_FOLDER = "models"
 
 
 def populate_version(version: Path, origin: Origin, files: list[SourceFile], want: Want) -> None:
-    """Create the folder `version` from these files of the origin. The caller holds the entry's lock.
+    """Download `files` from the origin, unpack any tarballs, and store the result in the folder `version`.
+
+    `want` is the kind of files that the engine needs. The link `model` in `version` will point to the folder
+    that holds those files. The caller must hold the lock on this source's cache folder.
 
     The work is done in a staging folder, which is renamed at the end. After a failure or a kill, the next
     call resumes the downloads in that folder.
@@ -51,7 +54,7 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
         root = _unpack_all(files, paths, unpacked) if is_packed else downloaded
         model_folder = _prepare_model_folder(root, want, origin.quant)
     except (FetchError, OSError):
-        shutil.rmtree(unpacked, ignore_errors=True)  # the download stays, so that the next try needs none
+        shutil.rmtree(unpacked, ignore_errors=True)  # the downloaded files are kept for the next try
         raise
 
     replace_link(staging / MODEL_LINK, model_folder.relative_to(staging))
@@ -63,16 +66,22 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
 
 
 def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial_folder: Path) -> None:
-    """Download files into `folder`, several at a time. The first failure stops the other downloads."""
+    """Download files into `folder`, several at a time. The first failure stops the other downloads.
+
+    `partial_folder` holds the incomplete files, so that a later call can resume them.
+    """
 
     def paths_of(file: SourceFile) -> tuple[Path, Path]:
-        """Return where a file is stored when it is complete, and where while it is incomplete."""
+        """Return the file's final path, and the path that holds its bytes during the download."""
         if shared := origin.shared_path(file):
             return shared, shared.with_name(f"{shared.name}.roundhouse.incomplete")
         return folder / file.name, partial_folder / short_hash(file.name)
 
     def download(file: SourceFile) -> None:
-        """Download one file, unless the cache has a usable copy. A shared file is linked into the folder."""
+        """Download one file, unless the cache has a usable copy.
+
+        A file that the origin keeps in a shared store is downloaded there, and then linked into `folder`.
+        """
         target, partial_file = paths_of(file)
         if origin.shared_path(file):
             with locked(origin.lock_path(file), file.name):
@@ -97,6 +106,7 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
 
 
 def _size_on_disk(path: Path) -> int:
+    """Return a file's size in bytes, or 0 if the file does not exist."""
     try:
         return path.stat().st_size
     except FileNotFoundError:
@@ -104,7 +114,7 @@ def _size_on_disk(path: Path) -> int:
 
 
 def _link_shared_file(shared: Path, link: Path) -> None:
-    """Make `link` a hard link to `shared`, or else a symbolic link.
+    """Make `link` a hard link to `shared`, or a symbolic link if a hard link cannot be made.
 
     A hard link is better: some model loaders resolve a symbolic link, and then lose the file's name.
     """
@@ -117,7 +127,7 @@ def _link_shared_file(shared: Path, link: Path) -> None:
 
 
 def _check_free_space(folder: Path, needed_bytes: int) -> None:
-    """Raise DiskFull if the folder's volume has less than `needed_bytes` free."""
+    """Raise a FetchError if the folder's volume has less than `needed_bytes` free."""
     usage = shutil.disk_usage(folder)
     if usage.total and needed_bytes > usage.free:  # some network volumes report no size
         raise FetchError(
@@ -128,7 +138,7 @@ def _check_free_space(folder: Path, needed_bytes: int) -> None:
 
 
 def _is_tarball(path: Path) -> bool:
-    """Return whether a file is a tarball: by its name if that tells, and otherwise by its content."""
+    """Return whether a file is a tarball. The content is read only if the name does not show the type."""
     if is_archive_name(path.name):
         return True
     if is_gguf(path.name):
@@ -141,9 +151,10 @@ def _is_tarball(path: Path) -> bool:
 
 
 def _unpack_all(files: list[SourceFile], paths: list[Path], root: Path) -> Path:
-    """Unpack the tarballs into `root`, and link the other files beside them. Return the folder to search.
+    """Unpack the tarballs into `root`, and link the other files beside them.
 
-    `paths` says where each of `files` is on disk.
+    `paths` says where each of `files` is on disk. Returns the folder in which to look for the model: `root`,
+    or its `models` folder if a container image was unpacked and has that folder.
     """
     root.mkdir()
     unpacker = Unpacker(root)
@@ -159,9 +170,10 @@ def _unpack_all(files: list[SourceFile], paths: list[Path], root: Path) -> Path:
 
 
 def _prepare_model_folder(root: Path, want: Want, quant: str | None) -> Path:
-    """Return the folder under `root` that the engine is to be given.
+    """Find the folder under `root` that holds the wanted files, and return it for the engine to load.
 
-    A GGUF model is checked, and gets a link of a fixed name, since the pod is built before its name is known.
+    `quant` picks among several GGUF models, such as Q4_K_M. The chosen GGUF files are checked, and the first
+    gets a link with a fixed name, because the pod's command is built before the file's name is known.
     """
     selection = select_files(list_files(root), want, quant)
     folder = root / selection.folder
@@ -173,7 +185,10 @@ def _prepare_model_folder(root: Path, want: Want, quant: str | None) -> Path:
 
 
 def _check_gguf(path: Path) -> None:
-    """Raise WrongFormat unless the file begins like a GGUF file. The usual mix-ups get their own advice."""
+    """Raise a FetchError unless the file begins with the GGUF signature.
+
+    A web page or a Git LFS pointer, which users often name by mistake, gets a message of its own.
+    """
     with path.open("rb") as file:
         start = file.read(64)
     if start.lstrip().startswith(b"<"):

@@ -26,7 +26,10 @@ def format_size(size: float) -> str:
 
 
 def progress_line(done: int, total: int | None, name: str) -> str:
-    """Return a line such as "downloading 1.2 GB of 4.5 GB (27%) of model.gguf". The sizes are in bytes."""
+    """Return a line such as "downloading 1.2 GB of 4.5 GB (27%) of model.gguf".
+
+    The sizes are in bytes. If `total` is None, which means unknown, the line has no total and no percentage.
+    """
     share = f" of {format_size(total)} ({min(100, done * 100 // total)}%)" if total else ""
     return f"{PROGRESS_PREFIX}{format_size(done)}{share} of {name}"
 
@@ -38,6 +41,11 @@ class Progress:
     """
 
     def __init__(self, name: str, total: int | None, bytes_by_file: dict[str, int]) -> None:
+        """Track the download that the log calls `name`.
+
+        `total` is the size of all files in bytes, or None if unknown. `bytes_by_file` holds how many bytes of
+        each file are already on disk.
+        """
         self._name = name
         self._total = total
         self._bytes_by_file = bytes_by_file

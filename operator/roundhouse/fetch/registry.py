@@ -92,7 +92,7 @@ class OciRegistry(Origin):
         self.is_pinned = ":" in self._reference.version  # a digest has a colon, and a tag has none
 
     def listing(self, timeout: float) -> Listing:
-        """List the layers as files, in order. Of two layers with the same file name, the later counts."""
+        """List the layers as files, in order. If two layers have the same file name, the later wins."""
         manifest = self._get_manifest(self._reference.version, timeout)
         if manifest.manifests:
             manifest = self._get_manifest(min(manifest.manifests, key=_platform_preference).digest, timeout)
@@ -101,7 +101,7 @@ class OciRegistry(Origin):
         return Listing(list({file.name: file for file in files}.values()))
 
     def _get_manifest(self, version: str, timeout: float) -> Manifest:
-        """Download the manifest with this tag or digest, and verify it if it is a digest."""
+        """Download the manifest for `version`, a tag or a digest. A digest is checked against the content."""
         content = b""
         accept = {"Accept": ", ".join(_MANIFEST_TYPES)}
         with self._http.get(f"{self._base_url}/manifests/{version}", accept, timeout) as response:
@@ -142,6 +142,11 @@ class OciRegistry(Origin):
         return None
 
     def _blob_file(self, layer: Descriptor, name: str, packing: Packing | None) -> SourceFile:
+        """Return a layer as a file to download under `name`.
+
+        `packing` says how to unpack the file: as an "archive", as an image "layer", or, with None, as a plain
+        file that the registry does not declare to be packed.
+        """
         opener = partial(self._http.open_file, f"{self._base_url}/blobs/{layer.digest}", name, layer.size)
         return SourceFile(name, layer.size, opener, digest=layer.digest, packing=packing)
 
@@ -161,9 +166,10 @@ def _gguf_layer_name(layers: list[Descriptor], index: int) -> str | None:
 
 
 def _platform_preference(image: Descriptor) -> tuple[bool, bool]:
-    """Return a sort key for an index's images: this machine's architecture, then others, then attestations.
+    """Return a sort key that puts the best image of a multi-platform index first.
 
-    Weights suit any machine, so another architecture's image will do. An attestation holds no model.
+    Images for this machine's architecture come first, and then other images, since weights suit any machine.
+    Attestations, whose architecture is "unknown", come last, because they hold no model.
     """
     architecture = image.platform.get("architecture")
     return architecture == "unknown", architecture != _ARCHITECTURES.get(platform.machine())
@@ -180,7 +186,7 @@ class _RegistryAuth(httpx.Auth):
         self._auth_header: dict[str, str] = {}
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
-        """Send the request. If the registry challenges it, log in and send it once more."""
+        """Send the request. If the registry responds with 401, log in and send the request once more."""
         request.headers.update(self._auth_header)
         response = yield request
         # Another host, to which blobs are redirected, must not be sent the password.

@@ -15,10 +15,12 @@ T = TypeVar("T")
 
 
 def with_retries(attempt: Callable[[], T], get_progress: Callable[[], int] = lambda: 0) -> T:
-    """Call `attempt` until it raises no TransientError, with growing pauses, and return its result.
+    """Call `attempt` and return its result. After a TransientError, pause and call it again.
 
-    `get_progress` says how far the work has come. An attempt that gets further than any before it resets the
-    count of failures, so a download survives any number of cuts as long as bytes arrive.
+    When the pauses in PAUSE_SECONDS are used up, the last error is raised. `get_progress` returns a number
+    that grows as the work advances, such as the bytes stored. An attempt that gets further than all earlier
+    attempts resets the count of failures, so a download survives any number of broken connections as long as
+    bytes arrive.
     """
     furthest = get_progress()
     failures = 0

@@ -14,7 +14,7 @@ from roundhouse.fetch.gguf import choose_gguf, is_gguf
 
 _ROOT = PurePosixPath()
 _CONFIG_FILES = r"(adapter_)?config\.json|params\.json"
-# For each want: the pattern of a file that marks the wanted folder, and what messages call that file.
+# For each kind of wanted files: the pattern of a file that marks their folder, and its name in messages.
 _MARKERS: dict[Want, tuple[str, str]] = {
     "weights": (_CONFIG_FILES, "config.json"),
     "metadata": (rf"{_CONFIG_FILES}|tokenizer.*|tekken\.json", "config.json or tokenizer"),
@@ -22,7 +22,7 @@ _MARKERS: dict[Want, tuple[str, str]] = {
     "engine": (r".*\.engine", "TensorRT-LLM engine (rank0.engine)"),
 }
 
-# In order of preference. Repositories often hold several formats, and each folder keeps only its best.
+# The file names of each weight format, best first. A repository often holds the same weights in several.
 _WEIGHT_FORMATS = (
     r"(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?",
     r"(?!consolidated).*\.safetensors(\.index(\.\w+)?\.json)?",
@@ -51,11 +51,15 @@ class FileSelection:
     folder: PurePosixPath
     """The folder to give the engine."""
     names: list[str]
-    """For a split GGUF model, the parts in order."""
+    """The paths of the files. The parts of a split GGUF model are in order."""
 
 
 def select_files(all_names: Collection[str], want: Want, quant: str | None = None) -> FileSelection:
-    """Select the wanted files among a source's file names. Raise, with advice, if they are absent."""
+    """Select the files that the engine needs from a source's file names.
+
+    `want` is the kind of files, such as "weights" or "gguf". `quant` picks among several GGUF models, such as
+    Q4_K_M. Raises a FetchError with advice if the source lacks the files.
+    """
     names = sorted(name for name in all_names if not is_junk(name))
     if want == "files":
         if not names:
@@ -80,10 +84,11 @@ def select_files(all_names: Collection[str], want: Want, quant: str | None = Non
 
 
 def choose_downloads(names: Collection[str], want: Want, quant: str | None) -> list[str]:
-    """Return the names of the files to download.
+    """Return the names of the files to download, out of all the `names` that a source lists.
 
-    These are the wanted files or, if the listing lacks them, a single tarball or file of unknown type that
-    may turn out to hold them.
+    Normally these are the files that `select_files` picks for `want` and `quant`. If the source lacks those
+    files but has a single tarball, or only one file of unknown type, that file is returned, because it may
+    turn out to hold the model.
     """
     names = [name for name in names if not is_junk(name)]
     if _is_single_unknown_file(names):
@@ -114,9 +119,10 @@ def _is_single_unknown_file(names: list[str]) -> bool:
 
 
 def _top_folder(names: list[str]) -> PurePosixPath:
-    """Return the first folder, from the root down, that holds more than a single folder.
+    """Return the folder that holds the files `names`, skipping outer folders that only wrap another folder.
 
-    The descent stops above a Triton model, because Triton must be given the repository, not its only model.
+    For a/b/x.bin and a/b/y.bin, the result is a/b. The descent stops above a Triton model, because Triton
+    must be given the repository's folder even if that holds only one model.
     """
     folder = _ROOT
     paths = [PurePosixPath(name).parts for name in names]  # relative to `folder`
@@ -130,7 +136,10 @@ def _top_folder(names: list[str]) -> PurePosixPath:
 
 
 def _marked_folder(names: list[str], want: Want) -> PurePosixPath:
-    """Return the outermost folder with the file that marks the wanted format. Raise if none or several do."""
+    """Return the outermost folder that holds the marker file for `want`, such as config.json for weights.
+
+    Raises a FetchError if no folder has the marker, or if several separate folders have it.
+    """
     marker, marker_name = _MARKERS[want]
     marked = {path.parent for path in map(PurePosixPath, names) if re.fullmatch(marker, path.name)}
     outermost = sorted(folder for folder in marked if marked.isdisjoint(folder.parents))
@@ -145,8 +154,9 @@ def _marked_folder(names: list[str], want: Want) -> PurePosixPath:
 def _transformers_files(
     paths: list[PurePosixPath], want: Literal["weights", "metadata"]
 ) -> list[PurePosixPath]:
-    """Return the files of a Transformers model that engines load: weights in one format, or no weights.
+    """Return the `paths` of a Transformers model that engines load.
 
+    For "weights", each folder keeps its weights in only one format. For "metadata", all weights are left out.
     A subfolder with its own config.json is another model, such as a draft model, and keeps no weights.
     """
     folders: dict[PurePosixPath, list[str]] = defaultdict(list)
@@ -166,11 +176,16 @@ def _transformers_files(
 
 
 def _is_weights(name: str) -> bool:
+    """Return whether a file's name is that of safetensors or PyTorch weights, or of their index."""
     return any(re.fullmatch(pattern, name) for pattern in _WEIGHT_FORMATS)
 
 
 def _weights_in_best_format(names: list[str]) -> set[str]:
-    """Return one folder's weight files in the best format that it has. An index alone does not count."""
+    """Return the weight files to keep, given the file `names` of one folder.
+
+    These are the files of the first format in _WEIGHT_FORMATS that the folder has, and any extra heads and
+    encoders. A format does not count if only its JSON index is present.
+    """
     for pattern in _WEIGHT_FORMATS:
         found = {name for name in names if re.fullmatch(pattern, name)}
         if any(not name.endswith(".json") for name in found):
@@ -179,7 +194,10 @@ def _weights_in_best_format(names: list[str]) -> set[str]:
 
 
 def _missing_files_error(what: str, names: list[str], want: Want) -> FetchError:
-    """Return the error for a source that has no `what`, with a fix that suits the files it does have."""
+    """Return the error for a source that lacks the wanted files, which the message calls `what`.
+
+    The suggested fix depends on `names`, the files that the source does have.
+    """
     file_names = [PurePosixPath(name).name.lower() for name in names]
     if want in ("qpc", "engine"):
         fix = "options.compiledModel must name the compiler's output, as a folder or a tarball"

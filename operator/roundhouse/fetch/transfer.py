@@ -19,8 +19,9 @@ def download_file(
 ) -> None:
     """Download `file` to `target`, resuming from the bytes in `partial_file`.
 
-    `partial_file` must belong to this version of the file alone, and the caller must hold its lock.
-    Setting `stop` cancels the download.
+    Raises a FetchError if the file has a digest and the download does not match it. `partial_file` must hold
+    bytes of no other version of the file, and the caller must hold a lock that keeps other processes from
+    writing to it. Setting `stop` cancels the download.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     partial_file.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +50,7 @@ def download_file(
 
 
 def _checksum_error(file: SourceFile, actual_digest: str) -> FetchError:
+    """Return the error for a download whose checksum is `actual_digest` instead of the listed digest."""
     expected = str(file.digest).replace(":", " ")
     return FetchError(
         Reason.CHECKSUM_MISMATCH,
@@ -61,6 +63,7 @@ class _Download:
     """Appends a file's missing bytes to `output`, and hashes the whole file if there is a digest to check."""
 
     def __init__(self, file: SourceFile, output: BinaryIO, progress: Progress, stop: threading.Event) -> None:
+        """Continue after the bytes that `output` already holds, and hash those bytes if there is a digest."""
         self._file = file
         self._output = output
         self._progress = progress
@@ -78,7 +81,10 @@ class _Download:
             self.was_resumed = True
 
     def download_rest(self) -> str | None:
-        """Download the missing bytes, with retries. Return the file's digest, if it was listed with one."""
+        """Download the missing bytes, with retries, and return the digest of all stored bytes.
+
+        Returns None if the source gave no digest to compare with.
+        """
         with_retries(self._attempt, lambda: self._stored_bytes)
         return f"{self._algorithm}:{self._hash.hexdigest()}" if self._algorithm else None
 
@@ -90,16 +96,22 @@ class _Download:
         self.was_resumed = False
 
     def _new_hash(self) -> "hashlib._Hash":
-        """Return an empty hash of the digest's kind. Git hashes a header before a blob's content."""
+        """Return a new hash that uses the algorithm of the file's digest.
+
+        For a Git blob, the hash starts with the header that Git puts before the content.
+        """
         if self._algorithm == "git":
             return hashlib.sha1(f"blob {self._file.size}\0".encode(), usedforsecurity=False)
         return hashlib.sha512() if self._algorithm == "sha512" else hashlib.sha256()
 
     def _attempt(self) -> None:
-        """Request ranges until the file is complete. Raise a TransientError if the server ends it early."""
+        """Request the missing bytes until the file is complete.
+
+        Raises a TransientError if the server stops early and another request could not continue from there.
+        """
         file = self._file
         if file.size is None or not file.is_versioned:
-            self.clear()  # nothing would show that the rest belongs to the stored bytes
+            self.clear()  # do not resume: a change of the file since the last attempt would go unnoticed
         while self._stored_bytes != file.size:
             before = self._stored_bytes
             self._receive()
@@ -116,7 +128,8 @@ class _Download:
         if self._stop.is_set():
             raise CancelledError
         with file.open(self._stored_bytes) as body:
-            if body.version != file.version and not file.digest:  # a digest is the better judge
+            # A file with a digest is verified at the end, so its version need not match.
+            if body.version != file.version and not file.digest:
                 raise SourceChangedError(file.name)
             if body.start != self._stored_bytes:  # the server cannot resume, and sends the whole file
                 self.clear()

@@ -43,7 +43,7 @@ class WebOrigin(Origin):
         self.is_pinned = bool(self._digest)
 
     def listing(self, timeout: float) -> Listing:
-        """List the file, and the other parts beside it if it is the first part of a split GGUF model."""
+        """List the file at the URL. For the first part of a split GGUF model, list the other parts too."""
         first, *others = named_parts(self._name) if self._want == "gguf" else [self._name]
         files = [self._file(first, self._url.geturl(), self._digest, timeout)]
         for name in others:
@@ -56,7 +56,10 @@ class WebOrigin(Origin):
         return Listing(files)
 
     def _file(self, name: str, url: str, digest: str | None, timeout: float) -> SourceFile:
-        """Learn a file's size and version by requesting its first byte."""
+        """Describe the file at `url`, whose size and version are learned by requesting its first byte.
+
+        `digest` is the checksum that the download must match, or None if the user gave no checksum.
+        """
         # HEAD cannot be used, because a URL is signed for one method. An empty file responds with 416.
         with self._http.get(url, {"Range": "bytes=0-0"}, timeout, allowed_status=416) as response:
             size = 0 if response.status_code == 416 else start_and_size(response)[1]

@@ -26,10 +26,11 @@ class Names:
 def choose_names(
     server: Server, model: str, *, requested: str | None, with_service: bool, taken: set[str]
 ) -> Names:
-    """Name the endpoint for a server, and add that name to `taken`.
+    """Choose the names of the endpoint, its aliases and its Services, and add the endpoint's to `taken`.
 
-    `requested` is the value of --name. An endpoint's Deployment and Service are named after the endpoint, so
-    its name must differ from those of the old objects if both are to run side by side.
+    `requested` is the value of --name, and `with_service` that of --service. `model` supplies the name if the
+    old server had no name. An endpoint's Deployment and Service are named after the endpoint, so its name
+    must differ from those of the old objects if both are to run side by side.
     """
     if requested is not None and requested != _as_endpoint_name(requested):
         raise InputError("--name takes up to 50 of a-z, 0-9 and -, beginning with a letter")
@@ -67,7 +68,7 @@ def _first_free_name(stem: str, unavailable: set[str]) -> str:
 
 
 def _as_endpoint_name(text: str) -> str:
-    """Return `text` as a valid endpoint name, which may be empty."""
+    """Return `text` changed into a valid endpoint name, or "" if nothing usable is left."""
     return re.sub(r"^[^a-z]+", "", _as_dns_label(text))[:50].strip("-")
 
 
@@ -84,7 +85,10 @@ def _name_from_model(model: str) -> str:
 
 
 def build_services(server: Server, names: Names) -> list[Object]:
-    """Return a Service that points each old address at the gateway, and warn of what may break clients."""
+    """Return an ExternalName Service that points at the gateway for each name in `names.services`.
+
+    Warnings about what may break the old clients, such as API keys and ports, are added to `server`.
+    """
     gateway = f"{GATEWAY_SERVICE}.{SYSTEM_NAMESPACE}.svc.cluster.local"
     full_name = f"{names.endpoint}@{server.namespace or 'NAMESPACE'}"
     if server.variables.get("API_KEY"):

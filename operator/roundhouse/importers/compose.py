@@ -60,7 +60,10 @@ def _resolve_extends(services: Object, name: str) -> Object:
 
 
 def _interpolate(data: Any, scope: ShellScope) -> Any:
-    """Return a service with its variables expanded. Health checks are dropped, since they are never used."""
+    """Return a compose service, or a part of a service, with the variables in its strings expanded.
+
+    Health checks are dropped, since the import never uses them.
+    """
     if isinstance(data, dict):
         return {key: _interpolate(value, scope) for key, value in data.items() if key != "healthcheck"}
     if isinstance(data, list):
@@ -80,12 +83,15 @@ def _environment(service: Object) -> Object:
 
 
 def _unquoted(value: str) -> str:
-    """Strip the quotes from the value in `- NAME="value"`. Compose keeps them, but no author means that."""
+    """Strip the quotes from the value in `- NAME="value"`.
+
+    Compose would keep the quotes as part of the value, but the file's author does not mean them to be.
+    """
     return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
 
 
 def _read_candidate(name: str, service: Object, scope: ShellScope, read_file: FileReader) -> Server:
-    """Read what tells whether a service is TGI: its image, its command and its variables."""
+    """Return a Server with only the service's image, command and variables, which show whether it is TGI."""
     server = Server(names=[name], image=value_at(service, "image", str), shell_secrets=scope.secret_values())
     server.command = _command_words(service, "entrypoint") + _command_words(service, "command")
     files = service.get("env_file") or []

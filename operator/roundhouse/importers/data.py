@@ -37,7 +37,11 @@ def load_documents(text: str, name: str) -> list[Any]:
 
 
 def with_native_types(data: Any) -> Any:
-    """Return loaded data with its numbers and booleans converted, as Kubernetes would read it."""
+    """Return loaded YAML with its unquoted numbers and booleans turned from text into real values.
+
+    This module's loader keeps every scalar as text. Use this function on data that is copied into a
+    Kubernetes object, where the types matter.
+    """
     if isinstance(data, dict):
         return {str(key): with_native_types(value) for key, value in data.items()}
     if isinstance(data, list):
@@ -46,7 +50,10 @@ def with_native_types(data: Any) -> Any:
 
 
 def expect_type(value: Any, expected: type[_T], place: str) -> _T:
-    """Return `value` as a dict, list or str, or raise an error that names `place`. None counts as empty."""
+    """Return `value` as the `expected` type (dict, list or str), or raise an InputError if it is another.
+
+    `place` names the field in the error's message. None gives an empty dict, list or string.
+    """
     if value is not None and not isinstance(value, expected):
         raise InputError(f"{place} must be {_TYPE_NAMES[expected]}")
     if isinstance(value, dict):
@@ -57,7 +64,10 @@ def expect_type(value: Any, expected: type[_T], place: str) -> _T:
 
 
 def value_at(data: Object, path: str, expected: type[_T]) -> _T:
-    """Return the value at a dotted path, checked to be a dict, list or str. Absent counts as empty."""
+    """Return the value at a dotted path such as "spec.replicas", which must be of the `expected` type.
+
+    A missing field gives an empty dict, list or string. A value of another type raises an InputError.
+    """
     *steps, last = path.split(".")
     for step in steps:
         data = expect_type(data.get(step), dict, step)

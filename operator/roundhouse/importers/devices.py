@@ -10,7 +10,8 @@ from roundhouse.importers.server import Server, for_message
 # The accelerator type that each Kubernetes resource, and each word in an image's name, stands for.
 _TYPE_BY_RESOURCE = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd", "habana.ai/gaudi": "gaudi"}
 _TYPE_BY_IMAGE_WORD = {"rocm": "amd", "gaudi": "gaudi", "intel-cpu": "cpu"}
-# Variables that list devices. The first that is set counts: it picks among those that the later ones expose.
+# The variables that list devices, each with its accelerator type. The first variable that is set is used,
+# because it picks among the devices that the later variables expose.
 _DEVICE_LIST_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "nvidia",
     "NVIDIA_VISIBLE_DEVICES": "nvidia",
@@ -21,9 +22,10 @@ _DEVICE_LIST_VARIABLES = {
 
 
 def take_accelerator(server: Server) -> Object:
-    """Return the endpoint's `accelerator`, or {} for the CPU.
+    """Return the endpoint's `accelerator`, or {} if the server ran on the CPU.
 
-    It replaces the resources and variables that name devices, so those are removed from `server`.
+    The resources and variables that name devices are removed from `server`, because `accelerator` replaces
+    them.
     """
     _take_gpu_resources(server)
     _take_device_variables(server)
@@ -64,7 +66,10 @@ def _take_gpu_resources(server: Server) -> None:
 
 
 def _take_device_variables(server: Server) -> None:
-    """Refine the server's devices by variables such as CUDA_VISIBLE_DEVICES, and remove those variables."""
+    """Set the server's accelerator type and count from variables such as CUDA_VISIBLE_DEVICES.
+
+    Those variables are removed from `server`. They can lower a count that is already known, but not raise it.
+    """
     lists = {}
     for name in _DEVICE_LIST_VARIABLES:
         if value := server.variable_text(name).strip():
@@ -77,7 +82,7 @@ def _take_device_variables(server: Server) -> None:
     if server.device_count and unknown_names(listed):  # the count is known, so the list is not needed
         return
     if require_known(listed, name) in ("void", "none", "-1"):
-        # In a pod, the resources decide which devices there are.
+        # Only a server from Kubernetes has a namespace or labels. There, the resources decide the devices.
         if not (server.namespace or server.labels):
             server.device_count = 0
     elif listed != "all":

@@ -22,12 +22,16 @@ _SWITCHES = frozenset(
     for name in names.split()
 )
 _LONG_FLAGS = {"e": "--env", "v": "--volume", "p": "--publish", "m": "--memory"}
-# These programs may have the launcher or a docker line as arguments, but do not run them.
+# These programs may have the launcher or a docker command as arguments, but do not run them.
 _IGNORED_PROGRAMS = ("echo", "printf", "which", "pkill", "killall", "pgrep", "grep", "chmod", "cp", "ls")
 
 
 def read_script(text: str, scope: ShellScope, read_file: FileReader) -> list[Server]:
-    """Return a candidate server for each container and each launcher that a script starts."""
+    """Return a Server for each `docker run` and each run of TGI's launcher in a shell script.
+
+    The containers need not be TGI, so the caller filters them. `scope` holds the script's variables, and
+    `read_file` reads the files that --env-file names.
+    """
     servers: list[Server] = []
     has_sourced_file = False
     for command in shell.commands(text, scope):
@@ -50,7 +54,10 @@ def read_script(text: str, scope: ShellScope, read_file: FileReader) -> list[Ser
 
 
 def _read_launcher_command(command: shell.Command, scope: ShellScope, has_sourced_file: bool) -> Server:
-    """Return the server for a command that runs the launcher outside a container."""
+    """Return the server for a command that runs TGI's launcher outside a container.
+
+    `has_sourced_file` says that the script ran `source` earlier, so that some variables may be missing.
+    """
     server = Server(command=command.words, shell_secrets=scope.secret_values(), format_names_gpus=False)
     server.variables |= launcher.exported_variables(command)
     if has_sourced_file:
@@ -59,7 +66,7 @@ def _read_launcher_command(command: shell.Command, scope: ShellScope, has_source
 
 
 def _docker_run_arguments(words: list[str]) -> deque[str] | None:
-    """Return the words after `docker run` or its like, or None if the command is something else."""
+    """Return the words after `docker run`, `podman run` or similar, or None for any other command."""
     if "run" not in words:
         return None
     position = words.index("run")
@@ -81,7 +88,8 @@ def _read_docker_run(
     options = _take_options(words)
     server.image = words.popleft() if words else ""
     if UNKNOWN_MARK.fullmatch(server.image) and words and not launcher.is_flag(words[0]):
-        # Launcher flags would follow the image, so this undefined variable stands for options. That raises.
+        # Only launcher flags can follow the image. So this undefined variable is not the image, but holds
+        # options that cannot be read. Raise an error that names the variable.
         require_known(server.image, "the command line")
     server.command = list(words)
     for path in (value for flag, value in options if flag == "--env-file"):
@@ -97,7 +105,10 @@ def _read_docker_run(
 
 
 def _take_options(words: deque[str]) -> list[tuple[str, str]]:
-    """Remove the options before the image from `words`, and return them as (long flag, value) pairs."""
+    """Remove the options before the image from `words`, and return them as (long flag, value) pairs.
+
+    The flag is "" for a short option that the import does not need.
+    """
     options = []
     while words and words[0].startswith("-"):
         word = words.popleft()

@@ -65,7 +65,7 @@ def set_resource(server: Server, kind: str, name: str, amount: str) -> None:
 
 
 def _set_gpus(server: Server, request: str) -> None:
-    """Apply the value of --gpus, such as all, 2, count=2 or device=0,1."""
+    """Set the server's accelerator from the value of --gpus, such as all, 2, count=2 or device=0,1."""
     server.accelerator_type = server.accelerator_type or "nvidia"
     if listed := re.search(r"device=((?:[^,=]+(?:,|$))+)", request):
         server.device_count = None if listed[1] == "all" else len(listed[1].strip(",").split(","))
@@ -75,7 +75,10 @@ def _set_gpus(server: Server, request: str) -> None:
 
 
 def _add_device(server: Server, device: str) -> None:
-    """Apply the value of --device if it is a GPU: a file under /dev, or a name such as nvidia.com/gpu=0."""
+    """If the value of --device names a GPU, update the server's accelerator type and device count.
+
+    The value is a file under /dev, or a name such as nvidia.com/gpu=0.
+    """
     if device.startswith("/dev/kfd"):
         server.accelerator_type = "amd"
     elif named := re.match(r"(nvidia|amd)\.com/gpu=(.*)", device):

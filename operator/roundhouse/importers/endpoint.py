@@ -42,7 +42,7 @@ class ImportResult:
 
 
 def import_servers(servers: list[Server], scope: ShellScope, options: ImportOptions) -> list[ImportResult]:
-    """Convert each server, giving every endpoint a different name. This modifies the servers."""
+    """Convert each TGI server into an endpoint with a name of its own. The servers are modified."""
     if options.name and len(servers) > 1:
         raise InputError(f"holds {len(servers)} TGI servers, and --name can name only one")
     taken: set[str] = set()
@@ -52,10 +52,11 @@ def import_servers(servers: list[Server], scope: ShellScope, options: ImportOpti
 def _import_server(
     server: Server, scope: ShellScope, options: ImportOptions, taken: set[str]
 ) -> ImportResult:
-    """Convert one server. `taken` holds the endpoint names that are in use, and gains this one.
+    """Convert one TGI server into an endpoint, any Services, and notes for the user.
 
-    The order of the steps matters: each removes from `server` the variables and resources that it replaces,
-    and whatever is left becomes `env` and `resources`.
+    `taken` holds the endpoint names that are in use, and the new endpoint's name is added to it. The order of
+    the steps matters: each step removes from `server` the variables and resources that it replaces, and
+    whatever is left becomes `env` and `resources`.
     """
     check_size(server)
     apply_flags(server, scope)
@@ -121,9 +122,10 @@ def _pod_template_spec(server: Server, storage: Storage, name: str) -> Object:
 
 
 def _retarget_selectors(data: Any, labels: Object, name: str) -> Any:
-    """Return `data` with the selectors that match the old pods' `labels` changed to the endpoint `name`.
+    """Return part of a PodSpec, `data`, with its label selectors pointed at the new pods.
 
-    A rule that spread the old pods must spread the new pods, which have other labels.
+    Each selector that matches the old pods' `labels` is changed to match the pods of the endpoint `name`. An
+    affinity or spread rule would otherwise stop working, because the new pods have other labels.
     """
     if isinstance(data, list):
         return [_retarget_selectors(each, labels, name) for each in data]
@@ -135,7 +137,10 @@ def _retarget_selectors(data: Any, labels: Object, name: str) -> Any:
 
 
 def _selects(selector: Any, labels: Object) -> bool:
-    """Return whether a simple label selector matches `labels`. A complex selector never matches."""
+    """Return whether a label selector matches `labels`.
+
+    Only `matchLabels`, or a single `In` expression with one value, is understood. Anything else gives False.
+    """
     match selector:
         case {"matchExpressions": [{"key": str(key), "operator": "In", "values": [value]}]}:
             return bool(labels.get(key) == value)
@@ -145,6 +150,7 @@ def _selects(selector: Any, labels: Object) -> bool:
 
 
 def _without_empty(fields: Object) -> Object:
+    """Return the fields whose value is not None, [] or {}. The values 0, False and "" are kept."""
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
 

@@ -19,7 +19,7 @@ FileReader = Callable[[str], str | None]
 
 
 def read_env_file(text: str, scope: ShellScope) -> Server:
-    """Return the server whose only description is the variables in this .env file."""
+    """Return a Server that has the variables of this .env file, and nothing else."""
     variables = _parse_variables(text, scope)
     return Server(variables={**variables}, shell_secrets=scope.secret_values(), format_names_gpus=False)
 
@@ -39,12 +39,11 @@ def include_env_file(path: str, server: Server, scope: ShellScope, read_file: Fi
 
 
 def _parse_variables(text: str, scope: ShellScope) -> dict[str, str]:
-    """Return the variables that a .env file sets, expanded. They are also added to `scope`."""
+    """Return the variables that a .env file sets, with references expanded, and add them to `scope`."""
     if len(text) > MAX_ENV_FILE_LENGTH:
         raise InputError(f"larger than the limit of {MAX_ENV_FILE_LENGTH // 2**10} KiB for a .env file")
-    if re.search(
-        rf"(?<![^\S\n])[^\S\n]{{{_MAX_SPACE_RUN}}}", text
-    ):  # python-dotenv would take quadratic time
+    # python-dotenv would take quadratic time on a long run of spaces.
+    if re.search(rf"(?<![^\S\n])[^\S\n]{{{_MAX_SPACE_RUN}}}", text):
         raise InputError(f"has {_MAX_SPACE_RUN} spaces in a row; remove them")
     variables = {}
     for binding in parse_stream(io.StringIO(re.sub(r"\\\n[ \t]*", "", text))):
@@ -62,9 +61,8 @@ def _parse_variables(text: str, scope: ShellScope) -> dict[str, str]:
         elif written.partition("=")[2].lstrip().startswith("'"):  # single quotes prevent expansion
             value = binding.value
         elif is_secret_name(name) and "$" in binding.value:
-            value = mark_unknown(
-                name
-            )  # if expanded, a part of the secret could appear in a message as a name
+            # If it were expanded, the secret's text after $ could appear in a message as a variable's name.
+            value = mark_unknown(name)
         else:
             value = scope.interpolate(binding.value)
         variables[name] = scope.values[name] = value

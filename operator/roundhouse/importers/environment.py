@@ -43,7 +43,7 @@ def build_env(server: Server, secret_name: str) -> list[Object]:
     entries: dict[str, Object] = {}
     secret_entries: dict[str, Object] = {}
     secrets = secret_values(server)
-    # A shell variable that is named like a secret may be none: a script may keep its model in $MODEL_KEY.
+    # A shell variable may only be named like a secret: a script may keep its model's id in $MODEL_KEY.
     # So such values are looked for only in variables that are not TGI's.
     suspected_secrets = secrets | _searchable(server.shell_secrets)
     for name, value in server.variables.items():
@@ -69,7 +69,10 @@ def build_env(server: Server, secret_name: str) -> list[Object]:
 
 
 def _aliased_reference(value: str, server: Server) -> Object | None:
-    """If `value` is just $(OTHER), and the variable OTHER has a `valueFrom`, return that `valueFrom`."""
+    """If `value` only refers to another variable that has a `valueFrom`, return that `valueFrom`.
+
+    Such a value was written as $(OTHER) in the old pod. Returns None for any other value.
+    """
     alias = UNKNOWN_MARK.fullmatch(value)
     source = server.variables.get(alias[1]) if alias else None
     return source if isinstance(source, dict) else None
@@ -88,9 +91,10 @@ def _warn_to_create_secret(server: Server, secret_name: str, keys: list[str]) ->
 
 
 def _is_secret(name: str, value: str, secrets: set[str]) -> bool:
-    """Return whether a variable is a secret: by its name, by its value's look, or by containing a secret.
+    """Return whether a variable must be kept in a Secret.
 
-    Raises an InputError if that variable names the model, since the model cannot be hidden in a Secret.
+    That is so if its name suggests a secret, if its value looks like a token, or if its value contains one of
+    `secrets`. Raises an InputError if such a variable names the model, since the model cannot be hidden.
     """
     if is_secret_name(name):
         # Not secrets: HF_HUB_DISABLE_IMPLICIT_TOKEN=1, or MAX_TOTAL_TOKEN=4096, a typo for ..._TOKENS.
@@ -103,10 +107,12 @@ def _is_secret(name: str, value: str, secrets: set[str]) -> bool:
 
 
 def _to_pod_syntax(name: str, value: str, server: Server) -> str | None:
-    """Return a value in a Pod's syntax, where a variable that only the cluster knows stays a `$(NAME)`.
+    """Return the value of the variable `name` as it must be written in a Pod's `env`.
 
-    If the value depends on anything else that is undefined, a TGI setting that matters raises an InputError.
-    Any other variable gets a note and the result None, and is left out.
+    Literal dollar signs are escaped, and a reference to a variable that only the cluster knows becomes
+    `$(NAME)`. If the value depends on anything else that is undefined, the user gets a note and the result is
+    None, which leaves the variable out. For a TGI setting that cannot be ignored, an InputError is raised
+    instead.
     """
     for other in unknown_names(value):
         is_in_cluster = isinstance(server.variables.get(other), dict) or server.env_from

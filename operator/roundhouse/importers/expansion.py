@@ -16,6 +16,7 @@ COMPUTED = "$(...)"
 PLACEHOLDER = "<...>"
 UNKNOWN_MARK = re.compile("\0([^\0]*)\0")
 
+# Each expansion counts as this many extra bytes against the size limit, so that empty values count too.
 _COST_PER_EXPANSION = 16
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*]", re.ASCII)
 # The inside of ${...}. The groups are the name, the operator and its operand.
@@ -24,24 +25,27 @@ _BRACKETS = {"{": re.compile(r"[{}]"), "(": re.compile(r"[()]")}
 
 
 def mark_unknown(name: str) -> str:
-    """Return the mark that stands for the undefined value of `name`."""
+    """Return a mark: the text that stands in for the variable `name`, whose value is not known."""
     return f"\0{name}\0"
 
 
 def unknown_names(text: str) -> list[str]:
-    """Return the names in the marks that `text` holds. The list is empty if `text` is fully known."""
+    """Return the names of the undefined variables that are marked in `text`, in order."""
     return UNKNOWN_MARK.findall(text)
 
 
 def spell_marks(text: str) -> str:
-    """Return `text` with each mark spelled as the user would recognize it, such as $NAME."""
+    """Return `text` with the mark of each undefined value written as the user knows it, such as $NAME."""
     return UNKNOWN_MARK.sub(
         lambda mark: mark[1] if mark[1] in (COMPUTED, PLACEHOLDER) else f"${mark[1]}", text
     )
 
 
 def explain_unknown(text: str) -> str:
-    """Return the end of a message that says what the first mark in `text` stands for, and the fix."""
+    """Explain the first undefined value in `text`, and how to fix it. `text` must hold such a value.
+
+    The result continues a sentence that starts with a setting's name: "depends on $NAME, which ...".
+    """
     name = unknown_names(text)[0]
     if name == COMPUTED:
         return "depends on a command or an expression, and nothing is executed; write its value in the file"
@@ -52,7 +56,10 @@ def explain_unknown(text: str) -> str:
 
 
 def require_known(text: str, setting: str) -> str:
-    """Return `text`, or raise an InputError that names `setting` if `text` holds a mark."""
+    """Return `text`, or raise an InputError if it depends on an undefined value.
+
+    `setting` is what the error's message calls the text.
+    """
     if unknown_names(text):
         raise InputError(f"{setting} {explain_unknown(text)}")
     return text
@@ -72,7 +79,7 @@ class ShellScope:
         return self.overrides.get(name, self.values.get(name))
 
     def value_or_mark(self, name: str) -> str:
-        """Return a variable's value, or its mark if it is undefined."""
+        """Return a variable's value or, if it is undefined, the stand-in text from `mark_unknown`."""
         value = self.get(name)
         return mark_unknown(name) if value is None else self.count_expansion(value)
 
@@ -91,7 +98,10 @@ class ShellScope:
         return {value for name, value in {**self.values, **self.overrides}.items() if is_secret_name(name)}
 
     def interpolate(self, text: str, depth: int = 0) -> str:
-        """Expand every reference in `text`. As in a compose file, `$$` stands for a dollar sign."""
+        """Expand every variable reference in `text`. As in a compose file, `$$` stands for a dollar sign.
+
+        `depth` counts the `${...}` that enclose `text`, so that nesting can be limited.
+        """
         parts = []
         position = 0
         while (start := text.find("$", position)) >= 0:
@@ -104,7 +114,11 @@ class ShellScope:
         return "".join(parts) + text[position:]
 
     def expand_reference(self, text: str, start: int, depth: int = 0) -> tuple[str, int]:
-        """Expand the one reference whose `$` is at `start`. Return its value, and the offset after it."""
+        """Expand the one reference whose `$` is at `start`. Return its value, and the offset after it.
+
+        `depth` counts the `${...}` that enclose `text`. A `$(command)` is never run, and gives the mark for
+        an unknown value, except that `$(pwd)` means $PWD.
+        """
         if depth > MAX_DEPTH:
             raise InputError(f"${{...}} is nested deeper than the limit of {MAX_DEPTH} levels")
         self.count_expansion("")  # even an empty reference uses up some of the limit
@@ -121,7 +135,11 @@ class ShellScope:
         return mark_unknown(COMPUTED), end
 
     def _expand_parameter(self, name: str, operator: str | None, operand: str, depth: int) -> str:
-        """Return the value of $NAME, or of ${NAME} with one of -, =, + and ?, with or without `:`."""
+        """Return the value of a reference such as $NAME or ${NAME:-default}, by the shell's rules.
+
+        In that example, `operator` is ":-" and `operand` is "default". The operator is -, =, + or ?, with or
+        without a colon, or None for a plain reference.
+        """
         is_script_arguments = name in "@*"  # the script is taken to be run without arguments
         if operator is None:
             return "" if is_script_arguments else self.value_or_mark(name)

@@ -28,8 +28,12 @@ _PYTHON = re.compile(r"""["'](?:HF_)?MODEL_ID["']\s*:""")
 
 
 def read_servers(text: str, file: str, scope: ShellScope, read_file: FileReader) -> list[Server]:
-    """Return the TGI servers in a file's text, or raise an InputError. `file` is its name in messages."""
-    if "\0" in text:  # this also keeps NUL free for the marks of undefined values
+    """Detect the format of a file's text, and return the TGI servers in it.
+
+    `file` is the file's name in messages, `scope` holds the values for its variables, and `read_file` reads
+    the env files that it names. Raises an InputError if the file is malformed or holds no TGI server.
+    """
+    if "\0" in text:  # this also reserves NUL for `mark_unknown`, which delimits undefined values with it
         raise InputError(f"{file}: not UTF-8 text; save it as UTF-8")
     # Remove Markdown's code fences, and the // comments that editors allow in JSON.
     text = re.sub(r"(?m)^(```\w*|[ \t]*// .*)$", "", re.sub(r"\r\n?", "\n", text))

@@ -76,7 +76,7 @@ def _in_same_namespace(item: Object, objects: list[Object], kind: str, scope: Sh
 
 
 def _read_candidate(container: Object, config_maps: Mapping[str, Object], scope: ShellScope) -> Server:
-    """Read what tells whether a container is TGI: its image, its command and its variables.
+    """Return a Server with only the container's image, command and variables, which show whether it is TGI.
 
     `config_maps` holds the data of the file's ConfigMaps by name. Their values are copied into the variables,
     while references to any other ConfigMap or Secret stay references.
@@ -131,7 +131,10 @@ def _expand_references(text: str, server: Server, scope: ShellScope) -> str:
 
 
 def _read_pod(server: Server, item: Object, container: Object) -> None:
-    """Read the name, replicas, placement and resources of `item` and its TGI container into `server`."""
+    """Copy the name, replicas, placement and resources into `server`.
+
+    `item` is the Deployment, StatefulSet or Pod, and `container` is its TGI container.
+    """
     template = _pod_template(item)
     pod = value_at(template, "spec", dict)
     server.names = [value_at(item, "metadata.name", str)]
@@ -179,7 +182,10 @@ def _report_dropped_fields(server: Server, template: Object, container: Object) 
 
 
 def _read_mounts(server: Server, item: Object, container: Object) -> None:
-    """Read the container's volume mounts, each with its volume, into `server`."""
+    """Add the container's volume mounts to `server`, each with its volume.
+
+    `item` is the Deployment, StatefulSet or Pod that holds the container and defines the volumes.
+    """
     volumes = {value_at(each, "name", str): each for each in mappings_at(_pod_template(item), "spec.volumes")}
     claim_templates = {
         value_at(each, "metadata.name", str): each for each in mappings_at(item, "spec.volumeClaimTemplates")

@@ -36,7 +36,10 @@ _MACHINE_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOME", "CUDA_HOM
 
 
 def _flag_kind(name: str) -> str | None:
-    """Return the kind of the flag for the TGI variable `name`, such as "switch", or None for no flag."""
+    """Return how the launcher takes the TGI variable `name` as a flag.
+
+    The result is "value" for a flag with a value, "switch" for a flag without, or None if there is no flag.
+    """
     return VARIABLES[name].flag_kind if name in VARIABLES else None
 
 
@@ -59,12 +62,15 @@ def exported_variables(command: shell.Command) -> dict[str, str]:
 
 
 def apply_flags(server: Server, scope: ShellScope) -> None:
-    """Set the server's variables from its launcher flags, which win, and spell switches as true or false."""
+    """Turn the launcher flags in the server's command into entries of `server.variables`.
+
+    A flag overrides the variable for the same setting. Afterwards, every on/off setting that was written as
+    1, 0, True or the like is rewritten as "true" or "false".
+    """
     for name, value in _parse_flags(_launcher_arguments(server, scope), server).items():
         is_reference = isinstance(server.variables.get(name), dict) or bool(server.env_from)
-        if (
-            value == mark_unknown(name) and is_reference
-        ):  # such as --model-id $(MODEL_ID), which changes nothing
+        # A flag such as --model-id $(MODEL_ID) only repeats its own variable, and so changes nothing.
+        if value == mark_unknown(name) and is_reference:
             continue
         sagemaker_name = _SAGEMAKER_NAMES.get(name, "")
         if sagemaker_name not in unknown_names(value):  # it must stay if the flag's value refers to it
@@ -102,7 +108,12 @@ def _holds_several_arguments(word: str) -> bool:
 def _arguments_in_script(
     script: str, script_arguments: list[str], server: Server, outer: ShellScope
 ) -> list[str]:
-    """Return the launcher's arguments in a start script, and add the launcher's variables to `server`."""
+    """Return the launcher's arguments in a container's `sh -c` script, followed by `script_arguments`.
+
+    The variables that the script passes to the launcher are added to `server`. `outer` is the imported file's
+    scope, of which only the --set values are used. If the script does not run the launcher, the user is
+    warned and the result is empty.
+    """
     scope = ShellScope(outer.overrides)
     scope.values = {name: value for name, value in server.variables.items() if isinstance(value, str)}
     for command in shell.commands(script, scope):
@@ -120,7 +131,10 @@ def _arguments_in_script(
 
 
 def _parse_flags(arguments: list[str], server: Server) -> dict[str, str]:
-    """Return the variable and value that each of the launcher's flags stands for. Warn of unknown flags."""
+    """Return the launcher's flags as variables: `--model-id x` gives {"MODEL_ID": "x"}.
+
+    An unknown flag is left out, and adds a warning to `server`.
+    """
     variables: dict[str, str] = {}
     words = deque(arguments)
     # Messages name only the flag before a stray word, because the word itself may be a secret.
@@ -148,9 +162,11 @@ def _parse_flags(arguments: list[str], server: Server) -> dict[str, str]:
 
 
 def _take_value(words: deque[str], variable: str, flag: str) -> str:
-    """Return the value of a flag that was written without `=`, and remove it from `words` if it is there.
+    """Return the value of a flag that was written without `=`.
 
-    `variable` is the flag's variable, and `flag` is its name in messages. A switch on its own means "true".
+    `words` are the words after the flag, and the value is removed from their start. `variable` is the flag's
+    variable, and `flag` is its name in messages. If no value follows, an on/off flag gives "true", an unknown
+    flag gives "", and a flag that needs a value raises an InputError.
     """
     kind = _flag_kind(variable)
     next_is_value = bool(words) and not re.match(r"--[A-Za-z]|-[a-z]$", words[0])

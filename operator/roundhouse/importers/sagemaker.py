@@ -22,7 +22,11 @@ _GPUS_BY_SIZE = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
 
 
 def read_environments(data: Any, scope: ShellScope) -> list[Server]:
-    """Return a server for each distinct mapping, anywhere in `data`, that has a variable for TGI's model."""
+    """Return a server for each distinct SageMaker environment in the loaded JSON or Python `data`.
+
+    An environment is a mapping, at any depth, that has HF_MODEL_ID or MODEL_ID. Environments for model
+    servers other than TGI are skipped.
+    """
     found = list(_all_mappings(data))
     fields = {str(key): value for each in found for key, value in each.items() if isinstance(value, str)}
     if _OTHER_IMAGE.search(fields.get("Image", "")):
@@ -52,10 +56,13 @@ def _all_mappings(data: Any) -> Iterator[Object]:
 
 
 def _build_server(variables: dict[str, str], fields: dict[str, str], scope: ShellScope) -> Server:
-    """Return the server with these variables. `fields` are the file's scalar fields, from any depth."""
+    """Return the server whose SageMaker environment is `variables`.
+
+    `fields` holds the file's text fields from any depth, such as InstanceType, by name.
+    """
 
     def field(*names: str) -> str:
-        """Return the first of these fields that the file has and that is fully known, or ""."""
+        """Return the value of the first of these fields that is present and has a known value, or else ""."""
         return next(
             (str(fields[name]) for name in names if name in fields and not unknown_names(fields[name])), ""
         )
@@ -124,7 +131,11 @@ def _parse_python(text: str) -> ast.Module:
 
 
 def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: ShellScope) -> None:
-    """Record `name = value` in `scope`, or `env["NAME"] = value` in the last dict that names a model."""
+    """Apply a Python assignment to what has been read so far.
+
+    `name = value` sets a variable in `scope`. `env["NAME"] = value` sets a key in the last of `dicts` that
+    has HF_MODEL_ID or MODEL_ID.
+    """
     target = node.targets[0]
     if isinstance(target, ast.Name):
         value = _evaluate(node.value, scope)
@@ -137,9 +148,9 @@ def _follow_assignment(node: ast.Assign, dicts: list[dict[str, str]], scope: She
 
 
 def _evaluate(node: ast.expr, scope: ShellScope) -> str:
-    """Return the text of a constant or a variable, also inside str() or json.dumps().
+    """Return the value of a Python constant or variable as text, even if str() or json.dumps() wraps it.
 
-    Any other expression gives the mark for an unknown value.
+    Any other expression gives the stand-in text from `mark_unknown`, since nothing is executed.
     """
     match node:
         case ast.Constant(value=None):

@@ -38,14 +38,15 @@ class Mount:
     """What the file calls the volume: a name or a host path."""
     sub_path: str = ""
     claim: Object | None = None
-    """The spec of a claim that is made for each pod."""
+    """The claim's spec if Kubernetes made a claim for each pod, as for a StatefulSet. Otherwise None."""
 
 
 @dataclass
 class Server:
     """A container or process that a file starts, which is TGI or may be.
 
-    Any of its strings may hold the marks of undefined values, which `expansion` describes.
+    Where the file uses a variable that it does not define, the strings hold the stand-in text from
+    `expansion.mark_unknown`.
     """
 
     names: list[str] = field(default_factory=list)
@@ -66,7 +67,7 @@ class Server:
     shell_secrets: set[str] = field(default_factory=set)
     """The values of shell variables that are named like secrets."""
     format_names_gpus: bool = True
-    """Whether the format would name any GPU in use, so that naming none means that it ran on the CPU."""
+    """Whether this file format always states the GPUs in use. If so, a server without GPUs ran on the CPU."""
     accelerator_type: str | None = None
     device_count: int | None = None
     """None if the file does not say how many."""
@@ -81,9 +82,11 @@ class Server:
     notes: list[Note] = field(default_factory=list)
 
     def note(self, text: str) -> None:
+        """Add a remark for the user about this server's import. Use `warn` if the user has to act."""
         self.notes.append(Note(text))
 
     def warn(self, text: str) -> None:
+        """Add a warning that the endpoint will not run, or not as before, until the user acts."""
         self.notes.append(Note(text, is_warning=True))
 
     def variable_text(self, name: str) -> str:
@@ -104,7 +107,8 @@ def for_message(text: str) -> str:
 def select_tgi_servers(candidates: list[Server]) -> list[Server]:
     """Return the candidates that are TGI servers.
 
-    The image or the launcher's name usually tells. With a private image, the flags and variables have to.
+    Usually the image or the command names TGI. If no candidate's does, as with a private image, the
+    candidates are judged by their flags and variables.
     """
     serving = [each for each in candidates if not {"--help", "--version"} & set(each.command)]
     if not any(map(_is_obviously_tgi, serving)):

@@ -59,7 +59,7 @@ class _Parser:
         self.text = text
         self.scope = scope
         self.position = 0
-        # The words and separators read so far, which are limited.
+        # How many words and separators have been read. `_count_token` enforces a limit.
         self.token_count = 0
         # How many if, case and loop blocks enclose the position.
         self.open_blocks = 0
@@ -130,7 +130,10 @@ class _Parser:
         return self.position < len(self.text) and not self._peek(_COMMAND_END)
 
     def _skip_separator(self) -> None:
-        """Skip one separator after a command, and at the end of a line also any here-document's body."""
+        """Skip one separator character after a command, and note whether the next command is conditional.
+
+        At the end of a line that opened a here-document, the here-document's body is skipped too.
+        """
         self._count_token()
         # A separator of two characters takes two calls, so `||` is looked for on both sides.
         is_before_or = self.text.startswith("||", self.position)
@@ -152,7 +155,7 @@ class _Parser:
         return True
 
     def _read_value(self) -> str:
-        """Read an assignment's value. An array becomes its words, with a space before each."""
+        """Read the value after an assignment's `=`. The array `(a b)` becomes the text " a b"."""
         if not self.text.startswith("(", self.position):
             return "".join(self._read_word(split=False))
         words: list[str] = []
@@ -164,7 +167,7 @@ class _Parser:
         return "".join(f" {word}" for word in words)
 
     def _read_word(self, split: bool) -> list[str]:
-        """Read one written word, and return the words that it expands to: none, one or several.
+        """Read one word of the script, and return the zero or more words that it expands to.
 
         With `split`, the values of unquoted variables are split at whitespace.
         """
@@ -184,9 +187,10 @@ class _Parser:
         return ["".join(parts) for parts in words if parts]
 
     def _read_word_part(self) -> tuple[str, bool] | None:
-        """Read the next part of a word, or return None at its end.
+        """Read the next part of a word: plain text, a quoted string, an escape or an expansion.
 
-        Returns the part's text, and whether it is subject to splitting, as an unquoted variable's value is.
+        Returns the part's text, and whether that text is to be split at whitespace, as an unquoted variable's
+        value is. Returns None at the end of the word.
         """
         if plain := self._take(_UNQUOTED_TEXT):
             return plain[0], False
@@ -228,7 +232,10 @@ class _Parser:
         return "".join(parts)
 
     def _read_expansion(self) -> str:
-        """Read a `$` reference or a command in backticks, and return its value or a mark."""
+        """Read a `$` reference or a command in backticks, and return its value.
+
+        A value that cannot be known without running the script gives the stand-in text from `mark_unknown`.
+        """
         if self.text[self.position] == "`":
             return (
                 self.scope.value_or_mark("PWD") if self._read_until("`") == "pwd" else mark_unknown(COMPUTED)
@@ -237,7 +244,7 @@ class _Parser:
         return value
 
     def _read_until(self, quote: str) -> str:
-        """Read from the opening `quote` at the position to the closing one, and return the text between."""
+        """Read a string that opens with `quote` at the position, and return the text between the quotes."""
         start = self.position + 1
         end = self.text.find(quote, start)
         if end < 0:

@@ -35,7 +35,10 @@ class Storage:
 
 
 def take_storage(server: Server) -> Storage:
-    """Return the endpoint's model source, cache and volumes. The variables they replace leave `server`."""
+    """Return the model source, cache and volumes that replace the server's mounts.
+
+    The variables that these replace, such as HF_HOME, are removed from `server`.
+    """
     storage = Storage()
     cache_mount = _find_cache_mount(server)
     _remove_cache_variables(server)
@@ -66,7 +69,10 @@ def take_storage(server: Server) -> Storage:
 
 
 def _find_cache_mount(server: Server) -> Mount | None:
-    """Return the mount that held TGI's downloads: where a cache variable points, or else at a usual path."""
+    """Return the mount that held TGI's downloads, or None if they were on no mount.
+
+    The paths in variables such as HF_HOME are tried first, and then the usual paths such as /data.
+    """
     configured = [server.variable_text(name) for name in _CACHE_VARIABLES if server.variable_text(name)]
     for path in (*configured, *_USUAL_CACHES):
         if mount := _mount_containing(path, server):
@@ -79,9 +85,8 @@ def _remove_cache_variables(server: Server) -> None:
     for name in _CACHE_VARIABLES:
         if server.variables.pop(name, None):
             server.note(f"{name} is left out: cache says where downloads stay")
-    if server.variable_text(server.model_variable() or "").startswith(
-        ("/", ".")
-    ):  # a folder is not downloaded
+    # A model in a local folder is not downloaded, so the offline variables can stay.
+    if server.variable_text(server.model_variable() or "").startswith(("/", ".")):
         return
     for name in _OFFLINE_VARIABLES:
         if server.variables.pop(name, None):
@@ -92,7 +97,10 @@ def _remove_cache_variables(server: Server) -> None:
 
 
 def _mounts_named_by_variables(server: Server) -> list[Mount]:
-    """Return the mounts that hold a path which some variable names. The model's variables do not count."""
+    """Return the mounts that contain a path which appears in a variable's value.
+
+    The variables that name the model, such as MODEL_ID, are skipped.
+    """
     mounts = []
     for name in server.variables.keys() - set(MODEL_VARIABLES):
         paths = re.findall(r"(?:^|[=,])(/[^,=@]*)", server.variable_text(name))
@@ -110,10 +118,11 @@ def _mount_containing(path: str, server: Server) -> Mount | None:
 
 
 def _set_model_source(path: str, mount: Mount | None, server: Server, storage: Storage) -> None:
-    """Set `storage.model` for a model in the container's folder `path`, if a source can name that folder.
+    """Set `storage.model` to an address for the model that the old container read from the folder `path`.
 
-    `mount` is the mount that contains the folder. A claim gives pvc://, a host folder gives host://, and
-    SageMaker's model folder gives the archive that was unpacked there.
+    `mount` is the mount that contains the folder, or None. A claim gives pvc://, a host folder gives host://,
+    and SageMaker's model folder gives the S3 address that SageMaker filled it from. In any other case,
+    `storage.model` stays None.
     """
     if mount is None:
         if server.model_data and f"{path}/".startswith(f"{_SAGEMAKER_FOLDER}/"):
@@ -157,7 +166,7 @@ def _cache_spec(mount: Mount, server: Server) -> Object | None:
             "downloaded once more; a ReadWriteOnce claim serves the old and the new pod only on one node"
         )
         return {"claimName": claim}
-    if "hostPath" in mount.volume and server.labels:
+    if "hostPath" in mount.volume and server.labels:  # only a server from Kubernetes has labels
         server.warn(f"the cache stays on each node, in Roundhouse's own folder there: {_HOST_ACCESS_ADVICE}")
         return {"node": True}
     if "emptyDir" not in mount.volume:
@@ -169,8 +178,9 @@ def _cache_spec(mount: Mount, server: Server) -> Object | None:
 
 
 def _keep_or_drop_mount(mount: Mount, server: Server, storage: Storage, *, is_needed: bool) -> None:
-    """Add a mount and its volume to `storage`, or tell the user why it is dropped.
+    """Add a mount and its volume to `storage`, or tell the user that the mount is dropped.
 
+    A mount is dropped if its volume is temporary, has no Kubernetes equivalent, or holds a credential.
     `is_needed` says that a setting names a path in the mount. A host folder is kept only in that case.
     """
     is_portable = bool(mount.volume) and not {"emptyDir", "ephemeral"} & mount.volume.keys()
