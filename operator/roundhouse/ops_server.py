@@ -25,7 +25,11 @@ class Address(NamedTuple):
 def operations_app(
     metrics: Callable[[], bytes], not_ready_reason: Callable[[], str | None]
 ) -> web.Application:
-    """Return an app with `/healthz`, `/metrics`, and a `/readyz` that fails while there is a reason."""
+    """Return an app that serves `/healthz`, `/readyz` and `/metrics`.
+
+    `metrics` renders the body of `/metrics`. `not_ready_reason` returns the text with which `/readyz`
+    fails, or None if the process is ready.
+    """
 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -43,14 +47,20 @@ def operations_app(
 
 
 async def listen(stack: AsyncExitStack, runner: web.BaseRunner, address: Address) -> Address:
-    """Serve the runner's app until `stack` closes. Returns the address, with the real port in place of 0."""
+    """Serve the runner's app on `address` until `stack` closes, and return the address that was bound.
+
+    If `address` has port 0, the result has the port that the system chose.
+    """
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     return await add_site(runner, address)
 
 
 async def add_site(runner: web.BaseRunner, address: Address, tls: SSLContext | None = None) -> Address:
-    """Make a runner that is already set up listen on one more address. Returns it, with the real port."""
+    """Make a runner that is already set up listen on one more address, and return the bound address.
+
+    If `address` has port 0, the result has the port that the system chose.
+    """
     earlier_sites = len(runner.addresses)
     try:
         await web.TCPSite(runner, address.host, address.port, backlog=_BACKLOG, ssl_context=tls).start()

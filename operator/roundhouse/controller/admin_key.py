@@ -12,9 +12,9 @@ log = logging.getLogger(__name__)
 
 
 async def ensure_admin_key(client: Client, namespace: str) -> None:
-    """Create the admin key's Secret unless it exists, and retry until one or the other is true.
+    """Create the Secret with the admin key unless it exists. Retry after any other failure.
 
-    It does not look for the Secret first, because the operator has no right to read it.
+    The operator has no right to read the Secret, so it learns that the Secret exists only from a conflict.
     """
     secret = {
         "metadata": {"name": ADMIN_KEY_SECRET, "labels": {API_KEY_LABEL: "true"}},

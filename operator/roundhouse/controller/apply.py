@@ -31,10 +31,11 @@ class NameClashError(RoundhouseError):
 class ApplyMemory:
     """What `Writer.apply` remembers about one endpoint's children, so that it repeats no write in vain.
 
-    Losing it costs one write. Objects are identified by their path in the API.
+    Losing this memory costs only one extra write. Objects are identified by their path in the API.
     """
 
     owner_uid: str
+    """The endpoint's UID."""
     foreign_paths: set[str] = field(default_factory=set)
     """The objects that belonged to someone else when they were last applied."""
     mutated: dict[str, Object] = field(default_factory=dict)
@@ -55,7 +56,11 @@ class Writer:
         self._metrics = metrics
 
     async def apply(self, desired: Object, memory: ApplyMemory) -> None:
-        """Create the child, or update it if it has drifted. Raises NameClashError if it is someone else's."""
+        """Create the child, or update it if it has drifted from `desired`.
+
+        Raises NameClashError if an object of that name belongs to someone else. `memory` is the endpoint's,
+        and is updated with what the write has shown.
+        """
         desired = with_applied_hash(desired)
         path = self._path_of(desired)
         live = self._informers[desired["kind"]].get(*key_of(desired))
@@ -89,7 +94,10 @@ class Writer:
         await self._client.call("PATCH", path, desired, query=query, content_type=_APPLY_PATCH)
 
     async def delete(self, item: Object, grace_seconds: int | None = None) -> None:
-        """Delete this very object. It is no error if it has gone, or if a new object has taken its name."""
+        """Delete the object with `item`'s UID. It is no error if that object has already gone.
+
+        `grace_seconds` replaces a pod's own grace period. None keeps that period.
+        """
         options = {
             "preconditions": {"uid": item["metadata"]["uid"]},
             "propagationPolicy": "Background",  # A Job's pods would otherwise stay.
@@ -132,7 +140,7 @@ class Writer:
         await self._patch(body, _APPLY_PATCH, "/status")
 
     async def patch_pod(self, pod: Object, patch: Object) -> None:
-        """Send a merge patch, which must have `metadata`, to this very pod, unless it has gone."""
+        """Send a merge patch, which must have `metadata`, to the pod with this UID, unless it has gone."""
         body = _with_metadata(patch | _identity(pod, "name", "namespace", "uid"), **patch["metadata"])
         try:
             await self._patch(body, _MERGE_PATCH)
@@ -169,8 +177,9 @@ class Writer:
     async def _update(self, desired: Object, uid: str) -> Object:
         """Update the object with this UID, and return what the API server stored.
 
-        Server-side apply keeps what others have added to a list, which may even clash with the desired
-        entries. If apply leaves a difference or is found invalid, a merge patch replaces the lists.
+        Server-side apply is tried first. It keeps what others have added to a list, which may even clash
+        with the desired entries. If the result still differs from `desired`, or is refused as invalid
+        (422), a merge patch replaces the lists.
         """
         desired = _with_metadata(desired, uid=uid)
         try:
@@ -195,6 +204,7 @@ class Writer:
         return written
 
     def _path_of(self, item: Object) -> str:
+        """Return the object's path in the Kubernetes API."""
         return self._informers[item["kind"]].kind.path(*key_of(item))
 
     def _count_write(self, kind: str) -> None:
@@ -208,13 +218,15 @@ def _identity(item: Object, *metadata_keys: str) -> Object:
 
 
 def _with_metadata(item: Object, **fields: object) -> Object:
+    """Return a copy of the object with these fields set in its metadata."""
     return item | {"metadata": item["metadata"] | fields}
 
 
 def _is_as_webhook_left_it(live: Object, desired: Object, mutated: Object | None) -> bool:
-    """Return whether `live` is still what a webhook made of this same `desired` object.
+    """Return whether `live` is still what a mutating webhook made of this same `desired` object.
 
-    `mutated` is the result of the last write, if a webhook changed it. Writing again would change nothing.
+    If so, writing again would change nothing. `mutated` is the result of the last write, or None if no
+    webhook changed that write.
     """
     if mutated is None:
         return False

@@ -9,15 +9,17 @@ from roundhouse.api.names import APPLIED_ANNOTATION, Object, digest
 
 # One more key in these maps changes what they select.
 _EXACT_MAPS = frozenset({"selector", "podSelector", "namespaceSelector", "matchLabels", "nodeSelector"})
+# The API server leaves these booleans out when they are false.
 _FALSE_WHEN_ABSENT = frozenset({"hostNetwork", "hostPID", "hostIPC", "readOnly", "stdin", "tty"})
 # The API server rewrites the quantities in and under these fields, for example 0.5 to 500m.
 _QUANTITY_FIELDS = frozenset({"requests", "limits", "sizeLimit"})
 
 
 def with_applied_hash(desired: Object) -> Object:
-    """Return the object with a hash of itself in an annotation.
+    """Return a copy of the object whose only annotation is a hash of the object.
 
-    When the operator stops setting a field, comparing the remaining fields shows no change. The hash does.
+    When the operator stops setting a field, comparing the remaining fields shows no change. The hash does
+    change, so the object is written again.
     """
     annotations = {APPLIED_ANNOTATION: digest(json.dumps(desired, sort_keys=True), 16)}
     return desired | {"metadata": desired["metadata"] | {"annotations": annotations}}
@@ -45,6 +47,7 @@ def matches(desired: Any, live: Any, field: str = "", is_quantity: bool = False)
 
 
 def _is_same_quantity(one: Any, other: Any) -> bool:
+    """Return whether both values are Kubernetes quantities of the same size, such as 0.5 and "500m"."""
     try:
         return bool(parse_quantity(one) == parse_quantity(other))
     except ValueError:

@@ -104,5 +104,5 @@ class Lease:
         return asyncio.get_running_loop().time() - self._observed_at > duration
 
     async def _update(self, lease: Object, fields: Object) -> None:
-        """Change fields of the Lease's spec. That fails with a conflict if it has changed meanwhile."""
+        """Change fields of the Lease's spec. Raises a conflict if the Lease has changed since it was read."""
         await self._client.call("PUT", self._path, lease | {"spec": lease["spec"] | fields})

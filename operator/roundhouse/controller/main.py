@@ -27,7 +27,11 @@ from roundhouse.ops_server import Address, listen, operations_app
 
 
 def run(config: ClusterConfig, system_namespace: str, ops_address: tuple[str, int]) -> None:
-    """Run the operator until SIGTERM or SIGINT, or until a part of it fails."""
+    """Run the operator until SIGTERM or SIGINT, or until a part of it fails.
+
+    `system_namespace` is the namespace that Roundhouse is installed in. `ops_address` is the host and port
+    on which to serve the probes and metrics.
+    """
     # Roundhouse logs failed requests itself, and an error that stops kopf is raised from `kopf.run`.
     logging.getLogger("kopf").setLevel(logging.CRITICAL)
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
@@ -80,9 +84,10 @@ class _Handlers:
             raise
 
     async def login(self, **_: Any) -> kopf.AiohttpSession:
-        """Give kopf the login of Roundhouse's own client, in a session whose requests the gap filler sees.
+        """Return the HTTP session that kopf is to use, which has the credentials of Roundhouse's client.
 
-        kopf closes the session after `cleanup`.
+        Each request in the session passes through the `GapFiller`, which makes the informers list again
+        after a gap in kopf's watch. kopf closes the session after `cleanup`.
         """
         session = self._client.new_session([_relist_after_errors, self._gap_filler.intercept])
         return kopf.AiohttpSession(server=self._client.server, aiohttp_session=session)
@@ -102,7 +107,7 @@ class _Handlers:
         await self._exit_stack.aclose()
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        """Start each part of the operator, and put the way to stop it on `stack`."""
+        """Start each part of the operator, and push the callback that stops that part onto `stack`."""
         self._client = await Client.connect()
         stack.push_async_callback(self._client.close)
         self._manager = Manager(self._client, self._config, self._system_namespace, self._identity)
@@ -126,7 +131,7 @@ class _Handlers:
         return task
 
     def _fail(self, error: BaseException) -> None:
-        """Make kopf stop the operator, and `run` raise the error."""
+        """Tell kopf to stop the operator, and keep the first error for the module's `run` to raise."""
         self.failure = self.failure or error
         self.stop_flag.set()
 
@@ -169,22 +174,24 @@ class _NoDiffBase(kopf.DiffBaseStorage):
     """Turns off kopf's comparison of an object with its last version, which copies the object per event."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
+        """Return an empty body in place of the copy of the object that kopf would compare."""
         return {}
 
     def fetch(self, **_: Any) -> None:
-        return None
+        return None  # tells kopf that no earlier version of the object is stored
 
     def store(self, **_: Any) -> None:
-        pass
+        pass  # kopf must never write its copy to the user's object
 
 
 async def _relist_after_errors(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """Make kopf begin again with a list after any failed list or watch, as an informer does.
+    """Send one of kopf's requests, as an aiohttp middleware, and report any failure to kopf as a 429.
 
-    kopf does that only for "429 Too Many Requests". It would exit at other refusals. After a failed
-    connection it would resume from its last version, which a cluster restored from a backup has not reached.
+    "429 Too Many Requests" is the only error after which kopf begins again with a list, as an informer
+    does. kopf would exit at other refusals. After a failed connection it would resume from its last
+    resourceVersion, which a cluster restored from a backup has not reached.
     """
     try:
         return await send(request)

@@ -97,7 +97,10 @@ class Manager:
         self.metrics.leader.set(0)
 
     def _start_leader_tasks(self, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
-        """Start the workers with new reconcilers, since another operator may have led in between."""
+        """Start and return the tasks that only the leader runs: workers, resync and admin key creation.
+
+        The reconcilers are created anew, because another operator may have led since this one last did.
+        """
         mailbox = AllocationMailbox(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
         endpoints = Reconciler(
             self.observer,
@@ -119,7 +122,7 @@ class Manager:
         return [group.create_task(job) for job in jobs]
 
     async def _resync(self) -> None:
-        """Queue every endpoint and pool at once, and again every `RESYNC_SECONDS`."""
+        """Queue every endpoint and pool now, and again every `RESYNC_SECONDS`."""
         while True:
             for endpoint in self.observer.endpoints:
                 self._endpoint_queue.add(key_of(endpoint))
@@ -130,7 +133,11 @@ class Manager:
     async def _work(
         self, queue: WorkQueue[K], reconcile: Callable[[K], Awaitable[bool]], describe: Callable[[K], str]
     ) -> None:
-        """Reconcile one queued key after another. A key that fails or returns False is retried."""
+        """Take keys from the queue and reconcile each, until cancelled.
+
+        A key is retried if `reconcile` raises or returns False. `describe` gives the key's name for the
+        log.
+        """
         while True:
             key = await queue.take()
             result = "error"

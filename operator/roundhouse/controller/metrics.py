@@ -62,6 +62,7 @@ class OperatorMetrics:
                 metric.remove(*endpoint)
 
     def render(self) -> bytes:
+        """Return all metrics in Prometheus' text format."""
         return generate_latest(self.registry)
 
 
@@ -75,6 +76,7 @@ class EndpointStates(Collector):
         self._endpoints = endpoints
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Yield the number of endpoints by phase, and each one's conditions, phase and ready replicas."""
         phases = GaugeMetricFamily("roundhouse_endpoints", "Endpoints by phase.", labels=["phase"])
         conditions = GaugeMetricFamily(
             "roundhouse_endpoint_condition",
@@ -111,12 +113,14 @@ class EndpointPods(Collector):
         self._pods = pods
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Yield one series for each pod that has not ended, labelled with the pod's endpoint."""
         # The label is not called `pod`, because Prometheus sets that one to the operator's own pod.
         info = GaugeMetricFamily(
             "roundhouse_endpoint_pod_info",
             "1 for each pod, workers included.",
             labels=[*_MODEL_LABELS, "endpoint_pod"],
         )
+        # Maps a pod's namespace and endpoint label to the metric labels of that endpoint.
         owners = {
             (labels[0], label_value(labels[1])): labels for labels in map(_model_labels, self._endpoints)
         }
@@ -144,6 +148,7 @@ class PoolStates(Collector):
         self._pools = pools
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Yield each pool's capacity, its used devices, and how many members wait for devices."""
         devices = GaugeMetricFamily("roundhouse_pool_devices", "The pool's capacity.", labels=["pool"])
         used = GaugeMetricFamily(
             "roundhouse_pool_devices_used", "Devices that members hold.", labels=["pool"]

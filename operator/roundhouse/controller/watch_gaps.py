@@ -26,6 +26,7 @@ from roundhouse.kube.kinds import ENDPOINT
 
 POLL_SECONDS = 2
 _DISCOVERY_RETRY_SECONDS = 1
+# Code 410 says that the watch has expired, which makes kopf list again.
 _WATCH_EXPIRED_EVENT = b'{"type": "ERROR", "object": {"code": 410}}\n'
 
 
@@ -42,7 +43,7 @@ class GapFiller:
         self._discoveries: set[asyncio.Task[aiohttp.ClientResponse]] = set()
 
     async def run(self) -> None:
-        """List whenever a list is needed, until cancelled."""
+        """Make each informer list at the start and after each gap in kopf's watch, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 for watch in self._watches_by_path.values():
@@ -67,7 +68,7 @@ class GapFiller:
 
 
 class _Watch:
-    """kopf's watch of one kind in one namespace, or in all namespaces."""
+    """kopf's watch of one kind. `scope` is the namespace that is watched, or "" for all namespaces."""
 
     def __init__(self, informer: Informer, scope: str) -> None:
         self._informer = informer
@@ -94,10 +95,11 @@ class _Watch:
         return response
 
     async def relist_after_gaps(self) -> None:
-        """Make the informer list at once, and again after each of kopf's lists.
+        """Make the informer list now, and again after each of kopf's lists, until cancelled.
 
-        Until kopf has listed, the informer polls. kopf looks for CRDs only at its start, so polling serves
-        the pools' CRD, if that is installed later, until the operator restarts.
+        Until kopf's first list, the informer lists every few seconds instead. kopf looks for CRDs only when
+        it starts. If the pools' CRD is installed later, this polling keeps the pools current until the
+        operator restarts.
         """
         while True:
             self._needs_relist.clear()
@@ -161,7 +163,7 @@ class _WatchBody:
 async def _discover(
     path: str, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """Repeat one of kopf's discovery requests until it succeeds and does not lack the endpoints' CRD.
+    """Repeat one of kopf's discovery requests until it succeeds and the InferenceEndpoint CRD is there.
 
     kopf discovers the API only once, and would never watch a kind that was missing then. Nothing is logged
     here, since the informer's own list already warns of a missing CRD or an unreachable server.

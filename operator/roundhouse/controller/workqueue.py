@@ -19,24 +19,28 @@ class WorkQueue(Generic[K]):
     def __init__(self) -> None:
         self._ready: asyncio.Queue[K] = asyncio.Queue()
         self._pending: set[K] = set()
-        """Keys that were added and not taken since. One that is being worked on is not in `_ready` yet."""
+        """Keys that were added and not taken since. A key in progress enters `_ready` only at `done`."""
         self._in_progress: set[K] = set()
         self._retries: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         """For each key whose last reconcile failed, the delay before its retry and the timer for it."""
         self._requeue_timers: dict[K, asyncio.TimerHandle] = {}
 
     def __len__(self) -> int:
+        """Return the number of keys that wait for a reconcile."""
         return len(self._pending)
 
     def add(self, key: K) -> None:
-        """Queue the key, unless it is queued already. A key that is being worked on comes up again after."""
+        """Queue the key, unless it is queued already. A key that is in progress is queued after `done`."""
         if key not in self._pending:
             self._pending.add(key)
             if key not in self._in_progress:
                 self._ready.put_nowait(key)
 
     def add_at(self, key: K, timestamp: float | None) -> None:
-        """Requeue the key at this time, in place of any time that was set before. None only cancels that."""
+        """Queue the key at `timestamp`, in seconds since the epoch.
+
+        This cancels the timer of any earlier `add_at` for the key. With None, no new timer is set.
+        """
         if earlier := self._requeue_timers.pop(key, None):
             earlier.cancel()
         if timestamp is not None:

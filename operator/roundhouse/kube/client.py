@@ -21,7 +21,7 @@ JSON = "application/json"
 TEXT_TIMEOUT = aiohttp.ClientTimeout(total=3)
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 _WATCH_GRACE_SECONDS = 15
-_READ_BUFFER_BYTES = 2**21  # as in the package's own session; a watch event may be twice as long
+_READ_BUFFER_BYTES = 2**21  # as in the `kubernetes` package; a watch event may be twice as long
 
 
 class ApiError(RoundhouseError):
@@ -36,11 +36,15 @@ class Client:
     """A connection to the API server. Every failed request raises an `ApiError`."""
 
     def __init__(self, api: Any) -> None:
+        """Wrap `api`, an `ApiClient` of the `kubernetes` package. Use `connect` to get a client."""
         self._api = api
 
     @classmethod
     async def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> Self:
-        """Log in as the pod's service account, or outside a cluster as kubectl would."""
+        """Log in as the pod's service account, or outside a cluster as kubectl would.
+
+        Giving a `kubeconfig` path or a `context` name selects the kubeconfig even inside a pod.
+        """
         configuration = kubernetes_client.Configuration()
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not kubeconfig and not context:
@@ -78,6 +82,7 @@ class Client:
         async def log_in(
             request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
         ) -> aiohttp.ClientResponse:
+            """Add the current credentials and the TLS server name to the request, and send it."""
             _, headers = await self._url_and_headers("GET", "", {}, {})
             headers.pop("User-Agent", None)  # the library names itself
             request.headers.update(headers)
@@ -137,7 +142,8 @@ class Client:
     ) -> aiohttp.ClientWebSocketResponse:
         """Open a WebSocket to the API server, as exec and port-forward need.
 
-        The package's own WebSocket client ignores the kubeconfig's `proxy-url` and `tls-server-name`.
+        `protocol` is the WebSocket subprotocol. The `kubernetes` package's WebSocket client is not used,
+        because it ignores the kubeconfig's `proxy-url` and `tls-server-name`.
         """
         url, headers = await self._url_and_headers("GET", path, query, {})
         session: aiohttp.ClientSession = self._api.rest_client.pool_manager
@@ -212,7 +218,7 @@ def unreachable_as_api_error() -> Iterator[None]:
 
 
 def _new_session(api: Any, middlewares: Sequence[aiohttp.ClientMiddlewareType] = ()) -> aiohttp.ClientSession:
-    """Return an HTTP session with the TLS settings and the proxy of the package's client `api`."""
+    """Return an HTTP session with the TLS settings and proxy of `api`, a `kubernetes` `ApiClient`."""
     return aiohttp.ClientSession(
         # No limit on connections, since each watch holds one.
         connector=aiohttp.TCPConnector(limit=0, ssl=api.rest_client.ssl_context),

@@ -31,7 +31,10 @@ class ExecResult:
 async def execute(
     client: Client, namespace: str, pod: str, container: str, command: Sequence[str], seconds: float
 ) -> ExecResult:
-    """Run the command and return its result. Raises `ApiError` if it cannot start, or outlasts `seconds`."""
+    """Run the command in the container, and return its exit code and output.
+
+    Raises `ApiError` if the command cannot start, runs longer than `seconds`, or prints too much.
+    """
     parameters = {"container": container, "stdout": "true", "stderr": "true", "command": command}
     query = urlencode(parameters, doseq=True)
     channels = {_STDOUT: b"", _STDERR: b"", _STATUS: b""}

@@ -34,6 +34,7 @@ _METADATA_ONLY = "application/json;as={};g=meta.k8s.io;v=v1"
 
 
 def key_of(item: Object) -> Key:
+    """Return the object's namespace and name. The namespace is "" for a cluster-scoped object."""
     return item["metadata"].get("namespace", ""), item["metadata"]["name"]
 
 
@@ -44,13 +45,15 @@ def retry_delay(failures: int) -> float:
 
 
 def log_watch_error(kind: Kind, error: ApiError) -> None:
-    """Warn of a failed list or watch, unless the failure is routine."""
+    """Warn of a failed list or watch, unless the watch merely expired or an optional kind is missing."""
     has_expired = error.status == 410
     if not has_expired and not _is_not_installed(kind, error):
         log.warning("watching %s: %s", kind.plural, error)
 
 
 class _Change(NamedTuple):
+    """One change of an object, with the resourceVersion at which it happened."""
+
     version: int
     item: Object | None
     """None if the object was deleted."""
@@ -87,7 +90,8 @@ class Informer:
         self._keep = keep
         self._items: dict[Key, Object] = {}
         self._by_endpoint: defaultdict[Key, dict[str, Object]] = defaultdict(dict)
-        # These three are by scope.
+        # By scope: the version of the last list, the newest version that a list or a watch has reported, and
+        # the changes that have arrived while a list is under way.
         self._list_versions: dict[str, int] = {}
         self._latest_versions: defaultdict[str, int] = defaultdict(int)
         self._changes_during_list: dict[str, dict[Key, _Change]] = {}
@@ -137,9 +141,10 @@ class Informer:
                 tasks.create_task(self._list_and_watch(scope))
 
     async def relist(self, scope: str) -> bool:
-        """Replace the scope's objects with a new list, which finds the deletions that a watch missed.
+        """List the objects in `scope` again and replace the stored ones, to find changes that a watch missed.
 
-        Returns False if the kind is optional and the cluster lacks it. The scope then counts as synced.
+        `scope` is a namespace, or `ALL_NAMESPACES`. Returns False if the kind is optional and the cluster
+        lacks it, and otherwise True. The scope counts as listed in both cases.
         """
         changes: dict[Key, _Change] = {}
         self._changes_during_list[scope] = changes
@@ -168,7 +173,7 @@ class Informer:
         return True
 
     async def _list_and_watch(self, scope: str) -> None:
-        """List the scope and watch from there. After any failure, begin again with a list."""
+        """List the objects in `scope`, and then watch them until cancelled. After a failure, list again."""
         failures = 0
         while True:
             try:
@@ -213,7 +218,7 @@ class Informer:
         return version
 
     def _replace(self, scope: str, listed: dict[Key, Object]) -> None:
-        """Make the scope hold exactly the listed objects."""
+        """Store the `listed` objects, and remove every other object that is stored for this scope."""
         for key in list(self._items):
             if self._scope_of(key) == scope and key not in listed:
                 self._set(key, None)
@@ -229,7 +234,10 @@ class Informer:
             self.synced.set()
 
     def _apply(self, key: Key, change: _Change) -> None:
-        """Apply one change, unless the latest list or the stored object already includes it."""
+        """Apply one change, unless the latest list or the stored object already includes it.
+
+        While the scope is being listed, the change is also noted for `relist`, as the list may lack it.
+        """
         scope = self._scope_of(key)
         pending = self._changes_during_list.get(scope)
         if pending is not None and (key not in pending or pending[key].version <= change.version):
@@ -244,7 +252,7 @@ class Informer:
             self._set(key, change.item)
 
     def _set(self, key: Key, after: Object | None) -> None:
-        """Store the object, or remove it for None. Then update the index by endpoint and call `on_change`."""
+        """Store `after`, or remove the object if that is None. Then update the index and call `on_change`."""
         _, name = key
         before = self._items.pop(key, None)
         if before and (endpoint := _endpoint_of(before)):
@@ -271,6 +279,7 @@ class Informer:
         return namespace if namespace in self.scopes else ALL_NAMESPACES
 
     def _accept_header(self, metadata_kind: str) -> str:
+        """Return the Accept header, which asks for `metadata_kind` if only metadata is to be watched."""
         return _METADATA_ONLY.format(metadata_kind) if self._metadata_only else JSON
 
 

@@ -16,7 +16,10 @@ class Kind:
     """True if a cluster may lack the kind. An informer then counts it as having no objects."""
 
     def path(self, namespace: str | None = None, name: str | None = None) -> str:
-        """Return the API path of one object, or without a name the path of the collection."""
+        """Return the API path of one object, or without a name the path of the collection.
+
+        Leave out `namespace` for a cluster-scoped kind, or for the collection in all namespaces.
+        """
         root = f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
         scope = f"/namespaces/{namespace}" if namespace else ""
         return f"{root}{scope}/{self.plural}" + (f"/{name}" if name else "")

@@ -16,7 +16,10 @@ class _Entry(NamedTuple):
 
 
 class AllocationMailbox:
-    """Holds each member's latest allocation request and result, and queues the other side at a change."""
+    """Holds each member's latest allocation request and result.
+
+    A changed request queues the pool for a reconcile, and a changed result queues the member.
+    """
 
     def __init__(
         self, enqueue_endpoint: Callable[[Key], None], enqueue_pool: Callable[[str], None], now: float
@@ -28,13 +31,18 @@ class AllocationMailbox:
         self._results: dict[Key, AllocationResult] = {}
 
     def is_warming_up(self, now: float) -> bool:
-        """Return whether the leader is so new that a pool should wait for all its members' requests."""
+        """Return whether this operator became the leader less than `_WARM_UP_SECONDS` ago.
+
+        The mailbox starts empty, so during that time a pool waits until all its members have made a
+        request.
+        """
         return now - self._created_at < _WARM_UP_SECONDS
 
     def set_request(self, member: Key, pool: str | None, request: AllocationRequest | None) -> bool:
-        """Record what the endpoint asks of which pool, and return whether that has changed.
+        """Record the endpoint's request to a pool. If that is a change, queue the pool and return True.
 
-        Without a pool, the endpoint is no member. With a pool and no request, it may not join that pool.
+        `pool` is None for an endpoint that names no pool or was deleted. `request` alone is None for an
+        endpoint that names a pool but may not join it.
         """
         before = self._entries.pop(member, None)
         after = _Entry(pool, request) if pool else None

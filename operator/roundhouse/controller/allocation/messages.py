@@ -23,7 +23,9 @@ class AllocationRequest:
     """How many replicas the member asks for."""
     priority: int
     pinned: bool
+    """True if the pool must never preempt the member."""
     wake_timeout: float
+    """How many seconds a client's request may wait for the member to start."""
     is_joining: bool
     """True if the member's pods started outside the pool."""
     workers: tuple[WorkerSet, ...] = ()
@@ -40,3 +42,4 @@ class AllocationResult:
     wait_message: str | None = None
     """Why the member's first replica has no devices yet."""
     never_fits: bool = False
+    """True if the pool could not hold one replica even if it were empty."""

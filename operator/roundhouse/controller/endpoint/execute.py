@@ -20,7 +20,7 @@ _ERROR_IN_POD_TEMPLATE = re.compile(r"(?:is invalid: \[?|: (?:errors:\s+)?\.)spe
 
 
 class _WriteFailure(Enum):
-    """What it means that the API server did not take a child."""
+    """The kinds of failure of a child's write, each of which is handled differently."""
 
     INVALID_TEMPLATE = auto()
     """The revision's pod template is invalid, so the revision is not tried again."""
@@ -41,7 +41,7 @@ async def execute_plan(
         return rejection
     for claim in plan.orphan:
         await writer.orphan(claim.raw)
-    # Before any other write can stop these pods, as a kubelet keeps to the grace period that it began with.
+    # Delete these pods before another write can stop them: a kubelet keeps the first grace period it sees.
     for pod in plan.delete_without_drain:
         await writer.delete(pod.raw, _SHORT_GRACE_SECONDS)
     for item in plan.delete:
@@ -50,7 +50,10 @@ async def execute_plan(
 
 
 async def _dry_run(children: list[Object], writer: Writer, memory: EndpointMemory) -> Finding | None:
-    """Return a finding if a child's pod template is invalid. Any other failure waits for the real write."""
+    """Have the API server validate the children, and return a finding if a pod template is invalid.
+
+    The revision is then remembered as rejected. Any other failure is left for the real write to report.
+    """
     for child in children:
         try:
             await writer.dry_run(child)
@@ -63,7 +66,10 @@ async def _dry_run(children: list[Object], writer: Writer, memory: EndpointMemor
 async def _apply_children(
     children: list[Object], writer: Writer, memory: EndpointMemory, has_deployment: bool
 ) -> Finding | None:
-    """Apply the children in order, and return the last refusal."""
+    """Apply the children in order, and return the last refusal, or None if all were accepted.
+
+    For an endpoint that has no Deployment yet, the first refusal ends the writes.
+    """
     last_refusal = None
     groups_without_policy: set[int] = set()
     for child in children:
@@ -108,7 +114,7 @@ async def _apply_child(child: Object, writer: Writer, memory: EndpointMemory) ->
 
 
 def _classify(kind: str, error: ApiError) -> _WriteFailure:
-    """Name the failure that `error` stands for, in response to a write of a child of this kind."""
+    """Return which kind of failure `error` is, given the `kind` of the child that was being written."""
     message = str(error)
     is_invalid = error.status == 422 or _SCHEMA_ERROR in message
     # A policy may deny with 422 too, but only a fault in the template lasts as long as the revision does.

@@ -102,7 +102,7 @@ class Reconciler:
         self._metrics.forget(key)
 
     async def _observe(self, key: Key, endpoint: Endpoint, memory: EndpointMemory) -> Observed:
-        """Gather all that the plan is made from."""
+        """Return the snapshot to plan from: the spec, the cluster's state and the pool's result."""
         known = Observed(
             endpoint=endpoint,
             recorded=RecordedStatus.parse(endpoint.status),
@@ -122,13 +122,19 @@ class Reconciler:
         self._observer.triggers.set_demand_threshold(key, capacity)
 
     def _send_allocation_request(self, key: Key, endpoint: Endpoint, plan: Plan) -> bool:
-        """Tell the endpoint's pool, if any, what it wants. Returns True if it now waits on a new request."""
+        """Put the plan's request for devices in the mailbox of the endpoint's pool, if it has a pool.
+
+        Returns True if the request has changed and the endpoint cannot start until the pool grants it.
+        """
         pool_name = endpoint.spec.pool.name if endpoint.spec.pool else None
         is_new_request = self._mailbox.set_request(key, pool_name, plan.scale.allocation_request)
         return is_new_request and plan.scale.pool_wait is not None
 
     def _measure_wake(self, key: Key, observed: Observed, plan: Plan, memory: EndpointMemory) -> None:
-        """Count a start that a request caused, and later record how long it took to get a ready pod."""
+        """Update the wake metrics: count a start that a request caused, and later record its duration.
+
+        The duration runs from the arrival of that request until a head is ready.
+        """
         if not plan.scale.size.replicas:
             memory.wake_requested_at = None
         elif not observed.applied_replicas and observed.demand.waiting_since:
@@ -141,7 +147,11 @@ class Reconciler:
     async def _report(
         self, raw: Object, observed: Observed, plan: Plan, refusal: Finding | None, memory: EndpointMemory
     ) -> None:
-        """Assess the endpoint as it is after the writes, write its status, and update its history."""
+        """Assess the endpoint as it is after the writes, write its status, and update its history.
+
+        `raw` is the endpoint as the informer holds it. `refusal` is why one of the plan's writes was
+        refused.
+        """
         observed = await self._observer.with_cluster_state(observed)
         observed = await self._observer.startup.with_polled_details(observed, clock.now())
         now = clock.now()
@@ -157,7 +167,10 @@ class Reconciler:
         memory.history = history
 
     async def _write_status(self, raw_endpoint: Object, status: Object, setting_warnings: list[str]) -> None:
-        """Patch the status and post its Events, unless the endpoint already has exactly this status."""
+        """Patch the status and post its Events, unless the endpoint already has exactly this status.
+
+        `setting_warnings` become Events too, but only if the status names a new current revision.
+        """
         if status == raw_endpoint.get("status"):
             return
         await self._writer.patch_status(raw_endpoint, status)

@@ -40,12 +40,15 @@ class ConfigMapReader:
         return data_by_name
 
     async def _get(self, namespace: str, name: str) -> Object | None:
-        """Return the whole ConfigMap. It is fetched unless the version that the informer has is at hand."""
+        """Return the ConfigMap with its data, or None if it does not exist.
+
+        A copy that was fetched earlier is reused if it has the version that the informer last saw.
+        """
         fetched = self._fetched.get((namespace, name))
         watched = self.informer.get(namespace, name)
         if fetched and watched and _version(fetched) == _version(watched):
             return fetched
-        # Also if the informer lacks it: a ConfigMap applied together with its endpoint may be on its way.
+        # Fetch even if the informer lacks the ConfigMap, which may have been created only a moment ago.
         fetched = await self._client.find(kinds.CONFIG_MAP.path(namespace, name))
         if fetched:
             self._fetched[namespace, name] = fetched

@@ -92,7 +92,7 @@ class DemandClient:
                     await asyncio.sleep(0.02)
 
     def _running_gateways(self) -> set[_GatewayPod]:
-        """Return the gateway pods that have an address. A terminating one counts: it still has requests."""
+        """Return the gateway pods that have an address, including terminating pods, which still serve."""
         pods = map(Pod.parse, self._pods)
         return {_GatewayPod(pod.uid, pod.ip) for pod in pods if pod.ip and not pod.has_ended}
 
@@ -142,6 +142,10 @@ class DemandClient:
         return base64.b64decode(encoded).decode("ascii", "ignore").strip()
 
     def _notify(self, previous_demand: dict[str, Demand]) -> None:
-        """Call `on_change` for each endpoint whose demand has changed."""
+        """Call `on_change` for each entry of `previous_demand`.
+
+        The tracker returns that dict: for each endpoint whose demand changed, its full name and earlier
+        demand.
+        """
         for full_name, before in previous_demand.items():
             self._on_change(full_name, before)

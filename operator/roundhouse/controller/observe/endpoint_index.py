@@ -32,12 +32,15 @@ class EndpointIndex:
         self._links_by_namespace[namespace].pop(name, None)
 
     def key_for_label(self, namespace: str, label: str) -> Key | None:
-        """Return the endpoint that this value of the endpoint label stands for. Long names are shortened."""
+        """Return the key of the endpoint whose children carry this endpoint label, or None if none does.
+
+        The label's value is the endpoint's name, except that a long name is shortened.
+        """
         name = self._names_by_label.get((namespace, label))
         return (namespace, name) if name else None
 
     def pool_of(self, key: Key) -> str | None:
-        """Return the name of the pool that the endpoint's spec names."""
+        """Return the name of the pool in the endpoint's spec, or None if the endpoint has no pool."""
         return self._pool_names.get(key)
 
     def members_of(self, pool_name: str) -> list[Key]:
@@ -45,7 +48,7 @@ class EndpointIndex:
         return [key for key, named_pool in self._pool_names.items() if named_pool == pool_name]
 
     def link_of(self, key: Key) -> FallbackLink | None:
-        """Return the endpoint's name, aliases and fallback."""
+        """Return the endpoint's name, aliases and fallback, or None if the endpoint is not indexed."""
         namespace, name = key
         return self._links_by_namespace[namespace].get(name)
 

@@ -45,7 +45,7 @@ class NodeObserver:
         return all(informer.synced.is_set() for informer in self._informers)
 
     def _pod_changed(self, before: Object | None, after: Object | None) -> None:
-        """Track a change of any pod in the cluster. A pod without devices counts as absent."""
+        """Update `device_pods` after a change of any pod. A pod without devices counts as absent."""
         holder_before = _if_holding_devices(before)
         holder_after = _if_holding_devices(after)
         if holder_before:

@@ -98,13 +98,15 @@ class Observer:
         return all(informer.synced.is_set() for informer in informers)
 
     async def until_synced(self) -> None:
+        """Wait until `is_synced` is true."""
         for informer in (*self.custom_resources, *self._built_in_informers):
             await informer.synced.wait()
 
     async def with_cluster_state(self, observed: Observed) -> Observed:
         """Return `observed` with the endpoint's children, pods, logs, pool and demand as they are now.
 
-        Logs are read even before the plan, because a plan that gives a start up must know why it failed.
+        The logs are read here, before the plan is made, because a plan that gives up a failing start
+        records the cause of the failure.
         """
         endpoint = observed.endpoint
         key = (endpoint.metadata.namespace, endpoint.metadata.name)
@@ -146,7 +148,7 @@ class Observer:
         return [Pod.parse(raw) for raw in self._labelled_for(key, "Pod")]
 
     def _children_of(self, key: Key, uid: str | None) -> list[KubeObject]:
-        """Return the objects that the endpoint owns, and none of an old endpoint of the same name."""
+        """Return the objects that the endpoint with this UID owns. An older endpoint's are left out."""
         children = []
         for kind in CHILD_KINDS:
             parse = Workload.parse if kind.name in _WORKLOAD_KINDS else KubeObject.parse
@@ -161,7 +163,10 @@ class Observer:
         return None
 
     def _endpoint_changed(self, before: Object | None, after: Object | None) -> None:
-        """Pass the change on to the triggers. If the endpoint was deleted, first drop what is kept on it."""
+        """Pass an endpoint's change to the triggers. `after` is None if the endpoint was deleted.
+
+        A deleted endpoint's stored logs, poll results and demand are dropped first.
+        """
         key = key_of(after or before or {})
         if after is None:
             namespace, name = key
@@ -171,6 +176,7 @@ class Observer:
         self.triggers.endpoint_changed(key, after)
 
     def _pool_changed(self, before: Object | None, after: Object | None) -> None:
+        """Pass a pool's change to the triggers, and begin to watch nodes if that has not begun."""
         self.node_observer.start()  # Nodes are watched only once a pool exists.
         self.triggers.pool_changed(before, after)
 
@@ -180,6 +186,7 @@ class Observer:
             self._enqueue_pool(pool["metadata"]["name"])
 
     def _demand_changed(self, full_name: str, before: Demand) -> None:
+        """Pass the endpoint's earlier and present demand to the triggers, which may queue a reconcile."""
         endpoint = FullName.parse(full_name)
         key = (endpoint.namespace, endpoint.name)
         self.triggers.demand_changed(key, before, self.demand_client.tracker.demand_for(full_name))

@@ -28,7 +28,10 @@ _LOG_IS_LOST = "unable to retrieve container logs"
 
 
 class _Run(NamedTuple):
-    """Identifies one run of a pod's engine: a failed run by its end, and a ready run by its number."""
+    """Identifies one run of a pod's engine container, from a start to its exit.
+
+    A failed run is identified by `finished_at`, and a ready run by `restart_count`.
+    """
 
     pod_uid: str
     has_failed: bool
@@ -50,7 +53,11 @@ class LogReader:
         self._logs: dict[Key, dict[_Run, _StoredLog]] = {}
 
     async def refresh(self, endpoint: Key, pods: Sequence[Pod]) -> bool:
-        """Read the logs that the endpoint's pods need, and drop the rest. Returns True if any was read."""
+        """Read the logs that may explain these pods' states, and drop the endpoint's other stored logs.
+
+        Returns True if the API server was asked for any log. A log that came back empty is asked for again
+        after `_RETRY_SECONDS`.
+        """
         loop = asyncio.get_running_loop()
         previous = self._logs.pop(endpoint, {})
         current = {}
@@ -74,14 +81,18 @@ class LogReader:
         return {pod.name: stored[run].text for pod in pods if (run := _run_to_read(pod)) in stored}
 
     def forget(self, endpoint: Key) -> None:
+        """Drop the stored logs of a deleted endpoint."""
         self._logs.pop(endpoint, None)
 
     async def _read(self, pod: Pod, run: _Run) -> str:
-        """Return the run's log, or "" if it cannot be had. Diagnosis then uses the termination message."""
+        """Return the end of a failed run's log, or the start of a ready run's log.
+
+        Returns "" if the log cannot be read. Diagnosis then uses the pod's termination message.
+        """
         query = _END_OF_LOG if run.has_failed else _START_OF_LOG
         engine = pod.engine_status
         if run.has_failed and engine and engine.terminated is None:
-            query = query | {"previous": "true"}
+            query = query | {"previous": "true"}  # The container has restarted since the failed run.
         text = ""
         with suppress(ApiError):
             text = await self._client.text(f"{POD.path(pod.namespace, pod.name)}/log", query)
@@ -128,7 +139,8 @@ def _run_to_read(pod: Pod) -> _Run | None:
 
 
 def _may_have_fallen_back_to_cpu(pod: Pod) -> bool:
-    """Return whether the pod holds a device, and has an engine that does not fail if it cannot use that."""
+    """Return whether the pod holds a device, and its engine runs on the CPU if the device is unusable."""
+    # Devices are extended resources, whose names have a slash, as in nvidia.com/gpu.
     holds_devices = any("/" in resource for resource in pod.limits(ENGINE_CONTAINER))
     engine = find_engine(pod.label(ENGINE_LABEL)) if holds_devices else None
     return engine is not None and engine.falls_back_to_cpu

@@ -47,7 +47,12 @@ class StartupPoller:
         self._worker_refusals: dict[Key, dict[str, str]] = {}
 
     async def with_polled_details(self, observed: Observed, now: datetime) -> Observed:
-        """Poll for the endpoint, and return `observed` with what was found."""
+        """Read the logs and Events of the endpoint's starting pods, and return `observed` with the results.
+
+        The results also say why workers cannot be created, and hold the logs in which ready heads say where
+        the model's layers are. While there may be more to learn, the endpoint is enqueued again after
+        `POLL_SECONDS`.
+        """
         key = (observed.endpoint.metadata.namespace, observed.endpoint.metadata.name)
         starting_pods = _pods_to_poll([*observed.engine_pods, *observed.prefetch_pods], now)
         ready_heads = heads_with_unknown_layers(observed)
@@ -70,13 +75,18 @@ class StartupPoller:
         return replace(observed, polled=polled, worker_refusals=refusals)
 
     def worker_refusals(self, key: Key) -> Mapping[str, str]:
-        """Return the refusals that the last poll found. The next plan needs them to give a start up."""
+        """Return, by StatefulSet name, why a worker could not be created, as of the endpoint's last poll.
+
+        A plan is made before the poll, and needs these messages to decide that a start has failed.
+        """
         return self._worker_refusals.get(key, {})
 
     def forget(self, key: Key) -> None:
+        """Drop the poll results of a deleted endpoint."""
         self._worker_refusals.pop(key, None)
 
     def _poll_is_due(self, key: Key) -> None:
+        """Enqueue the endpoint when its timer fires, so that its next reconcile polls again."""
         del self._timers[key]
         self._enqueue(key)
 
@@ -126,5 +136,5 @@ def _is_being_set_up(pod: Pod, now: datetime) -> bool:
 
 
 def _is_newly_ready(pod: Pod, now: datetime) -> bool:
-    """Return whether a head became ready so recently that its log may yet say where the layers are."""
+    """Return whether a head became ready so recently that it may yet log where the model's layers are."""
     return now.timestamp() - (pod.ready_since or 0) < _LAYERS_POLL_SECONDS

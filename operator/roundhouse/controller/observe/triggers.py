@@ -9,7 +9,7 @@ from roundhouse.kube.informer import Key, key_of
 
 
 class Triggers:
-    """Turns each change into keys on the work queues, and keeps the index that this needs up to date."""
+    """Puts the endpoints and pools that a change concerns on their work queues, and updates the index."""
 
     def __init__(
         self, index: EndpointIndex, enqueue: Callable[[Key], None], enqueue_pool: Callable[[str], None]
@@ -20,14 +20,14 @@ class Triggers:
         self._demand_thresholds: dict[Key, int] = {}
 
     def set_demand_threshold(self, key: Key, requests: int | None) -> None:
-        """Have the endpoint reconciled as soon as it has more than this many requests. None means never."""
+        """Have the endpoint reconciled once it has more than this many requests. None clears the limit."""
         if requests is None:
             self._demand_thresholds.pop(key, None)
         else:
             self._demand_thresholds[key] = requests
 
     def endpoint_changed(self, key: Key, endpoint: Object | None) -> None:
-        """Handle a new version of an endpoint. None means that the endpoint was deleted."""
+        """Index and enqueue an endpoint that has changed. `endpoint` is None if it was deleted."""
         previous_link = self._index.link_of(key)
         if endpoint:
             self._index.add(key, endpoint["spec"])
@@ -44,7 +44,7 @@ class Triggers:
                     self._enqueue((namespace, link.name))
 
     def child_changed(self, before: Object | None, after: Object | None) -> None:
-        """Handle a change of an object with the endpoint label. A pod also concerns the endpoint's pool."""
+        """Enqueue the endpoint whose child or pod has changed. For a pod, enqueue the endpoint's pool too."""
         for child in filter(None, (before, after)):
             metadata = child["metadata"]
             key = self._index.key_for_label(metadata["namespace"], metadata["labels"][ENDPOINT_LABEL])
@@ -55,7 +55,7 @@ class Triggers:
                 self._enqueue_pool_of(key)
 
     def pool_changed(self, before: Object | None, after: Object | None) -> None:
-        """Handle a change of a pool. Its members are reconciled too, unless only its status has changed."""
+        """Enqueue a pool that has changed. Also enqueue its members, unless only its status has changed."""
         _, pool_name = key_of(after or before or {})
         self._enqueue_pool(pool_name)
         if _uid_and_spec(before) != _uid_and_spec(after):
@@ -63,7 +63,12 @@ class Triggers:
                 self._enqueue(key)
 
     def demand_changed(self, key: Key, before: Demand, after: Demand) -> None:
-        """Reconcile at once for a wake, a load, an unload or a scale-up. Other changes wait for a requeue."""
+        """Enqueue the endpoint if its demand has changed in a way that cannot wait for its next requeue.
+
+        The endpoint and its pool are enqueued when requests begin or cease to wait, or when a `load` or
+        `unload` command begins or ends. The endpoint alone is enqueued when its requests exceed the
+        threshold for scaling up.
+        """
         threshold = self._demand_thresholds.get(key)
         if after.urgent_signals != before.urgent_signals:
             self._enqueue(key)

@@ -67,7 +67,10 @@ class PoolReconciler:
         """By pool, how many holders each member had when it was last told to read the pool's status."""
 
     async def reconcile(self, name: str) -> bool:
-        """Reconcile the pool. Returns False if a change to a pod was refused and must be retried."""
+        """Schedule the pool's devices, store the decision in the pool's status, and carry the decision out.
+
+        Returns False if a change to a pod was refused, so that the reconcile must be retried.
+        """
         raw = self._observer.pools.get("", name)
         if raw is None:
             self._notified_holders.pop(name, None)
@@ -82,7 +85,7 @@ class PoolReconciler:
         observed = self._observer.member_inputs(pool, self._mailbox)
         now = clock.timestamp()
         if self._mailbox.is_warming_up(now) and any(member.request is None for member in observed):
-            self._queue.add_at(name, now + 1)
+            self._queue.add_at(name, now + 1)  # a new leader waits for every member's request
             return True
 
         resource, spec_problem = _device_resource(pool, self._config)
@@ -104,6 +107,7 @@ class PoolReconciler:
         return not refusals
 
     def _cluster_devices(self, resource: str | None) -> ClusterDevices:
+        """Return the present nodes, volumes and device-holding pods, for a pool of this `resource`."""
         node_observer = self._observer.node_observer
         return ClusterDevices(
             resource=resource,
@@ -113,9 +117,10 @@ class PoolReconciler:
         )
 
     async def _update_pods(self, decision: Decision, observed: list[MemberInput]) -> dict[str, WaitReason]:
-        """Lift the gates of released pods, and prepare the pods that must stop.
+        """Lift the scheduling gate of each pod that may start, and prepare the pods that must stop.
 
-        Refusals are returned, by member, and not raised: a policy in one namespace must not stall the others.
+        Returns the API server's refusals by the member's full name. They are not raised, because a policy
+        in one namespace must not stall the members in other namespaces.
         """
         nodes_of_released = {(each.member, each.pod): each.node for each in decision.releases}
         refusals = {}
@@ -137,7 +142,8 @@ class PoolReconciler:
     async def _prepare_to_stop(self, pod: Pod, is_only_pod: bool) -> None:
         """Make Kubernetes choose this pod when its member scales down, by lowering its deletion cost.
 
-        A pod that was released and is not bound is deleted instead, since it is tied to a seat that it lost.
+        A member's only pod needs no such hint. A pod that has lost its gate but has no node yet is deleted
+        instead, because it could start only on the devices that it is no longer granted.
         """
         if not pod.node_name and not is_gated(pod.raw):
             await self._writer.delete(pod.raw)
@@ -169,7 +175,7 @@ class PoolReconciler:
             self._mailbox.set_result(each.key, result)
 
     def _notify_of_new_holders(self, pool: str, decision: Decision, observed: list[MemberInput]) -> None:
-        """Queue each member whose number of holders has changed, so that it scales to the pool's status."""
+        """Queue each member whose number of holders (granted replicas) has changed, so that it rescales."""
         before = self._notified_holders.get(pool, Counter())
         after = Counter(holder.member for holder in decision.state.holders)
         self._notified_holders[pool] = after
@@ -193,7 +199,8 @@ class PoolReconciler:
 def _device_resource(pool: Pool, config: ClusterConfig) -> tuple[str | None, str | None]:
     """Return the extended resource that counts the pool's devices on nodes, and any problem with the spec.
 
-    There is no resource for a pool that only counts its devices: an elastic one, or one of DRA devices.
+    The resource is a name such as nvidia.com/gpu. It is None if the spec has a problem, and for a pool that
+    counts its devices without knowing their nodes: an elastic pool, or a pool of DRA devices.
     """
     try:
         hardware = hardware_named(pool.spec.accelerator.type, config)

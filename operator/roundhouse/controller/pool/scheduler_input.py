@@ -41,17 +41,21 @@ class MemberInput:
 
 @dataclass(frozen=True)
 class ClusterDevices:
-    """The cluster's nodes, volumes and pods with devices, in the slim forms of `scheduler/nodes.py`."""
+    """The cluster's nodes, volumes and device-holding pods, cut down to the fields that pools need."""
 
     resource: str | None
-    """The extended resource that counts the pool's devices. None if the pool does not know their nodes."""
+    """The extended resource that counts the pool's devices. None if the pool does not track nodes."""
     nodes: Sequence[Object]
     volumes: Sequence[Object]
     pods: Sequence[Object]
 
 
 def scheduler_nodes(pool: Pool, observed: list[MemberInput], cluster: ClusterDevices) -> list[Node]:
-    """Return the pool's nodes, each with the devices that pods of non-members hold there."""
+    """Return the pool's nodes, each with the devices that pods of non-members hold there.
+
+    A pool that does not track nodes gets a single stand-in node, `ANYWHERE`, with the pool's whole
+    capacity.
+    """
     if cluster.resource is None:
         return [Node(ANYWHERE, pool.spec.capacity or 0)]
     member_labels = {(member.namespace, label_value(member.name)) for member in observed}
@@ -64,7 +68,11 @@ def scheduler_nodes(pool: Pool, observed: list[MemberInput], cluster: ClusterDev
 
 
 def scheduler_member(pool: Pool, observed: MemberInput, cluster: ClusterDevices) -> Member:
-    """Return the member as the scheduler takes it. Until it makes a request, it asks for what it has."""
+    """Return the scheduler's view of one member: its request, its demand and its pods.
+
+    A member that has made no request yet is taken to want the replicas that the pool has already granted
+    it.
+    """
     request = observed.request
     pod_requests = _pod_requests(request, observed.namespace, cluster) if request else ()
     pods = _member_pods(observed.pods, pod_requests, cluster.resource)
@@ -89,10 +97,10 @@ def scheduler_member(pool: Pool, observed: MemberInput, cluster: ClusterDevices)
 
 
 def name_in_seat(pod: Pod) -> str:
-    """Return the name under which a seat records the pod.
+    """Return the name by which the pool records the pod in a seat, which is one pod's grant of devices.
 
-    A worker's has the start of its UID too. A StatefulSet gives a new pod the name of the old one, whose
-    seat may not suit the new pod.
+    A worker's name gets the start of its UID appended. That tells the worker from its replacement, to which
+    the StatefulSet gives the same name although the old seat may not suit it.
     """
     return f"{pod.name}/{pod.uid[:8]}" if pod.label(WORKER_SET_LABEL) else pod.name
 
@@ -111,12 +119,15 @@ def _pod_requests(
 
 
 def _kind_of(pod: Pod) -> str:
-    """Return the kind of seat that the pod takes: its role, and for a worker also its worker set."""
+    """Return the pod's role, or "role/worker set" for a worker. The scheduler matches pods to seats by it."""
     return "/".join(filter(None, (pod.role, pod.label(WORKER_SET_LABEL))))
 
 
 def _allowed_nodes(template: Object, namespace: str, cluster: ClusterDevices) -> frozenset[str]:
-    """Return the nodes on which a pod made from this template may run."""
+    """Return the nodes on which a pod made from this template may run.
+
+    For a pool that does not track nodes, the result is only the stand-in node `ANYWHERE`.
+    """
     if cluster.resource is None:
         return frozenset({ANYWHERE})
     volumes = [each for each in cluster.volumes if each["spec"]["claimRef"].get("namespace") == namespace]
@@ -126,7 +137,12 @@ def _allowed_nodes(template: Object, namespace: str, cluster: ClusterDevices) ->
 def _member_pods(
     pods: list[Pod], pod_requests: Sequence[PodRequest], resource: str | None
 ) -> tuple[MemberPod, ...]:
-    """Return the member's pods that need a seat: those with devices, and all pods of a group."""
+    """Return the member's pods that need a seat: those with devices, and all pods of a group.
+
+    A seat is one pod's grant of devices. `resource` is the extended resource that counts the devices, or
+    None if the pool does not track nodes. A pod that has a node is then placed on the stand-in node
+    `ANYWHERE`.
+    """
     requested_devices = {request.kind: request.devices for request in pod_requests}
     found = []
     for pod in pods:

@@ -12,7 +12,10 @@ from roundhouse.workloads.revisions import Revision
 
 
 def claims_to_orphan(observed: Observed, revision: Revision | None) -> list[KubeObject]:
-    """Return the PersistentVolumeClaims that the operator created and that the user now names as theirs."""
+    """Return the PersistentVolumeClaims that the operator created and that the user now names as theirs.
+
+    These claims are to be detached from the endpoint, so that they are never deleted with it.
+    """
     cache = observed.endpoint.spec.cache
     named_by_user = {cache.claim_name} if cache else set()
     if revision:
@@ -28,7 +31,8 @@ def unneeded_children(
 ) -> list[KubeObject]:
     """Return the children to delete, given the `wanted` objects and the `revision` that is to run.
 
-    If nothing is wanted, the plan could not tell what should exist, so only ControllerRevisions are listed.
+    `stored` holds the revisions in the endpoint's ControllerRevisions, by id. An empty `wanted` means that
+    the plan could not tell what should exist, so then only unused ControllerRevisions are returned.
     """
     in_use = _revisions_in_use(observed, revision, stored)
     unneeded = [
@@ -46,10 +50,11 @@ def unneeded_children(
 
 
 def ended_pods_to_delete(observed: Observed, is_asleep: bool) -> list[Pod]:
-    """Return the ended heads to delete. A broken device fails each new pod, and nothing else clears them.
+    """Return the heads that have ended and are to be deleted.
 
-    The newest stays as evidence until a kubelet accepts a newer pod. It does not stay through a sleep,
-    because it would fail the next start before that start had begun.
+    Kubernetes leaves such pods behind, and a broken device makes one after another. The newest is kept for
+    diagnosis until a kubelet accepts a newer pod. It is not kept while the endpoint sleeps, because it
+    would make the next start count as failed before that start had begun.
     """
     ended = [pod for pod in observed.heads if pod.has_ended and not pod.is_terminating]
     ended.sort(key=creation_order)
@@ -61,7 +66,11 @@ def ended_pods_to_delete(observed: Observed, is_asleep: bool) -> list[Pod]:
 def _revisions_in_use(
     observed: Observed, revision: Revision | None, stored: Mapping[str, Revision]
 ) -> dict[str, Revision]:
-    """Return the stored revisions to keep: the next, the current, the last served and those with pods."""
+    """Return, by id, the `stored` revisions to keep.
+
+    Those are the `revision` that is to run, the current revision, the last revision that served, and any
+    revision that still has pods or StatefulSets.
+    """
     ids = {observed.current_revision, observed.recorded.last_served_revision}
     ids.update(item.revision for item in (*observed.engine_pods, *observed.stateful_sets))
     if revision:
@@ -73,6 +82,7 @@ def _needed_kinds_and_names(
     observed: Observed, wanted: list[Object], in_use: Mapping[str, Revision]
 ) -> set[tuple[str, str]]:
     """Return the kind and name of each child that is wanted, or that older pods may still need."""
+    # A revision's parts are the objects that its pods refer to, such as the cache's claim.
     dependents = [dependent for revision in in_use.values() for dependent in revision.parts]
     needed = {(item["kind"], item["metadata"]["name"]) for item in (*wanted, *dependents)}
     needed.update((child.kind, child.name) for child in children_of_stopping_groups(observed))

@@ -115,16 +115,19 @@ def _why_not_serving(facts: HealthFacts) -> Finding:
 
 
 def _serving(facts: HealthFacts) -> Finding:
+    """Return the reason and message for an endpoint that serves, with its number of ready replicas."""
     ready = facts.progress.ready_replicas
     return Finding(Reason.SERVING, f"{ready} of {facts.wanted_replicas} replicas ready")
 
 
 def _sleeping(facts: HealthFacts) -> Finding:
+    """Return the reason and message for an endpoint that sleeps, with the cause of its sleep."""
     reason = Reason.SLEEPING if facts.has_served else Reason.NEVER_STARTED
     return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; the next request starts it")
 
 
 def _rollback_message(rollback: Rollback) -> str:
+    """Return a message that says why the revision was rolled back, and how to try it again."""
     return (
         f"{rollback.message}. The last revision that served is back; "
         f"an edit, or a new {RESTARTED_AT_ANNOTATION}, tries again"

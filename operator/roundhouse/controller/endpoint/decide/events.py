@@ -34,7 +34,7 @@ def group_restart_events(endpoint: Object, messages: list[str], now: datetime) -
 
 
 def condition_events(item: Object, new_status: Object, now: datetime) -> list[Object]:
-    """Return one Event for each reason that is new in a condition.
+    """Return one Event for each reason that a condition has in `new_status` and did not have before.
 
     `item` is an endpoint or a pool that still has its previous status. The Event is a warning if its
     reason is a rollback, or is why the object is Degraded.

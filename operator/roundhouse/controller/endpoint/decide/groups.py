@@ -70,7 +70,10 @@ def plan_groups(
     size: DeploymentSize,
     config: ClusterConfig,
 ) -> WorkloadChanges:
-    """Return the next step towards `size.replicas` serving groups of this revision."""
+    """Return the writes that take the endpoint one step towards `size.replicas` groups of this revision.
+
+    `stored` holds the endpoint's stored revisions by id, since a group may still run an earlier revision.
+    """
     endpoint = observed.endpoint
     changes = WorkloadChanges(apply=[workers_service(endpoint)])
     for state, current in _group_states(observed, revision, stored, size):
@@ -114,7 +117,7 @@ def children_of_stopping_groups(observed: Observed) -> list[KubeObject]:
 def _group_states(
     observed: Observed, revision: Revision, stored: Mapping[str, Revision], size: DeploymentSize
 ) -> list[tuple[_GroupState, Group]]:
-    """Name the state of each wanted group, and return each state with the group as it is now.
+    """Return the state of each wanted group, paired with the group as it is now.
 
     Group 0 is listed even with no replicas, because its Deployment holds the endpoint's labels.
     """
@@ -153,7 +156,11 @@ def _next_group(
 
 
 def _started_group(observed: Observed, number: int, stored: Mapping[str, Revision]) -> Group | None:
-    """Return the group as its Deployment records it, or None if no head of a known revision was started."""
+    """Return the group with this number as the labels of its head's Deployment record it.
+
+    Returns None if the group's head has not been started, or if its revision is not in `stored` or has no
+    workers.
+    """
     deployment = _head_deployment_of(observed, number)
     if deployment is None:
         return None
@@ -166,7 +173,10 @@ def _started_group(observed: Observed, number: int, stored: Mapping[str, Revisio
 
 
 def _started_group_state(observed: Observed, group: Group) -> _GroupState:
-    """Name the state of a group whose head was started, by comparing its pods with its membership hash."""
+    """Return whether a group whose head was started is still starting, is serving or is broken.
+
+    The group is broken if its pods no longer match the membership hash that was recorded for them.
+    """
     workers = _live_workers(observed, group)
     heads = _heads(observed, group.number)
     live_heads = [pod for pod in heads if pod.is_live]
@@ -184,7 +194,11 @@ def _started_group_state(observed: Observed, group: Group) -> _GroupState:
 
 
 def _unstarted_group_state(observed: Observed, group: Group, is_wanted: bool) -> _GroupState:
-    """Name the state of a group that is not wanted, or has no head that could be kept."""
+    """Return the state of a group that is not wanted, or for which `_started_group` found no head.
+
+    Such a group is obsolete if its Deployment still asks for a head. Otherwise it can get a head once it is
+    wanted, all its workers are ready and its previous head has gone.
+    """
     deployment = _head_deployment_of(observed, group.number)
     if deployment and (deployment.replicas or deployment.label(names.MEMBERSHIP_HASH_LABEL)):
         return _GroupState.OBSOLETE
@@ -231,7 +245,10 @@ def _serving_hash(pods: Iterable[Pod]) -> str:
 
 
 def _membership_hash(stage: str, uids_and_restarts: list[tuple[str, int]]) -> str:
-    """Return the value of the membership label. Any change to its format would restart all running groups."""
+    """Return the value of the membership label: the `stage` and a hash of the pods' UIDs and restarts.
+
+    Any change to this format would restart all running groups.
+    """
     return f"{stage}-{names.digest(repr(sorted(uids_and_restarts)))}"
 
 
@@ -244,7 +261,7 @@ def _endpoint_labels(revision: Revision, size: DeploymentSize) -> dict[str, str]
 
 
 def _describe_loss(observed: Observed, group: Group) -> str:
-    """Say which pod a broken group has lost, and how."""
+    """Return a clause that says which pod a broken group has lost, and how."""
     for pod in (*_workers(observed, group), *_heads(observed, group.number)):
         subject = f"its {pod.role} {pod.name}"
         if pod.is_terminating:
@@ -270,7 +287,11 @@ def _stranded_heads(observed: Observed, group: Group) -> list[Pod]:
 
 
 def _outdated_workers(observed: Observed, group: Group) -> list[Pod]:
-    """Return the workers from an earlier start whose StatefulSet would replace them with current ones."""
+    """Return the workers to delete because they are left from before the group's last restart.
+
+    A worker is returned only once its StatefulSet has the new template. Otherwise its replacement would be
+    outdated too.
+    """
     updated_sets = {
         stateful_set.label(names.WORKER_SET_LABEL)
         for stateful_set in observed.stateful_sets
@@ -296,7 +317,7 @@ def _heads(observed: Observed, group_number: int) -> list[Pod]:
 
 
 def _workers(observed: Observed, group: Group) -> list[Pod]:
-    """Return the workers of the group's current start, in whatever state."""
+    """Return the group's workers in any state, except those that are left from before its last restart."""
     return [pod for pod in observed.workers if _belongs_to(pod, group)]
 
 
@@ -310,5 +331,5 @@ def _live_pods(observed: Observed, group: Group) -> list[Pod]:
 
 
 def _belongs_to(item: KubeObject, group: Group) -> bool:
-    """Return whether a worker or StatefulSet is part of the group's current start."""
+    """Return whether a worker or StatefulSet is in this group, and not left from before its last restart."""
     return item.group == group.number and item.label(names.TEMPLATE_HASH_LABEL) == group.template_hash

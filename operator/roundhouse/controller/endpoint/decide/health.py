@@ -82,6 +82,7 @@ class EndpointHealth:
 
     @property
     def summary(self) -> HealthSummary:
+        """The health as five booleans, one for each of the endpoint's conditions."""
         facts = self.facts
         return HealthSummary(
             is_ready=self.readiness in (Readiness.SERVING, Readiness.ASLEEP),
@@ -149,7 +150,7 @@ def _readiness(facts: HealthFacts) -> Readiness:
 
 
 def _availability(observed: Observed, plan: Plan, facts: HealthFacts, now: datetime) -> Availability:
-    """Name why a request for the endpoint can expect a response, if it can."""
+    """Return the state that the Available condition reports: whether and why a request will be served."""
     progress = facts.progress
     problem = progress.problem
     lasting_problem = None if problem is None or problem.is_transient else problem
@@ -178,9 +179,10 @@ def _is_in_backoff(failed_start: FailedStart | None, now: datetime) -> bool:
 
 
 def _is_resuming(observed: Observed, facts: HealthFacts) -> bool:
-    """Return whether the first pod is starting, without a problem, from a revision that is trusted.
+    """Return whether the endpoint's first pod is starting without a problem, and is expected to serve.
 
-    Trusted are a revision that served before it slept, and the one that keeps running beside a bad spec.
+    The pod is expected to serve if its revision served before the endpoint slept, or if its revision is the
+    one that was kept running because the endpoint is misconfigured.
     """
     progress = facts.progress
     if progress.step is None or progress.ready_replicas or progress.problem:
@@ -191,7 +193,10 @@ def _is_resuming(observed: Observed, facts: HealthFacts) -> bool:
 
 
 def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:
-    """Return the progress of the pods, including what keeps them from being created at all."""
+    """Return the progress of the pods, including anything that keeps them from being created.
+
+    That may be a download that comes first, a wait for the pool, or a sleep after a failed start.
+    """
     if scale.prefetch.is_running:
         return prefetch_progress(observed, now)
     progress = pod_progress(observed, scale.size.replicas, now)

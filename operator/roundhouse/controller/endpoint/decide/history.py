@@ -103,6 +103,7 @@ class History:
 
 
 def _parse_record(model: type[_Record], raw: Object | None) -> _Record | None:
+    """Return `raw` parsed as a `model`, or None if `raw` is missing or invalid."""
     if raw is not None:
         with suppress(ValidationError):
             return model.model_validate(raw)

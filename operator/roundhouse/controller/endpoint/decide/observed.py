@@ -23,7 +23,9 @@ class Observed:
 
     endpoint: Endpoint
     recorded: RecordedStatus
+    """What earlier reconciles wrote in the status, such as the last revision that served."""
     history: History
+    """What the last reconcile concluded about the endpoint's health."""
     config_maps: ConfigMaps = field(default_factory=dict)
     """The data of the ConfigMaps that the spec names."""
     fallback_links: Sequence[FallbackLink] = ()
@@ -49,9 +51,10 @@ class Observed:
     logs: Mapping[str, str] = field(default_factory=dict)
     """By pod name, the end of the engine's last failed run, or for a ready pod the start of its log."""
     polled: Mapping[str, PolledDetails] = field(default_factory=dict)
-    """By pod name. It is empty for the plan, because polling comes after the writes."""
+    """By pod name, what was read from logs and Events. Empty for the plan, as polling follows the writes."""
 
     def polled_details(self, pod: Pod) -> PolledDetails:
+        """Return what was read from the pod's log or Events, which is empty if the pod was not polled."""
         return self.polled.get(pod.name, PolledDetails())
 
     def children_of_kind(self, kind: str) -> list[KubeObject]:
@@ -76,7 +79,10 @@ class Observed:
 
     @property
     def applied_replicas(self) -> int:
-        """The number of replicas that the operator last asked Kubernetes for."""
+        """The number of replicas that the operator last asked Kubernetes for.
+
+        With workers, each Deployment runs only one head, so a label holds the number of groups.
+        """
         if self.deployment is None:
             return 0
         if self.deployment.label(GROUPS_LABEL):
@@ -92,10 +98,12 @@ class Observed:
 
     @property
     def engine_pods(self) -> list[Pod]:
+        """The heads and the workers, which are all of the endpoint's pods but those that fill its cache."""
         return [*self.heads, *self.workers]
 
     @property
     def has_live_head(self) -> bool:
+        """Whether any head is starting or running, as opposed to terminating or ended."""
         return any(pod.is_live for pod in self.heads)
 
     @property

@@ -48,6 +48,7 @@ class Plan:
     orphan: list[KubeObject]
     """PersistentVolumeClaims that the operator created and that the user now names as theirs."""
     delete_without_drain: list[Pod]
+    """Heads that have lost a worker, and so cannot finish their requests."""
     delete: list[KubeObject]
     apply: list[Object]
 
@@ -88,6 +89,7 @@ def plan_endpoint(observed: Observed, config: ClusterConfig, system_namespace: s
     if revision:
         changes = _plan_children(observed, revision, stored, scale, config, system_namespace)
         if revision.id not in stored:
+            # Group 0 stands for every group, and its StatefulSets need no pods or labels to be validated.
             dry_run = worker_stateful_sets(observed.endpoint, Group(0, revision), False, {})
 
     apply = list(changes.apply)
@@ -129,6 +131,8 @@ def _plan_children(
 
     The objects that make pods come last, so that no pod starts before its policy and its volumes exist,
     or before its revision is stored.
+
+    `stored` holds, by id, the revisions that already have a ControllerRevision.
     """
     endpoint = observed.endpoint
     new_revision = [] if revision.id in stored else [controller_revision(endpoint, revision)]
@@ -144,6 +148,7 @@ def _plan_children(
 
 
 def _workload_layout(observed: Observed, revision: Revision, scale: Scale) -> _WorkloadLayout:
+    """Return whether the revision runs as one Deployment, as groups with workers, or not at all."""
     if not scale.can_start and observed.deployment is None:
         return _WorkloadLayout.NONE
     return _WorkloadLayout.GROUPS if revision.workers else _WorkloadLayout.ONE_DEPLOYMENT

@@ -131,7 +131,7 @@ def decide_as_member(
 
 
 def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _MemberFacts:
-    """Collect what the pool has granted and said, and how far the revision has come."""
+    """Collect what the pool has granted and told the member, and whether the revision has served yet."""
     granted = granted_replicas(pool.status, observed.endpoint.full_name)
     has_served = revision.id == observed.recorded.last_served_revision
     holds_nothing = not granted and not any(pod.is_live for pod in observed.engine_pods)
@@ -151,7 +151,7 @@ def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _Member
 
 
 def _prefetch_state(facts: _MemberFacts, revision: Revision, desired: DesiredScale) -> _PrefetchState:
-    """Name the state of the download that precedes the first start of a member's revision."""
+    """Return the state of the Job that downloads the model before the revision's first start."""
     if facts.has_served:
         return _PrefetchState.NOT_NEEDED
     if facts.job and facts.job.condition("Complete").is_true:
@@ -171,7 +171,10 @@ def _prefetch(
     existing_job: KubeObject | None,
     result: AllocationResult | None,
 ) -> Prefetch:
-    """Return what to do about the prefetch Job in this state. A Job that is not kept gets deleted."""
+    """Return what to do about the prefetch Job in this state. A Job that is not kept gets deleted.
+
+    `result` is the pool's result for the present request, or None if the pool has yet to decide.
+    """
     match state:
         case _PrefetchState.NOT_NEEDED:
             return Prefetch()
@@ -186,7 +189,7 @@ def _prefetch(
 
 
 def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_clients: bool) -> _MemberState:
-    """Name the state of a member that asks for `wanted` replicas.
+    """Return how a member that asks for `wanted` replicas stands with its pool.
 
     `has_result` says that the pool has decided on this very request, and `has_clients` that requests are
     waiting for the member at a gateway.
@@ -203,9 +206,10 @@ def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_cli
 
 
 def _allocation_request(observed: Observed, revision: Revision, pool: Pool, wanted: int) -> AllocationRequest:
-    """Build the request for `wanted` replicas of the revision."""
+    """Build the member's request to its pool for `wanted` replicas of the revision."""
     spec = observed.endpoint.spec
     pool_uid = pool.metadata.uid or ""
+    # The label names the pool that has counted the running pods. Without it, they started outside the pool.
     counted_by = observed.deployment.labels.get(POOL_UID_LABEL) if observed.deployment else None
     return AllocationRequest(
         pool_uid=pool_uid,

@@ -60,7 +60,7 @@ def pod_progress(observed: Observed, planned_replicas: int, now: datetime) -> Pr
 
 
 def prefetch_progress(observed: Observed, now: datetime) -> Progress:
-    """Return how far the Job has come that fills a pool member's cache before it asks for devices."""
+    """Return the progress of the Job that fills a pool member's cache before the member asks for devices."""
     for pod in observed.prefetch_pods:
         if pod.is_live and pod.revision == observed.current_revision:
             details = observed.polled_details(pod)
@@ -69,7 +69,11 @@ def prefetch_progress(observed: Observed, now: datetime) -> Progress:
 
 
 def _pods_state(observed: Observed, planned: int, live: int, is_serving: bool) -> _PodsState:
-    """Name the state of the pods. `planned` and `live` count heads."""
+    """Return how the pods differ from the plan.
+
+    `planned` and `live` are numbers of heads. `is_serving` says that a head is ready and that all live
+    heads are of the current revision.
+    """
     deployment = observed.deployment
     if planned and starting_pods(observed, observed.current_revision):
         return _PodsState.STARTING
@@ -85,7 +89,7 @@ def _pods_state(observed: Observed, planned: int, live: int, is_serving: bool) -
 
 
 def _step(observed: Observed, state: _PodsState) -> Finding | None:
-    """Describe what is under way while the pods are in this state."""
+    """Return what is under way while the pods are in this state, or None if they are as planned."""
     match state:
         case _PodsState.SETTLED:
             return None

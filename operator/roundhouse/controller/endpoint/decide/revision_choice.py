@@ -47,7 +47,7 @@ class RevisionChoice:
 def read_stored_revisions(observed: Observed) -> dict[str, Revision]:
     """Return the revisions in the endpoint's ControllerRevisions, by id.
 
-    An unreadable one is left out. The plan then deletes it, and builds it again if it is needed.
+    An unreadable ControllerRevision is left out. The plan deletes it, and builds it again if it is needed.
     """
     revisions = {}
     for child in observed.children_of_kind("ControllerRevision"):
@@ -105,7 +105,10 @@ def _keep_current_revision(
     config: ClusterConfig,
     now: datetime,
 ) -> RevisionChoice:
-    """Keep running the `current` revision, if there is one, while the spec has this `error`."""
+    """Return the choice for a spec that has this `error`: keep running the `current` revision, if any.
+
+    `admitting_pool` is the pool that has let the endpoint join, or None if no pool has.
+    """
     pool = None
     can_start = False
     if current:

@@ -89,7 +89,10 @@ class _RolloutState(Enum):
 
 
 def decide_rollout(observed: Observed, revision_id: str, now: datetime) -> Rollout:
-    """Decide whether to keep trying the spec's revision. Call it only if a rollback is possible."""
+    """Decide whether to keep trying the spec's revision, `revision_id`, or to roll it back.
+
+    Call this only if an earlier revision has served and could run again.
+    """
     state, cause = _rollout_state(observed, revision_id, now)
     match state:
         case _RolloutState.ROLLED_BACK:
@@ -122,7 +125,7 @@ def recorded_rollback(observed: Observed, now: datetime) -> Rollback | None:
 def _rollout_state(
     observed: Observed, revision_id: str, now: datetime
 ) -> tuple[_RolloutState, Finding | None]:
-    """Name the state of the revision's rollout. For FAILED, also return the cause."""
+    """Return the state of the revision's rollout, and the cause if that state is FAILED (else None)."""
     earlier = recorded_rollback(observed, now)
     if earlier and earlier.revision == revision_id:
         return _RolloutState.ROLLED_BACK, None
@@ -130,7 +133,7 @@ def _rollout_state(
         return _RolloutState.HAS_SERVED, None
 
     problem = start_problem(observed, revision_id, now)
-    if problem and problem.is_transient:
+    if problem and problem.is_transient:  # The problem is not the fault of the revision.
         return _RolloutState.HAS_SERVED, None
     if problem and problem.reason in _PERMANENT_FAILURES:
         return _RolloutState.FAILED, problem
@@ -178,6 +181,7 @@ def _is_on_second_run(pod: Pod) -> bool:
 
 
 def _new_rollback(revision_id: str, cause: Finding, now: datetime) -> Rollback:
+    """Return the status record that says that this revision was given up now, and why."""
     return Rollback(
         revision=revision_id, reason=str(cause.reason), message=cause.message, time=format_timestamp(now)
     )

@@ -49,7 +49,7 @@ class Scale:
 
 
 def decide_scale(observed: Observed, choice: RevisionChoice, now: datetime) -> Scale:
-    """Decide how many replicas of the chosen revision run."""
+    """Decide how many replicas of the chosen revision run, and which labels record that on the Deployment."""
     revision = choice.revision
     if revision is None:
         return Scale(can_start=False)
@@ -66,7 +66,10 @@ def decide_scale(observed: Observed, choice: RevisionChoice, now: datetime) -> S
 
 
 def _scale_with(desired: DesiredScale, replicas: int, *, has_gate: bool = False) -> Scale:
-    """Return the scale of an endpoint that gets `replicas` of the replicas that it desires."""
+    """Return the scale of an endpoint that gets `replicas` of the replicas that it desires.
+
+    `has_gate` gives the pods a scheduling gate, so that they start only when their pool lets them.
+    """
     labels = {}
     # A waking endpoint keeps the label until it gets a replica, so that it sleeps on if its clients leave.
     if desired.sleep_cause and not replicas:
@@ -81,7 +84,10 @@ def _scale_with(desired: DesiredScale, replicas: int, *, has_gate: bool = False)
 
 
 def _without_new_pods(observed: Observed, desired: DesiredScale) -> Scale:
-    """Let an endpoint that has lost its pool or its host access keep its replicas or shrink, but not grow."""
+    """Return a scale that may stay or shrink but not grow, for an endpoint that may start no new pod.
+
+    That is an endpoint that has lost its pool, or whose access to the host is no longer allowed.
+    """
     deployment = observed.deployment
     # Adding or removing the scheduling gate would change the template, and so replace the pods.
     has_gate = bool(deployment and observed.endpoint.spec.pool and is_gated(deployment.template))
@@ -92,7 +98,7 @@ def _without_new_pods(observed: Observed, desired: DesiredScale) -> Scale:
 def _as_pool_member(
     observed: Observed, revision: Revision, pool: Pool, desired: DesiredScale, now: datetime
 ) -> Scale:
-    """Give the endpoint as many of its desired replicas as its pool has granted."""
+    """Return a pool member's scale: as many of its desired replicas as its pool has granted."""
     member = decide_as_member(observed, revision, pool, desired)
     scale = replace(
         _scale_with(member.desired, member.replicas, has_gate=True),
@@ -114,7 +120,7 @@ def _is_blocked_by_quota(observed: Observed) -> bool:
 
 
 def _retry_pod_creation(scale: Scale, now: datetime) -> Scale:
-    """Change a label every few seconds, so that Kubernetes tries again to create the pod.
+    """Return the scale with a label that changes every few seconds, so that Kubernetes retries the pod.
 
     While a preempted pod drains, the quota refuses the new pod and the ReplicaSet backs off. Without a
     write, the back-off would last about as long again as the drain did.

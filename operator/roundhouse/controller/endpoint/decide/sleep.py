@@ -79,7 +79,11 @@ class _SleepFacts:
 
 
 def desired_scale(observed: Observed, revision_id: str, can_roll_back: bool, now: datetime) -> DesiredScale:
-    """Decide how many replicas of this revision the endpoint should have, or why it should sleep."""
+    """Decide how many replicas of this revision the endpoint should have, or why it should sleep.
+
+    `can_roll_back` says that a failing start of this revision would end in a rollback. The endpoint is then
+    not put to sleep as failed for a problem that the rollback will end.
+    """
     facts = _gather_facts(observed, revision_id, can_roll_back, now)
     failed_start = facts.failed_start
     match _sleep_state(observed, facts, now.timestamp()):
@@ -118,7 +122,10 @@ def backoff_end(failed_start: FailedStart) -> float:
 
 
 def _gather_facts(observed: Observed, revision_id: str, can_roll_back: bool, now: datetime) -> _SleepFacts:
-    """Collect what bears on the sleep of this revision. A failed start is forgotten once a pod is ready."""
+    """Collect the facts that decide whether the endpoint sleeps.
+
+    The recorded failed start is dropped if it was another revision's, or if this revision has a ready head.
+    """
     failed_start = observed.recorded.failed_start
     if failed_start and (failed_start.revision != revision_id or observed.is_revision_ready(revision_id)):
         failed_start = None
@@ -136,7 +143,7 @@ def _gather_facts(observed: Observed, revision_id: str, can_roll_back: bool, now
 
 
 def _sleep_state(observed: Observed, facts: _SleepFacts, timestamp: float) -> _SleepState:
-    """Name the endpoint's state at the time `timestamp`."""
+    """Return where the endpoint is in the cycle of sleeping and waking at the time `timestamp`."""
     spec = observed.endpoint.spec
     demand = observed.demand
     if not spec.replicas:
@@ -177,7 +184,10 @@ def _current_sleep_cause(observed: Observed, revision_id: str) -> SleepCause | N
 
 
 def _stored_sleep_cause(observed: Observed) -> SleepCause | None:
-    """Return the cause in the Deployment's label. If the Deployment was deleted, go by the history."""
+    """Return the sleep cause in the Deployment's label, or None if the endpoint is awake.
+
+    If the Deployment was deleted, the cause is inferred from what earlier reconciles recorded.
+    """
     if observed.deployment is None:
         if observed.history.was_asleep:
             return SleepCause.IDLE
@@ -198,13 +208,18 @@ def _idle_at(observed: Observed, has_problem: bool, timestamp: float) -> float |
     if timeout is None or not (observed.has_ready_head or has_problem):
         return None
     demand = observed.demand
+    # Each of `peaks` is an earlier number of requests, with the time at which it ended.
     busy_until = timestamp if demand.total else max((ended for _, ended in demand.peaks), default=0)
     unused_since = max(_awake_since(observed), busy_until, demand.last_used or 0, demand.watched_since)
     return unused_since + duration_seconds(timeout)
 
 
 def _awake_since(observed: Observed) -> float:
-    """Return when the first head became ready, or else was created, or else the endpoint's state changed."""
+    """Return when the endpoint woke, in seconds since the epoch.
+
+    That is when its first live head became ready. With no ready head, it is when the oldest live head was
+    created. With no live head, it is when the endpoint's health last changed.
+    """
     live = [pod for pod in observed.heads if pod.is_live]
     ready_times = [since for pod in live if (since := pod.ready_since) is not None]
     if ready_times:
@@ -221,7 +236,7 @@ def _is_backing_off(failed_start: FailedStart, load_requested_at: float | None, 
 
 
 def _fails_the_start(observed: Observed, problem: Finding) -> bool:
-    """Return whether the problem is one that waiting will not end."""
+    """Return whether the problem makes the start count as failed, because waiting will not end it."""
     if problem.reason == Reason.QUOTA_EXCEEDED:
         # In a pool it fails the start. Otherwise each request would preempt other members for nothing.
         return observed.endpoint.spec.pool is not None
@@ -243,7 +258,7 @@ def _is_unrequested_first_start(observed: Observed) -> bool:
 def _next_failed_start(
     earlier: FailedStart | None, problem: Finding, revision_id: str, now: datetime
 ) -> FailedStart:
-    """Return the record of a start that is given up now, counting on from the `earlier` record."""
+    """Return the record of a start that is given up now, with one more attempt than the `earlier` record."""
     return FailedStart(
         revision=revision_id,
         reason=str(problem.reason),
@@ -254,12 +269,12 @@ def _next_failed_start(
 
 
 def _back_off(cause: SleepCause | None, failed_start: FailedStart) -> DesiredScale:
-    """Sleep, and reconcile again when the back-off after the failed start ends."""
+    """Return a scale of no replicas, with a requeue for when the back-off after the failed start ends."""
     return DesiredScale(sleep_cause=cause, failed_start=failed_start, requeue_at=backoff_end(failed_start))
 
 
 def _stay_awake(observed: Observed, facts: _SleepFacts, timestamp: float) -> DesiredScale:
-    """Follow the demand, and reconcile again when it may be time to scale down or to sleep."""
+    """Return the replicas that the demand calls for, with a requeue to check for a scale-down or a sleep."""
     spec = observed.endpoint.spec
     replicas = awake_replicas(spec, observed.applied_replicas, observed.demand, timestamp)
     is_scaled_up = replicas > spec.replicas

@@ -26,7 +26,7 @@ _SIGTERM_EXIT_CODE = 143
 def start_problem(observed: Observed, revision_id: str | None, now: datetime) -> Finding | None:
     """Return what keeps this revision's pods from starting, or None if nothing does.
 
-    Of several problems, the first that is not transient is chosen.
+    A transient problem, which is not the revision's fault, is returned only if there is no other problem.
     """
     candidates = [_starting_pod_problem(observed, pod, now) for pod in starting_pods(observed, revision_id)]
     candidates.append(_failed_pod_problem(observed, revision_id, now))
@@ -76,20 +76,24 @@ def _stopped_with_its_head(pod: Pod) -> bool:
 
 
 def _starting_pod_problem(observed: Observed, pod: Pod, now: datetime) -> Finding | None:
-    """Diagnose one live pod that is not ready. A worker's problem names the worker."""
+    """Return what keeps a starting pod from becoming ready, or None. A worker's message names the worker."""
     problem = pod_problem(pod, observed.polled_details(pod), now, observed.logs.get(pod.name, ""))
     if problem is None:
         return None
     problem = mention_overriding_flag(problem, observed.endpoint.spec.args)
     if pod.role != WORKER_ROLE:
         return problem
-    # A worker is ready long before the model is loaded, so having been ready does not clear its revision.
+    # A head's crash is transient if the head was ready before. A worker is ready long before the model is
+    # loaded, so its crash is transient only if the revision has also served.
     is_transient = problem.is_transient and pod.revision == observed.recorded.last_served_revision
     return Finding(problem.reason, f"worker {pod.name}: {problem.message}", is_transient)
 
 
 def _failed_pod_problem(observed: Observed, revision_id: str | None, now: datetime) -> Finding | None:
-    """Diagnose the revision's newest failed head, unless a kubelet has accepted a newer pod since."""
+    """Return why the revision's newest failed head failed.
+
+    Returns None if no head has failed, or if a kubelet has accepted a newer pod since.
+    """
     failed = [
         pod
         for pod in observed.heads

@@ -15,7 +15,10 @@ _MAX_LISTED_WORKERS = 256
 
 
 def worker_statuses(observed: Observed, revision: Revision | None) -> list[Worker]:
-    """Return the entries of `status.workers`. Only workers of this `revision` name their accelerator."""
+    """Return the entries of `status.workers`, one for each live worker.
+
+    A worker of any revision but `revision` is listed without its accelerator.
+    """
     accelerators = {}
     if revision:
         for worker_set in revision.workers:
@@ -44,12 +47,12 @@ def describe_accelerators(revision: Revision) -> str:
 
 
 def heads_with_unknown_layers(observed: Observed) -> list[Pod]:
-    """Return the heads whose log has to be read, because the status does not yet say where the layers are."""
+    """Return the ready heads whose logs must be read to learn which devices hold the model's layers."""
     return [pod for pod in _heads_with_layers(observed) if pod.name not in observed.recorded.layers_by_head]
 
 
 def layer_statuses(observed: Observed) -> list[Layers]:
-    """Return the entries of `status.layers`.
+    """Return the entries of `status.layers`, which say for each group which devices hold the model's layers.
 
     An entry is carried over from the previous status, because a log is read once and may be rotated away.
     """
@@ -73,7 +76,10 @@ def _heads_with_layers(observed: Observed) -> list[Pod]:
 
 
 def _log_parser(head: Pod) -> Callable[[str], LayerPlacement | None] | None:
-    """Return the function that reads the layers from this head's log, if its engine has one."""
+    """Return the function that finds the placement of the model's layers in this head's log.
+
+    Returns None if the head's engine does not log that.
+    """
     engine = find_engine(head.label(ENGINE_LABEL))
     return engine.parse_placement if engine else None
 
