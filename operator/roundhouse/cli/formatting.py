@@ -29,7 +29,7 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """Format a duration in its largest unit and the next smaller unit, as in 5m3s. A zero is left out."""
+    """Format a duration in its largest unit and the next smaller unit, as in 5m3s. 5m0s is written 5m."""
     remainder = int(seconds)
     parts: list[str] = []
     for unit, size in _SECONDS_BY_UNIT.items():

@@ -40,6 +40,7 @@ app.add_typer(keys_app, name="keys")
 
 
 def _print_version(is_requested: bool) -> None:
+    """Print the version and exit if --version was given. Typer calls this with or without the flag."""
     if is_requested:
         print(f"roundhouse {__version__}")
         raise typer.Exit

@@ -10,7 +10,10 @@ from roundhouse.workloads.revisions import Revision, build_revision
 
 
 def revision_from_manifest(manifest: EndpointManifest, config: ClusterConfig) -> Revision:
-    """Build the endpoint's revision, with the ConfigMaps and the pool that are in the same file."""
+    """Build the revision (the pod template and its inputs) of an endpoint that was read from a file.
+
+    The ConfigMaps and the pool that the endpoint names are taken from the same file.
+    """
     endpoint = manifest.endpoint
     if pool := endpoint.spec.pool:
         if pool.name in manifest.pools:

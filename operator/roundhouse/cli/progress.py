@@ -12,7 +12,7 @@ POLL_SECONDS = 0.5
 
 
 class StepPrinter:
-    """Prints each step of a wait once, after the seconds that have passed since the printer was made."""
+    """Prints a line of progress, with the elapsed seconds, whenever a wait moves on to a new step."""
 
     def __init__(self, initial_step: str | None = None) -> None:
         """Start the clock, and treat `initial_step` as printed already."""
@@ -21,6 +21,7 @@ class StepPrinter:
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the printer was made."""
         return time.monotonic() - self._started
 
     def show(self, step: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class TimedCompletion:
-    """Times are in seconds, counted from just before the request was sent."""
+    """A finished chat reply and its timings, in seconds since just before the request was sent."""
 
     first_token: float
     """When the first text or reasoning arrived. For a completion without either, when it ended."""

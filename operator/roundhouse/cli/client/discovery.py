@@ -16,7 +16,7 @@ _GATEWAY_SELECTOR = component_selector("gateway")
 
 
 async def find_gateway_pod(client: Client, namespace: str | None) -> Pod:
-    """Return a ready gateway pod in this namespace, or without a namespace wherever the gateway is."""
+    """Return a ready gateway pod in `namespace`. If `namespace` is None, search the cluster."""
     pods = await _search_gateway_pods(client, namespace)
     found_in = _only_namespace(pods, searched_namespace=namespace)
     for pod in pods:
@@ -67,7 +67,10 @@ async def read_admin_key(client: Client, pod: Pod) -> str | None:
 
 
 async def _search_gateway_pods(client: Client, namespace: str | None) -> list[Pod]:
-    """List the gateway pods in this namespace. Without one, try the default and then the whole cluster."""
+    """List the gateway pods in `namespace`.
+
+    If `namespace` is None, try Roundhouse's default namespace first, and then the whole cluster.
+    """
     if not namespace:
         with suppress(ForbiddenError):
             if pods := await _list_gateway_pods(client, SYSTEM_NAMESPACE):
@@ -97,7 +100,10 @@ async def _list_gateway_pods(client: Client, namespace: str | None) -> list[Pod]
 
 
 def _only_namespace(pods: list[Pod], *, searched_namespace: str | None) -> str:
-    """Return the namespace of the gateway pods. Raises if there are none, or they are in several."""
+    """Return the namespace of the gateway pods. Raises if there are no pods, or several namespaces.
+
+    `searched_namespace` is only for the error message. It is None if the whole cluster was searched.
+    """
     namespaces = sorted({pod.namespace for pod in pods})
     if not namespaces:
         where = f"the namespace {searched_namespace}" if searched_namespace else "this cluster"

@@ -7,7 +7,10 @@ from roundhouse.api.objects import KubeObject, ObjectCondition
 
 
 class StoredEndpoint(KubeObject, frozen=True, kw_only=True):
-    """Unlike `api.endpoint.Endpoint`, this is not validated: the operator may be of another version."""
+    """An InferenceEndpoint as it was read from the cluster.
+
+    Unlike `api.endpoint.Endpoint`, it is not validated, because the operator may be of another version.
+    """
 
     spec: Object
     status: Object
@@ -15,6 +18,7 @@ class StoredEndpoint(KubeObject, frozen=True, kw_only=True):
 
     @staticmethod
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        """Return the values of the fields that this class adds to KubeObject, for `parse` to fill in."""
         return {"spec": spec, "status": status, "phase": status.get("phase") or ""}
 
     @property

@@ -8,7 +8,7 @@ class ForbiddenError(RoundhouseError):
 
 
 class UnknownModelError(InputError):
-    """The model does not exist, or the key may not use it. The gateway does not say which."""
+    """The model does not exist, or the API key may not use it. The gateway does not say which."""
 
 
 class UnreachableError(RoundhouseError):

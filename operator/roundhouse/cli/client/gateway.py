@@ -19,6 +19,8 @@ TIMEOUT = httpx.Timeout(40)  # longer than the timeout of calls to the API serve
 
 @dataclass(frozen=True)
 class GatewayClient:
+    """An open connection to a gateway, or for `bench` to any OpenAI-compatible server."""
+
     http: httpx.AsyncClient
     """A client that has the base URL and the API key."""
     context_namespace: str | None
@@ -32,7 +34,7 @@ class GatewayClient:
             return json_or_raise(await self.http.request(method, path, timeout=timeout))
 
     async def list_models(self) -> Listing:
-        """Fetch the state of each endpoint that the key may use."""
+        """Fetch the gateway's listing: the state of each endpoint that the API key may use."""
         return Listing.parse(await self.call("GET", ADMIN_MODELS_PATH))
 
     async def resolve_endpoint(self, model: str) -> str:
@@ -41,7 +43,7 @@ class GatewayClient:
 
     @contextmanager
     def explaining_connection_errors(self) -> Iterator[None]:
-        """Turn a failed connection in the block into an error that says how the gateway was to be reached."""
+        """Turn a failed connection in the block into an error that names the URL or the port-forward."""
         try:
             yield
         except httpx.RequestError as error:
@@ -56,6 +58,7 @@ async def connect_to_gateway(target: Target) -> AsyncIterator[GatewayClient]:
     if target.url:
 
         def connection_error(cause: str) -> RoundhouseError:
+            """Build the error for a failed connection, which names the URL."""
             return RoundhouseError(f"the connection to {target.url} failed: {cause}")
 
         async with _http_client(target.url, target.key, use_proxies=True) as http:
@@ -67,7 +70,10 @@ async def connect_to_gateway(target: Target) -> AsyncIterator[GatewayClient]:
 
 @asynccontextmanager
 async def _connect_by_port_forward(target: Target) -> AsyncIterator[GatewayClient]:
-    """Find a ready gateway pod, and forward a local port to it. The key defaults to the admin key."""
+    """Yield a client that reaches a ready gateway pod through a port-forward.
+
+    If the user gave no API key, the admin key is read from the cluster.
+    """
     # Imported late, so that --url does not wait for the Kubernetes client to load.
     from roundhouse.cli.client import discovery
     from roundhouse.cli.client.kube import connect_to_cluster, context_namespace
@@ -81,6 +87,7 @@ async def _connect_by_port_forward(target: Target) -> AsyncIterator[GatewayClien
         local_port = await stack.enter_async_context(tunnel.listening())
 
         def connection_error(cause: str) -> RoundhouseError:
+            """Build the error for a failed connection, preferring the port-forward's failure to `cause`."""
             if tunnel.failure and tunnel.failure.status == 403:
                 return ForbiddenError(
                     f"you may not port-forward in {pod.namespace}: ask for `get` and `create` on "
@@ -95,6 +102,10 @@ async def _connect_by_port_forward(target: Target) -> AsyncIterator[GatewayClien
 
 
 def _http_client(url: str, key: str | None, *, use_proxies: bool) -> httpx.AsyncClient:
+    """Build an HTTP client for the base URL, which sends the API key `key`, if any, as a bearer token.
+
+    With `use_proxies`, the client obeys environment variables such as HTTPS_PROXY.
+    """
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     # With httpx's default limits, a benchmark's requests would queue here, and the wait would count as the
     # server's.

@@ -54,7 +54,8 @@ async def find_endpoint(client: Client, name: FullName) -> StoredEndpoint | None
 def _read_contexts() -> tuple[dict[str, Object], str | None]:
     """Return the kubeconfig's contexts by name, and the current context's name.
 
-    There are none inside a pod, and none if the file is broken, which `Client.connect` reports.
+    The result is `({}, None)` if there is no kubeconfig, as inside a pod, or if the file is broken.
+    `Client.connect` reports a broken file.
     """
     try:
         merged = KubeConfigMerger(KUBE_CONFIG_DEFAULT_LOCATION).config

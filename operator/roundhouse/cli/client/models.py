@@ -12,11 +12,13 @@ ADMIN_MODELS_PATH = "/roundhouse/v1/models"
 
 
 class _ResponseBody(BaseModel):
+    """The base class of the gateway's JSON responses, whose keys are in camelCase."""
+
     model_config = ConfigDict(alias_generator=to_camel)  # a newer gateway's extra fields are ignored
 
     @classmethod
     def parse(cls, body: Object) -> Self:
-        """Validate a response's JSON. A mismatch is reported as a response from some other kind of server."""
+        """Validate a response's JSON. If it does not match, raise an error that this is not a gateway."""
         try:
             return cls.model_validate(body)
         except ValidationError as error:
@@ -44,15 +46,20 @@ class ModelState(_ResponseBody):
     ready_replicas: int
     pods: list[PodState]
     in_flight: int
+    """How many requests are at the endpoint's engines."""
     waiting: int
+    """How many requests are in the gateway's queue for the endpoint."""
     idle_seconds: float | None
+    """The time since the endpoint's last use. None while it has requests, or if the time is not known."""
 
     @property
     def full_name(self) -> str:
+        """The endpoint's NAME@NAMESPACE."""
         return str(FullName(self.name, self.namespace))
 
     @property
     def nodes(self) -> list[str]:
+        """The sorted names of the nodes that the endpoint's pods are on."""
         return sorted({pod.node for pod in self.pods if pod.node})
 
     @property

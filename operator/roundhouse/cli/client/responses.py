@@ -22,7 +22,8 @@ def json_or_raise(response: httpx.Response) -> Object:
 def error_from_response(response: httpx.Response, *, expected: str, server: str) -> RoundhouseError:
     """Build the error for a response that failed, or that is not of the expected kind.
 
-    `expected` and `server` are words for the message: what the response should have been, and who sent it.
+    `expected` and `server` are words for the message. `expected` completes "the answer is not ...", and
+    `server` names the sender, as in "the gateway".
     """
     body = _json_or_none(response)
     match body:

@@ -25,6 +25,8 @@ _TokenCount = Annotated[int, Field(ge=0, lt=2**64)]  # the bound keeps rates fro
 
 
 class _Delta(BaseModel):
+    """The new text in one chunk. Servers send reasoning as `reasoning` or as `reasoning_content`."""
+
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -46,6 +48,8 @@ class _Usage(BaseModel):
 
 
 class _Chunk(BaseModel):
+    """One event of an OpenAI chat stream, with only the fields that are read here."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
 
@@ -89,6 +93,7 @@ class _Recorder:
     """Collects a stream's text, usage and arrival times. Its clock starts when it is made."""
 
     def __init__(self, on_text: TextCallback | None, on_reasoning: TextCallback | None) -> None:
+        """Start the clock. The callbacks, if given, get each piece of the reply's text or reasoning."""
         self._on_text = on_text
         self._on_reasoning = on_reasoning
         self._arrivals: list[float] = []
@@ -128,7 +133,11 @@ class _Recorder:
                 self._on_text(delta.content)
 
     def completion(self, served_by: str | None) -> TimedCompletion:
-        """Sum up the stream once its body has ended. Raises if the server never marked the reply's end."""
+        """Return the reply and its timings. Raises if the server never marked the reply's end.
+
+        Call this after the response's body has ended. `served_by` is the endpoint that the gateway named in
+        its response headers, if any.
+        """
         if self._ended_at is None:
             raise RoundhouseError(
                 "the answer was cut off: its stream ended without a finish reason or [DONE]"
@@ -171,7 +180,7 @@ async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
 
 
 def _parse_chunk(data: bytes) -> _Chunk:
-    """Parse an event's data as a chat chunk. An error event, or anything else, is raised as an error."""
+    """Parse an event's data as a chat chunk. Raises if the data is an error, or is not a chunk."""
     try:
         event = msgspec.json.decode(data)
         if message := error_message_in(event):

@@ -55,7 +55,10 @@ def is_header_safe(key: str) -> bool:
 
 
 def parse_base_url(text: str) -> str:
-    """Return the URL without a closing `/` or `/v1`. Errors never quote the URL: it may hold a password."""
+    """Validate a gateway's URL, and return it without a trailing `/` or `/v1`.
+
+    Errors never quote the URL, because it may hold a password.
+    """
     text = text.strip()
     try:
         url = urlsplit(text)
@@ -70,7 +73,7 @@ def parse_base_url(text: str) -> str:
 
 
 def check_model_name(name: str, flag_namespace: str | None) -> None:
-    """Refuse a name that is neither NAME nor NAME@NAMESPACE, or whose namespace contradicts -n."""
+    """Refuse a name that is neither NAME nor NAME@NAMESPACE, or that contradicts `flag_namespace` (-n)."""
     parsed = FullName.parse(name)
     has_empty_namespace = "@" in name and not parsed.namespace
     if not parsed.name.strip(".") or not name.isprintable() or has_empty_namespace:
@@ -80,9 +83,10 @@ def check_model_name(name: str, flag_namespace: str | None) -> None:
 
 
 def qualify_model_name(name: str, flag_namespace: str | None, context_namespace: str | None) -> str:
-    """Check a model's name, and add the namespace of -n, or else the kubeconfig context's, if it has none.
+    """Check a model's name, and return it as NAME@NAMESPACE.
 
-    If there is no namespace to add, the name stays bare and the gateway looks it up.
+    The namespace comes from the name itself, else from -n (`flag_namespace`), else from the kubeconfig's
+    context. If none of them gives a namespace, the bare name is returned, and the gateway looks it up.
     """
     check_model_name(name, flag_namespace)
     parsed = FullName.parse(name)

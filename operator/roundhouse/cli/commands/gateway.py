@@ -121,7 +121,10 @@ def gateway(
 
 
 def _parse_open_models(full_names: list[str] | None) -> Scope | None:
-    """Return the scope that a client without a key gets from --open-model, or None if no model is open."""
+    """Turn the values of --open-model into the scope (the usable models) of a client without an API key.
+
+    Returns None if the flag was not given.
+    """
     try:
         return parse_scope(None, full_names) if full_names else None
     except InvalidKeyError:
@@ -129,7 +132,7 @@ def _parse_open_models(full_names: list[str] | None) -> Scope | None:
 
 
 def _parse_origin(text: str) -> str:
-    """Write a --cors-origin as a browser sends it: in lower case, without a closing / or default port."""
+    """Validate a --cors-origin, and return it as browsers send it: lower case, no final / or default port."""
     origin = text.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][-+.a-z0-9]*://[-.\w\[\]:]+", origin, re.ASCII):
         raise InputError(
@@ -139,6 +142,7 @@ def _parse_origin(text: str) -> str:
 
 
 def _check_namespaces(flag: str, namespaces: list[str]) -> None:
+    """Raise InputError, naming `flag`, if any of its values cannot be the name of a namespace."""
     from roundhouse.api.base import DNS_LABEL
 
     for namespace in namespaces:

@@ -73,7 +73,8 @@ def _parse_assignments(assignments: list[str]) -> dict[str, str]:
 def _read_within(folder: Path, path: str) -> str | None:
     """Read a file that the imported file refers to. Returns None if it is missing or outside `folder`.
 
-    Otherwise a file from someone else could make the command print any of the user's files.
+    Without the limit to `folder`, a file from someone else could make the command print any of the user's
+    files.
     """
     from roundhouse.api.documents import read_text
 

@@ -42,9 +42,10 @@ def render(
 def _render_endpoint(
     manifest: "EndpointManifest", config: "ClusterConfig", *, assume_host_access: bool
 ) -> list[Object]:
-    """Return the objects of an endpoint's first start, and print its warnings.
+    """Return the Kubernetes objects that the operator would create for a new endpoint, and print warnings.
 
-    Only the chart's values say who may use the host. With `assume_host_access`, a refusal is only a note.
+    The chart's values say which namespaces may use a node's own files or privileges. `assume_host_access` is
+    for when no values were given: an endpoint that needs such access then gets a note, and not an error.
     """
     from roundhouse.cli.offline import revision_from_manifest
     from roundhouse.workloads.host_access import check_host_access

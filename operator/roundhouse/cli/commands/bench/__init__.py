@@ -1,1 +1,4 @@
-"""`roundhouse bench`: `measure` sends the requests, `report` sums them up, `text` and `page` show that."""
+"""`roundhouse bench`, which times models.
+
+`measure` sends the requests, `report` sums up the results, and `text` and `page` format the report.
+"""

@@ -15,10 +15,14 @@ _Outcome = TimedCompletion | RoundhouseError
 
 
 async def measure(client: GatewayClient, path: str, model: str, workload: Workload) -> Measurement:
-    """Send the warm-up and then the workload to the chat route `path`. A failed first request ends it."""
+    """Warm the model up, and then time the workload's requests to the chat route `path`.
+
+    If the first warm-up request fails, nothing more is sent, and the result holds only that error.
+    """
     random = Random()  # unseeded, because the server may have cached the last benchmark's prompts
 
     async def send_one() -> _Outcome:
+        """Send one request, and return its completion or its error."""
         try:
             with client.explaining_connection_errors():
                 return await stream_chat(client.http, workload.request_body(model, random), path=path)
@@ -26,9 +30,11 @@ async def measure(client: GatewayClient, path: str, model: str, workload: Worklo
             return error
 
     async def send_many(count: int) -> list[_Outcome]:
+        """Send `count` requests, `workload.concurrency` at a time, and return their outcomes."""
         remaining = iter(range(count))  # shared, so that whichever sender is free takes the next request
 
         async def sender() -> list[_Outcome]:
+            """Send requests one after another, until none of the shared count remains."""
             return [await send_one() for _ in remaining]
 
         by_sender = await asyncio.gather(*(sender() for _ in range(workload.concurrency)))

@@ -12,6 +12,8 @@ from roundhouse.cli.commands.bench.text import format_number, median_rate, notes
 
 @dataclass(frozen=True)
 class Plot:
+    """The data of one chart on the page."""
+
     title: str
     unit: str
     series: dict[int, list[float]]
@@ -19,6 +21,7 @@ class Plot:
 
     @property
     def ticks(self) -> list[float]:
+        """The numbers to mark on the axis of values, from 0 to at least the largest value of any model."""
         return axis_ticks(max(map(max, self.series.values()), default=0))
 
 
@@ -59,6 +62,7 @@ def render_page(report: Object, measurements: list[Measurement]) -> str:
 
 
 def _percentile_curves(title: str, seconds_by_model: list[list[float]]) -> Plot:
+    """Build a plot with a curve for each model that has times: its percentiles, in milliseconds."""
     series = {
         index: [1000 * value for value in percentiles(seconds)]
         for index, seconds in enumerate(seconds_by_model)
@@ -68,4 +72,5 @@ def _percentile_curves(title: str, seconds_by_model: list[list[float]]) -> Plot:
 
 
 def _rate_bars(title: str, rate_by_model: list[float | None]) -> Plot:
+    """Build a bar chart of tokens a second, with a bar for each model whose rate is known."""
     return Plot(title, "tokens a second", {index: [rate] for index, rate in enumerate(rate_by_model) if rate})

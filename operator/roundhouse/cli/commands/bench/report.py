@@ -25,7 +25,7 @@ class Measurement:
 
     model: str
     warm_up_seconds: float | None
-    """The first request's time to first token, with any wake. None if that request failed."""
+    """The first request's time to first token, including any wake from sleep. None if the request failed."""
     seconds: float = 0.0
     """How long all requests after the warm-up took."""
     completions: list[TimedCompletion] = field(default_factory=list)
@@ -42,10 +42,12 @@ class Measurement:
 
     @property
     def prompt_tokens(self) -> int | None:
+        """The total of all requests' prompt tokens. None if no request succeeded or a count is missing."""
         return _sum_if_all_known([completion.prompt_tokens for completion in self.completions])
 
     @property
     def completion_tokens(self) -> int | None:
+        """The total of all replies' tokens. None if no request succeeded or a count is missing."""
         return _sum_if_all_known([completion.completion_tokens for completion in self.completions])
 
 
@@ -111,16 +113,18 @@ def _distribution(values: Sequence[float]) -> Object | None:
 
 
 def _sum_if_all_known(counts: list[int | None]) -> int | None:
-    """Add up token counts. Returns None if there are none, or if the server left any out."""
+    """Add up token counts. Returns None if the list is empty, or if any count is None."""
     return None if not counts or None in counts else sum(filter(None, counts))
 
 
 def _redacted_message(error: RoundhouseError, key: str | None) -> str:
+    """Return the error's message, shortened, with the API key `key` and other secrets hidden."""
     message = str(error).replace(key, HIDDEN) if key else str(error)
     return shorten(redact(message), 2000)
 
 
 def _request_entry(completion: TimedCompletion) -> Object:
+    """Build one request's entry in the report's `requests` list."""
     return {
         "firstTokenSeconds": completion.first_token,
         "totalSeconds": completion.total,
@@ -135,6 +139,7 @@ def _caveats(measurement: Measurement) -> Iterator[str]:
     completions = measurement.completions
     tokens = measurement.completion_tokens
     # A completion has one more event with text than it has gaps, and may end in a token without text.
+    # So with one token in each event, `tokens` is at most `events`. The factor 1.25 allows a margin.
     events = sum(len(completion.gaps) + 2 for completion in completions)
     if completions and tokens is None:
         yield "the server did not report token counts, so tokens a second are left out"

@@ -24,7 +24,10 @@ from roundhouse.cli.terminal import print_status
 def run_benchmark(
     server: BenchServer, models: list[str], workload: Workload, *, output: Format, html: Path | None
 ) -> None:
-    """Measure the models and print the report. The exit code is not 0 if any request failed."""
+    """Measure the models, print the report, and also write it to the file `html` if that is given.
+
+    If requests failed, exit with code 2 if all errors were the user's input, and otherwise with code 1.
+    """
     # Bad input is refused before the long wait, not after it.
     for model in models:
         server.request_name(model, context_namespace=None)

@@ -10,6 +10,8 @@ from roundhouse.cli.client.target import KEY_VARIABLE, Target, parse_base_url, q
 
 @dataclass(frozen=True)
 class BenchServer:
+    """The server to measure: a Roundhouse gateway, or the OpenAI-compatible server of --base-url."""
+
     target: Target
     is_gateway: bool = True
     api_prefix: str = "/v1"
@@ -17,7 +19,11 @@ class BenchServer:
 
     @classmethod
     def from_base_url(cls, base_url: str) -> Self:
-        """Read --base-url as OpenAI's clients read a base URL, except that a bare host means its /v1."""
+        """Return the server at --base-url.
+
+        As in OpenAI's clients, routes such as /chat/completions are appended to the URL. A URL without a path
+        gets /v1 first.
+        """
         try:
             url = parse_base_url(base_url)
         except InputError:
@@ -35,7 +41,11 @@ class BenchServer:
         return self.target.url and self.target.url + self.api_prefix
 
     def request_name(self, model: str, context_namespace: str | None) -> str:
-        """Check a --model, and return the name to put in requests. Only a gateway knows namespaces."""
+        """Check a --model, and return the name to put in requests.
+
+        For a gateway, a bare name gets the namespace of -n, or else `context_namespace`, if either is set.
+        Any other server gets the name as it is.
+        """
         if self.is_gateway:
             return qualify_model_name(model, self.target.namespace, context_namespace)
         if not model.strip() or not model.isprintable():

@@ -65,6 +65,7 @@ def _model_row(entry: Object) -> list[str]:
 
 
 def _percentiles_in_milliseconds(distribution: Object | None) -> str:
+    """Format a report's percentiles, given in seconds, as "p50 / p90 / p99" in ms. None is a dash."""
     if not distribution:
         return "-"
     return " / ".join(format_number(distribution[f"p{rank}"] * 1000) for rank in REPORTED_PERCENTILES)

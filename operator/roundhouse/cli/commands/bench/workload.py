@@ -19,7 +19,7 @@ _WORDS = _TEXT.split()
 
 @dataclass(frozen=True)
 class Workload:
-    """How many requests each model gets, how many at once, and how large they are."""
+    """The size of a benchmark: the requests for each model, how many run at once, and their length."""
 
     runs: int
     concurrency: int

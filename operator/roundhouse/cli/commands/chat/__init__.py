@@ -1,1 +1,1 @@
-"""`roundhouse chat`, which `roundhouse run` also goes on to."""
+"""`roundhouse chat`, which talks with a model. `roundhouse run` ends in the same chat."""

@@ -25,7 +25,7 @@ def read_prompt(arguments: list[str]) -> str | None:
 
 
 def read_typed_prompt() -> str | None:
-    """Read one line from the keyboard, or several lines between fences.
+    """Read one line from the keyboard, or several lines that are enclosed in triple quotes.
 
     Returns an empty prompt after Ctrl-C, and None at the end of input.
     """

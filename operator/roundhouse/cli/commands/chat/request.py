@@ -32,5 +32,6 @@ class ChatOptions:
 
 
 def chat_message(role: str, text: str) -> Object:
+    """Build one entry of a request's `messages`. A character that UTF-8 cannot encode becomes `?`."""
     # Python reads input that is not valid text as surrogates, which JSON cannot carry.
     return {"role": role, "content": text.encode(errors="replace").decode()}

@@ -33,11 +33,13 @@ class _ReplyPrinter:
         return bool(self.text) or self._is_reasoning
 
     def add_text(self, text: str) -> None:
+        """Print a piece of the reply to standard output, and append it to `self.text`."""
         self._end_reasoning()
         self.text += text
         write_sanitized(text, sys.stdout)
 
     def add_reasoning(self, text: str) -> None:
+        """Print a piece of the model's reasoning to standard error."""
         self._is_reasoning = True
         write_sanitized(text, sys.stderr)
 
@@ -48,6 +50,7 @@ class _ReplyPrinter:
             print(flush=True)
 
     def _end_reasoning(self) -> None:
+        """If reasoning was being printed, end it with a blank line."""
         if self._is_reasoning:
             self._is_reasoning = False
             write_sanitized("\n\n", sys.stderr)
@@ -117,7 +120,7 @@ class ChatSession:
             reply.finish()
 
     async def _stream(self, messages: list[Object], reply: _ReplyPrinter) -> TimedCompletion:
-        """Connect and stream one reply. While the gateway holds the request, show the steps of the wake."""
+        """Connect to the gateway and stream one reply. If the model must wake first, show its progress."""
         async with connect_to_gateway(self._target) as gateway:
             model = self._qualified_name(gateway)
             body = self._options.request_body(model, messages)
@@ -128,15 +131,17 @@ class ChatSession:
                     )
 
     async def _resolve_endpoint(self) -> str:
+        """Ask the gateway for the NAME@NAMESPACE of the endpoint that serves the chat's model."""
         async with connect_to_gateway(self._target) as gateway:
             return await gateway.resolve_endpoint(self._qualified_name(gateway))
 
     def _qualified_name(self, gateway: GatewayClient) -> str:
+        """Return the model's name. A bare name gets the namespace of -n or of the kubeconfig, if any."""
         return qualify_model_name(self._model, self._target.namespace, gateway.context_namespace)
 
 
 async def _show_wake_steps(gateway: GatewayClient, model: str, reply: _ReplyPrinter) -> None:
-    """Show what a held request is waiting for, until a replica is ready or the reply begins."""
+    """Print what the model's endpoint is doing while it wakes, until it is ready or the reply begins."""
     steps = StepPrinter()
     await asyncio.sleep(POLL_SECONDS)
     with suppress(RoundhouseError):  # the chat request reports any failure that matters

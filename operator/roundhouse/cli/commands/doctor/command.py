@@ -51,6 +51,7 @@ def doctor(
     findings: list[Finding] = []
 
     def on_finding(finding: Finding) -> None:
+        """Keep a finding for the end of the run. With text output, also print the finding at once."""
         findings.append(finding)
         if output is Format.TEXT:
             print(format_finding(finding), flush=True)

@@ -95,4 +95,5 @@ def format_summary(findings: Sequence[Finding]) -> str:
 
 
 def to_json_document(findings: Sequence[Finding]) -> Object:
+    """Build the document that `-o json` prints: the findings, and whether any of them is broken."""
     return {"broken": any_broken(findings), "findings": [asdict(finding) for finding in findings]}

@@ -25,7 +25,7 @@ from roundhouse.kube.kinds import ENDPOINT
 
 
 class Doctor:
-    """One run of the checks. It goes on with whichever of the cluster and the gateway it can reach."""
+    """One run of doctor's checks, against the cluster and its gateway, or with --url only the gateway."""
 
     def __init__(self, target: Target, on_finding: Callable[[Finding], None]) -> None:
         """Prepare a run that passes each finding to `on_finding` as soon as it is made."""
@@ -37,7 +37,11 @@ class Doctor:
         self._listed_models: list[ModelState] = []
 
     async def run(self, name: str | None, request: RequestFlags | None) -> None:
-        """Check the model `name` in depth, or else all endpoints briefly. `request` is the test request."""
+        """Check the cluster and the gateway, and then the model `name` in depth.
+
+        If `name` is None, every endpoint is checked briefly instead. `request` describes the test request for
+        the model, and is None with --no-request.
+        """
         target = self._target
         default_namespace = None if target.url else context_namespace(target.context)
         model = qualify_model_name(name, target.namespace, default_namespace) if name else None
@@ -66,7 +70,10 @@ class Doctor:
             self._on_finding(finding)
 
     async def _connect_to_cluster(self) -> Installation | None:
-        """Report whether the API server responds. Returns None if it does not."""
+        """Connect to the API server, report the result, and return Roundhouse's installation there.
+
+        Returns None if the API server cannot be reached.
+        """
         try:
             client = await self._connections.enter_async_context(connect_to_cluster(self._target.context))
             version = await client.call("GET", "/version")
@@ -80,11 +87,14 @@ class Doctor:
         return await find_installation(client, self._target.gateway_namespace)
 
     async def _connect_to_gateway(self) -> Finding:
-        """Return how the connection went. If the gateway is usable, keep it and its listing for later."""
+        """Connect to the gateway, and return a finding about the connection.
+
+        If the gateway is usable, keep the client and the gateway's listing of endpoints for later checks.
+        """
         try:
             gateway = await self._connections.enter_async_context(connect_to_gateway(self._target))
             usable_models = await gateway.call("GET", "/v1/models")
-        except (ForbiddenError, UnknownModelError) as error:  # the URL may be that of a model which is hidden
+        except (ForbiddenError, UnknownModelError) as error:  # the URL may name a model hidden from this key
             return unknown(Check.CONNECTION, error)
         except RoundhouseError as error:
             return broken(Check.CONNECTION, str(error))
@@ -108,13 +118,16 @@ class Doctor:
         )
 
     def _check_listed_models(self, namespace: str | None) -> None:
-        """Judge the endpoints by the gateway's listing, which is all there is without a cluster."""
+        """Judge the endpoints in `namespace` (None for all) by the gateway's listing, without a cluster."""
         models = [model for model in self._listed_models if namespace in (None, model.namespace)]
         where = f"in {namespace}" if namespace else "in this key's reach"
         self._report(*endpoints.summarize([endpoints.judge_listed_model(model) for model in models], where))
 
     async def _check_model(self, model: str, request: RequestFlags | None) -> None:
-        """Check the endpoint behind a model's name and its hardware, and trace a request if one can help."""
+        """Check the endpoint that serves `model` and its hardware, and trace a test request.
+
+        No request is sent if `request` is None, or if the request could not succeed.
+        """
         name, resolve_error = await self._resolve_endpoint(model)
         state = next((listed for listed in self._listed_models if listed.full_name == name), None)
         endpoint = await self._check_endpoint(FullName.parse(name), state, resolve_error)
@@ -135,9 +148,10 @@ class Doctor:
             self._report(unknown(Check.REQUEST, obstacle or "the gateway was not reached"))
 
     async def _resolve_endpoint(self, model: str) -> tuple[str, RoundhouseError | None]:
-        """Return the endpoint's name for a name that may be an alias or an adapter's, and any error.
+        """Ask the gateway which endpoint serves `model`, which may be an alias or an adapter's name.
 
-        If the gateway cannot tell, the model's name is taken for the endpoint's.
+        Returns the endpoint's name, and the gateway's error or None. If the gateway fails or was not reached,
+        `model` itself is returned as the name.
         """
         if self._gateway is None:
             return model, None
@@ -151,7 +165,8 @@ class Doctor:
     ) -> StoredEndpoint | None:
         """Judge the endpoint by its status, or else by its `state` in the gateway's listing.
 
-        Returns the endpoint if it could be read from the cluster. Raises InputError if it does not exist.
+        `resolve_error` is the gateway's error, if any, from looking up the model's name. Returns the endpoint
+        if it could be read from the cluster. Raises InputError if the endpoint does not exist.
         """
         endpoint = None
         read_error = None
@@ -173,7 +188,7 @@ class Doctor:
         return endpoint
 
     async def _read_endpoint(self, name: FullName) -> StoredEndpoint | None:
-        """Fetch the endpoint. Returns None without a cluster, or if no object has or can have this name."""
+        """Fetch the endpoint. Returns None if there is no cluster, or the name is invalid or not found."""
         if self._installation is None or not re.fullmatch(rf"{DNS_LABEL}(\.{DNS_LABEL})*", name.name):
             return None
         raw = await self._installation.reader.get(ENDPOINT, name.namespace, name.name)

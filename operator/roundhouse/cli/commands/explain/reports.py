@@ -16,6 +16,8 @@ from roundhouse.workloads.launch.report import SettingsError
 
 @dataclass(frozen=True)
 class EndpointSettings:
+    """One endpoint's settings, each with its outcome, such as translated or unsupported."""
+
     endpoint_name: str
     settings: list[Setting]
 
@@ -29,7 +31,10 @@ def settings_from_file(path: str, namespace: str, config: ClusterConfig) -> list
 
 
 def _settings_from_manifest(manifest: EndpointManifest, config: ClusterConfig) -> list[Setting]:
-    """Return one endpoint's settings. A setting that stops the endpoint is only a warning here."""
+    """Return one endpoint's settings with their outcomes, and print any warnings.
+
+    A setting that would keep the endpoint from starting gives a warning here, and not an error.
+    """
     try:
         revision = revision_from_manifest(manifest, config)
     except SettingsError as error:
@@ -39,14 +44,17 @@ def _settings_from_manifest(manifest: EndpointManifest, config: ClusterConfig) -
         raise InputError(f"{manifest.place}: {error}") from None
     setting_names = {setting.name for setting in revision.settings}
     for warning in revision.warnings:
-        if warning.partition(":")[0] not in setting_names:  # the table shows a warning about a setting
+        if warning.partition(":")[0] not in setting_names:  # a setting's warning is in the table
             print(f"warning: {manifest.place}: {warning}", file=sys.stderr)
     return revision.settings
 
 
 async def settings_from_cluster(name: str, namespace: str | None, context: str | None) -> EndpointSettings:
-    """Read the settings from an endpoint's status. Warns if they are out of date, or stop the endpoint."""
-    # Imported late, so that a file does not wait for the Kubernetes client to load.
+    """Read the settings from the status of an endpoint in the cluster.
+
+    Prints a warning if the status is out of date, or if the operator could not configure the endpoint.
+    """
+    # Imported late, so that explaining a file does not wait for the Kubernetes client to load.
     from roundhouse.cli.client.kube import connect_to_cluster, context_namespace, find_endpoint
 
     for word in filter(None, (name, namespace)):

@@ -1,1 +1,1 @@
-"""`roundhouse keys`: `fields` says what a key's Secret holds, `store` keeps it, `listing` shows it."""
+"""`roundhouse keys`: `fields` builds a key's Secret, `store` saves Secrets, and `listing` formats them."""

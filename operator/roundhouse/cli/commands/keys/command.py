@@ -14,6 +14,7 @@ _KeyName = Annotated[str, typer.Argument(metavar="NAME", help="The key's name, a
 
 
 def _rate_option(help_text: str) -> typer.models.OptionInfo:
+    """Declare a flag for a rate limit, which takes a positive whole number."""
     option: typer.models.OptionInfo = typer.Option(metavar="N", min=1, help=help_text)
     return option
 

@@ -21,8 +21,8 @@ def scope_fields(
 ) -> dict[str, str | None]:
     """Return the Secret's `namespaces` and `models` fields, which say what the key may use.
 
-    By default the key reaches the context's namespace. That default does not apply if every model is given
-    with its own namespace.
+    Each value is a comma-separated list, or None to leave the field out. If no namespace is given, the key
+    gets `context_namespace`, unless every model is given as NAME@NAMESPACE.
     """
     if namespaces and all_namespaces:
         raise InputError("give --namespace or --all-namespaces, not both")
@@ -44,6 +44,7 @@ def _split_at_commas(values: Sequence[str]) -> list[str]:
 
 
 def _check_models_are_within(models: Sequence[str], namespaces: Sequence[str]) -> None:
+    """Refuse a model, given as NAME@NAMESPACE, whose namespace is not among `namespaces`."""
     for model in models:
         own_namespace = FullName.parse(model).namespace
         if own_namespace and own_namespace not in namespaces:

@@ -18,6 +18,7 @@ def describe_key(secret: Object, now: datetime) -> Object:
         key = key_from_secret(name, secret.get("data") or {})
     except InvalidKeyError as error:
         return {"name": name, "problem": str(error)}
+    # A rate of 0 means no limit, which the entry shows as None.
     rates = key.rates or Rates(0, 0)
     user_rates = key.user_rates or Rates(0, 0)
     return {
@@ -56,6 +57,7 @@ def _row(entry: Object) -> list[str]:
 
 
 def _format_rate_limits(for_key: int | None, for_each_user: int | None) -> str:
+    """Format a key's own limit and its limit for each user, as in "600, 60 a user". None is left out."""
     parts = []
     if for_key:
         parts.append(str(for_key))

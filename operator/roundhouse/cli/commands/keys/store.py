@@ -34,6 +34,7 @@ class KeyStore:
                 raise InputError(f"{namespace} has a Secret {name} already: choose another name") from None
 
     async def secrets(self) -> list[Object]:
+        """List the Secrets of all API keys."""
         async with self._connect(needed_verbs="list") as (client, namespace):
             return await _list_key_secrets(client, namespace)
 
@@ -48,7 +49,10 @@ class KeyStore:
 
     @asynccontextmanager
     async def _connect(self, *, needed_verbs: str) -> AsyncIterator[tuple[Client, str]]:
-        """Yield a client and the gateway's namespace. A 403 in the block is reported with the verbs."""
+        """Yield a Kubernetes client and the gateway's namespace.
+
+        A 403 in the block becomes an error which says that the user needs `needed_verbs` on Secrets.
+        """
         check_namespace("--gateway-namespace", self.gateway_namespace)
         async with connect_to_cluster(self.context) as client:
             namespace = self.gateway_namespace or await find_gateway_namespace(client)

@@ -23,7 +23,7 @@ _NO_READ_TIMEOUT = httpx.Timeout(TIMEOUT.connect, read=None)  # the gateway limi
 
 
 def load_or_unload(action: Action, name: str, target: Target, output: Format) -> None:
-    """Wait until the gateway has loaded or unloaded the model, and print the result."""
+    """Ask the gateway to load or unload the model `name`, wait until it is done, and print the result."""
     check_model_name(name, target.namespace)
     entry, seconds = asyncio.run(_request(action, name, target))
     model = ModelState.parse(entry)
@@ -34,6 +34,7 @@ def load_or_unload(action: Action, name: str, target: Target, output: Format) ->
 
 
 def _result_message(action: Action, model: ModelState, seconds: float) -> str:
+    """Return the line to print after a load or an unload that took `seconds`."""
     if action == "load":
         where = f" on {', '.join(model.nodes)}" if model.nodes else ""
         return f"{model.full_name} is ready{where} after {seconds:.1f} s"
@@ -42,7 +43,10 @@ def _result_message(action: Action, model: ModelState, seconds: float) -> str:
 
 
 async def _request(action: Action, name: str, target: Target) -> tuple[Object, float]:
-    """Send the load or unload request. Returns the model's entry afterwards, and the seconds it took."""
+    """Send the load or unload request, and print the endpoint's progress meanwhile.
+
+    Returns the gateway's JSON for the endpoint's state afterwards, and the seconds that the request took.
+    """
     async with connect_to_gateway(target) as gateway:
         model = qualify_model_name(name, target.namespace, gateway.context_namespace)
         # The name may be an alias or an adapter's, but progress is listed under the endpoint's own name.

@@ -33,6 +33,7 @@ class ContainerRun:
     """None while the run lasts."""
 
     def __str__(self) -> str:
+        """Describe the run for the heading above its log, with the exit code if the run has ended."""
         text = f"pod {self.pod}, container {self.container}"
         if self.termination is None:
             return text
@@ -43,7 +44,11 @@ class ContainerRun:
 
 
 def select_pods(pods: list[Pod], flags: LogFlags) -> list[Pod]:
-    """Return every worker for --workers, and otherwise one pod. The list is empty if no pod fits."""
+    """Return the pods whose logs to show. The list is empty if no pod fits.
+
+    --workers selects every worker, and --pod selects the named pod. Otherwise the result is the one pod whose
+    log is likeliest to explain a problem, with the newest pod winning a tie.
+    """
     if flags.workers:
         return sorted((pod for pod in pods if pod.role == WORKER_ROLE), key=lambda pod: pod.name)
     if flags.pod:
@@ -53,7 +58,12 @@ def select_pods(pods: list[Pod], flags: LogFlags) -> list[Pod]:
 
 
 def select_runs(pod: Pod, flags: LogFlags) -> list[ContainerRun]:
-    """Return the runs to show, oldest first: a crash that the pod has not recovered from, then the latest."""
+    """Return the runs of the pod's selected container whose logs to show, oldest first.
+
+    Usually this is only the current run. The previous run comes before it if the container has restarted and
+    is not ready yet, unless --current is given. The previous run is returned alone with --previous, or if the
+    container is waiting to restart. The list is empty if there is no such run.
+    """
     status = _container_status(pod, select_container(pod, flags))
     if status is None:
         return []
@@ -85,7 +95,11 @@ def select_runs(pod: Pod, flags: LogFlags) -> list[ContainerRun]:
 
 
 def select_container(pod: Pod, flags: LogFlags) -> str:
-    """Return --container, else the first init container that has not succeeded, else the main container."""
+    """Return the name of the container whose log to show.
+
+    This is --container if given, else the first init container that has not succeeded (sidecars aside), else
+    the pod's main container.
+    """
     if flags.container:
         return flags.container
     for container in pod.spec.get("initContainers", ()):
@@ -139,7 +153,8 @@ def _priority(pod: Pod, flags: LogFlags) -> tuple[bool, ...]:
     exit_code = runs[0].termination.exit_code if runs and runs[0].termination else 0
     was_told_to_stop = is_worker and exit_code == _SIGTERM_EXIT_CODE
     has_crashed = exit_code != 0 and not was_told_to_stop
-    # A head fails when it loses a worker, so a worker's crash is the cause. Without a crash, heads say more.
+    # The head pod, which takes the requests, fails when it loses a worker, so a worker's crash is the cause.
+    # Without a crash, the head's log says more.
     has_preferred_role = is_worker if has_crashed else not is_worker
     return (
         bool(runs),

@@ -32,7 +32,11 @@ _LEADING_TIMESTAMP = re.compile(r"([0-9]{4}-[0-9-]{5}T\S+) ")
 async def show_logs(
     name: FullName, flags: LogFlags, *, context: str | None, tail: int | None, follow: bool
 ) -> None:
-    """Print the endpoint's selected logs. If `name` has no namespace, the context's namespace is used."""
+    """Print the logs of the endpoint `name` that `flags` select.
+
+    If `name` has no namespace, the namespace of the kubeconfig's `context` is used. `tail` limits each log to
+    its last lines, and `follow` keeps printing across restarts and new pods.
+    """
     if not re.fullmatch(DNS_NAME, name.name):
         raise InputError(f"{name.name!r} is not an endpoint's name; `roundhouse ps` lists them")
     async with connect_to_cluster(context) as client:
@@ -68,17 +72,22 @@ class _LogPrinter:
     """Prints one endpoint's logs, and remembers what it has printed, so that no line is printed twice."""
 
     def __init__(self, client: Client, endpoint: FullName, flags: LogFlags, tail: int | None) -> None:
+        """Prepare to print. `tail` is how many of a log's last lines to begin with, or None for all."""
         self._client = client
         self._endpoint = endpoint
         self._flags = flags
         self._tail = tail
+        # The container IDs of the runs whose heading has been printed, and of those printed in full.
         self._announced_ids: set[str] = set()
         self._finished_ids: set[str] = set()
         # The timestamp of the last line of each pod and container, from which a broken stream resumes.
         self._last_timestamps: dict[tuple[str, str], str] = {}
 
     async def follow(self) -> None:
-        """Follow the selected pods, and select again whenever a log ends, until nothing is left to follow."""
+        """Print the selected pods' logs as they grow, until the endpoint or the pod of --pod is deleted.
+
+        Pods are selected again whenever a log ends, and with --workers at every poll.
+        """
         tasks_by_uid: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
@@ -99,7 +108,10 @@ class _LogPrinter:
             await asyncio.gather(*tasks_by_uid.values(), return_exceptions=True)
 
     async def _select_pods_again(self) -> list[Pod] | None:
-        """Return the pods to follow now, or None if the endpoint or the pod of --pod has been deleted."""
+        """Return the pods to follow now, or None if the endpoint or the pod of --pod has been deleted.
+
+        The list is empty if there is no pod at the moment, or if the API server failed and is worth a retry.
+        """
         try:
             if pods := select_pods(await _list_pods(self._client, self._endpoint), self._flags):
                 return pods
@@ -110,7 +122,7 @@ class _LogPrinter:
         return []
 
     async def _follow_pod(self, pod: Pod) -> None:
-        """Print the pod's selected runs that are not finished yet, until the log ends or breaks."""
+        """Print the pod's selected logs that are not yet printed in full, until they end or break off."""
         try:
             for run in select_runs(pod, self._flags):
                 if run.container_id not in self._finished_ids:
@@ -119,7 +131,10 @@ class _LogPrinter:
             _raise_if_denied(error)
 
     async def print_run(self, run: ContainerRun, *, follow: bool) -> None:
-        """Print the lines of a run's log that come after the last line printed for its container."""
+        """Print the lines of a run's log that come after the last line printed for its container.
+
+        With `follow`, keep printing new lines until the run ends.
+        """
         key = (run.pod, run.container)
         since = self._last_timestamps.get(key, "")
         query = {
@@ -149,6 +164,7 @@ class _LogPrinter:
 
 
 async def _list_pods(client: Client, endpoint: FullName) -> list[Pod]:
+    """List all pods of the endpoint."""
     query = {"labelSelector": f"{ENDPOINT_LABEL}={label_value(endpoint.name)}"}
     body = await client.call("GET", POD.path(endpoint.namespace), query=query)
     return [Pod.parse(item) for item in body["items"] or ()]
@@ -181,6 +197,6 @@ def _split_timestamp(line: str) -> tuple[str, str]:
 
 
 def _raise_if_denied(error: ApiError) -> None:
-    """Raise an error about the login or a permission. Any other error may pass, and is worth a retry."""
+    """Raise `error` if it is about the login or a permission. Ignore others, which are worth a retry."""
     if error.status in (401, 403):
         raise error

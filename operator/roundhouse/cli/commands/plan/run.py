@@ -31,6 +31,8 @@ from roundhouse.workloads.revisions import build_revision
 
 @dataclass(frozen=True, kw_only=True)
 class PlanFlags:
+    """The argument and the flags of `roundhouse plan`."""
+
     model: str
     engine: str | None
     options: Object
@@ -44,16 +46,19 @@ class PlanFlags:
 
 
 def print_plan(flags: PlanFlags, output: Format) -> None:
-    """Print whether the model fits. With --endpoint, print its endpoint, and the plan on standard error."""
+    """Work out whether the model fits the devices, and print the report.
+
+    With --endpoint and text output, an InferenceEndpoint goes to standard output, and the report goes to
+    standard error.
+    """
     engine = None if flags.engine is None else parse_engine(flags.engine)
     options = _parse_options(flags.options)
     _check_combination(flags)
     machines, notes = _find_machines(flags)
     wants_gguf = engine in GGUF_ENGINES if engine else None
     metadata = read_model(flags.model, wants_gguf, options.quantization)
-    if (
-        metadata.has_requested_quantization
-    ):  # --quantization chose the file, so the weights are quantized already
+    if metadata.has_requested_quantization:
+        # --quantization chose the file, so the weights are quantized already.
         options = options.model_copy(update={"quantization": None})
     engine = engine or default_engine(
         ModelFormat.GGUF if metadata.model.is_gguf else ModelFormat.TRANSFORMERS
@@ -109,6 +114,7 @@ def _find_machines(flags: PlanFlags) -> tuple[list[Machine], list[str]]:
 
 
 async def _list_cluster_nodes(context: str | None) -> list[Object]:
+    """List the nodes of the cluster in this kubeconfig context, or in the current context if it is None."""
     # Imported late, so that --devices does not wait for the Kubernetes client to load.
     from roundhouse.cli.client.kube import connect_to_cluster, list_nodes
 
@@ -143,8 +149,8 @@ def _endpoint_source(
 ) -> Source:
     """Return where the endpoint gets its weights: from --source, or else from where the metadata was read.
 
-    `is_another_model` means that the plan is for other weights than MODEL's, such as a quantized copy.
-    Anything that the user must see to is appended to `notes`.
+    `is_another_model` means that the plan is for other weights than MODEL's, such as a quantized copy, so
+    --source is required. Any step that is left for the user to take is appended to `notes`.
     """
     try:
         source = parse_source(flags.source) if flags.source else metadata.source

@@ -10,7 +10,10 @@ _MEMORY_PART_TITLES = {"weights": "Weights", "kvCache": "KV cache", "overhead": 
 
 
 def format_report(report: Object) -> str:
-    """Format the report that `-o json` prints as paragraphs and tables. Empty parts are left out."""
+    """Format a plan's report as paragraphs and tables, leaving out empty parts.
+
+    `report` is the same document that `-o json` prints.
+    """
     layout = report["layout"]
     paragraphs = [
         _paragraph(_model_lines(report)),
@@ -24,24 +27,29 @@ def format_report(report: Object) -> str:
 
 
 def _paragraph(lines: Iterator[str]) -> str:
+    """Join the lines with newlines, after replacing any unprintable characters in them."""
     return "\n".join(map(sanitize_line, lines))
 
 
 def _format_size(size: int) -> str:
+    """Format a number of bytes in GiB, or in MiB if it is less than 1 GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
 def _count_requests(count: int) -> str:
+    """Write a count of requests, as in "1 request" or "1,024 requests"."""
     return f"{count:,} request{'s' if count != 1 else ''}"
 
 
 def _count_parameters(count: int | None) -> str:
+    """Write a model's size, as in "7.2 B parameters". Returns "" if the count is not known."""
     if not count:
         return ""
     return f"{count / 1e9:.1f} B parameters" if count >= 1e9 else f"{count / 1e6:.0f} M parameters"
 
 
 def _model_lines(report: Object) -> Iterator[str]:
+    """Yield the report's first two lines: the model and engine, then its architecture, size and features."""
     yield f"{report['model']} on {report['engine']}"
     parameters = _count_parameters(report["parameters"])
     yield ", ".join(filter(None, [report["architecture"], parameters, *report["features"]]))
@@ -67,7 +75,11 @@ def _memory_rows(report: Object) -> Iterator[list[str]]:
 
 
 def _device_rows(layout: Object) -> Iterator[list[str]]:
-    """Yield the headings, a row for each run of identical devices, and a row for any layers on the CPU."""
+    """Yield the table of how the model is spread over the devices.
+
+    After the headings comes a row for each series of identical devices, and then a row for any layers that
+    are left on the CPU.
+    """
     yield ["MACHINE", "DEVICES", "LAYERS", "WEIGHTS", "KV CACHE", "OVERHEAD", "FREE"]
     for device, identical in groupby(layout["devices"]):
         free = device["usable"] - sum(device[key] for key in _MEMORY_PART_TITLES)
@@ -80,7 +92,11 @@ def _device_rows(layout: Object) -> Iterator[list[str]]:
 
 
 def _conclusion_lines(report: Object) -> Iterator[str]:
-    """Say whether the model fits, with its limits or with what is missing. Nothing if that is not known."""
+    """Yield the lines that say whether the model fits. Yields nothing if that is not known.
+
+    If the model fits, the lines give the longest context and the most requests at once. If it does not, they
+    give the missing memory.
+    """
     if not (layout := report["layout"]):
         if report["fits"] is False:
             yield "It does not fit: the weights alone are larger than the devices."

@@ -11,7 +11,11 @@ from roundhouse.cli.options import Format
 
 
 async def print_models(target: Target, output: Format, *, all_namespaces: bool) -> None:
-    """Print the models in the namespace of -n, or else of the context. With neither, print all models."""
+    """Fetch the state of the models from the gateway, and print it as a table or as JSON.
+
+    Only the namespace of -n, or else of the kubeconfig's context, is shown. All namespaces are shown with
+    `all_namespaces`, or if there is neither.
+    """
     async with connect_to_gateway(target) as gateway:
         body = await gateway.call("GET", ADMIN_MODELS_PATH)
     listing = Listing.parse(body)

@@ -49,7 +49,7 @@ class DesiredEndpoint:
         pool: str | None = None,
         idle_timeout: str | None = None,
     ) -> Self:
-        """Check the flags as far as is possible without a cluster."""
+        """Build the desired endpoint from MODEL and the flags, with every check that needs no cluster."""
         source = _parse_model(model)
         engine = engine and parse_engine(engine)
         if credentials and redact(credentials) != credentials:
@@ -74,6 +74,7 @@ class DesiredEndpoint:
 
     @property
     def engine(self) -> str:
+        """The name of the engine: from --engine, or else the default for the model's format."""
         return str(self.fields.get("engine") or default_engine(guess_format(self.source)))
 
     @property
@@ -83,9 +84,11 @@ class DesiredEndpoint:
 
 
 def choose_accelerator(engine_name: str, nodes: list[Object], count: int | None = None) -> str:
-    """Return the built-in profile with the most devices on nodes that could run the engine's pod, or "cpu".
+    """Choose the `accelerator.type` for an engine from the devices that the nodes offer.
 
-    `count` is the value of --count. If it is given, some node has to have that many devices.
+    The result is the built-in accelerator profile that has the most devices on nodes which could take the
+    engine's pod now, or "cpu" if there are no such devices. `count` is the value of --count. If it is given,
+    some node has to have that many devices, or InputError is raised.
     """
     engine = find_engine(engine_name)
     devices_by_profile = {}
@@ -105,7 +108,10 @@ def choose_accelerator(engine_name: str, nodes: list[Object], count: int | None 
 
 
 def build_endpoint(desired: DesiredEndpoint, namespace: str, nodes: list[Object]) -> Object:
-    """Return the InferenceEndpoint to create, with defaults filled in. Raises if it would not start."""
+    """Return the InferenceEndpoint to create, with defaults filled in. Raises if it would not start.
+
+    `nodes` are the cluster's nodes, which are read only if the accelerator has to be chosen.
+    """
     fields: dict[str, Any] = {"engine": desired.engine, **desired.fields}
     if desired.needs_nodes:
         count = fields.get("accelerator.count")
@@ -149,6 +155,7 @@ def check_reusable(existing: StoredEndpoint, desired: DesiredEndpoint) -> None:
 
 
 def _is_same_model(model: str, source: Source) -> bool:
+    """Return whether the text of a spec's `model` names `source`. Text that cannot be parsed does not."""
     try:
         return parse_source(model) == source
     except ValueError:
@@ -156,7 +163,7 @@ def _is_same_model(model: str, source: Source) -> bool:
 
 
 def _parse_model(model: str) -> Source:
-    """Parse the MODEL argument, with advice for a local path or a name from Ollama's library."""
+    """Parse the MODEL argument. A local path or a bare Ollama name is refused with advice."""
     # Unlike Path.is_file, os.path.isfile does not raise for a name that is too long.
     if "://" not in model and (os.path.isfile(model) or model.startswith(("/", ".", "~"))):  # noqa: PTH113
         raise InputError(
@@ -184,6 +191,7 @@ def _to_document(desired: DesiredEndpoint, namespace: str, fields: dict[str, Any
 
 
 def _validate(document: Object) -> Endpoint:
+    """Parse the document as an InferenceEndpoint. Raises InputError if it is not valid."""
     try:
         return Endpoint.model_validate(document)
     except ValidationError as error:

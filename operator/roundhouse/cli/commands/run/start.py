@@ -68,7 +68,10 @@ def _explain_refused_creation(error: ApiError, namespace: str) -> RoundhouseErro
 
 
 async def _wait_until_started(client: Client, name: FullName, timeout: float) -> None:
-    """Print each step until the endpoint is ready or asleep. Raises if it fails or `timeout` seconds pass."""
+    """Print the endpoint's progress until it is ready or asleep.
+
+    Raises RoundhouseError if the endpoint fails, or after `timeout` seconds.
+    """
     steps = StepPrinter(initial_step=_WAITING_FOR_OPERATOR)
     while True:
         state, step = await _poll(client, name)
@@ -97,7 +100,10 @@ async def _wait_until_started(client: Client, name: FullName, timeout: float) ->
 
 
 async def _poll(client: Client, name: FullName) -> tuple[_StartState, str]:
-    """Fetch the endpoint's state and step. A passing failure of the API server counts as a step."""
+    """Fetch the endpoint, and return how far its start has come and a line of progress to show.
+
+    A temporary failure of the API server counts as still starting, and its message is the line to show.
+    """
     try:
         endpoint = await find_endpoint(client, name)
     except ApiError as error:

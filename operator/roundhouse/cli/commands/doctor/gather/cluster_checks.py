@@ -28,7 +28,10 @@ _UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 class ClusterChecks:
-    """Each `_check_*` method yields its findings one by one, so that those before an error are kept."""
+    """Checks Roundhouse's installation, the nodes' devices, NetworkPolicy and the endpoints.
+
+    Each `_check_*` method yields its findings one by one, so that the findings before an error are kept.
+    """
 
     def __init__(self, installation: Installation, *, namespace: str | None, context_namespace: str) -> None:
         """Prepare the checks of one namespace, or of all namespaces if `namespace` is None.
@@ -42,7 +45,10 @@ class ClusterChecks:
         self._context_namespace = context_namespace
 
     async def run(self, *, with_endpoints: bool) -> list[Finding]:
-        """Run the checks at the same time, and return their findings in a fixed order."""
+        """Run the checks at the same time, and return their findings in a fixed order.
+
+        The status of each endpoint is checked only if `with_endpoints` is true.
+        """
         checks = [
             _collect(Check.CRDS, self._check_crds()),
             _collect(Check.OPERATOR, self._check_operator()),
@@ -55,7 +61,11 @@ class ClusterChecks:
         return [finding for findings in await asyncio.gather(*checks) for finding in findings]
 
     async def _list_in_scope(self, kind: Kind, **query: str) -> tuple[list[Object], str | None]:
-        """List the objects to check. Also returns the namespace that was listed, or None for all."""
+        """List objects of a kind, and return them with the namespace that was listed (None for all).
+
+        If the user chose no namespace, all namespaces are listed. If that is forbidden, the namespace of the
+        kubeconfig's context is listed. `query` holds parameters for the API server, such as `labelSelector`.
+        """
         if not self._namespace:
             with suppress(ForbiddenError):
                 return await self._reader.list_objects(kind, None, **query), None
@@ -76,7 +86,7 @@ class ClusterChecks:
                     yield finding
 
     async def _check_operator(self) -> AsyncIterator[Finding]:
-        """Check that an operator holds the Lease. If it looks stale, wait to see whether it is renewed."""
+        """Check that an operator holds the leader Lease. If the Lease looks stale, wait and read again."""
         lease = await self._reader.get(LEASE, self._system_namespace, leader_election.LEASE_NAME)
         earlier = install.LeaseRecord.parse(lease)
         if lease and not earlier.is_fresh(time.time()):
@@ -131,6 +141,11 @@ class ClusterChecks:
     async def _check_free_devices(
         self, nodes: list[Object], resources: list[str], *, uses_dra: bool
     ) -> AsyncIterator[Finding]:
+        """Yield a count of the free devices for each of the `resources`, such as nvidia.com/gpu.
+
+        `uses_dra` says that the cluster also offers devices through Dynamic Resource Allocation. Those
+        devices are reported as not counted.
+        """
         pods = await self._reader.list_objects(POD, fieldSelector=_UNFINISHED_PODS) if resources else []
         for resource in resources:
             yield node_devices.judge_free_devices(resource, nodes, pods)
@@ -138,7 +153,11 @@ class ClusterChecks:
             yield unknown(Check.FREE_DEVICES, "devices offered through DRA are not counted")
 
     async def _check_network_policy(self) -> AsyncIterator[Finding]:
-        """Check that policies guard the engines and are enforced: by a probe, or else by a guess."""
+        """Check that NetworkPolicies guard the engine pods, and that the cluster enforces them.
+
+        Enforcement is tested by trying a forbidden connection. If that test cannot be made, enforcement is
+        guessed from the name of the network plugin.
+        """
         pods: list[Pod] = []
         try:
             items, namespace = await self._list_in_scope(POD, labelSelector=ENDPOINT_LABEL)
@@ -158,7 +177,11 @@ class ClusterChecks:
     async def _probe_network_policy(
         self, pods: list[Pod], policies: list[Object], namespace: str | None
     ) -> Finding:
-        """Try a forbidden connection between two engine pods. Raises if that cannot give a clear result."""
+        """Try a forbidden connection between two engine pods, and report whether it was blocked.
+
+        `namespace` is where `pods` were listed, or None for all namespaces. Raises RoundhouseError if no two
+        pods suit the test, or if the result is unclear.
+        """
         probe = network_policy.choose_probe(pods, policies, await self._namespace_labels(namespace))
         if probe is None:
             where = f" in {namespace}" if namespace else ""
@@ -172,7 +195,7 @@ class ClusterChecks:
         return finding
 
     async def _namespace_labels(self, namespace: str | None) -> dict[str, dict[str, str]]:
-        """Return the labels of this namespace, or of every namespace if it is None, by namespace."""
+        """Map each namespace's name to its labels: only for `namespace`, or for all if it is None."""
         if namespace:
             item = await self._reader.get(_NAMESPACE, None, namespace)
             items = [item] if item else []
@@ -189,7 +212,7 @@ class ClusterChecks:
 
 
 async def _collect(check: Check, findings: AsyncIterator[Finding]) -> list[Finding]:
-    """Run a check to its end. An error becomes a last finding, which says that the check was not made."""
+    """Gather a check's findings in a list. An error ends the list with a "could not check" finding."""
     collected = []
     try:
         async for finding in findings:

@@ -40,7 +40,7 @@ async def check_hardware(endpoint_pods: EndpointPods) -> list[Finding]:
 
 
 async def _check_pod(endpoint_pods: EndpointPods, pod: Pod) -> list[Finding]:
-    """Read one pod with the tools for its kind of hardware, and judge the readings."""
+    """Read one pod's devices or CPU throttling with the tools for its hardware, and judge the readings."""
     reader = endpoint_pods.installation.reader
     location = f"{pod.name} on {pod.node_name}"
     try:
@@ -68,7 +68,8 @@ def _hardware_family(endpoint_pods: EndpointPods, pod: Pod) -> Family | None:
     for resource in pod.limits(ENGINE_CONTAINER):
         if vendor := find_vendor(resource):
             return vendor.family
-    # A pod without such a resource uses the CPU, DRA or device files, and only its profile says which.
+    # A pod without a vendor's resource uses the CPU, Dynamic Resource Allocation or device files. Only its
+    # accelerator profile says which.
     endpoint = endpoint_pods.endpoint
     profile = endpoint.spec.get("accelerator", {}).get("type")
     for worker in endpoint.status.get("workers", ()):
@@ -81,7 +82,11 @@ def _hardware_family(endpoint_pods: EndpointPods, pod: Pod) -> Family | None:
 
 
 async def _read_nvidia(reader: ClusterReader, pod: Pod, location: str) -> PodReadings:
-    """Read a pod's GPUs with nvidia-smi and with DCGM. If one of them fails, the other's readings remain."""
+    """Read a pod's GPUs with nvidia-smi and from the node's DCGM exporter, and merge the readings.
+
+    If one tool fails, the failure is recorded and the other tool's readings are still returned. `location`
+    names the pod and its node in messages.
+    """
     devices: list[DeviceReading] = []
     links = {}
     sources = []
@@ -103,7 +108,7 @@ async def _read_nvidia(reader: ClusterReader, pod: Pod, location: str) -> PodRea
 
 
 async def _read_smi(reader: ClusterReader, pod: Pod) -> list[DeviceReading]:
-    """Read the pod's GPUs with nvidia-smi. The list of processes is optional."""
+    """Read the pod's GPUs with nvidia-smi. A failure to list the GPUs' processes is ignored."""
     gpu_csv = await _run_tool(reader, pod, device_tools.SMI_DEVICES)
     process_csv = ""
     with suppress(RoundhouseError):

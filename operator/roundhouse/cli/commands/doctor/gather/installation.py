@@ -31,7 +31,10 @@ class Installation:
 
 
 async def find_installation(client: Client, gateway_namespace: str | None) -> Installation:
-    """Look in `gateway_namespace`, or else search. Defaults stand in for whatever cannot be found."""
+    """Find Roundhouse's namespace, unless `gateway_namespace` gives it, and read the chart's values.
+
+    If the namespace or the values cannot be found, the defaults are used.
+    """
     try:
         system_namespace = gateway_namespace or await find_gateway_namespace(client)
     except InputError:
@@ -43,7 +46,10 @@ async def find_installation(client: Client, gateway_namespace: str | None) -> In
 
 
 async def _read_chart_values(reader: ClusterReader, system_namespace: str) -> ClusterConfig:
-    """Read the values, for their accelerator profiles. Without them only the built-in profiles are known."""
+    """Read the chart's values from the operator's ConfigMap, to learn its accelerator profiles.
+
+    If the values cannot be read, return the defaults, which have only the built-in profiles.
+    """
     with suppress(RoundhouseError, ValidationError):
         config_map = await reader.get(CONFIG_MAP, system_namespace, _VALUES_CONFIG_MAP) or {}
         text = config_map.get("data", {}).get("values.yaml", "")

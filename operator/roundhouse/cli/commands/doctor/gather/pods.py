@@ -21,25 +21,31 @@ class EndpointPods:
     endpoint: StoredEndpoint
 
     async def running(self) -> list[Pod]:
-        """List the endpoint's running heads and workers."""
+        """List the endpoint's running pods, except those whose only job is to download the model."""
         selector = f"{ENDPOINT_LABEL}={label_value(self.endpoint.name)}"
         pods = await self.installation.reader.list_pods(self.endpoint.namespace, labelSelector=selector)
         return [pod for pod in pods if is_running(pod) and pod.role != FETCH_ROLE]
 
     async def scrape_gateways(self) -> Scrapes:
+        """Return the metrics text of each running gateway pod that responds, by the pod's name."""
         pods = [pod for pod in await self.installation.gateway_pods() if is_running(pod)]
         return await self._scrape_all(pods, "ops")
 
     async def scrape_engines(self) -> Scrapes:
+        """Return the metrics text of each head pod (a pod that takes requests), by the pod's name."""
         heads = [pod for pod in await self.running() if pod.role == HEAD_ROLE]
         return await self._scrape_all(heads, HTTP_PORT_NAME)
 
     async def _scrape_all(self, pods: Sequence[Pod], port_name: str) -> Scrapes:
+        """Fetch each pod's metrics text from the named port, by pod name. Pods without any are left out."""
         texts = await asyncio.gather(*(self._scrape(pod, port_name) for pod in pods))
         return {pod.name: text for pod, text in zip(pods, texts, strict=True) if text}
 
     async def _scrape(self, pod: Pod, port_name: str) -> str | None:
-        """Fetch a pod's metrics. Returns None if it gives none, and raises only for a missing permission."""
+        """Fetch a pod's metrics text from the named port.
+
+        Returns None if the pod lacks the port or does not respond. Raises only for a missing permission.
+        """
         port = find_port(pod, lambda name: name == port_name)
         if not port:
             return None
@@ -52,7 +58,10 @@ class EndpointPods:
 
 
 def is_running(pod: Pod) -> bool:
-    """Return whether the pod runs, ready or not: the gateway uses a woken pod before the kubelet marks it."""
+    """Return whether the pod is running and not terminating.
+
+    Readiness is not required, because the gateway uses a woken pod before the kubelet marks it Ready.
+    """
     return pod.is_live and pod.phase == "Running"
 
 

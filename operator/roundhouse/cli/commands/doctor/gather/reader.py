@@ -1,4 +1,4 @@
-"""Doctor's only ways into the cluster. None of them writes, and each 403 names the missing permission."""
+"""Reads from the cluster for doctor. Nothing is written, and each 403 names the missing permission."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +19,8 @@ _TIMEOUT_SECONDS = 15
 
 
 class ClusterReader:
+    """Reads objects and metrics, and runs commands in pods. A missing permission is a ForbiddenError."""
+
     def __init__(self, client: Client) -> None:
         self.client = client
 
@@ -28,7 +30,11 @@ class ClusterReader:
             return await self.client.find(kind.path(namespace, name))
 
     async def list_objects(self, kind: Kind, namespace: str | None = None, **query: str) -> list[Object]:
-        """List objects page by page, by default in all namespaces. A kind that is not served has none."""
+        """List the objects of a kind, page by page, by default in all namespaces.
+
+        `query` holds parameters for the API server, such as `labelSelector`. The list is empty if the cluster
+        does not have this kind.
+        """
         items: list[Object] = []
         query["limit"] = str(_PAGE_SIZE)
         with _naming_permission("`list`", kind.plural, namespace):
@@ -62,7 +68,7 @@ class ClusterReader:
             return await self.client.text(f"{path}/proxy/metrics", {})
 
     async def scrape_by_port_forward(self, pod: Pod, port: int) -> str:
-        """Fetch a pod's metrics through a port-forward, which unlike the proxy passes a NetworkPolicy."""
+        """Fetch a pod's metrics text through a port-forward, which a NetworkPolicy does not block."""
         tunnel = PortForward(self.client, pod.namespace, pod.name, port)
         with _naming_permission("`get` and `create`", "pods/portforward", pod.namespace):
             async with (

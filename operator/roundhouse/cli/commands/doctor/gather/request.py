@@ -1,4 +1,8 @@
-"""Sends one chat request, and reads the listing, the counters and the hardware around it."""
+"""Sends doctor's test request, and measures what happens meanwhile.
+
+The measurements come from the pods' Prometheus counters, from the hardware, and from the listing, which is
+the gateway's report of each endpoint's state and requests.
+"""
 
 import asyncio
 import secrets
@@ -40,6 +44,8 @@ _DEFAULT_PROMPT = (
 
 @dataclass(frozen=True)
 class RequestFlags:
+    """The flags for the test request. `timeout` is in seconds, and a `prompt` of None means the default."""
+
     prompt: str | None
     max_tokens: int
     timeout: float
@@ -54,14 +60,15 @@ class _Metrics:
 
 
 class RequestTracer:
-    """Traces one request."""
+    """Sends one test request to a model, and finds out where the request's time went."""
 
     def __init__(
         self, gateway: GatewayClient, *, model: str, endpoint: str, pods: EndpointPods | None
     ) -> None:
-        """Prepare to trace a request for `model`, a name that stands for the `endpoint` NAME@NAMESPACE.
+        """Prepare to trace a request for `model`. `endpoint` is the NAME@NAMESPACE that serves it.
 
-        Without `pods`, neither counters nor hardware are read.
+        `pods` is None if the endpoint could not be read from the cluster. Then neither counters nor hardware
+        are read.
         """
         self._gateway = gateway
         self._model = model
@@ -105,7 +112,10 @@ class RequestTracer:
         return await check_hardware(self._pods) if self._pods else []
 
     async def _trace(self, flags: RequestFlags) -> RequestTrace | Finding:
-        """Send the request between two scrapes. Returns a finding instead if another endpoint served it."""
+        """Send the request, and return its timings and how far the pods' counters rose meanwhile.
+
+        If another endpoint served the request, return a finding that says so instead.
+        """
         round_trip = min([await self._ping() for _ in range(_PING_COUNT)])
         before = await self._scrape()
         initial_state = await self._poll_state()
@@ -129,7 +139,7 @@ class RequestTracer:
         )
 
     async def _ping(self) -> float:
-        """Time a request that the gateway answers without an engine."""
+        """Return the seconds of a network round trip: a request that needs the gateway but no engine."""
         started = time.perf_counter()
         await self._gateway.resolve_endpoint(self._model)
         return time.perf_counter() - started
@@ -146,6 +156,7 @@ class RequestTracer:
         }
 
         def on_text(_: str) -> None:
+            """Signal that the reply has begun."""
             self._reply_began.set()
 
         response_hooks = self._gateway.http.event_hooks["response"]
@@ -158,11 +169,12 @@ class RequestTracer:
             response_hooks.remove(self._record_http_status)
 
     async def _record_http_status(self, response: httpx.Response) -> None:
+        """Remember the HTTP status of the chat request. httpx calls this hook for every response."""
         if response.request.method == "POST":  # the chat request, and not a poll of the listing
             self._http_status = response.status_code
 
     async def _watch_listing(self) -> None:
-        """Until the reply begins, record how many other requests run, and for how long a request is held."""
+        """Poll the gateway until the reply begins, recording other requests and the time in the queue."""
         started = time.perf_counter()
         while True:
             await asyncio.sleep(_POLL_SECONDS)
@@ -170,12 +182,12 @@ class RequestTracer:
                 return
             polled_at = time.perf_counter() - started
             if state := await self._poll_state():
-                self._other_requests = max(self._other_requests, state.in_flight - 1)
+                self._other_requests = max(self._other_requests, state.in_flight - 1)  # minus the test
                 if state.waiting:  # on average, the wait ends halfway to the next poll
                     self._listed_wait = polled_at + _POLL_SECONDS / 2
 
     async def _poll_state(self) -> ModelState | None:
-        """Fetch and remember the endpoint's entry in the listing. Returns None if there is none to be had."""
+        """Fetch and remember the endpoint's state. Returns None if the gateway does not give it."""
         try:
             listing = await self._gateway.list_models()
         except RoundhouseError:  # a client without a key may use an open model, but may not list it
@@ -185,6 +197,7 @@ class RequestTracer:
         return state
 
     async def _scrape(self) -> _Metrics:
+        """Fetch the current metrics of the gateways and of the engines. Empty if the pods are unknown."""
         if self._pods is None:
             return _Metrics()
         gateways, engines = await asyncio.gather(
@@ -208,7 +221,7 @@ def _increases(
     """Return how far the gateways' counters for the endpoint rose, and how far the engines' counters rose.
 
     The gateways' result is None unless the same pods responded both times. An engine pod may be new, since
-    the request may have woken it.
+    the request may have woken it. The engines' result is empty if their metrics could not be read.
     """
     gateways = None
     engines = {}

@@ -36,7 +36,11 @@ class EndpointSetup:
         return path if self.value(path) is None else f"{path} (now {self.value(path)})"
 
     def translate_option(self, option: str, value: object) -> str:
-        """Return the flag or variable that the engine makes of an option, or "" if it lacks the option."""
+        """Return the flag or variable that the engine would get for `options.<option>: <value>`.
+
+        Returns "" if the engine does not support the option. The answer comes from building a made-up
+        endpoint that has this engine and only this option.
+        """
         spec = {
             "engine": self.engine,
             "model": "org/repo",
@@ -55,7 +59,10 @@ class EndpointSetup:
 
 
 def advise(breakdown: Breakdown, setup: EndpointSetup) -> Iterator[str]:
-    """Yield things to try for the request's longest stage. No option is advised that the engine lacks."""
+    """Yield things to try to shorten the request's longest stage.
+
+    An option is advised only if the endpoint's engine supports it.
+    """
     match breakdown.longest_stage:
         case Stage.NETWORK if setup.is_port_forwarded:
             yield "give --url: this went through the API server, which your clients do not"
@@ -101,6 +108,7 @@ def _queueing_advice(setup: EndpointSetup, *, in_gateway: bool) -> Iterator[str]
 
 
 def _prefill_advice(setup: EndpointSetup) -> Iterator[str]:
+    """Yield changes to the engine's options that shorten prefill, which is the reading of the prompt."""
     if setup.value("options.prefixCaching") is False:
         yield "remove options.prefixCaching: false, so that a repeated start of a prompt is read once"
     if setup.translate_option("maxBatchTokens", 512):
@@ -108,6 +116,7 @@ def _prefill_advice(setup: EndpointSetup) -> Iterator[str]:
 
 
 def _decode_advice(setup: EndpointSetup) -> Iterator[str]:
+    """Yield changes to the spec that speed up decode, which is the writing of the reply's tokens."""
     if setup.value("options.cudaGraphs") is False and not setup.on_cpu:
         yield "remove options.cudaGraphs: false"
     if (setup.value("options.pipelineParallel") or 1) > 1 or setup.value("workers"):
@@ -125,7 +134,8 @@ def _compute_advice(setup: EndpointSetup) -> Iterator[str]:
     else:
         if setup.value("options.gpuLayers") is not None:
             yield f"remove {setup.mention('options.gpuLayers')}, if that leaves layers on the CPU"
-        # An engine whose flag does not take the number spreads only whole layers, which is no faster.
+        # If the engine's flag for tensorParallel lacks the number, the engine cannot split a layer. It only
+        # spreads whole layers over the devices, which is no faster.
         if "2" in setup.translate_option("tensorParallel", 2):
             yield f"raise {setup.mention('accelerator.count')}, to split each layer over more devices"
     yield "name smaller or quantized weights in model"

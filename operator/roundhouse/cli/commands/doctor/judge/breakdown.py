@@ -35,7 +35,7 @@ class RequestTrace:
     other_requests: int = 0
     """The highest number of other requests that were seen at the engines."""
     listed_wait: float = 0
-    """How long the gateway's listing showed a held request, before the first token."""
+    """How long the gateway, when polled, reported a request in its queue, before the first token."""
     gateway_counters: Mapping[str, float] | None = None
     """How far the gateways' counters for the endpoint rose during the request. None if not readable."""
     engine_counters: Mapping[str, float] = field(default_factory=dict)
@@ -44,6 +44,8 @@ class RequestTrace:
 
 @dataclass(frozen=True)
 class Breakdown:
+    """One request's time, split into stages."""
+
     seconds: dict[Stage, float]
     """The time of each stage. They add up to the request's time."""
     gateway_queue_seconds: float
@@ -61,8 +63,9 @@ class Breakdown:
 def break_down(trace: RequestTrace) -> Breakdown:
     """Split the request's time into stages.
 
-    The stages before the first token are subtracted from its time one by one, the best measured first.
-    Prefill is what remains, so no stage is negative, whatever the counters say.
+    Decode is the time after the first token. From the time before that token, the network's share, the wait
+    in the gateway and the wait in the engine are subtracted in turn, and prefill is what remains. Each share
+    is capped at the time that is left, so no stage is negative, whatever the counters say.
     """
     notes: list[str] = []
     network = min(trace.round_trip, trace.first_token)
@@ -86,7 +89,10 @@ def break_down(trace: RequestTrace) -> Breakdown:
 
 
 def _gateway_wait(trace: RequestTrace, notes: list[str]) -> float:
-    """Return how long the gateway held the request. If that is an estimate, append a remark to `notes`."""
+    """Return the seconds that the request waited in the gateway's queue.
+
+    If the figure is an estimate, a remark is appended to `notes`.
+    """
     if trace.gateway_counters is not None:
         return _mean_wait(trace.gateway_counters, _GATEWAY_HOLD_SECONDS, "the gateway", notes) or 0
     if trace.listed_wait:
@@ -95,9 +101,11 @@ def _gateway_wait(trace: RequestTrace, notes: list[str]) -> float:
 
 
 def _engine_wait(trace: RequestTrace, in_engine: float, notes: list[str]) -> float | None:
-    """Return how much of the `in_engine` seconds the request queued there, or None if the counters lack it.
+    """Return the seconds that the request waited in the engine's queue, or None if no counter tells.
 
-    The counters themselves show which engine this is, as each engine has its own names for them.
+    `in_engine` is the time from the request's arrival at the engine to its first token. If the result is a
+    mean over several requests, a remark is appended to `notes`. Every engine's metric names are tried, since
+    only the running engine's names are among the counters.
     """
     counters = trace.engine_counters
     for histogram in filter(None, (metrics.queue_seconds for metrics in _ENGINE_METRICS)):
@@ -105,7 +113,8 @@ def _engine_wait(trace: RequestTrace, in_engine: float, notes: list[str]) -> flo
             return wait
     if not (trace.other_requests and trace.prompt_tokens):
         return None
-    # Some engines time their prefills, and not their queue. The wait is what this prompt's share leaves.
+    # Some engines time their prefills, and not their queue. This prompt's prefill is estimated from its share
+    # of all prefilled tokens, and the rest of `in_engine` is the wait.
     for metrics in _ENGINE_METRICS:
         if metrics.prefill_seconds and metrics.prefill_tokens and counters.get(metrics.prefill_tokens):
             all_prefills = counters.get(metrics.prefill_seconds, 0)
@@ -114,9 +123,10 @@ def _engine_wait(trace: RequestTrace, in_engine: float, notes: list[str]) -> flo
 
 
 def _mean_wait(counters: Mapping[str, float], histogram: str, where: str, notes: list[str]) -> float | None:
-    """Return the mean of a histogram's new observations, or None if it has none.
+    """Return the mean of the waits that a histogram recorded during the request, or None if there were none.
 
-    If other requests are in the mean too, a remark about the wait in `where` is appended to `notes`.
+    `counters` says how far each metric rose. If the mean covers several requests, a remark is appended to
+    `notes`, in which `where` names the place of the wait, such as "the gateway".
     """
     count = counters.get(f"{histogram}_count")
     if not count:

@@ -62,7 +62,10 @@ def judge_listed_model(model: ModelState) -> Finding:
 
 
 def summarize(findings: Sequence[Finding], where: str) -> list[Finding]:
-    """Keep the finding of each endpoint in trouble, and count the others. `where` is such as "in lab"."""
+    """Reduce one finding per endpoint to the findings that are not ok, plus a count of healthy endpoints.
+
+    `where` is a phrase for the message, such as "in lab".
+    """
     if not findings:
         return [ok(Check.ENDPOINT, f"there is none {where}")]
     troubled = [finding for finding in findings if finding.state is not FindingState.OK]
@@ -71,7 +74,7 @@ def summarize(findings: Sequence[Finding], where: str) -> list[Finding]:
 
 
 def judge_settings(endpoint: StoredEndpoint) -> list[Finding]:
-    """Warn where an endpoint runs otherwise than its author may think: ignored settings, layers on a CPU."""
+    """Warn of settings that the endpoint's engine ignores, and of model layers that are left on a CPU."""
     findings = []
     settings = endpoint.status.get("settings", ())
     if ignored := [setting["name"] for setting in settings if setting["outcome"] == "unsupported"]:
@@ -86,7 +89,11 @@ def judge_settings(endpoint: StoredEndpoint) -> list[Finding]:
 
 
 def why_no_request(endpoint: StoredEndpoint | None, model: ModelState | None) -> str | None:
-    """Say why a test request would show nothing, or be held in vain. Returns None if it is worth sending."""
+    """Return the reason not to send the test request, or None if the request is worth sending.
+
+    `endpoint` is the object in the cluster, and `model` is its state as the gateway reports it. Each is None
+    if it could not be read.
+    """
     if model and model.state in ("Stopped", "Failed") and not model.ready_replicas:
         return f"the endpoint is {model.state.lower()}"
     if endpoint is None:

@@ -20,14 +20,16 @@ _MAX_FOREIGN_MEBIBYTES = 1024  # the driver's own use stays below this
 _HARMFUL_THROTTLED_SHARE = 0.25
 _MOVE_ADVICE = "move the endpoint to another node with nodeSelector"
 _RESET_ADVICE = "drain the node and reset the device; if the fault returns, replace it"
-# Bits of NVML's throttle reasons, each with its words and advice. The general bit 0x8 comes last, because it
-# is set along with its causes. Two bits are no faults: an idle GPU sets 0x1, and a busy GPU its power cap.
+# Each entry is a mask of NVML's throttle reasons, the words for the message, and the advice. The general bit
+# 0x8 comes last, because it is set along with its causes. Two bits are left out because they are not faults:
+# an idle GPU sets 0x1, and a busy GPU sets 0x4 when it reaches its power cap.
 _THROTTLE_FAULTS = (
     (0x20 | 0x40, "is throttled by heat", "check the node's fans and airflow"),
     (0x80, "is throttled by its power brake", "check the node's power supply and cables"),
     (0x8, "is slowed down by its hardware", "check the node's cooling and power supply"),
 )
 _POWER_CAP_BIT = 0x4
+# An XID is the number of an error that NVIDIA's driver reports.
 _FATAL_XIDS = {
     48: "a double-bit ECC error",
     64: "a failure to remap memory",
@@ -52,11 +54,14 @@ class PodReadings:
     links: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """The kind of link between each pair of GPUs."""
     failures: Sequence[str] = ()
-    """Why each of the other tools gave nothing."""
+    """An error message for each tool that failed."""
 
 
 def judge_devices(readings: PodReadings) -> list[Finding]:
-    """Report each fault, or else that there is none. Whatever no tool covered is reported as not checked."""
+    """Return a finding for each fault in a pod's devices, or one finding that there is no fault.
+
+    Kinds of fault for which no tool gave a reading are reported as not checked.
+    """
     if not readings.devices:
         cause = "; ".join(readings.failures) or "no device was listed"
         return [unknown(Check.HARDWARE, f"{readings.location}: {cause}")]
@@ -82,7 +87,11 @@ def judge_devices(readings: PodReadings) -> list[Finding]:
 
 
 def judge_cpu_throttling(location: str, limit: str, throttled_share: float | None) -> Finding:
-    """Judge how often a pod without devices has hit its CPU `limit`. A share of None was not readable."""
+    """Judge whether a pod that runs on the CPU is slowed by its CPU `limit`.
+
+    `location` names the pod and its node. `throttled_share` is the fraction of scheduling periods in which
+    the pod hit the limit, or None if that could not be read.
+    """
     if throttled_share is None:
         return unknown(Check.HARDWARE, f"{location}: its cgroup has no count of throttling")
     message = f"{location}: has hit its CPU limit in {throttled_share:.0%} of the periods since it started"
@@ -144,7 +153,7 @@ def _errors(subject: str, device: DeviceReading) -> Iterator[Finding]:
 
 
 def _throttling(subject: str, device: DeviceReading) -> Iterator[Finding]:
-    """Yield a finding for the most specific reason, if any, why the device's clocks are held down."""
+    """Yield a finding if heat or a power fault throttles the device. `subject` names the device."""
     for mask, words, advice in _THROTTLE_FAULTS:
         if (device.throttle_reasons or 0) & mask:
             temperature = f", at {device.celsius} °C" if device.celsius else ""

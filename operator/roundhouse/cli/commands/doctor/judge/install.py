@@ -42,7 +42,10 @@ def _schema(crd: Object) -> Object:
 
 
 def _missing_fields(expected: Object, installed: Object, prefix: str) -> Iterator[str]:
-    """Yield the dotted path of each field that the expected schema has and the installed schema lacks."""
+    """Yield the dotted path of each field that the expected schema has and the installed schema lacks.
+
+    `prefix` is the path down to these schemas, such as "spec.", and is empty at the top.
+    """
     if "items" in expected:
         yield from _missing_fields(expected["items"], installed.get("items", {}), prefix)
     for name, schema in expected.get("properties", {}).items():
@@ -62,6 +65,7 @@ class LeaseRecord:
 
     @classmethod
     def parse(cls, lease: Object | None) -> Self:
+        """Read the fields of a Lease object. `lease` is None if the Lease does not exist."""
         spec = (lease or {}).get("spec", {})
         return cls(spec.get("holderIdentity"), spec.get("renewTime"), spec.get("leaseDurationSeconds", 0))
 
@@ -76,9 +80,9 @@ class LeaseRecord:
 
 
 def judge_lease(earlier: LeaseRecord, latest: LeaseRecord, now: float, system_namespace: str) -> Finding:
-    """Judge from two readings of the Lease whether an operator is active.
+    """Judge from two readings of the leader Lease whether an operator is active.
 
-    A renewal between the readings proves that, even if this machine's clock is wrong.
+    A renewal between the readings proves that an operator is active, even if this machine's clock is wrong.
     """
     was_renewed = latest.renew_time != earlier.renew_time
     if latest.holder and (latest.is_fresh(now) or was_renewed):
@@ -93,7 +97,7 @@ def judge_lease(earlier: LeaseRecord, latest: LeaseRecord, now: float, system_na
 
 
 def judge_gateways(pods: Sequence[Pod], system_namespace: str) -> Finding:
-    """Judge the gateway's pods: a warning if some are not ready, and broken if none is."""
+    """Judge the gateway's pods. The finding is a warning if some are not ready, and broken if none is."""
     live = [pod for pod in pods if pod.is_live]
     if not live:
         advice = "install Roundhouse's chart, or give --gateway-namespace or --context"
@@ -111,6 +115,7 @@ def judge_gateways(pods: Sequence[Pod], system_namespace: str) -> Finding:
 
 
 def _why_unready(pod: Pod) -> str:
+    """Return a short reason why the pod is not ready, such as CrashLoopBackOff or Pending."""
     for status in pod.container_statuses:
         if status.waiting and status.waiting.reason:
             return status.waiting.reason
@@ -118,4 +123,5 @@ def _why_unready(pod: Pod) -> str:
 
 
 def _describe_command(component: str, system_namespace: str) -> str:
+    """Return the `kubectl describe` command for the pods of a component: "operator" or "gateway"."""
     return f"kubectl -n {system_namespace} describe pods -l {component_selector(component)}"

@@ -11,7 +11,7 @@ from roundhouse.cli.commands.doctor.findings import Check, Finding, ok, short_li
 
 _CONNECT_SCRIPT = files(__package__).joinpath("connect.sh").read_text()
 _CONNECT_SECONDS = 4
-_TIMEOUT_EXIT_CODE = 124
+_TIMEOUT_EXIT_CODE = 124  # how the `timeout` command exits when the time is up
 _SWITCH_ADVICE = "use a network plugin that enforces NetworkPolicy, such as Calico or Cilium"
 
 # The names of network plugins' DaemonSets.
@@ -42,7 +42,10 @@ class ConnectionProbe:
 
     @property
     def command(self) -> list[str]:
-        """The command to run in the source. It requests the target's health page, and nothing else."""
+        """The command to run in the source pod, which requests the target's health page.
+
+        It prints "connected" once the connection is open, and then the HTTP status.
+        """
         port, path = _health_port_and_path(self.target) or (0, "")
         time_limit = ["env", "LC_ALL=C", "timeout", str(_CONNECT_SECONDS)]
         return [*time_limit, "bash", "-pc", _CONNECT_SCRIPT, self.target.ip or "", str(port), path]
@@ -51,9 +54,10 @@ class ConnectionProbe:
 def choose_probe(
     pods: Iterable[Pod], policies: Sequence[Object], labels_by_namespace: Mapping[str, Mapping[str, str]]
 ) -> ConnectionProbe | None:
-    """Choose a connection that the policies forbid, within one node if possible. None if there is none.
+    """Choose two engine pods between which the policies forbid a connection, on one node if possible.
 
-    A pod of a group is never the target, and a pod whose namespace's labels are unknown is never the source.
+    Returns None if there is no such pair. A pod of a replica that has several pods (a group) is never the
+    target, and a pod whose namespace's labels are unknown is never the source.
     """
     heads = _ready_heads_on_pod_network(pods)
     first_across_nodes = None
@@ -89,7 +93,11 @@ def judge_unguarded(pods: Iterable[Pod], policies: Sequence[Object]) -> list[Fin
 def judge_probe(
     probe: ConnectionProbe, pods: Iterable[Pod], *, exit_code: int, stdout: str, stderr: str
 ) -> Finding | None:
-    """Judge the result of the probe's command. Returns None if it shows nothing, as when bash is missing."""
+    """Judge from the output of the probe's command whether NetworkPolicy is enforced.
+
+    Returns None if the output proves nothing, as when the pod lacks bash. `pods` are all engine pods, and are
+    used only to word the warning.
+    """
     source = _namespaced_name(probe.source)
     target = _namespaced_name(probe.target)
     words = stdout.split()
@@ -102,7 +110,11 @@ def judge_probe(
 
 
 def guess_from_plugin(daemon_sets: Iterable[Object], why_untested: str, pods: Iterable[Pod]) -> Finding:
-    """Guess from the network plugin's name whether policies are enforced, when no probe could show it."""
+    """Guess from the names of the running DaemonSets whether the network plugin enforces policies.
+
+    `why_untested` says why no connection could be tested. That reason and the engine `pods` are used only to
+    word the message.
+    """
     running = {item["metadata"]["name"] for item in daemon_sets if item["status"].get("numberReady")}
     if plugins := sorted(running.intersection(_ENFORCING_PLUGINS)):
         message = f"probably enforced, as {short_list(plugins)} runs"
@@ -118,13 +130,16 @@ def guess_from_plugin(daemon_sets: Iterable[Object], why_untested: str, pods: It
 
 
 def _ready_heads_on_pod_network(pods: Iterable[Pod]) -> list[Pod]:
-    """Return the ready heads, except those on the host's network, to which no policy applies."""
+    """Return the ready head pods, which are the engine pods that take requests.
+
+    Pods on the host's network are left out, because no NetworkPolicy applies to them.
+    """
     heads = (pod for pod in pods if pod.role == HEAD_ROLE and pod.is_ready)
     return [pod for pod in heads if pod.ip and not pod.spec.get("hostNetwork")]
 
 
 def _health_port_and_path(pod: Pod) -> tuple[int, str] | None:
-    """Return where the engine's liveness probe goes, or None unless that is a GET on its HTTP port."""
+    """Return the port and path of the engine's liveness probe. None unless it is a GET on the HTTP port."""
     engines = (container for container in pod.spec["containers"] if container["name"] == ENGINE_CONTAINER)
     engine: Object = next(engines, {})
     ports = {port.get("name"): port["containerPort"] for port in engine.get("ports", ())}
@@ -147,9 +162,9 @@ def _ingress_policies(pod: Pod, policies: Iterable[Object]) -> list[Object]:
 
 
 def _rule_admits(rule: Object, probe: ConnectionProbe, source_namespace_labels: Mapping[str, str]) -> bool:
-    """Return whether one of the target's ingress rules admits the source.
+    """Return whether this ingress rule of the probe's target admits the probe's source.
 
-    Ports are ignored, so that a connection which might be allowed is never taken for a forbidden one.
+    Ports are ignored, so that a connection which might be allowed is never taken for a forbidden connection.
     """
     peers = rule.get("from")
     return not peers or any(_peer_matches(peer, probe, source_namespace_labels) for peer in peers)
@@ -182,7 +197,7 @@ def _expression_matches(expression: Object, labels: Mapping[str, str]) -> bool:
 
 
 def _exposure(pods: Iterable[Pod]) -> str:
-    """Say what is open to other pods if policies are not enforced."""
+    """Return the part of a warning that says what other pods can use if policies are not enforced."""
     workers = " and their workers" if any(pod.role == WORKER_ROLE for pod in pods) else ""
     return f"any pod can use the engines{workers} without a key"
 

@@ -1,4 +1,7 @@
-"""Judges what nodes offer against what they seem to have, and counts free devices."""
+"""Compares the devices that nodes offer with those that they seem to have, and counts free devices.
+
+A node offers devices through a device plugin, or through Kubernetes' Dynamic Resource Allocation (DRA).
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -22,6 +25,8 @@ _NFD = r"feature\.node\.kubernetes\.io/"  # the prefix of Node Feature Discovery
 
 @dataclass(frozen=True)
 class Vendor:
+    """A maker of accelerators, and the signs by which its devices are recognized on a node."""
+
     title: str
     family: Family
     domain: str
@@ -52,9 +57,14 @@ def find_vendor(name: str) -> Vendor | None:
 
 
 def offered_resources(nodes: Sequence[Object], profile_resources: Collection[str]) -> list[str]:
-    """Return the resources, of known vendors or of accelerator profiles, of which some node has devices."""
+    """Return the names of the device resources, such as nvidia.com/gpu, that at least one node has.
+
+    A resource counts as a device if its vendor is known, or if it is among `profile_resources`, which are the
+    resources that the accelerator profiles name.
+    """
     names = {name for node in nodes for name in node.get("status", {}).get("capacity", ())}
     device_resources = [name for name in sorted(names) if find_vendor(name) or name in profile_resources]
+    # The empty arguments mean that no node selector applies, and that no pods are counted.
     return [name for name in device_resources if nodes_offering({}, name, nodes, ())]
 
 
@@ -63,7 +73,8 @@ def judge_device_plugins(
 ) -> list[Finding]:
     """Warn of nodes whose devices are not offered or not allocatable. Otherwise say what the nodes offer.
 
-    `slices` are DRA's ResourceSlices, or None if they could not be read.
+    `resources` are the names of the nodes' device resources, such as nvidia.com/gpu. `slices` are DRA's
+    ResourceSlices, or None if they could not be read.
     """
     if warnings := [*_unoffered_devices(nodes, resources, slices), *_unallocatable_devices(nodes, resources)]:
         return warnings
@@ -76,7 +87,10 @@ def judge_device_plugins(
 def _unoffered_devices(
     nodes: Sequence[Object], resources: Sequence[str], slices: Sequence[Object] | None
 ) -> Iterator[Finding]:
-    """Yield a warning for each vendor whose devices some nodes seem to have, but do not offer."""
+    """Yield a warning for each vendor whose devices some nodes seem to have, but do not offer.
+
+    `slices` are DRA's ResourceSlices, or None if they could not be read.
+    """
     caveat = ", unless through DRA, whose slices could not be read" if slices is None else ""
     for vendor in VENDORS:
         offering = _nodes_offering(vendor, nodes, resources, slices or ())
@@ -132,7 +146,12 @@ def _unallocatable_devices(nodes: Sequence[Object], resources: Sequence[str]) ->
 
 
 def judge_free_devices(resource: str, nodes: Sequence[Object], pods: Sequence[Object]) -> Finding:
-    """Count the resource's devices that no pod holds. Warns if none of their nodes takes new pods."""
+    """Report how many devices of the resource are free. Warns if no node with such devices takes new pods.
+
+    A device is free if none of the `pods` holds it and its node is open, which means that the node takes new
+    pods.
+    """
+    # The empty selector matches all nodes, and `foreign_devices` counts the devices that `pods` hold.
     device_nodes = nodes_offering({}, resource, nodes, pods)
     free_by_open_node = [max(node.devices - node.foreign_devices, 0) for node in device_nodes if node.is_open]
     total = sum(node.devices for node in device_nodes)

@@ -12,9 +12,10 @@ from roundhouse.cli.commands.doctor.judge.hardware import is_slowdown
 
 
 def judge_trace(trace: RequestTrace, setup: EndpointSetup, hardware: Sequence[Finding]) -> Finding:
-    """Name the request's longest stage, with advice. `hardware` are the findings made during the request.
+    """Return a finding that names the request's longest stage, with advice on shortening that stage.
 
-    It is a warning if most of the time went to queueing or the network, or if the hardware was at fault.
+    `hardware` holds the findings about the hardware during the request. The result is a warning if the
+    longest stage was queueing or the network, or if a hardware fault slowed that stage.
     """
     breakdown = break_down(trace)
     longest = breakdown.longest_stage
@@ -41,7 +42,7 @@ def judge_trace(trace: RequestTrace, setup: EndpointSetup, hardware: Sequence[Fi
 
 
 def _format_stage(stage: Stage, seconds: float, trace: RequestTrace) -> str:
-    """Write a stage's time, and for prefill and decode its tokens a second."""
+    """Format a stage's name and time. Prefill and decode also get their rate in tokens a second."""
     decoded_tokens = (trace.completion_tokens or 1) - 1  # the first token comes from prefill
     tokens = {Stage.PREFILL: trace.prompt_tokens, Stage.DECODE: decoded_tokens}.get(stage)
     rate = f" ({tokens / seconds:.1f} tokens/s)" if tokens and seconds else ""
@@ -49,7 +50,7 @@ def _format_stage(stage: Stage, seconds: float, trace: RequestTrace) -> str:
 
 
 def judge_rerouted(served_by: str, seconds: float) -> Finding:
-    """Report that another endpoint served the request, so that its timings say nothing about this one."""
+    """Warn that another endpoint, `served_by`, answered the test request in place of the one under test."""
     message = f"{served_by} answered in its place, by routing.weight or routing.fallback, in {seconds:.2f} s"
     return warning(Check.REQUEST, message, f"roundhouse doctor {served_by}")
 
@@ -57,9 +58,11 @@ def judge_rerouted(served_by: str, seconds: float) -> Finding:
 def judge_timeout(
     endpoint: str, timeout: float, *, has_begun: bool, model: ModelState | None, other_requests: int
 ) -> Finding:
-    """Judge a request that ran out of time. It is broken only if neither a wake nor a load explains that.
+    """Judge a test request to `endpoint` that did not finish within `timeout` seconds.
 
-    `has_begun` says whether any of the reply arrived. `model` is the endpoint's latest entry in the listing.
+    The finding is a warning if the reply had begun (`has_begun`), the endpoint was still waking, or it was
+    busy with other requests. Otherwise the finding is broken. `model` is the endpoint's latest state as the
+    gateway reported it, if known.
     """
     limit = f"within {timeout:g} s"
     if has_begun:

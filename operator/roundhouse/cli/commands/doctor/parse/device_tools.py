@@ -30,7 +30,7 @@ QAIC_DEVICES = ("/opt/qti-aic/tools/qaic-util", "-q")
 # Reads the file of cgroup v2, or else that of cgroup v1.
 CPU_STAT = ("sh", "-c", "cd /sys/fs/cgroup && cat cpu.stat 2>/dev/null || cat cpu/cpu.stat")
 
-_DCGM_SAMPLE_SECONDS = 30
+_DCGM_SAMPLE_SECONDS = 30  # how often the exporter reads the GPUs, by default
 _DCGM_FIRST_BLANK_VALUE = 0x7FFFFFF0  # DCGM uses the numbers from here up as codes for "no value"
 _FIELD_BY_DCGM_METRIC = {
     "DCGM_FI_DEV_GPU_TEMP": "celsius",
@@ -55,6 +55,7 @@ class DeviceReading:
     ecc_errors: int | None = None
     """Uncorrected errors since the driver was loaded."""
     remap_failed: int | None = None
+    """Not 0 if the GPU has failed to replace a faulty row of its memory with a spare row."""
     xid: int | None = None
     """The number of the last error that NVIDIA's driver reported."""
     pcie_lanes: int | None = None
@@ -99,7 +100,11 @@ def parse_smi(gpu_csv: str, process_csv: str) -> list[DeviceReading]:
 
 
 def _foreign_memory(used: int | None, own_sizes: list[int | None]) -> int | None:
-    """Subtract the pod's own processes from a GPU's used memory. None if any of the sizes is not known."""
+    """Return the MiB of a GPU's `used` memory that belong to processes outside the pod.
+
+    `own_sizes` has the MiB of each of the pod's own processes. Returns None if a size is not known, or if no
+    process of the pod was listed.
+    """
     if used is None or not own_sizes or None in own_sizes:
         return None
     return used - sum(filter(None, own_sizes))
@@ -133,7 +138,8 @@ def parse_dcgm(
 ) -> list[DeviceReading]:
     """Parse a node's DCGM metrics, and return the GPUs that they assign to the pod or that have these UUIDs.
 
-    While the pod's engine is down, all memory in use on its GPUs is counted as another process's.
+    With `is_engine_down`, the pod itself uses no GPU memory, so all memory in use on its GPUs is counted as
+    belonging to other processes.
     """
     field_by_metric = dict(_FIELD_BY_DCGM_METRIC)
     if is_engine_down:
@@ -176,9 +182,10 @@ def _fill_missing(device: DeviceReading, values: dict[str, Any]) -> DeviceReadin
 
 
 def parse_qaic(text: str, device_files: Collection[str]) -> list[DeviceReading]:
-    """Parse the output of `QAIC_DEVICES`, and keep only the cards among `device_files`, if any are given.
+    """Parse the output of `QAIC_DEVICES` into a reading for each Qualcomm card.
 
-    A pod whose spec names device files is privileged, so it sees all of the node's cards.
+    If `device_files` is not empty, only the cards with those files are kept. A pod whose spec names device
+    files is privileged, so the tool lists all of the node's cards.
     """
     devices = []
     for block in re.split(r"(?m)^QID ", text)[1:]:
@@ -203,7 +210,10 @@ def parse_qaic(text: str, device_files: Collection[str]) -> list[DeviceReading]:
 
 
 def parse_throttled_share(cpu_stat: str) -> float | None:
-    """Return the share of scheduling periods in which the container hit its CPU limit, from `CPU_STAT`."""
+    """Return the share of scheduling periods in which the container hit its CPU limit.
+
+    `cpu_stat` is the output of `CPU_STAT`. Returns None if that output counts no periods.
+    """
     values = _key_values(cpu_stat.splitlines(), " ")
     periods = _parse_number(values.get("nr_periods", ""))
     throttled = _parse_number(values.get("nr_throttled", ""))
@@ -225,5 +235,6 @@ def _csv_rows(text: str, width: int) -> list[list[str]]:
 
 
 def _key_values(lines: list[str], separator: str) -> dict[str, str]:
+    """Split each line at its first `separator`, and return the stripped halves as keys and values."""
     pairs = (line.partition(separator) for line in lines)
     return {key.strip(): value.strip() for key, _, value in pairs}
