@@ -11,18 +11,22 @@ from roundhouse.api.demand import DemandReport, EndpointDemand
 MAX_SILENCE_SECONDS = 120
 """For this long, a gateway that does not report has unknown demand. After that it counts as idle."""
 _JITTER_SECONDS = 0.5
+"""Two reported times that are closer than this are taken to be the same event."""
 
 
 @dataclass(frozen=True)
 class Demand:
-    """The requests and commands for one model, over all gateways."""
+    """The requests and commands for one model, over all gateways.
+
+    The commands are `load` and `unload`, with which a user wakes the model or puts it to sleep.
+    """
 
     in_flight: int = 0
     """Requests that an engine is serving."""
     waiting: int = 0
-    """Requests that a gateway holds."""
+    """Requests that wait in a gateway's queue."""
     waiting_since: float | None = None
-    """When the oldest held request arrived."""
+    """When the oldest waiting request arrived."""
     last_used: float | None = None
     """When a request last ended at an engine, or a `load` was asked for."""
     load_at: float | None = None
@@ -42,7 +46,7 @@ class Demand:
 
     @property
     def urgent_signals(self) -> tuple[bool, float | None, bool]:
-        """The parts of the demand whose change needs a reconcile at once."""
+        """The values whose change needs a reconcile at once: whether requests wait, and the commands."""
         return bool(self.waiting), self.load_at, self.unload
 
     def peak_since(self, timestamp: float) -> int:
@@ -60,9 +64,12 @@ class _Sample(NamedTuple):
 
 @dataclass
 class _Gateway:
+    """What is known of one gateway."""
+
     silent_since: float | None
+    """Since when the gateway has not reported. None while it reports."""
     samples: dict[str, _Sample] = field(default_factory=dict)
-    """By the model's full name."""
+    """The gateway's latest report on each model, by the model's full name."""
 
 
 class DemandTracker:
@@ -93,7 +100,11 @@ class DemandTracker:
     def record_report(
         self, gateway: str, report: DemandReport, is_first: bool, now: float
     ) -> dict[str, Demand]:
-        """Record a report. The first on a connection replaces all earlier ones; the rest hold changes."""
+        """Record a gateway's report. Returns each model whose demand changed, with its earlier demand.
+
+        `is_first` marks the first report on a connection, which replaces all that the gateway reported
+        before. Later reports hold only the models that changed.
+        """
         state = self._gateways.setdefault(gateway, _Gateway(silent_since=None))
         state.silent_since = None
         replaced = []
@@ -107,7 +118,8 @@ class DemandTracker:
         """Record that the gateway could not be reached.
 
         Its requests still count for `MAX_SILENCE_SECONDS`. Its `load` and `unload` commands stop counting at
-        once, since nobody would see them end.
+        once, since nobody would see them end. Returns each model whose demand changed, with its earlier
+        demand.
         """
         state = self._gateways.get(gateway)
         if state is None:
@@ -122,7 +134,7 @@ class DemandTracker:
         return self._recompute(list(state.samples), now)
 
     def remove_gateway(self, gateway: str, now: float) -> dict[str, Demand]:
-        """Remove a gateway, and with it the requests that it reported."""
+        """Remove a gateway and its requests. Returns each model that changed, with its earlier demand."""
         state = self._gateways.pop(gateway, None)
         return self._recompute(list(state.samples), now) if state else {}
 
@@ -165,7 +177,10 @@ def _sum_samples(samples: list[_Sample], earlier: Demand, now: float) -> Demand:
 
 
 def _last_used(samples: list[_Sample], earlier: Demand, now: float) -> float | None:
-    """Return the latest use that a gateway reports, or that the earlier demand shows."""
+    """Return when the model was last used, by the samples or the earlier demand, or None if never.
+
+    A `load` counts as a use. If requests were in flight in the `earlier` demand, the last use is now.
+    """
     times = [at - usage.idle_seconds for usage, at in samples if usage.idle_seconds is not None]
     times += filter(None, (earlier.last_used, earlier.load_at))
     if earlier.in_flight:
@@ -174,9 +189,9 @@ def _last_used(samples: list[_Sample], earlier: Demand, now: float) -> float | N
 
 
 def _without_jitter(timestamp: float | None, earlier: float | None) -> float | None:
-    """Return `earlier` if the new timestamp is nearly the same, and otherwise the new one.
+    """Return `earlier` if `timestamp` is nearly the same, and otherwise `timestamp`.
 
-    Each report places the same event a little differently, by the time that the report took to arrive.
+    Reports give ages, not times, so the computed time of one event varies with each report's network delay.
     """
     if timestamp and earlier and abs(timestamp - earlier) < _JITTER_SECONDS:
         return earlier

@@ -15,10 +15,11 @@ def target_concurrency(spec: Spec) -> int:
 
 
 def awake_replicas(spec: Spec, current: int, demand: Demand, now: float) -> int:
-    """Return the replicas that the demand needs, within the spec's minimum and maximum.
+    """Return how many replicas the demand needs, within the spec's minimum and maximum.
 
-    Scaling up is immediate. Scaling down goes only as far as the peak during the last `scaleDownDelay`
-    allows, and only if all demand in that window was observed.
+    `current` is the number of replicas now. Scaling up is immediate. Scaling down keeps enough replicas for
+    the peak demand during the last `scaleDownDelay`, and happens only if all demand in that window was
+    observed.
     """
     target = target_concurrency(spec)
     window_start = now - duration_seconds(spec.scaling.scale_down_delay)

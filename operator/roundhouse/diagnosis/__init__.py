@@ -1,1 +1,1 @@
-"""Explains a pod's state: how far its start has come, or why it fails and how to fix that. Pure."""
+"""Explains how far a pod's start has come, or why the pod fails and how to fix that. Does no I/O."""

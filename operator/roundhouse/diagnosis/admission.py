@@ -23,9 +23,10 @@ def explain_refusal(message: str, subject: str) -> Finding:
 
 
 def explain_pod_refusal(message: str, subject: str) -> Finding:
-    """Explain why a Deployment or StatefulSet could not create a pod, leaving out the pod's name.
+    """Explain the `message` with which a Deployment's or StatefulSet's pod was refused.
 
-    Each attempt has a new pod name, which would change the endpoint's status for nothing.
+    `subject` says what was refused, such as "a pod". The pod's name is left out, because each attempt has a
+    new name, which would change the endpoint's status for nothing.
     """
     return explain_refusal(_POD_NAME_PREFIX.sub("", message), subject)
 

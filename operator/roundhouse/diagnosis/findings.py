@@ -39,11 +39,11 @@ class PolledDetails:
     last_event: KubeEvent | None = None
     """The newest Event about a pod that has a node but has run no container yet."""
     startup_log: str = ""
-    """The beginning of a ready head's log, which says where the model's layers went."""
+    """The beginning of a ready engine's log, which says on which devices the model's layers are."""
 
 
 def sanitize_message(text: str, max_length: int = 600) -> str:
-    """Make another program's message fit for a status: one short line, without secrets or a final stop."""
+    """Return another program's message as one short line for a status, without secrets or a final period."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text[: max_length * 10])
     one_line = " ".join(printable.split())
     return shorten(redact(one_line), max_length).rstrip(".")

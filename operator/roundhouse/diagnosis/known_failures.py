@@ -116,7 +116,10 @@ _ENGINE_LOGS = [engine.log_patterns for engine in ENGINES.values()]
 
 
 def _failure_patterns() -> tuple[LogPattern, ...]:
-    """Return the shared patterns and the engines', by the priority of their reasons. Others come last."""
+    """Return the shared log patterns and every engine's, sorted by `_REASON_PRIORITY`.
+
+    Patterns whose reason is not listed there come last.
+    """
     patterns = [*_PYTORCH_AND_DRIVERS, *_HUGGING_FACE_LIBRARIES, *_ARGUMENT_PARSERS, *_NODE_AND_KUBELET]
     for log in _ENGINE_LOGS:
         patterns += log.failures
@@ -125,13 +128,16 @@ def _failure_patterns() -> tuple[LogPattern, ...]:
 
 
 FAILURES = _failure_patterns()
-"""For the log of a run that has ended. The lowest rank wins, then the earliest line, then the first here."""
+"""The patterns for the log of a run that has ended.
+
+If several match, the lowest rank wins, then the earliest line of the log, then the first pattern here.
+"""
 
 CPU_FALLBACKS = (
     causes.ON_CPU_WITH_OLD_DRIVER.logged_as("CUDA driver version is insufficient"),
     *(pattern for log in _ENGINE_LOGS for pattern in log.cpu_fallbacks),
 )
-"""For the start of the log of a ready pod that holds devices: signs that it runs on the CPU all the same."""
+"""The patterns that show, at the start of a ready pod's log, that it runs on the CPU despite its devices."""
 
 FOLLOW_UP_ERRORS = tuple(text for log in _ENGINE_LOGS for text in log.follow_up_errors)
 """Text of lines that only say that something before them failed."""

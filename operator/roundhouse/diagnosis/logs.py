@@ -39,13 +39,16 @@ _SUMMARY_LINES = 4
 _DETAIL_LINES = 3
 """The matching line and those after it, in which a pattern's `detail` is searched for."""
 _SURVIVABLE_LINES = 15
-"""A line of the rank SURVIVABLE counts only among so many last lines."""
+"""An error that engines can survive (`Rank.SURVIVABLE`) counts only within this many lines of a log's end."""
 
 
 class _Match(NamedTuple):
+    """A pattern, and the log line that it matched."""
+
     pattern: LogPattern
     line: str
     detail_text: str
+    """The line and those just after it, which may hold numbers for a more precise fix."""
 
 
 def diagnose_log(log: str, pod: Object, patterns: tuple[LogPattern, ...] = FAILURES) -> Finding | None:
@@ -76,7 +79,11 @@ def summarize_log_end(log: str, pod: Object) -> str:
 
 @lru_cache(maxsize=32)  # a crashing pod is reconciled many times with the same log
 def _best_match(log: str, patterns: tuple[LogPattern, ...]) -> _Match | None:
-    """Return the match with the lowest rank, then the earliest line, then the first place in `patterns`."""
+    """Return the best match of `patterns` in `log`, or None if no pattern matches.
+
+    The most specific pattern, which has the lowest rank, wins. Ties go to the earliest line, and then to the
+    pattern that comes first in `patterns`.
+    """
     lines = [line[:_MAX_LINE_LENGTH] for line in _COLOUR.sub("", log).splitlines() if not _is_harmless(line)]
     text = "\n".join(lines)
     last_lines_start = len(text) - len("\n".join(lines[-_SURVIVABLE_LINES:]))
@@ -92,7 +99,7 @@ def _best_match(log: str, patterns: tuple[LogPattern, ...]) -> _Match | None:
 
 
 def _is_harmless(line: str) -> bool:
-    """Return whether a line must not count as a cause, even if a pattern matches it."""
+    """Return whether a healthy start logs this line too, or the line is source code in a traceback."""
     return any(text in line for text in HARMLESS_ERRORS) or bool(_SOURCE_LINE.search(line[:200]))
 
 
@@ -129,7 +136,8 @@ def _quote_line(line: str, pod: Object, max_length: int) -> str:
 def _secrets_of(pod: Object) -> Iterator[str]:
     """Yield the values of the pod's variables and flags whose names suggest a secret.
 
-    The operator reads no Secret, so it can recognise the values that come from one only by their shape.
+    Values that come from a Secret are not included, because the operator reads no Secrets. `_quote_line` can
+    recognise such values only by what they look like.
     """
     for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
         yield from (

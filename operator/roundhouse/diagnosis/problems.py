@@ -49,7 +49,11 @@ def pod_problem(pod: Pod, details: PolledDetails, now: datetime, log: str = "") 
 
 
 def has_no_successor(failed: Pod, pods: Iterable[Pod]) -> bool:
-    """Return whether no kubelet has yet accepted a live pod that was created after the `failed` pod."""
+    """Return whether none of `pods` has replaced the `failed` pod yet.
+
+    A replacement is a pod that is no older than `failed`, is starting or running, and was accepted by a
+    kubelet.
+    """
     return not any(
         pod.is_live and pod.start_time and pod.creation_timestamp >= failed.creation_timestamp for pod in pods
     )
@@ -71,7 +75,11 @@ def cpu_fallback_problem(pod: Pod, startup_log: str) -> Finding | None:
 
 
 def mention_overriding_flag(problem: Finding, args: Sequence[str]) -> Finding:
-    """Extend a fix that says to change an option, if a flag in `spec.args` would override that option."""
+    """Return the problem with "and remove FLAG from args" added to its fix, where that is needed.
+
+    It is needed if the fix says to change an option, and a flag in the endpoint's `args` would override that
+    option.
+    """
     given_flags = {word.partition("=")[0].replace("_", "-") for word in args}
     for option, flags in _FLAGS_BY_OPTION.items():
         overriding = [flag for flag in flags if flag in given_flags]
@@ -110,7 +118,10 @@ def _last_run_was_ready(pod: Pod, container: ContainerStatus) -> bool:
 
 
 def _container_problem(pod: Pod, container: ContainerStatus, log: str) -> Finding | None:
-    """Return why a container that is not ready cannot be created, or why it crashed."""
+    """Return why a container that is not ready cannot be created or has crashed, or None if neither holds.
+
+    `log` is the end of the engine's last run, or "" if it was not read.
+    """
     waiting = container.waiting
     if waiting and waiting.reason in _PULL_FAILURES:
         return _image_pull_problem(container.image, waiting)
@@ -127,6 +138,7 @@ def _container_problem(pod: Pod, container: ContainerStatus, log: str) -> Findin
 
 
 def _image_pull_problem(image: str, waiting: Waiting) -> Finding:
+    """Explain why the kubelet cannot pull `image`, from the container's waiting state."""
     # ImagePullBackOff wraps the message of ErrImagePull. Unwrapped, both give the same finding.
     cause = re.sub(r'^Back-off pulling image "[^"]*"(: \w+: )?', "", waiting.message)
     return Finding(
@@ -151,7 +163,10 @@ def _container_config_problem(pod: Pod, container_name: str, cause: str) -> Find
 
 
 def _termination_problem(pod: Pod, container_name: str, termination: Termination, log: str) -> Finding | None:
-    """Explain how a container's run ended. Returns None if a container other than the engine succeeded."""
+    """Explain how a container's run ended. Returns None if a container other than the engine succeeded.
+
+    `log` is the end of the engine's last run. If `log` is empty, the termination message is searched instead.
+    """
     is_engine = container_name == ENGINE_CONTAINER
     # The fetch container names its own failure, and so does an engine that pulls its model itself.
     if download_failure := parse_failure(termination.message):

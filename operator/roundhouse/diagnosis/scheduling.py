@@ -65,6 +65,10 @@ def setup_problem(pod: Pod, event: KubeEvent) -> Finding | None:
 
 
 def _device_files_in_use(pod: Pod, device_labels: list[str]) -> Finding:
+    """Explain that another endpoint's pod holds a device file, under /dev, that this pod mounts.
+
+    `device_labels` are the keys of the pod's labels that stand for its device files.
+    """
     devices = ", ".join(path for path in pod.host_paths if path.startswith("/dev/"))
     return Finding(
         Reason.DEVICE_IN_USE,
@@ -74,7 +78,10 @@ def _device_files_in_use(pod: Pod, device_labels: list[str]) -> Finding:
 
 
 def _insufficient_resource(pod: Pod, message: str, evidence: str) -> Finding:
-    """Tell a lack of devices from a lack of CPU or memory. Only a device's resource name has a slash."""
+    """Explain an "Insufficient ..." `message` from Kubernetes' scheduler: a lack of devices, CPU or memory.
+
+    `evidence` is the part of the message to quote. Only a device's resource name contains a slash.
+    """
     for resource, amount in pod.limits(ENGINE_CONTAINER).items():
         if "/" in resource and f"Insufficient {resource}" in message:
             return Finding(

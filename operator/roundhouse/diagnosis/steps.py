@@ -9,7 +9,7 @@ NO_POD_YET = Finding(Reason.SCHEDULING, "waiting for a pod to be created")
 
 
 def is_downloading(pod: Pod) -> bool:
-    """Return whether the pod's fetch container is running."""
+    """Return whether the pod's fetch container, which downloads the model, is running."""
     return pod.is_live and any(
         status.name == FETCH_CONTAINER and status.is_running for status in pod.init_container_statuses
     )
@@ -21,7 +21,10 @@ def has_run_a_container(pod: Pod) -> bool:
 
 
 def startup_step(pod: Pod, details: PolledDetails) -> Finding:
-    """Return the step of its start that a pod is at. The pod is live and not ready."""
+    """Return the step that a starting pod has reached, such as downloading or loading the model.
+
+    The pod must not be ready, terminating or ended.
+    """
     if not pod.node_name:
         return Finding(Reason.SCHEDULING, f"pod {pod.name} is waiting for a node")
     if is_downloading(pod):

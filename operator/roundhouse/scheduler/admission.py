@@ -1,4 +1,9 @@
-"""Grants devices: first to the queue in its order, then what no waiter needs to the other members."""
+"""Grants devices: first to the queue in its order, and then what is left to the other members.
+
+A member is an endpoint in the pool. A waiter is a member that has queued requests and no devices. A holder is
+a replica that has been granted devices, and a seat is one pod's part of that grant. A candidate is a holder
+that may be preempted. A drain is the time in which a stopping pod still uses its devices.
+"""
 
 from bisect import insort
 from collections import Counter
@@ -24,10 +29,15 @@ class Reservations:
     """Devices under the pool's capacity, beyond those that preemptions on the reserved nodes will free."""
 
     def unreserved(self, free: FreeDevices) -> FreeDevices:
+        """Return the part of `free` that no waiter has reserved."""
         return free.without(self.nodes, self.devices)
 
     def reserve(self, member: str, placement: Placement, candidates: list[Candidate]) -> None:
-        """Reserve the placement's nodes, and as much of the capacity as the candidates there cannot free."""
+        """Reserve the placement's nodes for the waiter named `member`.
+
+        Devices under the pool's capacity are reserved too, as far as preempting the `candidates` on the newly
+        reserved nodes would not free enough.
+        """
         needed = devices_by_node(placement.seats)
         new_nodes = needed.keys() - self.nodes.keys()
         preemptible = sum(each.devices.total() for each in candidates if new_nodes & each.devices.keys())
@@ -39,20 +49,21 @@ class Reservations:
 
 
 class _Ineligible(NamedTuple):
-    """It cannot start whatever is free: it can never fit, its pods are unknown, or it is backing off."""
+    """The member cannot start on any devices: it never fits, its pods are unknown, or it is backing off."""
 
     reason: WaitReason
     until: float | None = None
+    """When the back-off ends. None if the cause is not a back-off."""
 
 
 class _Admissible(NamedTuple):
-    """It fits now, on free devices or on those of holders that may be preempted now."""
+    """The waiter fits now, on free devices or on those of holders that may be preempted now."""
 
     placement: Placement
 
 
 class _FitsLater(NamedTuple):
-    """It will fit once holders may be preempted, waiters ahead are served, or its own last pod stops."""
+    """The waiter will fit once holders may be preempted, earlier waiters are served, or its old pod stops."""
 
     placement: Placement
 
@@ -65,13 +76,13 @@ _WaiterState = _Ineligible | _Admissible | _FitsLater | _Blocked
 
 
 class _Options(NamedTuple):
-    """The devices that one waiter may count on, before the reservations of those ahead of it."""
+    """The devices that one waiter may count on, before the reservations of earlier waiters are subtracted."""
 
     free: FreeDevices
     candidates: list[Candidate]
-    """The holders that it may preempt, now or later."""
+    """The holders that the waiter may preempt, now or later."""
     changes_at: list[float]
-    """The times at which it may preempt more."""
+    """The times at which the waiter may preempt more holders."""
 
 
 def serve_queue(snapshot: PoolSnapshot) -> Reservations:
@@ -86,7 +97,7 @@ def serve_queue(snapshot: PoolSnapshot) -> Reservations:
 
 
 def _update_queue(snapshot: PoolSnapshot) -> None:
-    """Make the queue hold exactly the members that have held requests, want to run and have no holder."""
+    """Make the queue list exactly the members that have queued requests, want to run and have no devices."""
     holding = {holder.member for holder in snapshot.holders.values()}
     for name, member in snapshot.members.items():
         if member.waiting_since is None or not member.wanted or name in holding:
@@ -100,12 +111,16 @@ def _update_queue(snapshot: PoolSnapshot) -> None:
 def _serve(
     snapshot: PoolSnapshot, waiter: Waiter, ranked: list[Candidate], ahead: Reservations
 ) -> _WaiterState:
-    """Admit the waiter, or record why it waits and add what it needs to `ahead`. Returns its state."""
+    """Admit the waiter, or record why it waits. Returns the waiter's state.
+
+    `ranked` lists all candidates in the order of preemption. `ahead` holds the reservations of the earlier
+    waiters. If this waiter will fit later, its own reservation is added to `ahead`.
+    """
     member = snapshot.members[waiter.member]
     options = _options(snapshot, member, ranked)
     state = _classify(snapshot, waiter, options, ahead)
     snapshot.set_waiter(replace(waiter, reserved=()))
-    snapshot.request_recheck(waiter.since + member.wake_timeout)  # for SlowCycle
+    snapshot.request_recheck(waiter.since + member.wake_timeout)  # SlowCycle may turn true then
     if not isinstance(state, _Ineligible):
         for timestamp in options.changes_at:
             snapshot.request_recheck(timestamp)
@@ -156,10 +171,11 @@ def _ineligibility(snapshot: PoolSnapshot, member: Member) -> _Ineligible | None
 
 
 def _options(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> _Options:
-    """Return the devices and the candidates that the member's priority and back-off allow it.
+    """Return the free devices and the `ranked` candidates that the member's priority and back-off allow.
 
-    A member in back-off avoids the nodes where it failed, if it fits elsewhere. If it does not, it may use
-    those nodes, but preempts nobody until the back-off's `evict_at`.
+    A member is in back-off after Kubernetes failed to schedule its pod. The member then avoids the nodes
+    where that happened, if it fits elsewhere. Otherwise it may use those nodes, but preempts nobody until the
+    back-off's `evict_at`.
     """
     free = snapshot.free_after_drains()
     candidates = [each for each in ranked if each.member.priority <= member.priority]
@@ -175,9 +191,10 @@ def _options(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) ->
 def _future_placement(
     snapshot: PoolSnapshot, waiter: Waiter, options: _Options, ahead: Reservations
 ) -> Placement | None:
-    """Return where the waiter will fit once its candidates may be preempted, preferring the soonest.
+    """Return where the waiter will fit once its candidates may be preempted, or None if it never will.
 
-    A waiter keeps to the nodes that it reserved before. Otherwise others could slip in ahead of it for ever.
+    The candidates that may be preempted soonest are preferred. A waiter keeps to the nodes that it reserved
+    before, because otherwise later waiters could overtake it for ever.
     """
     soonest = sorted(options.candidates, key=lambda each: (max(each.preemptible_at, snapshot.now), each.rank))
     candidates = [replace(candidate, rank=rank) for rank, candidate in enumerate(soonest)]
@@ -191,7 +208,10 @@ def _future_placement(
 
 
 def _admit(snapshot: PoolSnapshot, waiter: Waiter, placement: Placement) -> None:
-    """Preempt the placement's victims, and grant its seats to the waiter."""
+    """Preempt the placement's victims, and grant its seats to the waiter.
+
+    Under a policy that evicts members in turn, the pool's cursor moves to the last member that was stopped.
+    """
     preempt(snapshot, placement.victims, waiter.member, f"for {waiter.member}")
     stopped = [victim.member.name for victim in placement.victims if not victim.is_extra]
     if stopped and POLICIES[snapshot.rules.eviction].moves_cursor:
@@ -202,7 +222,11 @@ def _admit(snapshot: PoolSnapshot, waiter: Waiter, placement: Placement) -> None
 def reassign_stalled_holder(
     snapshot: PoolSnapshot, stalled: list[HolderId], reservations: Reservations
 ) -> bool:
-    """Move one new holder that waits for a drain to devices that are free now. Returns whether one moved."""
+    """Move the first of the `stalled` holders that fits on devices that are free now.
+
+    A stalled holder waits for stopping pods to leave its devices. A holder moves only if it has no pod yet
+    and was never ready. Returns whether a holder moved.
+    """
     for holder_id in stalled:
         holder = snapshot.holders[holder_id]
         member = snapshot.members[holder.member]
@@ -221,7 +245,7 @@ def reassign_stalled_holder(
 def grant_leftovers(snapshot: PoolSnapshot, reservations: Reservations) -> None:
     """Grant the free, unreserved devices to members outside the queue. This preempts nobody.
 
-    First replicas that no request waits for come first. Further replicas follow, one to each member in turn.
+    Members that have no replica are served first. Further replicas follow, one to each member in turn.
     """
     replicas = Counter(holder.member for holder in snapshot.holders.values())
 
@@ -256,7 +280,10 @@ def grant_leftovers(snapshot: PoolSnapshot, reservations: Reservations) -> None:
 def _place(
     snapshot: PoolSnapshot, member: Member, free: FreeDevices, candidates: list[Candidate]
 ) -> Placement | None:
-    """Return the best placement of one whole replica of the member, or None if it does not fit."""
+    """Return the best placement of one replica of the member on `free` devices and those of `candidates`.
+
+    Returns None if the replica does not fit.
+    """
     return best_placement(snapshot, member.name, member.pod_requests, free, candidates)
 
 

@@ -13,7 +13,7 @@ from roundhouse.scheduler.text import format_names
 def usable_capacity(snapshot: PoolSnapshot) -> int:
     """Return how many devices the pool's members can have.
 
-    On a node that takes no new pods, only the devices that members already hold count.
+    On a closed node, which takes no new pods, only the devices that members' pods already use count.
     """
     on_open_nodes = sum(max(0, free) for free in snapshot.free_beside([]).by_node.values())
     on_closed_nodes = sum(seat.devices for seat in snapshot.filled_seats() if not snapshot.is_open(seat.node))
@@ -23,7 +23,10 @@ def usable_capacity(snapshot: PoolSnapshot) -> int:
 def pool_conditions(
     builder: ConditionBuilder, snapshot: PoolSnapshot, decision: Decision, spec_problem: str | None
 ) -> list[Condition]:
-    """Return the pool's Ready and Degraded conditions."""
+    """Return the pool's Ready and Degraded conditions.
+
+    `spec_problem` is the message that says why the pool's spec is invalid, or None if the spec is valid.
+    """
     if spec_problem:
         return _unusable(builder, Reason.INVALID_SPEC, spec_problem)
     if not usable_capacity(snapshot):
@@ -42,6 +45,7 @@ def pool_conditions(
 
 
 def _unusable(builder: ConditionBuilder, reason: Reason, message: str) -> list[Condition]:
+    """Return Ready=False and Degraded=True, both with this reason and message."""
     return [builder.build("Ready", False, reason, message), builder.build("Degraded", True, reason, message)]
 
 
@@ -69,9 +73,10 @@ def _late_holders(snapshot: PoolSnapshot, decision: Decision) -> list[str]:
 
 
 def _late_waiters(snapshot: PoolSnapshot, decision: Decision) -> list[str]:
-    """Return the waiters that have passed their wake timeout, or will even if loading takes no time.
+    """Return the queued members that have passed their wake timeout, or are forecast to pass it.
 
-    The forecast assumes that the unpinned devices change hands once in every `minResidency`.
+    The forecast assumes that loading takes no time, and that the devices of unpinned members change hands
+    once in every `minResidency`. Members that can never fit are left out.
     """
     pinned = sum(each.devices for each in snapshot.holders.values() if snapshot.members[each.member].pinned)
     shared_devices = max(1, usable_capacity(snapshot) - pinned)

@@ -17,6 +17,8 @@ from roundhouse.scheduler.inputs import Member
 
 @dataclass(frozen=True)
 class EvictionPolicy:
+    """The order in which a pool preempts members of equal priority."""
+
     sort_key: Callable[[Member, str], float]
     """Takes a member and the pool's cursor. The lowest key is preempted first, and ties go by name."""
     moves_cursor: bool = False
@@ -24,14 +26,14 @@ class EvictionPolicy:
 
 
 def _least_recently_used(member: Member, cursor: str) -> float:
-    """Put first the member that has been unused for longest. One with a running request comes last."""
+    """Return a sort key that puts the longest unused member first, and members with running requests last."""
     if member.in_flight:
         return inf
     return -inf if member.last_used is None else member.last_used
 
 
 def _round_robin(member: Member, cursor: str) -> float:
-    """Put first the members whose names come after the cursor."""
+    """Return a sort key that puts first the members named after `cursor`, the last member preempted."""
     return 0 if member.name > cursor else 1
 
 

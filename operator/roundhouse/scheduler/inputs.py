@@ -9,7 +9,7 @@ from roundhouse.api.pool import Eviction, PoolSpec
 ANYWHERE = ""
 """The name of the only node of a pool that counts its devices without knowing their nodes.
 
-Elastic pools and pools of DRA devices are like that.
+Elastic pools and pools of DRA devices are like that. A pod that needs no device is also placed on this node.
 """
 
 
@@ -21,8 +21,9 @@ class Rules:
     min_residency: float = 30
     """The seconds for which a replica is safe from preemption, once it is ready."""
     capacity: int | None = None
-    """The most devices that members may hold over all nodes."""
+    """The most devices that members may hold over all nodes. None means no limit."""
     elastic: bool = False
+    """Whether the pool grants up to `capacity` devices without looking at nodes, which an autoscaler adds."""
 
     @classmethod
     def from_spec(cls, spec: PoolSpec) -> Self:
@@ -57,6 +58,7 @@ class PodRequest:
     """The nodes that the pod's selector, tolerations and volumes allow."""
 
     def allows(self, node: str) -> bool:
+        """Return whether the pod may run on the node with this name."""
         return node == ANYWHERE or node in self.nodes
 
 
@@ -66,9 +68,10 @@ class MemberPod:
 
     name: str
     kind: str
+    """The pod's role in its replica, which matches the `kind` of a `PodRequest`."""
     devices: int
     node: str | None = None
-    """The node that the pod is bound to, or was released to. None while the pod is gated."""
+    """The node that the pod is bound to, or was tied to as its gate was lifted. None while it is gated."""
     is_bound: bool = False
     is_terminating: bool = False
     """A terminating pod holds its devices until it is gone, however long its requests take."""
@@ -82,23 +85,24 @@ class Member:
     """An endpoint in the pool, with what it asks for and the pods that it has."""
 
     name: str
-    """`name@namespace`."""
+    """The endpoint's full name, `name@namespace`."""
     pod_requests: tuple[PodRequest, ...]
-    """The pods of one replica, which start all or not at all.
+    """What each pod of one replica needs. The pods start together or not at all.
 
-    Empty while they are not known. The member then keeps the devices that it has.
+    The tuple is empty while the pods are not known. The member then keeps the devices that it has.
     """
     wanted: int
     """How many replicas the member asks for. With 0 it gives all its devices back."""
     waiting_since: float | None = None
-    """When the oldest request that a gateway holds for it arrived. Without one, it may preempt nobody."""
+    """When the member's oldest queued request arrived. With None, the member may preempt nobody."""
     in_flight: int = 0
     last_used: float | None = None
     priority: int = 0
     pinned: bool = False
+    """Whether the member is never preempted."""
     wake_timeout: float = 600
     is_joining: bool = False
-    """True if its pods started outside the pool. They keep their devices if the pool's capacity allows."""
+    """Whether the member's pods started outside the pool. They keep their devices if the capacity allows."""
     pods: tuple[MemberPod, ...] = ()
     revision: str = ""
     """A new revision ends the member's back-off."""
@@ -109,4 +113,5 @@ class Member:
 
     @property
     def has_held_requests(self) -> bool:
+        """Whether requests for the member wait in a gateway's queue."""
         return self.waiting_since is not None

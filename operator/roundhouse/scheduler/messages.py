@@ -14,9 +14,9 @@ from roundhouse.scheduler.text import format_devices, format_names
 
 
 def cannot_fit(snapshot: PoolSnapshot, member: Member) -> WaitReason | None:
-    """Return why the member would not fit even an empty pool, or None if it would.
+    """Return why the member would not fit even an empty pool, or None if it would fit.
 
-    A member whose pods are not known yet gets a reason too, but not one that says `never_fits`.
+    A member whose pods are not known yet gets a reason too, but with `never_fits` left False.
     """
     if not member.pod_requests:
         return WaitReason("what its pods need is not known yet")
@@ -40,7 +40,10 @@ def cannot_fit(snapshot: PoolSnapshot, member: Member) -> WaitReason | None:
 
 
 def blocked(snapshot: PoolSnapshot, member: Member) -> WaitReason:
-    """Return the reason for a waiter that no allowed preemption can help: everything that is in its way."""
+    """Return the reason for a queued member that no allowed preemption can help.
+
+    The message lists everything that is in the member's way.
+    """
     usable = _usable_nodes(snapshot, member)
     # Under a capacity, a holder on any node is in the way.
     in_the_way = [
@@ -74,9 +77,10 @@ def blocked(snapshot: PoolSnapshot, member: Member) -> WaitReason:
 def queued(
     snapshot: PoolSnapshot, placement: Placement, reserved_by: dict[str, str], has_pod_to_stop: bool
 ) -> WaitReason:
-    """Return the reason for a waiter that will get `placement` later.
+    """Return the reason for a queued member that will get `placement` later.
 
-    `reserved_by` gives, for each node that is reserved, the waiter ahead that reserved it.
+    `reserved_by` maps each reserved node to the member, earlier in the queue, that reserved it.
+    `has_pod_to_stop` says that an old pod of this member must begin to terminate first.
     """
     protected = [victim for victim in placement.victims if victim.preemptible_at > snapshot.now]
     ahead = [reserved_by[node] for node in devices_by_node(placement.seats) if node in reserved_by]
@@ -91,7 +95,11 @@ def queued(
 
 
 def draining(snapshot: PoolSnapshot, holder: Holder) -> WaitReason:
-    """Return the reason for a holder whose devices are not free yet. It names the leavers on its nodes."""
+    """Return the reason for a replica whose granted devices are not free yet.
+
+    The message names the members whose stopping pods (leavers) are on the replica's nodes. If there are none
+    on those nodes, it names the members of all leavers.
+    """
     on_same_nodes = [leaver for leaver in snapshot.leavers if leaver.seat.node in holder.nodes]
     names = sorted(leaver.member for leaver in on_same_nodes or snapshot.leavers)
     if not names:
@@ -110,7 +118,7 @@ def backing_off(backoff: Backoff) -> WaitReason:
 
 
 def no_held_request(member: Member) -> WaitReason:
-    """Return why a member waits that finds no free devices and, with no queued request, may not preempt."""
+    """Return the reason for a member that finds no free devices, and needs a queued request to preempt."""
     need = _describe_need(member)
     return WaitReason(f"waiting for {need} to come free; it displaces others only for a request")
 

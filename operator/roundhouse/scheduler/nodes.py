@@ -1,6 +1,7 @@
 """Reads from Kubernetes' nodes, pods and volumes which devices exist, who holds them and who may use them.
 
-The `slim_*` functions cut an object down for an informer. The other functions take it slim or whole.
+The `slim_*` functions cut an object down for an informer's cache. The other functions accept either the whole
+object or the cut-down one.
 """
 
 from collections import Counter
@@ -32,9 +33,9 @@ def slim_node(node: Object) -> Object:
 
 
 def slim_pod(pod: Object) -> Object:
-    """Return only the pod's labels, node and devices.
+    """Return a copy of the pod with only its identity, labels, node and devices.
 
-    Of a pod without devices only the name is kept, so that nothing it does makes a pool reconcile.
+    A pod without devices keeps only its identity, so that changes to such a pod never make a pool reconcile.
     """
     metadata = _pick(pod["metadata"], "name", "namespace", "resourceVersion")
     spec = pod.get("spec", {})
@@ -131,7 +132,7 @@ def _pick(source: Object, *keys: str) -> Object:
 
 
 def _extended_resources(resources: Object | None) -> Object:
-    """Return the resources whose names have a domain, as that of every device has."""
+    """Return the extended resources, such as `nvidia.com/gpu`. Their names contain a slash."""
     return {name: amount for name, amount in (resources or {}).items() if "/" in name}
 
 
@@ -169,14 +170,14 @@ def _is_open(node: Object) -> bool:
 
 
 def _is_condition_taint(taint: Object) -> bool:
-    """Return whether the taint is Kubernetes' own sign of a passing state, such as disk pressure."""
+    """Return whether Kubernetes itself set the taint for a temporary state, such as disk pressure."""
     return bool(taint["key"].startswith("node.kubernetes.io/"))
 
 
 def _is_tolerated(taint: Object, tolerations: Iterable[Object]) -> bool:
     """Return whether a pod with these tolerations may ever run on a node with this taint.
 
-    A taint for a passing state counts as tolerated: it closes the node for now, but does not rule it out.
+    A taint for a temporary state, such as disk pressure, counts as tolerated because it will go away.
     """
     return _is_condition_taint(taint) or any(_tolerates(toleration, taint) for toleration in tolerations)
 

@@ -1,4 +1,4 @@
-"""Finds the ways to put the pods of one replica on nodes."""
+"""Finds the ways to put the pods of one replica on nodes. A seat is one pod's devices on one node."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,10 +10,10 @@ _MAX_DEAD_ENDS = 2_000
 
 
 def arrangements(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tuple[Seat, ...]]:
-    """Yield each way to seat all the pods on the devices in `free`, which are by node.
+    """Yield each way to put all the pods on nodes, as one seat for each pod.
 
-    Arrangements on the first nodes of `free` come first. A pod that needs no device gets a seat on no
-    particular node, so Kubernetes' scheduler chooses its node.
+    `free` maps each node to its number of free devices. Arrangements on the first nodes of `free` come first.
+    A pod that needs no device gets a seat on no particular node, so Kubernetes' scheduler chooses its node.
     """
     with_devices = [request for request in requests if request.devices]
     with_devices.sort(key=lambda request: (-request.devices, request.kind))
@@ -26,7 +26,10 @@ def arrangements(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterat
 
 
 def _search(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tuple[Seat, ...]]:
-    """Yield seats for all the requests, by a depth-first search that seats one request at each level."""
+    """Yield each way to seat all the requests, by a depth-first search that seats one request per level.
+
+    `free` maps each node to its number of free devices. The search gives up after `_MAX_DEAD_ENDS` dead ends.
+    """
     remaining = dict(free)
     seats: list[Seat] = []
     untried_by_level = [_fitting_nodes(requests, list(free), remaining)]
@@ -56,7 +59,7 @@ def _search(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tu
 
 
 def _fitting_nodes(unseated: Sequence[PodRequest], nodes: list[str], free: dict[str, int]) -> list[str]:
-    """Return the nodes that can take the first unseated pod.
+    """Return those of `nodes` that can take the first unseated pod, given each node's `free` devices.
 
     The list is empty if those nodes lack room for all the unseated pods that make the same request.
     """

@@ -1,4 +1,8 @@
-"""Scores the ways to seat one replica, and picks the best together with its victims."""
+"""Scores the ways to put one replica on nodes, and picks the best.
+
+A seat is one pod's devices on one node. A candidate is a replica that may be preempted, and a victim is a
+candidate that was chosen.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ from roundhouse.scheduler.snapshot import FreeDevices, PoolSnapshot
 from roundhouse.scheduler.state import Seat, devices_by_node
 
 _MAX_COMPARED_ARRANGEMENTS = 64
-"""The limit for a replica of several pods. A replica of one pod is always tried on every node."""
+"""How many arrangements of a replica's pods are scored. A single pod is always tried on every node."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class _Cost(NamedTuple):
     """What speaks against a placement. Lower is better, and an earlier field outweighs all later ones."""
 
     failure_recency: int
+    """How recently Kubernetes failed to schedule the member on one of the nodes. 0 means never."""
     stopped_members: int
+    """How many members would lose their last replica."""
     victims: int
     highest_victim_rank: int
     waits_for_drain: bool
@@ -46,7 +52,8 @@ def best_placement(
 ) -> Placement | None:
     """Return the cheapest way to seat the member's pods on `free` devices and those of `candidates`.
 
-    Returns None if there is no way.
+    `requests` says what each pod needs. Returns None if the pods do not fit even with all candidates
+    preempted.
     """
     short_in_total = sum(request.devices for request in requests) - free.total
     preemptible: Counter[str] = Counter()
@@ -73,7 +80,11 @@ def best_placement(
 def _cost(
     placement: Placement, free: FreeDevices, draining: Counter[str], failed_nodes: Sequence[str]
 ) -> _Cost:
-    """Score a placement. `draining` is how many of each node's free devices a leaver still uses."""
+    """Score a placement.
+
+    `draining` is how many of each node's `free` devices a stopping pod still uses. `failed_nodes` are the
+    nodes on which Kubernetes failed to schedule the member, the latest last.
+    """
     needed = devices_by_node(placement.seats)
     return _Cost(
         failure_recency=max((_failure_recency(node, failed_nodes) for node in needed), default=0),
@@ -87,5 +98,8 @@ def _cost(
 
 
 def _failure_recency(node: str, failed_nodes: Sequence[str]) -> int:
-    """Return 0 if scheduling never failed on the node, or else a number that grows with recency."""
+    """Return the node's position in `failed_nodes`, counted from 1, or 0 if the node is not listed.
+
+    `failed_nodes` has the latest scheduling failure last, so a higher number means a more recent failure.
+    """
     return failed_nodes.index(node) + 1 if node in failed_nodes else 0

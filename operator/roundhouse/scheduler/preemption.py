@@ -1,4 +1,8 @@
-"""Which holders may be preempted and from when, how victims are chosen, and the preemption itself."""
+"""Decides which holders may be preempted and from when, chooses the victims, and preempts them.
+
+A holder is a replica that has been granted devices, and a victim is a holder that must give them up. A member
+is an endpoint in the pool. A held request is one that waits in a gateway's queue.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -22,13 +26,14 @@ class Candidate:
     holder_id: HolderId
     member: Member
     devices: Counter[str]
-    """What preempting it would free, by node."""
+    """How many devices preempting the holder would free, by node."""
     rank: int
     """The lowest rank is preempted first."""
     is_extra: bool
-    """Whether it is a replica beyond the member's first, whose loss leaves the member serving."""
+    """Whether the holder is a replica beyond the member's first, whose loss leaves the member serving."""
     is_ready: bool
     preemptible_at: float
+    """The time from which a queued member may preempt the holder. `-inf` means at any time."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,10 @@ class _Shortfall:
 
     devices: float
     freed_by: Callable[[Candidate], int]
+    """Returns how many of the missing devices preempting a candidate would free."""
 
     def left_after(self, victims: Iterable[Candidate]) -> float:
+        """Return how many devices are still missing once `victims` are preempted. 0 or less means none."""
         return self.devices - sum(map(self.freed_by, victims))
 
 
@@ -79,7 +86,12 @@ def rank_candidates(snapshot: PoolSnapshot) -> list[Candidate]:
 
 
 def _preemptible_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float | None) -> float:
-    """Return the time from which a member's first replica may be preempted."""
+    """Return the time from which a member's first replica may be preempted. `-inf` means at any time.
+
+    `ready_since` is None while the replica is not ready. Such a replica is protected only while requests need
+    it, and at most until its wake timeout. A ready replica is protected for the pool's `minResidency`, and
+    for a short grace period if requests are still held for it.
+    """
     member = snapshot.members[holder.member]
     load_deadline = inf if holder.loading_since is None else holder.loading_since + member.wake_timeout
     if ready_since is None:
@@ -96,10 +108,10 @@ def _preemptible_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float |
 def select_victims(
     candidates: Sequence[Candidate], short_by_node: dict[str, int], short_in_total: float
 ) -> list[Candidate] | None:
-    """Return the fewest victims that free the missing devices, by rank, or None if no set is enough.
+    """Return the fewest candidates that free the missing devices, sorted by rank, or None if none suffice.
 
-    Devices may be missing on each node, and in total under the pool's capacity. Extra replicas are taken
-    first, and do not count toward "fewest".
+    `short_by_node` is how many devices are missing on each node, and `short_in_total` how many are missing
+    under the pool's capacity. Extra replicas are taken first, and do not count toward "fewest".
     """
     shortfalls = [_shortfall_on(node, devices) for node, devices in short_by_node.items() if devices > 0]
     if short_in_total > 0:
@@ -124,6 +136,7 @@ def select_victims(
 
 
 def _shortfall_on(node: str, devices: int) -> _Shortfall:
+    """Return a shortfall of `devices` on one node, which only a candidate's devices on that node reduce."""
     return _Shortfall(devices, lambda candidate: candidate.devices.get(node, 0))
 
 
@@ -132,7 +145,8 @@ def _smallest_cover(
 ) -> list[Candidate] | None:
     """Return a smallest set of candidates that frees `devices`, or None if all of them free too few.
 
-    Of the smallest sets, it is the one that reaches least far down the ranking.
+    `freed_by` gives the devices that one candidate frees. Among sets of the same size, the set whose last
+    candidate comes earliest in `ranked` wins.
     """
     if devices <= 0:
         return []
@@ -148,9 +162,11 @@ def _smallest_cover(
 
 
 def preempt(snapshot: PoolSnapshot, victims: Iterable[Candidate], preemptor: str | None, cause: str) -> None:
-    """Take the victims' devices back, and record one preemption for each member. `cause` ends its message.
+    """Take the victims' devices back, and record one preemption for each member that loses a replica.
 
-    A member that loses all its replicas goes to the back of the queue, however old its requests are.
+    `preemptor` is the member that gets the devices, or None if the pool or a node has shrunk. `cause` is the
+    end of the recorded message, such as "for llama@default". A member that loses all its replicas goes to the
+    back of the queue, however old its requests are.
     """
     chosen_by_member: dict[str, list[HolderId]] = {}
     for victim in victims:
@@ -158,7 +174,7 @@ def preempt(snapshot: PoolSnapshot, victims: Iterable[Candidate], preemptor: str
     holders_by_member = snapshot.holders_by_member()
 
     for member, chosen in chosen_by_member.items():
-        # Replicas at a lower stage go too, since Kubernetes would stop them in place of the chosen ones.
+        # Replicas whose start is less advanced go too, since Kubernetes would stop those replicas first.
         stages = {each: snapshot.stage(snapshot.holders[each]) for each in holders_by_member[member]}
         highest_chosen = max(stages[each] for each in chosen)
         removed = [each for each, stage in stages.items() if each in chosen or stage < highest_chosen]

@@ -19,7 +19,9 @@ def schedule(
 ) -> Decision:
     """Return the pool's next state, and the actions that follow from it.
 
-    A later step of a round can make room for an earlier one, so rounds repeat until the state is stable.
+    `state` is the result of the last decision. A later step of a round can make room for an earlier step, so
+    rounds repeat until the state is stable. If the state is not stable after `_MAX_ROUNDS`, the decision asks
+    for a recheck in one second.
     """
     preemptions: list[Preemption] = []
     for _ in range(_MAX_ROUNDS):
@@ -35,7 +37,7 @@ def _run_round(snapshot: PoolSnapshot) -> Decision:
     """Make one pass over the pool, and return the decision that results.
 
     A round updates the snapshot from the cluster, serves the queue, grants the devices that are left, and
-    releases the pods that can start.
+    lifts the scheduling gates of the pods that can start.
     """
     sync_with_cluster(snapshot)
     reservations = serve_queue(snapshot)
@@ -50,11 +52,14 @@ def _run_round(snapshot: PoolSnapshot) -> Decision:
 
 
 def _explain_stalled_members(snapshot: PoolSnapshot, stalled: list[HolderId]) -> None:
-    """Record a wait reason for each member whose holders all wait for their devices to come free."""
+    """Record a wait reason for each member whose replicas are all `stalled`.
+
+    A stalled replica has been granted devices that other pods still use.
+    """
     for name, holder_ids in snapshot.holders_by_member().items():
         if not all(holder_id in stalled for holder_id in holder_ids):
             continue
         snapshot.record_wait_reason(name, messages.draining(snapshot, snapshot.holders[holder_ids[0]]))
         member = snapshot.members[name]
         if member.waiting_since is not None:
-            snapshot.request_recheck(member.waiting_since + member.wake_timeout)  # for SlowCycle
+            snapshot.request_recheck(member.waiting_since + member.wake_timeout)  # SlowCycle may turn true

@@ -1,4 +1,9 @@
-"""The scheduler's working copy of a pool, which each step of a round reads and changes."""
+"""The scheduler's working copy of a pool, which each step of a round reads and changes.
+
+A member is an endpoint in the pool, and a waiter is a member in the queue. A holder is a replica that has
+been granted devices. A seat is one pod's part of that grant, on one node. A leaver is a pod that still uses
+devices after its grant has ended.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +32,7 @@ HolderId = int
 
 
 class ReplicaStage(IntEnum):
-    """How far a replica has started.
+    """How far a replica has started: behind its scheduling gate, released from it, bound to a node, or ready.
 
     At a scale-down Kubernetes stops the pod at the lowest stage first, whatever its deletion cost.
     """
@@ -43,9 +48,9 @@ class FreeDevices:
     """How many devices can be had. A number is negative where more are taken than are offered."""
 
     by_node: dict[str, int]
-    """On each open node."""
+    """The free devices on each node that takes new pods."""
     total: float
-    """Under the pool's capacity: infinite if the pool sets none."""
+    """The free devices under the pool's capacity. Infinite if the pool sets no capacity."""
 
     def without(self, nodes: Collection[str], devices: float = 0) -> "FreeDevices":
         """Return what is left without these nodes, and with `devices` fewer under the pool's capacity."""
@@ -83,7 +88,7 @@ class PoolSnapshot:
         self._recheck_at: float | None = None
 
         self.holders: Mapping[HolderId, Holder] = self._holders
-        """The oldest first."""
+        """The replicas that have been granted devices, the oldest grant first."""
         self.leavers: Sequence[Leaver] = self._leavers
         self.waiters: Mapping[str, Waiter] = self._waiters
         self.backoffs: Mapping[str, Backoff] = self._backoffs
@@ -107,7 +112,7 @@ class PoolSnapshot:
         return node in self.nodes and self.nodes[node].is_open
 
     def failed_nodes(self, member: str) -> tuple[str, ...]:
-        """Return the nodes on which the member's pod was not scheduled, the latest last."""
+        """Return the nodes on which Kubernetes failed to schedule the member's pod, the latest last."""
         backoff = self._backoffs.get(member)
         return backoff.nodes if backoff else ()
 
@@ -131,7 +136,10 @@ class PoolSnapshot:
         return max(timestamps, default=None)
 
     def holders_by_member(self) -> dict[str, list[HolderId]]:
-        """Return the holders of each member that has any. A scale-down takes them from the list's end."""
+        """Return the ids of the holders by member, for the members that have any.
+
+        Each list ends with the holder that a scale-down removes first.
+        """
         found: dict[str, list[HolderId]] = {}
         for holder_id, holder in self._holders.items():
             found.setdefault(holder.member, []).append(holder_id)
@@ -141,10 +149,11 @@ class PoolSnapshot:
         return found
 
     def is_in_right_group(self, pod: MemberPod, holder_id: HolderId, seats: Iterable[Seat]) -> bool:
-        """Return whether the pod's group lets it join the holder, whose seats are now `seats`.
+        """Return whether the pod's group lets the pod join the holder, whose seats are now `seats`.
 
-        All pods of a holder are of one group, and a group has one holder. If two groups were mixed, neither
-        could change its shape before the other.
+        A group is the set of pods of one multi-pod replica. All pods of a holder must be of one group, and a
+        group has only one holder. If two groups were mixed, neither could change its pods or their devices
+        before the other.
         """
         if pod.group is None:
             return True
@@ -176,6 +185,7 @@ class PoolSnapshot:
         return [seat for seat in self.granted_seats() if seat.pod]
 
     def leaving_seats(self) -> list[Seat]:
+        """Return the seats of the pods that still use devices after their grant has ended."""
         return [leaver.seat for leaver in self._leavers]
 
     def free_beside(self, seats: Iterable[Seat]) -> FreeDevices:
@@ -197,7 +207,10 @@ class PoolSnapshot:
         return self.free_beside([*self.granted_seats(), *self.leaving_seats()])
 
     def to_decision(self, releases: Iterable[Release]) -> Decision:
-        """Return the state as it now stands, with everything that this round has recorded."""
+        """Return the current state and everything that this round has recorded, as a decision.
+
+        `releases` are the orders to lift pods' scheduling gates.
+        """
         state = PoolState(
             holders=tuple(self._holders.values()),
             leavers=tuple(sorted(self._leavers, key=lambda leaver: (leaver.member, leaver.seat.pod or ""))),
@@ -215,7 +228,10 @@ class PoolSnapshot:
         )
 
     def _group_in(self, member: str, seats: Iterable[Seat]) -> int | None:
-        """Return the group of the first pod in these seats that is not terminating."""
+        """Return the group number of the first pod in these seats that is not terminating.
+
+        Returns None if there is no such pod, or if the member's replicas are single pods.
+        """
         pods = (self.pod_in(member, seat) for seat in seats)
         return next((pod.group for pod in pods if pod and not pod.is_terminating), None)
 
@@ -247,7 +263,10 @@ class PoolSnapshot:
         return holder
 
     def withdraw_holder(self, holder_id: HolderId) -> None:
-        """Remove a holder that cannot start. If it was never ready, its member regains its queue place."""
+        """Remove a holder that cannot start.
+
+        If the replica was never ready, its member returns to the place in the queue that it had before.
+        """
         holder = self.remove_holder(holder_id)
         if holder.ready_at is None:
             self.return_to_queue(holder.member, holder.queued_at)
@@ -266,7 +285,7 @@ class PoolSnapshot:
         del self._waiters[member]
 
     def return_to_queue(self, name: str, since: float) -> None:
-        """Queue the member as of `since`, if it has held requests, wants to run and has no holder left."""
+        """Queue the member as of `since`, if it has queued requests, wants to run and has no holder left."""
         member = self.members[name]
         has_holder = any(holder.member == name for holder in self._holders.values())
         if member.has_held_requests and member.wanted and not has_holder:
@@ -279,6 +298,7 @@ class PoolSnapshot:
         del self._backoffs[member]
 
     def move_cursor(self, member: str) -> None:
+        """Record `member` as the last member preempted, under a policy that takes members in turn."""
         self._cursor = member
 
     def record_preemption(self, preemption: Preemption) -> None:
@@ -298,6 +318,7 @@ def _name(item: Node | Member) -> str:
 
 
 def _stage_of(pod: MemberPod | None) -> ReplicaStage:
+    """Return how far a seat's pod has started. An empty seat, given as None, counts as gated."""
     if pod is None:
         return ReplicaStage.GATED
     if pod.ready_since is not None:

@@ -19,10 +19,15 @@ class Seat:
     """The devices on one node that are assigned to one pod. The seat is empty until it has its pod."""
 
     kind: str
+    """The role in the replica of the pod that the seat is for, such as the head."""
     devices: int
     node: str
     pod: str | None = None
-    """Set when a pod is released to the seat. The devices then count as used even if the pod looks gated."""
+    """The name of the seat's pod, or None while the seat is empty.
+
+    It is set with the decision to lift the pod's scheduling gate. From then on the devices count as used,
+    even if the pod still looks gated.
+    """
     unbound_since: float | None = None
     """Since when the released pod has waited for Kubernetes' scheduler to bind it."""
 
@@ -43,11 +48,11 @@ class Holder:
     member: str
     seats: tuple[Seat, ...]
     queued_at: float
-    """The member's place in the queue, to which it returns if the replica cannot start."""
+    """When the member joined the queue. The member returns to that place if the replica cannot start."""
     loading_since: float | None = None
     """When the devices became free. None again once the replica is ready and has served the held requests."""
     ready_at: float | None = None
-    """When the replica was first ready. Residency counts from here, so a flapping pod cannot prolong it."""
+    """When the replica was first ready. `minResidency` counts from here, so flapping cannot prolong it."""
 
     @property
     def devices(self) -> int:
@@ -55,6 +60,7 @@ class Holder:
 
     @property
     def nodes(self) -> list[str]:
+        """The sorted names of the nodes on which the replica has devices."""
         return sorted(devices_by_node(self.seats))
 
     @property
@@ -76,7 +82,7 @@ class Leaver:
 
 @dataclass(frozen=True)
 class Waiter:
-    """A member in the queue: it has held requests and no devices."""
+    """A member in the pool's queue: requests for it wait at a gateway, and it has no devices."""
 
     member: str
     since: float
@@ -92,8 +98,9 @@ class Backoff:
     revision: str
     failures: int
     nodes: tuple[str, ...]
-    """The nodes where that happened, the latest last."""
+    """The nodes on which the pod was not bound, the latest last."""
     retry_at: float
+    """Until this time the member is granted no devices."""
     evict_at: float
     """Until this time the member takes only free devices on those nodes, and preempts nobody there."""
 
@@ -105,7 +112,7 @@ class PoolState:
     holders: tuple[Holder, ...] = ()
     leavers: tuple[Leaver, ...] = ()
     waiters: tuple[Waiter, ...] = ()
-    """In the order in which they are served."""
+    """The queue, in the order in which it is served."""
     backoffs: tuple[Backoff, ...] = ()
     cursor: str = ""
     """The last member that the RoundRobin policy preempted."""
@@ -144,8 +151,9 @@ class WaitReason:
 
     message: str
     never_fits: bool = False
+    """Whether the member would not fit even if the pool were empty."""
     not_before: float | None = None
-    """When the residency of the holders that it waits for ends, if that is known."""
+    """When the `minResidency` of the holders that the member waits for ends, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +165,6 @@ class Decision:
     releases: tuple[Release, ...] = ()
     pods_to_stop: tuple[PodToStop, ...] = ()
     wait_reasons: Mapping[str, WaitReason] = field(default_factory=dict)
-    """By member."""
+    """Why each waiting member cannot start, by the member's name."""
     recheck_at: float | None = None
     """The next time at which the decision or the status may change with no change in the cluster."""

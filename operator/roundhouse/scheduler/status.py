@@ -31,7 +31,10 @@ _HOLDER_STATES: dict[ReplicaStage, api.HolderState] = {
 
 
 def granted_replicas(status: Object, member: str) -> int:
-    """Return how many replicas the pool's status lets the member run. No other place records that."""
+    """Return how many replicas a pool's status lets the endpoint with the full name `member` run.
+
+    The pool's status is the only record of that number.
+    """
     holders = status.get("holders")
     if not isinstance(holders, list):
         return 0
@@ -39,7 +42,10 @@ def granted_replicas(status: Object, member: str) -> int:
 
 
 def devices_free_since(status: Object, member: str) -> float | None:
-    """Return since when the devices of a starting member have been free for it, from the pool's status."""
+    """Return when the devices granted to a starting member became free, from the pool's status.
+
+    Returns None if none of the member's replicas is loading on free devices.
+    """
     timestamps = (holder.loading_since for holder in read_state(status).holders if holder.member == member)
     return min(filter(None, timestamps), default=None)
 
@@ -97,7 +103,11 @@ def _read_time(text: str) -> float:
 
 
 def build_status(pool: Pool, snapshot: PoolSnapshot, decision: Decision, spec_problem: str | None) -> Object:
-    """Return the status that stores and explains a decision. `snapshot` is of the decision's state."""
+    """Return the pool's status, which stores and explains a decision.
+
+    `snapshot` must be built from `decision.state`. `spec_problem` is the message that says why the pool's
+    spec is invalid, or None if the spec is valid.
+    """
     state = decision.state
     builder = ConditionBuilder(pool.status, pool.metadata.generation, snapshot.now)
     stalled = [holder.member for holder in state.holders if holder.member in decision.wait_reasons]
@@ -117,6 +127,7 @@ def build_status(pool: Pool, snapshot: PoolSnapshot, decision: Decision, spec_pr
 
 
 def _write_holder(snapshot: PoolSnapshot, holder: Holder) -> api.Holder:
+    """Convert a replica's grant of devices to its entry in the pool's status."""
     return api.Holder(
         endpoint=holder.member,
         devices=holder.devices,
@@ -136,6 +147,7 @@ def _seat_fields(seat: Seat) -> Object:
 
 
 def _write_waiter(snapshot: PoolSnapshot, decision: Decision, waiter: Waiter) -> api.Waiter:
+    """Convert a queued member to its entry in the pool's status, with the reason why it waits."""
     reason = decision.wait_reasons.get(waiter.member)
     return api.Waiter(
         endpoint=waiter.member,

@@ -1,4 +1,9 @@
-"""Brings the holders in line with the pods, the nodes and the pool's capacity as they are now."""
+"""Brings the holders in line with the pods, the nodes and the pool's capacity as they are now.
+
+A holder is a replica that has been granted devices. A seat is one pod's part of that grant, on one node, and
+is empty until it has its pod. A pod's shape is its kind and its number of devices. To withdraw a holder is to
+take back the grant of a replica that cannot start, which is not reported as an eviction.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,13 +23,16 @@ class DoublingDelay(NamedTuple):
     max_seconds: int
 
     def seconds(self, earlier_failures: int) -> int:
+        """Return `first_seconds` doubled for each earlier failure, but at most `max_seconds`."""
         return min(self.first_seconds << min(earlier_failures, 16), self.max_seconds)
 
 
 BIND_TIMEOUT_SECONDS = 30
 ELASTIC_BIND_TIMEOUT_SECONDS = 20 * 60  # long enough for an autoscaler to add a node
 RETRY_DELAY = DoublingDelay(5, 5 * 60)
+"""How long a member whose pod was not scheduled waits before it is granted devices again."""
 PREEMPTION_DELAY = DoublingDelay(5 * 60, 60 * 60)
+"""How long such a member waits before it may preempt others on the nodes where it failed."""
 
 
 class _Move(NamedTuple):
@@ -32,7 +40,9 @@ class _Move(NamedTuple):
 
     holder_id: HolderId
     kept: list[Seat]
+    """The seats that stay where they are."""
     unseated: list[PodRequest]
+    """The pods that need a new seat."""
 
 
 def sync_with_cluster(snapshot: PoolSnapshot) -> None:
@@ -65,7 +75,10 @@ def _end_backoffs(snapshot: PoolSnapshot) -> None:
 
 
 def _withdraw_unscheduled_holders(snapshot: PoolSnapshot) -> None:
-    """Withdraw each holder with a released pod that Kubernetes has not bound in time, and back it off."""
+    """Withdraw each holder with an ungated pod that Kubernetes has not bound to a node in time.
+
+    The holder's member then backs off before it is tried again.
+    """
     timeout = ELASTIC_BIND_TIMEOUT_SECONDS if snapshot.rules.elastic else BIND_TIMEOUT_SECONDS
     for holder_id, holder in list(snapshot.holders.items()):
         failed_nodes = set()
@@ -104,7 +117,7 @@ def _next_backoff(snapshot: PoolSnapshot, member: Member, failed_nodes: set[str]
 def _enforce_node_sizes(snapshot: PoolSnapshot) -> None:
     """Preempt holders on each node that offers fewer devices than its bound pods hold.
 
-    Pods that are released and not bound do not count, since their bind timeout will withdraw them.
+    Ungated pods that are not bound yet do not count, since the bind timeout will withdraw their holders.
     """
     overfull = [node for node, free in _free_beside_bound_pods(snapshot).items() if free < 0]
     for node in overfull:
@@ -121,19 +134,24 @@ def _enforce_node_sizes(snapshot: PoolSnapshot) -> None:
 
 
 def _bound_seats(snapshot: PoolSnapshot, holder: Holder) -> list[Seat]:
+    """Return the holder's seats whose pods Kubernetes has bound to a node."""
     return [seat for seat in holder.seats if (pod := snapshot.pod_in(holder.member, seat)) and pod.is_bound]
 
 
 def _free_beside_bound_pods(snapshot: PoolSnapshot) -> dict[str, int]:
-    """Return the devices on each open node that no holder's bound pod and no outside pod holds."""
+    """Return, by node, how many devices are held by neither a holder's bound pod nor a pod outside the pool.
+
+    The number is negative on an overfull node. Nodes that take no new pods are left out.
+    """
     bound = [seat for holder in snapshot.holders.values() for seat in _bound_seats(snapshot, holder)]
     return snapshot.free_beside(bound).by_node
 
 
 def _move_unsuitable_seats(snapshot: PoolSnapshot) -> None:
-    """Keep each empty seat that still suits its pod, and move the others. With no room, withdraw the holder.
+    """Move each empty seat that no longer suits its pod. If there is no room, withdraw the seat's holder.
 
-    A seat stops suiting when its node closes or fills up, or when the member's pods change their shape.
+    A seat stops suiting when its node fills up or stops taking pods, or when the member's pods change their
+    shape.
     """
     taken = snapshot.filled_seats()
     moves = []
@@ -171,9 +189,11 @@ def _move_or_withdraw(snapshot: PoolSnapshot, move: _Move, taken: list[Seat]) ->
 
 
 def _missing_pods(member: Member, holder: Holder) -> list[PodRequest]:
-    """Return the pods that the holder's replica still lacks.
+    """Return the requests of the pods that the holder's replica still lacks.
 
-    The replica keeps its old shape while a pod of that shape runs, or while the new shape is not known.
+    Normally these come from the member's current requests. They are copied from the holder's empty seats
+    instead while the current requests are not known, or while the replica has a pod that matches none of
+    them.
     """
     in_old_shape = [
         PodRequest(seat.kind, seat.devices, frozenset([seat.node])) for seat in holder.empty_seats
@@ -190,6 +210,7 @@ def _missing_pods(member: Member, holder: Holder) -> list[PodRequest]:
 
 
 def _has_shape(seat: Seat, request: PodRequest) -> bool:
+    """Return whether the seat is for the same kind of pod and the same number of devices as the request."""
     return (seat.kind, seat.devices) == (request.kind, request.devices)
 
 
@@ -203,7 +224,10 @@ def _suits(snapshot: PoolSnapshot, seat: Seat, request: PodRequest, taken: list[
 
 
 def _enforce_capacity(snapshot: PoolSnapshot) -> None:
-    """While holders exceed the pool's capacity, withdraw those that have not started, then preempt others."""
+    """Bring the granted devices within the pool's capacity.
+
+    Holders that have not started are withdrawn first. If that is not enough, other holders are preempted.
+    """
     if _excess(snapshot) <= 0:
         return
     _withdraw_incomplete_pinned_holders(snapshot)
@@ -241,7 +265,8 @@ def _withdraw_incomplete_pinned_holders(snapshot: PoolSnapshot) -> None:
 def _lowest_ranked_victims(ranked: list[Candidate], devices: float) -> list[Candidate]:
     """Return victims that free `devices`, from as early in `ranked` as possible, or else all of `ranked`.
 
-    Unlike for a waiter, their number does not matter: sparing a high priority is worth several lower ones.
+    The number of victims does not matter here, unlike when a queued member preempts: it is better to preempt
+    several holders of low priority than one of high priority.
     """
     for end in range(len(ranked) + 1):
         victims = select_victims(ranked[:end], {}, devices)

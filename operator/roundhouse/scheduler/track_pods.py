@@ -1,4 +1,8 @@
-"""Matches the members' pods to seats, so that every pod with devices is a holder's or a leaver."""
+"""Matches the members' pods to seats, so that every pod with devices belongs to a holder or is a leaver.
+
+A holder is a replica that has been granted devices. A seat is one pod's part of that grant, on one node. A
+leaver is a pod that still uses devices after its grant has ended.
+"""
 
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
@@ -32,7 +36,7 @@ def track_pods(snapshot: PoolSnapshot) -> None:
 def _current_seats(
     snapshot: PoolSnapshot, member: Member, stored: _StoredSeats
 ) -> tuple[list[Seat], list[Seat]]:
-    """Return the seats that the member's live pods take, ready pods first, and those of terminating pods."""
+    """Return the seats of the member's live pods, ready pods first, and the seats of its terminating pods."""
     live: list[Seat] = []
     terminating: list[Seat] = []
     for pod in sorted(member.pods, key=lambda pod: (pod.ready_since is None, not pod.is_bound, pod.name)):
@@ -42,7 +46,10 @@ def _current_seats(
 
 
 def _current_seat(snapshot: PoolSnapshot, pod: MemberPod, stored: Seat | None) -> Seat | None:
-    """Return the seat that the pod takes, or None for a gated pod that has not been given one."""
+    """Return the seat that the pod takes now, or None for a gated pod that has not been given a seat.
+
+    `stored` is the pod's seat in the last decision, if it had one.
+    """
     node = pod.node
     if node is None and stored and not pod.is_terminating:
         node = stored.node
@@ -62,10 +69,11 @@ def _current_seat(snapshot: PoolSnapshot, pod: MemberPod, stored: Seat | None) -
 
 
 def _update_holders(snapshot: PoolSnapshot, holder_ids: list[HolderId], live: list[Seat]) -> list[Seat]:
-    """Give one member's holders the current seats of its `live` pods. Returns the seats that are spare.
+    """Update one member's holders with `live`, the current seats of its pods that are not terminating.
 
-    A seat whose pod has gone becomes empty, or goes to a spare pod of the same kind. Kubernetes keeps a pod
-    that was meant to stop, if it can, rather than create a new one.
+    Returns the spare seats: those of `live` that belong to no holder. A holder's seat whose pod has gone
+    becomes empty, or goes to a spare pod of the same kind. The reason is that Kubernetes keeps a pod that was
+    meant to stop, if it can, rather than create a new pod.
     """
     live_by_pod = {seat.pod: seat for seat in live}
     seated_pods = {seat.pod for holder_id in holder_ids for seat in snapshot.holders[holder_id].seats}
@@ -86,7 +94,10 @@ def _update_holders(snapshot: PoolSnapshot, holder_ids: list[HolderId], live: li
 def _find_spare(
     snapshot: PoolSnapshot, holder_id: HolderId, seats: list[Seat], kind: str, spare: list[Seat]
 ) -> Seat | None:
-    """Return the first spare seat of this kind whose pod may join the holder, which now has `seats`."""
+    """Return the first of the `spare` seats whose pod is of this kind and may join the holder, or None.
+
+    `seats` are the holder's seats as updated so far, which decide the group that the pod must belong to.
+    """
     member = snapshot.holders[holder_id].member
     for seat in spare:
         pod = snapshot.pod_in(member, seat)
@@ -96,9 +107,10 @@ def _find_spare(
 
 
 def _adopt(snapshot: PoolSnapshot, member: Member, unknown: list[Seat], max_replicas: int) -> None:
-    """Make holders for running pods that the stored state does not know. Those left over become leavers.
+    """Make up to `max_replicas` holders from `unknown`, the seats of pods that the stored state lacks.
 
     Such pods started outside the pool, or the pool's status was lost. Neither is a reason to restart them.
+    The pods that are left over become leavers.
     """
     for _ in range(min(max_replicas, len(unknown))):
         seats = _first_replica(snapshot, member, unknown)
@@ -110,7 +122,11 @@ def _adopt(snapshot: PoolSnapshot, member: Member, unknown: list[Seat], max_repl
 
 
 def _first_replica(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) -> list[Seat]:
-    """Return as much of one replica as `seats` has: from the first seat's group, one seat for each pod."""
+    """Pick from `seats` the seats of one replica: one for each pod that a replica of the member has.
+
+    Only seats whose pods are in the same group as the first seat's pod are picked. If some of the replica's
+    pods are missing, the result is shorter.
+    """
     if not seats:
         return []
 
@@ -129,9 +145,9 @@ def _first_replica(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) ->
 
 
 def _may_adopt(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) -> bool:
-    """Return whether the seats fit the pool's capacity, and take no device that a holder was promised.
+    """Return whether the seats fit the pool's capacity, and take no device that a holder was granted.
 
-    A joining member's pods stay even on promised devices.
+    A member whose pods started before it joined the pool only has to fit the capacity.
     """
     free = snapshot.free_after_drains()
     needed = devices_by_node(seats)

@@ -1,4 +1,8 @@
-"""Releases gated pods to their seats, as soon as the seats' devices are really free."""
+"""Releases pods, by lifting their scheduling gates, as soon as their seats' devices are really free.
+
+A holder is a replica that has been granted devices. A seat is one pod's part of that grant, on one node, and
+is empty until it has its pod.
+"""
 
 from dataclasses import replace
 
@@ -30,9 +34,11 @@ def stalled_holders(snapshot: PoolSnapshot) -> list[HolderId]:
 
 
 def release_pods(snapshot: PoolSnapshot, stalled: list[HolderId]) -> list[Release]:
-    """Give gated pods the empty seats of the holders that are not stalled, and update all holders' times.
+    """Put gated pods in the holders' empty seats, and return the orders to lift their gates.
 
-    Returns a release for every seated pod that still has its gate, so a release that failed is repeated.
+    The `stalled` holders, whose devices are not free yet, get no pods. Every holder's `loading_since` and
+    `ready_at` are updated. There is an order for every seated pod that still has its gate, so a failed order
+    is repeated.
     """
     seated = {(holder.member, seat.pod) for holder in snapshot.holders.values() for seat in holder.seats}
     seated |= {(leaver.member, leaver.seat.pod) for leaver in snapshot.leavers}
@@ -53,9 +59,10 @@ def release_pods(snapshot: PoolSnapshot, stalled: list[HolderId]) -> list[Releas
 def _seat_gated_pods(
     snapshot: PoolSnapshot, holder_id: HolderId, seated: set[tuple[str, str | None]]
 ) -> tuple[Seat, ...]:
-    """Return the holder's seats, with a matching pod in each empty one where the member has such a pod.
+    """Return the holder's seats, with each empty seat filled if the member has a matching unseated pod.
 
-    `seated` holds the member and name of every pod that has a seat. The newly seated pods are added to it.
+    `seated` holds a (member, pod name) pair for every pod that has a seat. This function adds the pods that
+    it seats.
     """
     holder = snapshot.holders[holder_id]
     seats = list(holder.seats)
@@ -77,7 +84,11 @@ def _seat_gated_pods(
 
 
 def _with_current_times(snapshot: PoolSnapshot, holder: Holder, is_stalled: bool) -> Holder:
-    """Return the holder with `loading_since` and `ready_at` brought up to date."""
+    """Return the holder with `loading_since` and `ready_at` brought up to date.
+
+    Loading begins once the holder is not stalled, which means that its devices are free. Loading ends once
+    the replica is ready and no request for it is queued any more.
+    """
     ready_since = snapshot.ready_since(holder)
     if ready_since is None:
         if holder.loading_since is None and not is_stalled:

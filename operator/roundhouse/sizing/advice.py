@@ -11,8 +11,10 @@ from roundhouse.sizing.precision import ADVISED_GGUF_TYPES
 from roundhouse.sizing.search import MemoryPlan, PlanInputs, plan
 
 _FULL_MACHINE_DEVICES = 8
+"""The most devices that advice suggests for one machine."""
 _USUAL_DEVICE_GIB = (24, 48, 80)
 _SMALL_CACHE_BITS = 8.5
+"""A KV cache with at most this many bits for each value is already quantized."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,10 @@ def _smaller_limits(result: MemoryPlan, scenario: Scenario) -> Iterator[Advice]:
 
 
 def _smaller_quantization(inputs: PlanInputs, scenario: Scenario) -> Iterator[Advice]:
-    """Yield the largest quantization that fits, if any does. Files beside the model's own come first."""
+    """Yield advice to use the largest quantization that fits, if any does.
+
+    GGUF files that already exist in the model's repository or folder are tried first.
+    """
     model = inputs.model
     if scenario.uses_ggml:
         names = sorted(model.other_quantizations, key=lambda name: -model.other_quantizations[name])
@@ -93,9 +98,9 @@ def _smaller_quantization(inputs: PlanInputs, scenario: Scenario) -> Iterator[Ad
 
 
 def _machines_to_get(inputs: PlanInputs, scenario: Scenario) -> Iterator[Advice]:
-    """Yield, for each usual size of device, the fewest devices that hold the model.
+    """Yield advice, for each usual size of device, on the fewest devices that hold the model.
 
-    They are in one machine if that is enough, and otherwise in several full machines.
+    The devices are in one machine if that is enough, and otherwise in several full machines.
     """
     for size in _USUAL_DEVICE_GIB:
         device = Machine("", "nvidia", 1, size * GIB)
@@ -118,7 +123,7 @@ def _more_hardware(inputs: PlanInputs, scenario: Scenario, machines: list[Machin
 
 
 def _more_memory(scenario: Scenario, machine: Machine) -> Advice:
-    """Return the least memory, in whole GiB, with which a machine without devices would do."""
+    """Return advice on the least memory, in whole GiB, with which the model fits a CPU-only `machine`."""
     (cpu,) = place(scenario, DeviceLayout((machine,))).devices
     gibibytes = math.ceil(cpu.total * machine.memory / max(cpu.usable, 1) / GIB)
     larger = replace(machine, memory=gibibytes * GIB)
@@ -128,11 +133,14 @@ def _more_memory(scenario: Scenario, machine: Machine) -> Advice:
 def _more_devices(
     inputs: PlanInputs, scenario: Scenario, machine: Machine, *, min_count: int
 ) -> Advice | None:
-    """Return the fewest devices like those of `machine` that fit in one machine, or None."""
+    """Return advice on the fewest devices like those of `machine` that hold the model in one machine.
+
+    Counts from `min_count` to `_FULL_MACHINE_DEVICES` are tried. Returns None if none of them is enough.
+    """
     candidates = ([replace(machine, count=count)] for count in range(min_count, _FULL_MACHINE_DEVICES + 1))
     layouts = _fitting_layouts(inputs, candidates)
     if scenario.memory.tensor_parallel:
-        # Stages leave devices waiting for each other, so a valid tensor-parallel size comes first.
+        # Pipeline stages leave devices waiting for each other, so a layout without stages comes first.
         layouts = iter(sorted(layouts, key=lambda each: each.pipeline_parallel > 1))
     if layout := next(layouts, None):
         return Advice("devices", describe_layout(scenario, layout), _device_flags(layout))
@@ -142,7 +150,10 @@ def _more_devices(
 def _more_workers(
     inputs: PlanInputs, scenario: Scenario, machines: list[Machine], worker: Machine
 ) -> Advice | None:
-    """Return the fewest copies of `worker` that fit together with `machines`, or None."""
+    """Return advice on the fewest copies of `worker` to add to `machines` so that the model fits.
+
+    Returns None if the engine cannot use several machines, or if no number of copies is enough.
+    """
     if not scenario.has_multi_node:
         return None
     candidates = (machines + [worker] * more for more in range(1, MAX_MACHINES - len(machines) + 1))

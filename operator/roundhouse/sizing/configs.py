@@ -25,7 +25,10 @@ class _Family:
     matrices: int = 3
     """The matrices in a feed-forward block: 3 if it is gated, and otherwise 2."""
     period: int | None = None
-    """Every layer but each `period`th has a sliding window. With 0 all have one, and with None none."""
+    """How often a layer sees the whole context: every `period`th does, and the rest have a sliding window.
+
+    0 means that all layers have a sliding window, and None means that no layer has.
+    """
     is_encoder: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Values that Transformers leaves out when it saves a config.json."""
@@ -86,11 +89,11 @@ class TransformersConfig:
         self.is_tied = bool(self.get("tie_word_embeddings"))
 
     def get(self, key: str) -> Any:
-        """Return the value of `key` under any spelling, or else the family's default, or else None."""
+        """Return the value of `key` or its synonyms, or else the default for the model type, or else None."""
         return self._values.get(self._spelling(key))
 
     def shape(self) -> ModelShape | None:
-        """Return the model's dimensions, or None if its family or a kind of layer is not known."""
+        """Return the model's dimensions, or None if its model type or one of its layer types is not known."""
         if not self._family:
             return None
         count = check_whole_number(self.get("num_hidden_layers"), "num_hidden_layers", maximum=MAX_LAYERS)
@@ -119,13 +122,13 @@ class TransformersConfig:
         )
 
     def task(self) -> PoolingTask | None:
-        """Return the task of a model that does not generate text, or None for one that does."""
+        """Return "rerank" or "embed" for a model with that task, or None for a model that generates text."""
         if any(str(name).endswith("ForSequenceClassification") for name in self._list("architectures")):
             return "rerank"
         return "embed" if self._family and self._family.is_encoder else None
 
     def weights(self, shape: ModelShape) -> StoredWeights:
-        """Return an estimate of the number of weights, leaving out biases and the smaller norms."""
+        """Estimate the number of weights in each part of the model, leaving out biases and smaller norms."""
         attention = self._attention_parameters(shape) + 2 * shape.hidden
         table = WeightSize(self._number("vocab_size") * shape.hidden)
         layers = (
@@ -178,7 +181,8 @@ class TransformersConfig:
     def _max_context(self) -> int:
         """Return the longest context that the model takes, worked out as vLLM does.
 
-        Only linear and dynamic RoPE scaling multiply it. Other kinds are in max_position_embeddings already.
+        Only linear and dynamic RoPE scaling multiply max_position_embeddings. With other kinds of scaling,
+        that value already includes the factor.
         """
         longest = self._number("max_position_embeddings")
         rope = self.get("rope_parameters")

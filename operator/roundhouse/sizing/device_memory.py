@@ -1,4 +1,8 @@
-"""Works out what each device holds, for engines that place whole layers and for those that shard them."""
+"""Works out what each device holds, for engines that place whole layers and for those that shard them.
+
+Engines built on ggml, llama.cpp's tensor library, place whole layers. Engines built on PyTorch shard them.
+The head is the first machine of a replica, which takes the requests.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -9,7 +13,7 @@ from roundhouse.sizing.machines import Machine
 from roundhouse.sizing.model import GIB, MIB, LayerCache, ModelShape
 from roundhouse.sizing.precision import LoadedWeights
 
-# What one step computes on by default.
+# How many tokens or requests one forward pass handles by default.
 _GGML_MICRO_BATCH = 512
 _TORCH_STEP_TOKENS = 2048
 _TORCH_STEP_REQUESTS = 256
@@ -35,14 +39,18 @@ class Scenario:
     context: int
     requests: int
     has_batch_size: bool
-    """The user set the batch size. Otherwise the engine's default slots share one context."""
+    """Whether the user set the batch size. Otherwise the engine's parallel requests share one context."""
 
     @property
     def uses_ggml(self) -> bool:
         return self.memory.uses_ggml
 
     def cache_bytes(self, layer: LayerCache, tensor_parallel: int = 1) -> int:
-        """Return the size of one layer's KV cache on one device. Devices beyond the KV heads hold copies."""
+        """Return the bytes of one layer's KV cache on one device, for all requests.
+
+        The KV heads are divided over `tensor_parallel` devices. With more devices than heads, each device
+        still holds one whole head.
+        """
         tokens = self.context
         if layer.window:
             windows = 1 if self.has_batch_size else self.memory.default_windows
@@ -52,13 +60,17 @@ class Scenario:
         return int(self.requests * _divide_up(tokens, block) * block * values * self.cache_bits / 8)
 
     def overhead_bytes(self, devices: int, *, on_cpu: bool = False) -> int:
-        """Return what each of `devices` needs besides weights and cache: activations and the runtime."""
+        """Return what one device needs besides weights and cache: activations and the runtime.
+
+        `devices` is how many devices the replica has. `on_cpu` says that the model runs on the CPU alone.
+        """
         hidden, vocabulary = self.shape.hidden, self.shape.vocabulary
         if self.uses_ggml:
             # One micro-batch in float32: its logits, or else its activations and attention mask.
             compute = 4 * _GGML_MICRO_BATCH * max(vocabulary + 2 * hidden, 16 * hidden + 2 * self.context)
             return compute + _GGML_RUNTIME + (0 if on_cpu else _GGML_FREE_MARGIN)
-        # The sampler holds about 8 float32 copies of the logits, and a layer 16 of its 16-bit input.
+        # The sampler holds about 8 float32 copies of the logits, and a layer about 16 copies of its 16-bit
+        # input. Both come to 32 bytes for each value.
         compute = 32 * (_TORCH_STEP_REQUESTS * vocabulary + _TORCH_STEP_TOKENS * hidden)
         return compute + _TORCH_RUNTIME + (_TORCH_COMMUNICATION if devices > 1 else 0)
 
@@ -73,12 +85,16 @@ class DeviceLayout:
 
     @property
     def devices(self) -> list[Machine]:
-        """Each device, given as its machine. A CPU counts only if there is no other device."""
+        """A list with each machine once for each of its devices.
+
+        A CPU counts as a device only if the layout has no other device.
+        """
         machines = [each for each in self.machines if each.accelerator != "cpu"] or self.machines
         return [machine for machine in machines for _ in range(machine.count)]
 
     @property
     def pipeline_parallel(self) -> int:
+        """The number of pipeline stages, each of which holds different layers."""
         return len(self.devices) // self.tensor_parallel
 
 
@@ -128,7 +144,7 @@ class MemoryPlacement:
 
 
 class _Block(NamedTuple):
-    """What ggml puts on one device as a whole: a layer with its cache, or the output."""
+    """The unit that ggml never splits between devices: one layer with its cache, or the output layer."""
 
     layers: int
     weights: int
@@ -183,7 +199,7 @@ def _place_whole_layers(scenario: Scenario, layout: DeviceLayout) -> MemoryPlace
 
 
 def _blocks(scenario: Scenario) -> list[_Block]:
-    """Return the model's layers in order, and then its output."""
+    """Return one block for each of the model's layers, in order, and a last block for its output layer."""
     weights = scenario.weights
     tied = weights.embedding if scenario.shape.vocabulary else 0
     output = weights.rest + (tied if weights.output is None else weights.output)
@@ -196,7 +212,8 @@ def _fill_devices(
 ) -> tuple[tuple[DeviceMemory, ...], list[_Block]]:
     """Give each device blocks from the end of the list. Return what each holds, and the blocks left over.
 
-    With `in_proportion`, a device stops at its share by memory, as in ggml's default split. Otherwise it
+    `overhead` is the bytes that each device needs besides its blocks. With `in_proportion`, a device stops at
+    a share of the blocks that matches its share of the memory, as in ggml's default split. Otherwise a device
     takes all that it has room for.
     """
     left = list(blocks)

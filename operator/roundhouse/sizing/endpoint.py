@@ -46,7 +46,7 @@ def _options(inputs: PlanInputs, scenario: Scenario, layout: DeviceLayout) -> Ob
 
 
 def _cpu_fields(scenario: Scenario, placement: MemoryPlacement) -> Object:
-    """Return the spec's `env` and `resources` for what the head's CPU holds, if it holds any layers."""
+    """Return the spec's `env` and `resources` for the layers that run on the CPU, or {} if none do."""
     is_cpu_only = placement.layout.devices[0].accelerator == "cpu"
     on_cpu = placement.devices[0] if is_cpu_only else placement.cpu_overflow
     if on_cpu is None:
@@ -62,7 +62,7 @@ def _cpu_fields(scenario: Scenario, placement: MemoryPlacement) -> Object:
 
 
 def _workers(machines: list[Machine]) -> list[Object]:
-    """Return `spec.workers`, with one entry for each run of machines that are alike."""
+    """Return `spec.workers`, with one entry for each series of consecutive machines that are alike."""
     return [
         {"name": f"worker{number}", "pods": len(list(alike)), **fields}
         for number, (fields, alike) in enumerate(groupby(map(_pod_fields, machines)), 1)

@@ -74,9 +74,10 @@ def _parameter_count(weights: StoredWeights) -> int:
 
 
 def _stored_weights(tensors: Sequence[Tensor], layer_count: int, is_tied: bool) -> StoredWeights:
-    """Add up the tensors by the part of the model that each one's name puts it in.
+    """Add up the tensors by the part of the model that their names give: a layer, embedding, output or rest.
 
-    `layer_count` is 0 if the shape is not known. Raises InputError if a layer has no tensors.
+    `layer_count` is 0 if the model's shape is not known. `is_tied` says that the output layer shares the
+    embedding's weights. Raises InputError if a layer has no tensors.
     """
     layers = [WeightSize()] * layer_count
     embedding = output = rest = WeightSize()
@@ -105,7 +106,10 @@ def _stored_weights(tensors: Sequence[Tensor], layer_count: int, is_tied: bool) 
 
 
 def _quantization(config: TransformersConfig) -> tuple[str | None, float | None]:
-    """Return the checkpoint's quantization method and its bits for each weight. Either may be None."""
+    """Return the checkpoint's quantization method and its bits for each weight.
+
+    Both are None for an unquantized checkpoint. The bits alone are None if they are not known for the method.
+    """
     settings = config.get("quantization_config")
     if not settings:
         return None, None

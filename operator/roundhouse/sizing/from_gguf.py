@@ -26,14 +26,15 @@ _WITHOUT_WINDOWS = {
     *("olmo", "olmoe", "deepseek", "deepseek2", "glm4", "glm4moe", "internlm2", "starcoder2", "stablelm"),
     *("falcon", "gpt2", "gptneox"),
 }
-# llama.cpp uses a sliding window only in these. Its code says that every nth layer sees the whole context.
+# llama.cpp uses a sliding window only in these architectures. With a period of n, every nth layer sees the
+# whole context.
 _WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "cohere2": 4, "gpt-oss": 2, "olmo2": 4}
 _ENCODERS = {"bert", "nomic-bert", "jina-bert-v2", "modern-bert"}
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
 def model_from_gguf(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> ModelMetadata:
-    """Return a model's metadata, from its first part's key-value pairs and the tensors of all its parts."""
+    """Describe a GGUF model from the `metadata` of its first file and the `tensors` of all its files."""
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InputError("general.architecture is missing; of a split model, name the first part")
@@ -63,7 +64,7 @@ def model_from_gguf(metadata: Mapping[str, object], tensors: Sequence[Tensor]) -
 
 
 def _task(architecture: str, metadata: Mapping[str, object], tensors: Sequence[Tensor]) -> PoolingTask | None:
-    """Return the task of a model that does not generate text, or None for one that does."""
+    """Return "rerank" or "embed" for a model with that task, or None for a model that generates text."""
     if any(tensor.name.startswith("cls.") for tensor in tensors):
         return "rerank"
     return "embed" if architecture in _ENCODERS or metadata.get(f"{architecture}.pooling_type") else None
@@ -73,6 +74,7 @@ def _shape(architecture: str, metadata: Mapping[str, object], tensors: Sequence[
     """Return the dimensions of a model of a known architecture. Raise InputError for a bad value."""
 
     def number(key: str, default: int | None = None, minimum: int = 1) -> int:
+        """Return the whole number under the architecture's `key`, which is required without a `default`."""
         return check_whole_number(
             metadata.get(f"{architecture}.{key}", default), f"{architecture}.{key}", minimum
         )

@@ -1,4 +1,7 @@
-"""Lists the ways in which an engine can use some machines, the preferred ones first."""
+"""Lists the ways in which an engine can use some machines, the preferred ones first.
+
+ggml is llama.cpp's tensor library. Engines built on it give each device whole layers, and do not shard them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -50,7 +53,7 @@ def _valid_layouts(scenario: Scenario, machines: Sequence[Machine]) -> Iterator[
 
 
 def _within_ggml_limit(machines: Sequence[Machine]) -> DeviceLayout:
-    """Return the layout of the first devices of `machines`, up to as many as ggml takes."""
+    """Return a layout of the first devices of `machines`, up to the most devices that ggml supports."""
     used = []
     left = GGML_MAX_DEVICES
     for machine in machines:
@@ -61,9 +64,11 @@ def _within_ggml_limit(machines: Sequence[Machine]) -> DeviceLayout:
 
 
 def _machine_groups(scenario: Scenario, machines: Sequence[Machine]) -> Iterator[tuple[Machine, ...]]:
-    """Yield the sets of machines worth trying: each kind alone, and then together with workers.
+    """Yield the sets of machines worth trying for one replica.
 
-    Each machine's `count` is the number of its devices to use. A set may be yielded more than once.
+    Each distinct kind of machine is tried alone, with each number of its devices. If the engine can use
+    several machines, sets of two or more with the same accelerator are tried too. Each machine's `count` is
+    the number of its devices to use. A set may be yielded more than once.
     """
     kinds = {(each.accelerator, each.count, each.memory): each for each in reversed(machines)}
     for kind in reversed(kinds.values()):

@@ -78,7 +78,10 @@ class Machine:
 
 
 def parse_machines(texts: Iterable[str]) -> list[Machine]:
-    """Return the machines that the --devices flags name, head first. Raise InputError if one is unclear."""
+    """Return the machines that the --devices flags name, in order. The first is the replica's head.
+
+    Raises InputError if a value cannot be parsed, or if the machines cannot be used together.
+    """
     machines = [_parse_machine(text, f"machine {number}") for number, text in enumerate(texts, 1)]
     if len(machines) > MAX_MACHINES:
         raise InputError(f"--devices: more than the limit of {MAX_MACHINES} machines")
@@ -112,9 +115,11 @@ def _parse_machine(text: str, name: str) -> Machine:
 
 
 def _device_memory(found: re.Match[str], card: str, problem: str) -> tuple[int, str]:
-    """Return one device's bytes, and the card's name if they come from the table of known cards.
+    """Return one device's bytes and the card's name. The name is "" unless a known card's size was used.
 
-    A known card's real size wins over a written size that only rounds it up. `problem` starts any error.
+    `found` is the match of `_DEVICES` on a --devices value, and `card` is the card's name in that value. A
+    known card's real size wins over a written size that only rounds it up. `problem` is the start of any
+    error's message.
     """
     if card in _SEVERAL_SIZES and not found["size"]:
         sizes = " or ".join(f"{card}-{size}GB" for size in _SEVERAL_SIZES[card])
@@ -139,7 +144,7 @@ def _size_in_bytes(found: re.Match[str]) -> int:
 def machines_in_cluster(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
     """Return a cluster's usable nodes as machines, and notes on the nodes that are left out or limited.
 
-    These are the nodes with devices. If no node has any, they are all nodes, as machines without devices.
+    Only nodes with GPUs are returned. If no node has a GPU, all usable nodes are returned as CPU machines.
     """
     machines, notes = [], []
     by_name = {node["metadata"]["name"]: node for node in nodes}
@@ -168,9 +173,10 @@ def machines_in_cluster(nodes: list[Object]) -> tuple[list[Machine], list[str]]:
 
 
 def _one_share(machine: Machine, labels: dict[str, str]) -> Machine | None:
-    """Return what one pod gets of a node that shares out its devices, or None if it offers whole ones.
+    """Return the machine as one pod sees it if the node shares out its devices, or None if it does not.
 
-    The shares come from time slicing, MPS or MIG. Several of them may be parts of the same device.
+    `labels` are the node's labels. The shares come from time slicing, MPS or MIG. A pod counts on only one
+    share, because several shares may be parts of the same device.
     """
     _, product_label = _LABELS[machine.accelerator]
     replicas = labels.get("nvidia.com/gpu.replicas", "")

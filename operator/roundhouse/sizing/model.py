@@ -33,7 +33,7 @@ class LayerCache:
 
     kv_heads: int
     width: int
-    """Values for each of those heads, key and value together."""
+    """The number of values cached for each KV head, key and value together."""
     window: int | None = None
     """The length of a sliding window in tokens. None if the layer sees the whole context."""
 
@@ -80,6 +80,7 @@ class StoredWeights:
     output: WeightSize | None = None
     """None if the output layer is tied to the embedding."""
     rest: WeightSize = WeightSize()
+    """All other weights, such as the final norm and the encoders for images or audio."""
     is_exact: bool = True
     """The sizes were read from tensor headers, and not worked out from config.json."""
 
@@ -105,7 +106,10 @@ class ModelMetadata:
 
 
 def check_whole_number(value: object, name: str, minimum: int = 1, maximum: int = MAX_NUMBER) -> int:
-    """Return the metadata value `name` as an int. Raise InputError if it is missing or out of range."""
+    """Return `value` as an int. Raise InputError if it is missing, not a whole number or out of range.
+
+    `name` is the value's key in the model's metadata, for the error's message.
+    """
     if value is None:
         raise InputError(f"{name} is missing")
     if isinstance(value, str):
@@ -119,7 +123,7 @@ def check_whole_number(value: object, name: str, minimum: int = 1, maximum: int 
 
 
 def sliding_layers(layers: int, period: int) -> list[bool]:
-    """Return whether each layer has a sliding window, if every `period`th sees the whole context."""
+    """Return whether each layer has a sliding window. Every `period`th layer has none, and the rest do."""
     return [(index + 1) % period != 0 for index in range(layers)]
 
 

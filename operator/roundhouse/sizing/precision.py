@@ -21,7 +21,7 @@ CHECKPOINT_BITS: dict[str, float] = {
 }
 """The bits for each weight, by the quantization method of a Transformers checkpoint."""
 METHODS_NEEDING_A_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fbgemm_fp8", "mxfp4")
-"""These need weights that were quantized beforehand. An engine applies the others while it loads."""
+"""The methods that need weights quantized beforehand. An engine applies the other methods while it loads."""
 GGUF_BITS: dict[str, float] = {
     "F32": 32,
     "F16": 16,
@@ -77,6 +77,7 @@ class LoadedWeights:
     layers: tuple[int, ...]
     embedding: int
     output: int | None
+    """None if the output layer is tied to the embedding."""
     rest: int
     kind: str
     """The type or the quantization, as the report names it."""
@@ -160,9 +161,10 @@ def _as_gguf(model: ModelMetadata, weights: StoredWeights, quantization: str | N
 
 
 def _in_bytes(weights: StoredWeights, kind: str, *, bits: float, layer_bits: float) -> LoadedWeights:
-    """Return the sizes with `layer_bits` for a value in a layer, and `bits` for any other value.
+    """Return the weights' sizes in bytes, with `layer_bits` for a value in a layer and `bits` for any other.
 
-    The two differ because quantization leaves the embedding and the output layer as they are.
+    The two differ because quantization leaves the embedding and the output layer as they are. `kind` is the
+    name of the type or quantization, for the report.
     """
     return LoadedWeights(
         layers=tuple(layer.size(layer_bits) for layer in weights.layers),
@@ -175,7 +177,10 @@ def _in_bytes(weights: StoredWeights, kind: str, *, bits: float, layer_bits: flo
 
 
 def _look_up_bits(flag: str, name: str, bits: dict[str, float]) -> float:
-    """Return the bits of the type `name`. For an unknown type, raise an InputError that blames `flag`."""
+    """Return the bits of the type `name` from the table `bits`.
+
+    For an unknown type, raise an InputError that names `flag`, the command-line flag that gave the type.
+    """
     if name not in bits:
         raise InputError(
             f"{flag}: the size of {name} on this engine is not known; use one of {', '.join(bits)}"

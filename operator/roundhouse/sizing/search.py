@@ -17,7 +17,7 @@ from roundhouse.sizing.model import ModelMetadata, ModelShape
 from roundhouse.sizing.precision import GGUF_ENGINES, LoadedWeights, cache_type, loaded_weights
 
 USEFUL_CONTEXT = 4096
-"""A context that was not asked for is shortened until the model fits, but not below this."""
+"""If the user sets no context length, it is shortened until the model fits, but not below this."""
 MAX_REQUESTS = 4096
 _CONTEXT_STEP = 256
 
@@ -51,11 +51,14 @@ class MemoryPlan:
     scenario: Scenario | None = None
     """None if the architecture or the size of the weights is not known."""
     placement: MemoryPlacement | None = None
-    """None also if no machines were given."""
+    """What each device holds. None if `scenario` is None, or if no machines were given."""
 
     @property
     def fits(self) -> bool | None:
-        """Whether the model fits, or None if that is not known. Weights that are too large alone never do."""
+        """Whether the model fits, or None if that is not known.
+
+        Even without a placement, this is False if the weights alone exceed the machines' memory.
+        """
         if self.placement:
             return self.placement.fits
         memory = sum(machine.count * machine.memory for machine in self.inputs.machines)
@@ -108,23 +111,26 @@ def plan(inputs: PlanInputs) -> MemoryPlan:
 
 
 def _effective_shape(shape: ModelShape, memory: MemoryModel) -> ModelShape:
-    """Return the shape as the engine treats it: ggml ignores a sliding window that every layer has."""
+    """Return the shape as the engine treats it.
+
+    Engines built on ggml, such as llama.cpp, ignore a sliding window if every layer has one.
+    """
     if memory.uses_ggml and all(layer.window for layer in shape.layers):
         return replace(shape, layers=tuple(replace(layer, window=None) for layer in shape.layers))
     return shape
 
 
 def _choose_layout(inputs: PlanInputs, scenario: Scenario) -> MemoryPlan:
-    """Return the plan with the most preferred layout that fits, or else with the one that lacks least.
+    """Return the plan with the most preferred layout that fits, or else the layout that lacks least memory.
 
-    If the user set no context, the plan gets the longest that fits.
+    If the user set no context length, the plan gets the longest context that fits.
     """
     is_context_fixed = bool(inputs.options.max_model_len)
     shortest = scenario
     if not is_context_fixed:
         shortest = replace(scenario, context=min(scenario.context, USEFUL_CONTEXT))
     layouts = (layouts_using_fewest if inputs.in_cluster else layouts_using_most)(scenario, inputs.machines)
-    # In a cluster, a context that nobody asked for is not worth another machine.
+    # In a cluster, the fewest machines that fit are used, even if more would allow a longer context.
     for _, tier in groupby(layouts, key=lambda layout: len(layout.machines) if inputs.in_cluster else 0):
         if fitting := [layout for layout in tier if place(shortest, layout).fits]:
             if not is_context_fixed:
@@ -139,7 +145,7 @@ def _choose_layout(inputs: PlanInputs, scenario: Scenario) -> MemoryPlan:
 
 
 def _check_machines(inputs: PlanInputs) -> None:
-    """Raise InputError if the user named a head without devices, and the engine cannot have such a head."""
+    """Raise InputError if the first of several named machines is CPU-only, and the engine forbids that."""
     machines = inputs.machines
     if inputs.in_cluster or len(machines) < 2 or machines[0].accelerator != "cpu":
         return
@@ -150,7 +156,10 @@ def _check_machines(inputs: PlanInputs) -> None:
 
 
 def _allows_head_without_devices(engine: Engine) -> bool:
-    """Return whether a head may use only its workers' devices. Symmetric workers must match their head."""
+    """Return whether the engine's head, the pod that takes requests, may use only its workers' devices.
+
+    That is not possible with symmetric workers, where the head and each worker run the same whole engine.
+    """
     return engine.multi_node is not None and not engine.multi_node.has_symmetric_workers
 
 
@@ -171,9 +180,13 @@ def _check_options(inputs: PlanInputs) -> None:
 
 
 def _max_context(scenario: Scenario, layout: DeviceLayout) -> int:
-    """Return the longest context that fits `layout`, in steps of 256 tokens up to the model's own."""
+    """Return the longest context that fits `layout`, or 0 if none does.
+
+    The result is a multiple of `_CONTEXT_STEP` tokens, or else the model's own maximum.
+    """
 
     def tokens(steps: int) -> int:
+        """Convert a number of steps to a context length, capped at the model's own maximum."""
         return min(steps * _CONTEXT_STEP, scenario.shape.max_context)
 
     def fits(steps: int) -> bool:

@@ -21,7 +21,7 @@ _STRING, _ARRAY = 8, 9
 _MAX_NAME_LENGTH = 1024
 # The fewest bytes that an entry can take.
 _MIN_KEY_BYTES, _MIN_TENSOR_BYTES, _MIN_STRING_BYTES = 13, 24, 8
-# ggml's types: the name, the values in a block, and its bytes.
+# ggml's tensor types by number. Each has a name, the number of values in a block, and a block's bytes.
 GGML_TYPES = {
     0: ("F32", 1, 4),
     1: ("F16", 1, 2),
@@ -69,7 +69,7 @@ class RangeFile:
 
 
 def read_gguf(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
-    """Return a GGUF file's key-value pairs, without long texts and arrays, and its tensors."""
+    """Return a GGUF file's metadata, without its long texts and long arrays, and the file's tensors."""
     cursor = _Cursor(file)
     if (magic := cursor.take(4, ahead=20)) != b"GGUF":
         raise _wrong_format_error("GGUF", magic)
@@ -134,7 +134,7 @@ def read_safetensors(file: RangeFile, spend: Callable[[int], None]) -> list[Tens
 
 
 def parse_json(content: bytes | str) -> object:
-    """Return the value of a JSON text. Raise an InputError that says what is wrong with a bad one."""
+    """Return the value of a JSON text. Raise an InputError that says what is wrong if the text is invalid."""
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
@@ -210,7 +210,11 @@ class _Cursor:
         _check_limit(self.offset + length, MAX_HEADER_BYTES, "bytes")
 
     def take(self, length: int, ahead: int = 0) -> bytes:
-        """Return the next `length` bytes. At least `ahead` more bytes of this entry are known to follow."""
+        """Return the next `length` bytes, and move past them.
+
+        `ahead` is how many more bytes of the current entry are known to follow. If the file must be read,
+        those bytes are buffered in the same request.
+        """
         first = self.offset - self._buffer_offset
         if first + length > len(self._buffer):
             self.check(length)
@@ -225,6 +229,7 @@ class _Cursor:
         return self._buffer[first : first + length]
 
     def skip(self, length: int) -> None:
+        """Move past the next `length` bytes without reading them."""
         self.check(length)
         self.offset += length
 
@@ -233,17 +238,21 @@ class _Cursor:
         return struct.unpack(f"<{struct_format}", self.take(struct.calcsize(f"<{struct_format}")))
 
     def number(self, struct_format: str) -> int:
+        """Read one little-endian number in a format of `struct`, such as "I" for 32 bits or "Q" for 64."""
         return self.numbers(struct_format)[0]
 
     def text(self) -> str | None:
-        """Read a string. Skip one that is too long to be a name, and return None for it."""
+        """Read a GGUF string. A string that is too long to be a name is skipped, and gives None."""
         if (length := self.number("Q")) <= _MAX_NAME_LENGTH:
             return self.take(length).decode(errors="replace")
         self.skip(length)
         return None
 
     def value(self, kind: int) -> object:
-        """Read a value of the GGUF type `kind`. Skip long arrays and those of strings, and return None."""
+        """Read a value whose GGUF type has the number `kind`.
+
+        Long strings, long arrays and arrays of strings are skipped, and give None.
+        """
         if kind == _STRING:
             return self.text()
         if kind != _ARRAY:

@@ -35,6 +35,7 @@ from roundhouse.sizing.readers.ranges import files_on_disk, files_on_hub, files_
 
 MAX_PARTS = 1024
 MAX_ALL_HEADERS = 128 * 2**20
+"""The most bytes that the headers of all of a model's files may have together."""
 
 _THREADS = 8
 _PATH_LIKE = re.compile(r"[./~].*|.*\.(gguf|json|safetensors)", re.I)
@@ -91,7 +92,10 @@ def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> 
 
 
 def _should_read_gguf(files: dict[str, RangeFile], wants_gguf: bool | None) -> bool:
-    """Return whether `files` hold a GGUF model that is either wanted, or the only whole model among them."""
+    """Return whether to read a GGUF model from `files`, rather than a Transformers checkpoint.
+
+    That is so if there is a GGUF file, and either `wants_gguf` is true or there is no complete checkpoint.
+    """
     has_config = any(PurePosixPath(name).name == "config.json" for name in files)
     has_weights = any(name.endswith((".safetensors", ".bin")) for name in files)
     has_checkpoint = has_config and has_weights
@@ -146,7 +150,10 @@ def _list_files(location: Path | Hub | Remote) -> list[RangeFile]:
 
 
 def _read_named_file(files: list[RangeFile], shown: str, source: Source) -> FoundModel:
-    """Read the one file that the user named: a GGUF with all its parts, or a config.json."""
+    """Read the one file that the user named: a GGUF, whose parts are all in `files`, or a config.json.
+
+    `shown` is the model's name for reports and messages.
+    """
     if not files:
         raise InputError("it is not a model's file")
     first = min(files, key=lambda file: file.name)
@@ -166,10 +173,11 @@ def _has_gguf_magic(file: RangeFile) -> bool:
 def _read_chosen_gguf(
     files: dict[str, RangeFile], shown: str, source: Source, *, in_source: str | None, requested: str | None
 ) -> FoundModel:
-    """Choose one of the GGUF models among `files` and read it. Note the sizes of the other quantizations.
+    """Choose one of the GGUF models among `files`, read it, and note the size of each quantization.
 
-    The `requested` quantization is chosen if there is a file for it, and otherwise the one in the source's
-    name.
+    `requested` is the quantization that the user asked for with a flag, and is chosen if there is a file for
+    it. Otherwise `in_source` is chosen, which is the quantization in the source's name, if any. `shown` is
+    the name of the repository or folder for reports and messages.
     """
     quants = {found for name in files if is_gguf(name) for found in _QUANT.findall(name.upper())}
     sizes = {}
@@ -196,6 +204,8 @@ def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
     spend = _header_budget()
 
     def header(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
+        """Return one part's metadata and tensors, counting the bytes read against the shared limit."""
+
         def read(offset: int, length: int) -> bytes:
             spend(length)
             return file.read(offset, length)
@@ -216,7 +226,10 @@ def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
 
 
 def _read_checkpoint(files: dict[str, RangeFile], shown: str, source: Source) -> FoundModel:
-    """Read a Transformers checkpoint: its config.json, and its safetensors headers if it has weights."""
+    """Read a Transformers checkpoint: its config.json, and its safetensors headers if it has weights.
+
+    `shown` is the model's name for reports and messages.
+    """
     folder = select_files(files, "metadata").folder
     if (config := files.get(str(folder / "config.json"))) is None:
         raise InputError("it has no config.json; for an adapter, name the model that it adapts")
@@ -299,7 +312,7 @@ def _blaming_file(file: RangeFile) -> Iterator[None]:
 
 @contextmanager
 def _as_user_error(shown: str) -> Iterator[None]:
-    """Turn errors of reading into one-line errors for the CLI, which start with `display_name`."""
+    """Turn errors of reading into one-line errors for the CLI, which start with `shown`, the model's name."""
     try:
         yield
     except FetchError as error:

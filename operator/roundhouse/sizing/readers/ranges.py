@@ -23,7 +23,9 @@ from roundhouse.sizing.readers.headers import RangeFile
 
 MAX_FILES = 20_000
 SILENCE_SECONDS = 20
+"""How long a server may send nothing before a request times out."""
 DEADLINE_SECONDS = 300
+"""How long reading the headers of all of a model's files may take."""
 
 
 def files_on_disk(path: Path) -> list[RangeFile]:
@@ -48,12 +50,15 @@ def files_on_disk(path: Path) -> list[RangeFile]:
 
 
 def files_on_hub(source: Hub, want: Want) -> list[RangeFile]:
-    """Return the files of a hub repository. Only the listing is downloaded."""
+    """Return the files of a Hugging Face hub repository. Only the listing is downloaded.
+
+    If the source names one part of a split GGUF and `want` is "gguf", the other parts are included.
+    """
     return _HubFiles(source, want, Path()).range_files()
 
 
 def files_on_web(source: Remote, want: Want) -> list[RangeFile]:
-    """Return the file at a URL, with its other parts if it is a split GGUF."""
+    """Return the file at a URL. If it is a split GGUF and `want` is "gguf", its other parts are included."""
     return _WebFiles(source, want).range_files()
 
 
@@ -72,7 +77,7 @@ def _local_file(path: Path, name: str) -> RangeFile:
 
 
 class _HubFiles(HubRepository):
-    """The fetcher's view of a hub repository, used for its listing and its credentials."""
+    """Lists a hub repository for range reads, reusing the model downloader's listing and credentials."""
 
     def range_files(self) -> list[RangeFile]:
         """List the repository's files, each with a function that reads a range of its bytes."""
@@ -83,7 +88,7 @@ class _HubFiles(HubRepository):
 
 
 class _WebFiles(WebOrigin):
-    """The fetcher's view of a URL, which also remembers the URL of each part."""
+    """Lists the files at a URL for range reads, reusing the model downloader's listing."""
 
     def range_files(self) -> list[RangeFile]:
         """List the files at the URL, each with a function that reads a range of its bytes."""
@@ -107,6 +112,7 @@ class _RangeClient:
 
     @classmethod
     def starting_now(cls, http: HttpClient) -> "_RangeClient":
+        """Return a client whose deadline is `DEADLINE_SECONDS` from now."""
         return cls(http, time.monotonic() + DEADLINE_SECONDS)
 
     def range_file(self, file: SourceFile, url: str) -> RangeFile:
@@ -118,9 +124,9 @@ class _RangeClient:
         )
 
     def _read(self, url: str, size: int, start: int, length: int) -> bytes:
-        """Return `length` bytes from `start` of a file of `size` bytes.
+        """Return `length` bytes from offset `start` of the file at `url`, which has `size` bytes in all.
 
-        It gives up on a server that ignores the range, rather than download the weights.
+        Raises FetchError if the server ignores the range, rather than download the weights.
         """
         content = bytearray()
         with self.http.get(
