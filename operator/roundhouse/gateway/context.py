@@ -74,7 +74,7 @@ class RequestContext:
         await response.prepare(self.http_request)
 
     async def start_event_stream(self, status: int = 200) -> web.StreamResponse:
-        """Return the response that carries server-sent events, and start it if that is still to do."""
+        """Return the response that carries server-sent events. The first call sends its headers."""
         if self.event_stream is None:
             self.event_stream = web.StreamResponse(status=status, headers=_EVENT_STREAM_HEADERS)
             await self.start_response(self.event_stream)
@@ -86,16 +86,17 @@ class RequestContext:
         await event_stream.write(b": waiting for the model\n\n")
 
     def body_writer(self) -> Callable[[bytes], bool]:
-        """Return a function that sends a piece of a started response's body, without a coroutine.
+        """Return a plain function, not a coroutine, that writes a piece of the started response's body.
 
-        The function returns False when the client's write buffer is full. Await `drain` before the next
-        write then. It raises ConnectionResetError if the client has disconnected.
+        The function returns False when the client's write buffer is full. Await `drain` before the next write
+        then. The function raises ConnectionResetError if the client has disconnected.
         """
         protocol = self.http_request.protocol
         transport = self.http_request.transport
         is_chunked = self.uses_chunked_encoding
 
         def write(piece: bytes) -> bool:
+            """Write `piece` to the client's socket, and return whether the write buffer still has room."""
             if transport is None or transport.is_closing():
                 raise ConnectionResetError
             if piece:

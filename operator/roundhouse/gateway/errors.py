@@ -20,7 +20,11 @@ _NO_SUCH_PATH = re.compile(r"|((404 page|file) )?not found|requested resource is
 
 
 class GatewayError(Exception):
-    """A request has failed. The attributes are what the client is told."""
+    """A request has failed. The attributes are what the client is told.
+
+    `status` is the HTTP status, and `code` names the error for programs, such as "model_not_found". `param`
+    is the request field at fault, if any. `headers` are added to the response.
+    """
 
     def __init__(
         self,
@@ -62,7 +66,11 @@ def join_names(names: Iterable[str]) -> str:
 
 
 def parse_engine_error(status: int, body: bytes, retry_after: str | None = None) -> GatewayError:
-    """Turn an engine's error response into the error for the client, whichever usual format it has."""
+    """Turn an engine's error response, in any of the common JSON formats, into the error for the client.
+
+    `retry_after` is the response's Retry-After header. The result is an `UnknownRouteError` if the response
+    shows that the engine does not serve the path.
+    """
     fields = _error_fields(body)
     engine_message = (
         _first_text(fields, "message", "error", "detail")

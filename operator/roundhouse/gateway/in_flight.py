@@ -18,7 +18,11 @@ class OpenRequest(Protocol):
 
 
 class InFlight:
-    """The counts are kept apart from the endpoint table, so they outlast a pod's removal from the table."""
+    """Tracks the open requests, and counts the slots in use on each backend and each endpoint.
+
+    The counts are kept apart from the endpoint table, so they outlast a pod's removal from the table. Every
+    `endpoint_name` is a full name, `name@namespace`.
+    """
 
     def __init__(self) -> None:
         self._open_requests: set[OpenRequest] = set()
@@ -26,6 +30,7 @@ class InFlight:
         self._slots_by_endpoint: dict[str, int] = {}
 
     def open_request(self, request: OpenRequest) -> None:
+        """Record that a request's headers have arrived. The request counts until `close_request`."""
         self._open_requests.add(request)
 
     def close_request(self, request: OpenRequest) -> None:
@@ -40,17 +45,21 @@ class InFlight:
         return Counter(request.endpoint_name for request in self._open_requests if request.endpoint_name)
 
     def take_slot(self, endpoint_name: str, backend_id: str) -> None:
+        """Count one more request as running on this backend and its endpoint. No limit is checked here."""
         self._slots_by_endpoint[endpoint_name] = self._slots_by_endpoint.get(endpoint_name, 0) + 1
         self._slots_by_backend[backend_id] = self._slots_by_backend.get(backend_id, 0) + 1
 
     def release_slot(self, endpoint_name: str, backend_id: str) -> None:
+        """Count one request fewer as running on this backend and its endpoint."""
         _decrement(self._slots_by_endpoint, endpoint_name)
         _decrement(self._slots_by_backend, backend_id)
 
     def slots_on_backend(self, backend_id: str) -> int:
+        """Return how many requests this gateway has running on the backend."""
         return self._slots_by_backend.get(backend_id, 0)
 
     def slots_on_endpoint(self, endpoint_name: str) -> int:
+        """Return how many requests this gateway has running on all of the endpoint's backends."""
         return self._slots_by_endpoint.get(endpoint_name, 0)
 
 

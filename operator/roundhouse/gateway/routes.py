@@ -30,7 +30,7 @@ class Route:
     method: str
     path: str
     dialect: Dialect
-    # The `spec.task` that makes an engine serve it.
+    # The `spec.task` that an endpoint needs for its engine to serve this route.
     task: str = "generate"
     encoding: BodyEncoding = BodyEncoding.JSON
 
@@ -141,7 +141,11 @@ _ADMIN_PATH = re.compile(f"{OVERVIEW.path}(?:/(?P<item>.+)/(?P<verb>load|unload)
 
 
 def parse_path(raw_path: str, method: str = "GET") -> RouteMatch | None:
-    """Return the route that a request's whole path matches, or None if there is no such route."""
+    """Return the route that a request's whole path matches, or None if there is no such route.
+
+    `raw_path` is still percent-encoded. `method` matters only for `/` and `/models/{name}`, where GET and
+    POST are different routes. For other paths, the caller must check the method.
+    """
     if exact := _EXACT_MATCHES.get(raw_path):
         return exact
     path = _normalize_path(raw_path)
@@ -160,10 +164,11 @@ def parse_path(raw_path: str, method: str = "GET") -> RouteMatch | None:
 
 
 def match_bare_base_url(raw_path: str, method: str) -> RouteMatch | None:
-    """Match `/models/{name}` with nothing after the name, which is TGI's root under a base URL.
+    """Match `/models/{name}` with nothing after the name, or return None for any other path.
 
-    A name may have slashes, so an unknown path under a base URL matches too. The caller must check that
-    a name with slashes exists.
+    GET is TGI's health check for that model, and any other method is TGI's generation route `/`. A name may
+    have slashes, so an unknown path under a base URL matches too. The caller must check that a name with
+    slashes exists.
     """
     before, _, name = _normalize_path(raw_path).partition("/models/")
     if before or not name:
@@ -172,7 +177,10 @@ def match_bare_base_url(raw_path: str, method: str) -> RouteMatch | None:
 
 
 def _match_triton_route(base: str, triton_model: str | None, tail: str) -> RouteMatch | None:
-    """Match `/v2{tail}`, or `/v2/models/{triton_model}{tail}`, under a model's base URL."""
+    """Return Triton's route for `/v2{tail}` or `/v2/models/{triton_model}{tail}`, or None if it has none.
+
+    `base` is the endpoint's name, from the `/models/{name}` with which the path began.
+    """
     route = TRITON_ROUTES.get((_TRITON_MODEL if triton_model else "/v2") + tail)
     # The second test refuses a path in which the client wrote the placeholder `{model}` itself.
     if route and bool(triton_model) == route.path.startswith(_TRITON_MODEL):

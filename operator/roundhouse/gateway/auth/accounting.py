@@ -17,6 +17,8 @@ PEER_SYNC_SECONDS = 1
 
 
 class Accounting:
+    """Connects each request to the rate limiter at its start, and to the metrics and log at its end."""
+
     def __init__(
         self, rate_limiter: RateLimiter, metrics: GatewayMetrics, access_log: AccessLog | None
     ) -> None:
@@ -25,16 +27,20 @@ class Accounting:
         self._access_log = access_log
 
     def admit(self, context: RequestContext, key: ApiKey, route: Route) -> None:
-        """Charge an estimate from the request's headers, or raise a 429 if the key is over its limit.
+        """Charge the request and its estimated tokens to the API key, or raise a 429 if over a limit.
 
-        This runs before the body is read, so that a refusal costs nothing.
+        This runs before the body is read, so that a refusal costs nothing. The estimate comes from
+        Content-Length. The charge is kept in `context.charge`, which stays None for a key without limits.
         """
         if key.rates or key.user_rates:
             body_bytes = context.http_request.content_length if route.estimates_tokens else 0
             context.charge = self._rate_limiter.admit(key, context.user, estimate_tokens(body_bytes or 0))
 
     def charge_for_body(self, context: RequestContext, key: ApiKey, route: Route, body_bytes: int) -> None:
-        """Charge more if the body is larger than its headers said, as a chunked or compressed body is."""
+        """Charge more tokens in advance if the body has turned out larger than its headers said.
+
+        That happens with a chunked or compressed body. Raises a 429 if the token limit is used up by now.
+        """
         if context.charge and route.estimates_tokens and estimate_tokens(body_bytes) > context.charge.advance:
             self._rate_limiter.increase_advance(key, context.charge, estimate_tokens(body_bytes))
 
@@ -42,6 +48,7 @@ class Accounting:
         """Replace the estimate with the real token counts, and record the request in metrics and the log."""
         seconds = context.elapsed_seconds
         uses_tokens = context.route and context.route.path != COUNT_TOKENS
+        # The prompt's tokens, the completion's tokens, and whether either count is an estimate.
         tokens = context.meter.tokens() if uses_tokens else (0, 0, False)
         prompt_tokens, completion_tokens, _ = tokens
         if context.charge:
@@ -53,7 +60,7 @@ class Accounting:
             self._access_log.record(context, outcome, seconds, tokens)
 
     async def sync_with_peers(self, peers: Peers, source: DiscoverySource) -> None:
-        """Keep adding what the other gateways have spent, until cancelled.
+        """Add the other gateways' spending to this gateway's rate limiter every second, until cancelled.
 
         This makes each rate limit hold for all gateways together, give or take a second's requests.
         """

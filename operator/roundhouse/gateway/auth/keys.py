@@ -65,10 +65,11 @@ class Caller:
             raise _unauthorized(self.auth_error)
 
     def as_admin(self) -> "Caller":
-        """Return the caller with only the scope that it may manage. Raise unless it has an admin key.
+        """Return a caller that is limited to the endpoints that this caller may load and unload.
 
-        The open models are left out: everyone may use them, but not manage them. A gateway that requires no
-        keys treats every caller as an admin.
+        Raises a 401 or 403 unless the caller has an admin key. The open models, which need no key, are left
+        out: everyone may use them, but not manage them. A gateway that requires no keys treats every caller
+        as an admin.
         """
         self.require_key()
         if self.key is None:
@@ -79,9 +80,10 @@ class Caller:
         return Caller((self.key.scope,), self.key)
 
     def resolve(self, name: str, table: EndpointTable) -> EndpointView:
-        """Return the endpoint that a model name means to this caller.
+        """Return the endpoint that a model name means to this caller, or raise a 404.
 
-        A forbidden endpoint gives the same error as a missing one, so that its name is not revealed.
+        A forbidden endpoint gives the same error as a missing endpoint, so that its name is not revealed. A
+        caller without a valid key gets a 401 instead, unless the name is listed as open to everyone.
         """
         if endpoint := table.find(name, self.scopes):
             return endpoint
@@ -95,7 +97,8 @@ class Caller:
     def model_name_from_host(self, host: str, table: EndpointTable) -> str:
         """Return the model name that a Host header stands for. Raise if the caller has no such model.
 
-        TGI's requests name no model, so the address does: a Service's NAME, NAME.NAMESPACE or longer form.
+        Requests in TGI's API have no `model` field, so the host name selects the model. The host is a
+        Service's DNS name: NAME, NAME.NAMESPACE, or a longer form such as NAME.NAMESPACE.svc.
         """
         hostname = host.partition(":")[0].lower()
         name, _, domain = hostname.partition(".")
@@ -122,7 +125,10 @@ class AccessPolicy:
     origins: frozenset[str] = frozenset()
 
     def authenticate(self, headers: Mapping[str, str], keys: Keyring) -> Caller:
-        """Authenticate a request by its headers. Raise a 401 if it has no valid key and no model is open."""
+        """Return the caller that the API key in a request's headers identifies.
+
+        A request without a valid key may use only `open_models`. If there are none, this raises a 401.
+        """
         if not self.keys_required:
             return Caller((EVERYTHING,))
         open_scopes = (self.open_models,) if self.open_models else ()

@@ -27,6 +27,8 @@ class Peers:
 
     `service` is a headless Service, whose DNS name resolves to every gateway, or None if there are no others.
     `gateway_id` is this gateway's own id, by which its own response is recognized and dropped.
+
+    Each method's `token` is the shared secret that the operations ports require.
     """
 
     def __init__(self, session: aiohttp.ClientSession, gateway_id: str, service: Address | None) -> None:
@@ -35,12 +37,18 @@ class Peers:
         self._service = service
 
     async def reports(self, token: str) -> tuple[list[DemandReport], bool]:
-        """Return the demand at each other gateway that responded in time, and whether all of them did."""
+        """Fetch the other gateways' demand: their running and queued requests for each endpoint.
+
+        Returns a report from each gateway that responded in time, and whether all of the gateways did.
+        """
         snapshots, is_complete = await self._get_from_all(USAGE_PATH, DemandSnapshot, token)
         return [snapshot.models for snapshot in snapshots], is_complete
 
     async def spending(self, token: str) -> dict[str, Spending]:
-        """Return the keys' running totals at each other gateway that responded in time, by gateway id."""
+        """Return the requests and tokens that each API key has used at each other gateway, by gateway id.
+
+        The numbers are running totals. A gateway that does not respond in time is left out.
+        """
         responses, _ = await self._get_from_all(SPENT_PATH, SpendingReport, token)
         return {response.gateway: response.keys for response in responses}
 

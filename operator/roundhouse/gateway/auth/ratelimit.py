@@ -48,10 +48,14 @@ class LeakyBucket:
 
     @property
     def is_empty(self) -> bool:
+        """Whether all spending has leaked away, and no admitted request is still running."""
         return not (self.requests or self.tokens or self.in_flight)
 
     def leak(self, now: float) -> None:
-        """Lower the levels for the time since the last leak, and cap the token debt at an hour's limit."""
+        """Lower `requests` and `tokens` by what the limits allow for the time since the last call.
+
+        `tokens` is first capped at an hour's limit, so that no request locks its key out for longer.
+        """
         minutes = (now - self.leaked_at) / _SECONDS_PER_MINUTE
         self.leaked_at = now
         self.requests = max(0, self.requests - minutes * self.rates.requests) if self.rates.requests else 0
@@ -98,9 +102,10 @@ class RateLimiter:
         self._peer_totals: dict[str, Spending] = {}
 
     def admit(self, key: ApiKey, user: str, estimated_tokens: int) -> Charge:
-        """Charge one request and its estimated tokens to the key and the user, or raise a 429.
+        """Charge one request and its estimated tokens to the API key and its end user, or raise a 429.
 
-        Without the advance, many simultaneous requests would all find the token limit unspent.
+        Pass the result to `settle` when the request ends. The tokens are charged in advance, because many
+        simultaneous requests would otherwise all find the token limit unspent.
         """
         now = self._clock()
         owners = (_KEY_ITSELF, _digest(user)) if key.user_rates else (_KEY_ITSELF,)
@@ -180,7 +185,10 @@ class RateLimiter:
                 del self._buckets[key_name]
 
     def _current_bucket(self, key: ApiKey, owner: str, now: float) -> LeakyBucket | None:
-        """Return the owner's bucket, created if absent and leaked up to `now`. None means no limit."""
+        """Return a bucket of the API key, created if absent and leaked up to `now`. None means no limit.
+
+        `owner` is `_KEY_ITSELF` for the key's own bucket, or else the digest of an end user's name.
+        """
         rates = key.rates if owner == _KEY_ITSELF else key.user_rates
         if not rates:
             return None
@@ -212,7 +220,10 @@ def _digest(user: str) -> str:
 def _limit_exceeded(
     key: ApiKey, bucket: LeakyBucket, unit: str, seconds: float, *, is_user: bool
 ) -> GatewayError:
-    """Return the 429 for a full bucket. `unit` is "requests" or "tokens", and `seconds` is the wait."""
+    """Return the 429 for a full bucket, which is an end user's if `is_user` and else the key's own.
+
+    `unit` is the limit that was reached, "requests" or "tokens". `seconds` is the time until there is room.
+    """
     who = f"This user of the key {key.name}" if is_user else f"The key {key.name}"
     limit = getattr(bucket.rates, unit)
     retry_after = math.ceil(seconds)

@@ -69,22 +69,26 @@ def conversation_hash(body: JsonBody) -> int | None:
 
 
 def _start_of_prompt(prompt_json: memoryview) -> memoryview:
-    """Return a prompt up to the assistant's first turn or, if no such turn is found, its first bytes."""
+    """Return the part of a prompt (a JSON string) that stays the same throughout a conversation.
+
+    That part ends at the assistant's first turn. Without such a turn, it is the first `_SAMPLE_BYTES`, and
+    never includes the closing quote.
+    """
     if assistant_turn := _ASSISTANT_TURN.search(prompt_json, 0, _MAX_SEARCHED_BYTES):
         return prompt_json[: assistant_turn.start()]
     return prompt_json[: min(len(prompt_json) - 1, _SAMPLE_BYTES)]
 
 
 def _first_items(array_json: memoryview) -> list[_Item]:
-    """Decode and return only the first few items of a JSON array."""
+    """Decode and return at most the first four items of a JSON array of messages or content blocks."""
     return [item for item in msgspec.structs.astuple(_FIRST_ITEMS_DECODER.decode(array_json)) if item]
 
 
 def _texts_of(content_json: memoryview | None) -> list[memoryview]:
     """Return the texts in a message's content, as JSON strings without their closing quotes.
 
-    A string and a list of one text block give the same result, because clients turn the one into the other
-    to mark the text for caching.
+    A string and a list of one text block give the same result, because clients rewrite a string as such a
+    list to mark the text for caching.
     """
     if content_json and content_json[0] == ord("["):
         return [memoryview(block.text)[:-1] for block in _first_items(content_json)]

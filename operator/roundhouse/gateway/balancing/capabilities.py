@@ -13,7 +13,7 @@ _GENERATING_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 
 
 def traits_of(engine: str) -> Traits:
-    """Return an engine's traits. An unknown engine is presumed to serve every route.
+    """Return the description of an engine's HTTP API. An unknown engine is presumed to serve every route.
 
     During an upgrade, the operator may know an engine that this gateway does not.
     """
@@ -21,13 +21,15 @@ def traits_of(engine: str) -> Traits:
 
 
 def engine_serves(engine: str, route: Route) -> bool:
+    """Return whether the engine of this name can serve the route, given the right model and task."""
     return route.trait in traits_of(engine).routes
 
 
 def capable_backends(endpoint: EndpointView, route: Route) -> list[Backend]:
     """Return the backends that serve the route and have the adapter that the request asks for.
 
-    The list is empty if such a backend may still come. Raises if waiting for one would not help.
+    The list is empty if there is no such backend yet. Raises a 400 if waiting would not help, because the
+    engine lacks the route or cannot select an adapter on that route.
     """
     serving = [backend for backend in endpoint.backends if route.trait in traits_of(backend.engine).routes]
     if not serving and not engine_serves(endpoint.engine, route):
@@ -63,7 +65,7 @@ def explain_engine_error(error: GatewayError, endpoint: EndpointView, route: Rou
 def _means_route_is_disabled(error: GatewayError, endpoint: EndpointView, route: Route) -> bool:
     """Return whether the engine's error shows that it does not serve this route for this model."""
     if route.trait == KSERVE:
-        # In this protocol, 501 is about one model of the repository, such as a decoupled one.
+        # KSERVE is Triton's own protocol. There a 501 is about one model, and not about the route.
         return isinstance(error, UnknownRouteError) and error.status == 404
     if isinstance(error, UnknownRouteError):
         return True
@@ -73,7 +75,11 @@ def _means_route_is_disabled(error: GatewayError, endpoint: EndpointView, route:
 
 
 def _can_select_adapter(backend: Backend, adapter: str, route: Route) -> bool:
-    """Return whether a request on this route can tell the backend to use `adapter`, or none for ""."""
+    """Return whether a request on this route can tell the backend which LoRA adapter to use.
+
+    `adapter` is "" for the base model. `backend.adapter_fields` has the body fields that select each adapter,
+    and under "" any fields that the engine needs to select the base model.
+    """
     if route.dialect is TGI:
         return True  # These requests become completions, which can always select an adapter.
     # An engine with fields for "no adapter" needs them whenever it generates. Without those fields,

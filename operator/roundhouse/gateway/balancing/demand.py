@@ -34,10 +34,14 @@ class _DemandState:
 
     @property
     def has_pending_work(self) -> bool:
+        """Whether a request is queued for the endpoint, or a `load` or `unload` call is waiting."""
         return bool(self.queue_length or self.loads_started_at or self.pending_unloads)
 
     def as_report_entry(self, in_flight: int, now: float) -> EndpointDemand:
-        """Return this demand in the wire format, in which a pending `load` counts as a waiting request."""
+        """Return this demand as it is sent to the operator, with `in_flight` as the running requests.
+
+        A pending call of the admin route `load` counts as a waiting request.
+        """
         loads = self.loads_started_at
         waiting_since = loads if self.oldest_queued_at is None else [self.oldest_queued_at, *loads]
         return EndpointDemand(
@@ -54,6 +58,9 @@ class DemandReporter:
     """Collects changes of demand, and sends them to its subscribers in batches.
 
     Every `endpoint_name` here is a full name, `name@namespace`.
+
+    An endpoint's demand is its running and queued requests, and its last use. A slot is one running request's
+    place on a backend.
     """
 
     def __init__(self, source: DiscoverySource, in_flight: InFlight) -> None:
@@ -67,19 +74,29 @@ class DemandReporter:
         self._last_report_at = 0.0
 
     def on_slot_taken(self, endpoint_name: str) -> None:
-        """Note the endpoint's new peak, so that even a request shorter than a report's interval shows."""
+        """Record that a request has started on a backend, and schedule a report.
+
+        Reports give the peak number of running requests, so even a request between two reports is seen.
+        """
         demand = self._by_endpoint[endpoint_name]
         demand.peak_slots = max(demand.peak_slots, self._in_flight.slots_on_endpoint(endpoint_name))
         self._schedule_report(endpoint_name)
 
     def on_slot_released(self, endpoint_name: str, *, reached_engine: bool) -> None:
-        """Note that a request has ended. Only one that reached an engine restarts the idle time."""
+        """Record that a request has left its backend, and schedule a report.
+
+        The endpoint's idle time restarts only if the request reached the engine.
+        """
         if reached_engine:
             self._by_endpoint[endpoint_name].last_used_at = time.monotonic()
         self._schedule_report(endpoint_name)
 
     def on_queue_change(self, endpoint_name: str, length: int, oldest_queued_at: float | None) -> None:
-        """Note the state of a queue. A queue that starts or ends is urgent, because it may cause a wake."""
+        """Record the length of an endpoint's queue and its oldest request's time, and schedule a report.
+
+        The report is urgent if the queue has just become empty or non-empty, because the operator wakes a
+        sleeping endpoint for its first queued request. `oldest_queued_at` is None for an empty queue.
+        """
         demand = self._by_endpoint[endpoint_name]
         self._schedule_report(endpoint_name, urgent=bool(length) != bool(demand.queue_length))
         demand.queue_length = length
@@ -93,7 +110,7 @@ class DemandReporter:
 
     @contextmanager
     def pending_load(self, endpoint_name: str) -> Iterator[None]:
-        """Report a `load` of the endpoint for as long as the block runs."""
+        """Report, for as long as the block runs, that an admin has asked to start (`load`) the endpoint."""
         loads_started_at = self._by_endpoint[endpoint_name].loads_started_at
         started_at = time.monotonic()
         loads_started_at.append(started_at)
@@ -106,7 +123,7 @@ class DemandReporter:
 
     @contextmanager
     def pending_unload(self, endpoint_name: str) -> Iterator[None]:
-        """Report an `unload` of the endpoint for as long as the block runs."""
+        """Report, for as long as the block runs, that an admin has asked to put the endpoint to sleep."""
         demand = self._by_endpoint[endpoint_name]
         demand.pending_unloads += 1
         self._schedule_report(endpoint_name, urgent=True)
@@ -136,7 +153,10 @@ class DemandReporter:
             self._subscribers.discard(reports)
 
     def close(self) -> None:
-        """End every subscription with a snapshot, so that no subscriber is left with a peak."""
+        """Send each subscriber the pending report and a last snapshot, and end its subscription.
+
+        A report has peak counts, so the snapshot is needed to leave the subscriber with the true counts.
+        """
         self._send_report()
         for reports in self._subscribers:
             reports.put_nowait(self.snapshot())
@@ -145,8 +165,8 @@ class DemandReporter:
     def _schedule_report(self, endpoint_name: str, *, urgent: bool = False) -> None:
         """Put the endpoint into the next report, and set the timer for that report.
 
-        Even an urgent report waits for the event loop's next turn. So it never shows a request that has
-        left the queue but has no slot yet, or the other way round.
+        An urgent report skips the usual interval, but still waits for the event loop's next turn. So no
+        report catches a request halfway through its move between the queue and a slot.
         """
         self._changed_endpoints.add(endpoint_name)
         if self._report_timer:
@@ -170,7 +190,10 @@ class DemandReporter:
             reports.put_nowait(report)
 
     def _take_report_entry(self, endpoint_name: str) -> EndpointDemand:
-        """Return an endpoint's entry for a report, and reset its peak. A deleted endpoint is forgotten."""
+        """Return an endpoint's entry for a report, and reset its peak of running requests.
+
+        A deleted endpoint with no work left is forgotten, and its entry is empty.
+        """
         demand = self._by_endpoint[endpoint_name]
         entry = demand.as_report_entry(demand.peak_slots, self._last_report_at)
         slots = self._in_flight.slots_on_endpoint(endpoint_name)

@@ -50,10 +50,14 @@ class _CheckKind(Enum):
 
 
 class Dispatcher:
-    """Owns the slots, the queues, each request's `RetryState` and the outlier detection.
+    """Assigns requests to backends, queues those that must wait, and tracks the backends' failures.
 
-    A request moves from the queue to a slot in one step, without an `await`. So the demand reports and the
-    drain queries always find it in one of the two. Every `endpoint_name` here is a full name.
+    A *slot* is one request's place on a backend. A backend that keeps failing is *ejected*: it gets no
+    requests for a while. A *suspect* is a backend that one request avoids because the backend has failed that
+    request. Every `endpoint_name` here is a full name, `name@namespace`.
+
+    A request moves from the queue to a slot in one step, without an `await`. So whoever counts the running
+    and queued requests always finds the request in one of the two places.
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class Dispatcher:
     # Slots
 
     def has_free_slot(self, endpoint: EndpointView) -> bool:
+        """Return whether a backend of the endpoint that is not ejected could take one more request."""
         return bool(self._with_free_slots(endpoint.backends))
 
     def try_acquire_slot(self, endpoint: EndpointView, route: Route, retry: RetryState) -> Backend | None:
@@ -101,7 +106,11 @@ class Dispatcher:
         return backend
 
     def release_slot(self, endpoint_name: str, backend: Backend, *, reached_engine: bool) -> None:
-        """Free a slot, and pass it on if a queued request was waiting for one."""
+        """Free a request's slot on the backend, and offer the slot to the endpoint's queued requests.
+
+        `reached_engine` is False if the engine never received the request, which then does not count as a use
+        of the endpoint.
+        """
         self._in_flight.release_slot(endpoint_name, backend.id)
         self._demand.on_slot_released(endpoint_name, reached_engine=reached_engine)
         if endpoint_name in self._queues.by_endpoint and backend.capacity:
@@ -115,11 +124,13 @@ class Dispatcher:
         return self._load_balancer.choose(retry.candidates(endpoint, route))
 
     def _with_free_slots(self, backends: Sequence[Backend]) -> list[Backend]:
+        """Return the backends that are not ejected and are below their limit of concurrent requests."""
         return self._load_balancer.with_free_slots(self._outliers.without_ejected(backends))
 
     # The results of attempts
 
     def record_success(self, backend: Backend) -> None:
+        """Forget the backend's earlier failures, which also ends its ejection."""
         self._outliers.record_success(backend)
 
     def record_server_error(self, endpoint_name: str, backend: Backend) -> None:
@@ -138,9 +149,14 @@ class Dispatcher:
             self._count_towards_ejection(endpoint_name, backend, has_responded=has_responded)
 
     def _count_towards_ejection(self, endpoint_name: str, backend: Backend, *, has_responded: bool) -> None:
-        """Record a backend's failure. If the backend is now passed over, arrange for its return."""
+        """Count a backend's failure. If that ejects the backend, dispatch the queue when the ejection ends.
+
+        `has_responded` is True if the backend sent an error or a broken response, and False if it sent
+        nothing.
+        """
         if ejection_seconds := self._outliers.record_failure(backend, has_responded=has_responded):
             # The backend's return frees slots, and no other event would tell the queue.
+            # The extra 0.1 s makes sure that the ejection has ended when the timer fires.
             asyncio.get_running_loop().call_later(ejection_seconds + 0.1, self.dispatch_queued, endpoint_name)
             self._metrics.ejections.labels(endpoint_name).inc()
             log.warning("%s at %s keeps failing, and is passed over for now", endpoint_name, backend.url)
@@ -201,16 +217,20 @@ class Dispatcher:
             self._update_health_checks(queue, endpoint)
 
     def close(self) -> None:
-        """Tell the clients of all queued requests to send them again, which takes them to another gateway."""
+        """Fail all queued requests with a 503, and refuse to queue more, because the gateway is stopping.
+
+        The error tells the clients to retry, which takes them to another gateway.
+        """
         self._is_closed = True
         for queue in list(self._queues.by_endpoint.values()):
             for queued in list(queue.requests):
                 self._end_wait(queued, _gateway_stopping_error(), WaitOutcome.GATEWAY_STOPPED)
 
     def _enqueue(self, request: ProxiedRequest, endpoint: EndpointView, retry: RetryState) -> QueuedRequest:
-        """Put a request into the endpoint's queue, or raise if it is refused.
+        """Put a request into the endpoint's queue, and return its entry. Raises a 429 or 503 if refused.
 
-        A request that comes back after a failed attempt keeps its old place, and no limit refuses it.
+        A request that comes back after a failed attempt keeps its old place, and the queue's limits do not
+        apply to that request.
         """
         if self._is_closed:
             raise _gateway_stopping_error()
@@ -239,7 +259,10 @@ class Dispatcher:
         return queued
 
     def _make_room(self, request: ProxiedRequest, endpoint: EndpointView) -> None:
-        """If the endpoint's queue is full, push out a request of a heavier API key, or else raise a 429."""
+        """Make sure that the endpoint's queue has room for the request, or raise a 429.
+
+        If the queue is full and another API key uses more of it, that key's newest request is failed instead.
+        """
         try:
             displaced = self._queues.check_room(endpoint, request.context.key_name, request.upload.size)
         except GatewayError:
@@ -257,12 +280,15 @@ class Dispatcher:
             self._end_wait(queued, error, WaitOutcome.TIMEOUT)
 
     def _end_wait(self, queued: QueuedRequest, result: Backend | GatewayError, outcome: WaitOutcome) -> None:
-        """Wake the request's `wait_for_slot` with a backend or an error, and take it out of the queue."""
+        """Dequeue a request, and make its `wait_for_slot` return or raise `result`."""
         self._results[queued].set_result(result)
         self._dequeue(queued, outcome)
 
     def _dequeue(self, queued: QueuedRequest, outcome: WaitOutcome) -> None:
-        """Take a request out of its queue. The last request to leave stops the queue's health checks."""
+        """Take a request out of its queue, and count `outcome` in the metrics.
+
+        If the queue is now empty, the health checks that ran for the queue are cancelled.
+        """
         endpoint_name = queued.endpoint.full_name
         del self._results[queued]
         queue = self._queues.remove(queued)
@@ -281,7 +307,10 @@ class Dispatcher:
     # Health checks on behalf of a queue
 
     def _update_health_checks(self, queue: EndpointQueue, endpoint: EndpointView) -> None:
-        """Run one health check for each pod that could end the wait, however many requests are waiting."""
+        """Start and cancel health checks, so that each pod that the queue waits for has exactly one.
+
+        Those are the pods that are starting, and the backends that have failed a queued request.
+        """
         wanted = {(_CheckKind.STARTUP, backend.id): backend for backend in endpoint.starting_backends}
         for backend in endpoint.backends:
             if backend.id in queue.suspects:
@@ -300,12 +329,15 @@ class Dispatcher:
                 checks[key] = asyncio.create_task(self._check_suspect(queue, endpoint.full_name, backend))
 
     async def _check_startup(self, backend: Backend) -> None:
-        """Make a starting pod a backend as soon as its probe passes, which is before the kubelet would."""
+        """Probe a starting pod until it responds, and route to it without waiting for the kubelet."""
         await health_check.wait_until_started(self._session, backend.probe_url)
         self._source.mark_ready(backend.id)
 
     async def _check_suspect(self, queue: EndpointQueue, endpoint_name: str, backend: Backend) -> None:
-        """Check a backend for as long as a queued request avoids it, and clear it when a check passes."""
+        """Repeat the health check of a backend that has failed queued requests, until none avoids it.
+
+        When a check passes, those requests may try the backend again, and the queue is dispatched.
+        """
         while any(backend.id in queued.retry.suspects for queued in queue.requests):
             # The pause comes first, because a dying engine may still respond for a moment.
             await asyncio.sleep(health_check.SUSPECT_INTERVAL_SECONDS)

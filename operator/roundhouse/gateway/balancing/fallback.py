@@ -26,9 +26,10 @@ class Step(NamedTuple):
 def plan_steps(
     endpoint: EndpointView, route: Route, scopes: Sequence[Scope], table: EndpointTable
 ) -> list[Step]:
-    """Return the endpoints that a request tries at first: the named endpoint, then its chain of fallbacks.
+    """Return the endpoints that a request is to try: the named endpoint, then its chain of fallbacks.
 
-    The request may wait at every step. A fallback whose engine does not serve the route is left out.
+    The request may wait in the queue at every step. `scopes` are the endpoints that the caller may use. A
+    fallback whose engine does not serve the route is left out.
     """
     steps = [Step(endpoint, may_wait=True)]
     if endpoint.fallback:
@@ -39,20 +40,20 @@ def plan_steps(
 
 
 def should_wait(endpoint: EndpointView, *, fallback_has_room: bool) -> bool:
-    """Decide whether a request that may wait joins the queue of an endpoint without a free slot.
+    """Decide whether a request waits in the queue of an endpoint with no room, or moves on to a fallback.
 
-    A fallback with room is better than waiting. The exception is an endpoint that sleeps, because only a
-    waiting request wakes it.
+    A fallback with room is better than waiting. The exception is an endpoint that is scaled to zero, because
+    only a waiting request wakes the endpoint.
     """
     is_asleep = endpoint.is_available and not endpoint.backends
     return is_asleep or not fallback_has_room
 
 
 def steps_after_no_room(step: Step, later_steps: list[Step]) -> list[Step]:
-    """Return the rest of the plan for a request that found no free slot at `step` and did not wait.
+    """Return the steps that remain for a request that found no room at `step` and did not wait there.
 
-    A request that could have waited has left because a fallback seemed to have room. It tries each fallback
-    without waiting, and comes back to wait if none of them serves it.
+    If the request could have waited, it left because a fallback seemed to have room. So it tries each of
+    `later_steps` without waiting, and returns to `step` if none of them serves the request.
     """
     if not step.may_wait:
         return later_steps
@@ -62,9 +63,10 @@ def steps_after_no_room(step: Step, later_steps: list[Step]) -> list[Step]:
 def _fallback_chain(
     endpoint: EndpointView, route: Route, scopes: Sequence[Scope], table: EndpointTable
 ) -> list[EndpointView]:
-    """Follow `routing.fallback` from the endpoint, and return the endpoints that it leads to, in order.
+    """Return the endpoint's fallback (`routing.fallback`), then that fallback's own, and so on.
 
-    The chain ends at an adapter, before an endpoint that the caller may not use, and before a cycle.
+    A LoRA adapter has no fallback, so the chain ends there. The chain also ends before an endpoint that is
+    missing or outside the caller's `scopes`, and before a cycle.
     """
     chain = [endpoint]
     while (last := chain[-1]).fallback and not last.adapter:

@@ -48,6 +48,7 @@ async def is_healthy(session: aiohttp.ClientSession, backend: Backend) -> bool:
 
 
 async def _probe_passes(session: aiohttp.ClientSession, url: str, timeout: aiohttp.ClientTimeout) -> bool:
+    """Send one GET to `url`, and return whether a 2xx response came in time."""
     try:
         async with session.get(url, timeout=timeout, allow_redirects=False) as response:
             return 200 <= response.status < 300

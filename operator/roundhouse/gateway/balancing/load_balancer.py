@@ -1,4 +1,4 @@
-"""Chooses a backend: the conversation's own unless that is overloaded, or else the least busy one."""
+"""Chooses a backend: the one that usually serves the request's conversation, or else the least busy."""
 
 import random
 import zlib
@@ -16,14 +16,14 @@ _HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 class LoadBalancer:
-    """Compares backends by their slots in use. It only reads those counts: the dispatcher changes them."""
+    """Compares backends by their running requests (slots in use), which it reads and never changes."""
 
     def __init__(self, in_flight: InFlight, rng: random.Random | None = None) -> None:
         self._in_flight = in_flight
         self._rng = rng or random.Random()
 
     def with_free_slots(self, backends: Sequence[Backend]) -> list[Backend]:
-        """Return the backends that are below their capacity."""
+        """Return the backends that can take one more request. A capacity of 0 means no limit."""
         return [
             backend
             for backend in backends
@@ -31,7 +31,12 @@ class LoadBalancer:
         ]
 
     def choose(self, backends: Sequence[Backend], conversation: int | None = None) -> Backend:
-        """Choose one of the backends. `conversation` is the hash of the request's conversation, if any."""
+        """Choose the backend for a request from `backends`, which must not be empty.
+
+        `conversation` is a hash that all requests of one conversation share. They go to the same backend,
+        which has their prefix cached, unless that backend is overloaded. With None, the least busy backend is
+        chosen.
+        """
         if len(backends) == 1:
             return backends[0]
         loads = [self._in_flight.slots_on_backend(backend.id) for backend in backends]

@@ -35,8 +35,8 @@ class OutlierDetector:
     def without_ejected(self, backends: Sequence[Backend]) -> Sequence[Backend]:
         """Return the backends that are not ejected, or all of them if that would leave none.
 
-        If more than half are ejected, the ones that did respond are kept. So bad requests alone cannot
-        eject most backends.
+        If more than half are ejected, those whose last failure was an error response, and not silence, are
+        returned too. A client's bad requests can cause error responses, and must not eject most backends.
         """
         if not self._histories:
             return backends
@@ -55,9 +55,11 @@ class OutlierDetector:
         self._histories.pop(backend.id, None)
 
     def record_failure(self, backend: Backend, *, has_responded: bool) -> int:
-        """Count a failure. Return the seconds for which this ejects the backend, or 0 if it does not.
+        """Count a backend's failure, and return the seconds for which it is now ejected, or 0.
 
-        After an ejection, one more failure is enough for the next ejection.
+        `has_responded` is True if the backend sent an error or a broken response, and False if it sent
+        nothing. The result is 0 while an earlier ejection lasts. After that, a single failure ejects the
+        backend again.
         """
         now = self._clock()
         if backend.id not in self._histories:
@@ -68,6 +70,7 @@ class OutlierDetector:
         history.has_responded = has_responded
         if history.failures < FAILURES_TO_EJECT or history.ejected_until > now:
             return 0
+        # The limit of 8 doublings only keeps the number small. The maximum is reached before that.
         seconds = min(BASE_EJECTION_SECONDS << min(history.ejections, 8), MAX_EJECTION_SECONDS)
         history.ejected_until = now + seconds
         history.ejections += 1

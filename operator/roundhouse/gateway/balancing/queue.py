@@ -30,7 +30,7 @@ class QueuedRequest:
 
 @dataclass(slots=True)
 class EndpointQueue:
-    """The requests that wait for one endpoint. API keys take turns, and each key's oldest goes first."""
+    """The requests that wait for one endpoint. API keys take turns, each with its oldest request."""
 
     # Oldest first.
     requests: list[QueuedRequest] = field(default_factory=list)
@@ -41,7 +41,7 @@ class EndpointQueue:
     suspects: set[str] = field(default_factory=set)
 
     def in_fair_order(self) -> Iterator[QueuedRequest]:
-        """Yield each key's first request, then each key's second, and so on.
+        """Yield each API key's oldest request, then each key's second oldest, and so on.
 
         This iterates over a copy, so requests may leave the queue meanwhile.
         """
@@ -49,7 +49,7 @@ class EndpointQueue:
         return (request for requests in rounds for request in requests if request)
 
     def move_key_to_back(self, key_name: str) -> None:
-        """Give the other keys their turns before this key, which has just been served."""
+        """Move an API key that has just been served to the end of the order in which keys take turns."""
         if key_name in self.requests_by_key:
             self.requests_by_key[key_name] = self.requests_by_key.pop(key_name)
 
@@ -77,10 +77,11 @@ class Queues:
         self._total_bytes = 0
 
     def check_room(self, endpoint: EndpointView, key_name: str, body_bytes: int) -> Displacement | None:
-        """Check whether a new request may join the endpoint's queue. Returns None if there is room.
+        """Check whether a new request of the API key `key_name` may join the endpoint's queue.
 
-        If the queue is full, the newest request of the API key that uses most of it has to leave, and is
-        returned. If that key uses no more than the new request's key would, this raises a 429 instead.
+        Returns None if there is room. If the queue is full, returns the request that must leave: the newest
+        request of the key that uses most of the queue. Raises a 429 if no key uses more of the queue than
+        `key_name` would with the new request.
         """
         queue = self.by_endpoint.get(endpoint.full_name) or EndpointQueue()
         if len(queue.requests) >= self._max_requests - self._total_requests:
@@ -131,10 +132,11 @@ class Queues:
 
 
 def is_shed(endpoint: EndpointView, queue: EndpointQueue | None) -> bool:
-    """Decide whether a request that finds every backend of the endpoint full is refused at once.
+    """Return whether a request that finds every backend full is refused at once instead of being queued.
 
-    Without `routing.maxConcurrency`, a backend's request limit is meant to shed load. A request may then
-    wait only behind the backlog of a wake. Otherwise the limit would turn into a queue.
+    An endpoint with `routing.maxConcurrency` always queues. On any other endpoint, a backend's request limit
+    is meant to shed load, so the request is refused. The exception is a `queue` that still holds requests
+    from the time when the endpoint had no backend: a new request may wait behind those.
     """
     if endpoint.queues_when_full:
         return False

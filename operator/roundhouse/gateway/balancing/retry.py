@@ -41,25 +41,30 @@ class RetryState:
     conversation: int | None = None
     # The backends that have failed this request, by id. Each is avoided until a later health check passes.
     suspects: dict[str, _LastFailure] = field(default_factory=dict)
-    # The backend's id for each delivery that got no response.
+    # The backend's id for each time that the request was sent and got no response.
     lost_deliveries: tuple[str, ...] = ()
     # When the request first joined the queue. Its place there and its timeout count from then.
     first_queued_at: float | None = None
 
     def record_failure(self, backend: Backend, failure: AttemptFailure, now: float) -> None:
+        """Make the request avoid a backend that has failed it, and count a delivery that got no response."""
         self.suspects[backend.id] = _LastFailure(failure, now)
         if failure is AttemptFailure.NO_RESPONSE:
             self.lost_deliveries += (backend.id,)
 
     def clear_suspect(self, backend_id: str, checked_at: float) -> None:
-        """Trust a backend again, if the health check that it passed began after its failure."""
+        """Let the request use a backend again, after the backend has passed a health check.
+
+        `checked_at` is when the check began. A check that began before the backend's failure does not count.
+        """
         if backend_id in self.suspects and self.suspects[backend_id].at < checked_at:
             del self.suspects[backend_id]
 
     def candidates(self, endpoint: EndpointView, route: Route) -> list[Backend]:
-        """Return the backends that the request may try next.
+        """Return the backends that the request may try next, preferring those that have not failed it.
 
-        An empty list means that the request should wait for a backend. Raises if the request should fail.
+        An empty list means that the request should wait for a backend. Raises a GatewayError if engines have
+        dropped the request too often, or if there is no backend and waiting would not bring one.
         """
         capable = capable_backends(endpoint, route)
         if capable and not (self.suspects or self.lost_deliveries):
@@ -83,9 +88,9 @@ class RetryState:
 
 
 def unavailable_error(endpoint: EndpointView, problem: str) -> GatewayError:
-    """Return a 503 with the endpoint's diagnosis. `problem` completes the sentence "The model NAME ...".
+    """Return a 503 that says why the endpoint cannot serve. `problem` completes "The model NAME ...".
 
-    The client is told to retry, unless the endpoint is stuck.
+    The client is told to retry, unless the endpoint is stuck, which means that a person has to act first.
     """
     message = f"The model {endpoint.display_name} {problem}. {endpoint.diagnosis}".rstrip()
     if endpoint.is_stuck:
@@ -94,6 +99,7 @@ def unavailable_error(endpoint: EndpointView, problem: str) -> GatewayError:
 
 
 def _disconnected_error(endpoint: EndpointView) -> GatewayError:
+    """Return the 502 for a request whose engine hung up. The client is told not to retry."""
     problem = f"The engine of {endpoint.display_name} closed the connection without answering."
     message = f"{problem} {endpoint.diagnosis}".rstrip()
     return GatewayError(502, "engine_disconnected", message, headers=DO_NOT_RETRY)

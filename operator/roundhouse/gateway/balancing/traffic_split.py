@@ -18,10 +18,11 @@ def pick_by_weight(
     table: EndpointTable,
     excluded_names: Collection[str] = (),
 ) -> EndpointView:
-    """Return the endpoint that gets this request for the model `name`.
+    """Pick at random, by weight, which of the endpoints that share the model `name` gets this request.
 
-    `endpoint` is what the table found for the name. It is also the result if the name has no traffic split,
-    or no usable share. The share of an endpoint that cannot serve the request goes to the others.
+    `endpoint` is the result of looking `name` up in the table, and is returned if there is nothing to pick
+    from. An endpoint is left out if it is outside the caller's `scopes`, is in `excluded_names`, or lacks the
+    route. Endpoints that are ready or asleep are preferred, and then those that may still start.
     """
     shares = [
         share

@@ -51,7 +51,7 @@ class Upload:
 
     @property
     def size(self) -> int:
-        """The bytes that this upload holds of the budget."""
+        """The bytes of the body that have been received and count against the budget. 0 after `release`."""
         return self._size
 
     async def read(self, request: web.BaseRequest, encoding: BodyEncoding = BodyEncoding.JSON) -> None:

@@ -117,7 +117,7 @@ def _top_level_fields(data: bytes) -> dict[_Field, msgspec.Raw]:
     count = 0
 
     def make_field(_: type, name: str) -> _Field:
-        """Return the key for one top-level field, and refuse a body that has too many fields."""
+        """Wrap a top-level field's name as a dict key, for msgspec. Raise a 400 if there are too many."""
         nonlocal count
         count += 1
         if count > MAX_FIELDS:
@@ -143,4 +143,5 @@ def _decode_model_name(value: memoryview) -> str | None:
 
 
 def invalid_body(message: str, param: str | None = None) -> GatewayError:
+    """Return the 400 for a malformed request body. `param` names the field at fault, if there is one."""
     return GatewayError(400, "invalid_body", message, param=param)

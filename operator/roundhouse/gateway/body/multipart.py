@@ -33,12 +33,12 @@ class FormBody:
 
     @property
     def content_type(self) -> str:
-        """The Content-Type header to forward, which names only the boundary that the gateway used."""
+        """The Content-Type header to send to the engine, with the parsed boundary as its only parameter."""
         needs_quotes = not re.fullmatch(r"[-\w.]+", self.boundary)
         return "multipart/form-data; boundary=" + (f'"{self.boundary}"' if needs_quotes else self.boundary)
 
     def with_model(self, name: str) -> Pieces:
-        """Return the body with `model` set to `name`. The part is added first if it is absent."""
+        """Return the body with `model` set to `name`. If that part is absent, it is added at the front."""
         view = memoryview(self.data)
         if self.model_span:
             start, end = self.model_span
@@ -78,7 +78,7 @@ def parse_form(data: bytes, content_type: str) -> FormBody:
 
 
 def _boundary(content_type: str) -> str:
-    """Return the boundary in a Content-Type header. Raise a 400 unless the header is a valid form's."""
+    """Return the boundary in a Content-Type header. Raise a 400 unless it is valid multipart/form-data."""
     media_type = content_type.partition(";")[0].strip().lower()
     boundary = dict(_header_parameters(content_type)).get("boundary", "")
     if media_type != "multipart/form-data" or not _BOUNDARY.fullmatch(boundary):
@@ -87,7 +87,7 @@ def _boundary(content_type: str) -> str:
 
 
 def _part_spans(data: bytes, boundary: bytes) -> Iterator[tuple[int, int]]:
-    """Yield the offsets at which each part's headers begin and its content ends."""
+    """Yield each part's start and end offsets, headers included. Raise a 400 if the form is malformed."""
     # The group matches only in the closing delimiter.
     delimiter = b"--" + re.escape(boundary) + rb"(?:(--)|[ \t]*\r\n)"
     delimiter_after_line = re.compile(rb"\r\n" + delimiter)

@@ -42,6 +42,7 @@ class Console:
     """The console's files by URL path. The page is rendered once, for the gateway's access policy."""
 
     def __init__(self, policy: AccessPolicy) -> None:
+        """Render the page, and read the static files into memory."""
         package = files(__package__)
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
         page = environment.from_string((package / "page.html").read_text(encoding="utf-8")).render(
@@ -67,6 +68,7 @@ class Console:
 
 
 def _static_file(name: str, body: bytes) -> _StaticFile:
+    """Return a file to serve, with a content type from its name's suffix and an ETag from its content."""
     return _StaticFile(
         body, _CONTENT_TYPES[PurePath(name).suffix], etag=hashlib.sha256(body).hexdigest()[:16]
     )

@@ -25,15 +25,23 @@ log = logging.getLogger(__name__)
 
 
 class KubernetesSource:
-    """The `DiscoverySource` of a gateway that runs in a cluster.
+    """Keeps the gateway's endpoints and API keys current from a cluster. It is a `DiscoverySource`.
 
-    Each watch event updates one endpoint or one key. The indexes over all of them are rebuilt when they
-    are next read.
+    Each watch event updates one key, or one endpoint's *view*: its spec, status and pods in the form that the
+    gateway routes by. The indexes `table` and `keys` are rebuilt when they are next read.
+
+    An *override* is what the gateway knows of a pod's readiness beyond the pod's status: that the pod has
+    passed the gateway's own probe, has been ready before, or is stopping.
     """
 
     def __init__(
         self, client: Client, namespaces: Sequence[str], system_namespace: str, *, reads_keys: bool
     ) -> None:
+        """Set up the watches, which `run` starts.
+
+        Endpoints and pods are watched in `namespaces`, or everywhere if that is empty. Secrets are watched in
+        `system_namespace`: the token of the operations port and, if `reads_keys`, the API keys.
+        """
         self._endpoint_informer = Informer(
             client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._on_endpoint_change
         )
@@ -64,7 +72,7 @@ class KubernetesSource:
 
         self.ops_token = ""
         self._views_by_full_name: dict[str, EndpointView] = {}
-        # By namespace and the value of the endpoint label on its pods, which is shorter than a long name.
+        # By namespace and by the endpoint label on its pods, which is its name, shortened if too long.
         self._endpoints_by_label: dict[tuple[str, str], EndpointObject] = {}
         self._pods_by_uid: dict[str, Pod] = {}
         self._overrides = ReadinessOverrides(on_expiry=self._on_override_expiry)
@@ -82,21 +90,25 @@ class KubernetesSource:
 
     @property
     def is_synced(self) -> bool:
+        """Whether every watch has received its first full list from the API server."""
         return all(informer.synced.is_set() for informer in self._informers)
 
     @property
     def table(self) -> EndpointTable:
+        """The current endpoints, indexed by every name that a request may give."""
         if self._table is None:
             self._table = EndpointTable(self._views_by_full_name.values())
         return self._table
 
     @property
     def keys(self) -> Keyring:
+        """The current API keys, by the SHA-256 digest of their value."""
         if self._keyring is None:
             self._keyring = keyring(self._keys_by_secret.values())
         return self._keyring
 
     def get(self, full_name: str) -> EndpointView | None:
+        """Return the endpoint `name@namespace`, or None if it does not exist."""
         return self._views_by_full_name.get(full_name)
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
@@ -104,7 +116,7 @@ class KubernetesSource:
         self._listeners.append(listener)
 
     def routes_to(self, backend_id: str) -> bool:
-        """Return whether the pod with this UID is a backend of its endpoint."""
+        """Return whether the gateway sends requests to the pod whose UID is `backend_id`."""
         pod = self._pods_by_uid.get(backend_id)
         endpoint = self._endpoint_of(pod) if pod else None
         if endpoint is None:
@@ -113,21 +125,27 @@ class KubernetesSource:
         return any(backend.id == backend_id for backend in view.backends)
 
     def mark_ready(self, backend_id: str) -> None:
-        """Route to a starting pod that has passed the gateway's probe, unless it has an override already."""
+        """Route to a starting pod that has passed the gateway's probe. `backend_id` is the pod's UID.
+
+        This does nothing if the pod's readiness is already overridden, as it is while the pod stops.
+        """
         pod = self._pods_by_uid.get(backend_id)
         if pod and backend_id not in self._overrides.by_uid:
             self._overrides.set(pod, ReadinessOverride.PROBE_PASSED)
             self._update_view_of_owner(pod)
 
     def mark_draining(self, backend_id: str, caller_address: str) -> None:
-        """Stop routing to this pod for a while, provided that `caller_address` is the pod's own."""
+        """Stop routing for a while to the pod whose UID is `backend_id`, because the pod is stopping.
+
+        Only the pod itself may ask for this, so nothing happens unless `caller_address` is the pod's IP.
+        """
         pod = self._pods_by_uid.get(backend_id)
         if pod and caller_address in _addresses_of(pod):
             self._overrides.set(pod, ReadinessOverride.DRAINING)
             self._update_view_of_owner(pod)
 
     def _on_endpoint_change(self, before: Object | None, after: Object | None) -> None:
-        """Rebuild the view of an endpoint that was added or changed, or drop that of a deleted endpoint."""
+        """Rebuild the view of an endpoint that was added or changed, or drop the view if `after` is None."""
         endpoint = EndpointObject.parse(after or before or {})
         label_key = endpoint.namespace, names.label_value(endpoint.name)
         if after:
@@ -182,9 +200,11 @@ class KubernetesSource:
                 log.warning("Ignoring the key Secret %s: %s", secret_name, error)
 
     def _endpoint_of(self, pod: Pod) -> EndpointObject | None:
+        """Return the endpoint that the pod's label names, or None if no such endpoint is known."""
         return self._endpoints_by_label.get((pod.namespace, pod.label(names.ENDPOINT_LABEL)))
 
     def _update_view_of_owner(self, pod: Pod) -> None:
+        """Rebuild the gateway's view of the endpoint that the pod belongs to, if that endpoint is known."""
         if endpoint := self._endpoint_of(pod):
             self._update_view(endpoint)
 

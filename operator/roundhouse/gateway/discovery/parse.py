@@ -59,6 +59,7 @@ class EndpointObject(KubeObject, frozen=True, kw_only=True):
 
     @staticmethod
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
+        """Return the fields that this class adds to `KubeObject`, for `KubeObject.parse`."""
         return {"spec": spec, "status": status}
 
     @property
@@ -76,7 +77,7 @@ class EndpointObject(KubeObject, frozen=True, kw_only=True):
 
     @property
     def is_stopped(self) -> bool:
-        """Whether the spec asks for no replica. The phase Stopped lingers a moment after a scale-up."""
+        """Whether `spec.replicas` is 0. The phase would still say Stopped just after a scale-up."""
         return self.spec.get("replicas") == 0
 
 
@@ -85,7 +86,11 @@ def build_endpoint_view(
     head_pods: Iterable[Pod],
     overrides: Mapping[str, ReadinessOverride] = MappingProxyType({}),
 ) -> EndpointView:
-    """Return the gateway's view of an endpoint, given its head pods and their overrides by UID."""
+    """Combine an endpoint and its pods into the view that the gateway routes by.
+
+    `head_pods` are the pods that take requests, one for each replica. `overrides` holds what the gateway
+    knows about their readiness beyond their status, by pod UID.
+    """
     pods = sorted((pod for pod in head_pods if not pod.has_ended), key=creation_order)
     backends, starting_backends = _classify_pods(endpoint, pods, overrides)
     return EndpointView(
@@ -118,7 +123,10 @@ def build_endpoint_view(
 def _classify_pods(
     endpoint: EndpointObject, pods: Iterable[Pod], overrides: Mapping[str, ReadinessOverride]
 ) -> tuple[list[Backend], list[Backend]]:
-    """Return the backends that can take requests, and the starting ones that the gateway may probe."""
+    """Return two lists: the pods that can take requests, and the starting pods that the gateway may probe.
+
+    Pods that are stopping or have no address are in neither list.
+    """
     ready: list[Backend] = []
     starting: list[Backend] = []
     for pod in pods:
@@ -158,7 +166,10 @@ def _build_backend(endpoint: EndpointObject, pod: Pod) -> Backend | None:
 
 
 def _parse_limits(annotation: str) -> Limits:
-    """Parse a pod's limits. What cannot be read, or is out of range, sets no limit."""
+    """Parse the JSON annotation with a pod's request limits, such as its context length.
+
+    An invalid annotation sets no limits, and a number that is out of range is dropped.
+    """
     try:
         limits = Limits.model_validate_json(annotation)
     except ValidationError:
@@ -167,9 +178,10 @@ def _parse_limits(annotation: str) -> Limits:
 
 
 def _parse_adapter_fields(annotation: str) -> dict[str, dict[str, bytes]]:
-    """Parse the body fields that select each of a pod's adapters.
+    """Parse the annotation that says how a request selects each of a pod's LoRA adapters.
 
-    If the annotation cannot be read, or an adapter has no fields, the pod counts as lacking the adapter.
+    Returns, for each adapter's name, the fields to put into the request's body, with their values as JSON.
+    Adapters without fields are left out, and an invalid annotation gives no adapters.
     """
     try:
         fields_by_adapter = msgspec.json.decode(annotation, type=dict[str, dict[str, msgspec.Raw]])
@@ -201,6 +213,7 @@ def _adapter_names(endpoint: EndpointObject) -> tuple[str, ...]:
 
 
 def _wake_timeout_seconds(endpoint: EndpointObject) -> float:
+    """Return `scaling.wakeTimeout` in seconds, or the default if the field is absent or invalid."""
     timeout = endpoint.spec.get("scaling", {}).get("wakeTimeout")
     return duration_seconds(timeout if is_duration(timeout) else DEFAULT_WAKE_TIMEOUT)
 
@@ -234,6 +247,7 @@ def _diagnosis(endpoint: EndpointObject) -> str:
 
 
 def _summarize_endpoint(endpoint: EndpointObject) -> EndpointSummary:
+    """Return the details of an endpoint that the admin overview shows, such as its model and its problem."""
     condition = _explaining_condition(endpoint) or endpoint.condition("Ready")
     return EndpointSummary(
         model=endpoint.status.get("model") or endpoint.spec.get("model"),

@@ -21,7 +21,10 @@ def engine_port(pod: Pod, port_name: str) -> int | None:
 
 
 def readiness_probe(pod: Pod) -> HttpProbe | None:
-    """Return the pod's readiness probe if that is one plain GET, and the pod's readiness needs no more."""
+    """Return the pod's readiness probe, or None if the gateway cannot run it in the kubelet's place.
+
+    The gateway can do so only if the probe is a plain HTTP GET, and nothing else decides the pod's readiness.
+    """
     http_get = _engine_container(pod).get("readinessProbe", {}).get("httpGet")
     if not http_get or _has_other_readiness_conditions(pod, http_get):
         return None
@@ -34,7 +37,10 @@ def readiness_probe(pod: Pod) -> HttpProbe | None:
 
 
 def engine_run(pod: Pod) -> int | None:
-    """Return a number that tells one run of the engine's container from the next, or None between runs."""
+    """Return the engine container's restart count, which identifies its current run.
+
+    Returns None if the container has exited and has not started again.
+    """
     status = pod.engine_status
     if status and (status.terminated or (status.waiting and status.previous_termination)):
         return None
@@ -42,6 +48,7 @@ def engine_run(pod: Pod) -> int | None:
 
 
 def _engine_container(pod: Pod) -> Object:
+    """Return the spec of the container that runs the engine, or {} if the pod has none."""
     return next((each for each in pod.spec["containers"] if each["name"] == ENGINE_CONTAINER), {})
 
 

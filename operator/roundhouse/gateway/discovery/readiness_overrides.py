@@ -43,10 +43,10 @@ class ReadinessOverrides:
         self._lifetimes[pod.uid] = _Lifetime(engine_run(pod), timer)
 
     def observe(self, pod: Pod) -> None:
-        """Update a pod's override for its new status.
+        """Update a pod's override after its status has changed.
 
-        A restart of the engine ends the override. Once the pod is ready, the kubelet's word counts again,
-        unless the pod is draining.
+        A restart of the engine ends the override. Once the pod is ready, only the readiness that the kubelet
+        reports counts, unless the pod is draining (about to stop).
         """
         lifetime = self._lifetimes.get(pod.uid)
         if lifetime and lifetime.engine_run != engine_run(pod):
@@ -55,11 +55,13 @@ class ReadinessOverrides:
             self.set(pod, ReadinessOverride.KUBELET_DECIDES)
 
     def remove(self, uid: str) -> None:
+        """Drop the override of the pod with this UID, if there is one, and cancel its timer."""
         self.by_uid.pop(uid, None)
         lifetime = self._lifetimes.pop(uid, None)
         if lifetime and lifetime.timer:
             lifetime.timer.cancel()
 
     def _expire(self, uid: str) -> None:
+        """Drop the override of a pod whose timer has fired, and call `on_expiry`."""
         self.remove(uid)
         self._on_expiry(uid)

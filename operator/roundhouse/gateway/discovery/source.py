@@ -8,11 +8,14 @@ from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 
 
 class DiscoverySource(Protocol):
-    """Implemented by `static.StaticSource` and `kubernetes.KubernetesSource`."""
+    """Gives the current endpoints and API keys. See `StaticSource` and `KubernetesSource`.
+
+    A `backend_id` is the UID of a pod.
+    """
 
     @property
     def is_synced(self) -> bool:
-        """Whether everything has been read once. This never turns false again."""
+        """Whether the first full list of endpoints and keys has been read. This never turns false again."""
 
     @property
     def table(self) -> EndpointTable:
@@ -26,25 +29,26 @@ class DiscoverySource(Protocol):
         """The shared secret with which the operator and other gateways authenticate. May be empty."""
 
     def get(self, full_name: str) -> EndpointView | None:
-        """Return one endpoint. Unlike `table`, this rebuilds nothing."""
+        """Return the endpoint `name@namespace`, or None. Unlike `table`, this never rebuilds the index."""
 
     def subscribe(self, listener: Callable[[str], None]) -> None:
         """Call `listener` with the full name of each endpoint that changes or is deleted."""
 
     def routes_to(self, backend_id: str) -> bool:
-        """Return whether this pod is a backend of any endpoint."""
+        """Return whether the gateway sends requests to this pod."""
 
     def mark_ready(self, backend_id: str) -> None:
         """Route to a starting pod that has passed the gateway's probe, before the kubelet reports it."""
 
     def mark_draining(self, backend_id: str, caller_address: str) -> None:
-        """Stop routing to this pod for a while, provided that `caller_address` is the pod's own."""
+        """Stop routing to a stopping pod for a while, provided that `caller_address` is that pod's IP."""
 
 
 def latest_view(source: DiscoverySource, endpoint: EndpointView) -> EndpointView:
-    """Return the current state of an endpoint that a request named earlier, with the same adapter.
+    """Return the current state of an endpoint that was looked up earlier, with the same adapter selected.
 
-    If the endpoint or the adapter has gone since, the result is an endpoint that says it was deleted.
+    If the endpoint or the LoRA adapter has been deleted since, the result has no backends, and its diagnosis
+    says "It was deleted."
     """
     current = source.get(endpoint.full_name)
     if current is None:

@@ -60,19 +60,21 @@ class StaticSource:
 
 
 def _check_name(name: str) -> str:
+    """Return a model name unchanged, or raise ValueError if it contains an @ or white space."""
     if "@" in name or any(character.isspace() for character in name):
         raise ValueError("must have no @ and no spaces")
     return name
 
 
 def _check_engine(name: str) -> str:
+    """Return an engine's name unchanged, or raise ValueError if Roundhouse has no such engine."""
     if name not in ENGINES:
         raise ValueError(f"must be one of {', '.join(sorted(ENGINES))}")
     return name
 
 
 def _normalize_backend_url(text: str) -> str:
-    """Return the URL without a trailing `/` or `/v1`. Raises ValueError if it cannot be an engine's."""
+    """Return an engine's URL without a trailing `/` or `/v1`. Raises ValueError if it is invalid."""
     problem = "must be a URL such as http://127.0.0.1:9001, without a user, query or fragment"
     try:
         url = URL(text.strip())
@@ -89,7 +91,7 @@ _Name = Annotated[str, StringConstraints(min_length=1, max_length=253), AfterVal
 
 
 class _Limits(Limits):
-    """Stricter than a pod's limits: a mistake in a file is reported, not ignored."""
+    """A route's request limits. Unknown fields and bad numbers are errors, unlike in a pod's annotation."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -114,9 +116,11 @@ class _RouteEntry(base.ApiModel):
 
     @property
     def link(self) -> FallbackLink:
+        """This route's names and its fallback's name, as input to the check for fallback cycles."""
         return FallbackLink(self.name, self.aliases, self.routing.fallback)
 
     def endpoint_view(self, created_at: int) -> EndpointView:
+        """Return this route as an endpoint that is always ready. `created_at` is a Unix time."""
         max_concurrency = self.routing.max_concurrency or 0
         backends = tuple(
             Backend(
@@ -164,6 +168,7 @@ class _KeyEntry(base.ApiModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_blank_lists(cls, data: Any) -> Any:
+        """Refuse `namespaces:` or `models:` with no value, which YAML reads as null."""
         # Commenting out a list's last entry must not leave a key that reaches everything.
         for field in ("namespaces", "models"):
             if isinstance(data, dict) and field in data and data[field] is None:
@@ -176,6 +181,7 @@ class _KeyEntry(base.ApiModel):
         return self
 
     def api_key(self) -> ApiKey:
+        """Build the API key that this entry describes. Raises InvalidKeyError if a field is invalid."""
         scope = parse_scope(self.namespaces, self.models)
         key = make_key(self.name, key=self.key, sha256=self.sha256, scope=scope, admin=self.admin)
         return with_limits(
@@ -189,6 +195,7 @@ class _RoutesFile(base.ApiModel):
 
     @model_validator(mode="after")
     def _check_unique_names(self) -> Self:
+        """Refuse two routes with the same name in the same namespace."""
         full_names = set()
         for index, route in enumerate(self.routes):
             if (route.name, route.namespace) in full_names:
@@ -210,6 +217,7 @@ class _RoutesFile(base.ApiModel):
 
     @model_validator(mode="after")
     def _check_unique_names_of_limited_keys(self) -> Self:
+        """Refuse a rate-limited API key that shares its name with another, as spending is counted by name."""
         names = [key.name for key in self.keys]
         for index, key in enumerate(self.keys):
             if names.count(key.name) > 1 and key.dump().keys() & set(RATE_FIELDS):
@@ -218,7 +226,10 @@ class _RoutesFile(base.ApiModel):
 
 
 def load_routes(path: str, environment_key: str | None) -> StaticSource:
-    """Read and validate a routes file. `environment_key`, if given, is one more key, with all rights."""
+    """Read the endpoints and API keys in a routes file. Raises InputError if the file is invalid.
+
+    `environment_key` is the value of ROUNDHOUSE_API_KEY. If set, it becomes an admin key for all endpoints.
+    """
     documents = read_documents(path)
     if len(documents) != 1:
         raise InputError(f"{display_name(path)}: expected one YAML document, with a list `routes`")

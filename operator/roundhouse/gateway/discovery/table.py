@@ -44,7 +44,7 @@ class Backend:
 
 @dataclass(frozen=True, slots=True)
 class PodSummary:
-    """A head pod that has not ended, as the admin routes need it."""
+    """What the admin routes need to know of a pod that takes a replica's requests and has not exited."""
 
     uid: str
     name: str
@@ -93,7 +93,7 @@ class EndpointView:
     is_available: bool = False
     # Whether waiting cannot bring a backend, because a person has to act first.
     is_stuck: bool = False
-    # Whether the endpoint is stuck in a way that even a `load` does not make the operator try again.
+    # Whether the endpoint has `replicas: 0` or was deleted, so that even a `load` cannot start it.
     is_stopped: bool = False
     # A text that differs from one failed start to the next. Empty if the status records no failed start.
     failed_start_id: str = ""
@@ -133,15 +133,16 @@ class EndpointView:
         return self if adapter == self.adapter else replace(self, adapter=adapter)
 
     def adapter_named(self, name: str | None) -> Self | None:
-        """Return this endpoint with its adapter `name` selected, for a request under a base URL.
+        """Return this endpoint with its LoRA adapter `name` selected. `name` may end in `@namespace`.
 
-        Returns None if there is no such adapter, or if the base URL has already selected an adapter.
+        This serves a request whose URL names the endpoint and whose body may name an adapter. Returns None if
+        the endpoint has no such adapter, or if an adapter is already selected.
         """
         bare_name = (name or "").removesuffix(f"@{self.namespace}")
         return self.with_adapter(bare_name) if bare_name in self.adapters and not self.adapter else None
 
     def as_deleted(self) -> Self:
-        """Return what is left of this endpoint after its deletion, for the requests that still name it."""
+        """Return a copy that has no backends and says it was deleted, for requests still under way."""
         return replace(
             self,
             backends=(),
@@ -163,8 +164,11 @@ class TrafficShare(NamedTuple):
 class EndpointTable:
     """An immutable index of endpoints by every name that a request may give. A change builds a new table.
 
-    Lookups take the caller's scopes in order of preference, and the first scope that knows a name decides.
-    To the caller, an endpoint outside its scopes does not exist: it is not listed and causes no ambiguity.
+    A *scope* is a set of endpoints that a caller may use. Lookups take the caller's scopes in order of
+    preference, and the first scope that knows a name decides. To the caller, an endpoint outside its scopes
+    does not exist: it is not listed and causes no ambiguity.
+
+    A *traffic split* is a name that several endpoints of one namespace share by `routing.weight`.
     """
 
     def __init__(self, endpoints: Iterable[EndpointView] = ()) -> None:
@@ -187,9 +191,10 @@ class EndpointTable:
         self.has_splits = bool(self._splits)
 
     def find(self, name: str, scopes: Sequence[Scope]) -> EndpointView | None:
-        """Return the endpoint that `name` means to the caller, or None. Raises if the name is ambiguous.
+        """Return the endpoint that `name` means to the caller, or None. Raises a 400 if it is ambiguous.
 
-        For a name with a traffic split, this is the name's owner, or else the largest share.
+        If endpoints split the name's traffic, this returns the endpoint whose own name it is, or else the
+        endpoint with the largest share.
         """
         candidates = self._candidates(name, scopes)
         if len(candidates) > 1:
@@ -199,7 +204,10 @@ class EndpointTable:
         return candidates[0] if candidates else None
 
     def shares(self, name: str, namespace: str, scopes: Sequence[Scope]) -> list[TrafficShare]:
-        """Return the shares of the traffic split for `name` whose endpoints the caller may use."""
+        """Return the endpoints that split the traffic for `name` in the namespace, with their weights.
+
+        Endpoints outside the caller's `scopes` are left out. The list is empty if the name has no split.
+        """
         shares = self._splits.get((FullName.parse(name).name, namespace), ())
         return [
             share for share in shares if any(scope.allows(share.endpoint.name, namespace) for scope in scopes)
@@ -244,7 +252,10 @@ class EndpointTable:
 
 
 def _claimants_by_name(endpoints: Iterable[EndpointView]) -> dict[tuple[str, str], list[EndpointView]]:
-    """Return, for each name and namespace, the endpoints that have the name, alias or adapter."""
+    """Map each (name, namespace) to the endpoints that have that name as their own, an alias or an adapter.
+
+    For an adapter's name, the endpoint in the list has that adapter selected.
+    """
     claimants: defaultdict[tuple[str, str], list[EndpointView]] = defaultdict(list)
     for endpoint in endpoints:
         # Within one endpoint, its own name beats an adapter, and an adapter beats an alias.
@@ -257,11 +268,13 @@ def _claimants_by_name(endpoints: Iterable[EndpointView]) -> dict[tuple[str, str
 
 
 def _split_traffic(owners: list[EndpointView], claimants: list[EndpointView]) -> list[TrafficShare]:
-    """Divide one name's traffic between the endpoints that claim the name. Empty unless one has a weight.
+    """Divide one name's traffic between the endpoints that answer to the name, by their weights.
 
-    `owners` holds the claimant whose own name it is, if there is one. What the weights leave of 100 goes to
-    an owner without a weight, or else in equal parts to the other claimants without one. In the result, the
-    owner comes first and then the largest share.
+    `claimants` are all of those endpoints. `owners` holds the claimant whose own name it is, if any. The
+    result is empty if no claimant has a weight. Otherwise the owner comes first, and then the largest share.
+
+    If the weights add up to less than 100, the rest goes to an owner that has no weight. Failing that, the
+    rest is divided equally between the claimants that have no weight.
     """
     claimants = sorted((each for each in claimants if not each.adapter), key=lambda each: each.name)
     shares = [TrafficShare(each, float(each.weight)) for each in claimants if each.weight is not None]

@@ -33,13 +33,19 @@ _POLL_SECONDS = 0.05
 
 
 class AdminApi:
+    """Lists the endpoints with their state, starts an endpoint (`load`), and puts one to sleep (`unload`)."""
+
     def __init__(self, source: DiscoverySource, demand: DemandReporter, peers: Peers) -> None:
         self._source = source
         self._demand = demand
         self._peers = peers
 
     async def handle(self, match: RouteMatch, caller: Caller) -> dict[str, Any]:
-        """Return the body of the response. A load or unload returns the endpoint's entry once it is done."""
+        """Serve an overview, load or unload request, and return the JSON body of the response.
+
+        A load or unload waits until the operator has done the work, and returns the endpoint's overview
+        entry.
+        """
         if match.route is OVERVIEW:
             return await self._overview(caller)
 
@@ -71,22 +77,26 @@ class AdminApi:
         }
 
     def _entry(self, endpoint: EndpointView, reports: list[DemandReport], caller: Caller) -> dict[str, Any]:
-        """Return the endpoint's overview entry, without the names that the caller may not see."""
+        """Return the endpoint's entry in the overview, with its request counts summed over `reports`.
+
+        The status message is stripped of the names of endpoints that the caller may not use.
+        """
         return overview_entry(endpoint, reports) | {
             "message": caller.redact_names(endpoint.summary.message, self._source.table),
             "manageable": _may_manage(caller, endpoint),
         }
 
     async def _demand_of_all_gateways(self) -> tuple[list[DemandReport], bool]:
-        """Return a report from this gateway and from each other one, and whether all of them responded."""
+        """Return each gateway's report of its running and queued requests, and whether all responded."""
         reports, is_complete = await self._peers.reports(self._source.ops_token)
         return [self._demand.snapshot(), *reports], is_complete
 
     async def _load(self, endpoint: EndpointView) -> None:
-        """Report a pending load until a replica is ready. Raises a 503 if the start fails or times out.
+        """Ask the operator to start the endpoint, and wait until a replica is ready.
 
-        This waits for the kubelet's readiness and not for the gateway's own probe. If the demand ended any
-        sooner, a pool could take the device from a start that nobody seemed to want.
+        Raises a 503 if the start fails or times out. The load is reported as demand until the kubelet calls
+        the pod ready, which is later than the gateway's own probe would. If the demand ended any sooner, a
+        pool could give the starting pod's devices to another endpoint.
         """
         # An endpoint that was stuck before the load gets some time for the operator to try again.
         awaits_retry = endpoint.is_stuck
@@ -106,9 +116,10 @@ class AdminApi:
                         raise unavailable_error(current, problem)
 
     async def _unload(self, endpoint: EndpointView) -> None:
-        """Report a pending unload until the endpoint's pods are terminating. Raises a 503 on a timeout.
+        """Ask the operator to put the endpoint to sleep, and wait until its pods are terminating.
 
-        Only the pods that exist at the start count, because a request or a load may bring new ones at once.
+        Raises a 503 on a timeout. Only the pods that exist at the start count, because a request or a load
+        may bring new pods at once.
         """
         async with aclosing(self._poll(endpoint)) as views:
             current, _ = await anext(views)
@@ -123,9 +134,10 @@ class AdminApi:
                         raise _unload_timeout_error(current)
 
     async def _wait_for_phase(self, endpoint: EndpointView, *, expects_ready: bool) -> None:
-        """Wait briefly for the endpoint's phase to follow its pods, so that the response agrees with itself.
+        """Wait briefly until the endpoint's phase is Ready, or is not Ready if `expects_ready` is False.
 
-        The wait also ends if the pods have changed back, because the phase will then not follow.
+        The phase lags behind the pods, and a response should not show the two in conflict. The wait also ends
+        if the pods' readiness is no longer as expected, because the phase will then not change.
         """
         deadline = time.monotonic() + PHASE_TIMEOUT_SECONDS
         while time.monotonic() < deadline:

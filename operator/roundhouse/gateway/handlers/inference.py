@@ -50,6 +50,7 @@ from roundhouse.gateway.server.idle_connections import ConnectionReaper
 
 
 def _list_routes(routes: Iterable[Route]) -> str:
+    """Return the routes as text for an error message, such as "GET /v1/models, POST /v1/completions"."""
     return ", ".join(f"{route.method} {route.path}" for route in routes)
 
 
@@ -199,10 +200,10 @@ class PublicApi:
     def _plan(
         self, http_request: web.BaseRequest, match: RouteMatch, body: Body, caller: Caller
     ) -> list[Step]:
-        """Return the endpoints that the request is to try, in order.
+        """Return the endpoints that the request is to try, in order: the model it names, then any fallbacks.
 
-        The table is a local of this function only. Every change in the cluster builds a new table, and a
-        long response must not keep an old one in memory.
+        This is a function of its own so that the reference to the endpoint table ends here. Every change in
+        the cluster builds a new table, and a long response must not keep an old table in memory.
         """
         table = self._source.table
         endpoint = _choose_endpoint(http_request, match, body, caller, table)
@@ -212,10 +213,11 @@ class PublicApi:
 def _choose_endpoint(
     http_request: web.BaseRequest, match: RouteMatch, body: Body, caller: Caller, table: EndpointTable
 ) -> EndpointView:
-    """Return the endpoint, with any adapter, that a request names. A shared name is picked by weight.
+    """Return the endpoint that a request names, with any LoRA adapter selected.
 
-    The name in a base URL comes first, and the body may then name one of that endpoint's adapters. Without
-    a base URL the name is the body's `model`, or for TGI's routes the Host header.
+    A name in the path (the base URL, `/models/{name}`) comes first, and the body may then name one of that
+    endpoint's adapters. Otherwise the name is the body's `model`, or for TGI's routes the Host header. If
+    several endpoints share the name, one of them is picked by weight.
     """
     if match.route.dialect is TGI:
         name = match.base_url_name or caller.model_name_from_host(http_request.headers.get("Host", ""), table)

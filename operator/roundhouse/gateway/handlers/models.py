@@ -10,9 +10,9 @@ from roundhouse.gateway.routes import RouteMatch
 
 
 def describe_models(match: RouteMatch, caller: Caller, table: EndpointTable) -> dict[str, Any]:
-    """Return the body for `/v1/models` or `/v1/models/{name}`, with or without a base URL.
+    """Return the body for `/v1/models`, which lists the caller's models, or for `/v1/models/{name}`.
 
-    Under a base URL, the list has only that model and its adapters.
+    Either path may follow a base URL, `/models/{name}`. The list then has only that model and its adapters.
     """
     name = match.base_url_name or match.item_name
     if not name:
@@ -28,7 +28,10 @@ def describe_models(match: RouteMatch, caller: Caller, table: EndpointTable) -> 
 
 
 def overview_entry(endpoint: EndpointView, reports: Iterable[DemandReport]) -> dict[str, Any]:
-    """Return an endpoint's state, with its demand summed over `reports`, one from each gateway."""
+    """Return an endpoint's entry in /roundhouse/v1/models: its state, pods and request counts.
+
+    The counts are summed over `reports`, which has one report from each gateway.
+    """
     demands = [report[endpoint.full_name] for report in reports if endpoint.full_name in report]
     in_flight = sum(demand.in_flight for demand in demands)
     waiting = sum(demand.waiting for demand in demands)
@@ -57,6 +60,7 @@ def overview_entry(endpoint: EndpointView, reports: Iterable[DemandReport]) -> d
 
 
 def _model_list(endpoints_by_name: dict[str, EndpointView]) -> dict[str, Any]:
+    """Return OpenAI's list of models, with an entry for each name."""
     entries = [_model_entry(name, endpoint) for name, endpoint in endpoints_by_name.items()]
     return {"object": "list", "data": entries}
 

@@ -30,6 +30,12 @@ _WRITE_TIMEOUT_SECONDS = 10
 
 
 class OpsApi:
+    """The handlers of the operations port, which is internal to the cluster.
+
+    They report this gateway's demand (its running and queued requests for each endpoint) and each API key's
+    spending, and tell a stopping pod when its requests have finished.
+    """
+
     def __init__(
         self,
         *,
@@ -54,7 +60,11 @@ class OpsApi:
         ]
 
     async def _stream_demand(self, request: web.Request) -> web.StreamResponse:
-        """Send the operator a line for each report, until it leaves or stalls, or its token is revoked."""
+        """Stream the demand reports to the operator, as one line of JSON each.
+
+        The stream ends when the operator disconnects or stops reading, when its token is no longer valid, or
+        when the gateway stops.
+        """
         if not self._is_authorized(request):
             return _unauthorized()
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
@@ -96,7 +106,7 @@ class OpsApi:
         return web.Response(text="drained\n")
 
     def _why_not_drained(self, pod_uid: str) -> str | None:
-        """Return why the pod may not stop yet, or None once this gateway has finished with it."""
+        """Return why the pod may not stop yet, or None if it is not routed to and has no request."""
         if self._source.is_synced and self._source.routes_to(pod_uid):
             return "still routed to"
         slots = self._in_flight.slots_on_backend(pod_uid)
@@ -114,7 +124,10 @@ class OpsApi:
 
 
 async def _next_report(reports: ReportQueue) -> DemandReport | None:
-    """Return the next report, or an empty one as a heartbeat. None means that the gateway is stopping."""
+    """Wait for the next demand report, and return it. None means that the gateway is stopping.
+
+    If no report comes within `HEARTBEAT_SECONDS`, this returns an empty report to send as a heartbeat.
+    """
     try:
         async with asyncio.timeout(HEARTBEAT_SECONDS):
             return await reports.get()

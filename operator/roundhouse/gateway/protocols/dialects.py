@@ -24,7 +24,7 @@ class Marker:
     confirm: Callable[[re.Match[bytes]], bool] | None = None
 
     def find(self, events: bytes) -> re.Match[bytes] | None:
-        """Return the first confirmed match in `events`, or None."""
+        """Return the first match of `pattern` in `events` that `confirm` accepts, if that is set, or None."""
         if self.hint not in events:
             return None
         return next(filter(self.confirm, self.pattern.finditer(events)), None)
@@ -52,7 +52,11 @@ class Dialect:
 
     @property
     def hints(self) -> tuple[bytes, bytes]:
-        """Two substrings. An event that contains neither is not the stream's end and not a failure."""
+        """The substrings that mark a possible end of the stream and a possible failure, in that order.
+
+        An event with neither substring needs no closer look. An API that has no end event gives the failure's
+        substring twice.
+        """
         return (self.stream_end or self.stream_failure).hint, self.stream_failure.hint
 
 
@@ -67,9 +71,10 @@ def _matched_fields(match: re.Match[bytes]) -> dict[str, object]:
 
 
 def _marker_for_types(hint: bytes, *types: str) -> Marker:
-    """Return a marker for the events whose data has one of these values as its top-level `type`.
+    """Return a marker for the events whose data has one of `types` as its top-level `type`.
 
-    The `event:` line cannot be used, because not every engine sends it.
+    `hint` is a substring that every such event contains. The `event:` line cannot be used, because not every
+    engine sends that line.
     """
     alternatives = "|".join(map(re.escape, types)).encode()
     pattern = re.compile(rb'^data: ?(.*"(?:%b)".*)' % alternatives, re.MULTILINE)
@@ -94,6 +99,7 @@ _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def _openai_error_fields(error: GatewayError) -> dict[str, str | None]:
+    """Return the object that OpenAI's API puts under `error`. Its `type` follows from the HTTP status."""
     default_type = "server_error" if error.status >= 500 else "invalid_request_error"
     error_type = _OPENAI_ERROR_TYPES.get(error.status, default_type)
     return {"message": error.message, "type": error_type, "param": error.param, "code": error.code}

@@ -64,7 +64,10 @@ class Normalizer:
 def normalizer_for(
     route: Route, body: Body, endpoint: EndpointView, backend: Backend, traits: Traits
 ) -> Normalizer | None:
-    """Return the changes that the backend's response to this request needs, or None if it needs none."""
+    """Return the changes that make the backend's response look like OpenAI's, or None if none are needed.
+
+    `body` is the request's body, and `traits` describes the HTTP API of the backend's engine.
+    """
     if route.dialect is TRITON:
         return None
     model_name = None
@@ -95,9 +98,10 @@ def _omits_adapter_name(backend: Backend, adapter: str) -> bool:
 
 
 def _replace_model(data: bytes, name: str, nested_in: tuple[str, ...] = _OBJECTS_WITH_MODEL) -> bytes:
-    """Return a JSON object with `model` set to `name`, at its top level and in its fields `nested_in`.
+    """Return the JSON object `data` with the value of `model` replaced by `name`.
 
-    `model` is never added, and the other values keep their bytes. Anything but an object is returned as is.
+    `model` is also replaced inside the top-level fields that `nested_in` lists. It is never added, and other
+    values keep their bytes. If `data` is not a JSON object, it is returned unchanged.
     """
     try:
         fields = _RAW_FIELDS.decode(data)
@@ -148,7 +152,10 @@ class NormalizedStream(EventStream):
         return _DATA_LINE.sub(self._normalize_line, super().feed(chunk))
 
     def _implicit_ending(self) -> bytes | None:
-        """Return `[DONE]` if the engine never sends it and every choice has finished, or else None."""
+        """Return the `[DONE]` event to add to a stream that has ended without one, or None if it broke off.
+
+        The stream counts as complete if its engine never sends `[DONE]` and every choice has finished.
+        """
         if not self._normalizer.adds_done:
             return None
         all_finished = self._finished_by_choice and all(self._finished_by_choice.values())

@@ -46,7 +46,7 @@ class EventStream:
 
     @property
     def may_be_bypassed(self) -> bool:
-        """Whether the fast path may send ordinary events to the client without calling `feed`.
+        """Whether the relay may copy events that only carry text to the client without calling `feed`.
 
         That is so while `feed` would return such events unchanged and would remember nothing about them.
         Subclasses rewrite events, so they are never bypassed.
@@ -104,7 +104,10 @@ class EventStream:
         return events
 
     def _implicit_ending(self) -> bytes | None:
-        """Return the bytes that complete a stream which ended with no end event, or None if it is broken."""
+        """Return the bytes to add to a stream that has ended without an end event, or None if it broke off.
+
+        Such a stream is complete only in an API that has no end event, and then nothing needs to be added.
+        """
         return None if self._dialect.stream_end else b""
 
     def _take_whole_events(self, chunk: bytes) -> bytes:
@@ -121,7 +124,10 @@ class EventStream:
 
 
 def _lacks_only_its_blank_line(event: bytearray) -> bool:
-    """Return whether an unterminated event's last line is whole data: `[DONE]` or a valid JSON object."""
+    """Return whether an event is complete except for the blank line that should end it.
+
+    That is so if its last line is `data:` followed by `[DONE]` or by a valid JSON object.
+    """
     last_line = event.rstrip().rpartition(b"\n")[2]
     field, _, data = last_line.partition(b":")
     return field == b"data" and (data.strip() == b"[DONE]" or decode_object(data) is not None)

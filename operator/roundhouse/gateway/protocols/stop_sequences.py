@@ -31,7 +31,7 @@ def stop_sequences(body: JsonBody) -> tuple[str, ...]:
 
 
 class StopTrimmer:
-    """Cuts each choice of one response at its first stop sequence, whole or event by event.
+    """Cuts the text of each choice at its first stop sequence, in a whole response or in a stream.
 
     In a stream, text that may be the start of a stop sequence is held back until later text decides.
     """
@@ -69,7 +69,11 @@ class StopTrimmer:
             container[field] = released
 
     def _release_text(self, choice_index: str, new_text: str, *, is_last: bool) -> str:
-        """Add `new_text` to a choice's held text, and return the part that the client may be sent."""
+        """Take a choice's next text, and return the text that the client may be sent now.
+
+        Everything from a stop sequence on is dropped. An ending that may be the start of a stop sequence is
+        held back for the next call, unless `is_last` says that the choice has finished.
+        """
         if choice_index in self._stopped_choices:
             return ""
         text = self._held_text_by_choice.pop(choice_index, "") + new_text

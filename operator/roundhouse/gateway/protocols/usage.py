@@ -87,11 +87,11 @@ class TokenMeter:
         self._has_tail_only = False
         # The number of streamed events, which stands in for a completion count that never comes.
         self.events = 0
-        # The prompt's tokens as estimated from its size. It is set while an engine may be working on it.
+        # The prompt's tokens as estimated from its size. It is 0 unless an engine may have worked on them.
         self.estimated_prompt_tokens = 0
 
     def read_events(self, events: bytes) -> None:
-        """Record the counts in whole server-sent events."""
+        """Record any token counts in `events`, which must be whole server-sent events."""
         for data in _DATA_LINE.findall(events):
             self._read_json(data)
 
@@ -124,7 +124,7 @@ class TokenMeter:
         return prompt, completion, is_estimate
 
     def _read_json(self, data: bytes) -> None:
-        """Record the counts in one response body or one event's data. Invalid JSON is ignored."""
+        """Record the token counts in one response body or one event's data. Invalid JSON is ignored."""
         try:
             decoded = _RESPONSE.decode(data)
         except DECODE_ERRORS:

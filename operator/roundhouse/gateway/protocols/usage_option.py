@@ -59,7 +59,10 @@ class UsageHider:
         return not self._held_event
 
     def without_usage(self, events: bytes) -> bytes:
-        """Take whole events, and return those that can be sent to the client."""
+        """Return the whole server-sent events in `events`, without the event that only reports usage.
+
+        An event that finishes a choice is held back, and is returned when the next event arrives.
+        """
         if not (self._held_event or FINISH_REASON_HINT in events or b"_tokens" in events):
             return events
         output = []

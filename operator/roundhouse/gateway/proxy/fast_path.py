@@ -1,7 +1,8 @@
-"""Forwards the commonest read of a stream without parsing it.
+"""Forwards most of a stream's data to the client without parsing it.
 
-That read is exactly one HTTP chunk of whole events, with nothing in it that the gateway needs to know. It
-goes to the client as it came, framing included, and passes neither the HTTP parser nor the `EventStream`.
+Most reads from an engine's socket are exactly one HTTP chunk of whole events, with nothing that the gateway
+needs to know. Such a read goes to the client as it came, framing included, and skips both the HTTP parser and
+the `EventStream`.
 """
 
 import asyncio
@@ -14,13 +15,15 @@ from roundhouse.gateway.protocols.usage_option import FINISH_REASON_HINT
 # With more than this in the client's write buffer, reads take the slow path, which applies backpressure.
 _MAX_UNSENT_BYTES = 16 * 1024
 # For each length of a read, the size line that the read starts with if it is exactly one HTTP chunk.
+# A chunk is its size in hex, CRLF, the data and CRLF. The two CRLFs are the 4 bytes.
 _SIZE_LINE_BY_LENGTH = {size + len(f"{size:x}") + 4: f"{size:x}\r\n" for size in range(1, 4096)}
 
 
 def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMeter) -> Callable[[bytes], bool]:
-    """Return a function that writes a plain read straight to the client, and returns whether it did.
+    """Return a function that copies data from an engine's socket straight to the client, where it can.
 
-    A read is not plain if it may hold the stream's end, an error, token counts or a finish reason.
+    The function leaves data alone that may hold the stream's end, an error, token counts or a finish reason.
+    `dialect` says how the client's API marks the first two. `meter` counts the events that are copied.
     """
     end, failure, usage, timings, finished = (
         hint.decode() for hint in (*dialect.hints, *COUNT_HINTS, FINISH_REASON_HINT)
@@ -32,9 +35,14 @@ def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMete
     size_line_for = _SIZE_LINE_BY_LENGTH.get
 
     def forward(data: bytes) -> bool:
+        """Write `data` to the client if it is one HTTP chunk of ordinary events and the client keeps up.
+
+        Returns False if nothing was written, and the caller must then parse the data.
+        """
         text = data.decode("latin-1")  # `in` is several times slower on bytes.
         if (
             text.endswith("\n\n\r\n")
+            # For an unknown length the default is (), with which no text starts.
             and text.startswith(size_line_for(len(text), ()))
             and not (end in text or failure in text or usage in text or timings in text or finished in text)
             and not (is_closing() or unsent_bytes() > _MAX_UNSENT_BYTES)

@@ -48,8 +48,9 @@ class Proxy:
     async def forward(self, request: ProxiedRequest, steps: list[Step]) -> web.StreamResponse:
         """Try the endpoints of `steps` in order, and return the response of the first that serves.
 
-        If none serves the request, this raises the first endpoint's error. The server cancels this
-        coroutine when the client disconnects, which closes the connection to the engine.
+        `steps` is the endpoint that the request names, followed by its fallbacks. If none serves the request,
+        this raises the error of the first endpoint at which the request was allowed to wait. The server
+        cancels this coroutine when the client disconnects, which closes the connection to the engine.
         """
         errors: list[GatewayError] = []
         while True:
@@ -81,7 +82,8 @@ class Proxy:
     ) -> web.StreamResponse:
         """Serve the request from the step's endpoint, trying other backends while the retry policy allows.
 
-        Raises `_NoRoomError` if no slot is free and the request does not wait.
+        If no backend has room, the request waits in the queue. Raises `_NoRoomError` instead if the step
+        forbids waiting, or if a fallback in `later_steps` is the better choice.
         """
         context, route, dispatcher = request.context, request.route, self._dispatcher
         endpoint = latest_view(self._source, step.endpoint)
@@ -114,7 +116,7 @@ class Proxy:
             endpoint = latest_view(self._source, endpoint)
 
     def _should_wait(self, endpoint: EndpointView, later_steps: list[Step]) -> bool:
-        """Decide between waiting for the endpoint and moving on, by the later endpoints' current slots."""
+        """Return whether to wait in the endpoint's queue, and not move on to a fallback in `later_steps`."""
         fallbacks = (latest_view(self._source, step.endpoint) for step in later_steps)
         return should_wait(endpoint, fallback_has_room=any(map(self._dispatcher.has_free_slot, fallbacks)))
 
@@ -163,7 +165,7 @@ class Proxy:
         *,
         retry: RetryState,
     ) -> web.StreamResponse:
-        """Relay a backend's response to the client, and tell the dispatcher how the backend did."""
+        """Relay a backend's response to the client, and record the backend's success or failure."""
         context, is_inference = request.context, request.route.is_inference
         context.first_byte_seconds = context.elapsed_seconds
         self._metrics.record_first_byte(context.endpoint_name, context.first_byte_seconds)
@@ -190,7 +192,10 @@ class Proxy:
 
 
 def _conversation_of(request: ProxiedRequest, endpoint: EndpointView) -> int | None:
-    """Return the hash of the request's conversation, or None if affinity can make no difference."""
+    """Return a hash that sends all requests of one conversation to the same backend, for its prefix cache.
+
+    Returns None if the endpoint has only one backend, or the request has no conversation.
+    """
     # An endpoint without a backend needs the hash too: several backends may come while the request waits.
     if len(endpoint.backends) == 1 or request.route.task != "generate":
         return None

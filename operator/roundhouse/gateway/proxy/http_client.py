@@ -125,7 +125,10 @@ class Connection(asyncio.Protocol):
         return self.is_fully_read and self._request_state is _SENT and self._socket_state is _KEEP_ALIVE
 
     async def send(self, head: bytes, body_pieces: Sequence[bytes | memoryview], body_bytes: int) -> None:
-        """Send a request. This stops early if the engine responds or hangs up, which `read` then shows."""
+        """Send a request. `head` is its request line and headers, and `body_bytes` is the body's total size.
+
+        Sending stops early, without an error, if the engine responds or hangs up. `read` then shows which.
+        """
         self._reset_for_request()
         if self._transport.is_closing():
             return
@@ -144,7 +147,10 @@ class Connection(asyncio.Protocol):
         self._request_state = _SENT
 
     async def read(self) -> bytes:
-        """Return the unread part of the body, waiting for some if there is none. Returns b"" at the end."""
+        """Return the unread part of the response's body, waiting for some if there is none.
+
+        Returns b"" at the end of the body. Raises BrokenResponseError if the connection closes before that.
+        """
         while not self._unread and self._response_state is not _COMPLETE:
             if self._socket_state is _CLOSED:
                 raise BrokenResponseError
@@ -188,8 +194,9 @@ class Connection(asyncio.Protocol):
                 sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
     def data_received(self, data: bytes) -> None:
-        """Offer a read to the fast path, or else parse it and hand its part of the body to the reader.
+        """Parse bytes from the engine. Pass the body to the sink of `pipe_body`, or keep it for `read`.
 
+        Bytes that begin a new HTTP chunk are first offered to `fast_path`, which may forward them unparsed.
         This runs for every token of every stream, so it calls as few functions as it can.
         """
         if (
@@ -204,7 +211,8 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
         if self._chunk_state is not _INSIDE_CHUNK:
-            # A final line break must be the ended chunk's own: a whole size line would have begun the next.
+            # A final CRLF must be the end of the last chunk. Had it ended the next chunk's size line,
+            # the parser would have set the state to _INSIDE_CHUNK.
             is_at_boundary = data.endswith(b"\r\n") and self._response_state is not _COMPLETE
             self._chunk_state = _AT_BOUNDARY if is_at_boundary else _AFTER_CHUNK
 
@@ -246,6 +254,7 @@ class Connection(asyncio.Protocol):
     # The callbacks of the parser
 
     def on_message_begin(self) -> None:
+        """Refuse a response that follows the complete response to the current request."""
         if self._response_state is _COMPLETE:
             raise BrokenResponseError  # A second response to one request would reach the next client.
 
@@ -271,6 +280,7 @@ class Connection(asyncio.Protocol):
         self._chunk_state = _AFTER_CHUNK
 
     def on_message_complete(self) -> None:
+        """Mark the response as complete, and wake the task that waits for it."""
         if self._response_state is _RECEIVING_BODY:  # and not the end of an interim response
             self._response_state = _COMPLETE
             self._wake()
@@ -299,7 +309,10 @@ class Connection(asyncio.Protocol):
         return not self._transport.is_closing()
 
     def _count_bytes_without_body(self, count: int) -> None:
-        """Close the connection if the engine sends endless headers, or sends them with no request."""
+        """Count received bytes that held no part of a body, such as headers.
+
+        The connection is closed if there are too many in a row, or if they come while it is idle in the pool.
+        """
         self._bytes_without_body += count
         if self._bytes_without_body > _MAX_HEAD_BYTES or self.idle_since:
             self.close()
@@ -327,6 +340,7 @@ class Connection(asyncio.Protocol):
         return self._wakeup
 
     def _wake(self) -> None:
+        """Resume any task that awaits `_next_event`, so that it checks the connection's state again."""
         if self._wakeup and not self._wakeup.done():
             self._wakeup.set_result(None)
 
@@ -340,7 +354,10 @@ class ConnectionPool:
         self._sweep_timer: asyncio.TimerHandle | None = None
 
     def take_idle(self, origin: HttpOrigin) -> Connection | None:
-        """Take the origin's most recently used connection, so that its other connections can expire."""
+        """Remove and return an idle connection to the origin, or None if the pool has none.
+
+        The most recently used connection is taken, so that the others can expire.
+        """
         idle = self._idle.get(origin)
         while idle:
             connection = idle.pop()

@@ -22,6 +22,8 @@ MAX_REWRITTEN_BYTES = 16 * 2**20
 
 
 class Relayed(NamedTuple):
+    """The result of relaying an engine's response."""
+
     # The response for the client. A streamed one has already been written.
     response: web.StreamResponse
     # False if the engine's response broke off or reported a failure midway.
@@ -30,7 +32,7 @@ class Relayed(NamedTuple):
 
 @dataclass(slots=True)
 class PassThroughRelay:
-    """Relays a response that is in the client's own API."""
+    """Relays a response that needs no translation, because the engine speaks the client's API."""
 
     route: Route
     # Makes the response look like any other engine's. None for most engines.
@@ -78,10 +80,11 @@ async def relay_events(
     stream: EventStream,
     usage_hider: UsageHider | None = None,
 ) -> Relayed:
-    """Send the response through `stream` to the client, as server-sent events.
+    """Send the engine's response to the client as server-sent events, filtered by `stream`.
 
-    The engine's connection calls `forward_chunk`, or the fast path, for each piece that it receives. This
-    coroutine wakes only at the end, and when the client's write buffer is full.
+    `usage_hider`, if given, removes the token counts that the client did not ask for. The engine's connection
+    forwards each piece from its own callback, through `forward_chunk` or unparsed through the fast path. So
+    this coroutine wakes only at the end, and when the client's write buffer is full.
     """
     client_response = await context.start_event_stream(response.status)
     write = context.body_writer()

@@ -18,6 +18,8 @@ from roundhouse.gateway.proxy.upstream import UpstreamResponse
 
 
 class TgiHealthRelay:
+    """Responds to TGI's GET /health from the response to the engine's own health check."""
+
     async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
         """Turn the result of the engine's health check into TGI's: an empty 200, or a 503."""
         if response.status != 200:
@@ -27,6 +29,8 @@ class TgiHealthRelay:
 
 @dataclass(slots=True)
 class TgiGenerationRelay:
+    """Responds to a TGI generation request from the engine's /v1/completions stream."""
+
     # What the client has asked to get back.
     response_options: ResponseOptions
     traits: Traits
@@ -54,7 +58,10 @@ class TgiGenerationRelay:
 
 
 async def _consume_stream(response: UpstreamResponse, stream: EventStream) -> None:
-    """Feed the response to `stream` until it ends, fails or has enough. Nothing is sent to the client."""
+    """Feed the engine's response to `stream` until it ends, fails or reaches a stop sequence.
+
+    Nothing is sent to the client. The result is left in `stream`.
+    """
 
     def feed(chunk: bytes) -> bool:
         """Pass a chunk to the stream, and return whether more chunks are wanted."""

@@ -52,7 +52,11 @@ def translate_request(
 def translate_error(
     error: GatewayError, endpoint: EndpointView, route: Route, backend: Backend
 ) -> GatewayError:
-    """Return a backend's error as the client should read it."""
+    """Reword an engine's error for the client.
+
+    An error that means the engine was started without the route is explained. The error of a translated TGI
+    generation request gets the status and wording that TGI would give.
+    """
     error = explain_engine_error(error, endpoint, route)
     return as_tgi_error(error) if is_translated(route, backend) and route.method == "POST" else error
 
@@ -72,7 +76,11 @@ def _native_tgi_request(request: ProxiedRequest, endpoint: EndpointView, backend
 def _translate_tgi_request(
     request: ProxiedRequest, endpoint: EndpointView, backend: Backend, traits: Traits
 ) -> tuple[UpstreamRequest, Relay]:
-    """Translate TGI's health check into the engine's own, and a generation into a completion request."""
+    """Return the request and the relay that serve a TGI request on an engine that lacks TGI's API.
+
+    A request with a JSON body is a generation, and becomes a completion request. Any other request is TGI's
+    health check, and becomes the engine's own.
+    """
     body = request.upload.body
     headers = forwarded_headers(request)
     headers.pop("Accept", None)

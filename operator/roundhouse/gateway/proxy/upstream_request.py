@@ -41,7 +41,7 @@ def build_upstream_request(
     """
     route, body = request.route, request.upload.body
     headers = forwarded_headers(request)
-    # Without an adapter, these are the fields that keep the pod's adapters out of the response.
+    # The body fields that select the adapter. Those under "" tell the engine to use no adapter.
     fields = backend.adapter_fields[adapter] if adapter else backend.adapter_fields.get("", {})
     usage_fields = {}
     if isinstance(body, JsonBody):
@@ -79,7 +79,7 @@ def forwarded_headers(request: ProxiedRequest) -> dict[str, str]:
 
 
 def _json_pieces(body: JsonBody, served_model: str, fields: Mapping[str, bytes]) -> Pieces:
-    """Return the body with `model` and `fields` set. A `model` among the fields wins."""
+    """Return the body with `fields` set, and with `model` set to `served_model` unless `fields` has it."""
     if not fields:
         return body.with_model(served_model)
     return body.with_fields({"model": msgspec.json.encode(served_model), **fields})

@@ -49,7 +49,7 @@ _DRAIN_POLL_SECONDS = 0.05
 
 
 def _is_safe_to_log(record: logging.LogRecord) -> bool:
-    """Filter out aiohttp's reports of malformed requests. They quote the bad line, which may hold a key."""
+    """Return False for aiohttp's report of a malformed request, which may quote a line with an API key."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
@@ -139,10 +139,11 @@ class _Components:
 
 @asynccontextmanager
 async def serve(source: DiscoverySource, options: GatewayOptions) -> AsyncIterator[None]:
-    """Serve while the block runs. Leaving the block normally drains, but an error or cancellation does not.
+    """Run the gateway's public port and operations port for as long as the block runs.
 
-    The exit stack unwinds in reverse: queued requests and running responses get their errors, the public
-    port closes, the operator gets the last demand report, and the operations port closes.
+    When the block ends normally, running requests get time to finish. After an error or a cancellation they
+    do not. The gateway then stops in this order: queued requests and running responses get their errors, the
+    public port closes, the operator gets the last demand report, and the operations port closes.
     """
     async with AsyncExitStack() as stack:
         certificate = ReloadingCertificate(options.tls) if options.tls else None
@@ -204,9 +205,10 @@ def _public_server(api: PublicApi) -> web.Server:
 async def _drain(
     gateway: _Components, public_runner: web.ServerRunner, server: web.Server, options: GatewayOptions
 ) -> None:
-    """Stop accepting connections after lingering, and wait up to the drain timeout for requests to end.
+    """Stop accepting connections, and wait up to `options.drain_seconds` for running requests to end.
 
-    The connections that are already open are served meanwhile.
+    New connections are still accepted for `options.linger_seconds` first, while Services stop routing to this
+    pod. Connections that are already open are served throughout.
     """
     log.info("Stopping, with %d requests in flight", gateway.in_flight.open_request_count)
     gateway.public_api.is_draining = True

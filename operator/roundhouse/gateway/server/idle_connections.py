@@ -34,7 +34,11 @@ class ConnectionReaper:
             self._sweep(server.connections, time.monotonic())
 
     def _sweep(self, connections: list[web.RequestHandler], now: float) -> None:
-        """Abort each connection that has made no progress for `stall_seconds`."""
+        """Abort each connection that has been stalled for `stall_seconds`.
+
+        A connection is stalled if it has never sent a request, or if its count of unsent bytes is above zero
+        and does not change.
+        """
         self.connections_with_requests.intersection_update(connections)
         previous_stalls = self._stalls
         self._stalls = {}
@@ -53,9 +57,10 @@ class ConnectionReaper:
 
 
 def _unsent_bytes(transport: asyncio.Transport) -> int:
-    """Return the bytes in the transport's write buffer plus the kernel's, or 0 if the transport has none.
+    """Return how many bytes wait to be sent: those in the transport's buffer plus those in the kernel's.
 
-    The kernel's bytes count because, for a long time, they are the only ones that a slow reader moves.
+    Returns 0 if the transport's buffer is empty. The kernel's buffer counts because it is large: a slow
+    client may read from it for a long time before the transport's buffer shrinks.
     """
     buffered = transport.get_write_buffer_size()
     if not buffered:

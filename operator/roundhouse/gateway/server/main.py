@@ -19,8 +19,11 @@ from roundhouse.gateway.server.app import GatewayOptions, serve
 # Long enough for kube-proxy and ingress controllers to drop a terminating pod.
 CLUSTER_LINGER_SECONDS = 5
 _OPEN_FILES_IF_UNLIMITED = 2**20
+# The garbage collector runs once this many more objects have been allocated than freed.
 _OBJECTS_PER_COLLECTION = 10_000
-_MALLOC_OPTIONS = {-3: 2**19, -1: 2**24}  # M_MMAP_THRESHOLD and M_TRIM_THRESHOLD
+# Options for glibc's mallopt, in bytes. -3 is M_MMAP_THRESHOLD: larger blocks are mapped on their own.
+# -1 is M_TRIM_THRESHOLD: the heap shrinks once this much is free at its top.
+_MALLOC_OPTIONS = {-3: 2**19, -1: 2**24}
 
 
 def run_with_routes(source: DiscoverySource, options: GatewayOptions) -> None:
@@ -29,12 +32,16 @@ def run_with_routes(source: DiscoverySource, options: GatewayOptions) -> None:
 
 
 def run_in_cluster(system_namespace: str, watched_namespaces: Sequence[str], options: GatewayOptions) -> None:
-    """Serve the endpoints of `watched_namespaces`, or of all namespaces, until a signal arrives."""
+    """Serve the endpoints of `watched_namespaces`, or of all namespaces if empty, until a signal arrives.
+
+    `system_namespace` is Roundhouse's own namespace, which holds the Secrets with the API keys.
+    """
     # These are imported here because the Kubernetes client is slow to load, and --routes does not need it.
     from roundhouse.gateway.discovery.kubernetes import KubernetesSource
     from roundhouse.kube.client import Client
 
     async def main() -> None:
+        """Connect to the Kubernetes API, and run the watches and the gateway side by side."""
         client = await Client.connect()
         try:
             source = KubernetesSource(
@@ -54,7 +61,7 @@ def run_in_cluster(system_namespace: str, watched_namespaces: Sequence[str], opt
 
 
 async def _serve_until_signalled(source: DiscoverySource, options: GatewayOptions) -> None:
-    """Serve until SIGTERM or SIGINT. The first signal starts a drain, and a second one stops at once."""
+    """Serve until SIGTERM or SIGINT. Running requests may then finish, unless a second signal arrives."""
     _raise_open_file_limit()
     _tune_memory()
     stopping = asyncio.Event()
@@ -76,7 +83,10 @@ async def _serve_until_signalled(source: DiscoverySource, options: GatewayOption
 
 
 def _raise_open_file_limit() -> None:
-    """Raise the soft limit to the hard one. Each stream takes two files, and the usual limit is 1024."""
+    """Raise the soft limit on open files to the hard limit.
+
+    Each stream takes two sockets, and the usual soft limit is only 1024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES_IF_UNLIMITED if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
@@ -88,6 +98,6 @@ def _tune_memory() -> None:
     gc.freeze()  # Otherwise each full collection walks through every module.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     if platform.libc_ver()[0] == "glibc":
-        # By default, glibc comes to put large bodies in its heap, and keeps the gaps between them.
+        # By default, glibc soon puts large bodies in its heap, and does not return the gaps between them.
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -33,7 +33,10 @@ class ReloadingCertificate:
         self.context.sni_callback = self._use_latest_context
 
     async def watch_files(self) -> None:
-        """Load the files again whenever they change, until cancelled. Bad files keep the old certificate."""
+        """Reload the certificate and key whenever their files change, until cancelled.
+
+        If the new files are invalid, the old certificate stays in use.
+        """
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             if (times := self._modification_times()) != self._loaded_times:
@@ -46,13 +49,14 @@ class ReloadingCertificate:
                     log.info("Loaded a new certificate")
 
     def _use_latest_context(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        """Switch a handshake to the last context that loaded.
+        """Make a new connection use the newest valid certificate. OpenSSL calls this in each handshake.
 
         The listening context is not reloaded in place, because a failed load leaves a context unusable.
         """
         connection.context = self._latest_context
 
     def _modification_times(self) -> list[int]:
+        """Return the modification times of the certificate and key files, with 0 for a missing file."""
         return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._files]
 
     def _load_context(self) -> ssl.SSLContext:

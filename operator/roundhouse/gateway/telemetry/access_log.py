@@ -16,7 +16,10 @@ _MAX_USER_CHARACTERS = 128
 
 
 class AccessLog:
-    """A thread writes the lines in batches. If the log's reader stalls, lines are lost and requests go on."""
+    """Buffers a line for each request, which a thread writes to a file descriptor in batches.
+
+    If the log's reader stalls, lines are dropped, so that requests are never held up.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.dropped_lines = 0
@@ -26,7 +29,11 @@ class AccessLog:
     def record(
         self, context: RequestContext, outcome: RequestOutcome, seconds: float, tokens: tuple[int, int, bool]
     ) -> None:
-        """Buffer the line for a finished request, or drop the line if the buffer is full."""
+        """Buffer the line for a finished request, or drop the line if the buffer is full.
+
+        `seconds` is the request's duration. `tokens` is the prompt's tokens, the completion's tokens, and
+        whether either count is an estimate.
+        """
         if len(self._lines) >= _MAX_BUFFERED_LINES:
             self.dropped_lines += 1
             return

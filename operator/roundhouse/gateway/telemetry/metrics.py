@@ -51,6 +51,8 @@ class _EndpointHistograms(NamedTuple):
 
 
 class GatewayMetrics:
+    """Holds all of the gateway's metrics. Every `endpoint_name` is a full name, `name@namespace`."""
+
     def __init__(
         self, source: DiscoverySource, in_flight: InFlight, budget: BodyBudget, access_log: AccessLog | None
     ) -> None:
@@ -148,6 +150,7 @@ class GatewayMetrics:
             metric.labels(endpoint_name)
 
     def record_first_byte(self, endpoint_name: str, seconds: float) -> None:
+        """Record the time from a request's arrival to the first byte of the engine's response body."""
         self._histograms[endpoint_name].first_byte.observe(seconds)
 
     def record_request(
@@ -178,7 +181,7 @@ class GatewayMetrics:
                 histograms.between_tokens.observe((seconds - first_token_seconds) / (completion_tokens - 1))
 
     def render(self) -> bytes:
-        """Return the text for one scrape."""
+        """Return all metrics in Prometheus's text format, then drop those of deleted endpoints and keys."""
         text = generate_latest(self._registry)
         self._forget_deleted()  # This comes after the scrape, so that the last counts are seen once.
         return text
@@ -208,7 +211,11 @@ class GatewayMetrics:
 
 
 def _time_to_first_token(context: RequestContext, status: int) -> float | None:
-    """Return the seconds until a stream's first token, or None if the request does not show that time."""
+    """Return the seconds until a streamed generation's first token, or None for any other request.
+
+    The first byte of the engine's response stands for the first token. The result is also None if the stream
+    failed, or if its first event need not be a token.
+    """
     route = context.route
     # A stream whose client gave up counts too, because those are the slowest.
     if not (context.meter.events and route and status in (200, CLIENT_LEFT.status)):
@@ -223,7 +230,7 @@ _CountsByLabels = defaultdict[tuple[str, str, int | str], int]
 
 
 class _RequestCounts(Collector):
-    """The counters that every request adds to. Unlike the library's counters, plain numbers take no lock."""
+    """Counts finished requests and their tokens in plain dicts, as the library's counters take a lock."""
 
     def __init__(self) -> None:
         # By endpoint, route and status.
@@ -245,6 +252,7 @@ class _RequestCounts(Collector):
                     del counts[labels]
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the counters of requests and tokens. prometheus_client calls this at each scrape."""
         yield _counter(
             "requests", "Finished requests. 499 means that the client left.", ("route", "code"), self.by_route
         )
@@ -266,6 +274,7 @@ class _CurrentState(Collector):
     access_log: AccessLog | None
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the current requests, backends, buffered body bytes and dropped log lines, for one scrape."""
         open_requests = self.in_flight.open_requests_by_endpoint()
         in_flight = {name: open_requests[name] for name in self.registered_endpoints}
         yield _gauge_by_endpoint("requests_in_flight", "Requests being forwarded or held.", in_flight)
@@ -280,7 +289,10 @@ class _CurrentState(Collector):
 
 
 def _counter(name: str, description: str, other_labels: tuple[str, str], counts: _CountsByLabels) -> Metric:
-    """Return a counter whose labels are `model` and `other_labels`, in the order of the keys of `counts`."""
+    """Return a counter with a series for each entry of `counts`.
+
+    Each key of `counts` holds three label values: that of `model`, and then those of `other_labels`.
+    """
     counter = CounterMetricFamily(f"{_PREFIX}_{name}", description, labels=["model", *other_labels])
     for label_values, count in counts.items():
         counter.add_metric(list(map(str, label_values)), count)
@@ -288,6 +300,7 @@ def _counter(name: str, description: str, other_labels: tuple[str, str], counts:
 
 
 def _gauge_by_endpoint(name: str, description: str, values: dict[str, int]) -> Metric:
+    """Return a gauge with a series for each endpoint in `values`, whose full name is the label `model`."""
     gauge = GaugeMetricFamily(f"{_PREFIX}_{name}", description, labels=["model"])
     for endpoint_name, value in values.items():
         gauge.add_metric([endpoint_name], value)

@@ -84,9 +84,10 @@ class CompletionChunk(Struct):
 
 
 def read_tokens(choice: CompletionChoice, *, echoes_prompt: bool) -> tuple[list[Token], list[Step]]:
-    """Return the prompt tokens that a choice echoes, and the steps that it generated.
+    """Return the prompt's tokens and the generated tokens (as steps) in one choice of a streamed event.
 
-    The texts of the generated tokens add up to exactly the choice's text.
+    `echoes_prompt` says that the engine was asked to repeat the prompt's tokens. Otherwise the first list is
+    empty. The texts of the generated tokens add up to exactly the choice's text.
     """
     prompt_ids = (choice.prompt_token_ids or []) if echoes_prompt else []
     all_steps = _steps_from_logprobs(choice.logprobs, prompt_ids + (choice.token_ids or []))
@@ -125,7 +126,10 @@ def _steps_from_logprobs(logprobs: _Logprobs | None, token_ids: list[int]) -> li
 
 
 def _steps_from_parallel_lists(logprobs: _Logprobs, token_ids: list[int]) -> list[Step]:
-    """Return a step for each entry of `logprobs.tokens`. The other lists may be shorter, or absent."""
+    """Return a step for each token in vLLM's logprobs, which has separate lists with one entry per token.
+
+    `logprobs.tokens` decides the number of steps. The other lists, and `token_ids`, may be shorter or absent.
+    """
     token_logprobs = logprobs.token_logprobs or []
     top_logprobs = logprobs.top_logprobs or []
     steps = []

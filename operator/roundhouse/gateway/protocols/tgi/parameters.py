@@ -57,7 +57,7 @@ class Parameters(Struct):
 
     @property
     def uses_sampling(self) -> bool:
-        """Whether TGI would sample. It decodes greedily unless asked, or given a sampling parameter."""
+        """Whether TGI would sample and not decode greedily: with `do_sample`, or any sampling parameter."""
         has_sampling_parameter = (
             self.temperature not in (None, 1) or self.top_k or self.top_p or self.typical_p
         )
@@ -113,7 +113,10 @@ def decode_or_refuse(data: bytes | Raw, expected_type: type[_T], field: str = ""
 
 
 def select_adapter(endpoint: EndpointView, data: bytes) -> EndpointView:
-    """Return `endpoint` with the request's `adapter_id` selected, if the endpoint has that adapter."""
+    """Return `endpoint` with the LoRA adapter selected that the request body `data` names in `adapter_id`.
+
+    If the body names none of the endpoint's adapters, `endpoint` is returned unchanged.
+    """
     if not endpoint.adapters:
         return endpoint
     parameters = decode_or_refuse(data, _AdapterRequest).parameters

@@ -83,7 +83,7 @@ def as_completion(
     """Translate a TGI request. Return the body for /v1/completions, and the options for the response.
 
     `support` says what the backend's engine can do. `spare_seed` is used if the request samples without a
-    seed, because TGI always reports one. Raises a 422 if the request is invalid or unsupported.
+    seed, because TGI's responses always report a seed. Raises a 422 if the request is invalid or unsupported.
     """
     request = decode_or_refuse(body.data, GenerateRequest)
     parameters = request.parameters or Parameters()
@@ -150,7 +150,11 @@ def with_adapter_id(body: JsonBody, endpoint: EndpointView) -> Pieces:
 
 
 def _optional_fields(parameters: Parameters, support: CompletionsSupport, engine: str) -> dict[str, object]:
-    """Return the engine's fields for the optional parameters in use. Raise a 422 for any that it lacks."""
+    """Translate the request's `_OPTIONAL_PARAMETERS` into the engine's own request fields.
+
+    A parameter whose value has no effect is skipped. Raises a 422 if the engine does not support one of the
+    others.
+    """
     in_use = {}
     for name in _OPTIONAL_PARAMETERS:
         value = getattr(parameters, name)
@@ -162,7 +166,11 @@ def _optional_fields(parameters: Parameters, support: CompletionsSupport, engine
 
 
 def _max_tokens(max_new_tokens: int | None, limits: Limits, support: CompletionsSupport) -> int:
-    """Return the `max_tokens` to send. It is always sent, since engines' defaults differ from TGI's."""
+    """Return the engine's `max_tokens` for TGI's `max_new_tokens`, which is None if the client gave none.
+
+    The result is at most the context length, if that is known. A value is always sent, because engines'
+    defaults differ from TGI's.
+    """
     context_tokens = limits.max_total_tokens
     if not context_tokens:
         return max_new_tokens or DEFAULT_MAX_NEW_TOKENS

@@ -44,6 +44,11 @@ class TgiResponseStream(EventStream):
     def __init__(
         self, options: ResponseOptions, traits: Traits, *, json_lines: bool, meter: TokenMeter | None = None
     ) -> None:
+        """Prepare to translate one response from an engine whose HTTP API `traits` describes.
+
+        `json_lines` says that the engine streams lines of JSON instead of server-sent events. `meter`
+        collects the response's token counts.
+        """
         super().__init__(TGI)
         normalizer = Normalizer(
             model_name=None,
@@ -67,7 +72,10 @@ class TgiResponseStream(EventStream):
         return b"" if self.complete else self._translate(self._upstream.feed(chunk))
 
     def finish(self, *, cut: bool) -> bytes:
-        """Return the remaining TGI events, and an error event if the generation did not complete."""
+        """Return the remaining TGI events, and an error event if the generation did not complete.
+
+        `cut` says that the engine's HTTP body broke off.
+        """
         if self.complete:
             return b""
         events = b"" if self.failure else self._translate(self._upstream.finish(cut=cut))
@@ -103,13 +111,16 @@ class TgiResponseStream(EventStream):
         return self._take_ready_events() if self._options.stream else b""
 
     def _add_chunk(self, chunk: CompletionChunk) -> None:
-        """Add one event's tokens and counts to the sequences, and note if the engine can be stopped."""
+        """Add one event's tokens and counts to the generated sequences.
+
+        This sets `stopped_early` once every sequence has finished and at least one did so at a stop sequence.
+        """
         prompt_tokens, generated_tokens = chunk.token_counts
         self._prompt_tokens = prompt_tokens or self._prompt_tokens
         for choice in chunk.choices:
             if 0 <= choice.index < len(self._sequences):
                 self._sequences[choice.index].extend(choice, generated_tokens)
-        # An event without choices gives the total of all sequences, which is of use only if there is one.
+        # An event without choices gives the total of all sequences, which helps only with a single sequence.
         if generated_tokens and not chunk.choices and len(self._sequences) == 1:
             self._sequences[0].reported_tokens = generated_tokens
         # The engine does not know the stop sequences, so it goes on with a sequence that has reached one.
@@ -141,7 +152,7 @@ class TgiResponseStream(EventStream):
         """Return an event for each token that can be sent and has not been sent yet."""
         (sequence,) = self._sequences  # `best_of` above 1 cannot be streamed
         if self.complete and self._sent_steps == len(sequence.steps):
-            # The end came without a token, but TGI's last event has one. This one must not be counted.
+            # TGI's last event needs a token, and none is left. Add an empty token, without counting it.
             sequence.reported_tokens = sequence.generated_tokens
             sequence.steps.append(Step(Token(special=True), []))
         ready_steps = len(sequence.steps)

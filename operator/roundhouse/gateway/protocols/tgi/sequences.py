@@ -21,13 +21,14 @@ class GeneratedSequence:
     prefill: list[Token] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     finish_reason: str | None = None
-    # The engine's own count of generated tokens, or 0. It is preferred, as a step may stand for several.
+    # The engine's own count of generated tokens, or 0 if unknown. One step may hold several tokens.
     reported_tokens: int = 0
     # The end of the text so far, in which a stop sequence may have begun.
     _tail: str = ""
 
     @property
     def generated_tokens(self) -> int:
+        """The number of tokens generated so far: the engine's own count, or else the number of steps."""
         return self.reported_tokens or len(self.steps)
 
     @property
@@ -37,6 +38,7 @@ class GeneratedSequence:
 
     @property
     def mean_logprob(self) -> float:
+        """The mean log-probability of the generated tokens, by which the best of `best_of` is chosen."""
         return sum(step.token.logprob or 0 for step in self.steps) / max(1, len(self.steps))
 
     def extend(self, choice: CompletionChoice, reported_tokens: int | None) -> None:
@@ -61,7 +63,11 @@ class GeneratedSequence:
             self._finish(choice.finish_reason)
 
     def _finish(self, engine_reason: str) -> None:
-        """Translate the engine's finish reason. A last token without text is the end-of-sequence token."""
+        """Set `finish_reason` to TGI's word for the engine's reason.
+
+        Unless the length limit ended the text, a last token without text is marked as special, because it is
+        the end-of-sequence token.
+        """
         if engine_reason == "length":
             self.finish_reason = _LENGTH
             return
