@@ -214,7 +214,8 @@ def unreachable_as_api_error() -> Iterator[None]:
     try:
         yield
     except (aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ApiError(0, f"cannot reach the API server: {error or type(error).__name__}") from error
+        cause = str(error) or type(error).__name__
+        raise ApiError(0, f"cannot reach the API server: {cause}") from error
 
 
 def _new_session(api: Any, middlewares: Sequence[aiohttp.ClientMiddlewareType] = ()) -> aiohttp.ClientSession:
