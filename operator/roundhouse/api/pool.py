@@ -53,7 +53,7 @@ class PoolSpec(ApiModel):
     model_config = cel_rules(("!has(self.elastic) || !self.elastic || has(self.capacity)", _NEEDS_CAPACITY))
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _require_capacity_if_elastic(self) -> Self:
         """Refuse an elastic pool that has no `capacity`."""
         if self.elastic and self.capacity is None:
             raise ValueError(_NEEDS_CAPACITY)

@@ -114,11 +114,13 @@ def _pod_requests(
     ]
     for workers in request.workers:
         nodes = _allowed_nodes(workers.pod, namespace, cluster)
-        pod_requests += [PodRequest(_kind_of(Pod.parse(workers.pod)), workers.devices, nodes)] * workers.pods
+        pod_requests += [
+            PodRequest(_seat_kind(Pod.parse(workers.pod)), workers.devices, nodes)
+        ] * workers.pods
     return tuple(pod_requests)
 
 
-def _kind_of(pod: Pod) -> str:
+def _seat_kind(pod: Pod) -> str:
     """Return the pod's role, or "role/worker set" for a worker. The scheduler matches pods to seats by it."""
     return "/".join(filter(None, (pod.role, pod.label(WORKER_SET_LABEL))))
 
@@ -149,7 +151,7 @@ def _member_pods(
         if pod.has_ended or pod.role == FETCH_ROLE:
             continue
         # Without an extended resource, the pod's spec does not say how many devices it has.
-        devices = devices_held(pod.raw, resource) if resource else requested_devices.get(_kind_of(pod), 1)
+        devices = devices_held(pod.raw, resource) if resource else requested_devices.get(_seat_kind(pod), 1)
         is_in_group = bool(pod.label(GROUP_LABEL))  # such a pod has a gate even without devices
         if not devices and not is_in_group:
             continue
@@ -157,7 +159,7 @@ def _member_pods(
         found.append(
             MemberPod(
                 name=name_in_seat(pod),
-                kind=_kind_of(pod),
+                kind=_seat_kind(pod),
                 devices=devices,
                 node=node if resource or node is None else ANYWHERE,
                 is_bound=bool(pod.node_name),

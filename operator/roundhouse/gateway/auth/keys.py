@@ -64,7 +64,7 @@ class Caller:
         if self.auth_error:
             raise _unauthorized(self.auth_error)
 
-    def as_admin(self) -> "Caller":
+    def require_admin(self) -> "Caller":
         """Return a caller that is limited to the endpoints that this caller may load and unload.
 
         Raises a 401 or 403 unless the caller has an admin key. The open models, which need no key, are left

@@ -13,7 +13,7 @@ from roundhouse.gateway.balancing import health_check
 from roundhouse.gateway.balancing.demand import DemandReporter
 from roundhouse.gateway.balancing.load_balancer import LoadBalancer
 from roundhouse.gateway.balancing.outlier_detection import OutlierDetector
-from roundhouse.gateway.balancing.queue import EndpointQueue, QueuedRequest, Queues, is_shed
+from roundhouse.gateway.balancing.queue import EndpointQueue, QueuedRequest, Queues, should_shed
 from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState, unavailable_error
 from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
@@ -239,7 +239,7 @@ class Dispatcher:
             # After an engine has died under the request, it waits as it would for a replica to start.
             awaits_recovery = bool(retry.lost_deliveries) and endpoint.is_managed
             queued_while_busy = bool(retry.candidates(endpoint, request.route)) and not awaits_recovery
-            if queued_while_busy and is_shed(endpoint, self._queues.by_endpoint.get(endpoint.full_name)):
+            if queued_while_busy and should_shed(endpoint, self._queues.by_endpoint.get(endpoint.full_name)):
                 raise _overloaded_error(endpoint)
             self._make_room(request, endpoint)
             retry.first_queued_at = time.monotonic()
@@ -264,7 +264,9 @@ class Dispatcher:
         If the queue is full and another API key uses more of it, that key's newest request is failed instead.
         """
         try:
-            displaced = self._queues.check_room(endpoint, request.context.key_name, request.upload.size)
+            displaced = self._queues.find_displacement(
+                endpoint, request.context.key_name, request.upload.size
+            )
         except GatewayError:
             self._metrics.holds.labels(endpoint.full_name, WaitOutcome.QUEUE_FULL).inc()
             raise

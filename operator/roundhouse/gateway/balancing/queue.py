@@ -76,7 +76,9 @@ class Queues:
         self._total_requests = 0
         self._total_bytes = 0
 
-    def check_room(self, endpoint: EndpointView, key_name: str, body_bytes: int) -> Displacement | None:
+    def find_displacement(
+        self, endpoint: EndpointView, key_name: str, body_bytes: int
+    ) -> Displacement | None:
         """Check whether a new request of the API key `key_name` may join the endpoint's queue.
 
         Returns None if there is room. If the queue is full, returns the request that must leave: the newest
@@ -131,7 +133,7 @@ class Queues:
         return queue
 
 
-def is_shed(endpoint: EndpointView, queue: EndpointQueue | None) -> bool:
+def should_shed(endpoint: EndpointView, queue: EndpointQueue | None) -> bool:
     """Return whether a request that finds every backend full is refused at once instead of being queued.
 
     An endpoint with `routing.maxConcurrency` always queues. On any other endpoint, a backend's request limit

@@ -20,7 +20,7 @@ from roundhouse.api.names import Object
 from roundhouse.api.objects import KubeObject, ObjectCondition, Pod, creation_order
 from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import parse_timestamp
-from roundhouse.gateway.discovery.pod_probes import engine_port, engine_run, readiness_probe
+from roundhouse.gateway.discovery.pod_probes import engine_port, readiness_probe, running_engine_restarts
 from roundhouse.gateway.discovery.table import (
     Backend,
     EndpointSummary,
@@ -138,7 +138,7 @@ def _classify_pods(
             continue
         if pod.is_ready or override is ReadinessOverride.PROBE_PASSED:
             ready.append(backend)
-        elif override is None and backend.probe_url and engine_run(pod) is not None:
+        elif override is None and backend.probe_url and running_engine_restarts(pod) is not None:
             starting.append(backend)
     return ready, starting
 

@@ -36,7 +36,7 @@ def readiness_probe(pod: Pod) -> HttpProbe | None:
     return HttpProbe(port, "/" + http_get.get("path", "").removeprefix("/")) if port else None
 
 
-def engine_run(pod: Pod) -> int | None:
+def running_engine_restarts(pod: Pod) -> int | None:
     """Return the engine container's restart count, which identifies its current run.
 
     Returns None if the container has exited and has not started again.

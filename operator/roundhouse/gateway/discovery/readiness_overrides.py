@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from roundhouse.api.objects import Pod
 from roundhouse.gateway.discovery.parse import ReadinessOverride
-from roundhouse.gateway.discovery.pod_probes import engine_run
+from roundhouse.gateway.discovery.pod_probes import running_engine_restarts
 
 _LIFETIME_SECONDS = {
     # The kubelet never reports that a starting pod has failed its probe, so only time can end this override.
@@ -18,9 +18,9 @@ _LIFETIME_SECONDS = {
 
 @dataclass(frozen=True, slots=True)
 class _Lifetime:
-    """An override ends when the engine restarts, which changes `engine_run`, or when `timer` fires."""
+    """An override ends when the engine restarts, or when `timer` fires."""
 
-    engine_run: int | None
+    running_engine_restarts: int | None
     timer: asyncio.TimerHandle | None
 
 
@@ -40,7 +40,7 @@ class ReadinessOverrides:
         if seconds := _LIFETIME_SECONDS.get(override):
             timer = asyncio.get_running_loop().call_later(seconds, self._expire, pod.uid)
         self.by_uid[pod.uid] = override
-        self._lifetimes[pod.uid] = _Lifetime(engine_run(pod), timer)
+        self._lifetimes[pod.uid] = _Lifetime(running_engine_restarts(pod), timer)
 
     def observe(self, pod: Pod) -> None:
         """Update a pod's override after its status has changed.
@@ -49,7 +49,7 @@ class ReadinessOverrides:
         reports counts, unless the pod is draining (about to stop).
         """
         lifetime = self._lifetimes.get(pod.uid)
-        if lifetime and lifetime.engine_run != engine_run(pod):
+        if lifetime and lifetime.running_engine_restarts != running_engine_restarts(pod):
             self.remove(pod.uid)
         if pod.is_ready and self.by_uid.get(pod.uid) is not ReadinessOverride.DRAINING:
             self.set(pod, ReadinessOverride.KUBELET_DECIDES)

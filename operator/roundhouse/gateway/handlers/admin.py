@@ -50,7 +50,7 @@ class AdminApi:
             return await self._overview(caller)
 
         # The name may be an adapter's, but it is the whole endpoint that is loaded or unloaded.
-        endpoint = caller.as_admin().resolve(match.item_name or "", self._source.table).with_adapter("")
+        endpoint = caller.require_admin().resolve(match.item_name or "", self._source.table).with_adapter("")
         if not endpoint.is_managed:
             message = "This gateway serves a routes file: it does not start or stop engines."
             raise GatewayError(400, "route_not_supported", message)
@@ -160,7 +160,7 @@ class AdminApi:
 def _may_manage(caller: Caller, endpoint: EndpointView) -> bool:
     """Return whether a load or unload of the endpoint by this caller would be accepted."""
     is_admin = not caller.key or caller.key.admin  # Under --no-auth, nobody has a key.
-    return endpoint.is_managed and is_admin and caller.as_admin().may_use(endpoint)
+    return endpoint.is_managed and is_admin and caller.require_admin().may_use(endpoint)
 
 
 def _is_unloaded(endpoint: EndpointView, initial_pod_uids: set[str]) -> bool:

@@ -126,14 +126,14 @@ async def _list_cluster_nodes(context: str | None) -> list[Object]:
 
 def _build_endpoint(flags: PlanFlags, metadata: FoundModel, result: MemoryPlan, notes: list[str]) -> Object:
     """Return the InferenceEndpoint that runs the plan, and append any warnings about it to `notes`."""
-    job = result.scenario
+    scenario = result.scenario
     placement = result.placement
-    if not (job and placement):
+    if not (scenario and placement):
         raise RoundhouseError("no endpoint is printed, as its memory is not known")
     if not placement.runs:
         raise RoundhouseError("no endpoint is printed, as the model does not fit")
-    source = _endpoint_source(flags, metadata, job.weights.is_conversion, notes)
-    document = build_endpoint(result.inputs, job, placement, source, flags.endpoint_name)
+    source = _endpoint_source(flags, metadata, scenario.weights.is_conversion, notes)
+    document = build_endpoint(result.inputs, scenario, placement, source, flags.endpoint_name)
     try:
         endpoint = Endpoint.model_validate(document)
         notes += build_revision(endpoint, resolve_variables(endpoint.spec, {}), ClusterConfig()).warnings
@@ -144,19 +144,17 @@ def _build_endpoint(flags: PlanFlags, metadata: FoundModel, result: MemoryPlan, 
     return document
 
 
-def _endpoint_source(
-    flags: PlanFlags, metadata: FoundModel, is_another_model: bool, notes: list[str]
-) -> Source:
+def _endpoint_source(flags: PlanFlags, metadata: FoundModel, is_conversion: bool, notes: list[str]) -> Source:
     """Return where the endpoint gets its weights: from --source, or else from where the metadata was read.
 
-    `is_another_model` means that the plan is for other weights than MODEL's, such as a quantized copy, so
+    `is_conversion` means that the plan is for other weights than MODEL's, such as a quantized copy, so
     --source is required. Any step that is left for the user to take is appended to `notes`.
     """
     try:
         source = parse_source(flags.source) if flags.source else metadata.source
     except ValueError as error:
         raise InputError(f"--source: {error}") from None
-    if source is None or (is_another_model and not flags.source):
+    if source is None or (is_conversion and not flags.source):
         raise InputError("--endpoint needs --source here: where the cluster finds the weights of this plan")
     if isinstance(source, Remote) and "?" in source.url:
         notes.append("The address's query is left out, as it may be a secret; add it to spec.model yourself.")

@@ -77,7 +77,9 @@ class _RolloutState(Enum):
     ROLLED_BACK = auto()
     """An earlier reconcile gave the revision up."""
     HAS_SERVED = auto()
-    """A pod of the revision is ready, or was until it crashed."""
+    """A pod of the revision is ready."""
+    INTERRUPTED = auto()
+    """The problem is not the revision's fault, such as a crash of a pod that had been ready."""
     STARTING = auto()
     """Nothing has gone wrong that would be the revision's fault."""
     RETRYING = auto()
@@ -97,7 +99,7 @@ def decide_rollout(observed: Observed, revision_id: str, now: datetime) -> Rollo
     match state:
         case _RolloutState.ROLLED_BACK:
             return Rollout(rollback=recorded_rollback(observed, now))
-        case _RolloutState.HAS_SERVED:
+        case _RolloutState.HAS_SERVED | _RolloutState.INTERRUPTED:
             return Rollout()
         case _RolloutState.STARTING | _RolloutState.RETRYING:
             return Rollout(can_roll_back=True)
