@@ -13,7 +13,7 @@ TOKEN_IN_CREDENTIALS = (
 def parse_model_flag(text: str) -> Source:
     """Return the source that a model flag in `args` names: a plain hub id, or else a path in the image.
 
-    The engine gets the flag as it was written, so only a hub id is worth fetching ahead.
+    The engine gets the flag as the user wrote it, so the engine would find no download but a hub id's.
     """
     with suppress(ValueError):
         source = parse_source(text)
@@ -23,7 +23,7 @@ def parse_model_flag(text: str) -> Source:
 
 
 def parse_listen_address(text: str) -> str:
-    """Return the value of a host flag. Raise ValueError unless it stands for all of the pod's addresses."""
+    """Return the value of a flag such as --host. Raise ValueError unless it means all the pod's addresses."""
     if text not in ("0.0.0.0", "::"):
         raise ValueError("must be 0.0.0.0 or ::, or neither probes nor the gateway could reach the engine")
     return text
@@ -35,5 +35,5 @@ def is_template_path(chat_template: str) -> bool:
 
 
 def python_log_level(level: str) -> str:
-    """Return the nearest level of Python's `logging`, in lower case, for `Settings.log_level`."""
+    """Convert a value of `Settings.log_level` to the nearest level of Python's `logging`, in lower case."""
     return {"trace": "debug", "warn": "warning"}.get(level, level)

@@ -31,11 +31,11 @@ class MultiNode:
     and connects to the head and the other workers. Otherwise a worker gets none of these and only listens
     for its head."""
     refused_flags: Mapping[str, str] = field(default_factory=dict)
-    """Flags that cannot work beside workers, each with what to do instead."""
+    """Flags that cannot work in an endpoint with workers, each with what to do instead."""
     refused_variables: Mapping[str, str] = field(default_factory=dict)
-    """Variables that cannot work beside workers, each with what to do instead."""
+    """Variables that cannot work in an endpoint with workers, each with what to do instead."""
     flag_settings: Mapping[str, tuple[str, Callable[[str], Any]]] = field(default_factory=dict)
-    """More entries for `FlagSyntax.settings`: flags that are read back as settings only beside workers."""
+    """More entries for `FlagSyntax.settings`: flags that are read as settings only if there are workers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,10 @@ class Engine:
     """Reads where the layers went from the start of a head's log. It returns None if the log does not say."""
 
     def with_workers(self) -> Self:
-        """Return this engine with the rules for flags and variables that hold only beside workers."""
+        """Return a copy of this engine for an endpoint that has workers.
+
+        The copy also refuses, or reads as settings, the flags and variables that `multi_node` lists.
+        """
         multi_node = self.multi_node
         assert multi_node
         syntax = replace(

@@ -11,9 +11,9 @@ _GGML_CACHE_TYPES = {"auto": "f16", "float16": "f16", "bfloat16": "bf16", "float
 
 
 def usable_parallel_sizes(settings: Settings, command: Command) -> Iterator[tuple[str, int]]:
-    """Yield the key and value of each parallel size that was asked for and that the pod can meet.
+    """Yield (key, size) for `tensor_parallel` and `pipeline_parallel`, each only if it is set.
 
-    A size above 1 on a pod without devices is reported as unsupported instead.
+    A size above 1 on a pod without devices is not yielded, but reported in `command` as unsupported.
     """
     for key in ("tensor_parallel", "pipeline_parallel"):
         if size := getattr(settings, key):
@@ -24,9 +24,10 @@ def usable_parallel_sizes(settings: Settings, command: Command) -> Iterator[tupl
 
 
 def ggml_cache_type(wanted: str | None, known: tuple[str, ...], command: Command) -> str | None:
-    """Return ggml's name for the `kvCacheDtype` that was asked for, or None if there is none to set.
+    """Return ggml's name for the KV cache type `wanted`. ggml is the tensor library of llama.cpp and Ollama.
 
-    `known` are the types that the engine takes. Any other type is reported as invalid.
+    Returns None if `wanted` is None, or if the type is not among `known`, the types that the engine takes.
+    Such a type is also reported in `command` as invalid.
     """
     if wanted is None:
         return None

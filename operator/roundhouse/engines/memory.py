@@ -17,7 +17,11 @@ class TensorRuntime(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryModel:
-    """Start from `GGML_MEMORY` or `PYTORCH_MEMORY`, and `dataclasses.replace` what differs."""
+    """How an engine uses memory for weights and the KV cache, and how it can split a model.
+
+    To describe an engine, start from `GGML_MEMORY` or `PYTORCH_MEMORY`, and `dataclasses.replace` what
+    differs.
+    """
 
     runtime: TensorRuntime
 
@@ -31,9 +35,9 @@ class MemoryModel:
     cache_block_tokens: int
     """A request's cache is rounded up to a multiple of this many tokens."""
     tokens_beyond_window: int
-    """What a layer with a sliding window keeps besides the window, for the steps in flight."""
+    """The tokens that a layer with a sliding window caches beyond the window, for the steps in flight."""
     default_windows: int = 1
-    """The windows that such a layer keeps when no batch size is set: one for each default slot."""
+    """How many windows such a layer caches when no batch size is set: the engine's default batch size."""
     small_cache_type: str | None
     """The `kvCacheDtype` to suggest for a cache that does not fit. None if the type cannot be set."""
     is_cache_exact: bool = False

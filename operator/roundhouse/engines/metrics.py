@@ -25,9 +25,10 @@ class EngineMetrics:
 
     path: str = "/metrics"
     port: int | None = None
-    """A port of their own. None if the metrics share the port of the inference routes."""
+    """The metrics' own port, or None if the metrics share the port of the inference routes."""
     own_port_only_without_files: bool = False
-    """`port` holds only for pods without generated files. The others run a frontend that serves both."""
+    """If true, `port` applies only to pods without generated files. Other pods run a frontend, which serves
+    the metrics on the inference port."""
     running_requests: str | None = None
     """A gauge of the requests that the engine is working on."""
     waiting_requests: str | None = None

@@ -28,7 +28,7 @@ ENGINES: Mapping[EngineName, Engine] = _discover_engines()
 
 
 def _merge_option_flags() -> dict[str, list[str]]:
-    """Return the flags for each option, joined from all engines in their order."""
+    """Return, for each field of `spec.options`, the flags of every engine that would override the field."""
     merged: dict[str, list[str]] = {}
     for engine in ENGINES.values():
         for option, flags in engine.option_flags.items():

@@ -28,6 +28,8 @@ _NO_TUNNEL = "TGI would listen on the tunnel only; expose the gateway instead"
 _METHODS_APPLIED_AT_LOAD = ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
 _METHODS_ON_GAUDI = ("awq", "gptq", "fp8", "compressed-tensors")
 _METHODS = (*_METHODS_ON_GAUDI, "marlin", "exl2", "eetq", *_METHODS_APPLIED_AT_LOAD)
+
+# The FP8 types of KV cache, for the accelerator families that support only one of the two.
 _CACHE_TYPES = {"amd": ("fp8_e4m3fn",), "cpu": ("fp8_e5m2",)}
 
 # TGI's launcher also takes these as flags, which are then read back as the same settings.
@@ -46,7 +48,7 @@ def _translate(settings: Settings, command: Command) -> None:
     command.variable(None, "HOSTNAME", "0.0.0.0")
     command.variable(None, "PORT", settings.port)
     command.variable("body_limit", "PAYLOAD_LIMIT", _BODY_LIMIT)
-    command.translated("stop_seconds")  # it finishes its requests after SIGTERM, with or without the variable
+    command.translated("stop_seconds")  # TGI always finishes its requests after SIGTERM
     _translate_model(settings, command)
     _translate_parallelism(settings, command)
     for key, name in (
@@ -78,7 +80,7 @@ def _translate(settings: Settings, command: Command) -> None:
 
 
 def _translate_model(settings: Settings, command: Command) -> None:
-    """Name the model: by its hub id and revision, or by its folder."""
+    """Set MODEL_ID to the model's hub id, with REVISION if there is one, or else to the model's folder."""
     model = settings.model
     name = command.weights.transformers_model("model", model)
     command.variable("model", "MODEL_ID", name)
@@ -102,7 +104,7 @@ def _translate_parallelism(settings: Settings, command: Command) -> None:
 
 
 def _translate_weight_types(settings: Settings, command: Command) -> None:
-    """Set the quantization and the dtype, which TGI takes together only in some cases."""
+    """Set QUANTIZE and DTYPE, or report the values and combinations that TGI refuses."""
     wanted = settings.quantization
     is_gaudi = settings.family == "gaudi"
     methods = _METHODS_ON_GAUDI if is_gaudi else _METHODS
@@ -138,7 +140,7 @@ def _translate_cache_type(settings: Settings, command: Command) -> None:
 
 
 def _translate_switches(settings: Settings, command: Command) -> None:
-    """Carry out `cudaGraphs`, `prefixCaching` and `trustRemoteCode`."""
+    """Set TGI's variables for the options `cudaGraphs`, `prefixCaching` and `trustRemoteCode`."""
     match settings.cuda_graphs:
         case False:
             command.variable("cuda_graphs", "CUDA_GRAPHS", 0)
@@ -151,7 +153,7 @@ def _translate_switches(settings: Settings, command: Command) -> None:
     elif settings.prefix_caching is not None:
         command.variable("prefix_caching", "PREFIX_CACHING", int(settings.prefix_caching))
         if settings.prefix_caching and settings.family == "amd":
-            command.variable("attention", "ATTENTION", "flashdecoding")  # the image's `paged` refuses it
+            command.variable("attention", "ATTENTION", "flashdecoding")  # `paged` has no prefix cache
     if settings.trust_remote_code:
         command.variable("trust_remote_code", "TRUST_REMOTE_CODE", "true")
     else:

@@ -34,7 +34,7 @@ def _translate(settings: Settings, command: Command) -> None:
         command.variable("usage_stats", "HF_HUB_DISABLE_TELEMETRY", 1)
     if settings.flash_attention is False:
         command.flag("flash_attention", "--attn-implementation", "sdpa")
-    command.translated("stop_seconds")  # it finishes its requests for as long as the pod lives
+    command.translated("stop_seconds")  # the server finishes its requests for as long as the pod lives
     _translate_devices(settings, command)
     _translate_dtype(settings.dtype, command)
     _translate_quantization(settings.quantization, command)
@@ -51,7 +51,7 @@ def _translate(settings: Settings, command: Command) -> None:
 
 
 def _report_settings_without_flags(settings: Settings, command: Command) -> None:
-    """Give an outcome to each setting that `transformers serve` has no flag for."""
+    """Report each setting that `transformers serve` has no flag for, as not needed or as unsupported."""
     for key in ("tool_parser", "reasoning_parser"):
         command.translated(key, note="not needed: Transformers takes the format from the model's tokenizer")
     for key in ("tokenizer", "chat_template"):
@@ -71,15 +71,15 @@ def _report_settings_without_flags(settings: Settings, command: Command) -> None
 
 
 def _translate_model(model: Source, command: Command) -> None:
-    """Name the model by its folder, which is then also its name in requests."""
-    # Given a hub id, it would ask the hub about files that it has, and retry for minutes if the hub is away.
+    """Pass the model's folder as the positional argument. Requests must name the model by that folder too."""
+    # Given a hub id, the server would ask the hub about cached files, and retry for minutes if it is down.
     folder = command.weights.transformers_folder("model", model)
     command.positional("model", folder, same_as="--model")
-    command.served_model = folder  # it refuses a request that names the model in any other way
+    command.served_model = folder  # the server refuses a request that names the model in any other way
 
 
 def _translate_devices(settings: Settings, command: Command) -> None:
-    """Let Transformers place the layers on all of the pod's devices, or keep it on the CPU."""
+    """Add --device, which spreads the layers over all of the pod's devices, or uses the CPU without any."""
     command.flag(None, "--device", "auto" if settings.devices else "cpu")
     for key, _ in usable_parallel_sizes(settings, command):
         command.translated(key, note="Transformers spreads the layers over the pod's devices")
@@ -97,7 +97,10 @@ def _translate_dtype(wanted: str | None, command: Command) -> None:
 
 
 def _translate_quantization(wanted: str | TgiMethod | None, command: Command) -> None:
-    """Add --quantization for the bitsandbytes methods, under Transformers' or TGI's names."""
+    """Add --quantization for a bitsandbytes method, and report any other method as unsupported.
+
+    `wanted` may be Transformers' name for the method or TGI's. None adds nothing.
+    """
     if wanted is None:
         return
     method = _TGI_QUANTIZATIONS.get(wanted.name) if isinstance(wanted, TgiMethod) else wanted.lower()
@@ -143,7 +146,10 @@ def _translate_batching(settings: Settings, command: Command) -> None:
 
 
 def _translate_cuda_graphs(settings: Settings, command: Command, *, is_batching: bool) -> None:
-    """Carry out `cudaGraphs`. Transformers uses graphs only on devices, with continuous batching."""
+    """Add the flag for `options.cudaGraphs`.
+
+    Transformers uses CUDA graphs only on devices and with continuous batching, which is on if `is_batching`.
+    """
     if settings.cuda_graphs and settings.devices:
         note = "" if settings.cuda_graphs is True else "Transformers picks the sizes"
         command.flag("cuda_graphs", "--cb-use-cuda-graph", note=note)

@@ -14,6 +14,8 @@ FILES_PATH = "/etc/roundhouse/files"
 
 
 class GeneratedVariable(NamedTuple):
+    """The value of an environment variable that an engine's module sets."""
+
     key: str | None
     """The setting that the variable serves, or None if every pod gets the variable."""
     value: str
@@ -51,7 +53,7 @@ class Command:
     served_model: str | None = None
     """What the engine expects in a request's `model`, if that is not `Settings.served_name`."""
     adapter_fields: dict[str, Object] = field(default_factory=dict)
-    """For each adapter's name, the request body's fields that select it. Those under "" select no adapter."""
+    """For each adapter's name, the request body's fields that select it. The key "" is the base model."""
     works_offline: bool = False
     """Whether the engine can load its hub id from what was fetched, with the hub client offline."""
     health_path: str | None = None
@@ -62,12 +64,12 @@ class Command:
     """For a worker: the port at either end of a connection that lasts while its head uses the worker."""
     _flags: list[tuple[str | None, Flag]] = field(default_factory=list)
     _positionals: list[tuple[str, str, str]] = field(default_factory=list)
-    """Each as its key, its value, and the flag that would replace it."""
+    """Each positional argument as (setting's key, value, the user's flag that would replace the argument)."""
     _defaults: list[tuple[str, str]] = field(default_factory=list)
-    """Each as its key, and the flag that would change the engine's default."""
+    """Each setting that the engine follows by default, as (key, the flag that would change the default)."""
 
     def flag(self, key: str | None, name: str, *values: object, note: str = "") -> None:
-        """Add a flag with any number of values."""
+        """Add a flag with any number of values. `note` is shown to the user with the setting `key`."""
         words = tuple(map(_escaped, values))
         # Joined, a value that starts with a dash cannot be taken for another flag.
         joined = self.syntax.takes_equals_sign and bool(words) and words[0].startswith("-")
@@ -76,12 +78,12 @@ class Command:
         self.translated(key, str(flag), note)
 
     def option(self, key: str, name: str, value: object | None, note: str = "") -> None:
-        """Add a flag with one value, or do nothing if the value is None."""
+        """Add a flag with one value for the setting `key`, or do nothing if the value is None."""
         if value is not None:
             self.flag(key, name, value, note=note)
 
     def remove_flag(self, name: str) -> None:
-        """Remove a flag that was added earlier. The outcome of its setting stays as it is."""
+        """Remove a flag that was added earlier. The flag's setting is still reported as translated."""
         self._flags = [(key, flag) for key, flag in self._flags if flag.name != name]
 
     def positional(self, key: str, value: str, *, same_as: str) -> None:
@@ -95,17 +97,21 @@ class Command:
         self.translated(key, note="the engine's default")
 
     def variable(self, key: str | None, name: str, value: object, note: str = "") -> None:
-        """Set an environment variable."""
+        """Set an environment variable. `note` is shown to the user with the setting `key`."""
         self.variables[name] = GeneratedVariable(key, _escaped(value))
         self.translated(key, f"{name}={value}", note)
 
     def file(self, path: str, text: str) -> str:
-        """Put a small read-only file in the container, and return its absolute path there."""
+        """Put a small read-only file at `path` under FILES_PATH, and return its path in the container."""
         self.files[path] = text
         return f"{FILES_PATH}/{path}"
 
     def translated(self, key: str | None, result: str = "", note: str = "") -> None:
-        """Record that the setting was translated, and add `result` to what the engine was given for it."""
+        """Record that the engine follows the setting `key`. Does nothing if `key` is None.
+
+        The status shows `result`, which is what the engine was given, and `note`. Over several calls for one
+        key, the results are joined and the last note is kept.
+        """
         if key is not None:
             earlier = self.outcomes.get(key, translated())
             self.outcomes[key] = replace(
@@ -152,7 +158,11 @@ class Command:
         return Arguments(words, outcomes)
 
     def _positional_arguments(self, user_flags: dict[str, list[Flag]]) -> Arguments:
-        """Return the words before the flags, and which positionals and defaults the user's flags replace."""
+        """Return the positional arguments that the user's flags do not replace.
+
+        The result also has an outcome for each setting whose positional argument or engine default a user's
+        flag does replace. `user_flags` holds those flags by canonical name.
+        """
         words = [value for _, value, same_as in self._positionals if same_as not in user_flags]
         replaceable = [*self._defaults, *((key, same_as) for key, _, same_as in self._positionals)]
         outcomes = {
@@ -162,8 +172,11 @@ class Command:
 
 
 def _replaced_by(user_flag: Flag, key: str) -> SettingOutcome:
-    """Return the outcome of a setting whose generated flag the user's flag replaces."""
-    if key == "adapters":  # the gateway would still offer their names
+    """Return the outcome of the setting `key` when a user's flag replaces the flag generated for it.
+
+    The setting is overridden, except for `adapters`, where the clash is an error.
+    """
+    if key == "adapters":  # the gateway would still offer the replaced adapters' names
         return invalid(f"{user_flag.name} in args would replace them; keep one of the two")
     return overridden(f"{user_flag.name} in args wins")
 

@@ -23,6 +23,7 @@ GROUP_VARIABLE = "ROUNDHOUSE_GROUP"
 POD_NAME_VARIABLE = "ROUNDHOUSE_POD_NAME"
 POD_IP_VARIABLE = "ROUNDHOUSE_POD_IP"
 
+# Matches `$$` or `$(NAME)`. Group 1 is the name, and is None for `$$`.
 _REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
 
 
@@ -70,7 +71,10 @@ def resolve_variables(spec: Spec, config_maps: ConfigMaps) -> list[Variable]:
 
 
 def _expand_self_references(variables: list[Variable]) -> list[Variable]:
-    """Expand references such as `A=$(A) more`, because only the last variable of a name reaches the pod."""
+    """Return the variables with each reference to a variable's own name expanded, as in `A=$(A) more`.
+
+    The kubelet could not expand these, because only the last variable of each name reaches the pod.
+    """
     earlier: dict[str, str] = {}
     filled = []
     for variable in variables:
@@ -81,7 +85,10 @@ def _expand_self_references(variables: list[Variable]) -> list[Variable]:
 
 
 def plain_values(variables: list[Variable]) -> dict[str, str]:
-    """Return the value that each variable will have in the pod, if that is known and is no secret."""
+    """Return by name the value that each variable will have in the pod.
+
+    A variable is left out if only the kubelet knows its value, or if its name suggests a secret.
+    """
     known: dict[str, str] = {}
     for variable in variables:
         if variable.value_from or is_secret_name(variable.name):
@@ -102,7 +109,7 @@ def expand(written: str, values: Mapping[str, str]) -> str:
 
 
 def substitute(written: str, values: Mapping[str, str]) -> str:
-    """Expand only the references to `values`. The result is still in a Pod's syntax, for the kubelet."""
+    """Expand each `$(NAME)` whose name is in `values`, and leave other references and `$$` to the kubelet."""
     return _replace_references(written, {name: escape(value) for name, value in values.items()}, dollar="$$")
 
 
@@ -117,7 +124,10 @@ def _replace_references(written: str, values: Mapping[str, str], dollar: str) ->
 
 
 def _read_env_entry(entry: EnvVar, config_maps: ConfigMaps, field_path: str) -> Variable | None:
-    """Read one entry of `env`. Returns None if it names an optional ConfigMap key that is missing."""
+    """Return the variable of one `env` entry, or None if the entry names a missing, optional ConfigMap key.
+
+    Raises a SpecError that begins with `field_path` if a required ConfigMap or key is missing.
+    """
     if entry.value_from is None:
         return Variable(entry.name, Level.ENV, entry.value or "")
     reference = entry.value_from.config_map_key_ref
@@ -137,7 +147,10 @@ def _read_env_entry(entry: EnvVar, config_maps: ConfigMaps, field_path: str) -> 
 def _config_map_data(
     reference: SourceReference, config_maps: ConfigMaps, field_path: str
 ) -> Mapping[str, str]:
-    """Return the ConfigMap's data, which is empty if the ConfigMap is optional and missing."""
+    """Return the ConfigMap's data, which is empty if the ConfigMap is optional and missing.
+
+    Raises a SpecError that begins with `field_path` if a required ConfigMap is missing.
+    """
     if reference.name not in config_maps and not reference.optional:
         message = f"{field_path}: ConfigMap {reference.name} does not exist; create it, or set optional: true"
         raise SpecError(Reason.CONFIG_MAP_MISSING, message)

@@ -22,6 +22,7 @@ class Flag:
     """Whether it is written as `--name=value`."""
 
     def words(self) -> list[str]:
+        """Return the flag and its values as items of a container's `args`."""
         if self.joined:
             return [f"{self.name}={self.values[0]}", *self.values[1:]]
         return [self.name, *self.values]
@@ -56,7 +57,10 @@ class FlagSyntax:
         return name in self.maps or name in self.pair_maps
 
     def canonical(self, spelling: str) -> str:
-        """Return the one name for all spellings of a flag, such as `--a_b`, `--no-a-b` and `--a-b.key`."""
+        """Return the flag's standard spelling: `--a_b`, `--no-a-b` and `--a-b.key` all give `--a-b`.
+
+        A synonym, such as a short form, gives the flag that it stands for.
+        """
         name = spelling.partition(".")[0].replace("_", "-")
         if name not in self.synonyms and name.startswith("--no-"):
             name = f"--{name.removeprefix('--no-')}"
@@ -122,6 +126,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _deep_merge(base: Any, override: Any) -> Any:
+    """Merge `override` over `base`. Dicts are merged by key at every depth. Other values are replaced."""
     if isinstance(base, dict) and isinstance(override, dict):
         return base | {key: _deep_merge(base.get(key), value) for key, value in override.items()}
     return override

@@ -29,7 +29,7 @@ class SettingOutcome:
     blocks: bool = False
     """No pods are made from a spec that has this setting."""
     warns: bool = False
-    """The note is also a warning. That of an unsupported setting always is."""
+    """Whether the note is also shown as a warning. An unsupported setting's note is shown as one anyway."""
     by_reference: bool = False
     """The pod gets the variable although it was not read, because its value may be a secret."""
     name_in_pod: str | None = None
@@ -81,7 +81,11 @@ class SettingInput:
     """Set if the outcome does not depend on what the engine does with the key."""
 
     def rank(self) -> tuple[bool, Level, int]:
-        """Return a sort key. Of the inputs for one key, the one with the highest rank wins."""
+        """Return a sort key under which the winner among the inputs for one setting comes last.
+
+        An input whose precedence is LAST_RESORT loses to all others. Otherwise the level decides, and then
+        the precedence.
+        """
         return self.precedence > LAST_RESORT, self.level, self.precedence
 
     @property
@@ -91,5 +95,8 @@ class SettingInput:
 
 
 def winning_inputs(inputs: list[SettingInput]) -> dict[str, SettingInput]:
-    """Return the input with the highest rank for each key. Of two equal ones, the later wins."""
+    """Return, for each field of `Settings` that is set, the input with the highest rank.
+
+    If two inputs have the same rank, the later input wins.
+    """
     return {each.key: each for each in sorted(inputs, key=SettingInput.rank) if each.key}

@@ -11,12 +11,14 @@ _MAX_INT32 = 2**31 - 1
 
 
 def whole_number(text: str) -> int:
+    """Parse a whole number, 0 or more, that fits in a signed 32-bit integer."""
     if not re.fullmatch(r"[0-9]{1,10}", text) or int(text) > _MAX_INT32:
         raise ValueError("must be a whole number")
     return int(text)
 
 
 def count(text: str) -> int:
+    """Parse a whole number, 1 or more, that fits in a signed 32-bit integer."""
     if not re.fullmatch(r"[0-9]{1,10}", text) or not 1 <= int(text) <= _MAX_INT32:
         raise ValueError("must be a whole number, 1 or more")
     return int(text)
@@ -29,6 +31,7 @@ def port(text: str) -> int:
 
 
 def fraction(text: str) -> float:
+    """Parse a number above 0 and at most 1."""
     try:
         value = float(text)
     except ValueError:
@@ -45,7 +48,7 @@ def boolean(text: str) -> bool:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
-    """Return a parser that accepts these lower-case words in any case, and gives them in lower case."""
+    """Return a parser that lower-cases its text, and accepts the result only if it is among `choices`."""
 
     def parse(text: str) -> str:
         if text.lower() not in choices:

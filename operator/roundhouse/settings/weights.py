@@ -24,6 +24,7 @@ FETCHED_PATH = "/mnt/fetched"
 
 HUB_CACHE_VARIABLES = frozenset({"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"})
 
+# Compiled models: a Qualcomm program container (QPC), and a TensorRT-LLM engine.
 _COMPILED_FORMATS: tuple[Want, ...] = ("qpc", "engine")
 _WEIGHT_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -51,21 +52,29 @@ class Weights:
     """Whether anything is written under CACHE_PATH."""
 
     def transformers_model(self, key: str, source: Source, want: Want = "weights") -> str:
-        """Return the hub id of a Transformers model, or its folder if it is no whole hub repository.
+        """Return the name by which an engine loads a Transformers model: a hub id, or else a folder.
 
-        A hub model is fetched beforehand into the hub client's cache, where the engine finds it by its id.
+        A whole hub repository is named by its id. It is fetched beforehand into the hub client's cache, where
+        the engine finds it. `want` says which of the model's files to fetch.
         """
         _check_transformers_format(key, source)
         folder = self.folder(key, source, want)
         return source.repo if isinstance(source, Hub) and not source.file else folder
 
     def transformers_folder(self, key: str, source: Source, want: Want = "weights") -> str:
-        """Return the folder of a Transformers model, also if it comes from the hub."""
+        """Return the folder of a Transformers model. A hub model, too, is named by its folder and not its id.
+
+        `want` says which of the model's files to fetch.
+        """
         _check_transformers_format(key, source)
         return self.folder(key, source, want)
 
     def gguf(self, key: str, source: Source) -> str:
-        """Return the GGUF file's path, which ends in FIRST_GGUF if only the fetch will know the name."""
+        """Return the path of the source's GGUF file in the container, and record the mount or download.
+
+        If the file's name is known only after the download, the path ends in FIRST_GGUF, a link to the file
+        that the download makes.
+        """
         name = source_basename(source)
         is_local = isinstance(source, OnClaim | InImage | OnHost) and not is_archive(source)
         # Ollama's store keeps GGUF files under their digests.
@@ -79,7 +88,10 @@ class Weights:
         return f"{self.folder(key, source, 'gguf')}/{name if is_file else FIRST_GGUF}"
 
     def folder(self, key: str, source: Source, want: Want) -> str:
-        """Return the folder in which the container finds the source, mounted or downloaded."""
+        """Return the source's folder in the container, and record the mount or download that it needs.
+
+        `want` says which of the source's files the engine needs.
+        """
         if isinstance(source, OllamaName):
             raise FormatError(key, "only engine: ollama pulls ollama:// names; name the model on the hub")
         if isinstance(source, InImage):
@@ -90,7 +102,7 @@ class Weights:
             path = self._local_path(source, is_file=is_archive(source))
             if not is_archive(source) and want not in _COMPILED_FORMATS:
                 return path
-            source = InImage(path)  # the fetch has the same mounts, and unpacks or searches it
+            source = InImage(path)  # the fetch container mounts it too, and unpacks or searches it
         name = _unique_name(key.replace("_", "-"), [each.folder for each in self.downloads])
         folder = f"{FETCHED_PATH}/{name}"
         self.downloads.append(Download(source=format_source(source), want=want, folder=folder))
@@ -122,7 +134,10 @@ class Weights:
         return source.path
 
     def _mount(self, volume: Object, path: str) -> str:
-        """Mount the volume unless it is mounted already, and return where `path` inside it appears."""
+        """Record a mount of the volume, unless there is one, and return the container's path for `path`.
+
+        `path` is relative to the volume's root.
+        """
         known = next((where for where, mounted in self.mounts.items() if mounted == volume), None)
         mount_path = known or f"/mnt/{_unique_name('model', list(self.mounts))}"
         self.mounts[mount_path] = volume
@@ -130,7 +145,7 @@ class Weights:
 
 
 def _unique_name(name: str, taken: list[str]) -> str:
-    """Return `name`, or `name-2`, `name-3` and so on if some of the `taken` paths already use it."""
+    """Return `name`, or `name-2`, `name-3` and so on if file names in `taken` already start with `name`."""
     same = sum(PurePosixPath(path).name.startswith(name) for path in taken)
     return f"{name}-{same + 1}" if same else name
 

@@ -19,7 +19,7 @@ class DeploymentSize:
 
     replicas: int
     labels: dict[str, str] = field(default_factory=dict)
-    """The labels that record why it has that many replicas."""
+    """The labels that record why the Deployment has that many replicas."""
     has_gate: bool = False
     """Whether its pods wait behind the pool's scheduling gate."""
 
@@ -27,7 +27,11 @@ class DeploymentSize:
 def supporting_resources(
     endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str, replicas: int
 ) -> list[Object]:
-    """Return the children that make no pods: the Service, the policies and the revision's dependents."""
+    """Return the endpoint's objects that make no pods.
+
+    These are the Service, the NetworkPolicy and PodDisruptionBudget where they apply, and the objects that
+    the revision's pods refer to, such as the cache's claim. `replicas` sizes the disruption budget.
+    """
     objects = [_service(endpoint)]
     if config.network_policy.enabled:
         objects.append(_network_policy(endpoint, config, system_namespace))
@@ -49,7 +53,10 @@ def controller_revision(endpoint: Endpoint, revision: Revision) -> Object:
 
 
 def child_metadata(endpoint: Endpoint, labels: dict[str, str] | None = None, suffix: str = "") -> Object:
-    """Return the metadata of a child: named after the endpoint, labelled, and owned by the endpoint."""
+    """Return the metadata of an object that the endpoint owns.
+
+    Its name is the endpoint's name with `suffix`, and its labels are the common labels with `labels`.
+    """
     parent = endpoint.metadata
     metadata: Object = {
         "name": names.child_name(parent.name, suffix),
@@ -85,7 +92,11 @@ def deployment(endpoint: Endpoint, revision: Revision, size: DeploymentSize) -> 
 
 
 def _strategy(endpoint: Endpoint, revision: Revision, replicas: int) -> Object:
-    """Return the Deployment's strategy for `rollout.strategy`, which is Surge by default if that works."""
+    """Return the Deployment's update strategy for `rollout.strategy`.
+
+    Surge starts a new pod before an old pod stops, and Replace stops the old pod first. The default is Surge
+    if both pods can run at once.
+    """
     strategy = endpoint.spec.rollout.strategy or ("Surge" if _can_surge(revision) else "Replace")
     if strategy == "Surge":
         return {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
@@ -96,9 +107,9 @@ def _strategy(endpoint: Endpoint, revision: Revision, replicas: int) -> Object:
 
 
 def _can_surge(revision: Revision) -> bool:
-    """Return whether a new pod can be expected to start while the old one runs.
+    """Return whether a new pod can be expected to start while the old pod still runs.
 
-    It cannot if it needs a spare device, or might land on a node that cannot attach the cache.
+    The new pod may be stuck if it needs a spare device, or a ReadWriteOnce cache that another node holds.
     """
     modes = (item["spec"].get("accessModes") for item in revision.parts)
     return not revision.devices and ["ReadWriteOnce"] not in modes
@@ -115,7 +126,7 @@ def _service(endpoint: Endpoint) -> Object:
 
 
 def _network_policy(endpoint: Endpoint, config: ClusterConfig, system_namespace: str) -> Object:
-    """Return the policy that lets only Roundhouse and the chart's `extraFrom` peers reach the heads."""
+    """Return the NetworkPolicy of the serving pods. It admits only Roundhouse and the chart's `extraFrom`."""
     roundhouse = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": system_namespace}},
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "roundhouse"}},
@@ -141,7 +152,7 @@ def _network_policy(endpoint: Endpoint, config: ClusterConfig, system_namespace:
 
 
 def _disruption_budget(endpoint: Endpoint, revision: Revision, replicas: int) -> Object:
-    """Return the budget that lets a node drain evict one of the endpoint's pods at a time."""
+    """Return the PodDisruptionBudget that lets a node drain evict one of the endpoint's pods at a time."""
     name = endpoint.metadata.name
     budget: Object = {"selector": {"matchLabels": head_selector(name)}, "maxUnavailable": 1}
     if revision.workers:

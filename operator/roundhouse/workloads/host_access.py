@@ -44,7 +44,11 @@ def check_host_access(revision: Revision, namespace: str, config: ClusterConfig)
 
 
 def _missing_paths(pods: list[Object], grants: list[HostAccess]) -> dict[str, list[str]]:
-    """Return the host paths that no grant allows, under the field of `hostAccess` that would allow each."""
+    """Return the host paths that the pods mount but no grant allows.
+
+    The result's keys are `paths` and `writablePaths`: the field of `hostAccess` to which an admin would add
+    the path.
+    """
     # A privileged pod needs no writable grant, since read-only would not restrict it anyway.
     uses = [
         (path, is_written and not any(_privileges(pod)))
@@ -59,9 +63,10 @@ def _missing_paths(pods: list[Object], grants: list[HostAccess]) -> dict[str, li
 
 
 def _allows(grant: HostAccess, path: PurePosixPath, is_written: bool) -> bool:
-    """Return whether the grant lets a pod mount this path of the node.
+    """Return whether the grant lets a pod mount this path of the node, for writing if `is_written`.
 
-    A writable path allows nothing under it: one pod could leave a link to / there for the next to mount.
+    A read-only grant covers the paths under it. A writable grant covers only the exact path, because one pod
+    could leave a link to / under it for the next pod to mount.
     """
     if path in map(_normalize, grant.writable_paths):
         return True

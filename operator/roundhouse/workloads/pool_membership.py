@@ -12,7 +12,7 @@ from roundhouse.workloads.multinode.topology import worker_errors, worker_spec
 def join_pool(endpoint: Endpoint, pool: Pool | None, config: ClusterConfig) -> Endpoint:
     """Return the endpoint with its pool's accelerator and node selector, so that its revision has them.
 
-    `pool` is the one that the spec names, or None if that does not exist. An endpoint that names no pool is
+    `pool` is the pool that the spec names, or None if it does not exist. An endpoint that names no pool is
     returned unchanged. Raises a SpecError if the pool is missing or does not admit the endpoint.
     """
     spec = endpoint.spec
@@ -48,9 +48,11 @@ def _only_workers_have_devices(spec: Spec) -> bool:
 
 
 def _pool_fields(written: Spec | Workers, effective: Spec, pool: Pool) -> Object:
-    """Return the fields to update in the spec or in an entry of `workers`, so that its pods are in the pool.
+    """Return the `accelerator` and `node_selector` values that put some of an endpoint's pods in the pool.
 
-    `effective` is the spec that holds for those pods. Raises a SpecError if it conflicts with the pool.
+    `written` is what the caller updates with them: the spec, or one entry of `workers`. `effective` is the
+    full spec of those pods, with what they inherit from the head. Raises a SpecError if `effective` conflicts
+    with the pool.
     """
     if refusal := _placement_refusal(effective, pool):
         raise SpecError(Reason.POOL_REFUSED, refusal)
@@ -62,7 +64,7 @@ def _pool_fields(written: Spec | Workers, effective: Spec, pool: Pool) -> Object
 
 
 def _membership_refusal(membership: Membership, namespace: str, pool: Pool) -> str | None:
-    """Return why the pool does not admit the namespace, priority or pinning, or None if it does."""
+    """Return why the pool refuses the endpoint's namespace, priority or pinning, or None if it admits all."""
     name = pool.metadata.name
     max_priority = pool.spec.max_priority
     if not {"*", namespace} & set(pool.spec.namespaces):

@@ -9,8 +9,8 @@ from roundhouse.workloads.pod.storage import CACHE_VOLUME
 from roundhouse.workloads.revisions import Revision
 from roundhouse.workloads.scheduling_gate import affinity_for_nodes
 
-_MAX_NODES = 50
-# Not the engine's requests, for which a node full of other models has no room.
+_MAX_NODES = 50  # each node adds terms to the Job's affinity
+# The Job asks for little, since a node that is full of other models has no room for the engine's requests.
 _REQUESTS = {"cpu": "10m", "memory": "128Mi"}
 
 
@@ -24,9 +24,10 @@ def can_prefetch(revision: Revision) -> bool:
 
 
 def prefetch_job(endpoint: Endpoint, revision: Revision, nodes: Collection[str]) -> Object:
-    """Return a Job that runs only the init containers of the revision's pod.
+    """Return a Job that downloads the model into the cache, by running only the pod's init containers.
 
-    It runs on one of `nodes`, if any are given, because a new volume is tied to the node that first uses it.
+    If `nodes` is not empty, the Job runs on one of those nodes, because a new volume is tied to the node that
+    first uses the volume.
     """
     template = revision.pod
     init_containers = [_with_small_requests(each) for each in template["spec"]["initContainers"]]
@@ -49,13 +50,13 @@ def prefetch_job(endpoint: Endpoint, revision: Revision, nodes: Collection[str])
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": child_metadata(endpoint, {REVISION_LABEL: revision.id}, suffix=f"fetch-{revision.id}"),
-        # It never gives up: the kubelet's back-off paces the attempts, and the status says why they fail.
+        # The Job never gives up: the kubelet's back-off paces the attempts, and the status shows failures.
         "spec": {"backoffLimit": 2**31 - 1, "template": {"metadata": metadata, "spec": spec}},
     }
 
 
 def _with_small_requests(container: Object) -> Object:
-    """Return the container with tiny requests, and with no devices among its limits."""
+    """Return the container with tiny requests, and without limits on devices such as `nvidia.com/gpu`."""
     limits = container.get("resources", {}).get("limits", {})
     without_devices = {name: amount for name, amount in limits.items() if "/" not in name}
     return container | {"resources": {"requests": _REQUESTS, "limits": without_devices}}

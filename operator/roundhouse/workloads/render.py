@@ -20,9 +20,9 @@ from roundhouse.workloads.revisions import Revision
 def render_children(
     endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str
 ) -> list[Object]:
-    """Return the endpoint's children as they are with `spec.replicas` running, without its revisions.
+    """Return the objects that the endpoint owns when `spec.replicas` run, except its ControllerRevisions.
 
-    They are in the order in which to apply them: whatever makes pods comes after its NetworkPolicy.
+    The objects are in the order in which to apply them: whatever makes pods comes after its NetworkPolicy.
     """
     replicas = endpoint.spec.replicas
     objects = supporting_resources(endpoint, revision, config, system_namespace, replicas)
@@ -33,6 +33,7 @@ def render_children(
     is_running = replicas > 0
     # A stopped endpoint keeps the objects of its first group, scaled to zero.
     for number in range(max(replicas, 1)):
+        # Any membership hash will do: a head gets a replica only if its group has a hash.
         group = Group(number, revision, membership_hash="starting" if is_running else "")
         objects.append(group_network_policy(endpoint, group, config))
         objects += worker_stateful_sets(endpoint, group, is_running, labels={})

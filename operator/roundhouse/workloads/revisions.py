@@ -57,12 +57,12 @@ class Revision(ApiModel):
 
     @property
     def pods(self) -> list[Object]:
-        """The head's pod template, and then each worker set's."""
+        """All pod templates: the head's first, and then one for each entry of `spec.workers`."""
         return [self.pod, *(each.pod for each in self.workers)]
 
     @property
     def device_types(self) -> set[str]:
-        """The names of the accelerator profiles of the head and the workers, where they hold devices."""
+        """The names of the accelerator profiles that the head and the workers hold devices of."""
         of_head = {self.accelerator} if self.devices else set()
         return of_head | {each.accelerator for each in self.workers if each.devices}
 
@@ -140,7 +140,11 @@ def build_revision(
 
 
 def _merge_head_template(generated: Object, spec: Spec, settings: Settings) -> Object:
-    """Merge the user's `podTemplate` over the head's generated pod, and check what a group needs of it."""
+    """Return the head's generated pod template with the user's `podTemplate` merged over it.
+
+    If there are workers, raises a SpecError for a template that would keep them and the head from reaching
+    each other.
+    """
     merged = overlay(generated, spec.pod_template)
     merged = drop_unwanted_grace_period(generated, merged, spec, settings)
     if spec.workers:

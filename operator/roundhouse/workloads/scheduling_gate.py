@@ -20,9 +20,9 @@ def is_gated(pod: Object) -> bool:
 
 
 def ungate_patch(pod: Object, node: str) -> Object:
-    """Return a merge patch that removes the pod's gate and restricts the pod to `node`.
+    """Return a merge patch that removes the pool's scheduling gate and restricts the pod to `node`.
 
-    Kubernetes' scheduler still checks that the pod fits there. If `node` is empty, it picks any node.
+    Kubernetes' scheduler still checks that the pod fits there. If `node` is "", the scheduler picks any node.
     """
     spec: Object = {"schedulingGates": [gate for gate in pod["spec"]["schedulingGates"] if gate != _GATE]}
     if node:
@@ -33,7 +33,8 @@ def ungate_patch(pod: Object, node: str) -> Object:
 def affinity_for_nodes(spec: Object, nodes: Collection[str]) -> Object:
     """Return the affinity of a pod's spec, narrowed so that it allows only these nodes.
 
-    A field selector takes one name, so each of the pod's terms is repeated for each node.
+    A `matchFields` requirement takes only one node name, so each of the pod's node selector terms is repeated
+    for each node.
     """
     affinity = spec.get("affinity", {})
     node_affinity = affinity.get("nodeAffinity", {})

@@ -13,7 +13,7 @@ from roundhouse.engines.placement import DeviceShare, LayerPlacement, LayerShare
 # To see what fits, llama.cpp first does a dry run of the load, which a high verbosity logs like the real one.
 _DRY_RUN_START = "getting device memory data"
 _DRY_RUN_END = "fitting params to free memory took"
-# head.sh writes these two.
+# head.sh logs these two lines.
 _WORKER = re.compile(r"^roundhouse: worker (\S+) is at (\S+)$", re.MULTILINE)
 _GIVEN_SPLIT = re.compile(r"^roundhouse: the split is (.*)$", re.MULTILINE)
 
@@ -36,9 +36,10 @@ class _Device(NamedTuple):
 
 
 def parse_placement(log: str) -> LayerPlacement | None:
-    """Return where the layers and weights went, from the start of a head's log.
+    """Return how many layers and MiB of weights llama.cpp put on each device and on the CPU.
 
-    Returns None if the log does not say, as when it is cut short or the verbosity is too low.
+    `log` is the start of a head pod's log. Returns None if the log does not say, as when the log is cut short
+    or the verbosity is too low.
     """
     start = log.find(_DRY_RUN_END) if _DRY_RUN_START in log else 0
     offloaded = _OFFLOADED.search(log, start) if start >= 0 else None
@@ -70,9 +71,10 @@ def parse_placement(log: str) -> LayerPlacement | None:
 
 
 def _device_shares(log: str, devices: Sequence[_Device]) -> list[float]:
-    """Return the proportions in which llama.cpp divided the layers among `devices`.
+    """Return the proportions in which llama.cpp divided the layers among `devices`, one number per device.
 
-    These are the layer counts of its own fitting, or else the split that it was given, or else free memory.
+    If llama.cpp fitted the model to the memory itself, these are the layer counts that it logged. Otherwise
+    they are the split that it was given, or else each device's free memory.
     """
     if fitted := dict(_FITTED.findall(log)):
         return [float(fitted.get(device.name, 0)) for device in devices]
@@ -84,7 +86,10 @@ def _device_shares(log: str, devices: Sequence[_Device]) -> list[float]:
 
 
 def _layers_by_device(count: int, shares: Sequence[float]) -> Counter[int]:
-    """Return the layers by index in `shares`, with `count` layers divided as llama.cpp divides them."""
+    """Divide `count` layers among devices in proportion to `shares`, rounding exactly as llama.cpp does.
+
+    Returns each device's number of layers, keyed by the device's index in `shares`.
+    """
     if not any(shares):
         return Counter()
     sums = list(accumulate(map(_to_float32, shares), lambda a, b: _to_float32(a + b)))
@@ -93,14 +98,19 @@ def _layers_by_device(count: int, shares: Sequence[float]) -> Counter[int]:
 
 
 def _to_float32(number: float) -> float:
-    """Round to single precision, as llama.cpp does. That decides where a layer on a boundary goes."""
+    """Round to single precision, which llama.cpp computes in.
+
+    The rounding decides which device gets a layer on the boundary between two shares. The number is capped so
+    that it cannot overflow.
+    """
     return float(struct.unpack("f", struct.pack("f", min(number, 1e30)))[0])
 
 
 def _weights_by_device(log: str, devices: Sequence[_Device]) -> dict[str, float]:
-    """Return the MiB of weights by device name, from the log after the line that counts offloaded layers.
+    """Return the MiB of weights by device name. The CPU's are under the key `_CPU`.
 
-    A draft model's buffers, which come after a second such line, are left out.
+    `log` is the text after the line "offloaded N/M layers". A second such line begins the buffers of a draft
+    model, which are left out.
     """
     # A worker's buffers are numbered within that worker, and its devices across all workers.
     device_of_buffer = {(device.name, ""): device.name for device in devices}

@@ -16,7 +16,7 @@ PORT = 50052
 VERBOSITY = 4
 """The lowest --log-verbosity that logs where the layers went. From 5 on, prompts and output are logged."""
 
-VARIANT = "rpc"
+VARIANT = "rpc"  # the key of IMAGES in the engine's `image_variants`
 VERSION = "0.3.36"  # of the source package in images/llamacpp-rpc.Dockerfile
 IMAGES: Mapping[Family, str] = {
     "cpu": f"localhost/roundhouse-llamacpp-rpc:{VERSION}",
@@ -33,7 +33,7 @@ def device_count(settings: Settings) -> int:
 
 
 def _devices_by_worker(settings: Settings) -> list[int]:
-    """Return the number of devices that each worker pod offers. A pod without any offers its CPU as one."""
+    """Return the number of devices of each worker pod. A pod without devices counts its CPU as one device."""
     return [pods.devices or 1 for pods in settings.workers for _ in pods.hosts]
 
 
@@ -56,7 +56,7 @@ def translate_head(settings: Settings, command: Command) -> None:
 
 
 def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
-    """Fill in the command of the RPC servers in `pods`, which start through worker.sh."""
+    """Fill in the command of the worker pods `pods`: worker.sh, which starts llama.cpp's RPC server."""
     command.program = ["bash", "-p", command.file("llamacpp_worker.sh", _WORKER_SCRIPT), str(pods.devices)]
     command.flag(None, "--host", "0.0.0.0")
     command.flag(None, "--port", PORT)
@@ -68,7 +68,8 @@ def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) ->
     command.variable(None, "GGML_NO_BACKTRACE", 1)
     command.image_variant = VARIANT
     command.group_port = PORT
-    # Look for the listening socket. A worker serves one connection, so a probe's would wait for ever.
+    # A worker serves one connection at a time, so a probe that connected would wait for ever. Look for the
+    # socket in the kernel's table instead, where the port is in hex and the state 0A means LISTEN.
     command.ready_check = ["grep", "-q", f":{PORT:04X} 00000000:0000 0A", "/proc/net/tcp"]
 
 

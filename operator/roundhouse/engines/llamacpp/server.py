@@ -42,7 +42,7 @@ BUILD = "v1.0.0-b12359-b1b770d"
 _SPLIT_MODEL_SCRIPT = load_script(__package__, "split_model.sh").rstrip()
 _CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "iq4_nl")
 _VERBOSITY = {"error": 1, "warn": 2, "info": 3, "debug": 5, "trace": 5}
-_MAX_INPUT_TOKENS = 8192
+_MAX_INPUT_TOKENS = 8192  # caps the default batch size, in tokens, for embedding and reranking
 _MAX_CONTEXT = 2**31 - 1
 
 
@@ -82,7 +82,11 @@ def _translate(settings: Settings, command: Command) -> None:
 
 
 def _translate_model(settings: Settings, command: Command) -> None:
-    """Name the GGUF file. If only the download knows its name, a script reads that from a link."""
+    """Pass the model's GGUF file as --model.
+
+    If the file's name is known only after the download, the download leaves a link named FIRST_GGUF. The
+    server then starts through a script that reads the name from that link.
+    """
     path = PurePosixPath(command.weights.gguf("model", settings.model))
     if path.name != FIRST_GGUF or settings.workers:  # head.sh follows the link itself
         command.flag("model", "--model", path)
@@ -108,7 +112,10 @@ def _translate_task(settings: Settings, command: Command) -> None:
 
 
 def _translate_adapters(settings: Settings, command: Command) -> None:
-    """Load every LoRA adapter at scale 0. A request then selects one by giving it scale 1."""
+    """Load every LoRA adapter at scale 0, which is off. A request selects an adapter by giving it scale 1.
+
+    `command.adapter_fields` gets the request fields for each adapter, and under "" those for the base model.
+    """
     paths = [command.weights.gguf("adapters", source) for _, source in settings.adapters]
     if any("," in path or ":" in path for path in paths):
         command.invalid("adapters", "llama.cpp cannot take an adapter's path with a comma or a colon")
@@ -123,7 +130,10 @@ def _translate_adapters(settings: Settings, command: Command) -> None:
 
 
 def _translate_context(settings: Settings, command: Command) -> None:
-    """Add the number of slots, and a context that gives each slot `maxModelLen` tokens."""
+    """Add --parallel, the number of requests that run at once (llama.cpp's *slots*), and --ctx-size.
+
+    The context is sized so that each slot gets `maxModelLen` tokens.
+    """
     command.option("max_batch_size", "--parallel", settings.max_batch_size)
     if settings.max_model_len is None:
         return
@@ -137,14 +147,17 @@ def _translate_context(settings: Settings, command: Command) -> None:
 
 
 def _translate_cache_type(wanted: str | None, command: Command) -> None:
-    """Set the type of both keys and values to ggml's nearest to `wanted`, if the user asked for one."""
+    """Set the KV cache's key and value types to the nearest that llama.cpp has to `wanted`, unless None."""
     if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
         command.flag("kv_cache_dtype", "--cache-type-k", cache_type)
         command.flag("kv_cache_dtype", "--cache-type-v", cache_type)
 
 
 def _translate_devices(settings: Settings, command: Command) -> None:
-    """Carry out `cudaGraphs` and the parallel sizes. llama.cpp uses every device unless told not to."""
+    """Translate `cudaGraphs` and the tensor and pipeline parallel sizes.
+
+    llama.cpp spreads the layers over every device by default, so only a request for one device needs a flag.
+    """
     if settings.cuda_graphs is False:
         command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
     elif settings.cuda_graphs is True:
@@ -180,13 +193,13 @@ def _translate_layers(settings: Settings, command: Command) -> None:
 def _translate_chat_template(template: str | None, command: Command) -> None:
     """Pass `options.chatTemplate` on, as a file's path or as Jinja text."""
     if template:
-        command.flag("chat_template", "--jinja")  # must come first, or only built-in names are taken
+        command.flag("chat_template", "--jinja")  # must come first, or only built-in templates are accepted
         is_path = is_template_path(template)
         command.flag("chat_template", "--chat-template-file" if is_path else "--chat-template", template)
 
 
 def _translate_tgi_settings(settings: Settings, command: Command) -> None:
-    """Add the flags for the settings that only TGI's variables give."""
+    """Add the flags for the settings that have no field in `options`, and come only from TGI's variables."""
     if settings.kv_cache_tokens and not settings.max_model_len:
         command.flag("kv_cache_tokens", "--kv-unified")
         command.flag("kv_cache_tokens", "--ctx-size", settings.kv_cache_tokens)
@@ -206,7 +219,11 @@ def _translate_tgi_settings(settings: Settings, command: Command) -> None:
 
 
 def _translate_log_level(settings: Settings, command: Command) -> None:
-    """Set the verbosity. A head with workers must log at least where its layers went."""
+    """Add --log-verbosity for the log level.
+
+    With workers, the verbosity is at least `rpc.VERBOSITY`, because the operator reads each device's layers
+    from the head's log.
+    """
     wanted = _VERBOSITY.get(settings.log_level or "")
     if not settings.workers or (wanted or 0) > rpc.VERBOSITY:
         command.option("log_level", "--log-verbosity", wanted)
@@ -243,7 +260,7 @@ ENGINE = Engine(
             fixed_fields={
                 "stream_options": {"include_usage": True},
                 "timings_per_token": True,
-                # TGI's order, and none of the others.
+                # Only the samplers that TGI has, in TGI's order.
                 "samplers": ["penalties", "temperature", "top_k", "top_p", "typ_p"],
                 "top_k": 0,
                 "top_p": 1,

@@ -52,7 +52,7 @@ _DEFAULT_BATCH_SIZE = 32
 def _translate(settings: Settings, command: Command) -> None:
     """Fill in the start script's command and LMI's variables."""
     command.program = ["/bin/sh", "-c", _START_SCRIPT, "lmi"]
-    # A folder: given a hub id, LMI asks huggingface.co itself, whatever mirror is set.
+    # Pass a folder: given a hub id, LMI asks huggingface.co itself, whatever mirror is set.
     command.variable("model", "OPTION_MODEL_ID", command.weights.transformers_folder("model", settings.model))
     # LMI turns a value of true or false into a switch.
     command.served_model = "lmi" if settings.served_name in ("true", "false") else settings.served_name
@@ -78,7 +78,7 @@ def _translate_vllm_arguments(settings: Settings, command: Command) -> None:
     """Pass vLLM's engine arguments as `OPTION_*` variables, under LMI's names for them."""
     for argument in embedded_arguments(settings, command):
         if argument.key in ("prefix_caching", "chunked_prefill") and not argument.value:
-            # LMI leaves out a switch that is false, and this one is on by default.
+            # LMI does not pass a false switch to vLLM, where these two are on by default.
             command.unsupported(argument.key, f"LMI {VERSION} cannot turn it off; engine: vllm can")
             continue
         value = _DTYPES.get(argument.value, "auto") if argument.name == "dtype" else argument.value
@@ -105,7 +105,11 @@ def _translate_chat(settings: Settings, command: Command) -> None:
 
 
 def _translate_adapters(settings: Settings, command: Command) -> None:
-    """Have start.sh link each LoRA adapter into LMI's folder. A request selects one in `adapters`."""
+    """Pass each LoRA adapter to start.sh, which links the adapter into the folder that LMI serves.
+
+    A request selects an adapter in its `adapters` field. `command.adapter_fields` gets that field for each
+    adapter, and under "" for the base model.
+    """
     for name, source in settings.adapters:
         folder = name.replace("/", "--")  # TGI's ids are hub ids
         command.program += [folder, command.weights.transformers_folder("adapters", source)]
@@ -126,7 +130,7 @@ ENGINE = Engine(
         streams_json_lines=True,
         health_path="/ping",
     ),
-    # Not turned into variables: LMI drops a name that it does not know, and cannot pass a list.
+    # Flags are refused, not turned into variables: LMI drops unknown names, and cannot pass a list.
     syntax=FlagSyntax(instead_of_flags="give vLLM's --some-flag as OPTION_SOME_FLAG in env"),
     translate=_translate,
     refused_variables={

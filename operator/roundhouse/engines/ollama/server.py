@@ -68,7 +68,10 @@ def _translate(settings: Settings, command: Command) -> None:
 
 
 def _use_start_script(settings: Settings, command: Command) -> None:
-    """Run start.sh as the program and the readiness check, with a store for this model and quantization."""
+    """Make start.sh the container's program and its readiness check.
+
+    The script keeps Ollama's model files in a cache folder, a separate one for each model and quantization.
+    """
     source = _script_source(settings.model, command)
     quantization = _quantization_method(settings, command)
     store = command.weights.cache_folder("ollama/" + digest(format_source(settings.model) + quantization, 16))
@@ -104,7 +107,10 @@ def _script_source(model: Source, command: Command) -> str:
 
 
 def _quantization_method(settings: Settings, command: Command) -> str:
-    """Return Ollama's name for the quantization to apply while importing, or an empty string for none."""
+    """Return Ollama's name for the quantization to apply while importing the model.
+
+    Returns "" if none was asked for, or if Ollama cannot apply it, which is then reported as unsupported.
+    """
     if (wanted := settings.quantization) is None:
         return ""
     known = [
@@ -125,9 +131,9 @@ def _quantization_method(settings: Settings, command: Command) -> str:
 def _set_server_variables(settings: Settings, command: Command) -> None:
     """Set the variables of `ollama serve` that do not depend on the model or the devices."""
     command.variable(None, "OLLAMA_HOST", f"0.0.0.0:{settings.port}")
-    command.variable(None, "OLLAMA_KEEP_ALIVE", -1)
+    command.variable(None, "OLLAMA_KEEP_ALIVE", -1)  # never unload the model
     command.variable(None, "OLLAMA_NO_CLOUD", 1)
-    command.variable(None, "OLLAMA_NOPRUNE", 1)  # it would take other pods' blobs for unused
+    command.variable(None, "OLLAMA_NOPRUNE", 1)  # Ollama would delete other pods' blobs as unused
     command.translated("usage_stats", note="not needed: Ollama sends none")
     if settings.log_level in ("debug", "trace"):
         command.variable("log_level", "OLLAMA_DEBUG", 1 if settings.log_level == "debug" else 2)
@@ -142,7 +148,10 @@ def _set_server_variables(settings: Settings, command: Command) -> None:
 
 
 def _translate_task(settings: Settings, name: str, command: Command) -> None:
-    """Write the requests with which start.sh first tries the model `name`, and later keeps it loaded."""
+    """Report whether Ollama supports the task, and write two request bodies for start.sh to send.
+
+    ask.json tests the model `name` on the task once. load.json is sent repeatedly to keep the model loaded.
+    """
     if settings.task == "rerank":
         command.unsupported("task", "Ollama does not rerank; set engine: llamacpp or vllm")
     else:
@@ -155,9 +164,9 @@ def _translate_task(settings: Settings, name: str, command: Command) -> None:
 
 
 def _model_parameters(settings: Settings, command: Command) -> dict[str, int]:
-    """Return the `parameters` of the request that creates the model.
+    """Return the `parameters` of the request that creates the model, and report their settings as translated.
 
-    They override both the server's variables and the parameters that a pulled model brings.
+    The parameters override both the server's variables and the parameters that a pulled model brings.
     """
     if settings.max_model_len:
         command.variable("max_model_len", "OLLAMA_CONTEXT_LENGTH", settings.max_model_len)
@@ -175,19 +184,22 @@ def _model_parameters(settings: Settings, command: Command) -> dict[str, int]:
 
 
 def _template_field(template: str | None, command: Command) -> Object:
-    """Return the `template` field of the request that creates the model, or no field."""
+    """Return `{"template": template}` for the request that creates the model.
+
+    Returns {} if there is no chat template, or if it is not a Go template, which is reported as unsupported.
+    """
     if not template:
         return {}
     if "{%" in template or "{{" not in template:
         command.unsupported("chat_template", "Ollama takes the text of a Go template, not Jinja or a file")
         return {}
     command.translated("chat_template", "TEMPLATE")
-    command.variable("chat_template", "OLLAMA_GO_TEMPLATE", 1)  # otherwise it may prefer the model's own
+    command.variable("chat_template", "OLLAMA_GO_TEMPLATE", 1)  # or Ollama may use the model's template
     return {"template": template}
 
 
 def _translate_cache_type(wanted: str | None, command: Command) -> None:
-    """Set the KV cache's type to ggml's nearest to `wanted`, if the user asked for one."""
+    """Set the KV cache's type to the nearest that Ollama has to `wanted`. None leaves Ollama's default."""
     if cache_type := ggml_cache_type(wanted, _CACHE_TYPES, command):
         command.variable("kv_cache_dtype", "OLLAMA_KV_CACHE_TYPE", cache_type)
         if cache_type != "f16":
@@ -195,7 +207,7 @@ def _translate_cache_type(wanted: str | None, command: Command) -> None:
 
 
 def _translate_devices(settings: Settings, command: Command) -> None:
-    """Carry out `cudaGraphs`, the parallel sizes and the layer settings, as far as Ollama has them."""
+    """Translate `cudaGraphs` and the parallel sizes, and report the layer options that cannot apply."""
     if settings.cuda_graphs is False:
         command.variable("cuda_graphs", "GGML_CUDA_DISABLE_GRAPHS", 1)
     elif settings.cuda_graphs is True:
@@ -212,7 +224,7 @@ def _translate_devices(settings: Settings, command: Command) -> None:
     command.unsupported("tensor_split", "Ollama splits by free memory; set engine: llamacpp to choose")
     if not settings.devices:
         command.unsupported("gpu_layers", "there are no devices; set accelerator")
-        # The image says `all`, which NVIDIA's runtime obeys where it is a node's default.
+        # The image sets this to `all`, which exposes every GPU where NVIDIA's runtime is the node's default.
         command.variable(None, "NVIDIA_VISIBLE_DEVICES", "void")
 
 

@@ -13,9 +13,10 @@ _TOOL_PARSERS = {"llama3": "llama3", "llama3_json": "llama3", "mistral": "mistra
 def translate_frontend(
     settings: Settings, command: Command, *, repository: str, tokenizer: str, default_max_tokens: int
 ) -> None:
-    """Add the flags of the OpenAI frontend.
+    """Add the flags of Triton's OpenAI frontend, which serves the models in the folder `repository`.
 
-    `default_max_tokens` is the limit for a request that states none. The frontend's own is 16 tokens.
+    `tokenizer` is a folder or a hub id. `default_max_tokens` is the limit for a request that states no limit,
+    in place of the frontend's default of 16 tokens.
     """
     command.flag(None, "--model-repository", repository)
     command.flag(None, "--openai-port", settings.port)

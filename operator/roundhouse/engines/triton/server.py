@@ -34,7 +34,7 @@ _START_SCRIPT = load_script(__package__, "start.sh")
 
 
 def _translate(settings: Settings, command: Command) -> None:
-    """Fill in the command of whichever of the three servers the sources call for."""
+    """Fill in the command for a TensorRT-LLM engine, a hub model or a Triton model repository."""
     if settings.compiled_model:
         translate_tensorrt(settings, settings.compiled_model, command)
     elif isinstance(settings.model, Hub):

@@ -27,13 +27,17 @@ _TEMPLATE_VALUES = {
     "encoder_input_features_data_type": "TYPE_FP16",
     "prompt_embedding_table_data_type": "TYPE_FP16",
 }
-# The templates hold code that must match the image, so a script in the pod makes the repository. Of the
-# two pipelines, the script takes the ensemble: the other needs a process for each request in flight.
+# The templates hold code that must match the image, so a script in the pod makes the repository. They offer
+# two pipelines. The script takes `ensemble`, as the other needs a process for each request in flight.
 _ASSEMBLE_SCRIPT = load_script(__package__, "assemble_repository.py.txt")
 
 
 def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -> None:
-    """Serve the TensorRT-LLM engine `compiled`: fill in the image's templates, and start the frontend."""
+    """Fill in the command that serves the TensorRT-LLM engine `compiled`.
+
+    In the pod, a script makes a model repository from the image's config.pbtxt templates and the values that
+    are chosen here. The script then starts Triton's OpenAI frontend.
+    """
     require_nvidia(settings, "a TensorRT-LLM engine")
     command.image_variant = "trtllm"
     command.served_model = "ensemble"
@@ -43,6 +47,7 @@ def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -
     values = dict(_TEMPLATE_VALUES, tokenizer_dir=tokenizer)
 
     def set_value(key: str, name: str, value: str | float, note: str = "") -> None:
+        """Set the templates' placeholder `name`, and report the setting `key` as translated."""
         values[name] = value if isinstance(value, str) else compact_json(value)
         command.translated(key, f"config.pbtxt: {name}={values[name]}", note)
 
@@ -63,7 +68,7 @@ def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -
         set_value("cuda_graphs", "cuda_graph_cache_size", 1000, "it captures the batch sizes that it meets")
     _report_compiled_in_settings(settings, command)
 
-    # Each value lands in a quoted string or is one of ours, and protobuf reads JSON's escapes.
+    # A user's text always lands in a quoted string of config.pbtxt, where JSON's escapes are valid.
     quoted = {name: json.dumps(str(value), ensure_ascii=False)[1:-1] for name, value in values.items()}
     values_file = command.file("values.json", compact_json(quoted))
     command.program = ["python3", "-c", _ASSEMBLE_SCRIPT, _TEMPLATES, values_file, _REPOSITORY]
@@ -75,7 +80,7 @@ def translate_tensorrt(settings: Settings, compiled: Source, command: Command) -
 
 
 def _report_compiled_in_settings(settings: Settings, command: Command) -> None:
-    """Give an outcome to each setting that was fixed when the TensorRT-LLM engine was built."""
+    """Report the settings that a built TensorRT-LLM engine cannot change, as translated or unsupported."""
     for key in ("tensor_parallel", "pipeline_parallel"):
         command.translated(
             key, note="gives the pod its devices; the engine must have been built with this size"

@@ -12,14 +12,18 @@ _WHOLE_CONTEXT = 2**24  # as a token limit: vLLM ends the output where the conte
 
 
 def translate_vllm(settings: Settings, command: Command) -> None:
-    """Serve a hub model: write a one-model repository for the vLLM backend, and start the frontend on it."""
+    """Fill in the command that serves a hub model through Triton's vLLM backend.
+
+    This writes the files of a repository with that one model, and starts Triton's OpenAI frontend on it.
+    """
     require_nvidia(settings, "a model on the hub")
     command.image_variant = "vllm"
-    # A folder, as the frontend cannot be told which revision's tokenizer to load.
+    # Pass a folder and not the hub id, as the frontend cannot be told which revision's tokenizer to load.
     folder = command.weights.transformers_folder("model", settings.model)
     arguments: dict[str, object] = {}
 
     def set_argument(key: str, name: str, value: object) -> None:
+        """Put vLLM's argument `name` in model.json, and report the setting `key` as translated."""
         arguments[name] = value
         command.translated(key, f"model.json: {name}={compact_json(value)}")
 
@@ -33,7 +37,7 @@ def translate_vllm(settings: Settings, command: Command) -> None:
     else:
         command.unsupported("task", "Triton's frontend generates and embeds; set engine: vllm")
 
-    # One level down: the top of the volume has the kubelet's own folders, which Triton would take for models.
+    # Use a subfolder: the volume's root has the kubelet's own folders, which Triton would take for models.
     model = f"repository/{settings.served_name}"
     command.file(f"{model}/config.pbtxt", _VLLM_CONFIG)
     command.file(f"{model}/1/model.json", compact_json(arguments))

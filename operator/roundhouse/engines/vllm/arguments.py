@@ -50,7 +50,11 @@ class Argument:
 
 
 def argument_for(key: str, settings: Settings, command: Command) -> Argument | None:
-    """Return the argument that carries out the setting `key`, or None if the setting needs none."""
+    """Return vLLM's engine argument for the field `key` of `settings`.
+
+    Returns None if the field is not set, or if its value needs or has no argument. For a quantization method
+    without an argument, `command` records the reason.
+    """
     value = getattr(settings, key)
     if value is None:
         return None
@@ -70,9 +74,9 @@ def argument_for(key: str, settings: Settings, command: Command) -> Argument | N
 
 
 def embedded_arguments(settings: Settings, command: Command) -> list[Argument]:
-    """Return the arguments for a vLLM inside another server, except the model and the pipeline size.
+    """Return the engine arguments for the vLLM inside Triton or LMI, except the model and the pipeline size.
 
-    Settings that give no argument get their outcome here.
+    Settings that give no argument are set as variables or reported in `command`.
     """
     settings = replace(settings, tensor_parallel=settings.tensor_parallel or 1)
     arguments = [argument for key in _EMBEDDED_KEYS if (argument := argument_for(key, settings, command))]
@@ -86,7 +90,7 @@ def embedded_arguments(settings: Settings, command: Command) -> list[Argument]:
 
 
 def refuse_layer_settings(command: Command) -> None:
-    """Report the settings that place single layers as unsupported."""
+    """Report `gpuLayers` and `tensorSplit` as unsupported, since vLLM gives each device an equal share."""
     for key in ("gpu_layers", "tensor_split"):
         command.unsupported(key, "vLLM puts every layer on devices, in equal shares")
 
@@ -98,7 +102,7 @@ def check_batch_tokens(settings: Settings, command: Command) -> None:
 
 
 def adapter_arguments(settings: Settings) -> list[Argument]:
-    """Return the arguments that turn LoRA on, if there are adapters. The caller names the adapters."""
+    """Return the arguments that turn LoRA on, or [] without adapters. They do not list the adapters."""
     if not settings.adapters:
         return []
     return [
@@ -110,9 +114,10 @@ def adapter_arguments(settings: Settings) -> list[Argument]:
 
 
 def tgi_arguments(settings: Settings, command: Command) -> list[Argument]:
-    """Return the arguments for the settings that only TGI's variables give.
+    """Return the engine arguments for the settings that come only from TGI's variables.
 
-    Those of them that vLLM takes as variables, or does not have, are dealt with in `command`.
+    If vLLM takes such a setting as a variable, the variable is set in `command`. If vLLM lacks the setting,
+    it is reported there as unsupported.
     """
     _set_variables(settings, command)
     _refuse_tgi_settings(command)
@@ -132,7 +137,7 @@ def tgi_arguments(settings: Settings, command: Command) -> list[Argument]:
 
 
 def _set_variables(settings: Settings, command: Command) -> None:
-    """Carry out the settings that vLLM reads from its own variables, in whichever server it runs."""
+    """Set vLLM's environment variables for the log level, usage statistics and the limit on stop strings."""
     if settings.log_level:
         command.variable("log_level", "VLLM_LOGGING_LEVEL", python_log_level(settings.log_level).upper())
     if settings.usage_stats is False:
@@ -142,7 +147,7 @@ def _set_variables(settings: Settings, command: Command) -> None:
 
 
 def _refuse_tgi_settings(command: Command) -> None:
-    """Report the settings of TGI's that vLLM has no argument for as unsupported."""
+    """Report as unsupported the TGI settings that vLLM has no argument for."""
     command.unsupported("kv_cache_tokens", "vLLM sizes its KV cache from the device's memory")
     command.unsupported("flash_attention", "vLLM chooses its attention kernel")
     for key in ("rope_scaling", "rope_factor"):
@@ -155,7 +160,11 @@ def _refuse_tgi_settings(command: Command) -> None:
 
 
 def _quantization_method(method: str | TgiMethod, command: Command) -> str | None:
-    """Return vLLM's name for a quantization method, or None if it needs or has no argument for it."""
+    """Return the value of vLLM's `quantization` argument for a method.
+
+    Returns None, with the reason recorded in `command`, if vLLM reads the method from the checkpoint or lacks
+    the method.
+    """
     match method:
         case TgiMethod("awq" | "gptq" | "compressed-tensors"):
             command.translated("quantization", note="vLLM reads the method from the checkpoint")

@@ -11,8 +11,8 @@ from roundhouse.settings.values import Settings, WorkerPods
 
 _MASTER_PORT = 29501
 
-# vLLM gives up on a leader that is slow to start, and does not notice one that has ended. So worker.sh
-# waits for the leader's port, and ends the worker when that closes. The script's flags come last, and so win.
+# A vLLM worker gives up on a head that is slow to start, and does not notice when the head ends. So worker.sh
+# waits for the head's port, and ends the worker when it closes. The script's flags come last, and so win.
 _WORKER_SCRIPT = load_script(__package__, "worker.sh").rstrip()
 
 _FROM_WORKERS = "Roundhouse sets it from workers; leave it out"
@@ -43,7 +43,7 @@ SYNONYMS = {
 
 
 def translate_head(settings: Settings, command: Command) -> None:
-    """Add the head's multi-node flags, if it has workers. Each worker's command begins as a copy of these."""
+    """Add the flags that make the head node 0 of a multi-node vLLM. Does nothing without workers."""
     if not settings.workers:
         return
     _check_same_devices(settings)
@@ -74,9 +74,10 @@ def _check_same_devices(head: Settings) -> None:
 
 
 def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) -> None:
-    """Turn a copy of the head's command into that of the workers in `pods`.
+    """Turn `command`, a copy of the head's command, into the command of the worker pods `pods`.
 
-    worker.sh adds the pod's number in its StatefulSet to the first rank, which gives its `--node-rank`.
+    Each pod's `--node-rank` is computed by worker.sh: ROUNDHOUSE_FIRST_RANK plus the pod's ordinal in its
+    StatefulSet.
     """
     earlier = settings.workers[: settings.workers.index(pods)]
     command.group_port = settings.group_port or _MASTER_PORT
@@ -88,7 +89,10 @@ def _translate_worker(settings: Settings, pods: WorkerPods, command: Command) ->
 
 
 def _parse_executor(text: str) -> str:
-    """Return the value of --distributed-executor-backend. Raise ValueError for Ray or any other but `mp`."""
+    """Return the value of --distributed-executor-backend. Raise ValueError unless it is `mp`.
+
+    `mp` is vLLM's multiprocessing executor. Others, such as Ray, do not work with Roundhouse's workers.
+    """
     if text != "mp":
         raise ValueError("workers use vLLM's own multi-node mode, which is mp; leave it out")
     return text

@@ -15,11 +15,14 @@ OLDER_IMAGES: dict[str, dict[Family, str]] = {
 
 
 def translate(settings: Settings, command: Command) -> None:
-    """Add the model, the devices, the task and the prefill length. The other flags are as in any vLLM."""
+    """Add the flags in which Qualcomm's vLLM differs: the model, devices, task and prefill length.
+
+    The caller adds the flags that every vLLM shares.
+    """
     # With a compiled model, `model` gives only its configuration and tokenizer.
     want: Want = "metadata" if settings.compiled_model else "weights"
     command.flag("model", "--model", command.weights.transformers_model("model", settings.model, want))
-    qpc = None
+    qpc = None  # the folder of the compiled model, which Qualcomm calls a QPC
     if settings.compiled_model:
         qpc = command.weights.folder("compiled_model", settings.compiled_model, "qpc")
     else:

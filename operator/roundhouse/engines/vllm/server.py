@@ -71,13 +71,14 @@ def _translate(settings: Settings, command: Command) -> None:
 
 
 def _translate_mainline(settings: Settings, command: Command) -> None:
-    """Add the model, task, batch tokens, parallel sizes and CUDA graphs. Qualcomm's builds differ here."""
+    """Add the model, task, batch tokens, parallel sizes and CUDA graphs for every vLLM but Qualcomm's."""
     if settings.family == "gaudi":
         command.program = ["vllm", "serve"]  # that image's entrypoint is a wrapper with its own variables
     command.positional(
         "model", command.weights.transformers_model("model", settings.model), same_as="--model"
     )
-    # Online, vLLM fails on a cached model when the hub is away. Remote code may load other repositories.
+    # Prefer offline: online, vLLM fails even on a cached model when the hub is down. But a separate tokenizer
+    # or remote code may need repositories that were not fetched.
     is_hub_id = isinstance(settings.model, Hub) and not settings.model.file
     command.works_offline = is_hub_id and not (settings.tokenizer or settings.trust_remote_code)
     for key in ("max_batch_tokens", "tensor_parallel", "pipeline_parallel"):
@@ -96,13 +97,16 @@ def _translate_mainline(settings: Settings, command: Command) -> None:
 
 
 def _translate_setting(key: str, settings: Settings, command: Command) -> None:
-    """Add the flag for the engine argument that carries out the setting `key`, if it needs one."""
+    """Add vLLM's flag for the field `key` of `settings`, unless the field is unset or needs no flag."""
     if argument := arguments.argument_for(key, settings, command):
         _add_flag(key, argument, command)
 
 
 def _translate_opt_in(key: str, flag: str, settings: Settings, command: Command) -> None:
-    """Translate the setting for a feature that is off in vLLM unless `flag` is given."""
+    """Add vLLM's flag for the setting `key` if the setting is on.
+
+    Otherwise record that vLLM's default, which is off, applies unless the user gives `flag` in `args`.
+    """
     if getattr(settings, key):
         _translate_setting(key, settings, command)
     else:
@@ -110,7 +114,10 @@ def _translate_opt_in(key: str, flag: str, settings: Settings, command: Command)
 
 
 def _add_flag(key: str | None, argument: Argument, command: Command) -> None:
-    """Add an engine argument as a flag that serves the setting `key`. A false switch becomes `--no-NAME`."""
+    """Add an engine argument as a flag. False becomes `--no-NAME`, and a dict becomes JSON.
+
+    `key` is the setting under which the status reports the flag, or None to report it under no setting.
+    """
     name = argument.name.replace("_", "-")
     match argument.value:
         case bool(is_on):
@@ -145,7 +152,7 @@ def _translate_adapters(settings: Settings, command: Command) -> None:
 
 
 def _translate_tgi_settings(settings: Settings, command: Command) -> None:
-    """Add the flags for the settings that only TGI's variables give."""
+    """Add the flags for the settings that have no field in `options`, and come only from TGI's variables."""
     for argument in arguments.tgi_arguments(settings, command):
         _add_flag(argument.key, argument, command)
     if settings.family in ("gaudi", "qaic"):  # their vLLM is too old for the flags below

@@ -11,13 +11,16 @@ _NOT_READ = "not translated: Roundhouse reads no Secret or pod field; give it as
 
 
 def is_tgi_name(name: str) -> bool:
+    """Return whether TGI, or SageMaker around TGI, has an environment variable of this name."""
     return name in VARIABLES
 
 
 def read_tgi_variable(variable: SettingInput, text: str | None, *, engine_is_tgi: bool) -> SettingInput:
-    """Return the variable with the key and value that it sets, or with its outcome if it sets none.
+    """Work out what one of TGI's variables means for the endpoint's engine, and return the completed input.
 
-    `text` is the variable's value, or None if only the pod will know it.
+    If the variable sets a field of `Settings`, the result has that field's key and the parsed value.
+    Otherwise the result has its final outcome, such as passed, unsupported or invalid. `text` is the
+    variable's value, or None if only the pod will know the value.
     """
     row = VARIABLES[variable.name]
     if text is not None and not text.strip():
@@ -46,7 +49,11 @@ def read_tgi_variable(variable: SettingInput, text: str | None, *, engine_is_tgi
 
 
 def _pass_to_tgi(row: Row, text: str | None) -> SettingOutcome:
-    """Return the outcome of a variable that TGI reads by itself."""
+    """Return the outcome of a variable that is passed on to TGI without translation.
+
+    A switch is respelled as `true` or `false`, and is invalid if it means neither. `text` is the variable's
+    value, or None if only the pod will know the value.
+    """
     if text is None or row.flag_kind != "switch":
         return passed()
     try:

@@ -17,14 +17,14 @@ _MAX_ADAPTERS = 64
 
 
 def quantization(text: str) -> TgiMethod | None:
-    """Parse QUANTIZE, which names a method or is a switch for bitsandbytes."""
+    """Parse QUANTIZE into a method. The older value `true` means bitsandbytes, and `false` gives None."""
     if text.lower() in ("true", "false", "1", "0"):  # a switch, up to TGI 0.6
         return TgiMethod("bitsandbytes") if parsing.boolean(text) else None
     return TgiMethod(_parse_method(text))
 
 
 def graph_sizes(text: str) -> tuple[int, ...] | bool:
-    """Parse CUDA_GRAPHS into the batch sizes to capture, or False for none."""
+    """Parse CUDA_GRAPHS into the batch sizes to capture graphs for. Returns False for `0`, which is off."""
     try:
         sizes = {parsing.whole_number(size.strip()) for size in text.split(",")}
     except ValueError:
@@ -45,14 +45,15 @@ def memory_fraction(text: str) -> float | None:
 
 
 def sharded(text: str) -> int | None:
-    """Parse SHARDED into a number of shards: false means 1, and true leaves the number open."""
+    """Parse SHARDED into a number of shards: 1 for `false`, and None (not decided here) for `true`."""
     return None if parsing.boolean(text) else 1
 
 
 def only_if(wanted: bool, value: bool) -> Callable[[str], bool | None]:
-    """Return a parser for a switch that gives `value` if the switch is set to `wanted`, and else None.
+    """Return a parser for a true-or-false variable that matters in only one of its two positions.
 
-    It is for a switch whose other position is every engine's default.
+    The parser returns `value` if the variable equals `wanted`. Otherwise it returns None, which leaves the
+    engine's default.
     """
     return lambda text: value if parsing.boolean(text) == wanted else None
 
@@ -69,19 +70,26 @@ def positive_number(text: str) -> float:
 
 
 def address(text: str) -> str:
+    """Return the text unchanged if it looks like a URL or `host:port`. Raise ValueError otherwise."""
     if not re.fullmatch(r"[\w\[][\w.:/\[\]-]*", text, re.ASCII):
         raise ValueError("must be an address such as http://collector:4317")
     return text
 
 
 def log_level(text: str) -> str | None:
-    """Return the general level of a filter such as `info,text_generation_router=debug`, if it has one."""
+    """Parse LOG_LEVEL, a filter such as `info,text_generation_router=debug`, into its general level: `info`.
+
+    Returns None if the filter only sets the levels of single modules.
+    """
     general = [part.strip().lower().replace("warning", "warn") for part in text.split(",") if "=" not in part]
     return parsing.one_of(*_LEVELS)(general[-1]) if general else None
 
 
 def adapters(text: str) -> tuple[tuple[str, Source], ...] | None:
-    """Parse LORA_ADAPTERS into names and sources: `id`, `id=path` or `id@revision`, with commas between."""
+    """Parse LORA_ADAPTERS into (name, source) pairs. Returns None if the text lists no adapter.
+
+    Commas separate the entries, and each entry is `id`, `id=path` or `id@revision`.
+    """
     found: dict[str, Source] = {}
     for entry in filter(None, map(str.strip, text.split(","))):
         match = re.fullmatch(

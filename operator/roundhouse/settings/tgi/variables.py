@@ -38,7 +38,7 @@ def _each(names: str, row: Row) -> dict[str, Row]:
 
 
 def _no_flag(rows: dict[str, Row]) -> dict[str, Row]:
-    """Mark these variables as having no flag in TGI's launcher."""
+    """Return a copy of the rows, each marked as a variable that TGI's launcher has no flag for."""
     return {name: replace(row, flag_kind=None) for name, row in rows.items()}
 
 
@@ -125,7 +125,11 @@ _TGIS_OWN = {
 
 
 def _other_name(name: str, precedence: int, **changes: Any) -> Row:
-    """Return the row of another name for `name`. SageMaker's names win over `name`, and older names lose."""
+    """Return the row for an alias of the variable `name`: a copy of that variable's row, with `changes`.
+
+    A `precedence` above 0 marks a SageMaker alias, which wins if both are set. One below 0 marks an older
+    name, which loses.
+    """
     origin = "SageMaker's" if precedence > 0 else "An older"
     row = replace((_NEUTRAL | _TGIS_OWN)[name], text=f"{origin} name for {name}", precedence=precedence)
     return replace(replace(row, flag_kind=None), **changes)

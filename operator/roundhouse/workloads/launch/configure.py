@@ -74,7 +74,11 @@ class Launch:
 def configure(
     endpoint: Endpoint, variables: list[Variable], hardware: Hardware, topology: Topology
 ) -> Launch:
-    """Work out how the endpoint's engine is started. Raises a SpecError if its settings do not allow that."""
+    """Return the engine's arguments and variables, with a report on each setting that the user wrote.
+
+    `variables` are the spec's `env` and `envFrom`, and `topology` describes its workers, if any. Raises a
+    SpecError if the settings do not allow the engine to start.
+    """
     spec = endpoint.spec
     engine = ENGINES[spec.engine].with_workers() if spec.workers else ENGINES[spec.engine]
 
@@ -120,7 +124,10 @@ def configure(
 
 
 def _winning_values(endpoint: Endpoint, inputs: list[SettingInput]) -> dict[str, Any]:
-    """Return the value of the winning input for each key. Raises a SpecError if there is no usable model."""
+    """Return, for each field of `Settings` that the user set, the value of the input with the highest rank.
+
+    Raises a SpecError if there is no usable model, or if an adapter has the endpoint's name.
+    """
     values = {key: each.value for key, each in winning_inputs(inputs).items() if each.value is not None}
     if "model" not in values:
         # If the model was given but is invalid, this says so.
@@ -135,7 +142,11 @@ def _winning_values(endpoint: Endpoint, inputs: list[SettingInput]) -> dict[str,
 def _build_settings(
     endpoint: Endpoint, user_values: dict[str, Any], engine: Engine, hardware: Hardware, topology: Topology
 ) -> Settings:
-    """Complete the user's values with the devices, the parallel sizes that follow, and the workers."""
+    """Return the `Settings` for the engine's module.
+
+    `user_values` holds what the user set, by field name. This adds the pod's devices, the workers, and
+    defaults for the served name, the port and the parallel sizes.
+    """
     accelerator = endpoint.spec.accelerator
     if has_symmetric_workers(endpoint.spec):
         pods = _pods_in_group(endpoint.spec)
@@ -159,11 +170,16 @@ def _build_settings(
 
 
 def _pods_in_group(spec: Spec) -> int:
+    """Return the number of pods in one replica: the head and all its workers."""
     return 1 + sum(workers.pods for workers in spec.workers)
 
 
 def _translate(engine: Engine, settings: Settings, inputs: list[SettingInput]) -> Command:
-    """Have the engine's module fill in a command. A source that it cannot load is blamed on its input."""
+    """Return the command that the engine's module makes from the settings.
+
+    If the engine cannot load a model or adapter, raises a SpecError that names the field or variable among
+    `inputs` that gave it.
+    """
     command = Command(engine.syntax)
     try:
         engine.translate(settings, command)
@@ -178,7 +194,9 @@ def _report(
 ) -> list[ReportEntry]:
     """Return each input with its final outcome. Raise SettingsError if an outcome forbids making pods.
 
-    The engine's outcome for a key stands, except for the keys that Roundhouse checks or carries out itself.
+    `engine_outcomes` says by key what the engine's module did with each setting. Those outcomes are final,
+    except for the parallel sizes, the gateway's limits, the hub revision and the grace period, which
+    Roundhouse checks or carries out itself.
     """
     if has_symmetric_workers(spec):
         shard_outcomes = parallelism.check_group_shards(settings, _pods_in_group(spec))
@@ -202,7 +220,10 @@ def _report(
 def _hub_revision_outcome(
     settings: Settings, engine_outcomes: Mapping[str, SettingOutcome]
 ) -> SettingOutcome:
-    """Return the outcome of the model's branch, tag or commit, which the fetch follows for any engine."""
+    """Return the outcome of the `revision` setting: the model's branch, tag or commit on the hub.
+
+    The download uses that revision, so the setting works even if the engine has no flag for it.
+    """
     if not isinstance(settings.model, Hub):
         return unsupported("only a model on the hub has revisions")
     return engine_outcomes.get("revision") or translated(note="that one is fetched")

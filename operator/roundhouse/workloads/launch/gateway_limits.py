@@ -23,9 +23,10 @@ _ONLY_REPORTED = {
 
 
 def gateway_limits(settings: Settings, model: str, engine_outcomes: Mapping[str, SettingOutcome]) -> Limits:
-    """Return the limits that the pod announces to the gateway.
+    """Return the request limits that the gateway reads from the pod's annotation.
 
-    They include the context length only if the engine was given that length.
+    `model` is the model id to show clients. The limits include the context length only if `engine_outcomes`
+    says that the engine was given that length.
     """
     context_length = engine_outcomes.get("max_model_len")
     is_applied = context_length is not None and context_length.kind == "translated"
@@ -37,7 +38,10 @@ def gateway_limits(settings: Settings, model: str, engine_outcomes: Mapping[str,
 
 
 def gateway_outcomes(engine_outcomes: Mapping[str, SettingOutcome]) -> dict[str, SettingOutcome]:
-    """Return the outcomes of the gateway's settings. Each keeps whatever the engine was given for it too."""
+    """Return by key the outcomes of the settings that the gateway enforces, or only shows in /info.
+
+    If the engine also got a flag or variable for an enforced setting, the outcome still shows it.
+    """
     outcomes = {key: unsupported(note) for key, note in _ONLY_REPORTED.items()}
     for key, note in _ENFORCED.items():
         outcomes[key] = translated(engine_outcomes.get(key, translated()).result, note)

@@ -20,7 +20,10 @@ def drain_timeout_seconds(spec: Spec) -> int | None:
 
 
 def drain_seconds(spec: Spec, settings: Settings) -> int:
-    """Return how long a pod may drain: `rollout.drainTimeout`, else TGI's variable, else the default."""
+    """Return how long a stopping pod may take to finish its requests.
+
+    That is `rollout.drainTimeout`, or else TGI's GRACEFUL_TERMINATION_TIMEOUT, or else the default.
+    """
     if (seconds := drain_timeout_seconds(spec)) is not None:
         return seconds
     if settings.stop_seconds is not None:
@@ -34,7 +37,10 @@ def engine_got_stop_seconds(engine_outcomes: Mapping[str, SettingOutcome]) -> bo
 
 
 def stop_seconds_outcome(settings: Settings, engine_outcomes: Mapping[str, SettingOutcome]) -> SettingOutcome:
-    """Return the outcome of `stop_seconds` where it sets the pod's grace period."""
+    """Return the report on TGI's GRACEFUL_TERMINATION_TIMEOUT (`stop_seconds`), if it sets the grace period.
+
+    The outcome shows the pod's grace period, after any flag or variable that the engine got for the setting.
+    """
     for_engine = engine_outcomes.get("stop_seconds", translated()).result
     for_pod = f"{GRACE_PERIOD_FIELD}={(settings.stop_seconds or 0) + EXIT_SECONDS}"
     note = (
@@ -46,7 +52,10 @@ def stop_seconds_outcome(settings: Settings, engine_outcomes: Mapping[str, Setti
 def overridden_stop_seconds_outcome(
     spec: Spec, engine_outcomes: Mapping[str, SettingOutcome]
 ) -> SettingOutcome | None:
-    """Return the outcome of `stop_seconds` if a field of the spec sets the grace period instead of it."""
+    """Return the report on TGI's GRACEFUL_TERMINATION_TIMEOUT (`stop_seconds`), if the spec overrides it.
+
+    Returns None if neither `podTemplate` nor `rollout.drainTimeout` sets the pod's grace period.
+    """
     if GRACE_PERIOD_FIELD in spec.pod_template.spec:
         winner = f"podTemplate's {GRACE_PERIOD_FIELD}"
     elif spec.rollout.drain_timeout is not None:

@@ -19,7 +19,10 @@ _SIZE_KEYS = ("tensor_parallel", "pipeline_parallel", "data_parallel", "context_
 
 
 def device_count(accelerator: Accelerator, hardware: Hardware, values: Mapping[str, Any]) -> int:
-    """Return a pod's devices: as many as `accelerator` asks for, else one for each shard. 0 on the CPU."""
+    """Return how many devices a pod holds: as many as `accelerator` asks for, or else one for each shard.
+
+    A pod on the CPU holds 0, and asking for devices there raises a SpecError.
+    """
     requested = len(accelerator.devices) or accelerator.count
     if hardware.family != "cpu":
         return requested or _shard_count(values)
@@ -29,7 +32,11 @@ def device_count(accelerator: Accelerator, hardware: Hardware, values: Mapping[s
 
 
 def default_sizes(devices: int, values: Mapping[str, Any]) -> dict[str, int]:
-    """Return the default parallel sizes of one pod: tensor parallelism over all spare devices."""
+    """Return the default parallel sizes, by key, for a model that runs in one pod.
+
+    If the pod has a multiple of the devices that the user's sizes need, `tensor_parallel` defaults to that
+    multiple. Otherwise the result is empty.
+    """
     tensor_parallel = devices // _shard_count(values)
     return {"tensor_parallel": tensor_parallel} if tensor_parallel > 1 else {}
 
@@ -37,7 +44,7 @@ def default_sizes(devices: int, values: Mapping[str, Any]) -> dict[str, int]:
 def group_sizes(
     accelerator: Accelerator, hardware: Hardware, values: Mapping[str, Any], pods: int
 ) -> tuple[int, dict[str, int]]:
-    """Return each pod's devices and the default parallel sizes, for pods that share the work equally.
+    """Return (devices in each pod, default parallel sizes by key) for `pods` pods that share a model equally.
 
     By default each pod is one pipeline stage, and a layer is split only within a pod, whose links are fast.
     """
@@ -57,7 +64,10 @@ def group_sizes(
 
 
 def check_group_shards(settings: Settings, pods: int) -> dict[str, SettingOutcome]:
-    """Return an invalid outcome for each parallel size, unless the shards fill the group's pods equally."""
+    """Check that the shards divide equally among a replica's `pods` pods, and use all of their devices.
+
+    Returns {} if they do, and otherwise an invalid outcome for each parallel size, by key.
+    """
     shards = _shard_count(vars(settings))
     devices = settings.devices
     fits = shards == devices * pods if devices else shards % pods == 0
@@ -72,7 +82,10 @@ def check_group_shards(settings: Settings, pods: int) -> dict[str, SettingOutcom
 
 
 def check_pod_shards(settings: Settings) -> dict[str, SettingOutcome]:
-    """Return an invalid outcome for each parallel size above 1, if the pod has fewer devices than shards."""
+    """Check that a pod with devices has a device for each shard.
+
+    Returns {} if it does or runs on the CPU, and otherwise an invalid outcome for each parallel size above 1.
+    """
     shards = _shard_count(vars(settings))
     if not 0 < settings.devices < shards:
         return {}
@@ -95,5 +108,5 @@ def sharding_warnings(settings: Settings, variables: Mapping[str, str]) -> list[
 
 
 def _shard_count(values: Mapping[str, Any]) -> int:
-    """Return the product of the parallel sizes. One that is not set counts as 1."""
+    """Return the product of the parallel sizes in `values`. A size that is not set counts as 1."""
     return math.prod(values.get(key) or 1 for key in _SIZE_KEYS)

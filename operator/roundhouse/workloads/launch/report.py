@@ -21,6 +21,8 @@ class SettingsError(SpecError):
 
 
 class ReportEntry(NamedTuple):
+    """One option, variable or flag that the user wrote, and what became of it."""
+
     input: SettingInput
     outcome: SettingOutcome
 
@@ -28,10 +30,11 @@ class ReportEntry(NamedTuple):
 def report_entries(
     inputs: list[SettingInput], outcomes: Mapping[str, SettingOutcome], engine_title: str | None
 ) -> list[ReportEntry]:
-    """Pair each input with its final outcome.
+    """Pair each option, variable or flag that the user wrote with its final outcome.
 
-    `outcomes` says by key what became of the winning value. A key without an outcome is reported as unknown
-    to the engine. Pass None as `engine_title` if the translation stopped before it saw every key.
+    Of several inputs for one setting, all but the winner are reported as overridden. `outcomes` says by key
+    what became of the winner. A key without an outcome is reported as unknown to the engine. Pass None as
+    `engine_title` if the translation stopped before it saw every key.
     """
     winners = winning_inputs(inputs)
     entries = []
@@ -48,20 +51,24 @@ def report_entries(
 
 
 def _unhandled_outcome(setting: SettingInput, engine_title: str | None) -> SettingOutcome:
-    """Return the outcome of a setting that the engine's module never mentioned."""
+    """Return the outcome, always unsupported, of a setting that the engine's module never mentioned.
+
+    `engine_title` is None if the translation stopped early because of the model.
+    """
     if engine_title is None:
         return unsupported("not looked at, as the model cannot be used")
     return unsupported(f"{engine_title} has no such setting", blocks=setting.key in WEIGHT_KEYS)
 
 
 def raise_if_blocked(entries: list[ReportEntry]) -> None:
-    """Raise a SettingsError that names every setting that keeps pods from being made."""
+    """If any settings keep pods from being made, raise a SettingsError that names them all."""
     if blocking := [entry for entry in entries if entry.outcome.blocks]:
         message = "; ".join(f"{entry.input.name}: {entry.outcome.note}" for entry in blocking)
         raise SettingsError(_blocking_reason(blocking[0]), message, status_settings(entries))
 
 
 def _blocking_reason(entry: ReportEntry) -> Reason:
+    """Return the status reason for a setting that keeps pods from being made."""
     if entry.outcome.kind != "invalid":
         return Reason.UNSUPPORTED_SETTING
     return Reason.INVALID_MODEL if entry.input.key in _MODEL_KEYS else Reason.INVALID_SETTING

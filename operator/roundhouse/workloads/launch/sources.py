@@ -61,7 +61,10 @@ def _option_input(key: str, value: object) -> SettingInput:
 
 
 def _source_input(name: str, *, key: str, text: str) -> SettingInput:
-    """Return the input for a field that says where a model is, which is invalid if it does not parse."""
+    """Return the input for the spec's field `name`, whose `text` says where a model is.
+
+    The input sets the field `key` of `Settings`. Its outcome is invalid if the text does not parse.
+    """
     source = SettingInput(name, display_value(text), Level.OPTIONS, key=key)
     try:
         return replace(source, value=parse_source(text))
@@ -85,7 +88,12 @@ def _adapters_input(adapters: list[Adapter]) -> SettingInput:
 def inputs_from_variables(
     variables: list[Variable], values: Mapping[str, str], engine: Engine, spec: Spec
 ) -> list[SettingInput]:
-    """Return one input for each variable, in order. `values` holds the values that are known in advance."""
+    """Return one input for each environment variable, in order.
+
+    A TGI variable may set a field of `Settings`. Any other variable gets its outcome here: it is passed on,
+    refused, or overridden by a later variable of its name. `values` holds the variables' values that are
+    known before the pod runs.
+    """
     last_by_name = {variable.name: variable for variable in variables}
     inputs = []
     for variable in variables:
@@ -105,6 +113,7 @@ def inputs_from_variables(
             value = "" if is_empty else values.get(name)
             inputs.append(read_tgi_variable(unread, value, engine_is_tgi=engine.reads_tgi_variables))
         else:
+            # The high cutoff keeps an engine's own variables from being taken for misspelt TGI names.
             suggestion = did_you_mean(name, list(VARIABLES), cutoff=0.88)
             outcome = SettingOutcome("passed", note=f"not a TGI name{suggestion}", warns=True)
             inputs.append(replace(unread, outcome=outcome if suggestion else passed()))
@@ -112,7 +121,11 @@ def inputs_from_variables(
 
 
 def _special_variable_outcome(name: str, engine: Engine, spec: Spec) -> SettingOutcome | None:
-    """Return the outcome of a variable that could break the pod, or None for any other variable."""
+    """Return the outcome of a variable that could break the pod, or None for any other variable.
+
+    Variables that the engine refuses or that choose devices are unsupported. A variable that moves the hub
+    cache is passed on only if the user's own image or volumes may provide that folder.
+    """
     if name in engine.refused_variables:
         return unsupported(engine.refused_variables[name])
     if name in _VISIBLE_DEVICES_VARIABLES:
@@ -129,7 +142,11 @@ def inputs_from_flags(flags: list[Flag], values: Mapping[str, str], syntax: Flag
 
 
 def _flag_input(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> SettingInput:
-    """Return the flag's input. A flag passes as written, and those in `syntax.settings` also set a key."""
+    """Return the input for one flag of `args`, which is invalid if the flag is refused or does not parse.
+
+    Any other flag reaches the engine as written. A flag in `syntax.settings` also sets a field of `Settings`,
+    after `$(NAME)` in its value is expanded from the variables in `values`.
+    """
     name = syntax.canonical(flag.name)
     passing = SettingInput(
         flag.name, display_value(" ".join(flag.values), name), Level.ARGS, outcome=passed()
@@ -150,7 +167,10 @@ def _flag_input(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> Se
 
 
 def _refused_map_key(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> str | None:
-    """If the flag holds a map with a key that the engine refuses, return that key with the advice."""
+    """Return "KEY: advice" if the flag's JSON or `key=value` text has a key that the engine refuses.
+
+    Returns None otherwise. `values` holds the variables for expanding `$(NAME)`.
+    """
     if not syntax.takes_map(flag.name):
         return None
     text = expand(str(flag), values).replace("-", "_")
@@ -158,10 +178,11 @@ def _refused_map_key(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) 
 
 
 def model_revision_input(inputs: list[SettingInput]) -> SettingInput | None:
-    """Return an input that ties the hub revision to the winning model, if one is needed.
+    """Return an extra input for the hub revision of the model that won among `inputs`, or None if needless.
 
-    The revision in `org/repo@revision` beats a variable at the same level. A revision that was written beside
-    a model that lost is not applied to the winner, which gets `main` instead.
+    There are two cases. A revision in `org/repo@revision` must beat a variable such as REVISION at the same
+    level. And a revision that was written beside a model that lost must not apply to the winning model, which
+    gets `main` instead.
     """
     model = winning_inputs(inputs).get("model")
     if model is None or not isinstance(model.value, Hub):
@@ -178,5 +199,5 @@ def model_revision_input(inputs: list[SettingInput]) -> SettingInput | None:
         model.level,
         key="revision",
         value=revision,
-        precedence=2,
+        precedence=2,  # above every variable's, of which HF_MODEL_REVISION's 1 is the highest
     )

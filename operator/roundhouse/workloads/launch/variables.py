@@ -28,8 +28,12 @@ def resolve_name_clashes(
 ) -> tuple[list[SettingInput], dict[str, SettingOutcome]]:
     """Decide between each of the user's variables and a generated variable of the same name.
 
-    The user's variable wins, unless the generated one is essential or serves a setting from a higher level.
-    Returns the inputs with the losers marked as overridden, and by key the settings that lost to a variable.
+    The user's variable wins, unless the generated variable names the model, is set for every pod, or serves a
+    setting that was written at a higher level, such as `options`. `winners` holds the winning input for each
+    key.
+
+    Returns the inputs, with each losing variable marked as overridden, and by key the outcomes of the
+    settings whose generated variable lost.
     """
     resolved = []
     outcomes = {}
@@ -51,7 +55,11 @@ def resolve_name_clashes(
 def user_env(
     variables: list[Variable], inputs: list[SettingInput], withheld: Mapping[str, str]
 ) -> list[Object]:
-    """Return the user's variables that reach the pod, as entries of `env`. `inputs` has one per variable."""
+    """Return the user's variables that reach the pod, as entries of a container's `env`.
+
+    `inputs` has one input for each of `variables`, in the same order. `withheld` holds the values of the
+    variables that do not reach the pod, and references to those are expanded here.
+    """
     in_pod = [(variable, each) for variable, each in zip(variables, inputs, strict=True) if each.reaches_pod]
     # The last entry of a name wins. This stable sort puts a renamed variable before or after a variable that
     # has its new name already.
@@ -60,6 +68,10 @@ def user_env(
 
 
 def _env_entry(variable: Variable, outcome: SettingOutcome, withheld: Mapping[str, str]) -> Object:
+    """Return the variable as an entry of `env`, under the name and value that `outcome` gives, if any.
+
+    References to `withheld`, the variables that do not reach the pod, are expanded here.
+    """
     name = outcome.name_in_pod or variable.name
     if variable.value_from:
         return {"name": name, "valueFrom": variable.value_from}

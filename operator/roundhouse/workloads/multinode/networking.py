@@ -13,9 +13,10 @@ _EXPOSES_WORKER = "would put a worker, which asks for no password, outside its N
 
 
 def with_group_dns(template: Object) -> Object:
-    """Return the template of a head or worker, set to use the cluster's DNS even with `hostNetwork`.
+    """Return the pod template of a head or worker, set to use the cluster's DNS even with `hostNetwork`.
 
-    Heads and workers find each other by their names there, so a template that sets its own name is refused.
+    Heads and workers find each other by the DNS names that Roundhouse gives them, so this raises a SpecError
+    if the template sets `hostname` or `subdomain`.
     """
     spec = template["spec"]
     for field in ("hostname", "subdomain"):
@@ -27,7 +28,7 @@ def with_group_dns(template: Object) -> Object:
 
 
 def check_head_is_selectable(head: Object) -> None:
-    """Raise a SpecError if the workers' NetworkPolicy could not admit the head by its labels."""
+    """Raise a SpecError if the head uses `hostNetwork`, where the workers' NetworkPolicy cannot select it."""
     if head["spec"].get("hostNetwork"):
         problem = "the workers' NetworkPolicy could not tell the head from its node; leave it out"
         raise _template_error("spec.hostNetwork", problem)

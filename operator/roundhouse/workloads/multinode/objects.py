@@ -27,11 +27,14 @@ class Group:
     restart_generation: int = 0
     """Goes up each time that the group is restarted."""
     membership_hash: str = ""
-    """Identifies the pods that it had when its head was started or began to serve. Empty without a head."""
+    """A hash of the group's pods when its head was started or began to serve. "" while there is no head."""
 
     @property
     def template_hash(self) -> str:
-        """The hash on this start's workers. A worker with another hash is left from an earlier start."""
+        """A hash that changes whenever the group's workers must be replaced.
+
+        Workers carry the hash as a label, so a worker with another hash is left over from an earlier start.
+        """
         return names.digest(f"{self.revision.id} {self.has_gate} {self.restart_generation}")
 
     @property
@@ -41,18 +44,23 @@ class Group:
 
     @property
     def labels(self) -> dict[str, str]:
+        """The label that marks an object or pod as part of this group."""
         return {names.GROUP_LABEL: str(self.number)}
 
 
 def head_deployment_name(endpoint: str, number: int) -> str:
-    """Return the name of a group's head Deployment. Group 0 has the name that it has without workers."""
+    """Return the name of the head's Deployment in group `number` of the endpoint named `endpoint`.
+
+    Group 0 uses the same name as the Deployment of an endpoint without workers.
+    """
     return names.head_hostname(endpoint, str(number)) if number else names.child_name(endpoint)
 
 
 def head_deployment(endpoint: Endpoint, group: Group, labels: dict[str, str]) -> Object:
     """Return the Deployment of the group's head, labelled with the group's state and with `labels`.
 
-    It has no replica until the group has a membership hash, which the group gets once its workers are ready.
+    The Deployment has no replica until `group.membership_hash` is set, which happens once the workers are
+    ready.
     """
     name = endpoint.metadata.name
     state = {
@@ -86,7 +94,10 @@ def head_deployment(endpoint: Endpoint, group: Group, labels: dict[str, str]) ->
 def worker_stateful_sets(
     endpoint: Endpoint, group: Group, is_running: bool, labels: dict[str, str]
 ) -> list[Object]:
-    """Return a StatefulSet for each entry of `workers`, with `labels` added. Each is empty unless running."""
+    """Return the group's StatefulSet for each entry of `workers`, with `labels` added.
+
+    The StatefulSets have zero replicas unless `is_running`.
+    """
     return [_stateful_set(endpoint, group, each, is_running, labels) for each in group.revision.workers]
 
 
@@ -102,9 +113,10 @@ def workers_service(endpoint: Endpoint) -> Object:
 
 
 def group_network_policy(endpoint: Endpoint, group: Group, config: ClusterConfig) -> Object:
-    """Return the policy that lets only pods of the same group reach its workers.
+    """Return the NetworkPolicy that lets only pods of the same group reach the group's workers.
 
-    Workers authenticate nobody, so the policy is made even if the chart turns policies off.
+    Workers authenticate nobody, so the policy is made even if the chart turns policies off. If the workers
+    connect to their head, the policy also lets them reach the head and each other.
     """
     whole_group = endpoint_selector(endpoint.metadata.name) | group.labels
     is_symmetric = group.revision.head_admits_workers

@@ -34,7 +34,7 @@ class WorkerEntry:
     """The spec that holds for these pods."""
     hardware: Hardware
     devices: int | None
-    """How many each pod holds. None means as many as the head, whose count depends on the settings."""
+    """How many devices each pod holds. None means as many as the head, whose count is not known yet."""
     hosts: tuple[str, ...]
     """Each pod's name in DNS."""
     keeps_cache: bool
@@ -69,9 +69,10 @@ def has_symmetric_workers(spec: Spec) -> bool:
 
 
 def worker_spec(spec: Spec, workers: Workers) -> Spec:
-    """Return the spec that holds for the pods of one entry of `workers`.
+    """Return the effective spec of the pods of one entry of `workers`: the head's, with the entry's fields.
 
-    The entry's own fields replace the head's. The resulting `podTemplate` is always the entry's alone.
+    Workers that only lend their devices do not inherit the head's resources, placement, credentials,
+    variables or args. No worker inherits the head's `podTemplate` here.
     """
     if not has_symmetric_workers(spec):
         not_inherited = {
@@ -98,7 +99,10 @@ def worker_errors(index: int) -> Iterator[None]:
 
 
 def build_topology(endpoint: Endpoint, config: ClusterConfig) -> Topology:
-    """Return the topology that each of the endpoint's groups has."""
+    """Return the head's DNS name and the completed entries of `workers`, which every group shares.
+
+    Raises a SpecError if the engine cannot use these workers.
+    """
     if not endpoint.spec.workers:
         return Topology()
     if ENGINES[endpoint.spec.engine].multi_node is None:

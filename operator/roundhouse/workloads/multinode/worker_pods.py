@@ -58,6 +58,8 @@ class WorkerSet(ApiModel):
 
 @dataclass(frozen=True)
 class BuiltWorkerSet:
+    """A worker set, with what building its pod template added to the revision."""
+
     worker_set: WorkerSet
     dependents: list[Object]
     """The objects that the pods refer to, such as the cache's claim."""
@@ -67,9 +69,10 @@ class BuiltWorkerSet:
 def with_workers_image(
     endpoint: Endpoint, head: Launch, hardware: Hardware, topology: Topology, config: ClusterConfig
 ) -> Endpoint:
-    """Return the endpoint with its workers' default image set, if they have devices and the head has none.
+    """Return the endpoint, with `spec.image` set to the workers' default image if only they have devices.
 
-    Two different builds of an engine may not speak the same protocol.
+    The head then runs the same build as its workers, since two builds of an engine may not speak the same
+    protocol. `hardware` is the head's accelerator profile. An image that the user named is kept.
     """
     spec = endpoint.spec
     with_devices = [entry.hardware for entry in topology.workers if entry.hardware.family != "cpu"]
@@ -104,7 +107,11 @@ def build_worker_sets(head: PodInputs, head_image: str, topology: Topology) -> l
 
 
 def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch:
-    """Have the engine's module fill in a worker's command. A symmetric worker's begins as the head's."""
+    """Return the command line and variables of the worker pods `pods`, as the engine's module makes them.
+
+    A worker that runs the whole engine (a *symmetric* worker) starts from the head's command, flags and
+    variables. Any other worker starts from an empty command.
+    """
     engine = ENGINES[endpoint.spec.engine]
     assert engine.multi_node
     is_symmetric = has_symmetric_workers(endpoint.spec)
@@ -122,7 +129,7 @@ def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch
 
 
 def _check_cache_is_shareable(storage: Storage, endpoint: Endpoint) -> None:
-    """Raise a SpecError if a worker would mount the endpoint's own claim, and only one node can attach it."""
+    """Raise a SpecError if a worker would mount the endpoint's cache claim, which only one node can use."""
     if storage.claims and storage.cache.access_mode != "ReadWriteMany":
         subject = "the chart's cache.default" if endpoint.spec.cache is None else "it"
         raise SpecError(
@@ -133,7 +140,11 @@ def _check_cache_is_shareable(storage: Storage, endpoint: Endpoint) -> None:
 
 
 def _build_worker_set(inputs: PodInputs, entry: WorkerEntry, head_overlay: PodTemplate) -> BuiltWorkerSet:
-    """Build the entry's pod template. Symmetric workers get the head's `podTemplate` before their own."""
+    """Build the pod template of one entry of `workers`, with the entry's `podTemplate` merged over it.
+
+    Workers that run the whole engine first get `head_overlay`, the head's `podTemplate`, too. Other workers
+    must not be reachable from outside their NetworkPolicy.
+    """
     spec = inputs.endpoint.spec
     is_symmetric = has_symmetric_workers(spec)
     generated = _worker_template(inputs, entry.name)
@@ -167,7 +178,11 @@ def _without_head_only_fields(head_overlay: PodTemplate) -> PodTemplate:
 
 
 def _worker_template(inputs: PodInputs, set_name: str) -> Object:
-    """Return a worker's generated template: a head's, without what serves requests, and with its own hook."""
+    """Return the generated pod template of the entry of `workers` that is named `set_name`.
+
+    This is a head's template without the ports, HTTP probes and gateway annotations. Its preStop hook waits
+    until the head has disconnected from the worker.
+    """
     launch = inputs.launch
     as_head = pod_template(inputs)
     (head_container,) = as_head["spec"]["containers"]

@@ -31,11 +31,15 @@ class Hardware:
 
 
 def _built_in(family: Family, resource: str, **more: Any) -> Hardware:
-    """Return a built-in profile that is named after its family and tolerates its devices' taint."""
+    """Return a built-in profile that is named after its family and tolerates its devices' taint.
+
+    `resource` is the extended resource that counts the devices, and `more` sets other fields of `Hardware`.
+    """
     return Hardware(family, family, resource, tolerations=[_toleration(resource)], **more)
 
 
 def _toleration(resource: str) -> Object:
+    """Return the toleration for the taint that nodes with this extended resource usually have."""
     return {"key": resource, "operator": "Exists", "effect": "NoSchedule"}
 
 
@@ -53,7 +57,10 @@ BUILT_IN = {
 
 
 def hardware_named(name: str, config: ClusterConfig) -> Hardware:
-    """Return the accelerator profile of this name. Raises a SpecError if there is none, or it is unusable."""
+    """Return the accelerator profile of this name: a built-in profile, with the chart's changes applied.
+
+    Raises a SpecError if the name is unknown, or if the profile has devices but is based on `cpu`.
+    """
     profile = config.accelerators.get(name, Profile())
     base = BUILT_IN.get(profile.base or name)
     if base is None:
@@ -68,7 +75,7 @@ def hardware_named(name: str, config: ClusterConfig) -> Hardware:
 
 
 def _why_unknown(name: str, config: ClusterConfig) -> str:
-    """Return the message for a name that leads to no built-in profile."""
+    """Return the message for an accelerator name that is unknown, or whose profile has no valid base."""
     if name in config.accelerators:
         return f"the profile {name} needs a base; set the chart's accelerators.{name}.base"
     names = sorted(BUILT_IN.keys() | config.accelerators.keys())
@@ -77,7 +84,7 @@ def _why_unknown(name: str, config: ClusterConfig) -> str:
 
 
 def device_resources(config: ClusterConfig) -> set[str]:
-    """Return every extended resource that some profile counts its devices with."""
+    """Return the extended resources of all accelerator profiles, such as `nvidia.com/gpu`."""
     profiles: list[Hardware | Profile] = [*BUILT_IN.values(), *config.accelerators.values()]
     return {profile.resource for profile in profiles if profile.resource}
 

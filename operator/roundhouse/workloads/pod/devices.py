@@ -12,7 +12,7 @@ from roundhouse.workloads.pod.accelerators import Hardware
 from roundhouse.workloads.pod.storage import Volume
 
 _CLAIM_NAME = "devices"
-_FIRST_HOST_PORT = 64000
+_FIRST_HOST_PORT = 64000  # a pod that uses device file N reserves this port plus N; see _device_files
 _UNUSED_ADDRESS = "192.0.2.1"  # reserved for documentation, so nothing is published
 
 
@@ -39,7 +39,11 @@ class Devices:
 
 
 def build_devices(endpoint: Endpoint, hardware: Hardware, settings: Settings) -> Devices:
-    """Return what gives a pod its devices: the files that the spec names, else a DRA claim or a limit."""
+    """Return what must be added to a pod for it to get its devices.
+
+    If `accelerator.devices` names device files, those are mounted. Otherwise the pod gets a Dynamic Resource
+    Allocation claim if the profile has a device class, or else a resource limit for the device plugin.
+    """
     count = settings.devices
     if endpoint.spec.accelerator.devices:
         if placement_fields := sorted(endpoint.spec.pod_template.spec.keys() & {"affinity", "nodeName"}):
@@ -69,7 +73,10 @@ def device_ids(accelerator: Accelerator, hardware: Hardware) -> tuple[int, ...]:
 
 
 def _device_files(accelerator: Accelerator, ids: tuple[int, ...]) -> Devices:
-    """Mount device files of one node, and keep any other pod that names one of them off that node."""
+    """Return the mounts and scheduling rules of a pod that uses `accelerator.devices` on `accelerator.node`.
+
+    The rules keep two pods that name the same device file off the same node. `ids` are the devices' numbers.
+    """
     names = {path: path.removeprefix("/dev/").replace("/", "-") for path in accelerator.devices}
     labels = {DEVICE_LABEL_PREFIX + name: "held" for name in names.values()}
     # The scheduler keeps two pods with one of these labels off the same node, in whatever namespaces.
@@ -81,7 +88,7 @@ def _device_files(accelerator: Accelerator, ids: tuple[int, ...]) -> Devices:
         }
         for key, value in labels.items()
     ]
-    # Not nodeName, which would bypass the scheduler and with it that rule.
+    # Use affinity and not nodeName, which would bypass the scheduler and so the rule above.
     on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [accelerator.node]}]}
     affinity = {
         "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_node]}},
@@ -100,7 +107,10 @@ def _device_files(accelerator: Accelerator, ids: tuple[int, ...]) -> Devices:
 
 
 def _dra_claim(endpoint: str, device_class: str, count: int) -> Devices:
-    """Claim the devices through Dynamic Resource Allocation."""
+    """Return a Dynamic Resource Allocation claim for `count` devices, with its ResourceClaimTemplate.
+
+    `endpoint` is the endpoint's name.
+    """
     # A ResourceClaimTemplate cannot be edited, so each content gets a name of its own.
     name = child_name(endpoint, digest(f"{device_class} {count}"))
     exactly = {"deviceClassName": device_class, "allocationMode": "ExactCount", "count": count}

@@ -26,9 +26,9 @@ _GROUP_ENV = [
 
 
 def shared_env(launch: Launch, hardware: Hardware, config: ClusterConfig) -> list[Object]:
-    """Return the variables that the engine and the fetch both get, each name once.
+    """Return the `env` entries that both the engine and the download's init container get, each name once.
 
-    The launch's variables win over the admin's, and those win over the defaults.
+    The endpoint's variables (`launch.env`) win over the chart's, and the chart's win over the defaults.
     """
     cache_path = CACHE_PATH if launch.command.weights.needs_cache else f"{HOME_PATH}/.cache"
     # USER is set because the image may have no name for the user id, and PyTorch asks for one.
@@ -49,7 +49,10 @@ def shared_env(launch: Launch, hardware: Hardware, config: ClusterConfig) -> lis
 def engine_env(
     shared: list[Object], spec: Spec, launch: Launch, hardware: Hardware, config: ClusterConfig
 ) -> list[Object]:
-    """Return the `shared` variables, followed by those that the engine gets and the fetch does not."""
+    """Return the engine container's `env`: the `shared` entries, and then those that no init container gets.
+
+    The added entries are HF_HUB_OFFLINE, where that is safe, and the pod's uid for the preStop hook.
+    """
     entries = [entry for entry in shared if entry["name"] != POD_UID_ENV["name"]]
     if launch.command.works_offline and may_go_offline(
         spec.args, [*_admin_env(hardware, config), *launch.env]

@@ -23,7 +23,10 @@ def check_engine_supports(name: EngineName, hardware: Hardware) -> None:
 
 
 def default_image(name: EngineName, variant: str | None, hardware: Hardware, config: ClusterConfig) -> str:
-    """Return the image for a spec that names none. Raises a SpecError if there is no default."""
+    """Return the image for a spec that names no image. Raises a SpecError if there is no default.
+
+    `variant` is a key of the engine's `image_variants`, or None for the engine's usual image.
+    """
     if image := _find_image(name, variant, hardware, config):
         return image
     message = f"image: there is no default for this use of {name} on {hardware.name}; name one"
@@ -45,10 +48,15 @@ def default_images(config: ClusterConfig) -> list[dict[str, str]]:
 def _find_image(
     name: EngineName, variant: str | None, hardware: Hardware, config: ClusterConfig
 ) -> str | None:
-    """Return the image that the chart's `images` sets, else the engine's own in the chart's registry."""
+    """Return the engine's default image for this accelerator, or None if there is no default.
+
+    An entry in the chart's `images` wins. Otherwise the result is the engine's pinned image, moved to the
+    chart's `imageRegistry` if that is set. `variant` is a key of the engine's `image_variants`, or None for
+    the engine's usual image.
+    """
     overrides = config.images.get(name, {})
     suffix = f"-{variant}" if variant else ""
-    # A profile that states its SDK has one image, so its own name is enough.
+    # A profile that states its SDK has one image, so its key needs no variant suffix.
     keys = [hardware.name + suffix, *([hardware.name] if hardware.sdk else []), hardware.family + suffix]
     for key in keys:
         if key in overrides:

@@ -51,9 +51,9 @@ def may_go_offline(args: list[str], env: list[Object]) -> bool:
 def init_containers(
     downloads: list[Download], storage: Storage, engine: Object, config: ClusterConfig
 ) -> list[Object]:
-    """Return the init containers that the downloads and the cache need, which may be none.
+    """Return the init containers that make a node's cache writable and download the models, where needed.
 
-    `engine` is the engine's container, whose variables, mounts and resources they share.
+    `engine` is the engine's container. The init containers copy its variables, mounts or resources.
     """
     common = {
         "image": config.image.reference,
@@ -70,9 +70,10 @@ def init_containers(
 
 
 def _open_cache_container(common: Object) -> Object:
-    """Return the container that makes a cache on the node writable for the pod's group.
+    """Return the init container that makes a cache folder on the node writable for the pod's Unix group.
 
-    The kubelet makes the folder for root alone, and fsGroup does not apply to a node's folders.
+    The kubelet makes the folder writable for root alone, and fsGroup does not apply to a node's folders.
+    `common` holds the fields that all init containers share.
     """
     return {
         "name": "open-cache",
@@ -84,7 +85,10 @@ def _open_cache_container(common: Object) -> Object:
 
 
 def _fetch_container(common: Object, downloads: list[Download], engine: Object) -> Object:
-    """Return the container that runs `roundhouse fetch`, with the variables and mounts of the engine's."""
+    """Return the init container that runs `roundhouse fetch` to put the `downloads` in place.
+
+    It has the `common` fields of all init containers, and the variables and mounts of the container `engine`.
+    """
     request = {"name": REQUEST_VARIABLE, "value": escape(compact_json([each.dump() for each in downloads]))}
     return {
         "name": FETCH_CONTAINER,
@@ -100,6 +104,7 @@ def _fetch_container(common: Object, downloads: list[Download], engine: Object) 
 
 
 def _restricted_context() -> Object:
+    """Return a container's `securityContext` with no capabilities and a read-only root file system."""
     return {
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": True,
@@ -115,7 +120,8 @@ def _is_image_specific(variable: str) -> bool:
 def _without_devices(resources: Object) -> Object:
     """Return the requests and limits without extended resources, such as `nvidia.com/gpu`.
 
-    A quota may demand the rest of every container. They add nothing to the pod, as init containers run alone.
+    CPU and memory are kept because a quota may demand them of every container. They do not raise the pod's
+    total, as init containers run before the engine.
     """
     return {
         kind: {name: amount for name, amount in resources[kind].items() if "/" not in name}

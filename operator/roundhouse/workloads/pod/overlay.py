@@ -29,7 +29,11 @@ _HANDLERS = frozenset({"httpGet", "exec", "tcpSocket", "grpc", "sleep"})
 
 
 def overlay(generated: Object, template: PodTemplate) -> Object:
-    """Return the generated pod template with the user's merged over it. Neither argument is changed."""
+    """Return the generated pod template with the user's `podTemplate` merged over it.
+
+    Neither argument is changed. Raises a SpecError if the user's template is malformed or would break the
+    pod.
+    """
     metadata = _merge_metadata(generated["metadata"], template)
     _check_engine_args(template)
     spec = copy.deepcopy(_merge(generated["spec"], template.spec, "podTemplate.spec"))
@@ -41,13 +45,16 @@ def overlay(generated: Object, template: PodTemplate) -> Object:
             raise _spec_error("podTemplate.spec", problem)
         _drop_conflicting_defaults(spec.get("securityContext", {}), container.get("securityContext", {}))
     if spec.get("hostPID") and "shareProcessNamespace" not in template.spec:
-        # The two exclude each other, and either keeps the engine from being process 1.
+        # Kubernetes refuses both together, and hostPID alone also keeps the engine from being process 1.
         spec.pop("shareProcessNamespace", None)
     return {"metadata": metadata, "spec": spec}
 
 
 def _merge_metadata(generated: Object, template: PodTemplate) -> Object:
-    """Add the user's labels and annotations. Raises a SpecError for a key that is Roundhouse's own."""
+    """Return the generated metadata with the user's labels and annotations added.
+
+    Raises a SpecError for a key that Roundhouse reserves.
+    """
     metadata = dict(generated)
     for kind, entries in template.metadata:
         if reserved := [key for key in entries if _is_reserved(key, generated["labels"])]:
@@ -63,7 +70,7 @@ def _is_reserved(key: str, generated_labels: Object) -> bool:
 
 
 def _check_engine_args(template: PodTemplate) -> None:
-    """Raise a SpecError if the user replaces the engine's `args` but keeps its program."""
+    """Raise a SpecError if `podTemplate` sets the engine container's `args` but not its `command`."""
     path = "podTemplate.spec.containers"
     # Merging over nothing checks the list's shape.
     containers = _merge_list([], template.spec.get("containers") or [], path, "containers")
@@ -74,7 +81,11 @@ def _check_engine_args(template: PodTemplate) -> None:
 
 
 def _merge(base: Any, patch: Any, path: str) -> Any:
-    """Merge `patch` over `base`, which are both at `path`. A null in the patch removes its field."""
+    """Return the user's value `patch` merged over the generated value `base`.
+
+    `path` is the dotted path of both, such as `podTemplate.spec.volumes`. Its last part decides how they are
+    merged. A null in the patch removes its field.
+    """
     field = path.rpartition(".")[2]
     if field in _MERGE_KEYS:
         return _merge_list(base or [], patch, path, field)
@@ -97,7 +108,11 @@ def _merge(base: Any, patch: Any, path: str) -> Any:
 
 
 def _merge_list(base: list[Object], patch: Any, path: str, field: str) -> list[Object]:
-    """Merge two lists entry by entry, matched by the field's merge key. New entries go last."""
+    """Return the user's list `patch` merged over the generated list `base`. New entries go last.
+
+    `field` is the list's name, such as `env`. `_MERGE_KEYS[field]` is the key by which entries are matched.
+    `path` is the list's full path, for error messages.
+    """
     key = _MERGE_KEYS[field]
     if not isinstance(patch, list):
         raise _spec_error(path, "must be a list")
@@ -111,7 +126,10 @@ def _merge_list(base: list[Object], patch: Any, path: str, field: str) -> list[O
 
 
 def _drop_conflicting_defaults(pod: Object, container: Object) -> None:
-    """Change the two security contexts in place, where a generated default contradicts the user's fields."""
+    """Undo the generated security defaults that contradict a user's `runAsUser: 0` or `privileged: true`.
+
+    `pod` and `container` are the two `securityContext` values, and are changed in place.
+    """
     if pod.get("runAsUser") == 0:
         pod.pop("runAsNonRoot", None)
     if container.get("runAsUser") == 0:

@@ -30,28 +30,34 @@ _PRESTOP_SCRIPT = load_hook_script(__package__, "prestop.sh").replace(". ./kill.
 
 
 def prestop_hook(system_namespace: str, *, engine_port: int, drain_seconds: int, is_patient: bool) -> Object:
-    """Return the preStop handler of a pod that serves requests. prestop.sh describes its arguments.
+    """Return the preStop handler of a pod that serves requests.
 
-    A patient hook does not kill an engine while it has connections. That suits an engine that finishes its
-    requests after SIGTERM, including those that bypassed the gateway.
+    The hook waits up to `drain_seconds` until no gateway needs the pod, and then has the engine killed if it
+    lingers. With `is_patient`, the engine is not killed while it has connections. That suits an engine that
+    finishes its requests after SIGTERM, including those that bypassed the gateway.
     """
     service = f"{OPERATIONS_SERVICE}.{system_namespace}.svc"
     arguments = [service, str(OPERATIONS_PORT), DRAINED_PATH, str(engine_port), str(drain_seconds)]
     if is_patient:
         arguments.append("patient")
-    # Not escaped: the kubelet expands no `$` in a hook.
+    # The words need no escaping: the kubelet expands no `$` in a hook.
     return {"exec": {"command": ["/bin/sh", "-c", _PRESTOP_SCRIPT, DRAIN_SCRIPT, *arguments]}}
 
 
 def hook_warnings(generated: Object, merged: Object) -> list[str]:
-    """Return a warning if merging the user's `podTemplate` over the generated pod replaced its hook."""
+    """Return a warning if the user's `podTemplate` replaced the engine's preStop hook, and otherwise [].
+
+    `generated` and `merged` are the pod template before and after the user's was merged over it.
+    """
     return [_HOOK_REPLACED] if _engine_hook(merged) != _engine_hook(generated) else []
 
 
 def drop_unwanted_grace_period(generated: Object, merged: Object, spec: Spec, settings: Settings) -> Object:
-    """Return the merged pod template, without the default grace period if the user replaced the hook.
+    """Return the merged pod template, without the default grace period if the user replaced the preStop hook.
 
-    The user's hook does not kill the engine, so a long grace period that nobody asked for would hold devices.
+    `generated` and `merged` are the template before and after the user's `podTemplate` was merged over it.
+    The user's hook does not kill the engine, so the long default period would hold devices for nothing. A
+    period that the user chose is kept.
     """
     user_chose_period = (
         drain_timeout_seconds(spec) is not None

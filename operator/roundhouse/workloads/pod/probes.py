@@ -8,7 +8,10 @@ STARTUP_SECONDS = 6 * 3600
 
 
 def probes(health_path: str, ready_check: list[str] | None) -> Object:
-    """Return the container's three probes. A `ready_check` command replaces the path, except for liveness."""
+    """Return the container's startup, readiness and liveness probes, which get `health_path` over HTTP.
+
+    If a `ready_check` command is given, the startup and readiness probes run that command instead.
+    """
     alive: Object = {"httpGet": {"path": health_path, "port": HTTP_PORT_NAME}}
     ready = {"exec": {"command": [escape(word) for word in ready_check]}} if ready_check else alive
     quick_kill = {"terminationGracePeriodSeconds": 10}  # an engine that failed a probe has nothing to finish

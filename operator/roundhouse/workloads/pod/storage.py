@@ -23,6 +23,7 @@ class Volume:
 
     @property
     def claim_name(self) -> str | None:
+        """The name of the volume's PersistentVolumeClaim, or None for another kind of volume."""
         name: str | None = self.source.get("persistentVolumeClaim", {}).get("claimName")
         return name
 
@@ -51,7 +52,7 @@ def effective_cache(spec: Spec, config: ClusterConfig) -> Cache:
 
 
 def build_storage(endpoint: Endpoint, weights: Weights, config: ClusterConfig) -> Storage:
-    """Return the volumes that the engine's sources need, and the cache if anything is written there."""
+    """Return the volumes for the mounts and downloads in `weights`, and the cache volume if one is needed."""
     volumes = [
         Volume(posixpath.basename(path), path, source, read_only=True)
         for path, source in weights.mounts.items()
@@ -77,7 +78,7 @@ def build_storage(endpoint: Endpoint, weights: Weights, config: ClusterConfig) -
 
 
 def _share_claim(volume: Volume, cache: Volume) -> Volume:
-    """Return the volume, made into a second mount of the cache volume if both are the same claim.
+    """Return `volume`, changed into a second mount of the `cache` volume if both use the same claim.
 
     A pod that declares one claim twice never starts on some volume drivers.
     """
@@ -98,6 +99,7 @@ def claim_names(pod: Object) -> set[str]:
 
 
 def _cache_claim(name: str, cache: Cache) -> Object:
+    """Return the PersistentVolumeClaim that `cache.size` asks for."""
     spec: Object = {
         "accessModes": [cache.access_mode or "ReadWriteOnce"],
         "resources": {"requests": {"storage": str(cache.size)}},

@@ -86,7 +86,10 @@ def pod_template(inputs: PodInputs) -> Object:
 
 
 def _engine_container(inputs: PodInputs, volumes: list[Volume]) -> Object:
-    """Return the engine's container, with only the variables that the init containers get too."""
+    """Return the engine's container, which mounts all of `volumes`.
+
+    Its `env` holds only the variables that the init containers get too. The caller adds the engine's own.
+    """
     spec = inputs.endpoint.spec
     launch = inputs.launch
     command = launch.command
@@ -168,7 +171,10 @@ def _annotation_files(annotations_by_path: dict[str, str]) -> Object:
 
 
 def _resources(spec: Spec, devices: Devices, config: ClusterConfig) -> Object:
-    """Return `spec.resources` with the devices added. Raises a SpecError if it asks for other devices."""
+    """Return the container's `resources`: `spec.resources` with the devices' limits and claims added.
+
+    Raises a SpecError if `spec.resources` asks for devices that differ from those of `spec.accelerator`.
+    """
     resources: Object = {}
     for kind, amounts in spec.resources:
         resources[kind] = {name: str(amount) for name, amount in amounts.items()}
@@ -181,7 +187,7 @@ def _resources(spec: Spec, devices: Devices, config: ClusterConfig) -> Object:
 
 
 def _node_selector(spec: Spec, hardware: Hardware) -> dict[str, str]:
-    """Return the spec's selector with the accelerator profile's. Raises a SpecError if the two conflict."""
+    """Join the node selectors of the spec and the accelerator profile. Raises a SpecError on conflict."""
     for key, value in hardware.node_selector.items():
         if spec.node_selector.get(key, value) != value:
             raise SpecError(
@@ -191,11 +197,13 @@ def _node_selector(spec: Spec, hardware: Hardware) -> dict[str, str]:
 
 
 def _tolerations(spec: Spec, hardware: Hardware) -> list[Object]:
+    """Return the spec's tolerations, and then those of the accelerator profile that the spec lacks."""
     of_spec = [toleration.dump() for toleration in spec.tolerations]
     return of_spec + [toleration for toleration in hardware.tolerations if toleration not in of_spec]
 
 
 def _pod_security_context(inputs: PodInputs) -> Object:
+    """Return the pod's `securityContext`. The user is root only if the engine or its devices need that."""
     user = {"runAsUser": 0} if inputs.runs_as_root else {"runAsNonRoot": True, "runAsUser": _USER_ID}
     context: Object = user | {"runAsGroup": 0, "seccompProfile": {"type": "RuntimeDefault"}}
     # A cache on a claim must be writable for the pod's user.
@@ -205,6 +213,7 @@ def _pod_security_context(inputs: PodInputs) -> Object:
 
 
 def _container_security_context(inputs: PodInputs) -> Object:
+    """Return the engine container's `securityContext`, which is privileged only if it mounts device files."""
     if inputs.devices.privileged:
         return {"privileged": True}
     return {
