@@ -104,7 +104,12 @@ def _translate_parallelism(settings: Settings, command: Command) -> None:
 
 
 def _translate_weight_types(settings: Settings, command: Command) -> None:
-    """Set QUANTIZE and DTYPE, or report the values and combinations that TGI refuses."""
+    """Set QUANTIZE and DTYPE, or report the values and combinations that TGI refuses.
+
+    The quantization is a plain name, or a `TgiMethod` if the name is meant in TGI's own sense. Both are
+    treated alike here. Each call on `command` first names the setting whose outcome it records: `invalid`
+    keeps pods from being made, while `unsupported` only warns about the dtype.
+    """
     wanted = settings.quantization
     is_gaudi = settings.family == "gaudi"
     methods = _METHODS_ON_GAUDI if is_gaudi else _METHODS

@@ -69,9 +69,13 @@ class PoolReconciler:
     async def reconcile(self, name: str) -> bool:
         """Schedule the pool's devices, store the decision in the pool's status, and carry the decision out.
 
+        Each member (an endpoint in the pool) leaves a request for replicas in the mailbox, and gets its
+        result there. The mailbox is empty when an operator becomes the leader, so for a short warm-up
+        nothing is scheduled until every member has asked.
+
         Returns False if a change to a pod was refused, so that the reconcile must be retried.
         """
-        raw = self._observer.pools.get("", name)
+        raw = self._observer.pools.get("", name)  # a pool has no namespace
         if raw is None:
             self._notified_holders.pop(name, None)
             return True

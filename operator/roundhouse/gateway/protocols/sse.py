@@ -33,10 +33,12 @@ class EventStream:
     __slots__ = ("_dialect", "_latest_events", "_meter", "_pending", "complete", "failure", "stopped_early")
 
     def __init__(self, dialect: Dialect, meter: TokenMeter | None = None) -> None:
+        # The client's API, which says how a stream ends and how an error is written in it.
         self._dialect = dialect
         self._meter = meter or TokenMeter()
         # The start of an event whose end has not arrived yet.
         self._pending = bytearray()
+        # The events last let through. Where events are numbered, an error event continues from their number.
         self._latest_events = b""
         # Whether the response has ended successfully.
         self.complete = False

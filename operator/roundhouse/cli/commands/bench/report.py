@@ -33,6 +33,7 @@ class Measurement:
 
     @property
     def first_token_times(self) -> list[float]:
+        """For each successful request, the seconds from sending it until its first token arrived."""
         return [completion.first_token for completion in self.completions]
 
     @property
