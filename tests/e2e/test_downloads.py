@@ -162,7 +162,7 @@ def test_an_object_from_s3_into_the_endpoints_own_claim(space, client, disk):
     wait_until(lambda: not space.find("pvc", "smol-cache"), "the claim to go", 90)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_nodes_disk_as_cache_and_as_source(space, client, split, reinstall):
     cache = f"/var/lib/roundhouse/cache/{space.name}"
     on_node = MODELS_ON_NODE / split.name
