@@ -96,12 +96,17 @@ def image_reference(name: str) -> str:
 
 def load_images(*names: str) -> dict[str, str]:
     """Build and load those of the named images that the node lacks, and return all references by name."""
+    return load_missing([IMAGES[name] for name in names])
+
+
+def load_missing(images: Collection[Image]) -> dict[str, str]:
+    """Do what `load_images` does, for images that need not be in IMAGES."""
     with exclusive("images"):
         loaded = backend().loaded()
-        references = {name: image_reference(name) for name in names}
-        for name, reference in references.items():
-            if reference not in loaded:
-                backend().load(IMAGES[name], reference)
+        references = {image.name: image.reference(backend().base) for image in images}
+        for image in images:
+            if references[image.name] not in loaded:
+                backend().load(image, references[image.name])
     return references
 
 

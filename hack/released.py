@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hack import cluster
-from hack.cache import cached, exclusive
+from hack.cache import cached
 from hack.images import Image
 from hack.paths import CACHE, ROOT
 from hack.process import run
@@ -30,9 +30,4 @@ def chart() -> Path:
 def load_image() -> str:
     """Build the released image unless the node has it, and return its reference."""
     image = Image("roundhouse-released", source() / "Dockerfile", (RELEASED_COMMIT,), context=source())
-    backend = cluster.backend()
-    reference = image.reference(backend.base)
-    with exclusive("images"):
-        if reference not in backend.loaded():
-            backend.load(image, reference)
-    return reference
+    return cluster.load_missing([image])[image.name]
