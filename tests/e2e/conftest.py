@@ -11,6 +11,7 @@ from hack.cache import exclusive
 from hack.clients import apply, kubectl
 from hack.paths import STATE
 from hack.settings import NAMESPACE, NODE
+from roundhouse.api.names import API_VERSION
 from tests.support.cluster.namespace import Space
 
 
@@ -53,6 +54,17 @@ def gpus():
     """Call it with the number of devices that the node is to offer."""
     yield lambda count: cluster.advertise("nvidia.com/gpu", count)
     cluster.advertise("nvidia.com/gpu", 0)
+
+
+@pytest.fixture
+def one_device_pool(space, gpus):
+    """The name of a pool that has the node's only device, and admits the test's namespace."""
+    gpus(1)
+    spec = {"accelerator": {"type": "nvidia"}, "namespaces": [space.name], "minResidency": "1s"}
+    metadata = {"name": space.name}
+    apply({"apiVersion": API_VERSION, "kind": "AcceleratorPool", "metadata": metadata, "spec": spec})
+    yield space.name
+    kubectl("delete", "acceleratorpool", space.name, "--ignore-not-found")
 
 
 @pytest.fixture

@@ -11,12 +11,11 @@ import yaml
 
 from hack import cluster
 from hack.cache import cached
-from hack.clients import apply, get, kubectl
+from hack.clients import get, kubectl
 from hack.paths import MODELS
 from hack.process import HackError, wait_until
 from hack.settings import NAMESPACE
 from hack.tools import tool
-from roundhouse.api.names import API_VERSION
 from tests.support.cluster.namespace import QUESTION
 from tests.support.cluster.operator import HOME
 from tests.support.cluster.prometheus import (
@@ -106,23 +105,12 @@ def prometheus(space):
         kubectl("delete", "clusterrole,clusterrolebinding", space.name, "--ignore-not-found")
 
 
-@pytest.fixture
-def pool(space, gpus):
-    gpus(1)
-    spec = {"accelerator": {"type": "nvidia"}, "namespaces": [space.name], "minResidency": "1s"}
-    apply(
-        {"apiVersion": API_VERSION, "kind": "AcceleratorPool", "metadata": {"name": space.name}, "spec": spec}
-    )
-    yield {"name": space.name}
-    kubectl("delete", "acceleratorpool", space.name, "--ignore-not-found")
-
-
 def pod_name(space):
     (pod,) = space.pods("first")
     return pod["metadata"]["name"]
 
 
-def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, prometheus, pool):
+def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, prometheus, one_device_pool):
     def stream(name):
         answer = client.chat.completions.create(
             model=f"{name}@{space.name}",
@@ -142,8 +130,8 @@ def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, pr
 
     model = f"first@{space.name}"
     of_model = f'{{model="{model}"}}'
-    space.serve("first", pool=pool)
-    space.serve("second", pool=pool)
+    space.serve("first", pool={"name": one_device_pool})
+    space.serve("second", pool={"name": one_device_pool})
     prometheus.wait_for(f"up{of_model} == 1")
     # A rate needs a scrape from before the wake.
     wait_until(every_gateway_knows_it, "a scrape of the model in each gateway", 60)

@@ -3,9 +3,8 @@
 import pytest
 
 from hack import install, released
-from hack.clients import apply, get, kubectl
+from hack.clients import get
 from hack.process import wait_until
-from roundhouse.api.names import API_VERSION
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.operator import HOME, OPERATOR, leader
 from tests.support.cluster.streaming_load import StreamingLoad
@@ -45,19 +44,15 @@ def what_must_stay(space):
 
 
 @pytest.mark.slow
-def test_an_upgrade_from_the_release_restarts_no_model(space, client, admin_key, gpus, reinstall, request):
+def test_an_upgrade_from_the_release_restarts_no_model(space, client, admin_key, reinstall, request):
     install_the_release()
-    gpus(1)
-    pool = {"accelerator": {"type": "nvidia"}, "namespaces": [space.name], "minResidency": "1s"}
-    head = {"apiVersion": API_VERSION, "kind": "AcceleratorPool", "metadata": {"name": space.name}}
-    apply(head | {"spec": pool})
-    request.addfinalizer(lambda: kubectl("delete", "acceleratorpool", space.name))
+    pool = request.getfixturevalue("one_device_pool")  # only now, so that the release writes its status
 
     space.apply("plain", **SMOL)
     space.apply("group", **SMOL, workers=[{"name": "cpu"}])
     space.apply("ollama", engine="ollama", model=SMOL["model"])
-    space.serve("holder", pool={"name": space.name})
-    space.serve("asleep", pool={"name": space.name})
+    space.serve("holder", pool={"name": pool})
+    space.serve("asleep", pool={"name": pool})
     for name in ("plain", "group", "ollama"):
         space.wait_ready(name)
         space.wait_settled(name)
