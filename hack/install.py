@@ -16,6 +16,7 @@ from hack.images import IMAGES
 from hack.paths import CHART
 from hack.process import HackError, step, wait_until
 from hack.settings import NAMESPACE
+from roundhouse.api.names import component_selector
 from roundhouse.engines import registry
 
 RELEASE = "roundhouse"
@@ -90,6 +91,7 @@ def _wait_for_release() -> None:
     try:
         for component in ("operator", "gateway"):
             wait_until(partial(_rolled_out, component), f"the {component}", 300)
+        wait_until(_old_operators_are_gone, "the previous operator to stop", 60)
         wait_until(_gateway_responds, f"the gateway at {cluster.GATEWAY_URL}", 60)
     except HackError as failure:
         raise HackError(f"{failure}\n{cluster.describe_pods(NAMESPACE)}") from None
@@ -111,6 +113,12 @@ def _rolled_out(component: str) -> bool:
         if container["restartCount"] > 1 and "running" not in container["state"]:
             raise HackError(f"the {component} keeps crashing")
     return False
+
+
+def _old_operators_are_gone() -> bool:
+    """Return whether no operator is stopping. Until it has stopped, it may still lead with the old values."""
+    pods = get("pods", f"--namespace={NAMESPACE}", f"--selector={component_selector('operator')}")["items"]
+    return not any(pod["metadata"].get("deletionTimestamp") for pod in pods)
 
 
 def _gateway_responds() -> bool:
