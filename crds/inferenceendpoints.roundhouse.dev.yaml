@@ -144,6 +144,15 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                     description: The node that has `devices`.
+                  memory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: A part of one device's memory, such as `4Gi`. Needs a pool with `sharing`. When
+                      absent, the endpoint takes whole devices.
                 type: object
                 x-kubernetes-validations:
                 - message: count and devices need a type other than cpu
@@ -152,6 +161,8 @@ spec:
                   rule: has(self.devices) == has(self.node)
                 - message: count must be the number of devices
                   rule: '!has(self.devices) || !has(self.count) || self.count == self.devices.size()'
+                - message: memory is a part of one device, so it cannot go with devices or a count above 1
+                  rule: '!has(self.memory) || (!has(self.devices) && (!has(self.count) || self.count == 1))'
                 description: The devices to run on.
               options:
                 properties:
@@ -441,6 +452,10 @@ spec:
                   pinned:
                     description: Never displaced. Needs the pool's `allowPinned`.
                     type: boolean
+                  standby:
+                    description: Whether a displaced model keeps its process, if the pool has `sharing.standbyMemory`.
+                      In such a pool, changing it rolls the endpoint.
+                    type: boolean
                 required:
                 - name
                 type: object
@@ -527,6 +542,15 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
                           description: The node that has `devices`.
+                        memory:
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                          description: A part of one device's memory, such as `4Gi`. Needs a pool with `sharing`.
+                            When absent, the endpoint takes whole devices.
                       type: object
                       x-kubernetes-validations:
                       - message: count and devices need a type other than cpu
@@ -535,6 +559,8 @@ spec:
                         rule: has(self.devices) == has(self.node)
                       - message: count must be the number of devices
                         rule: '!has(self.devices) || !has(self.count) || self.count == self.devices.size()'
+                      - message: memory is a part of one device, so it cannot go with devices or a count above 1
+                        rule: '!has(self.memory) || (!has(self.devices) && (!has(self.count) || self.count == 1))'
                       description: Each pod's devices, all of which are used; the head's when absent. With vLLM,
                         every pod has as many as the head.
                     resources:
@@ -810,6 +836,7 @@ spec:
                 - Pending
                 - Loading
                 - Ready
+                - Standby
                 - Sleeping
                 - Waiting
                 - Stopped

@@ -193,6 +193,69 @@ spec:
                   type: string
                 description: Its nodes; all when empty. Members' pods get this selector.
                 type: object
+              quotas:
+                description: How many devices each namespace is guaranteed, and how
+                  many it may hold. Both may be fractions.
+                items:
+                  properties:
+                    guaranteed:
+                      description: Devices that the namespace gets on demand. Others
+                        may borrow them while they are unused.
+                      maximum: 1000000
+                      minimum: 0
+                      type: number
+                    limit:
+                      description: The most devices that the namespace holds at once.
+                      maximum: 1000000
+                      minimum: 0
+                      type: number
+                    namespace:
+                      description: The namespace whose members it applies to.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - namespace
+                  type: object
+                  x-kubernetes-validations:
+                  - message: guaranteed cannot be above limit
+                    rule: '!has(self.guaranteed) || !has(self.limit) || self.guaranteed
+                      <= self.limit'
+                maxItems: 1024
+                type: array
+                x-kubernetes-list-map-keys:
+                - namespace
+                x-kubernetes-list-type: map
+              sharing:
+                description: Gives out device memory, so that members can share a
+                  device and go on standby. Turning it on or off gives the members
+                  a new revision.
+                properties:
+                  deviceMemory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: The memory of one device that members may share.
+                      When absent, what each device reports.
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                  standbyMemory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: The host memory on each node for models on standby.
+                      When absent, no model goes on standby.
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              yieldAfterIdle:
+                description: A member that has been idle this long may be displaced
+                  by a member of lower priority.
+                maxLength: 36
+                pattern: ^(([0-9]{1,6}(\.[0-9]{1,3})?)(ms|s|m|h)){1,3}$
+                type: string
             required:
             - accelerator
             - namespaces
@@ -200,6 +263,9 @@ spec:
             x-kubernetes-validations:
             - message: an elastic pool needs capacity
               rule: '!has(self.elastic) || !self.elastic || has(self.capacity)'
+            - message: a pool with sharing holds devices on nodes that exist, so it
+                cannot be elastic
+              rule: '!has(self.elastic) || !self.elastic || !has(self.sharing)'
           status:
             properties:
               backoffs:
@@ -524,6 +590,16 @@ spec:
                     minItems: 1
                     type: array
                     x-kubernetes-list-type: set
+                  memory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: A part of one device's memory, such as `4Gi`. Needs
+                      a pool with `sharing`. When absent, the endpoint takes whole
+                      devices.
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
                   node:
                     description: The node that has `devices`.
                     maxLength: 253
@@ -544,6 +620,10 @@ spec:
                   rule: has(self.devices) == has(self.node)
                 - message: count must be the number of devices
                   rule: '!has(self.devices) || !has(self.count) || self.count == self.devices.size()'
+                - message: memory is a part of one device, so it cannot go with devices
+                    or a count above 1
+                  rule: '!has(self.memory) || (!has(self.devices) && (!has(self.count)
+                    || self.count == 1))'
               adapters:
                 description: LoRA adapters, each served under its own name.
                 items:
@@ -945,6 +1025,11 @@ spec:
                     maximum: 1000000
                     minimum: -1000000
                     type: integer
+                  standby:
+                    description: Whether a displaced model keeps its process, if the
+                      pool has `sharing.standbyMemory`. In such a pool, changing it
+                      rolls the endpoint.
+                    type: boolean
                 required:
                 - name
                 type: object
@@ -1127,6 +1212,16 @@ spec:
                           minItems: 1
                           type: array
                           x-kubernetes-list-type: set
+                        memory:
+                          anyOf:
+                          - type: integer
+                          - type: string
+                          description: A part of one device's memory, such as `4Gi`.
+                            Needs a pool with `sharing`. When absent, the endpoint
+                            takes whole devices.
+                          minimum: 0
+                          pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
                         node:
                           description: The node that has `devices`.
                           maxLength: 253
@@ -1148,6 +1243,10 @@ spec:
                       - message: count must be the number of devices
                         rule: '!has(self.devices) || !has(self.count) || self.count
                           == self.devices.size()'
+                      - message: memory is a part of one device, so it cannot go with
+                          devices or a count above 1
+                        rule: '!has(self.memory) || (!has(self.devices) && (!has(self.count)
+                          || self.count == 1))'
                     name:
                       description: Tells these pods from the endpoint's other workers.
                       maxLength: 63
@@ -1439,6 +1538,7 @@ spec:
                 - Pending
                 - Loading
                 - Ready
+                - Standby
                 - Sleeping
                 - Waiting
                 - Stopped

@@ -42,6 +42,7 @@ _NEEDS_MODEL = "set model, or give MODEL_ID in env or envFrom"
 _NEEDS_TYPE = "count and devices need a type other than cpu"
 _NEEDS_NODE = "give devices and node together"
 _COUNTS_DIFFER = "count must be the number of devices"
+_MEMORY_IS_PART = "memory is a part of one device, so it cannot go with devices or a count above 1"
 _ONE_CACHE = "give only one of size, claimName and node"
 _NEEDS_SIZE = "storageClassName and accessMode need size"
 _ONE_POD = "accelerator.devices serve one pod at a time: replicas is 0 or 1, and the strategy is Replace"
@@ -112,11 +113,18 @@ class Accelerator(ApiModel):
     chart's `hostAccess`."""
     node: ObjectName | None = None
     """The node that has `devices`."""
+    memory: Quantity | None = None
+    """A part of one device's memory, such as `4Gi`. Needs a pool with `sharing`. When absent, the endpoint
+    takes whole devices."""
 
     model_config = cel_rules(
         ("!(has(self.count) || has(self.devices)) || (has(self.type) && self.type != 'cpu')", _NEEDS_TYPE),
         ("has(self.devices) == has(self.node)", _NEEDS_NODE),
         ("!has(self.devices) || !has(self.count) || self.count == self.devices.size()", _COUNTS_DIFFER),
+        (
+            "!has(self.memory) || (!has(self.devices) && (!has(self.count) || self.count == 1))",
+            _MEMORY_IS_PART,
+        ),
     )
 
     @model_validator(mode="after")
@@ -130,6 +138,8 @@ class Accelerator(ApiModel):
             raise ValueError("devices names one device twice")
         if self.devices and self.count not in (None, len(self.devices)):
             raise ValueError(_COUNTS_DIFFER)
+        if self.memory is not None and (self.devices or self.count not in (None, 1)):
+            raise ValueError(_MEMORY_IS_PART)
         return self
 
 
@@ -203,6 +213,9 @@ class Membership(ApiModel):
     """Never displaced by a member with a lower one, and served before it. Up to the pool's `maxPriority`."""
     pinned: bool = False
     """Never displaced. Needs the pool's `allowPinned`."""
+    standby: bool = True
+    """Whether a displaced model keeps its process, if the pool has `sharing.standbyMemory`. In such a pool,
+    changing it rolls the endpoint."""
 
 
 class PodMetadata(ApiModel):

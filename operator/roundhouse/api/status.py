@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from roundhouse.api.base import ApiModel
 
-Phase = Literal["Pending", "Loading", "Ready", "Sleeping", "Waiting", "Stopped", "Failed"]
+Phase = Literal["Pending", "Loading", "Ready", "Standby", "Sleeping", "Waiting", "Stopped", "Failed"]
 Outcome = Literal["translated", "passed", "overridden", "unsupported", "invalid"]
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 
@@ -18,6 +18,7 @@ class Reason(StrEnum):
     SERVING = "Serving"
     STOPPED = "Stopped"
     SLEEPING = "Sleeping"
+    STANDBY = "Standby"
     NEVER_STARTED = "NeverStarted"
     VALID = "Valid"
     SETTLED = "Settled"
@@ -29,6 +30,7 @@ class Reason(StrEnum):
     PULLING_IMAGE = "PullingImage"
     DOWNLOADING = "Downloading"
     LOADING = "Loading"
+    RESUMING = "Resuming"
     STOPPING = "Stopping"
     GROUP_RESTARTED = "GroupRestarted"  # an Event only
 
@@ -51,7 +53,21 @@ class Reason(StrEnum):
     NEVER_FITS = "NeverFits"
     NO_DEVICES = "NoDevices"
     SLOW_CYCLE = "SlowCycle"
+    THRASHING = "Thrashing"
+    DEVICES_TAKEN = "DevicesTaken"
+    SHARING_UNSUPPORTED = "SharingUnsupported"
+    SHARE_TOO_SMALL = "ShareTooSmall"
     EVICTED = "Evicted"  # an Event only
+    STANDBY_FAILED = "StandbyFailed"  # an Event only
+    STANDBY_ENDED = "StandbyEnded"  # an Event only
+    PLACEHOLDER_LOST = "PlaceholderLost"  # an Event only
+
+    # The guard
+    GUARDED = "Guarded"
+    HOST_NETWORK = "HostNetwork"
+    OWN_COMMAND = "OwnCommand"
+    GROUP_PORTS_OPEN = "GroupPortsOpen"
+    TOKEN_REFUSED = "TokenRefused"
 
     # Pods cannot be made, placed or started
     QUOTA_EXCEEDED = "QuotaExceeded"

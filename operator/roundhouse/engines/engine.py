@@ -10,6 +10,7 @@ from roundhouse.engines.log_patterns import LogPatterns
 from roundhouse.engines.memory import MemoryModel
 from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.placement import LayerPlacement
+from roundhouse.engines.standby import Standby
 from roundhouse.engines.traits import Traits
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import FlagSyntax
@@ -80,6 +81,8 @@ class Engine:
     # The running engine.
     traits: Traits
     """Its HTTP API, as the gateway and the probes need to know it."""
+    standby: Standby | None = None
+    """None if the engine cannot free its devices. It then loses its pod whenever it is displaced."""
     metrics: EngineMetrics | None = None
     """None if the engine serves no metrics unless it is asked to. Its pods are then not scraped."""
     memory: MemoryModel | None = None

@@ -6,10 +6,9 @@ object or the cut-down one.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
-from math import ceil
 
 from roundhouse.api.names import Object
+from roundhouse.api.quantities import quantity_value
 from roundhouse.scheduler.inputs import Node
 
 _BLOCKING_TAINT_EFFECTS = ("NoSchedule", "NoExecute")
@@ -71,11 +70,11 @@ def devices_held(pod: Object, resource: str) -> int:
     sidecars = 0
     peak_during_init = 0
     for container in spec.get("initContainers") or ():
-        devices = _parse_count(_requests(container).get(resource, 0))
+        devices = quantity_value(_requests(container).get(resource, 0))
         peak_during_init = max(peak_during_init, sidecars + devices)
         if container.get("restartPolicy") == "Always":
             sidecars += devices
-    running = sum(_parse_count(_requests(each).get(resource, 0)) for each in spec.get("containers", ()))
+    running = sum(quantity_value(_requests(each).get(resource, 0)) for each in spec.get("containers", ()))
     return max(peak_during_init, sidecars + running)
 
 
@@ -94,9 +93,9 @@ def nodes_offering(
     for node in nodes:
         name = node["metadata"]["name"]
         status = node.get("status", {})
-        healthy = _parse_count(status.get("allocatable", {}).get(resource, 0))
+        healthy = quantity_value(status.get("allocatable", {}).get(resource, 0))
         # While a device plugin restarts, no device is allocatable. That closes the node, but stops no model.
-        devices = healthy or _parse_count(status.get("capacity", {}).get(resource, 0))
+        devices = healthy or quantity_value(status.get("capacity", {}).get(resource, 0))
         if devices and _has_labels(node, pool_selector):
             found.append(Node(name, devices, foreign[name], is_open=bool(healthy) and _is_open(node)))
     return sorted(found, key=lambda each: each.name)
@@ -140,17 +139,6 @@ def _requests(container: Object) -> Object:
     """Return the container's resource requests. A limit stands in for a request that is missing."""
     resources = container.get("resources") or {}
     return {**(resources.get("limits") or {}), **(resources.get("requests") or {})}
-
-
-def _parse_count(quantity: int | str) -> int:
-    """Return a Kubernetes quantity, rounded up to a whole number. The API server writes 1000 as `1k`."""
-    if str(quantity).isdecimal():
-        return int(quantity)
-    # Importing the client package is slow, and commands that never reach a cluster use this module too.
-    from kubernetes.utils import parse_quantity
-
-    amount: Decimal = parse_quantity(quantity)
-    return ceil(amount)
 
 
 def _blocking_taints(node: Object) -> list[Object]:

@@ -54,6 +54,12 @@ class Revision(ApiModel):
     workers: list[WorkerSet] = []
     head_admits_workers: bool = False
     """Whether workers connect to their head and to each other. If not, only the head connects to them."""
+    is_bound_by_pool: bool = False
+    """The pods request no devices. A pool with sharing names their devices as it lifts their gates."""
+    share: int | None = None
+    """The bytes of one device that the head asks for. None if it takes whole devices."""
+    can_standby: bool = False
+    """The head can free its devices and keep its process."""
 
     @property
     def pods(self) -> list[Object]:

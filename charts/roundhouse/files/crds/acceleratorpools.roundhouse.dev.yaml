@@ -110,6 +110,66 @@ spec:
                 description: Count on `capacity` devices whatever nodes exist, so that Pending pods call on a node
                   autoscaler.
                 type: boolean
+              sharing:
+                properties:
+                  deviceMemory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: The memory of one device that members may share. When absent, what each device
+                      reports.
+                  standbyMemory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    minimum: 0
+                    pattern: ^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$
+                    x-kubernetes-int-or-string: true
+                    description: The host memory on each node for models on standby. When absent, no model goes
+                      on standby.
+                type: object
+                description: Gives out device memory, so that members can share a device and go on standby. Turning
+                  it on or off gives the members a new revision.
+              yieldAfterIdle:
+                maxLength: 36
+                pattern: ^(([0-9]{1,6}(\.[0-9]{1,3})?)(ms|s|m|h)){1,3}$
+                type: string
+                description: A member that has been idle this long may be displaced by a member of lower priority.
+              quotas:
+                description: How many devices each namespace is guaranteed, and how many it may hold. Both may be
+                  fractions.
+                items:
+                  properties:
+                    namespace:
+                      description: The namespace whose members it applies to.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    guaranteed:
+                      description: Devices that the namespace gets on demand. Others may borrow them while they
+                        are unused.
+                      maximum: 1000000
+                      minimum: 0
+                      type: number
+                    limit:
+                      maximum: 1000000
+                      minimum: 0
+                      type: number
+                      description: The most devices that the namespace holds at once.
+                  required:
+                  - namespace
+                  type: object
+                  x-kubernetes-validations:
+                  - message: guaranteed cannot be above limit
+                    rule: '!has(self.guaranteed) || !has(self.limit) || self.guaranteed <= self.limit'
+                maxItems: 1024
+                type: array
+                x-kubernetes-list-map-keys:
+                - namespace
+                x-kubernetes-list-type: map
             required:
             - accelerator
             - namespaces
@@ -117,6 +177,8 @@ spec:
             x-kubernetes-validations:
             - message: an elastic pool needs capacity
               rule: '!has(self.elastic) || !self.elastic || has(self.capacity)'
+            - message: a pool with sharing holds devices on nodes that exist, so it cannot be elastic
+              rule: '!has(self.elastic) || !self.elastic || !has(self.sharing)'
           status:
             properties:
               observedGeneration:
