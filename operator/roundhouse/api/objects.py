@@ -13,7 +13,17 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from roundhouse.api.names import ENGINE_CONTAINER, GROUP_LABEL, REVISION_LABEL, ROLE_LABEL, Object
+from roundhouse.api.names import (
+    DEVICE_IDS_ANNOTATION,
+    ENGINE_CONTAINER,
+    ENGINE_STATE_LABEL,
+    GROUP_LABEL,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    SHARE_ANNOTATION,
+    Object,
+)
+from roundhouse.api.standby import EngineState
 from roundhouse.api.timestamps import parse_timestamp
 
 _OVERDUE_AFTER = timedelta(minutes=1)
@@ -269,6 +279,37 @@ class Pod(KubeObject, frozen=True, kw_only=True):
     def is_ready(self) -> bool:
         """Whether the pod is live and Ready. A terminating pod never counts as ready."""
         return self.is_live and self.condition("Ready").is_true
+
+    @property
+    def engine_state(self) -> EngineState:
+        """Where the pod is on its way to standby or back. A pod without the label is always awake.
+
+        A value that is no state counts as `draining`: such a pod gets no requests, but may use its devices.
+        """
+        try:
+            return EngineState(self.labels.get(ENGINE_STATE_LABEL, EngineState.AWAKE))
+        except ValueError:
+            return EngineState.DRAINING
+
+    @property
+    def is_awake(self) -> bool:
+        return self.engine_state is EngineState.AWAKE
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether the pod takes requests: it is ready and awake. A pod on standby is ready too."""
+        return self.is_ready and self.is_awake
+
+    @property
+    def device_ids(self) -> tuple[str, ...]:
+        """The UUIDs of the devices that a pool with sharing has given the pod. Empty for any other pod."""
+        return tuple(filter(None, self.annotations.get(DEVICE_IDS_ANNOTATION, "").split(",")))
+
+    @property
+    def share(self) -> int | None:
+        """The bytes that a pool with sharing has given the pod on each device. None for any other pod."""
+        value = self.annotations.get(SHARE_ANNOTATION, "")
+        return int(value) if value.isdecimal() else None
 
     @property
     def ready_since(self) -> float | None:

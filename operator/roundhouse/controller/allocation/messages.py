@@ -6,8 +6,21 @@ recorded in the pool's status and nowhere else.
 
 from dataclasses import dataclass
 
+from roundhouse.api.endpoint import Task
 from roundhouse.api.names import Object
 from roundhouse.workloads.multinode.worker_pods import WorkerSet
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandbyRequest:
+    """Asks the pool to suspend a displaced member's pod instead of stopping it, and says how to do that."""
+
+    engine: str
+    """The name of the revision's engine, which states the steps."""
+    task: Task
+    """What the model does, so that a resume can be checked with a request of that kind."""
+    drain_timeout: float
+    """How many seconds the pod's running requests may take to finish before it is suspended."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,19 @@ class AllocationRequest:
     is_joining: bool
     """True if the member's pods started outside the pool."""
     workers: tuple[WorkerSet, ...] = ()
+    is_bound_by_pool: bool = False
+    """True if the pods request no devices, so that a pool with sharing must name them."""
+    share: int | None = None
+    """The bytes of one device that the head asks for. None if it takes whole devices."""
+    standby: StandbyRequest | None = None
+    """None if the revision cannot go on standby, or if the member is to have no pod at all.
+
+    With a request for standby and `wanted` 0, the member stays on standby. Without it, its standby ends.
+    """
+    nodes_to_avoid: frozenset[str] = frozenset()
+    """The nodes on which the member's pod had a hardware fault. They are used only if no other node fits."""
+    devices_to_avoid: frozenset[str] = frozenset()
+    """The same for single devices, by their UUIDs. Only a pool with sharing knows which device a pod had."""
 
 
 @dataclass(frozen=True)
