@@ -8,6 +8,7 @@ import yaml
 from hack.clients import apply, kubectl
 from hack.paths import EXAMPLES
 from hack.settings import NODE
+from tests.support.cluster.chart_values import DEVICE_CLASS
 from tests.support.cluster.namespace import SMOL
 from tests.support.specs.pairs import PAIRS, spec_of
 from tests.support.specs.rendering import endpoint, roundhouse
@@ -46,18 +47,17 @@ def test_every_example_renders_pods_that_are_accepted(space):
 
 
 @pytest.fixture
-def device_class(space):
+def dra_device():
     """One device on the node, as a DRA driver would publish it. No driver is there to prepare it."""
-    api, driver = {"apiVersion": "resource.k8s.io/v1", "metadata": {"name": space.name}}, "test.example.com"
+    api = {"apiVersion": "resource.k8s.io/v1", "metadata": {"name": DEVICE_CLASS}}
     pool = {"name": NODE, "generation": 1, "resourceSliceCount": 1}
-    devices = {"driver": driver, "nodeName": NODE, "pool": pool, "devices": [{"name": "gpu-0"}]}
+    devices = {"driver": "test.example.com", "nodeName": NODE, "pool": pool, "devices": [{"name": "gpu-0"}]}
     apply(api | {"kind": "DeviceClass", "spec": {}}, api | {"kind": "ResourceSlice", "spec": devices})
-    yield space.name
-    kubectl("delete", "deviceclass,resourceslice", space.name)
+    yield
+    kubectl("delete", "deviceclass,resourceslice", DEVICE_CLASS)
 
 
-def test_a_dra_profile_claims_devices(space, device_class, reinstall):
-    reinstall({"accelerators": {"dra": {"base": "nvidia", "deviceClassName": device_class}}})
+def test_a_dra_profile_claims_devices(space, dra_device):
     space.apply("model", **SMOL, accelerator={"type": "dra", "count": 2})
     space.wait_for("model", "Ready", False, "InsufficientDevices")
 

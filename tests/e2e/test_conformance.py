@@ -43,6 +43,16 @@ SPECS = {
     "ollama": {"model": GGUF, "options": {"maxModelLen": 768}},
     "transformers": {"model": FOLDER, "options": {"dtype": "float32"}, "podTemplate": ONE_THREAD},
 }
+# Pods with more settings. Tests share these too, because a start of vLLM is the longest part of a test.
+TUNED_SPECS = {
+    "llamacpp-tuned": SPECS["llamacpp"]
+    | {"adapters": [{"name": "llamacpp-adapter", "model": f"pvc://models/{models.ADAPTER_GGUF}"}]},
+    "vllm-tuned": SPECS["vllm"]
+    | {
+        "adapters": [{"name": "vllm-adapter", "model": f"pvc://models/{models.ADAPTER}"}],
+        "options": {"toolParser": "hermes"},
+    },
+}
 # Without an example, so small a model stops after one sentence on some engines only.
 EXAMPLE = [
     {"role": "user", "content": "What is the capital of Italy?"},
@@ -100,12 +110,13 @@ def pod_of(roundhouse):
     started = {}
     with Space(f"conformance-{secrets.token_hex(2)}") as space:
 
-        def pod_of(engine):
-            if engine not in started:
-                started[engine] = None
-                started[engine] = start(space, f"smol-{engine}", engine, **SPECS[engine])
-            assert started[engine], f"{engine} did not start for an earlier test"
-            return started[engine]
+        def pod_of(name):
+            if name not in started:
+                started[name] = None
+                engine = name.removesuffix("-tuned")
+                started[name] = start(space, f"smol-{name}", engine, **(SPECS | TUNED_SPECS)[name])
+            assert started[name], f"{name} did not start for an earlier test"
+            return started[name]
 
         yield pod_of
 
@@ -309,9 +320,8 @@ def test_tgis_api_at_an_old_address(served, admin_key):
 
 
 @pytest.mark.heavy
-def test_a_forced_tool_call(space, client):
-    # A pod of its own, as vLLM needs a parser for this and no TGI variable names one.
-    served = start(space, "tools", "vllm", **SPECS["vllm"], options={"toolParser": "hermes"})
+@only("vllm-tuned")
+def test_a_forced_tool_call(served, client):
     cities = ["Paris", "Rome"]
     parameters = {
         "type": "object",
@@ -436,17 +446,11 @@ def test_transcription(space, client, tmp_path):
     assert streamed.endswith("data: [DONE]\n\n")
 
 
-@pytest.mark.parametrize(
-    ("engine", "adapter", "spec"),
-    [
-        ("llamacpp", models.ADAPTER_GGUF, SPECS["llamacpp"]),
-        pytest.param("vllm", models.ADAPTER, SPECS["vllm"], marks=pytest.mark.heavy),
-    ],
-    ids=["llamacpp", "vllm"],
-)
-def test_an_adapter_changes_its_own_answers_only(space, client, claude, engine, adapter, spec):
-    start(space, "base", engine, adapters=[{"name": "tuned", "model": f"pvc://models/{adapter}"}], **spec)
-    assert {"base", "tuned"} <= {model.id for model in client.models.list()}
+@only("llamacpp-tuned", pytest.param("vllm-tuned", marks=pytest.mark.heavy))
+def test_an_adapter_changes_its_own_answers_only(served, client, claude):
+    space, base = served.space, served.name
+    (adapter,) = space.status(base)["adapters"]
+    assert {base, adapter} <= {model.id for model in client.models.list()}
     plain = "The capital of France is Paris."
     asked = {"temperature": 0, "max_output_tokens": 16, "input": QUESTION[0]["content"]}
 
@@ -456,19 +460,19 @@ def test_an_adapter_changes_its_own_answers_only(space, client, claude, engine, 
         )
         return answer.content[0].text
 
-    assert space.ask(client, "base") == plain
-    tuned = client.chat.completions.create(model=f"tuned@{space.name}", **GREEDY | {"messages": QUESTION})
-    assert tuned.model == "tuned"
+    assert space.ask(client, base) == plain
+    tuned = client.chat.completions.create(model=f"{adapter}@{space.name}", **GREEDY | {"messages": QUESTION})
+    assert tuned.model == adapter
     assert tuned.choices[0].message.content not in (plain, "", None)
-    assert space.ask(client, "base") == plain
-    assert client.responses.create(model=f"tuned@{space.name}", **asked).output_text != plain
+    assert space.ask(client, base) == plain
+    assert client.responses.create(model=f"{adapter}@{space.name}", **asked).output_text != plain
     # Other prompts take every slot, which pushes the adapter's state into any cache behind them.
     for prompt in ("Apples", "Boats", "Cats", "Dogs", "Eels"):
-        client.completions.create(model=f"base@{space.name}", prompt=prompt, max_tokens=1)
-    assert client.responses.create(model=f"base@{space.name}", **asked).output_text == plain
-    if engine == "vllm":
-        assert message("tuned") != message("base") == plain
+        client.completions.create(model=served.model, prompt=prompt, max_tokens=1)
+    assert client.responses.create(model=served.model, **asked).output_text == plain
+    if "vllm" in base:
+        assert message(adapter) != message(base) == plain
     else:
-        for name in ("tuned", "base"):
+        for name in (adapter, base):
             with pytest.raises(anthropic.BadRequestError, match="cannot be told"):
                 message(name)

@@ -7,7 +7,7 @@ import pytest
 from hack import cluster, models
 from hack.process import wait_until
 from hack.settings import NODE
-from tests.support.cluster.namespace import Space
+from tests.support.cluster.chart_values import space_with_host_access
 
 # The node shares /dev with the machine, so it first gets a copy of its own. The stand-ins read as zeros.
 PREPARE_NODE = """
@@ -28,9 +28,15 @@ cd /var/lib/qpcs && echo compiled > build/qpc/programqpc.bin && tar czf model.ta
 
 
 @pytest.fixture
-def neighbour(space):
-    with Space(f"{space.name}-b") as other:
-        yield other
+def granted():
+    with space_with_host_access("device-files") as space:
+        yield space
+
+
+@pytest.fixture
+def neighbour():
+    with space_with_host_access("device-files-neighbour") as space:
+        yield space
 
 
 def on_devices(*numbers, **more):
@@ -50,21 +56,22 @@ def wait_running(space, name):
     )
 
 
-def test_devices_are_opened_and_never_shared(space, neighbour, reinstall):
-    cluster.run_inside("sh", "-c", PREPARE_NODE)
-    for each in (space, neighbour):
-        each.enforce("privileged")
-    space.apply("first", **on_devices(1, 2, options={"compiledModel": "host:///var/lib/qpcs/model.tar.gz"}))
+def test_devices_are_refused_without_a_grant(space):
+    space.enforce("privileged")
+    space.apply("first", **on_devices(1, 2))
     refusal = space.wait_for("first", "Configured", False, "HostAccessDenied")["message"]
     assert "/dev/accel/accel1, /dev/accel/accel2], privileged: true" in refusal
     assert not space.get("deployments")["items"]
 
-    grant = {"paths": ["/dev/accel", "/var/lib/qpcs"], "privileged": True}
-    reinstall({"hostAccess": [grant | {"namespace": each.name} for each in (space, neighbour)]})
-    wait_running(space, "first")
+
+@pytest.mark.disruptive  # it replaces the node's /dev
+def test_devices_are_opened_and_never_shared(granted, neighbour):
+    cluster.run_inside("sh", "-c", PREPARE_NODE)
+    granted.apply("first", **on_devices(1, 2, options={"compiledModel": "host:///var/lib/qpcs/model.tar.gz"}))
+    wait_running(granted, "first")
 
     def inside(script):
-        return space.kubectl("exec", "deployment/first", "--", "sh", "-c", script)
+        return granted.kubectl("exec", "deployment/first", "--", "sh", "-c", script)
 
     assert inside("head -qc 2 /dev/accel/accel1 /dev/accel/accel2") == "\0" * 4
     assert inside('cat "$VLLM_QAIC_QPC_PATH/programqpc.bin"') == "compiled\n"
@@ -78,5 +85,5 @@ def test_devices_are_opened_and_never_shared(space, neighbour, reinstall):
     wait_running(neighbour, "apart")
     assert "/dev/accel/accel7" in neighbour.wait_for("absent", "Degraded", True, "MountFailed")["message"]
 
-    space.kubectl("scale", "ie/first", "--replicas=0")
+    granted.kubectl("scale", "ie/first", "--replicas=0")
     wait_running(neighbour, "overlapping")

@@ -12,6 +12,7 @@ from hack.cache import cached, content_key
 from hack.paths import MODELS, MODELS_ON_NODE
 from hack.process import run, wait_until
 from hack.tools import PROGRAMS, tool
+from tests.support.cluster.chart_values import NODE_CACHE, space_with_host_access
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.sources import WEB, start_server, start_web
 from tests.support.kube.pods import condition
@@ -162,12 +163,17 @@ def test_an_object_from_s3_into_the_endpoints_own_claim(space, client, disk):
     wait_until(lambda: not space.find("pvc", "smol-cache"), "the claim to go", 90)
 
 
+@pytest.fixture
+def granted():
+    with space_with_host_access("node-disk") as space:
+        yield space
+
+
 @pytest.mark.slow
-def test_the_nodes_disk_as_cache_and_as_source(space, client, split, reinstall):
-    cache = f"/var/lib/roundhouse/cache/{space.name}"
+def test_the_nodes_disk_as_cache_and_as_source(granted, client, split):
+    space = granted
+    cache = f"{NODE_CACHE}/{space.name}"
     on_node = MODELS_ON_NODE / split.name
-    reinstall({"hostAccess": [{"namespace": space.name, "paths": [str(on_node)], "writablePaths": [cache]}]})
-    space.enforce("privileged")
     start_web(space, split)
     try:
         space.serve("smol", model=f"{WEB}/{PARTS[0]}", cache={"node": True}, replicas=2)

@@ -3,28 +3,34 @@
 import pytest
 
 from hack import cluster, models
+from tests.support.cluster.chart_values import NODE_CACHE, space_with_host_access
 from tests.support.cluster.namespace import ONE_THREAD, SMOL
 from tests.support.specs.rendering import roundhouse
 
 
+@pytest.fixture
+def granted():
+    with space_with_host_access("hub-cache") as space:
+        yield space
+    cluster.run_inside("rm", "--recursive", "--force", f"{NODE_CACHE}/{space.name}")
+
+
 @pytest.mark.heavy
-def test_vllm_starts_from_the_cache_alone(space, client, reinstall, tmp_path):
+def test_vllm_starts_from_the_cache_alone(granted, client, tmp_path):
     filled = roundhouse(
         "fetch", models.REPOSITORY, "--into", tmp_path / "link", "--cache", tmp_path / "cache"
     )
     assert filled.returncode == 0, filled.stderr
-    on_node = f"/var/lib/roundhouse/cache/{space.name}"
+    on_node = f"{NODE_CACHE}/{granted.name}"
     copy = 'mkdir -p "$2" && cp -a "$1/." "$2" && chmod -R g+rwX "$2"'
     cluster.run_inside("sh", "-c", copy, "copy", tmp_path / "cache", on_node)
-    space.enforce("privileged")
-    reinstall({"hostAccess": [{"namespace": space.name, "writablePaths": [on_node]}]})
 
     options = {"maxModelLen": 512, "maxBatchSize": 2, "cudaGraphs": False, "dtype": "float32"}
-    space.apply(
+    granted.apply(
         "model", model=models.REPOSITORY, cache={"node": True}, options=options, podTemplate=ONE_THREAD
     )
-    space.wait_ready("model", seconds=300)
-    assert "Paris" in space.ask(client, "model")
+    granted.wait_ready("model", seconds=300)
+    assert "Paris" in granted.ask(client, "model")
 
 
 def test_a_claim_that_the_user_takes_over_outlives_the_endpoint(space):
