@@ -71,6 +71,11 @@ class Engine:
     """How to read the engine's flags in `spec.args`."""
     refused_variables: Mapping[str, str] = field(default_factory=dict)
     """Variables that are kept from the engine, each with the reason."""
+    memory_flags: frozenset[str] = frozenset()
+    """Flags, in their canonical spelling, that could take the engine beyond its share of a device or undo its
+    standby. A member of a pool with sharing is refused if its `args` have one."""
+    memory_variables: frozenset[str] = frozenset()
+    """Variables that are refused for the same reason."""
     reads_tgi_variables: bool = False
     """TGI's variables that have no engine-neutral meaning are passed on to this engine."""
     option_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -60,6 +60,11 @@ class Command:
     """Replaces the engine's usual health path."""
     ready_check: list[str] | None = None
     """A command for the startup and readiness probes, if no route says that the model is loaded."""
+    startup_check: list[str] | None = None
+    """A command for the startup probe alone, in place of `ready_check` or the health path. A suspended pod
+    must pass the readiness probe, so this is where to wait for the first load."""
+    standby_obstacle: str | None = None
+    """Why this pod cannot go on standby although `Settings.standby` is on. The user gets it as a warning."""
     group_port: int | None = None
     """For a worker: the port at either end of a connection that lasts while its head uses the worker."""
     _flags: list[tuple[str | None, Flag]] = field(default_factory=list)

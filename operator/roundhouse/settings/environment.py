@@ -23,6 +23,14 @@ GROUP_VARIABLE = "ROUNDHOUSE_GROUP"
 POD_NAME_VARIABLE = "ROUNDHOUSE_POD_NAME"
 POD_IP_VARIABLE = "ROUNDHOUSE_POD_IP"
 
+# The engine of a pod that a pool with sharing binds gets these from the downward API, at each start.
+SHARE_VARIABLE = "ROUNDHOUSE_SHARE"
+"""The bytes that the engine may use on each of its devices. It is set for whole devices too."""
+DEVICE_MEMORY_VARIABLE = "ROUNDHOUSE_DEVICE_MEMORY"
+"""The whole memory of one of the pod's devices, in bytes."""
+ENGINE_STATE_VARIABLE = "ROUNDHOUSE_ENGINE_STATE"
+"""The pod's `EngineState` when the container started. Only a pod that can go on standby has it."""
+
 # Matches `$$` or `$(NAME)`. Group 1 is the name, and is None for `$$`.
 _REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
 

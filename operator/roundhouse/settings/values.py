@@ -7,6 +7,8 @@ from roundhouse.api.config import Family
 from roundhouse.api.endpoint import Task
 from roundhouse.api.sources import Source
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass(frozen=True)
 class TgiMethod:
@@ -40,6 +42,7 @@ class Settings:
     model: Source
     served_name: str
     port: int
+    """The port that the engine listens on. Behind the guard, this is not the pod's `http` port."""
     family: Family
     devices: int
     """How many devices the pod holds."""
@@ -47,6 +50,17 @@ class Settings:
     """The node's numbers for the devices, if the pod sees all of the node's and may use only these."""
     sdk: tuple[int, ...] = ()
     """The vendor SDK's version, where the profile states one."""
+
+    is_guarded: bool = False
+    """The guard takes the pod's requests, so the engine must open no port beyond loopback."""
+    is_bound: bool = False
+    """A pool with sharing chooses the devices. Other models may hold part of their memory, so the engine must
+    stay within the bytes in `SHARE_VARIABLE`."""
+    share: int | None = None
+    """The bytes of `accelerator.memory`. None if the pod takes whole devices. An engine that does not report
+    this key as translated is refused a share."""
+    standby: bool = False
+    """The pod is to go on standby when it is displaced. The engine must then set `Command.program`."""
 
     workers: tuple[WorkerPods, ...] = ()
     head_host: str = ""
@@ -101,8 +115,13 @@ class Settings:
     max_client_batch_size: int | None = None
     disable_grammar_support: bool | None = None
 
+    @property
+    def listen_address(self) -> str:
+        """The address that the engine listens on: loopback behind the guard, or else all the pod's."""
+        return LOOPBACK if self.is_guarded else "0.0.0.0"
 
-WEIGHT_KEYS = frozenset({"model", "revision", "quantization", "task", "adapters", "compiled_model"})
+
+WEIGHT_KEYS = frozenset({"model", "revision", "quantization", "task", "adapters", "compiled_model", "share"})
 """The keys that decide which weights are served or whether they fit. An engine may not ignore one."""
 
 LAST_RESORT = -2

@@ -12,11 +12,13 @@ from roundhouse.api.base import ApiModel, FreeForm
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint, Spec
 from roundhouse.api.names import RESTARTED_AT_ANNOTATION, REVISION_LABEL, SYSTEM_NAMESPACE, Object, digest
+from roundhouse.api.pool import Sharing
 from roundhouse.api.status import Setting
 from roundhouse.settings.environment import Variable
 from roundhouse.settings.values import Settings
 from roundhouse.workloads.launch.configure import configure
 from roundhouse.workloads.launch.grace_period import drain_timeout_seconds
+from roundhouse.workloads.launch.shares import wants_standby
 from roundhouse.workloads.multinode import networking
 from roundhouse.workloads.multinode.topology import build_topology, has_symmetric_workers
 from roundhouse.workloads.multinode.worker_pods import WorkerSet, build_worker_sets, with_workers_image
@@ -73,11 +75,14 @@ class Revision(ApiModel):
         return of_head | {each.accelerator for each in self.workers if each.devices}
 
 
-def revision_id(endpoint: Endpoint, variables: list[Variable]) -> str:
+def revision_id(endpoint: Endpoint, variables: list[Variable], sharing: Sharing | None = None) -> str:
     """Return a hash of everything in the spec and its ConfigMaps that affects pods.
 
     The chart's values and Roundhouse's version are left out, so that an upgrade restarts no model. For the
     same reason, a given endpoint must keep its id in every release.
+
+    `sharing` is that of the endpoint's pool. Only its presence and whether it offers standby affect pods, so
+    a change to its sizes restarts no model.
     """
     inputs: dict[str, object] = {
         "spec": {
@@ -88,6 +93,8 @@ def revision_id(endpoint: Endpoint, variables: list[Variable]) -> str:
     }
     if (seconds := drain_timeout_seconds(endpoint.spec)) is not None:
         inputs["drainSeconds"] = seconds
+    if sharing:
+        inputs["sharing"] = {"standby": wants_standby(endpoint.spec, sharing)}
     return digest(json.dumps(inputs, sort_keys=True), length=10)
 
 
@@ -96,6 +103,7 @@ def build_revision(
     variables: list[Variable],
     config: ClusterConfig,
     system_namespace: str = SYSTEM_NAMESPACE,
+    sharing: Sharing | None = None,
 ) -> Revision:
     """Render the pod templates of the endpoint's spec. Raises a SpecError if the spec allows no pods."""
     spec = endpoint.spec
@@ -116,7 +124,7 @@ def build_revision(
     head_template = _merge_head_template(generated, spec, launch.settings)
     workers = build_worker_sets(head, generated["spec"]["containers"][0]["image"], topology)
 
-    identifier = revision_id(endpoint, variables)
+    identifier = revision_id(endpoint, variables, sharing)
     templates = [head_template, *(each.worker_set.pod for each in workers)]
     for template in templates:
         template["metadata"]["labels"][REVISION_LABEL] = identifier

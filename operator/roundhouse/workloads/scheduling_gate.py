@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from roundhouse.api.names import POOL_GATE, RELEASED_TO_ANNOTATION, Object
+from roundhouse.workloads.pod.binding import Binding, binding_annotations
 
 _GATE = {"name": POOL_GATE}
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -19,15 +20,17 @@ def is_gated(pod: Object) -> bool:
     return _GATE in pod["spec"].get("schedulingGates", ())
 
 
-def ungate_patch(pod: Object, node: str) -> Object:
+def ungate_patch(pod: Object, node: str, binding: Binding | None = None) -> Object:
     """Return a merge patch that removes the pool's scheduling gate and restricts the pod to `node`.
 
     Kubernetes' scheduler still checks that the pod fits there. If `node` is "", the scheduler picks any node.
+    In a pool with sharing, the same patch gives the pod the devices in `binding`.
     """
     spec: Object = {"schedulingGates": [gate for gate in pod["spec"]["schedulingGates"] if gate != _GATE]}
     if node:
         spec["affinity"] = affinity_for_nodes(pod["spec"], [node])
-    return {"metadata": {"annotations": {RELEASED_TO_ANNOTATION: node}}, "spec": spec}
+    annotations = {RELEASED_TO_ANNOTATION: node} | (binding_annotations(binding) if binding else {})
+    return {"metadata": {"annotations": annotations}, "spec": spec}
 
 
 def affinity_for_nodes(spec: Object, nodes: Collection[str]) -> Object:
