@@ -9,6 +9,11 @@ and 409 if that has not happened after a short wait. If the query comes from the
 gateway also stops routing to the pod, even if the pod is not being deleted. Routing resumes 30 s after the
 last such query, or when the engine restarts.
 
+`GET /suspended/{pod UID}?id={suspension id}`, with the secret, acknowledges that a pod is out of service. It
+answers 200 as soon as this gateway has seen that id on the pod, does not route to the pod and has no request
+there. After a short wait it answers 409: with the body `in flight` if only requests remain, and otherwise
+with another body.
+
 `GET /usage`, with the secret, gives the current demand once, and `GET /spent` what each key has used.
 Gateways ask each other for both.
 """
@@ -21,6 +26,9 @@ OPERATIONS_SERVICE = f"{GATEWAY_SERVICE}-ops"
 OPERATIONS_PORT = 9090
 DEMAND_PATH = "/demand"
 DRAINED_PATH = "/drained"
+SUSPENDED_PATH = "/suspended"
+SUSPENSION_ID_PARAMETER = "id"
+IN_FLIGHT_BODY = "in flight"
 USAGE_PATH = "/usage"
 SPENT_PATH = "/spent"
 HEARTBEAT_SECONDS = 2
@@ -52,6 +60,8 @@ class EndpointDemand(msgspec.Struct, frozen=True, rename="camel", omit_defaults=
     """The age of the newest pending `/load` call, which wakes the endpoint. None without such a call."""
     unload: bool = False
     """Whether an `/unload` call, which asks to put the endpoint to sleep, is pending."""
+    token_refused: bool = False
+    """Whether the guard of a ready pod refuses the gateway's token, so that the pod gets no requests."""
 
 
 DemandReport = dict[str, EndpointDemand]

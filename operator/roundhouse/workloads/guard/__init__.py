@@ -1,0 +1,1 @@
+"""The guard: a proxy in an engine's pod, which admits only Roundhouse."""

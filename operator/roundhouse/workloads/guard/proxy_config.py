@@ -1,0 +1,58 @@
+"""Writes HAProxy's configuration for the routes that a guard admits."""
+
+import re
+from string import Template
+
+from roundhouse.api.guard import ERROR_HEADER, TOKEN_HEADER, GuardError, Purpose
+from roundhouse.workloads.guard.routes import GuardRoutes, OpenPath
+from roundhouse.workloads.pod.prestop import load_hook_script
+
+# A model in a Triton repository, with any version. It cannot start with a dot, so it is never `..`.
+_MODEL_PATTERN = r"\w[\w.+@-]*(/versions/\d+)?"
+_ROUTE = re.compile(r"[A-Z]+ /[\w/.{}-]*", re.ASCII)
+_QUERY = re.compile(r"[\w%&=+.~/-]+", re.ASCII)
+
+
+class _ConfigTemplate(Template):
+    delimiter = "@"  # HAProxy reads `$` itself
+
+
+_TEMPLATE = _ConfigTemplate(load_hook_script(__package__, "haproxy.cfg"))
+
+
+def proxy_config(routes: GuardRoutes) -> str:
+    """Return the text of haproxy.cfg. Raises a ValueError for a route or a query that it cannot hold."""
+    route_lists = [
+        *(_acl_line("is_open", f"GET {each.path}") for each in routes.open),
+        *(_acl_line("is_inference", route) for route in routes.inference),
+        *(_acl_line("is_control", route) for route in routes.control),
+    ]
+    text = _TEMPLATE.substitute(
+        {word.name.lower(): word.value for word in (*GuardError, *Purpose)},
+        token_header=TOKEN_HEADER,
+        error_header=ERROR_HEADER,
+        route_lists="\n".join(route_lists),
+        fixed_queries="\n".join(_fixed_query_line(each) for each in routes.open if each.query),
+    )
+    return text + "\n"
+
+
+def _acl_line(name: str, route: str) -> str:
+    """Return the line that adds a route, such as `POST /sleep`, to HAProxy's list (ACL) of this name.
+
+    A request must spell the path exactly so. Nothing is decoded, so no other spelling is admitted.
+    """
+    if not _ROUTE.fullmatch(route):
+        raise ValueError(f"{route!r} is not a method and a plain path")
+    if "{model}" not in route:
+        return f"acl {name} var(txn.route) -m str '{route}'"
+    pattern = _MODEL_PATTERN.join(map(re.escape, route.split("{model}")))
+    return f"acl {name} var(txn.route) -m reg '^{pattern}$'"
+
+
+def _fixed_query_line(open_path: OpenPath) -> str:
+    """Return the line that gives the requests for an open path that path's fixed query."""
+    if not _QUERY.fullmatch(open_path.query):
+        raise ValueError(f"the query {open_path.query!r} is not percent-encoded")
+    uri = f"{open_path.path}?{open_path.query}".replace("%", "%%")
+    return f"http-request set-uri '{uri}' if {{ var(txn.route) -m str 'GET {open_path.path}' }}"

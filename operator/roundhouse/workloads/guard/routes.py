@@ -1,0 +1,65 @@
+"""Which of an engine's routes the guard admits, and for whom."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.traits import KSERVE, Traits
+from roundhouse.settings.command import Command
+
+_TGI_ROUTES = ("POST /", "POST /generate", "POST /generate_stream", "GET /info")
+_KSERVE_ROUTES = (
+    "GET /v2",
+    "GET /v2/health/live",
+    "GET /v2/health/ready",
+    "GET /v2/models/{model}",
+    "GET /v2/models/{model}/ready",
+    "GET /v2/models/{model}/config",
+    "POST /v2/models/{model}/infer",
+    "POST /v2/models/{model}/generate",
+    "POST /v2/models/{model}/generate_stream",
+)
+
+
+class OpenPath(NamedTuple):
+    """A path that any pod may GET."""
+
+    path: str
+    query: str = ""
+    """The percent-encoded query that the engine gets in place of the caller's."""
+
+
+@dataclass(frozen=True)
+class GuardRoutes:
+    """All that the guard admits. A route is written as its method and its exact path: `POST /sleep`.
+
+    In a path, `{model}` stands for the name of a model in a Triton repository.
+    """
+
+    open: tuple[OpenPath, ...]
+    inference: tuple[str, ...]
+    """The routes that either token opens. The caller's query is dropped."""
+    control: tuple[str, ...]
+    """The routes that only the control token opens. The caller's query is kept."""
+
+
+def guard_routes(engine: Engine, command: Command) -> GuardRoutes:
+    """Return the routes to admit for a pod that runs `engine` with `command`."""
+    queries_by_path = dict.fromkeys(filter(None, (engine.traits.health_path, command.health_path)), "")
+    if engine.metrics:
+        queries_by_path[engine.metrics.path] = command.metrics_query
+    return GuardRoutes(
+        open=tuple(OpenPath(path, query) for path, query in queries_by_path.items()),
+        inference=inference_routes(engine.traits),
+        control=engine.standby.routes if engine.standby else (),
+    )
+
+
+def inference_routes(traits: Traits) -> tuple[str, ...]:
+    """Return the routes that the gateway calls on an engine with these traits."""
+    routes = [f"POST {traits.path_overrides.get(path, path)}" for path in sorted(traits.routes - {KSERVE})]
+    if KSERVE in traits.routes:
+        routes += _KSERVE_ROUTES
+    if traits.speaks_tgi:
+        routes += _TGI_ROUTES
+    return tuple(routes)

@@ -1,0 +1,14 @@
+# shellcheck shell=sh
+# Starts the guard on each of the pod's addresses. The engine has the same port on the loopback address.
+#
+#   sh start.sh FOLDER PORT
+#
+#   FOLDER   holds haproxy.cfg, tokens.lua and the hashes
+#   POD_IPS  a variable with the pod's addresses, separated by commas
+export GUARD_FOLDER="$1" GUARD_PORT="$2" GUARD_ADDRESSES=
+IFS=,
+for address in $POD_IPS; do
+    GUARD_ADDRESSES="${GUARD_ADDRESSES:+$GUARD_ADDRESSES,}$address:$GUARD_PORT"
+done
+PATH=$PATH:/usr/sbin
+exec haproxy -db -f "$GUARD_FOLDER/haproxy.cfg"
