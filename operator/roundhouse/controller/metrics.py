@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -16,6 +16,10 @@ from roundhouse.api.status import Phase
 _ENDPOINT_LABELS = ("endpoint_namespace", "endpoint_name")
 # `model` is the endpoint's full name, which joins these series to the gateway's.
 _MODEL_LABELS = (*_ENDPOINT_LABELS, "model")
+_WAKE_LABELS = (*_ENDPOINT_LABELS, "kind")
+
+WakeKind = Literal["cold", "standby"]
+"""Whether a wake starts a pod, or resumes a pod that is on standby."""
 
 
 class OperatorMetrics:
@@ -26,40 +30,53 @@ class OperatorMetrics:
         self.registry = registry
         ProcessCollector(registry=registry)
         self.reconciles = Counter(
-            "roundhouse_operator_reconciles", "Passes over an endpoint.", ["result"], registry=registry
+            "roundhouse_operator_reconciles",
+            "Reconciles of endpoints and pools.",
+            ["result"],
+            registry=registry,
         )
         self.reconcile_seconds = Histogram(
-            "roundhouse_operator_reconcile_duration_seconds", "How long a pass took.", registry=registry
+            "roundhouse_operator_reconcile_duration_seconds", "How long a reconcile took.", registry=registry
         )
         self.writes = Counter(
-            "roundhouse_operator_api_writes", "Writes for endpoints, by kind.", ["kind"], registry=registry
+            "roundhouse_operator_api_writes",
+            "Writes for endpoints and pools, by kind.",
+            ["kind"],
+            registry=registry,
         )
         self.queue_depth = Gauge(
-            "roundhouse_operator_queue_depth", "Endpoints awaiting a pass.", registry=registry
+            "roundhouse_operator_queue_depth", "Endpoints awaiting a reconcile.", registry=registry
         )
         self.leader = Gauge("roundhouse_operator_leader", "1 on the active operator.", registry=registry)
         self.unheard_gateways = Gauge(
             "roundhouse_operator_unheard_gateways", "Gateway pods whose demand is unknown.", registry=registry
         )
         self.wakes = Counter(
-            "roundhouse_endpoint_wakes", "Starts that a request caused.", _ENDPOINT_LABELS, registry=registry
+            "roundhouse_endpoint_wakes", "Wakes that a request caused.", _WAKE_LABELS, registry=registry
         )
         self.wake_seconds = Histogram(
             "roundhouse_endpoint_wake_duration_seconds",
-            "From the request that woke it to a ready pod.",
-            _ENDPOINT_LABELS,
-            buckets=(1, 2, 5, 10, 20, 40, 60, 120, 300, 600, 1800),
+            "From the request that woke it to a pod that serves.",
+            _WAKE_LABELS,
+            buckets=(0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 60, 120, 300, 600, 1800),
             registry=registry,
         )
         self.evictions = Counter(
             "roundhouse_pool_evictions", "Members that gave way to another.", ["pool"], registry=registry
         )
+        self.standby_failures = Counter(
+            "roundhouse_pool_standby_failures",
+            "Pods that were deleted because a suspend or a resume failed, or because they crashed on standby.",
+            ["pool"],
+            registry=registry,
+        )
 
     def forget(self, endpoint: tuple[str, str]) -> None:
         """Remove the series of a deleted endpoint, given its namespace and name."""
         for metric in (self.wakes, self.wake_seconds):
-            with suppress(KeyError):
-                metric.remove(*endpoint)
+            for kind in get_args(WakeKind):
+                with suppress(KeyError):
+                    metric.remove(*endpoint, kind)
 
     def render(self) -> bytes:
         """Return all metrics in Prometheus' text format."""

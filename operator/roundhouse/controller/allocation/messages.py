@@ -6,21 +6,8 @@ recorded in the pool's status and nowhere else.
 
 from dataclasses import dataclass
 
-from roundhouse.api.endpoint import Task
 from roundhouse.api.names import Object
 from roundhouse.workloads.multinode.worker_pods import WorkerSet
-
-
-@dataclass(frozen=True, kw_only=True)
-class StandbyRequest:
-    """Asks the pool to suspend a displaced member's pod instead of stopping it, and says how to do that."""
-
-    engine: str
-    """The name of the revision's engine, which states the steps."""
-    task: Task
-    """What the model does, so that a resume can be checked with a request of that kind."""
-    drain_timeout: float
-    """How many seconds the pod's running requests may take to finish before it is suspended."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +33,10 @@ class AllocationRequest:
     """True if the pods request no devices, so that a pool with sharing must name them."""
     share: int | None = None
     """The bytes of one device that the head asks for. None if it takes whole devices."""
-    standby: StandbyRequest | None = None
-    """None if the revision cannot go on standby, or if the member is to have no pod at all.
+    can_standby: bool = False
+    """True if the member's last pod may be suspended instead of stopped, and may stay so with `wanted` 0.
 
-    With a request for standby and `wanted` 0, the member stays on standby. Without it, its standby ends.
+    False if the revision cannot go on standby, or if the member is to have no pod at all.
     """
     nodes_to_avoid: frozenset[str] = frozenset()
     """The nodes on which the member's pod had a hardware fault. They are used only if no other node fits."""
