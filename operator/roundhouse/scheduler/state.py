@@ -7,6 +7,10 @@ The stored types have the names of their counterparts in the pool's status (`api
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from roundhouse.api.pool_status import Wake
+from roundhouse.api.status import Reason
 
 
 def round_timestamp(timestamp: float) -> float:
@@ -30,6 +34,12 @@ class Seat:
     """
     unbound_since: float | None = None
     """Since when the released pod has waited for Kubernetes' scheduler to bind it."""
+    slots: tuple[int, ...] = ()
+    """In a pool with sharing, the number of each of the seat's devices on the node."""
+    share: int | None = None
+    """The bytes of its one device that the pod asks for. None if the pod takes whole devices."""
+    memory: int = 0
+    """In a pool with sharing, the bytes that the pod may use on each of its devices."""
 
 
 def devices_by_node(seats: Iterable[Seat]) -> Counter[str]:
@@ -53,6 +63,8 @@ class Holder:
     """When the devices became free. None again once the replica is ready and has served the held requests."""
     ready_at: float | None = None
     """When the replica was first ready. `minResidency` counts from here, so flapping cannot prolong it."""
+    standby_since: float | None = None
+    """While the replica's pod returns from standby: when that standby began. None once the pod is awake."""
 
     @property
     def devices(self) -> int:
@@ -73,11 +85,41 @@ class Holder:
 
 
 @dataclass(frozen=True)
+class StopCause:
+    """Why the pool itself deletes a pod, as the reason and the message of an Event."""
+
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True)
 class Leaver:
     """A pod that still has devices but belongs to no holder: it is terminating, or about to be stopped."""
 
     member: str
     seat: Seat
+    cause: StopCause | None = None
+    """Set if the pod must be deleted. With None, the member's scale-down stops the pod."""
+
+
+@dataclass(frozen=True)
+class StandbyPod:
+    """The pod of a preempted member that keeps its process: it is suspended, or on its way there."""
+
+    member: str
+    seat: Seat
+    since: float
+    """When the member was preempted."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    """A record of one member getting devices for which others were evicted."""
+
+    at: float
+    member: str
+    displaced: tuple[str, ...]
+    wake: Wake
 
 
 @dataclass(frozen=True)
@@ -116,6 +158,10 @@ class PoolState:
     backoffs: tuple[Backoff, ...] = ()
     cursor: str = ""
     """The last member that the RoundRobin policy preempted."""
+    standby: tuple[StandbyPod, ...] = ()
+    """At most one pod for each member, the longest on standby first."""
+    swaps: tuple[Swap, ...] = ()
+    """The most recent swaps, the oldest first."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +181,38 @@ class Release:
     member: str
     pod: str
     node: str
+    slots: tuple[int, ...] = ()
+    """In a pool with sharing, the slots of the pod's devices. Their placeholders are ready."""
+    device_ids: tuple[str, ...] = ()
+    """The UUIDs of those devices."""
+    share: int = 0
+    """The bytes that the pod may use on each of those devices."""
+    device_memory: int = 0
+    """The whole memory of one of those devices, in bytes, as the device reports it."""
+
+
+class EngineAction(Enum):
+    """A step on a pod's way to standby or back. Each is ordered again until the pod's state shows it done."""
+
+    DRAIN = auto()
+    """Take an awake pod out of service, or go on collecting the gateways' acknowledgements of its drain."""
+    CANCEL_DRAIN = auto()
+    """Put a draining pod back in service. Its engine was never suspended."""
+    SUSPEND = auto()
+    RESUME = auto()
+
+
+@dataclass(frozen=True)
+class EngineOrder:
+    """An order to move a pod towards standby or back. No other start, suspend or resume is in its way."""
+
+    member: str
+    pod: str
+    action: EngineAction
+    node: str
+    slots: tuple[int, ...]
+    share: int
+    """The bytes that the pod may use on each of its devices while it is awake."""
 
 
 @dataclass(frozen=True, order=True)
@@ -143,6 +221,8 @@ class PodToStop:
 
     member: str
     pod: str
+    cause: StopCause | None = field(default=None, compare=False)
+    """Set if the operator must delete the pod and post an Event. With None, a scale-down stops the pod."""
 
 
 @dataclass(frozen=True)
@@ -168,3 +248,6 @@ class Decision:
     """Why each waiting member cannot start, by the member's name."""
     recheck_at: float | None = None
     """The next time at which the decision or the status may change with no change in the cluster."""
+    engine_orders: tuple[EngineOrder, ...] = ()
+    placeholders: frozenset[tuple[str, int]] = frozenset()
+    """The slots that need a placeholder pod, as (node, number). A node that is due for its check has one."""

@@ -7,8 +7,10 @@ from roundhouse.api import pool_status as api
 from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.names import FullName, Object
 from roundhouse.api.pool import Pool
+from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.scheduler.conditions import pool_conditions, usable_capacity
+from roundhouse.scheduler.inputs import NodeCheck
 from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import (
     Backoff,
@@ -17,6 +19,9 @@ from roundhouse.scheduler.state import (
     Leaver,
     PoolState,
     Seat,
+    StandbyPod,
+    StopCause,
+    Swap,
     Waiter,
     round_timestamp,
 )
@@ -41,6 +46,42 @@ def granted_replicas(status: Object, member: str) -> int:
     return sum(isinstance(holder, dict) and holder.get("endpoint") == member for holder in holders)
 
 
+def standby_pod(status: Object, member: str) -> str | None:
+    """Return the name of the pod that a pool's status keeps on standby for `member`, or None.
+
+    The pod is listed from the decision to displace the member until the member is granted a replica
+    again, or its standby ends. The member must keep a replica for the pod, which is not a granted one.
+    """
+    entries = status.get("standby")
+    if not isinstance(entries, list):
+        return None
+    pods = (each.get("pod") for each in entries if isinstance(each, dict) and each.get("endpoint") == member)
+    return next(pods, None)
+
+
+def read_node_checks(status: Object) -> dict[str, NodeCheck]:
+    """Return the results of the node checks that a pool's status stores, by node."""
+    try:
+        nodes = api.PoolStatus.model_validate({"nodes": status.get("nodes", [])}).nodes
+        return {
+            node.name: NodeCheck(
+                node.device_memory, node.problem, _read_time(node.checked_at), node.fingerprint
+            )
+            for node in nodes
+        }
+    except ValueError:
+        return {}
+
+
+def read_device_ids(status: Object) -> dict[tuple[str, int], str]:
+    """Return the devices' UUIDs that a pool's status stores, by node and slot number."""
+    try:
+        devices = api.PoolStatus.model_validate({"devices": status.get("devices", [])}).devices
+    except ValueError:
+        return {}
+    return {(device.node, device.slot): device.uuid for device in devices if device.uuid}
+
+
 def devices_free_since(status: Object, member: str) -> float | None:
     """Return when the devices granted to a starting member became free, from the pool's status.
 
@@ -59,10 +100,12 @@ def read_state(status: Object) -> PoolState:
         stored = api.PoolStatus.model_validate(status | {"conditions": []})
         return PoolState(
             holders=tuple(map(_read_holder, stored.holders)),
-            leavers=tuple(Leaver(leaver.endpoint, _read_seat(leaver)) for leaver in stored.leaving),
+            leavers=tuple(map(_read_leaver, stored.leaving)),
             waiters=tuple(map(_read_waiter, stored.waiters)),
             backoffs=tuple(map(_read_backoff, stored.backoffs)),
             cursor=stored.cursor or "",
+            standby=tuple(map(_read_standby_pod, stored.standby)),
+            swaps=tuple(map(_read_swap, stored.swaps)),
         )
     except ValueError:
         return PoolState()
@@ -75,12 +118,29 @@ def _read_holder(holder: api.Holder) -> Holder:
         queued_at=_read_time(holder.queued_at),
         loading_since=_read_time(holder.loading_since) if holder.loading_since else None,
         ready_at=_read_time(holder.ready_at) if holder.ready_at else None,
+        standby_since=_read_time(holder.standby_since) if holder.standby_since else None,
     )
 
 
 def _read_seat(seat: api.Seat) -> Seat:
     unbound_since = _read_time(seat.unbound_since) if seat.unbound_since else None
-    return Seat(seat.kind, seat.devices, seat.node, seat.pod, unbound_since)
+    slots = tuple(seat.slots or ())
+    return Seat(
+        seat.kind, seat.devices, seat.node, seat.pod, unbound_since, slots, seat.share, seat.memory or 0
+    )
+
+
+def _read_leaver(leaver: api.Leaver) -> Leaver:
+    cause = StopCause(Reason(leaver.reason), leaver.message or "") if leaver.reason else None
+    return Leaver(leaver.endpoint, _read_seat(leaver), cause)
+
+
+def _read_standby_pod(pod: api.StandbyPod) -> StandbyPod:
+    return StandbyPod(pod.endpoint, _read_seat(pod), _read_time(pod.since))
+
+
+def _read_swap(swap: api.Swap) -> Swap:
+    return Swap(_read_time(swap.at), swap.endpoint, tuple(swap.displaced), swap.wake)
 
 
 def _read_waiter(waiter: api.Waiter) -> Waiter:
@@ -137,13 +197,18 @@ def _write_holder(snapshot: PoolSnapshot, holder: Holder) -> api.Holder:
         queued_at=_write_time(holder.queued_at),
         loading_since=None if holder.loading_since is None else _write_time(holder.loading_since),
         ready_at=None if holder.ready_at is None else _write_time(holder.ready_at),
+        standby_since=None if holder.standby_since is None else _write_time(holder.standby_since),
     )
 
 
 def _seat_fields(seat: Seat) -> Object:
     """Return the seat as the keyword arguments of the API's `Seat` and `Leaver`."""
     unbound_since = None if seat.unbound_since is None else _write_time(seat.unbound_since)
-    return vars(seat) | {"unbound_since": unbound_since}
+    return vars(seat) | {
+        "unbound_since": unbound_since,
+        "slots": list(seat.slots) or None,
+        "memory": seat.memory or None,
+    }
 
 
 def _write_waiter(snapshot: PoolSnapshot, decision: Decision, waiter: Waiter) -> api.Waiter:
