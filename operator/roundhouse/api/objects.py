@@ -353,6 +353,12 @@ class Pod(KubeObject, frozen=True, kw_only=True):
                 return container.get("resources", {}).get("limits") or {}
         return {}
 
+    def port_named(self, name: str) -> int | None:
+        """Return the number of the port with this name, in any container or sidecar, or None."""
+        containers = (*(self.spec.get("containers") or ()), *(self.spec.get("initContainers") or ()))
+        ports = (port for container in containers for port in container.get("ports") or ())
+        return next((port["containerPort"] for port in ports if port.get("name") == name), None)
+
     @property
     def host_paths(self) -> list[str]:
         """The paths on the node that the pod mounts."""

@@ -33,6 +33,8 @@ class Demand:
     """When a `load` that is still pending was asked for."""
     unload: bool = False
     """Whether an `unload` is pending."""
+    token_refused: bool = False
+    """Whether the guard of a ready pod refuses some gateway's token."""
     peaks: tuple[tuple[int, float], ...] = ()
     """Earlier values of `total`, each with the time when it ended. The oldest is first and highest."""
     watched_since: float = 0
@@ -45,9 +47,9 @@ class Demand:
         return self.in_flight + self.waiting
 
     @property
-    def urgent_signals(self) -> tuple[bool, float | None, bool]:
-        """The values whose change needs a reconcile at once: whether requests wait, and the commands."""
-        return bool(self.waiting), self.load_at, self.unload
+    def urgent_signals(self) -> tuple[bool, float | None, bool, bool]:
+        """The values whose change needs a reconcile at once: waiting requests, commands, a refused token."""
+        return bool(self.waiting), self.load_at, self.unload, self.token_refused
 
     def peak_since(self, timestamp: float) -> int:
         """Return the highest `total` between that time and now."""
@@ -167,6 +169,7 @@ def _sum_samples(samples: list[_Sample], earlier: Demand, now: float) -> Demand:
         last_used=_last_used(samples, earlier, now),
         load_at=_without_jitter(max(load_times, default=None), earlier.load_at),
         unload=any(usage.unload for usage, _ in samples),
+        token_refused=any(usage.token_refused for usage, _ in samples),
         peaks=earlier.peaks,
     )
     if demand.total >= earlier.total:

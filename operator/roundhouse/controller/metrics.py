@@ -66,7 +66,7 @@ class OperatorMetrics:
         )
         self.standby_failures = Counter(
             "roundhouse_pool_standby_failures",
-            "Pods that were deleted because a suspend or a resume failed, or because they crashed on standby.",
+            "Pods that were deleted because they failed to suspend or resume, or crashed on standby.",
             ["pool"],
             registry=registry,
         )

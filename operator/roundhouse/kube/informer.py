@@ -62,6 +62,7 @@ class _Change(NamedTuple):
 class Informer:
     """An informer for the objects of `kind` in `namespaces` (all if empty) that match the label `selector`.
 
+    With a `name`, it sees only the object of that name, so that its role needs no right to read others.
     `run` lists and watches. Where another library holds the watch, call `apply_event` and `relist` instead.
     `keep` cuts each object down to the fields that are needed. It must keep the name, the namespace and
     the resourceVersion.
@@ -74,6 +75,7 @@ class Informer:
         *,
         namespaces: Sequence[str] = (),
         selector: str = "",
+        name: str = "",
         on_change: OnChange = lambda before, after: None,
         metadata_only: bool = False,
         keep: Callable[[Object], Object] = lambda item: item,
@@ -85,6 +87,8 @@ class Informer:
         """The namespaces that are listed and watched, each by itself."""
         self._client = client
         self._query = {"labelSelector": selector} if selector else {}
+        if name:
+            self._query["fieldSelector"] = f"metadata.name={name}"
         self._on_change = on_change
         self._metadata_only = metadata_only
         self._keep = keep

@@ -29,7 +29,8 @@ _FIRST_REPORTS_TIMEOUT_SECONDS = 3
 _FAILURES_PER_WARNING = 60
 
 
-class _GatewayPod(NamedTuple):
+class GatewayPod(NamedTuple):
+    name: str
     uid: str
     ip: str
 
@@ -60,7 +61,7 @@ class DemandClient:
 
     async def run(self) -> None:
         """Start and stop streams as gateway pods come and go, until cancelled."""
-        streams: dict[_GatewayPod, asyncio.Task[None]] = {}
+        streams: dict[GatewayPod, asyncio.Task[None]] = {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         async with (
             httpx.AsyncClient(timeout=_TIMEOUT, limits=limits, trust_env=False) as http,
@@ -70,7 +71,7 @@ class DemandClient:
             await self._pods.synced.wait()
             while True:
                 self._pods_changed.clear()
-                running = self._running_gateways()
+                running = self.running_gateways()
                 for gateway in streams.keys() - running:
                     streams.pop(gateway).cancel()
                     self._notify(self.tracker.remove_gateway(str(gateway), clock.timestamp()))
@@ -91,12 +92,21 @@ class DemandClient:
                 while self.tracker.silent_gateways:  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
 
-    def _running_gateways(self) -> set[_GatewayPod]:
+    def forget_token(self) -> None:
+        """Have the token read again, after a gateway refused it. Its Secret may have been replaced."""
+        self._token = None
+
+    async def token(self) -> str:
+        """Return the token that the operator shares with the gateways."""
+        self._token = self._token or await self._read_or_create_token()
+        return self._token
+
+    def running_gateways(self) -> set[GatewayPod]:
         """Return the gateway pods that have an address, including terminating pods, which still serve."""
         pods = map(Pod.parse, self._pods)
-        return {_GatewayPod(pod.uid, pod.ip) for pod in pods if pod.ip and not pod.has_ended}
+        return {GatewayPod(pod.name, pod.uid, pod.ip) for pod in pods if pod.ip and not pod.has_ended}
 
-    async def _follow(self, http: httpx.AsyncClient, gateway: _GatewayPod) -> None:
+    async def _follow(self, http: httpx.AsyncClient, gateway: GatewayPod) -> None:
         """Read one gateway's reports until cancelled, and reconnect whenever the stream ends or fails."""
         url = httpx.URL(
             scheme="http", host=gateway.ip, port=protocol.OPERATIONS_PORT, path=protocol.DEMAND_PATH
@@ -104,11 +114,10 @@ class DemandClient:
         failures = 0
         while True:
             try:
-                self._token = self._token or await self._read_or_create_token()
-                headers = {"Authorization": f"Bearer {self._token}"}
+                headers = {"Authorization": f"Bearer {await self.token()}"}
                 async with http.stream("GET", url, headers=headers) as response:
                     if response.status_code == httpx.codes.UNAUTHORIZED:
-                        self._token = None  # The Secret may have been replaced.
+                        self.forget_token()
                     response.raise_for_status()
                     failures = 0
                     await self._read_reports(response, gateway)
@@ -121,7 +130,7 @@ class DemandClient:
             self._notify(self.tracker.record_silence(str(gateway), clock.timestamp()))
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _read_reports(self, response: httpx.Response, gateway: _GatewayPod) -> None:
+    async def _read_reports(self, response: httpx.Response, gateway: GatewayPod) -> None:
         """Record each report of one stream. The first is complete, and later ones hold only changes."""
         is_first = True
         async for line in response.aiter_lines():

@@ -15,6 +15,7 @@ from roundhouse.api.pool import Pool
 from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.guard_secret import GuardSecretKeeper
 from roundhouse.controller.observe.config_maps import ConfigMapReader
 from roundhouse.controller.observe.demand_client import DemandClient
 from roundhouse.controller.observe.endpoint_index import EndpointIndex
@@ -37,6 +38,7 @@ CHILD_KINDS = (
     kinds.CLAIM,
     kinds.CLAIM_TEMPLATE,
     kinds.JOB,
+    kinds.CONFIG_MAP,
 )
 _WORKLOAD_KINDS = (kinds.DEPLOYMENT.name, kinds.STATEFUL_SET.name)
 
@@ -58,12 +60,14 @@ class Observer:
         namespaces = config.watch_namespaces
         self._index = EndpointIndex()
         self._logs = LogReader(client)
+        self._enqueue = enqueue
         self._enqueue_pool = enqueue_pool
         self.triggers = Triggers(self._index, enqueue, enqueue_pool)
         self.config_maps = ConfigMapReader(client, namespaces, enqueue)
         self.startup = StartupPoller(client, enqueue)
         self.node_observer = NodeObserver(client, self._devices_changed)
         self.demand_client = DemandClient(client, system_namespace, self._demand_changed)
+        self.guard_secret = GuardSecretKeeper(client, system_namespace, self._guard_secret_changed)
 
         self.endpoints = Informer(
             client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._endpoint_changed
@@ -89,6 +93,7 @@ class Observer:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.node_observer.run())
             tasks.create_task(self.demand_client.run())
+            tasks.create_task(self.guard_secret.run())
             for informer in self._built_in_informers:
                 tasks.create_task(informer.run())
 
@@ -184,6 +189,11 @@ class Observer:
         """Reconcile every pool, since a node, a volume or a pod that holds devices has changed."""
         for pool in self.pools:
             self._enqueue_pool(pool["metadata"]["name"])
+
+    def _guard_secret_changed(self) -> None:
+        """Reconcile every endpoint, so that its guards get the hashes of their new tokens."""
+        for endpoint in self.endpoints:
+            self._enqueue(key_of(endpoint))
 
     def _demand_changed(self, full_name: str, before: Demand) -> None:
         """Pass the endpoint's earlier and present demand to the triggers, which may queue a reconcile."""

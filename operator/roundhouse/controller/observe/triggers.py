@@ -65,9 +65,9 @@ class Triggers:
     def demand_changed(self, key: Key, before: Demand, after: Demand) -> None:
         """Enqueue the endpoint if its demand has changed in a way that cannot wait for its next requeue.
 
-        The endpoint and its pool are enqueued when requests begin or cease to wait, or when a `load` or
-        `unload` command begins or ends. The endpoint alone is enqueued when its requests exceed the
-        threshold for scaling up.
+        The endpoint and its pool are enqueued when requests begin or cease to wait, when a `load` or
+        `unload` command begins or ends, or when a guard begins or ceases to refuse a gateway's token. The
+        endpoint alone is enqueued when its requests exceed the threshold for scaling up.
         """
         threshold = self._demand_thresholds.get(key)
         if after.urgent_signals != before.urgent_signals:

@@ -1,0 +1,1 @@
+"""Carries out a pool's orders to put a pod on standby, and to bring it back."""
