@@ -12,6 +12,7 @@ from hack.clients import apply, kubectl
 from hack.paths import STATE
 from hack.settings import NAMESPACE, NODE
 from roundhouse.api.names import API_VERSION
+from tests.support.cluster.chart_values import CHART_VALUES
 from tests.support.cluster.namespace import Space
 
 
@@ -20,7 +21,7 @@ def roundhouse():
     started_here = cluster.ensure_up()
     try:
         with exclusive("install", STATE):  # each worker comes here, and Helm takes one at a time
-            install.install(install.ENGINES)
+            install.install(install.ENGINES, CHART_VALUES)
         kubectl(
             "label", "--overwrite", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
         )
@@ -70,8 +71,8 @@ def one_device_pool(space, gpus):
 @pytest.fixture
 def reinstall():
     """Call it with chart values. The usual ones are put back afterwards."""
-    yield lambda values=None: install.install(install.ENGINES, values)
-    install.install(install.ENGINES)
+    yield lambda values=None: install.install(install.ENGINES, install.merged(CHART_VALUES, values or {}))
+    install.install(install.ENGINES, CHART_VALUES)
 
 
 @pytest.fixture
