@@ -120,7 +120,8 @@ class Condition(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
     type: str
-    """`Ready`, `Available`, `Configured`, `Progressing` or `Degraded`."""
+    """`Ready`, `Available`, `Configured`, `Progressing` or `Degraded`. In a pool with `sharing`, also
+    `Guarded`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -228,7 +229,7 @@ class Status(ApiModel):
     replicas: int | None = None
     """Pods that exist and are not stopping."""
     ready_replicas: int | None = None
-    """Pods that answer."""
+    """Pods that take requests. A pod on standby does not count."""
     selector: str | None = None
     """A label selector for the pods that answer requests."""
     url: str | None = None
@@ -236,7 +237,7 @@ class Status(ApiModel):
     model: str | None = None
     """The model, from whichever setting named it."""
     accelerator: str | None = None
-    """The profile, and the devices per pod. After a `+`, those of all of a replica's workers."""
+    """The profile, and the devices or the share per pod. After a `+`, the devices of a replica's workers."""
     adapters: list[str] = []
     """The names of its LoRA adapters, from `adapters` or `LORA_ADAPTERS`."""
     settings: list[Setting] = []

@@ -16,3 +16,5 @@ class EndpointMemory:
     """The id of the last revision whose pod template the API server found invalid, with the reason."""
     wake_requested_at: float | None = None
     """When the request arrived that caused the wake under way, for the metric of wake durations."""
+    had_standby_pod: bool = False
+    """At the last reconcile, a pod was on standby, or on its way there or back."""

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.endpoint import Endpoint
-from roundhouse.api.names import Object
+from roundhouse.api.names import FullName, Object
 from roundhouse.autoscaling.replicas import target_concurrency
 from roundhouse.controller import clock
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
@@ -70,6 +70,7 @@ class Reconciler:
         observed = await self._observe(key, endpoint, memory)
         plan = plan_endpoint(observed, self._config, self._system_namespace, clock.now())
         self._arrange_requeue(key, endpoint, plan)
+        # No write comes first, because a model's resume from standby waits for this request.
         awaits_pool = self._send_allocation_request(key, endpoint, plan)
 
         refusal = await execute_plan(plan, self._writer, memory, has_deployment=bool(observed.deployment))
@@ -103,12 +104,14 @@ class Reconciler:
 
     async def _observe(self, key: Key, endpoint: Endpoint, memory: EndpointMemory) -> Observed:
         """Return the snapshot to plan from: the spec, the cluster's state and the pool's result."""
+        secrets = self._observer.guard_secret.secrets
         known = Observed(
             endpoint=endpoint,
             recorded=RecordedStatus.parse(endpoint.status),
             history=memory.history,
             rejected_revisions=memory.rejected_revisions,
             config_maps=await self._observer.config_maps.read(endpoint),
+            guard_hashes=secrets.hashes(FullName.parse(endpoint.full_name)) if secrets else None,
         )
         observed = await self._observer.with_cluster_state(known)
         return replace(observed, allocation_result=self._mailbox.result_for(key))
@@ -131,17 +134,22 @@ class Reconciler:
         return is_new_request and plan.scale.pool_wait is not None
 
     def _measure_wake(self, key: Key, observed: Observed, plan: Plan, memory: EndpointMemory) -> None:
-        """Update the wake metrics: count a start that a request caused, and later record its duration.
+        """Update the wake metrics: count a cold start that a request caused, and later record its duration.
 
-        The duration runs from the arrival of that request until a head is ready.
+        The duration runs from the arrival of that request until a head is ready. Resumes from standby are
+        counted by the pool, but the start that replaces a pod that was lost on standby is counted here.
         """
+        has_standby_pod = bool(observed.heads_out_of_service or observed.standby_head)
+        has_lost_standby_pod = memory.had_standby_pod and not has_standby_pod and not observed.has_ready_head
+        memory.had_standby_pod = has_standby_pod
         if not plan.scale.size.replicas:
             memory.wake_requested_at = None
-        elif not observed.applied_replicas and observed.demand.waiting_since:
-            self._metrics.wakes.labels(*key).inc()
+        elif (not observed.applied_replicas or has_lost_standby_pod) and observed.demand.waiting_since:
+            self._metrics.wakes.labels(*key, "cold").inc()
             memory.wake_requested_at = observed.demand.waiting_since
         elif memory.wake_requested_at and observed.has_ready_head:
-            self._metrics.wake_seconds.labels(*key).observe(clock.timestamp() - memory.wake_requested_at)
+            seconds = clock.timestamp() - memory.wake_requested_at
+            self._metrics.wake_seconds.labels(*key, "cold").observe(seconds)
             memory.wake_requested_at = None
 
     async def _report(

@@ -133,14 +133,15 @@ def _run_to_read(pod: Pod) -> _Run | None:
         if _may_have_fallen_back_to_cpu(pod):
             return _Run(pod.uid, has_failed=False, restart_count=pod.engine_restarts)
         return None
-    if termination := pod.engine_termination:
+    # A pod that has crashed on standby is deleted by its pool, and is not diagnosed.
+    if pod.is_awake and (termination := pod.engine_termination):
         return _Run(pod.uid, has_failed=True, finished_at=termination.finished_at)
     return None
 
 
 def _may_have_fallen_back_to_cpu(pod: Pod) -> bool:
     """Return whether the pod holds a device, and its engine runs on the CPU if the device is unusable."""
-    # Devices are extended resources, whose names have a slash, as in nvidia.com/gpu.
-    holds_devices = any("/" in resource for resource in pod.limits(ENGINE_CONTAINER))
+    # A pod is given devices by its pool, or requests a resource with a slash in its name (nvidia.com/gpu).
+    holds_devices = bool(pod.device_ids) or any("/" in resource for resource in pod.limits(ENGINE_CONTAINER))
     engine = find_engine(pod.label(ENGINE_LABEL)) if holds_devices else None
     return engine is not None and engine.falls_back_to_cpu

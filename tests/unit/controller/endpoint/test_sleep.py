@@ -8,7 +8,7 @@ from tests.support.controller.handles import ASLEEP, NEVER_STARTED, SERVING
 from tests.support.kube.pods import LOADING, NO_GPU, READY, container
 from tests.support.specs.rendering import env
 
-OWN_LABELS = {"endpoint_namespace": "default", "endpoint_name": "model"}
+OWN_LABELS = {"endpoint_namespace": "default", "endpoint_name": "model", "kind": "cold"}
 
 
 def asleep(cluster):

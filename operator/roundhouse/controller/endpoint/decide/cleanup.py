@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from roundhouse.api.guard import is_guarded
 from roundhouse.api.names import Object
 from roundhouse.api.objects import KubeObject, Pod, creation_order
 from roundhouse.controller.endpoint.decide.groups import children_of_stopping_groups
@@ -86,6 +87,9 @@ def _needed_kinds_and_names(
     dependents = [dependent for revision in in_use.values() for dependent in revision.parts]
     needed = {(item["kind"], item["metadata"]["name"]) for item in (*wanted, *dependents)}
     needed.update((child.kind, child.name) for child in children_of_stopping_groups(observed))
+    if any(is_guarded(revision.pod) for revision in in_use.values()):
+        # The guards' hashes are not among the wanted objects until the operator has read their Secret.
+        needed.update((child.kind, child.name) for child in observed.children_of_kind("ConfigMap"))
     cache = observed.endpoint.spec.cache
     if cache and cache.size is not None:  # The cache stays even while no model needs it.
         needed.add(("PersistentVolumeClaim", cache_claim_name(observed.endpoint.metadata.name)))

@@ -1,4 +1,4 @@
-"""Words an endpoint's health for users, as five conditions and a phase. No decision depends on this."""
+"""Words an endpoint's health for users, as conditions and a phase. No decision depends on this."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ _STOPPED = Finding(Reason.STOPPED, "replicas is 0")
 _VALID = Finding(Reason.VALID, "the spec was turned into pods")
 _SETTLED = Finding(Reason.SETTLED, "nothing is under way")
 _HEALTHY = Finding(Reason.HEALTHY, "nothing needs a person")
+_ON_STANDBY = Finding(
+    Reason.STANDBY, "its devices went to another model, but it keeps its pod; the next request resumes it"
+)
 _SLEEP_MESSAGES: dict[SleepCause | None, str] = {
     SleepCause.IDLE: "it was idle",
     SleepCause.PREEMPTED: "its devices went to another model",
@@ -55,6 +58,8 @@ def endpoint_phase(health: EndpointHealth) -> Phase:
     if health.readiness is Readiness.ASLEEP:
         return "Sleeping"
     why_not_ready = _explain_readiness(health)
+    if why_not_ready.reason in (Reason.STANDBY, Reason.RESUMING):
+        return "Standby"
     if why_not_ready.reason == Reason.STOPPED:
         return "Stopped"
     if why_not_ready.reason == Reason.WAITING_FOR_DEVICES:
@@ -72,7 +77,7 @@ def _explain_readiness(health: EndpointHealth) -> Finding:
     match health.readiness:
         case Readiness.SERVING:
             return _serving(facts)
-        case Readiness.ASLEEP:
+        case Readiness.ASLEEP | Readiness.ON_STANDBY:
             return _sleeping(facts)
         case Readiness.ROLLED_BACK if facts.rollback:
             return Finding(Reason.ROLLED_BACK, _rollback_message(facts.rollback))
@@ -88,7 +93,7 @@ def _explain_availability(health: EndpointHealth) -> Finding:
             return _serving(facts)
         case Availability.WAKES_ON_REQUEST:
             return _sleeping(facts)
-        case Availability.RESUMING | Availability.ROLLING_BACK:
+        case Availability.WAKING | Availability.ROLLING_BACK:
             return facts.progress.step or NO_POD_YET
         case Availability.ROLLBACK_EXPECTED:
             return Finding(_why_not_serving(facts).reason, "if this lasts, it is rolled back")
@@ -121,7 +126,9 @@ def _serving(facts: HealthFacts) -> Finding:
 
 
 def _sleeping(facts: HealthFacts) -> Finding:
-    """Return the reason and message for an endpoint that sleeps, with the cause of its sleep."""
+    """Return the reason and message for an endpoint that sleeps or is on standby, with the cause."""
+    if facts.is_on_standby:
+        return _ON_STANDBY
     reason = Reason.SLEEPING if facts.has_served else Reason.NEVER_STARTED
     return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; the next request starts it")
 

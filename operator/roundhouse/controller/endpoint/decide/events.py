@@ -9,7 +9,7 @@ from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import format_timestamp
 
 # In an object's first status these reasons are no news, so they get no Event.
-_UNREMARKABLE_REASONS = (Reason.VALID, Reason.HEALTHY, Reason.SETTLED, Reason.STOPPED)
+_UNREMARKABLE_REASONS = (Reason.VALID, Reason.HEALTHY, Reason.SETTLED, Reason.STOPPED, Reason.GUARDED)
 _MAX_SETTING_WARNINGS = 20
 _MAX_MESSAGE_LENGTH = 1000
 

@@ -23,6 +23,8 @@ class Readiness(Enum):
     MISCONFIGURED = auto()
     """The spec cannot be turned into pods, or the API server refuses a child."""
     ROLLED_BACK = auto()
+    ON_STANDBY = auto()
+    """The endpoint has a pod on standby, and no request waits for it."""
     ASLEEP = auto()
     SERVING = auto()
     NOT_SERVING = auto()
@@ -41,8 +43,9 @@ class Availability(Enum):
     ROLLBACK_EXPECTED = auto()
     """The new revision fails in a way that ends in a rollback if it lasts."""
     WAKES_ON_REQUEST = auto()
-    RESUMING = auto()
-    """A revision that is expected to work is starting again."""
+    """The endpoint sleeps, or is on standby."""
+    WAKING = auto()
+    """A revision that is expected to work is starting again, or is resuming from standby."""
     HAS_READY_REPLICAS = auto()
     ROLLING_BACK = auto()
     """The revision that was rolled back to is starting."""
@@ -61,6 +64,7 @@ class HealthFacts:
     rollback: Rollback | None = None
     """The rollback in force. None while the endpoint is misconfigured, which is the more urgent news."""
     sleep_cause: SleepCause | None = None
+    is_on_standby: bool = False
     has_served: bool = False
     """The current revision has served before."""
     cpu_fallback: Finding | None = None
@@ -105,7 +109,8 @@ def assess_health(
         misconfiguration=misconfiguration,
         rollback=None if misconfiguration else plan.rollout.rollback,
         sleep_cause=None if scale.prefetch.is_running else scale.sleep_cause,
-        has_served=observed.current_revision == observed.recorded.last_served_revision,
+        is_on_standby=scale.is_on_standby,
+        has_served=_has_served(observed),
         cpu_fallback=_cpu_fallback(observed),
     )
     return EndpointHealth(_readiness(facts), _availability(observed, plan, facts, now), facts)
@@ -130,10 +135,19 @@ def updated_history(history: History, health: EndpointHealth, now: datetime) -> 
     return History(
         summary=summary,
         changed_at=history.changed_at if summary == history.summary else timestamp,
-        was_asleep=health.readiness is Readiness.ASLEEP,
+        was_asleep=health.readiness in (Readiness.ASLEEP, Readiness.ON_STANDBY),
         unhealthy_since=(history.unhealthy_since or timestamp) if summary.needs_attention else None,
         problem=health.facts.problem,
     )
+
+
+def _has_served(observed: Observed) -> bool:
+    """Return whether the current revision has served: the status says so, or its pod is on standby.
+
+    The status lacks the record if the pod served and was displaced between two reconciles.
+    """
+    revision_ids = {pod.revision for pod in observed.heads_out_of_service}
+    return observed.current_revision in (observed.recorded.last_served_revision, *revision_ids)
 
 
 def _readiness(facts: HealthFacts) -> Readiness:
@@ -143,7 +157,7 @@ def _readiness(facts: HealthFacts) -> Readiness:
     if facts.rollback:
         return Readiness.ROLLED_BACK
     if facts.sleep_cause and not facts.progress.problem:
-        return Readiness.ASLEEP
+        return Readiness.ON_STANDBY if facts.is_on_standby else Readiness.ASLEEP
     if facts.progress.is_serving and facts.wanted_replicas:
         return Readiness.SERVING
     return Readiness.NOT_SERVING
@@ -164,8 +178,8 @@ def _availability(observed: Observed, plan: Plan, facts: HealthFacts, now: datet
             return Availability.ROLLBACK_EXPECTED
     if can_start and facts.sleep_cause and not _is_in_backoff(plan.scale.failed_start, now):
         return Availability.WAKES_ON_REQUEST
-    if can_start and plan.scale.desired_replicas and _is_resuming(observed, facts):
-        return Availability.RESUMING
+    if can_start and plan.scale.desired_replicas and _is_waking(observed, facts):
+        return Availability.WAKING
     if progress.ready_replicas:
         return Availability.HAS_READY_REPLICAS
     if facts.rollback and not lasting_problem and observed.endpoint.spec.replicas:
@@ -178,10 +192,10 @@ def _is_in_backoff(failed_start: FailedStart | None, now: datetime) -> bool:
     return failed_start is not None and now.timestamp() < backoff_end(failed_start)
 
 
-def _is_resuming(observed: Observed, facts: HealthFacts) -> bool:
-    """Return whether the endpoint's first pod is starting without a problem, and is expected to serve.
+def _is_waking(observed: Observed, facts: HealthFacts) -> bool:
+    """Return whether the endpoint's first pod starts or resumes without a problem, and should then serve.
 
-    The pod is expected to serve if its revision served before the endpoint slept, or if its revision is the
+    The pod should serve if its revision served before the endpoint slept, or if its revision is the
     one that was kept running because the endpoint is misconfigured.
     """
     progress = facts.progress

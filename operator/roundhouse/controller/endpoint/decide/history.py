@@ -62,7 +62,7 @@ class History:
     changed_at: float = 0
     """When `summary` last changed."""
     was_asleep: bool = False
-    """The endpoint was asleep, and nothing was wrong with it."""
+    """The endpoint was asleep or on standby, and nothing was wrong with it."""
     unhealthy_since: float | None = None
     """Since when the endpoint has needed attention without a break."""
     problem: Finding | None = None
@@ -97,7 +97,7 @@ class History:
         return cls(
             summary=summary,
             changed_at=max(transition_times.values(), default=0),
-            was_asleep=status.get("phase") == "Sleeping",
+            was_asleep=status.get("phase") in ("Sleeping", "Standby"),
             unhealthy_since=transition_times.get("Degraded") if summary.needs_attention else None,
         )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.guard import TokenHashes
 from roundhouse.api.names import GROUPS_LABEL, WORKER_SET_LABEL, child_name
 from roundhouse.api.objects import KubeObject, Pod, Workload
 from roundhouse.api.pool import Pool
@@ -14,6 +15,7 @@ from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.messages import AllocationResult
 from roundhouse.controller.endpoint.decide.history import History, RecordedStatus
 from roundhouse.diagnosis.findings import PolledDetails
+from roundhouse.scheduler.status import standby_pod
 from roundhouse.settings.environment import ConfigMaps
 
 
@@ -35,6 +37,8 @@ class Observed:
     """The pool that the spec names, if it exists."""
     allocation_result: AllocationResult | None = None
     """The pool's latest result for this endpoint, which may belong to an earlier request."""
+    guard_hashes: TokenHashes | None = None
+    """The hashes of the tokens that the endpoint's guards are to accept. None until their Secret is read."""
 
     children: Sequence[KubeObject] = ()
     """The objects that the endpoint owns. The Deployments and StatefulSets among them are `Workload`s."""
@@ -108,7 +112,22 @@ class Observed:
 
     @property
     def has_ready_head(self) -> bool:
+        """Whether any head has loaded its model. A head on standby counts, as it stays ready."""
         return any(pod.is_ready for pod in self.heads)
+
+    @cached_property
+    def standby_head(self) -> Pod | None:
+        """The live head that the pool's status lists as on standby, or as on its way there.
+
+        The pool stops listing the head when it decides to resume the head or to end its standby.
+        """
+        name = self.pool and standby_pod(self.pool.status, self.endpoint.full_name)
+        return next((pod for pod in self.heads if pod.name == name and pod.is_live), None)
+
+    @property
+    def heads_out_of_service(self) -> list[Pod]:
+        """The live heads that are not awake: they are on standby, or on their way there or back."""
+        return [pod for pod in self.heads if pod.is_live and not pod.is_awake]
 
     def is_revision_ready(self, revision_id: str) -> bool:
         """Return whether a head of this revision is ready."""

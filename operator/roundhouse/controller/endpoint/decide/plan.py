@@ -15,6 +15,7 @@ from roundhouse.controller.endpoint.decide.cleanup import (
     unneeded_children,
 )
 from roundhouse.controller.endpoint.decide.groups import WorkloadChanges, plan_groups
+from roundhouse.controller.endpoint.decide.guard import guard_config_maps
 from roundhouse.controller.endpoint.decide.history import RecordedStatus
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.revision_choice import choose_revision, read_stored_revisions
@@ -144,6 +145,7 @@ def _plan_children(
         case _WorkloadLayout.GROUPS:
             changes = plan_groups(observed, revision, stored, scale.size, config)
     supporting = supporting_resources(endpoint, revision, config, system_namespace, scale.size.replicas)
+    supporting += guard_config_maps(observed, [revision, *stored.values()])
     return replace(changes, apply=[*supporting, *new_revision, *changes.apply])
 
 

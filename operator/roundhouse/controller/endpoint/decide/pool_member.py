@@ -3,6 +3,9 @@
 The member's reconcile makes an allocation request. The pool's reconcile writes its grants to the pool's
 status and then returns an allocation result, which brings the member's next reconcile. The number of
 granted replicas is always read from the pool's status, because only that outlasts an operator restart.
+
+A displaced member's pod may go on standby. The pool then takes the grant away and lists the pod in one
+write, so the member never sees a moment in which it has neither.
 """
 
 from dataclasses import dataclass, replace
@@ -41,6 +44,8 @@ class MemberDecision:
     """The desired scale, changed by the pool's result."""
     replicas: int
     """The replicas that may run."""
+    is_on_standby: bool
+    """The member has no grant, but keeps one replica for its pod on standby."""
     request: AllocationRequest
     pool_uid: str | None
     """The value for the Deployment's pool label. None until the pool has counted the running pods."""
@@ -97,7 +102,7 @@ def decide_as_member(
     facts = _gather_facts(observed, revision, pool)
     prefetch_state = _prefetch_state(facts, revision, desired)
     wanted = 0 if prefetch_state is _PrefetchState.RUNNING else desired.replicas
-    request = _allocation_request(observed, revision, pool, wanted)
+    request = _allocation_request(observed, revision, pool, wanted, _may_keep_pod(desired))
     result = _result_of(observed, request)
 
     wait = None
@@ -108,7 +113,8 @@ def decide_as_member(
             wait = Finding(Reason.NEVER_FITS, facts.wait_message or "")
             desired = replace(desired, sleep_cause=None)
         case _MemberState.DENIED:
-            cause = SleepCause.PREEMPTED if facts.has_served else SleepCause.NO_ROOM
+            was_displaced = facts.has_served or observed.standby_head is not None
+            cause = SleepCause.PREEMPTED if was_displaced else SleepCause.NO_ROOM
             desired = DesiredScale(sleep_cause=cause, failed_start=desired.failed_start)
             request = replace(request, wanted=0)
         case _MemberState.WAITING:
@@ -120,9 +126,11 @@ def decide_as_member(
     # An endpoint that joins a pool while it runs keeps its pods until the pool has decided about them.
     is_undecided = request.is_joining and result is None
     allowed_replicas = observed.applied_replicas if is_undecided else facts.granted_replicas
+    replicas = min(desired.replicas, allowed_replicas)
     return MemberDecision(
         desired=desired,
-        replicas=min(desired.replicas, allowed_replicas),
+        replicas=replicas,
+        is_on_standby=not replicas and request.can_standby and observed.standby_head is not None,
         request=request,
         pool_uid=None if is_undecided else request.pool_uid,
         wait=wait,
@@ -205,9 +213,26 @@ def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_cli
     return _MemberState.WAITING
 
 
-def _allocation_request(observed: Observed, revision: Revision, pool: Pool, wanted: int) -> AllocationRequest:
-    """Build the member's request to its pool for `wanted` replicas of the revision."""
+def _may_keep_pod(desired: DesiredScale) -> bool:
+    """Return whether the member wants to run, or sleeps only because it was displaced.
+
+    A member that is idle, unloaded, stopped or failed has no pod, not even on standby.
+    """
+    return desired.replicas > 0 or desired.sleep_cause is SleepCause.PREEMPTED
+
+
+def _allocation_request(
+    observed: Observed, revision: Revision, pool: Pool, wanted: int, may_keep_pod: bool
+) -> AllocationRequest:
+    """Build the member's request to its pool for `wanted` replicas of the revision.
+
+    With `may_keep_pod`, the request lets the pool suspend the member's pod instead of stopping it, if the
+    revision is able to.
+    """
     spec = observed.endpoint.spec
+    membership = spec.pool
+    assert membership is not None
+    has_outdated_head = any(pod.is_live and pod.revision != revision.id for pod in observed.heads)
     pool_uid = pool.metadata.uid or ""
     # The label names the pool that has counted the running pods. Without it, they started outside the pool.
     counted_by = observed.deployment.labels.get(POOL_UID_LABEL) if observed.deployment else None
@@ -216,11 +241,15 @@ def _allocation_request(observed: Observed, revision: Revision, pool: Pool, want
         head_template=revision.pod,
         devices=revision.devices,
         wanted=wanted,
-        priority=spec.pool.priority if spec.pool else 0,
-        pinned=spec.pool.pinned if spec.pool else False,
+        # A member on shared devices stays in its pool even while its spec asks for more than is allowed.
+        priority=min(membership.priority, pool.spec.max_priority),
+        pinned=membership.pinned and pool.spec.allow_pinned,
         wake_timeout=duration_seconds(spec.scaling.wake_timeout),
         is_joining=observed.applied_replicas > 0 and counted_by != pool_uid,
         workers=tuple(revision.workers),
+        is_bound_by_pool=revision.is_bound_by_pool,
+        share=revision.share,
+        can_standby=revision.can_standby and membership.standby and may_keep_pod and not has_outdated_head,
     )
 
 

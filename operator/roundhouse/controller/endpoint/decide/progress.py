@@ -20,8 +20,9 @@ class Progress:
 
     live_replicas: int = 0
     ready_replicas: int = 0
+    """The heads that take requests. A head on standby is live, but does not count here."""
     is_serving: bool = False
-    """A head of the current revision is ready, and no head of another revision is live."""
+    """A head of the current revision takes requests, and no head of another revision is live."""
     step: Finding | None = None
     """What is under way. None when the pods are as planned."""
     problem: Finding | None = None
@@ -32,6 +33,8 @@ class _PodsState(Enum):
     """How an endpoint's pods differ from the plan."""
 
     STARTING = auto()
+    RESUMING = auto()
+    """The pool has granted a replica to a pod that is not awake yet."""
     SETTLED = auto()
     PAUSED = auto()
     """Someone has paused the Deployment's rollout."""
@@ -45,7 +48,7 @@ def pod_progress(observed: Observed, planned_replicas: int, now: datetime) -> Pr
     """Return how far the pods of the current revision have come towards `planned_replicas` ready heads."""
     revision_id = observed.current_revision
     live = [pod for pod in observed.heads if pod.is_live]
-    ready = [pod for pod in live if pod.is_ready]
+    ready = [pod for pod in live if pod.is_serving]
     is_serving = bool(ready) and all(pod.revision == revision_id for pod in live)
     step = None
     if revision_id:
@@ -71,14 +74,16 @@ def prefetch_progress(observed: Observed, now: datetime) -> Progress:
 def _pods_state(observed: Observed, planned: int, live: int, is_serving: bool) -> _PodsState:
     """Return how the pods differ from the plan.
 
-    `planned` and `live` are numbers of heads. `is_serving` says that a head is ready and that all live
-    heads are of the current revision.
+    `planned` and `live` are numbers of heads. `is_serving` says that a head takes requests and that all
+    live heads are of the current revision.
     """
     deployment = observed.deployment
     if planned and starting_pods(observed, observed.current_revision):
         return _PodsState.STARTING
-    if live == planned == 0:
+    if live == planned == 0 or (live == planned == 1 and observed.standby_head):
         return _PodsState.SETTLED
+    if planned and observed.heads_out_of_service and not observed.standby_head:
+        return _PodsState.RESUMING
     if live == planned and is_serving and deployment and _is_rolled_out(deployment):
         return _PodsState.SETTLED
     if deployment and deployment.is_paused:
@@ -96,6 +101,9 @@ def _step(observed: Observed, state: _PodsState) -> Finding | None:
         case _PodsState.STARTING:
             pod = starting_pods(observed, observed.current_revision)[0]
             return startup_step(pod, observed.polled_details(pod))
+        case _PodsState.RESUMING:
+            name = observed.heads_out_of_service[0].name
+            return Finding(Reason.RESUMING, f"pod {name} is resuming from standby")
         case _PodsState.PAUSED:
             name = child_name(observed.endpoint.metadata.name)
             fix = f"run kubectl rollout resume deployment/{name}"

@@ -39,7 +39,7 @@ class RevisionChoice:
     """What became of each setting in the spec, also if an earlier revision runs."""
     rollout: Rollout
     pool: Pool | None
-    """The pool that has admitted the endpoint and has the revision's type of device."""
+    """The pool that has admitted the endpoint and can give devices to the revision's pods."""
     can_start: bool
     """False if the revision may start no new pod, because it has lost its pool or its host access."""
 
@@ -93,7 +93,7 @@ def choose_revision(
         settings=spec_revision.settings,
         rollout=rollout,
         pool=pool,
-        can_start=not _lacks_its_pool(observed, pool),
+        can_start=not _lacks_its_pool(observed, revision, pool),
     )
 
 
@@ -112,8 +112,12 @@ def _keep_current_revision(
     pool = None
     can_start = False
     if current:
+        # Pods on shared devices cannot run outside their pool, and a mistake in an edit must not stop them.
+        if current.is_bound_by_pool and _is_namespace_admitted(observed):
+            admitting_pool = observed.pool
         pool = _pool_if_suitable(admitting_pool, current)
-        can_start = _has_host_access(current, observed, config) and not _lacks_its_pool(observed, pool)
+        lacks_pool = _lacks_its_pool(observed, current, pool)
+        can_start = _has_host_access(current, observed, config) and not lacks_pool
     return RevisionChoice(
         revision=current,
         spec_problem=Finding(error.reason, str(error)),
@@ -147,17 +151,18 @@ def _spec_revision(
     so that neither an upgrade nor new chart values restart a model.
     """
     variables = resolve_variables(endpoint.spec, observed.config_maps)
-    wanted_id = revision_id(endpoint, variables)
+    sharing = observed.pool.spec.sharing if observed.pool else None
+    wanted_id = revision_id(endpoint, variables, sharing)
     if wanted_id in observed.rejected_revisions:
         raise SpecError(Reason.REJECTED, observed.rejected_revisions[wanted_id])
-    revision = stored.get(wanted_id) or build_revision(endpoint, variables, config, system_namespace)
+    revision = stored.get(wanted_id) or build_revision(endpoint, variables, config, system_namespace, sharing)
     check_host_access(revision, endpoint.metadata.namespace, config)
     return revision
 
 
 def _can_return_to(revision: Revision, observed: Observed, config: ClusterConfig) -> bool:
     """Return whether an earlier revision could run now: it suits the pool and still has its host access."""
-    if observed.pool and not _pool_if_suitable(observed.pool, revision):
+    if _lacks_its_pool(observed, revision, _pool_if_suitable(observed.pool, revision)):
         return False
     return _has_host_access(revision, observed, config)
 
@@ -171,14 +176,24 @@ def _has_host_access(revision: Revision, observed: Observed, config: ClusterConf
     return True
 
 
+def _is_namespace_admitted(observed: Observed) -> bool:
+    """Return whether the pool that the spec names exists, and admits the endpoint's namespace."""
+    admitted = observed.pool.spec.namespaces if observed.pool else []
+    return "*" in admitted or observed.endpoint.metadata.namespace in admitted
+
+
 def _pool_if_suitable(pool: Pool | None, revision: Revision) -> Pool | None:
-    """Return the pool, or None if the revision uses another type of device.
+    """Return the pool, or None if the revision uses another type of device or gets it in another way.
 
-    That can happen to a revision that was made before the endpoint joined the pool.
+    That can happen to a revision that was made before the endpoint joined the pool, or before the pool's
+    `sharing` was turned on or off.
     """
-    return pool if pool and revision.device_types == {pool.spec.accelerator.type} else None
+    if pool is None or revision.is_bound_by_pool != (pool.spec.sharing is not None):
+        return None
+    return pool if revision.device_types == {pool.spec.accelerator.type} else None
 
 
-def _lacks_its_pool(observed: Observed, usable_pool: Pool | None) -> bool:
-    """Return whether the spec names a pool from which the endpoint cannot get devices."""
-    return observed.endpoint.spec.pool is not None and usable_pool is None
+def _lacks_its_pool(observed: Observed, revision: Revision, usable_pool: Pool | None) -> bool:
+    """Return whether the spec or the revision needs a pool, and there is no `usable_pool`."""
+    needs_pool = observed.endpoint.spec.pool is not None or revision.is_bound_by_pool
+    return needs_pool and usable_pool is None

@@ -30,7 +30,7 @@ class Scale:
     desired_replicas: int = 0
     """The replicas that the endpoint would run if devices were unlimited."""
     sleep_cause: SleepCause | None = None
-    """Why the endpoint has no pod and asks for none."""
+    """Why the endpoint asks for no replica. It then has no pod, unless it is on standby."""
     can_start: bool = True
     """False if the endpoint may keep the pods that it has, but may start no more."""
     failed_start: FailedStart | None = None
@@ -41,11 +41,17 @@ class Scale:
     allocation_request: AllocationRequest | None = None
     pool_wait: Finding | None = None
     """Why the pool has not let the endpoint start."""
+    is_on_standby: bool = False
+    """The one replica in `size` is not granted, and only keeps the pod that is on standby."""
     prefetch: Prefetch = field(default_factory=Prefetch)
 
     def with_label(self, key: str, value: str) -> Self:
         """Return a copy that writes one more label to the Deployment."""
         return replace(self, size=replace(self.size, labels=self.size.labels | {key: value}))
+
+    def with_replicas(self, replicas: int) -> Self:
+        """Return a copy that writes this number of replicas to the Deployment."""
+        return replace(self, size=replace(self.size, replicas=replicas))
 
 
 def decide_scale(observed: Observed, choice: RevisionChoice, now: datetime) -> Scale:
@@ -55,11 +61,14 @@ def decide_scale(observed: Observed, choice: RevisionChoice, now: datetime) -> S
         return Scale(can_start=False)
     desired = desired_scale(observed, revision.id, choice.rollout.can_roll_back, now)
     if not choice.can_start:
-        scale = _without_new_pods(observed, desired)
+        scale = _without_new_pods(observed, revision, desired)
     elif choice.pool:
         scale = _as_pool_member(observed, revision, choice.pool, desired, now)
     else:
         scale = _scale_with(desired, desired.replicas)
+    if any(pod.revision != revision.id for pod in observed.heads_out_of_service):
+        # A rolling update would keep an outdated pod on standby, which is Ready, until its successor is.
+        scale = scale.with_replicas(0)
     if rollback := choice.rollout.rollback:
         scale = scale.with_label(ROLLED_BACK_LABEL, rollback.revision)
     return scale
@@ -83,11 +92,14 @@ def _scale_with(desired: DesiredScale, replicas: int, *, has_gate: bool = False)
     )
 
 
-def _without_new_pods(observed: Observed, desired: DesiredScale) -> Scale:
+def _without_new_pods(observed: Observed, revision: Revision, desired: DesiredScale) -> Scale:
     """Return a scale that may stay or shrink but not grow, for an endpoint that may start no new pod.
 
-    That is an endpoint that has lost its pool, or whose access to the host is no longer allowed.
+    That is an endpoint that has lost its pool, or whose access to the host is no longer allowed. Pods on
+    shared devices are stopped, because they request no device: only their pool keeps others off it.
     """
+    if revision.is_bound_by_pool:
+        return replace(_scale_with(desired, 0, has_gate=True), can_start=False)
     deployment = observed.deployment
     # Adding or removing the scheduling gate would change the template, and so replace the pods.
     has_gate = bool(deployment and observed.endpoint.spec.pool and is_gated(deployment.template))
@@ -104,8 +116,11 @@ def _as_pool_member(
         _scale_with(member.desired, member.replicas, has_gate=True),
         allocation_request=member.request,
         pool_wait=member.wait,
+        is_on_standby=member.is_on_standby,
         prefetch=member.prefetch,
     )
+    if member.is_on_standby:
+        scale = scale.with_replicas(1)
     if member.pool_uid:
         scale = scale.with_label(POOL_UID_LABEL, member.pool_uid)
     if member.replicas and _is_blocked_by_quota(observed):

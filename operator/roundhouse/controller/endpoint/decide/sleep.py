@@ -13,6 +13,7 @@ from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
 from roundhouse.controller.endpoint.decide.start_problems import start_problem
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
+from roundhouse.scheduler.status import granted_replicas
 
 FIRST_BACKOFF_SECONDS = 120
 MAX_BACKOFF_SECONDS = 3600
@@ -54,12 +55,13 @@ class _SleepState(Enum):
     BACKING_OFF = auto()
     """The endpoint sleeps after a failed start, and it is too early for a request to wake it."""
     ASLEEP = auto()
+    """The endpoint asks for no replica. If it was displaced, it may have a pod on standby."""
     WAKING = auto()
     """The endpoint sleeps, and a request is waiting for it."""
     START_FAILED = auto()
     """The start fails, and is to be given up so that the devices become free."""
     IDLE = auto()
-    """The endpoint has had no request for its idle timeout."""
+    """The endpoint, awake or on standby, has had no request for its idle timeout."""
     NO_ROOM = auto()
     """A first start that no client has asked for finds no free device."""
     AWAKE = auto()
@@ -96,7 +98,9 @@ def desired_scale(observed: Observed, revision_id: str, can_roll_back: bool, now
             assert failed_start is not None
             return _back_off(facts.sleep_cause, failed_start)
         case _SleepState.ASLEEP:
-            return DesiredScale(sleep_cause=facts.sleep_cause, failed_start=failed_start)
+            # The idle timeout runs only if the endpoint has kept a pod on standby.
+            due_at = _next_idle_check(facts.idle_at, now.timestamp()) if observed.standby_head else None
+            return DesiredScale(sleep_cause=facts.sleep_cause, failed_start=failed_start, requeue_at=due_at)
         case _SleepState.WAKING:
             replicas = awake_replicas(observed.endpoint.spec, 0, observed.demand, now.timestamp())
             return DesiredScale(replicas=replicas, sleep_cause=facts.sleep_cause, failed_start=failed_start)
@@ -151,13 +155,15 @@ def _sleep_state(observed: Observed, facts: _SleepFacts, timestamp: float) -> _S
     if demand.unload:
         return _SleepState.UNLOADING
 
+    # While a gateway's demand is unknown, the endpoint may be in use.
+    is_idle = facts.idle_at is not None and facts.idle_at <= timestamp and demand.is_complete
     if facts.sleep_cause:
         if facts.failed_start and _is_backing_off(facts.failed_start, demand.load_at, timestamp):
             return _SleepState.BACKING_OFF
-        return _SleepState.WAKING if demand.waiting else _SleepState.ASLEEP
+        if demand.waiting:
+            return _SleepState.WAKING
+        return _SleepState.IDLE if is_idle and observed.standby_head else _SleepState.ASLEEP
 
-    # While a gateway's demand is unknown, the endpoint may be in use.
-    is_idle = facts.idle_at is not None and facts.idle_at <= timestamp and demand.is_complete
     problem = facts.problem
     # A pool member gives up at once, because others are waiting for its devices.
     if problem and _fails_the_start(observed, problem) and (spec.pool or is_idle):
@@ -170,17 +176,27 @@ def _sleep_state(observed: Observed, facts: _SleepFacts, timestamp: float) -> _S
 
 
 def _current_sleep_cause(observed: Observed, revision_id: str) -> SleepCause | None:
-    """Return why the endpoint is asleep, or None if it is awake or an edit has ended its sleep."""
+    """Return why the endpoint is asleep, or None if it is awake or something has ended its sleep."""
     cause = _stored_sleep_cause(observed)
     if cause is None or cause is SleepCause.UNLOADED:  # Any endpoint can be unloaded.
         return cause
-    if not observed.endpoint.spec.may_sleep:
+    if not observed.endpoint.spec.may_sleep or _is_resumed_by_pool(observed):
         return None
     # An endpoint that has failed, or has never served, tries a new revision without waiting for a request.
     is_unproven = cause is SleepCause.FAILED or not observed.recorded.last_served_revision
     if is_unproven and revision_id != observed.current_revision:
         return None
     return cause
+
+
+def _is_resumed_by_pool(observed: Observed) -> bool:
+    """Return whether the pool has granted the replica that a sleeping endpoint kept for standby.
+
+    A resume is quick, so the request that caused it may have ended before the endpoint is next reconciled.
+    """
+    if observed.pool is None or not observed.applied_replicas:
+        return False
+    return granted_replicas(observed.pool.status, observed.endpoint.full_name) > 0
 
 
 def _stored_sleep_cause(observed: Observed) -> SleepCause | None:
@@ -277,9 +293,20 @@ def _stay_awake(observed: Observed, facts: _SleepFacts, timestamp: float) -> Des
     """Return the replicas that the demand calls for, with a requeue to check for a scale-down or a sleep."""
     spec = observed.endpoint.spec
     replicas = awake_replicas(spec, observed.applied_replicas, observed.demand, timestamp)
-    is_scaled_up = replicas > spec.replicas
-    # Past its idle timeout, an endpoint is awake only because some gateway's demand is unknown.
-    is_past_idle_timeout = facts.idle_at is not None and facts.idle_at <= timestamp
-    is_waiting_on_demand = is_scaled_up or is_past_idle_timeout
-    requeue_at = timestamp + _RECHECK_DEMAND_SECONDS if is_waiting_on_demand else facts.idle_at
+    if observed.demand.token_refused:  # The requests wait for a guard to learn its token, not for room.
+        replicas = min(replicas, max(observed.applied_replicas, spec.replicas))
+    if replicas > spec.replicas:
+        requeue_at: float | None = timestamp + _RECHECK_DEMAND_SECONDS
+    else:
+        requeue_at = _next_idle_check(facts.idle_at, timestamp)
     return DesiredScale(replicas=replicas, failed_start=facts.failed_start, requeue_at=requeue_at)
+
+
+def _next_idle_check(idle_at: float | None, timestamp: float) -> float | None:
+    """Return when to check again whether an endpoint is idle. `idle_at` is the end of its idle timeout.
+
+    Past that time, the endpoint still has a pod only because some gateway's demand is unknown.
+    """
+    if idle_at is not None and idle_at <= timestamp:
+        return timestamp + _RECHECK_DEMAND_SECONDS
+    return idle_at

@@ -48,13 +48,15 @@ def starting_pods(observed: Observed, revision_id: str | None) -> list[Pod]:
     """Return the revision's live pods that are not ready, with the pod most worth reporting first.
 
     Workers come before heads, because a head that has lost a worker fails only for lack of that worker.
-    Workers that merely stopped with their head come last.
+    Workers that merely stopped with their head come last. A pod that is not awake is left out: if it has
+    crashed on standby, its pool deletes it, and that says nothing about the revision.
     """
     # A worker with any other template hash is left from an earlier start of its group, and is going away.
     current_hashes = {deployment.label(TEMPLATE_HASH_LABEL) for deployment in observed.deployments}
     workers = [pod for pod in observed.workers if pod.label(TEMPLATE_HASH_LABEL) in current_hashes]
     pods = [*sorted(workers, key=creation_order), *sorted(observed.heads, key=creation_order)]
-    starting = [pod for pod in pods if pod.is_live and not pod.is_ready and pod.revision == revision_id]
+    unready = (pod for pod in pods if pod.is_live and pod.is_awake and not pod.is_ready)
+    starting = [pod for pod in unready if pod.revision == revision_id]
     return sorted(starting, key=_stopped_with_its_head)
 
 
@@ -90,14 +92,14 @@ def _starting_pod_problem(observed: Observed, pod: Pod, now: datetime) -> Findin
 
 
 def _failed_pod_problem(observed: Observed, revision_id: str | None, now: datetime) -> Finding | None:
-    """Return why the revision's newest failed head failed.
+    """Return why the revision's newest failed head failed. Heads that failed on standby do not count.
 
     Returns None if no head has failed, or if a kubelet has accepted a newer pod since.
     """
     failed = [
         pod
         for pod in observed.heads
-        if pod.has_ended and not pod.is_terminating and pod.revision == revision_id
+        if pod.has_ended and pod.is_awake and not pod.is_terminating and pod.revision == revision_id
     ]
     newest = max(failed, key=creation_order, default=None)
     if newest is None or not has_no_successor(newest, observed.heads):

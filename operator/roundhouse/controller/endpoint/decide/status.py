@@ -7,7 +7,12 @@ from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import GATEWAY_SERVICE, Object
 from roundhouse.api.redaction import shorten
 from roundhouse.api.status import Condition, Reason, Status
-from roundhouse.controller.endpoint.decide.conditions import endpoint_conditions, endpoint_phase
+from roundhouse.controller.endpoint.decide.conditions import (
+    ConditionValue,
+    endpoint_conditions,
+    endpoint_phase,
+)
+from roundhouse.controller.endpoint.decide.guard import guard_finding
 from roundhouse.controller.endpoint.decide.health import EndpointHealth, health_with_unreadable_spec
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.plan import Plan
@@ -35,11 +40,15 @@ def build_status(
     metadata = endpoint.metadata
     revision = plan.revision
     progress = health.facts.progress
-    last_served = observed.current_revision if progress.is_serving else observed.recorded.last_served_revision
+    has_served = progress.is_serving or health.facts.has_served
+    last_served = observed.current_revision if has_served else observed.recorded.last_served_revision
+    conditions = endpoint_conditions(health)
+    if guard := guard_finding(observed, revision):
+        conditions["Guarded"] = ConditionValue(guard.reason == Reason.GUARDED, guard)
     return Status(
         observed_generation=metadata.generation,
         phase=endpoint_phase(health),
-        conditions=_conditions(health, ConditionBuilder(endpoint.status, metadata.generation, now)),
+        conditions=_conditions(conditions, ConditionBuilder(endpoint.status, metadata.generation, now)),
         replicas=progress.live_replicas,
         ready_replicas=progress.ready_replicas,
         selector=",".join(f"{key}={value}" for key, value in head_selector(metadata.name).items()),
@@ -66,13 +75,13 @@ def status_for_unreadable_spec(raw_endpoint: Object, message: str, now: datetime
     generation = raw_endpoint["metadata"]["generation"]
     problem = Finding(Reason.INVALID_SPEC, message)
     health = health_with_unreadable_spec(problem, previous.get("readyReplicas", 0))
-    conditions = _conditions(health, ConditionBuilder(previous, generation, now))
+    conditions = _conditions(endpoint_conditions(health), ConditionBuilder(previous, generation, now))
     return previous | Status(observed_generation=generation, phase="Failed", conditions=conditions).dump()
 
 
-def _conditions(health: EndpointHealth, builder: ConditionBuilder) -> list[Condition]:
+def _conditions(values_by_type: dict[str, ConditionValue], builder: ConditionBuilder) -> list[Condition]:
     """Return the entries of `status.conditions`. The `builder` adds each one's generation and time."""
     return [
         builder.build(condition_type, is_true, why.reason, shorten(why.message, _MAX_MESSAGE_LENGTH))
-        for condition_type, (is_true, why) in endpoint_conditions(health).items()
+        for condition_type, (is_true, why) in values_by_type.items()
     ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from roundhouse.api.names import ENGINE_LABEL, GROUP_LABEL, WORKER_SET_LABEL
 from roundhouse.api.objects import Pod
+from roundhouse.api.quantities import format_quantity
 from roundhouse.api.status import DeviceLayers, Layers, Worker
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.engines.placement import LayerPlacement
@@ -37,7 +38,12 @@ def worker_statuses(observed: Observed, revision: Revision | None) -> list[Worke
 
 
 def describe_accelerators(revision: Revision) -> str:
-    """Return the head's devices and then the total of one replica's workers, as in "cpu + nvidia x4"."""
+    """Return the head's devices and then the total of one replica's workers, as in "cpu + nvidia x4".
+
+    A share of one device reads as in "4Gi of nvidia".
+    """
+    if revision.share is not None:
+        return f"{format_quantity(revision.share)} of {revision.accelerator}"
     worker_devices: Counter[str] = Counter()
     for worker_set in revision.workers:
         worker_devices[worker_set.accelerator] += worker_set.pods * worker_set.devices
