@@ -20,7 +20,7 @@ from roundhouse.api.base import (
 )
 from roundhouse.api.durations import Duration, Timeout
 from roundhouse.api.engine_names import DEFAULT_ENGINE, MULTI_NODE_ENGINES, EngineName
-from roundhouse.api.names import MAX_GROUPS, FullName
+from roundhouse.api.names import ENGINE_CONTAINER, MAX_GROUPS, FullName
 from roundhouse.api.routing import Routing
 
 Task = Literal["generate", "embed", "rerank", "transcribe"]
@@ -231,6 +231,15 @@ class PodTemplate(ApiModel):
     spec: FreeForm = {}
     """Part of a PodSpec. Lists merge by the keys that Kubernetes uses; the containers are named `engine`
     and `fetch`."""
+
+    @property
+    def replaces_engine_command(self) -> bool:
+        """Whether `spec`, whose shape is not checked yet, sets the engine container's `command`."""
+        containers = self.spec.get("containers")
+        return isinstance(containers, list) and any(
+            isinstance(each, dict) and each.get("name") == ENGINE_CONTAINER and "command" in each
+            for each in containers
+        )
 
 
 class Workers(ApiModel):

@@ -88,6 +88,9 @@ DEVICE_OUT_OF_MEMORY = Cause(
     f"This is the device's memory. {USE_LESS_MEMORY}. Another process may hold part of it",
     Rank.VAGUE,
 )
+SHARE_TOO_SMALL = Cause(
+    Reason.SHARE_TOO_SMALL, "Raise accelerator.memory, or lower options.maxModelLen or options.maxBatchSize"
+)
 SHARED_MEMORY_TOO_SMALL = Cause(
     Reason.SHARED_MEMORY_TOO_SMALL,
     "Raise resources.limits.memory, which /dev/shm counts against, or the shm volume's sizeLimit",

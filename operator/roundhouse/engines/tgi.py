@@ -7,6 +7,7 @@ from roundhouse.api.sources import Hub
 from roundhouse.api.status import Reason
 from roundhouse.engines import log_patterns as causes
 from roundhouse.engines.common import GATEWAY_CHECKS_KEYS, parse_listen_address, parse_model_flag
+from roundhouse.engines.compile_caches import KERNEL_CACHES
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.log_patterns import Cause, FixDetail, LogPatterns
 from roundhouse.engines.memory import PYTORCH_MEMORY
@@ -45,9 +46,10 @@ def _translate(settings: Settings, command: Command) -> None:
     launcher = "/tgi-entrypoint.sh" if settings.family in ("nvidia", "amd") else "text-generation-launcher"
     command.program = ["env", "-u", "API_KEY", launcher]  # a Secret in envFrom may hold an API_KEY
     command.served_model = _BASE_MODEL
-    command.variable(None, "HOSTNAME", "0.0.0.0")
+    command.variable(None, "HOSTNAME", settings.listen_address)
     command.variable(None, "PORT", settings.port)
     command.variable("body_limit", "PAYLOAD_LIMIT", _BODY_LIMIT)
+    command.compile_cache_variables = KERNEL_CACHES
     command.translated("stop_seconds")  # TGI always finishes its requests after SIGTERM
     _translate_model(settings, command)
     _translate_parallelism(settings, command)

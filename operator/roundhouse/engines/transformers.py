@@ -24,7 +24,7 @@ _TGI_QUANTIZATIONS = {"bitsandbytes": "bnb-8bit", "bitsandbytes-nf4": "bnb-4bit"
 def _translate(settings: Settings, command: Command) -> None:
     """Fill in the command of `transformers serve`."""
     _translate_model(settings.model, command)
-    command.flag(None, "--host", "0.0.0.0")
+    command.flag(None, "--host", settings.listen_address)
     command.flag(None, "--port", settings.port)
     command.variable(None, "HF_HUB_DISABLE_UPDATE_CHECK", 1)  # otherwise each start asks for a newer release
     command.option("max_model_len", "--max-model-len", settings.max_model_len)
@@ -187,6 +187,7 @@ ENGINE = Engine(
         refused=dict.fromkeys(("--model", "--force-model"), "name the model in `model`"),
     ),
     translate=_translate,
+    memory_flags=frozenset({"--cb-max-memory-percent"}),
     memory=replace(
         PYTORCH_MEMORY,
         keeps_float32=True,

@@ -63,8 +63,14 @@ class Command:
     startup_check: list[str] | None = None
     """A command for the startup probe alone, in place of `ready_check` or the health path. A suspended pod
     must pass the readiness probe, so this is where to wait for the first load."""
-    standby_obstacle: str | None = None
-    """Why this pod cannot go on standby although `Settings.standby` is on. The user gets it as a warning."""
+    metrics_query: str = ""
+    """A percent-encoded query that the guard adds to requests for the metrics."""
+    measure_program: list[str] = field(default_factory=list)
+    """For standby: a program that is run before the engine, with the engine's image and arguments. It writes
+    the size of the weights, in bytes, to /dev/termination-log."""
+    compile_cache_variables: dict[str, str] = field(default_factory=dict)
+    """The variables that make the engine keep compiled code in a folder, which `{folder}` stands for in their
+    values. The pod gets them only if it has a cache that outlives it."""
     group_port: int | None = None
     """For a worker: the port at either end of a connection that lasts while its head uses the worker."""
     _flags: list[tuple[str | None, Flag]] = field(default_factory=list)

@@ -18,6 +18,10 @@ ConfigMaps = Mapping[str, Mapping[str, str]]
 MAX_VARIABLES = 1000
 MAX_EXPANDED_LENGTH = 2**17  # Linux refuses a longer variable or argument
 
+VISIBLE_DEVICES_VARIABLES = frozenset(
+    f"{vendor}_VISIBLE_DEVICES" for vendor in ("CUDA", "NVIDIA", "HIP", "ROCR", "HABANA", "QAIC")
+)
+
 # The head and the workers of a group get these three from the downward API.
 GROUP_VARIABLE = "ROUNDHOUSE_GROUP"
 POD_NAME_VARIABLE = "ROUNDHOUSE_POD_NAME"

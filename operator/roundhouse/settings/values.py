@@ -42,7 +42,6 @@ class Settings:
     model: Source
     served_name: str
     port: int
-    """The port that the engine listens on. Behind the guard, this is not the pod's `http` port."""
     family: Family
     devices: int
     """How many devices the pod holds."""
@@ -52,7 +51,7 @@ class Settings:
     """The vendor SDK's version, where the profile states one."""
 
     is_guarded: bool = False
-    """The guard takes the pod's requests, so the engine must open no port beyond loopback."""
+    """The guard takes `port` on the pod's addresses, so the engine must listen on loopback only."""
     is_bound: bool = False
     """A pool with sharing chooses the devices. Other models may hold part of their memory, so the engine must
     stay within the bytes in `SHARE_VARIABLE`."""

@@ -50,6 +50,8 @@ class Weights:
     """Read-only volumes, by mount path."""
     needs_cache: bool = False
     """Whether anything is written under CACHE_PATH."""
+    model_folder: str = ""
+    """The folder of the model that `transformers_model` was last asked for, also if that gave a hub id."""
 
     def transformers_model(self, key: str, source: Source, want: Want = "weights") -> str:
         """Return the name by which an engine loads a Transformers model: a hub id, or else a folder.
@@ -58,8 +60,8 @@ class Weights:
         the engine finds it. `want` says which of the model's files to fetch.
         """
         _check_transformers_format(key, source)
-        folder = self.folder(key, source, want)
-        return source.repo if isinstance(source, Hub) and not source.file else folder
+        self.model_folder = self.folder(key, source, want)
+        return source.repo if isinstance(source, Hub) and not source.file else self.model_folder
 
     def transformers_folder(self, key: str, source: Source, want: Want = "weights") -> str:
         """Return the folder of a Transformers model. A hub model, too, is named by its folder and not its id.

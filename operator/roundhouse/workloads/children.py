@@ -1,11 +1,13 @@
 """The objects that every endpoint owns. multinode/objects.py has those that only groups need."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from roundhouse.api import names
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import Object
+from roundhouse.api.standby import EngineState
 from roundhouse.engines.registry import ENGINES
 from roundhouse.workloads.labels import common_labels, endpoint_selector, head_selector
 from roundhouse.workloads.pod.probes import STARTUP_SECONDS
@@ -25,14 +27,20 @@ class DeploymentSize:
 
 
 def supporting_resources(
-    endpoint: Endpoint, revision: Revision, config: ClusterConfig, system_namespace: str, replicas: int
+    endpoint: Endpoint,
+    revision: Revision,
+    config: ClusterConfig,
+    system_namespace: str,
+    replicas: int,
+    head_states: Collection[str | None] = (),
 ) -> list[Object]:
     """Return the endpoint's objects that make no pods.
 
     These are the Service, the NetworkPolicy and PodDisruptionBudget where they apply, and the objects that
     the revision's pods refer to, such as the cache's claim. `replicas` sizes the disruption budget.
+    `head_states` holds the engine-state label of each live head pod, or None for a pod without the label.
     """
-    objects = [_service(endpoint)]
+    objects = [_service(endpoint, selects_awake=_must_select_awake(revision, head_states))]
     if config.network_policy.enabled:
         objects.append(_network_policy(endpoint, config, system_namespace))
     if endpoint.spec.replicas and endpoint.spec.replica_limit > 1:
@@ -115,13 +123,28 @@ def _can_surge(revision: Revision) -> bool:
     return not revision.devices and ["ReadWriteOnce"] not in modes
 
 
-def _service(endpoint: Endpoint) -> Object:
+def _must_select_awake(revision: Revision, head_states: Collection[str | None]) -> bool:
+    """Return whether the Service must select only the pods whose engine-state label says `awake`.
+
+    A selector cannot also match the pods without that label, which a rollout may mix with the others. While
+    there are such pods, the Service selects by the label only if a pod is not awake.
+    """
+    if any(state not in (None, EngineState.AWAKE) for state in head_states):
+        return True
+    return revision.can_standby and None not in head_states
+
+
+def _service(endpoint: Endpoint, *, selects_awake: bool) -> Object:
+    """Return the Service of the pods that serve requests. With `selects_awake`, only of the awake ones."""
+    selector = head_selector(endpoint.metadata.name)
+    if selects_awake:
+        selector[names.ENGINE_STATE_LABEL] = EngineState.AWAKE.value
     port = {"name": names.HTTP_PORT_NAME, "port": 80, "protocol": "TCP", "targetPort": names.HTTP_PORT_NAME}
     return {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": child_metadata(endpoint),
-        "spec": {"type": "ClusterIP", "selector": head_selector(endpoint.metadata.name), "ports": [port]},
+        "spec": {"type": "ClusterIP", "selector": selector, "ports": [port]},
     }
 
 

@@ -5,8 +5,10 @@ The operator calls the same builders, but starts groups step by step and decides
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
+from roundhouse.api.guard import is_guarded
 from roundhouse.api.names import Object
 from roundhouse.workloads.children import DeploymentSize, deployment, supporting_resources
+from roundhouse.workloads.guard.hashes import hashes_config_map
 from roundhouse.workloads.multinode.objects import (
     Group,
     group_network_policy,
@@ -26,6 +28,9 @@ def render_children(
     """
     replicas = endpoint.spec.replicas
     objects = supporting_resources(endpoint, revision, config, system_namespace, replicas)
+    if is_guarded(revision.pod):
+        # Only the operator knows the tokens. Without hashes, the guard admits just health checks and metrics.
+        objects.append(hashes_config_map(endpoint, ()))
     if not revision.workers:
         return [*objects, deployment(endpoint, revision, DeploymentSize(replicas))]
 

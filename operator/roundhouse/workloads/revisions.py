@@ -10,23 +10,27 @@ from pydantic import ConfigDict
 
 from roundhouse.api.base import ApiModel, FreeForm
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.endpoint import Endpoint, Spec
+from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import RESTARTED_AT_ANNOTATION, REVISION_LABEL, SYSTEM_NAMESPACE, Object, digest
 from roundhouse.api.pool import Sharing
 from roundhouse.api.status import Setting
+from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.environment import Variable
-from roundhouse.settings.values import Settings
+from roundhouse.workloads.guard.routes import guard_routes
+from roundhouse.workloads.guard.sidecar import with_guard
 from roundhouse.workloads.launch.configure import configure
 from roundhouse.workloads.launch.grace_period import drain_timeout_seconds
-from roundhouse.workloads.launch.shares import wants_standby
+from roundhouse.workloads.launch.shares import check_sharing, wants_standby
 from roundhouse.workloads.multinode import networking
 from roundhouse.workloads.multinode.topology import build_topology, has_symmetric_workers
 from roundhouse.workloads.multinode.worker_pods import WorkerSet, build_worker_sets, with_workers_image
 from roundhouse.workloads.pod.accelerators import hardware_named
 from roundhouse.workloads.pod.devices import build_devices
 from roundhouse.workloads.pod.images import check_engine_supports
+from roundhouse.workloads.pod.member import finish_member_template
 from roundhouse.workloads.pod.overlay import overlay
 from roundhouse.workloads.pod.prestop import drop_unwanted_grace_period, hook_warnings
+from roundhouse.workloads.pod.standby import with_standby
 from roundhouse.workloads.pod.storage import build_storage
 from roundhouse.workloads.pod.template import PodInputs, pod_template
 
@@ -105,23 +109,31 @@ def build_revision(
     system_namespace: str = SYSTEM_NAMESPACE,
     sharing: Sharing | None = None,
 ) -> Revision:
-    """Render the pod templates of the endpoint's spec. Raises a SpecError if the spec allows no pods."""
+    """Render the pod templates of the endpoint's spec. Raises a SpecError if the spec allows no pods.
+
+    `sharing` is that of the endpoint's pool, if the endpoint is in a pool that has it.
+    """
     spec = endpoint.spec
     hardware = hardware_named(spec.accelerator.type or "cpu", config)
     check_engine_supports(spec.engine, hardware)
     topology = build_topology(endpoint, config)
-    launch = configure(endpoint, variables, hardware, topology)
+    check_sharing(spec, [hardware, *(entry.hardware for entry in topology.workers)], sharing)
+    launch = configure(endpoint, variables, hardware, topology, sharing)
     head = PodInputs(
         devices=build_devices(endpoint, hardware, launch.settings),
-        storage=build_storage(endpoint, launch.command.weights, config),
+        storage=build_storage(endpoint, launch.command, hardware.family, config),
         endpoint=with_workers_image(endpoint, launch, hardware, topology, config),
         launch=launch,
         hardware=hardware,
         config=config,
         system_namespace=system_namespace,
+        sharing=sharing,
     )
     generated = pod_template(head)
-    head_template = _merge_head_template(generated, spec, launch.settings)
+    if launch.settings.is_guarded:
+        routes = guard_routes(ENGINES[spec.engine], launch.command)
+        generated = with_guard(generated, endpoint.metadata.name, launch.settings.port, routes, config)
+    head_template = _merge_head_template(generated, head)
     workers = build_worker_sets(head, generated["spec"]["containers"][0]["image"], topology)
 
     identifier = revision_id(endpoint, variables, sharing)
@@ -150,19 +162,28 @@ def build_revision(
         warnings=launch.warnings + list(dict.fromkeys(pod_warnings)),
         workers=[each.worker_set for each in workers],
         head_admits_workers=has_symmetric_workers(spec),
+        is_bound_by_pool=sharing is not None,
+        share=launch.settings.share,
+        can_standby=launch.settings.standby,
     )
 
 
-def _merge_head_template(generated: Object, spec: Spec, settings: Settings) -> Object:
+def _merge_head_template(generated: Object, head: PodInputs) -> Object:
     """Return the head's generated pod template with the user's `podTemplate` merged over it.
 
     If there are workers, raises a SpecError for a template that would keep them and the head from reaching
-    each other.
+    each other. The same goes for a template that would undo what a pool with sharing relies on.
     """
+    spec = head.endpoint.spec
+    settings = head.launch.settings
     merged = overlay(generated, spec.pod_template)
     merged = drop_unwanted_grace_period(generated, merged, spec, settings)
     if spec.workers:
         merged = networking.with_group_dns(merged)
         if not has_symmetric_workers(spec):
             networking.check_head_is_selectable(merged)
+    if head.sharing:
+        merged = finish_member_template(generated, merged, head)
+    if settings.standby:
+        merged = with_standby(merged, head)
     return merged

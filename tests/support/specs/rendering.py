@@ -6,6 +6,7 @@ import sys
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import API_VERSION
+from roundhouse.api.pool import Sharing
 from roundhouse.settings.environment import resolve_variables
 from roundhouse.workloads.revisions import build_revision
 
@@ -25,13 +26,18 @@ class Built:
     """The revision of a spec, with shortcuts to the parts of its pod that tests look at.
 
     The keywords are the spec's fields, and `values` the chart's. `model` has a default; None leaves it out.
+    `sharing` makes the endpoint a member of a pool of NVIDIA devices that has this `spec.sharing`.
     """
 
-    def __init__(self, values=None, config_maps=None, **spec):
+    def __init__(self, values=None, config_maps=None, sharing=None, **spec):
         self.config = ClusterConfig.model_validate(values or {})
+        if sharing is not None:
+            sharing = Sharing.model_validate(sharing)
+            spec = {"pool": {"name": "lab"}, **spec}
+            spec["accelerator"] = {"type": "nvidia"} | spec.get("accelerator", {})
         self.endpoint = Endpoint.model_validate(endpoint(**{"model": "org/repo"} | spec))
         variables = resolve_variables(self.endpoint.spec, config_maps or {})
-        self.revision = build_revision(self.endpoint, variables, self.config)
+        self.revision = build_revision(self.endpoint, variables, self.config, sharing=sharing)
         self.pod = self.revision.pod["spec"]
         self.container = self.pod["containers"][0]
         self.args = self.container.get("args", [])

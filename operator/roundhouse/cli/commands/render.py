@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def render(
     file: Annotated[
-        str, typer.Argument(help="InferenceEndpoints and their ConfigMaps; - is standard input.")
+        str, typer.Argument(help="InferenceEndpoints, their ConfigMaps and pools; - is standard input.")
     ],
     values: Values = None,
     namespace: Annotated[

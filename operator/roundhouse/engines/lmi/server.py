@@ -58,7 +58,7 @@ def _translate(settings: Settings, command: Command) -> None:
     command.served_model = "lmi" if settings.served_name in ("true", "false") else settings.served_name
     command.variable(None, "OPTION_SERVED_MODEL_NAME", command.served_model)
     for name in ("SERVING_INFERENCE_ADDRESS", "SERVING_MANAGEMENT_ADDRESS"):
-        command.variable(None, name, f"http://0.0.0.0:{settings.port}")
+        command.variable(None, name, f"http://{settings.listen_address}:{settings.port}")
     for name, fixed in _FIXED_VARIABLES.items():
         command.variable(None, name, fixed)
     for name, default in _DEFAULT_VARIABLES.items():
@@ -143,5 +143,6 @@ ENGINE = Engine(
         "SERVING_LOAD_MODELS": "an endpoint serves one model; name it in model",
         "SERVING_HEALTH_CHECK_OVERRIDE": "a pod whose model has failed would stay ready",
     },
+    memory_variables=frozenset({"OPTION_GPU_MEMORY_UTILIZATION", "OPTION_KV_CACHE_MEMORY_BYTES"}),
     memory=replace(PYTORCH_MEMORY, pipeline_parallel=False),
 )

@@ -58,6 +58,10 @@ def _translate_repository(settings: Settings, command: Command) -> None:
     command.health_path = "/v2/health/ready"  # the usual path is the frontend's
     command.flag("model", "--model-repository", folder)
     command.flag(None, "--http-port", settings.port)
+    if settings.is_guarded:
+        command.flag(None, "--http-address", settings.listen_address)
+        # The metrics have a port of their own, which would otherwise move to loopback too.
+        command.flag(None, "--metrics-address", "0.0.0.0")
     command.flag(None, "--allow-grpc", "false")  # the gateway speaks HTTP
     for key in {field.name for field in fields(Settings)} - command.outcomes.keys():
         command.unsupported(key, "set up a repository's models in their config.pbtxt, or name a hub model")

@@ -8,8 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from roundhouse.engines.common import python_log_level
+from roundhouse.engines.compile_caches import KERNEL_CACHES
 from roundhouse.settings.command import Command
-from roundhouse.settings.values import Settings, TgiMethod
+from roundhouse.settings.values import LOOPBACK, Settings, TgiMethod
+
+WHOLE_DEVICE_FRACTION = 0.88
+"""The part of a whole device that vLLM takes in a pool with sharing, unless it computes the part as it starts.
+Models on standby may hold a tenth of the device, and vLLM's own CUDA context comes on top of this fraction."""
 
 # The settings whose value vLLM takes as it is, each with the argument's name.
 _PLAIN_ARGUMENTS = {
@@ -79,6 +84,8 @@ def embedded_arguments(settings: Settings, command: Command) -> list[Argument]:
     Settings that give no argument are set as variables or reported in `command`.
     """
     settings = replace(settings, tensor_parallel=settings.tensor_parallel or 1)
+    if settings.is_bound:
+        settings = replace(settings, memory_fraction=WHOLE_DEVICE_FRACTION)
     arguments = [argument for key in _EMBEDDED_KEYS if (argument := argument_for(key, settings, command))]
     if not settings.speculative_tokens:
         command.translated("speculative_tokens", note="the engine's default")
@@ -86,7 +93,25 @@ def embedded_arguments(settings: Settings, command: Command) -> list[Argument]:
     arguments += tgi_arguments(settings, command)
     refuse_layer_settings(command)
     check_batch_tokens(settings, command)
+    keep_compiled_code(settings, command)
+    keep_ports_private(settings, command)
     return arguments
+
+
+def keep_compiled_code(settings: Settings, command: Command) -> None:
+    """Have vLLM and its kernel compilers keep their output in the endpoint's cache, if the pod has one."""
+    command.compile_cache_variables = {"VLLM_CACHE_ROOT": "{folder}/vllm", **KERNEL_CACHES}
+    if settings.family == "cpu":
+        # On the CPU, vLLM cannot load what it compiled ahead of time, and would compile it again.
+        command.compile_cache_variables["VLLM_USE_AOT_COMPILE"] = "0"
+
+
+def keep_ports_private(settings: Settings, command: Command) -> None:
+    """Make the processes of a guarded vLLM listen for each other on loopback, unless they span several pods."""
+    if settings.is_guarded and not settings.workers:
+        command.variable(None, "VLLM_HOST_IP", LOOPBACK)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            command.variable(None, name, "lo")
 
 
 def refuse_layer_settings(command: Command) -> None:

@@ -7,6 +7,7 @@ from roundhouse.engines.log_patterns import Cause, FixDetail, LogPatterns
 _SET_CONTEXT = "Set options.maxModelLen to {0} or less"
 
 _MEMORY = (
+    causes.SHARE_TOO_SMALL.logged_as("error: ShareTooSmall: "),  # from start.py, and other engines' scripts
     Cause(Reason.CONTEXT_TOO_LONG, f"{causes.LOWER_CONTEXT}, or raise options.memoryFraction").logged_as(
         "larger than the available KV cache memory",
         detail=FixDetail(r"estimated maximum model length is ([1-9]\d*)", _SET_CONTEXT),

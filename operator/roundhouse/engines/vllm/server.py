@@ -26,9 +26,10 @@ from roundhouse.engines.traits import (
     CompletionsSupport,
     Traits,
 )
-from roundhouse.engines.vllm import arguments, multinode, qaic
+from roundhouse.engines.vllm import arguments, multinode, qaic, sharing
 from roundhouse.engines.vllm.arguments import Argument
 from roundhouse.engines.vllm.logs import LOG_PATTERNS
+from roundhouse.engines.vllm.standby import STANDBY
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import FlagSyntax, compact_json
@@ -53,7 +54,7 @@ def _translate(settings: Settings, command: Command) -> None:
     revision = settings.model.revision if isinstance(settings.model, Hub) else None
     command.option("revision", "--revision", revision)
     command.flag(None, "--served-model-name", settings.served_name)
-    command.flag(None, "--host", "0.0.0.0")
+    command.flag(None, "--host", settings.listen_address)
     command.flag(None, "--port", settings.port)
     for key in ("max_model_len", "max_batch_size", "dtype", "kv_cache_dtype", "memory_fraction", "tokenizer"):
         _translate_setting(key, settings, command)
@@ -68,6 +69,9 @@ def _translate(settings: Settings, command: Command) -> None:
     _translate_tgi_settings(settings, command)
     multinode.translate_head(settings, command)
     arguments.refuse_layer_settings(command)
+    arguments.keep_ports_private(settings, command)
+    if settings.is_bound:
+        sharing.translate(settings, command)
 
 
 def _translate_mainline(settings: Settings, command: Command) -> None:
@@ -84,6 +88,7 @@ def _translate_mainline(settings: Settings, command: Command) -> None:
     for key in ("max_batch_tokens", "tensor_parallel", "pipeline_parallel"):
         _translate_setting(key, settings, command)
     arguments.check_batch_tokens(settings, command)
+    arguments.keep_compiled_code(settings, command)
     if settings.task in ("embed", "rerank"):
         command.flag("task", "--runner", "pooling")
     command.unsupported("compiled_model", "it takes accelerator.type: qaic, or engine: triton")
@@ -258,6 +263,9 @@ ENGINE = Engine(
     translate=_translate,
     graceful_shutdown_flag="--shutdown-timeout",
     refused_variables={"VLLM_API_KEY": GATEWAY_CHECKS_KEYS},
+    memory_flags=sharing.MEMORY_FLAGS,
+    memory_variables=sharing.MEMORY_VARIABLES,
+    standby=STANDBY,
     multi_node=multinode.MULTI_NODE,
     metrics=_METRICS,
     default_for=ModelFormat.TRANSFORMERS,

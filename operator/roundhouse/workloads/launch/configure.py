@@ -12,6 +12,7 @@ from roundhouse.api.endpoint import Endpoint, Spec
 from roundhouse.api.errors import SpecError
 from roundhouse.api.limits import Limits
 from roundhouse.api.names import Object
+from roundhouse.api.pool import Sharing
 from roundhouse.api.sources import Hub
 from roundhouse.api.status import Reason, Setting
 from roundhouse.engines.engine import Engine
@@ -29,7 +30,8 @@ from roundhouse.settings.inputs import (
 )
 from roundhouse.settings.values import Settings
 from roundhouse.settings.weights import FormatError
-from roundhouse.workloads.launch import grace_period, parallelism, sources
+from roundhouse.workloads.guard.sidecar import why_unguarded
+from roundhouse.workloads.launch import grace_period, parallelism, shares, sources
 from roundhouse.workloads.launch.gateway_limits import gateway_limits, gateway_outcomes
 from roundhouse.workloads.launch.report import (
     ReportEntry,
@@ -72,15 +74,21 @@ class Launch:
 
 
 def configure(
-    endpoint: Endpoint, variables: list[Variable], hardware: Hardware, topology: Topology
+    endpoint: Endpoint,
+    variables: list[Variable],
+    hardware: Hardware,
+    topology: Topology,
+    sharing: Sharing | None,
 ) -> Launch:
     """Return the engine's arguments and variables, with a report on each setting that the user wrote.
 
-    `variables` are the spec's `env` and `envFrom`, and `topology` describes its workers, if any. Raises a
-    SpecError if the settings do not allow the engine to start.
+    `variables` are the spec's `env` and `envFrom`, and `topology` describes its workers, if any. `sharing` is
+    that of its pool, if any. Raises a SpecError if the settings do not allow the engine to start.
     """
     spec = endpoint.spec
     engine = ENGINES[spec.engine].with_workers() if spec.workers else ENGINES[spec.engine]
+
+    is_guarded = sharing is not None and why_unguarded(spec) is None
 
     # Read what the user wrote.
     values = plain_values(variables)
@@ -89,6 +97,11 @@ def configure(
     user_flags = parse_flags([substitute(word, withheld) for word in spec.args], engine.syntax)
     spec_inputs = sources.inputs_from_spec(spec)
     flag_inputs = sources.inputs_from_flags(user_flags, values, engine.syntax)
+    if sharing:
+        variable_inputs = shares.refuse_variables(variable_inputs, engine)
+        flag_inputs = shares.refuse_flags(flag_inputs, engine)
+    if is_guarded:
+        user_flags, flag_inputs = sources.without_host_flags(user_flags, flag_inputs, engine.syntax)
     inputs = [*spec_inputs, *variable_inputs, *flag_inputs]
     if revision_input := sources.model_revision_input(inputs):
         flag_inputs.append(revision_input)
@@ -97,6 +110,11 @@ def configure(
     # Translate the winning inputs.
     winners = winning_inputs(inputs)
     settings = _build_settings(endpoint, _winning_values(endpoint, inputs), engine, hardware, topology)
+    settings = replace(settings, is_guarded=is_guarded, is_bound=sharing is not None and settings.devices > 0)
+    standby_warnings = []
+    if sharing and shares.wants_standby(spec, sharing):
+        standby_warnings = shares.standby_warnings(spec, engine, settings, user_flags)
+        settings = replace(settings, standby=not standby_warnings)
     command = _translate(engine, settings, inputs)
 
     # Merge the command with the user's own flags and variables, which may override settings.
@@ -119,7 +137,9 @@ def configure(
         limits=gateway_limits(settings, model, engine_outcomes),
         finishes_requests=has_finishing_flag or grace_period.engine_got_stop_seconds(engine_outcomes),
         report=status_settings(entries),
-        warnings=report_warnings(entries) + parallelism.sharding_warnings(settings, values),
+        warnings=report_warnings(entries)
+        + parallelism.sharding_warnings(settings, values)
+        + standby_warnings,
     )
 
 
@@ -195,8 +215,8 @@ def _report(
     """Return each input with its final outcome. Raise SettingsError if an outcome forbids making pods.
 
     `engine_outcomes` says by key what the engine's module did with each setting. Those outcomes are final,
-    except for the parallel sizes, the gateway's limits, the hub revision and the grace period, which
-    Roundhouse checks or carries out itself.
+    except for the parallel sizes, the share, the gateway's limits, the hub revision and the grace period,
+    which Roundhouse checks or carries out itself.
     """
     if has_symmetric_workers(spec):
         shard_outcomes = parallelism.check_group_shards(settings, _pods_in_group(spec))
@@ -205,6 +225,7 @@ def _report(
     outcomes = {
         **engine_outcomes,
         **shard_outcomes,
+        **shares.memory_outcomes(spec, settings, engine_outcomes),
         **gateway_outcomes(engine_outcomes),
         "revision": _hub_revision_outcome(settings, engine_outcomes),
         "stop_seconds": grace_period.stop_seconds_outcome(settings, engine_outcomes),

@@ -7,10 +7,11 @@ from pydantic.alias_generators import to_camel
 
 from roundhouse.api.base import did_you_mean
 from roundhouse.api.endpoint import Adapter, Spec
+from roundhouse.api.quantities import quantity_value
 from roundhouse.api.redaction import display_value
 from roundhouse.api.sources import Hub, parse_source
 from roundhouse.engines.engine import Engine
-from roundhouse.settings.environment import Variable, expand
+from roundhouse.settings.environment import VISIBLE_DEVICES_VARIABLES, Variable, expand
 from roundhouse.settings.flags import Flag, FlagSyntax, compact_json
 from roundhouse.settings.inputs import (
     Level,
@@ -26,19 +27,21 @@ from roundhouse.settings.tgi.reader import is_tgi_name, read_tgi_variable
 from roundhouse.settings.tgi.variables import VARIABLES
 from roundhouse.settings.weights import HUB_CACHE_VARIABLES
 
-_VISIBLE_DEVICES_VARIABLES = frozenset(
-    f"{vendor}_VISIBLE_DEVICES" for vendor in ("CUDA", "NVIDIA", "HIP", "ROCR", "HABANA", "QAIC")
-)
 _SECRET_NOTE = "its keys reach the engine as they are; TGI names among them are not translated"
 
 
 def inputs_from_spec(spec: Spec) -> list[SettingInput]:
-    """Return an input for `model`, `task`, each option, `adapters`, and each Secret in `envFrom`."""
+    """Return an input for `model`, `task`, the share, each option, `adapters` and each `envFrom` Secret."""
     inputs = []
     if spec.model is not None:
         inputs.append(_source_input("model", key="model", text=spec.model))
     if spec.task not in (None, "generate"):
         inputs.append(SettingInput("task", spec.task, Level.OPTIONS, key="task", value=spec.task))
+    if (memory := spec.accelerator.memory) is not None:
+        share = quantity_value(memory)
+        inputs.append(
+            SettingInput("accelerator.memory", str(memory), Level.OPTIONS, key="share", value=share)
+        )
     inputs += [_option_input(key, value) for key, value in spec.options if value is not None]
     if spec.adapters:
         inputs.append(_adapters_input(spec.adapters))
@@ -128,7 +131,7 @@ def _special_variable_outcome(name: str, engine: Engine, spec: Spec) -> SettingO
     """
     if name in engine.refused_variables:
         return unsupported(engine.refused_variables[name])
-    if name in _VISIBLE_DEVICES_VARIABLES:
+    if name in VISIBLE_DEVICES_VARIABLES:
         return unsupported("Kubernetes chooses the devices; set accelerator")
     if name in HUB_CACHE_VARIABLES:
         may_exist = spec.image or "volumes" in spec.pod_template.spec
@@ -164,6 +167,25 @@ def _flag_input(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> Se
         return replace(passing, key=key, value=parse(expand(flag.values[0], values)))
     except ValueError as error:
         return replace(passing, outcome=invalid(str(error)))
+
+
+def without_host_flags(
+    flags: list[Flag], inputs: list[SettingInput], syntax: FlagSyntax
+) -> tuple[list[Flag], list[SettingInput]]:
+    """Take the flags that choose the engine's address out of the user's `flags`, for a guarded engine.
+
+    `inputs` has one input for each flag. Returns the other flags, and all the inputs, with those of the
+    removed flags reported as overridden.
+    """
+    host_flags = {name for name, (key, _) in syntax.settings.items() if key == "host"}
+    outcome = overridden("the engine listens on loopback, behind the guard")
+    return (
+        [flag for flag in flags if syntax.canonical(flag.name) not in host_flags],
+        [
+            replace(each, key=None, outcome=outcome) if syntax.canonical(each.name) in host_flags else each
+            for each in inputs
+        ],
+    )
 
 
 def _refused_map_key(flag: Flag, values: Mapping[str, str], syntax: FlagSyntax) -> str | None:

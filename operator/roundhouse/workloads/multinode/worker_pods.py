@@ -29,6 +29,7 @@ from roundhouse.workloads.multinode.topology import (
 from roundhouse.workloads.pod.accelerators import Hardware
 from roundhouse.workloads.pod.devices import build_devices
 from roundhouse.workloads.pod.images import default_image
+from roundhouse.workloads.pod.member import finish_member_template
 from roundhouse.workloads.pod.overlay import overlay
 from roundhouse.workloads.pod.prestop import KILL_SCRIPT, hook_warnings, load_hook_script
 from roundhouse.workloads.pod.storage import Storage, build_storage
@@ -87,10 +88,12 @@ def build_worker_sets(head: PodInputs, head_image: str, topology: Topology) -> l
     endpoint = head.endpoint
     built = []
     for index, (entry, pods) in enumerate(zip(topology.workers, head.launch.settings.workers, strict=True)):
-        launch = _worker_launch(endpoint, head.launch, pods)
+        launch = _worker_launch(
+            endpoint, head.launch, pods, is_bound=head.sharing is not None and pods.devices > 0
+        )
         spec = entry.spec if pods.devices else entry.spec.model_copy(update={"image": head_image})
         worker_endpoint = endpoint.model_copy(update={"spec": spec})
-        storage = build_storage(worker_endpoint, launch.command.weights, head.config)
+        storage = build_storage(worker_endpoint, launch.command, pods.family, head.config)
         _check_cache_is_shareable(storage, endpoint)
         with worker_errors(index):
             devices = build_devices(worker_endpoint, entry.hardware, launch.settings)
@@ -106,11 +109,12 @@ def build_worker_sets(head: PodInputs, head_image: str, topology: Topology) -> l
     return built
 
 
-def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch:
+def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods, *, is_bound: bool) -> Launch:
     """Return the command line and variables of the worker pods `pods`, as the engine's module makes them.
 
     A worker that runs the whole engine (a *symmetric* worker) starts from the head's command, flags and
-    variables. Any other worker starts from an empty command.
+    variables. Any other worker starts from an empty command. `is_bound` says whether a pool with sharing
+    chooses the workers' devices.
     """
     engine = ENGINES[endpoint.spec.engine]
     assert engine.multi_node
@@ -121,7 +125,7 @@ def _worker_launch(endpoint: Endpoint, head: Launch, pods: WorkerPods) -> Launch
     engine.multi_node.translate_worker(head.settings, pods, command)
     return replace(
         head,
-        settings=replace(head.settings, family=pods.family, devices=pods.devices),
+        settings=replace(head.settings, family=pods.family, devices=pods.devices, is_bound=is_bound),
         command=command,
         args=command.arguments(user_flags).words,
         env=[*generated_env(command), *inherited_env],
@@ -152,6 +156,8 @@ def _build_worker_set(inputs: PodInputs, entry: WorkerEntry, head_overlay: PodTe
     merged = networking.with_group_dns(overlay(overlay(generated, inherited), spec.pod_template))
     if not is_symmetric:
         networking.check_worker_is_private(merged)
+    if inputs.sharing:
+        merged = finish_member_template(generated, merged, inputs)
     worker_set = WorkerSet(
         name=entry.name,
         pods=len(entry.hosts),

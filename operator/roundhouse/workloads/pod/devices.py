@@ -1,4 +1,4 @@
-"""How a pod gets its devices: from a device plugin, from DRA, or as plain files of one node."""
+"""How a pod gets its devices: from a device plugin, from DRA, as plain files of one node, or from a pool."""
 
 import re
 from dataclasses import dataclass, field
@@ -42,8 +42,11 @@ def build_devices(endpoint: Endpoint, hardware: Hardware, settings: Settings) ->
     """Return what must be added to a pod for it to get its devices.
 
     If `accelerator.devices` names device files, those are mounted. Otherwise the pod gets a Dynamic Resource
-    Allocation claim if the profile has a device class, or else a resource limit for the device plugin.
+    Allocation claim if the profile has a device class, or else a resource limit for the device plugin. A pod
+    that a pool with sharing binds requests nothing.
     """
+    if settings.is_bound:
+        return Devices()
     count = settings.devices
     if endpoint.spec.accelerator.devices:
         if placement_fields := sorted(endpoint.spec.pod_template.spec.keys() & {"affinity", "nodeName"}):

@@ -61,6 +61,22 @@ def engine_env(
     return [*entries, POD_UID_ENV]
 
 
+def with_default_env(env: list[Object], defaults: dict[str, str]) -> list[Object]:
+    """Return the `env` entries, followed by an entry for each of `defaults` that they do not set."""
+    names = {entry["name"] for entry in env}
+    return [*env, *({"name": name, "value": value} for name, value in defaults.items() if name not in names)]
+
+
+def with_fixed_env(container: Object, entries: list[Object]) -> Object:
+    """Return the container with these `env` entries first, and without its own entries of the same names.
+
+    They come first so that the container's other variables can refer to them.
+    """
+    names = {entry["name"] for entry in entries}
+    others = [entry for entry in container.get("env", ()) if entry["name"] not in names]
+    return container | {"env": [*entries, *others]}
+
+
 def secret_env_from(spec: Spec) -> list[Object]:
     """Return the container's `envFrom`. It holds only Secrets, since ConfigMaps are copied into `env`."""
     sources = [source.dump() for source in spec.env_from if source.secret_ref]

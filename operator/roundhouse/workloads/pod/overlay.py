@@ -58,7 +58,9 @@ def _merge_metadata(generated: Object, template: PodTemplate) -> Object:
     metadata = dict(generated)
     for kind, entries in template.metadata:
         if reserved := [key for key in entries if _is_reserved(key, generated["labels"])]:
-            raise _spec_error(f"podTemplate.metadata.{kind}", f"{reserved[0]} is Roundhouse's own")
+            raise _spec_error(
+                f"podTemplate.metadata.{kind}", f"{reserved[0]} is Roundhouse's own; leave it out"
+            )
         metadata[kind] = metadata[kind] | entries
     return metadata
 

@@ -3,10 +3,11 @@
 import posixpath
 from dataclasses import dataclass, field, replace
 
-from roundhouse.api.config import ClusterConfig
+from roundhouse.api.config import ClusterConfig, Family
 from roundhouse.api.endpoint import Cache, Endpoint, Spec
-from roundhouse.api.names import Object, child_name
-from roundhouse.settings.weights import CACHE_PATH, FETCHED_PATH, Weights
+from roundhouse.api.names import Object, child_name, label_value
+from roundhouse.settings.command import Command
+from roundhouse.settings.weights import CACHE_PATH, FETCHED_PATH
 
 CACHE_VOLUME = "cache"
 
@@ -20,6 +21,8 @@ class Volume:
     source: Object
     """The kind of volume and its fields, such as `{"emptyDir": {}}`."""
     read_only: bool = False
+    sub_path: str = ""
+    """The folder of the volume that is mounted, if not all of it is."""
 
     @property
     def claim_name(self) -> str | None:
@@ -33,7 +36,10 @@ class Volume:
 
     def mount(self) -> Object:
         """Return the entry for a container's `volumeMounts`."""
-        return {"name": self.name, "mountPath": self.path} | ({"readOnly": True} if self.read_only else {})
+        optional = {"readOnly": self.read_only, "subPath": self.sub_path}
+        return {"name": self.name, "mountPath": self.path} | {
+            key: value for key, value in optional.items() if value
+        }
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Storage:
     cache: Cache = field(default_factory=Cache)
     claims: list[Object] = field(default_factory=list)
     """The PersistentVolumeClaims that are made for the endpoint."""
+    compile_cache_env: dict[str, str] = field(default_factory=dict)
+    """The variables that make the engine keep its compiled code in the cache."""
 
 
 def effective_cache(spec: Spec, config: ClusterConfig) -> Cache:
@@ -51,30 +59,65 @@ def effective_cache(spec: Spec, config: ClusterConfig) -> Cache:
     return config.cache.default if spec.cache is None else spec.cache
 
 
-def build_storage(endpoint: Endpoint, weights: Weights, config: ClusterConfig) -> Storage:
-    """Return the volumes for the mounts and downloads in `weights`, and the cache volume if one is needed."""
+def build_storage(endpoint: Endpoint, command: Command, family: Family, config: ClusterConfig) -> Storage:
+    """Return the volumes for the command's mounts and downloads, and the cache volume if one is needed.
+
+    If the cache outlives the pod, the engine keeps its compiled code there, in a folder for this endpoint and
+    this accelerator `family`. A pod that needs the cache for nothing else mounts only that folder.
+    """
+    weights = command.weights
     volumes = [
         Volume(posixpath.basename(path), path, source, read_only=True)
         for path, source in weights.mounts.items()
     ]
     if weights.downloads:
         volumes.append(Volume("fetched", FETCHED_PATH, {"emptyDir": {}}))
-    if not weights.needs_cache:
+    if not weights.needs_cache and not (command.compile_cache_variables and _has_own_cache(endpoint.spec)):
         return Storage(volumes)
 
     cache = effective_cache(endpoint.spec, config)
-    claims = []
-    source: Object = {"emptyDir": {}}
+    claims = [] if cache.size is None else [_cache_claim(cache_claim_name(endpoint.metadata.name), cache)]
+    cache_volume = Volume(CACHE_VOLUME, CACHE_PATH, _cache_source(endpoint, cache, config))
+
+    # The engine and the family decide which user owns the folder. It lies at the cache's root, because a
+    # common parent would be writable only for the user that made it.
+    folder = f"compiled-{label_value(endpoint.metadata.name)}-{endpoint.spec.engine}-{family}"
+    folder_path = f"{CACHE_PATH}/{folder}"
+    compile_cache_env = {}
+    if _outlives_pod(cache):
+        variables = command.compile_cache_variables
+        compile_cache_env = {name: value.format(folder=folder_path) for name, value in variables.items()}
+    if not weights.needs_cache:
+        cache_volume = replace(cache_volume, path=folder_path, sub_path=folder)
+    volumes = [_share_claim(volume, cache_volume) for volume in volumes]
+    return Storage([*volumes, cache_volume], cache, claims, compile_cache_env)
+
+
+def _outlives_pod(cache: Cache) -> bool:
+    return cache.size is not None or bool(cache.claim_name or cache.node)
+
+
+def _has_own_cache(spec: Spec) -> bool:
+    """Return whether the spec itself names a lasting cache that all the pods of a replica can mount.
+
+    The chart's default cache does not count: a claim or host access is too much to impose for compiled code.
+    """
+    if spec.cache is None or not _outlives_pod(spec.cache):
+        return False
+    is_for_one_node = spec.cache.size is not None and spec.cache.access_mode != "ReadWriteMany"
+    return not (spec.workers and is_for_one_node)
+
+
+def _cache_source(endpoint: Endpoint, cache: Cache, config: ClusterConfig) -> Object:
+    """Return the cache volume's source: a claim, the namespace's folder on the node, or else an emptyDir."""
     if cache.size is not None:
-        claims = [_cache_claim(cache_claim_name(endpoint.metadata.name), cache)]
-        source = {"persistentVolumeClaim": {"claimName": claims[0]["metadata"]["name"]}}
-    elif cache.claim_name:
-        source = {"persistentVolumeClaim": {"claimName": cache.claim_name}}
-    elif cache.node:
+        return {"persistentVolumeClaim": {"claimName": cache_claim_name(endpoint.metadata.name)}}
+    if cache.claim_name:
+        return {"persistentVolumeClaim": {"claimName": cache.claim_name}}
+    if cache.node:
         path = posixpath.join(config.cache.node_path, endpoint.metadata.namespace)
-        source = {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
-    cache_volume = Volume(CACHE_VOLUME, CACHE_PATH, source)
-    return Storage([*(_share_claim(volume, cache_volume) for volume in volumes), cache_volume], cache, claims)
+        return {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+    return {"emptyDir": {}}
 
 
 def _share_claim(volume: Volume, cache: Volume) -> Volume:

@@ -8,6 +8,7 @@ from roundhouse.api.endpoint import Endpoint, Spec
 from roundhouse.api.errors import SpecError
 from roundhouse.api.limits import LIMITS_ANNOTATION
 from roundhouse.api.names import Object
+from roundhouse.api.pool import Sharing
 from roundhouse.api.status import Reason
 from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.command import FILES_PATH, Command
@@ -18,7 +19,15 @@ from roundhouse.workloads.launch.configure import Launch
 from roundhouse.workloads.launch.grace_period import EXIT_SECONDS, drain_seconds
 from roundhouse.workloads.pod.accelerators import Hardware, device_resources
 from roundhouse.workloads.pod.devices import Devices
-from roundhouse.workloads.pod.env import CA_FILE, CA_PATH, HOME_PATH, engine_env, secret_env_from, shared_env
+from roundhouse.workloads.pod.env import (
+    CA_FILE,
+    CA_PATH,
+    HOME_PATH,
+    engine_env,
+    secret_env_from,
+    shared_env,
+    with_default_env,
+)
 from roundhouse.workloads.pod.images import default_image
 from roundhouse.workloads.pod.init_containers import init_containers, needed_downloads
 from roundhouse.workloads.pod.prestop import prestop_hook
@@ -40,6 +49,8 @@ class PodInputs:
     storage: Storage
     config: ClusterConfig
     system_namespace: str
+    sharing: Sharing | None
+    """That of the endpoint's pool, if it has any. Such a pool binds each pod that has devices."""
 
     @property
     def runs_as_root(self) -> bool:
@@ -61,6 +72,7 @@ def pod_template(inputs: PodInputs) -> Object:
     downloads = needed_downloads(launch.command.weights.downloads, engine_text, launch.env)
     init = init_containers(downloads, inputs.storage, container, config)
     container["env"] = engine_env(container["env"], spec, launch, hardware, config)
+    container["env"] = with_default_env(container["env"], inputs.storage.compile_cache_env)
 
     pod_spec = {
         "initContainers": [_without_empty(each) for each in init],
@@ -93,6 +105,7 @@ def _engine_container(inputs: PodInputs, volumes: list[Volume]) -> Object:
     spec = inputs.endpoint.spec
     launch = inputs.launch
     command = launch.command
+    health_path = command.health_path or ENGINES[spec.engine].traits.health_path
     hook = prestop_hook(
         inputs.system_namespace,
         engine_port=launch.settings.port,
@@ -113,7 +126,7 @@ def _engine_container(inputs: PodInputs, volumes: list[Volume]) -> Object:
         ],
         "resources": _resources(spec, inputs.devices, inputs.config),
         "volumeMounts": [volume.mount() for volume in volumes],
-        **probes(command.health_path or ENGINES[spec.engine].traits.health_path, command.ready_check),
+        **probes(health_path, command.ready_check, command.startup_check),
         "lifecycle": {"preStop": hook},
         "terminationMessagePolicy": "FallbackToLogsOnError",  # for when logs cannot be read
         "securityContext": _container_security_context(inputs),

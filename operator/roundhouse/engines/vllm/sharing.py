@@ -1,0 +1,44 @@
+"""How vLLM starts on devices that a pool with sharing binds."""
+
+from roundhouse.engines.scripts import load_script
+from roundhouse.engines.vllm import standby
+from roundhouse.engines.vllm.arguments import WHOLE_DEVICE_FRACTION
+from roundhouse.settings.command import Command
+from roundhouse.settings.values import Settings
+
+_START_SCRIPT = load_script(__package__, "start.py")
+
+MEMORY_FLAGS = frozenset(
+    {
+        # These size the KV cache.
+        *("--gpu-memory-utilization", "--device-memory-utilization", "--kv-cache-memory-bytes"),
+        *("--num-gpu-blocks-override", "--enable-extensible-kv-cache"),
+        # These choose devices, or take memory that start.py cannot foresee.
+        *("--device-ids", "--spec-model", "--mm-ipc-gpu-memory-gb", "--config"),
+        "--enable-sleep-mode",
+    }
+)
+MEMORY_VARIABLES = frozenset({"VLLM_SERVER_DEV_MODE"})
+
+
+def translate(settings: Settings, command: Command) -> None:
+    """Keep vLLM within its share of each device, and turn on sleep mode for standby.
+
+    A single pod starts through start.py, which derives the memory flags from the pod's binding.
+    """
+    if settings.workers:
+        # A group takes whole devices, and its pods must agree, so a fixed fraction serves.
+        command.flag(None, "--gpu-memory-utilization", WHOLE_DEVICE_FRACTION)
+        return
+    # The options keep the image's packages and variables out, which also makes Python start sooner.
+    script = ["python3", "-I", "-S", command.file("start.py", _START_SCRIPT)]
+    folder = command.weights.model_folder
+    if settings.share:
+        command.program = [*script, "share", folder]
+        note = "computed as the pod starts, from the size of the weights"
+        command.translated("share", "--gpu-memory-utilization --kv-cache-memory-bytes", note)
+    else:
+        command.program = [*script, "whole", folder]
+    if settings.standby:
+        command.measure_program = [*script, "measure", folder]
+        standby.translate(command)
