@@ -13,8 +13,8 @@ from roundhouse.settings.command import Command
 from roundhouse.settings.values import LOOPBACK, Settings, TgiMethod
 
 WHOLE_DEVICE_FRACTION = 0.88
-"""The part of a whole device that vLLM takes in a pool with sharing, unless it computes the part as it starts.
-Models on standby may hold a tenth of the device, and vLLM's own CUDA context comes on top of this fraction."""
+"""The part of a whole device that vLLM takes in a pool with sharing, where start.py does not compute it.
+Models on standby may hold a tenth of the device, and vLLM's CUDA context comes on top of this fraction."""
 
 # The settings whose value vLLM takes as it is, each with the argument's name.
 _PLAIN_ARGUMENTS = {
@@ -107,7 +107,7 @@ def keep_compiled_code(settings: Settings, command: Command) -> None:
 
 
 def keep_ports_private(settings: Settings, command: Command) -> None:
-    """Make the processes of a guarded vLLM listen for each other on loopback, unless they span several pods."""
+    """Make the processes of a guarded vLLM listen for each other on loopback, unless it has workers."""
     if settings.is_guarded and not settings.workers:
         command.variable(None, "VLLM_HOST_IP", LOOPBACK)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

@@ -183,10 +183,14 @@ def share_flags(folder: Path, options: argparse.Namespace, share: int) -> list[s
     if cache < MIN_KV_CACHE:
         raise ShareTooSmallError(
             f"the model needs more than {in_mebibytes(weights + working + MIN_KV_CACHE)} on the device "
-            f"({in_mebibytes(weights)} of weights, {in_mebibytes(working)} of working memory, and a KV cache), "
-            f"but accelerator.memory is {in_mebibytes(share)}"
+            f"({in_mebibytes(weights)} of weights, {in_mebibytes(working)} of working memory, "
+            f"and a KV cache), but accelerator.memory is {in_mebibytes(share)}"
         )
-    flags = ["--max-num-seqs", str(requests), "--max-num-batched-tokens", str(tokens)]
+    flags = []
+    if not options.max_num_seqs:
+        flags += ["--max-num-seqs", str(requests)]
+    if not options.max_num_batched_tokens:
+        flags += ["--max-num-batched-tokens", str(tokens)]
     if not measured:
         print(f"Found no weights in {folder}, so vLLM sizes its KV cache by itself", flush=True)
         return flags

@@ -63,7 +63,7 @@ def check_sharing(spec: Spec, profiles: Sequence[Hardware], sharing: Sharing | N
 
 
 def _check_share(spec: Spec, share: int, sharing: Sharing | None) -> None:
-    """Raise a SpecError unless the spec can have `share` bytes of one device in a pool with this `sharing`."""
+    """Raise a SpecError unless the spec can have `share` bytes of a device in a pool with `sharing`."""
     size = spec.accelerator.memory
     for_whole_devices = "leave it out to take whole devices"
     if sharing is None:

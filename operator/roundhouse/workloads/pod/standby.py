@@ -37,7 +37,8 @@ def with_standby(template: Object, inputs: PodInputs) -> Object:
     """
     launch = inputs.launch
     standby = ENGINES[inputs.endpoint.spec.engine].standby
-    assert standby and inputs.sharing
+    assert standby
+    assert inputs.sharing
     spec = dict(template["spec"])
     (engine,) = (each for each in spec["containers"] if each["name"] == ENGINE_CONTAINER)
 
