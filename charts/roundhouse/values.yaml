@@ -6,7 +6,7 @@ image:
   tag: ""  # the chart's appVersion when empty
   pullPolicy: IfNotPresent
 
-# [{name: ...}] for the operator's and the gateway's pods. For engine pods, see podDefaults.
+# [{name: ...}] for the operator, the gateway and placeholders. For engine pods, see podDefaults.
 imagePullSecrets: []
 
 # A mirror. It replaces the registry host of the default engine images, and is the registry of
@@ -45,6 +45,14 @@ networkPolicy:
 # AcceleratorPools read nodes, volumes and pods in the whole cluster. When not set, they are on
 # unless watchNamespaces is set: {enabled: true}
 pools: {}
+
+# The small pods that hold the devices of pools with sharing, and those that check their nodes.
+placeholders:
+  priorityClassName: roundhouse-placeholder  # the chart creates the class of this name, and no other
+  terminationGracePeriodSeconds: 3600  # keep it above the members' longest rollout.drainTimeout
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
 
 operator:
   replicas: 1  # one is active, the others stand by

@@ -56,9 +56,14 @@ http://roundhouse-gateway.{{ .Release.Namespace }}.svc
 {{- end -}}
 {{- end }}
 
+{{/* "true" if AcceleratorPools are on, and else nothing. */}}
+{{- define "roundhouse.hasPools" -}}
+{{- if dig "enabled" (empty .Values.watchNamespaces) (.Values.pools | default dict) }}true{{ end -}}
+{{- end }}
+
 {{/* The cluster-wide values, as the operator reads them. */}}
 {{- define "roundhouse.clusterConfig" -}}
-{{- $config := pick .Values "imageRegistry" "images" "accelerators" "podDefaults" "cache" "watchNamespaces" "hostAccess" "networkPolicy" "pools" -}}
+{{- $config := pick .Values "imagePullSecrets" "imageRegistry" "images" "accelerators" "podDefaults" "cache" "watchNamespaces" "hostAccess" "networkPolicy" "pools" "placeholders" -}}
 {{- $_ := set $config "image" (dict "repository" (include "roundhouse.repository" .) "tag" (include "roundhouse.tag" .) "pullPolicy" .Values.image.pullPolicy) -}}
 {{- $_ := set $config "gateway" (dict "url" (include "roundhouse.gatewayUrl" .)) -}}
 {{ toYaml $config }}

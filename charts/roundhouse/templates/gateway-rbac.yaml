@@ -8,7 +8,7 @@
 {{- end }}
 
 {{- define "roundhouse.gateway.homeRules" -}}
-# API keys, and the secret that guards /demand.
+# API keys, the token for /demand, and the secret from which the guards' tokens are derived.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [list, watch]

@@ -24,7 +24,7 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, patch, delete]
-# Patch lifts the scheduling gate of a pool's member.
+# Patch lifts the scheduling gate of a pool's member, and records the state of its engine.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch, delete]
@@ -35,9 +35,10 @@
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaimtemplates]
   verbs: [get, list, watch, create, patch, delete]
+# To read those that endpoints name, and to write the hashes of the guards' tokens.
 - apiGroups: [""]
   resources: [configmaps]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [""]
   resources: [events]
   verbs: [create, list]
@@ -52,7 +53,7 @@
   resources: [leases]
   resourceNames: [roundhouse-operator]
   verbs: [get, update]
-# For the first admin key, and for the token that gateways ask for before they report demand.
+# For the first admin key, the token that gateways ask for before they report demand, and the guards' secret.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [create]
@@ -60,10 +61,20 @@
   resources: [secrets]
   resourceNames: [roundhouse-demand]
   verbs: [get]
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [roundhouse-guard]
+  verbs: [list, watch]
 # To find the gateways.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch]
+{{- if include "roundhouse.hasPools" . }}
+# For placeholders and check pods.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [create, patch, delete]
+{{- end }}
 {{- end }}
 
 {{- define "roundhouse.operator.poolRules" -}}
@@ -83,6 +94,6 @@
 {{- end }}
 
 {{- include "roundhouse.identity" (list . "operator") }}
-{{- if dig "enabled" (empty .Values.watchNamespaces) (.Values.pools | default dict) }}
+{{- if include "roundhouse.hasPools" . }}
 {{- include "roundhouse.grant" (dict "root" . "component" "operator" "name" "roundhouse-operator-pools" "namespace" "" "rules" (include "roundhouse.operator.poolRules" .)) }}
 {{- end }}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from roundhouse import __version__
 from roundhouse.api.base import (
@@ -13,6 +13,7 @@ from roundhouse.api.base import (
     FreeForm,
     ObjectName,
     Reference,
+    Resources,
     Text,
     Toleration,
     did_you_mean,
@@ -37,6 +38,8 @@ class Profile(ApiModel):
     sdk: Annotated[str, StringConstraints(pattern=r"^[0-9]+(\.[0-9]+)+$")] | None = None
     """The version of the vendor's SDK on the nodes. For `qaic` it decides the image and the flags."""
     runtime_class_name: Text | None = None
+    placeholder_runtime_class_name: str | None = None
+    """The runtime class of a pool's placeholder pods, or "" for none. When absent, `runtimeClassName`."""
     node_selector: dict[str, str] = {}
     tolerations: list[Toleration] = []
     env: list[EnvVar] = []
@@ -86,6 +89,15 @@ class Pools(ApiModel):
     enabled: bool | None = None
 
 
+class Placeholders(ApiModel):
+    """The pods that hold the devices of pools with sharing, and those that check their nodes."""
+
+    priority_class_name: ObjectName = "roundhouse-placeholder"
+    termination_grace_period_seconds: Annotated[int, Field(ge=1)] = 3600
+    """The longest that a placeholder which is told to stop waits for its members to exit."""
+    resources: Resources = Resources(requests={"cpu": "10m", "memory": "32Mi"}, limits={"memory": "256Mi"})
+
+
 class GatewayConfig(ApiModel):
     model_config = ConfigDict(extra="ignore")
 
@@ -93,11 +105,12 @@ class GatewayConfig(ApiModel):
 
 
 class ClusterConfig(ApiModel):
-    """Those of the chart's values that affect an endpoint's children and status."""
+    """Those of the chart's values that affect endpoints and pools."""
 
     model_config = ConfigDict(extra="ignore")  # a values file also holds what only the chart reads
 
     image: Image = Image()
+    image_pull_secrets: list[Reference] = []
     image_registry: str = ""
     images: dict[EngineName, dict[DnsLabel, Text]] = {}
     accelerators: dict[DnsLabel, Profile] = {}
@@ -107,6 +120,7 @@ class ClusterConfig(ApiModel):
     host_access: list[HostAccess] = []
     network_policy: NetworkPolicy = NetworkPolicy()
     pools: Pools = Pools()
+    placeholders: Placeholders = Placeholders()
     gateway: GatewayConfig = GatewayConfig()
 
     @property
