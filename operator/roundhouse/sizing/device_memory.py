@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from roundhouse.engines.ggml_share import GGML_RUNTIME_BYTES
 from roundhouse.engines.memory import MemoryModel
 from roundhouse.sizing.machines import Machine
 from roundhouse.sizing.model import GIB, MIB, LayerCache, ModelShape
@@ -17,8 +18,7 @@ from roundhouse.sizing.precision import LoadedWeights
 _GGML_MICRO_BATCH = 512
 _TORCH_STEP_TOKENS = 2048
 _TORCH_STEP_REQUESTS = 256
-# Allowances for the driver's context, or on the CPU for the process. PyTorch's includes CUDA graphs.
-_GGML_RUNTIME = 512 * MIB
+# An allowance for the driver's context and CUDA graphs, or on the CPU for the process.
 _TORCH_RUNTIME = GIB
 _GGML_FREE_MARGIN = GIB  # what is left free on each device when layers are fitted
 _TORCH_COMMUNICATION = 512 * MIB  # buffers for talking to other devices
@@ -68,7 +68,7 @@ class Scenario:
         if self.uses_ggml:
             # One micro-batch in float32: its logits, or else its activations and attention mask.
             compute = 4 * _GGML_MICRO_BATCH * max(vocabulary + 2 * hidden, 16 * hidden + 2 * self.context)
-            return compute + _GGML_RUNTIME + (0 if on_cpu else _GGML_FREE_MARGIN)
+            return compute + GGML_RUNTIME_BYTES + (0 if on_cpu else _GGML_FREE_MARGIN)
         # The sampler holds about 8 float32 copies of the logits, and a layer about 16 copies of its 16-bit
         # input. Both come to 32 bytes for each value.
         compute = 32 * (_TORCH_STEP_REQUESTS * vocabulary + _TORCH_STEP_TOKENS * hidden)

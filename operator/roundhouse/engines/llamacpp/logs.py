@@ -1,4 +1,4 @@
-"""What llama.cpp logs when it fails, on its own or inside Ollama, and what head.sh and worker.sh log."""
+"""What llama.cpp logs when it fails, on its own or inside Ollama, and what its scripts log."""
 
 from roundhouse.api.status import Reason
 from roundhouse.engines import log_patterns as causes
@@ -49,5 +49,9 @@ LOG_PATTERNS = LogPatterns(
     cpu_fallbacks=(
         causes.ON_CPU_WITHOUT_DEVICE.logged_as("failed to initialize CUDA:", "no usable GPU found"),
     ),
-    follow_up_errors=("exiting due to model loading error", "cleaning up before exit"),
+    follow_up_errors=(
+        "exiting due to model loading error",
+        "cleaning up before exit",
+        "instance name=",  # the router's lines about its child
+    ),
 )

@@ -13,10 +13,12 @@ from roundhouse.engines.common import (
 )
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
+from roundhouse.engines.ggml_share import with_fixed_context
 from roundhouse.engines.layer_split import ggml_cache_type, usable_parallel_sizes
-from roundhouse.engines.llamacpp import rpc
+from roundhouse.engines.llamacpp import rpc, sharing
 from roundhouse.engines.llamacpp.layers import parse_placement
 from roundhouse.engines.llamacpp.logs import LOG_PATTERNS
+from roundhouse.engines.llamacpp.standby import STANDBY
 from roundhouse.engines.memory import GGML_MEMORY
 from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.scripts import load_script
@@ -50,9 +52,13 @@ def _translate(settings: Settings, command: Command) -> None:
     """Fill in the command of `llama-server`."""
     if settings.workers:
         rpc.translate_head(settings, command)
+    elif sharing.needs_start_script(settings):
+        sharing.use_start_script(settings, command)
+    if not settings.kv_cache_tokens:
+        settings = with_fixed_context(settings)
     _translate_model(settings, command)
     command.flag(None, "--alias", settings.served_name)
-    command.flag(None, "--host", "0.0.0.0")
+    command.flag(None, "--host", settings.listen_address)
     command.flag(None, "--port", settings.port)
     command.flag(None, "--metrics")
     _translate_context(settings, command)
@@ -88,7 +94,7 @@ def _translate_model(settings: Settings, command: Command) -> None:
     server then starts through a script that reads the name from that link.
     """
     path = PurePosixPath(command.weights.gguf("model", settings.model))
-    if path.name != FIRST_GGUF or settings.workers:  # head.sh follows the link itself
+    if path.name != FIRST_GGUF or command.program:  # head.sh and start.sh follow the link themselves
         command.flag("model", "--model", path)
         return
     # llama.cpp finds the other parts by the first one's name, which is known only after the download.
@@ -289,6 +295,10 @@ ENGINE = Engine(
             **dict.fromkeys(("-lv", "--verbosity"), "--log-verbosity"),
             "-fa": "--flash-attn",
             "-ub": "--ubatch-size",
+            "-fit": "--fit",
+            "-fitc": "--fit-ctx",
+            "-fitt": "--fit-target",
+            "-dr": "--docker-repo",
             "--embedding": "--embeddings",
             "--reranking": "--rerank",
             "--api-key-file": "--api-key",
@@ -312,6 +322,9 @@ ENGINE = Engine(
     multi_node=rpc.MULTI_NODE,
     image_variants={rpc.VARIANT: rpc.IMAGES},
     refused_variables=dict.fromkeys(("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"), GATEWAY_CHECKS_KEYS),
+    memory_flags=sharing.MEMORY_FLAGS,
+    memory_variables=sharing.MEMORY_VARIABLES,
+    standby=STANDBY,
     metrics=EngineMetrics(
         running_requests="llamacpp:requests_processing",
         waiting_requests="llamacpp:requests_deferred",

@@ -1,16 +1,20 @@
 """Ollama. Its server starts empty, so start.sh pulls or imports the model, loads it and keeps it loaded."""
 
 import re
+from dataclasses import replace
 
 from roundhouse.api.downloads import Want
 from roundhouse.api.names import Object, digest
 from roundhouse.api.sources import Hub, OllamaName, Source, format_source, is_gguf_file, source_basename
 from roundhouse.engines.engine import Engine
 from roundhouse.engines.formats import ModelFormat
+from roundhouse.engines.ggml_share import with_fixed_context
 from roundhouse.engines.layer_split import ggml_cache_type, usable_parallel_sizes
 from roundhouse.engines.memory import GGML_MEMORY
 from roundhouse.engines.ollama.logs import LOG_PATTERNS
-from roundhouse.engines.scripts import load_script
+from roundhouse.engines.ollama.script import start_script
+from roundhouse.engines.ollama.standby import STANDBY, trial_request
+from roundhouse.engines.standby import ServedModel
 from roundhouse.engines.traits import (
     CHAT,
     COMPLETIONS,
@@ -27,11 +31,14 @@ from roundhouse.settings.weights import FormatError
 
 VERSION = "0.32.15"
 
-_SCRIPT = load_script(__package__, "start.sh")
 _BASE_MODEL = "localhost/roundhouse/base"  # the script's name for the weights, before any setting is applied
 _MODEL_NAME = re.compile(r"\w[\w.-]{0,79}", re.ASCII)
 _QUANTIZATIONS = ("q4_K_M", "q4_K_S", "q8_0")
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
+_ALL_LAYERS = 999
+# Ollama's usual batch sizes, in tokens. An input to embed must fit one batch.
+_BATCH_TOKENS = 512
+_EMBEDDING_BATCH_TOKENS = 2048
 
 
 def _translate(settings: Settings, command: Command) -> None:
@@ -39,6 +46,9 @@ def _translate(settings: Settings, command: Command) -> None:
     name = settings.served_name if _MODEL_NAME.fullmatch(settings.served_name) else "model"
     command.served_model = name
     _use_start_script(settings, command)
+    if settings.share is not None:
+        settings = _with_fixed_memory(settings)
+        command.translated("share", note="the context, batch and layers are fixed, and checked at each start")
     _set_server_variables(settings, command)
     _translate_task(settings, name, command)
     create_request: Object = {
@@ -67,6 +77,18 @@ def _translate(settings: Settings, command: Command) -> None:
     command.unsupported("compiled_model", "Ollama runs no compiled models; name the weights in model")
 
 
+def _with_fixed_memory(settings: Settings) -> Settings:
+    """Return the settings with a value for each one that Ollama would choose by the device's free memory."""
+    settings = with_fixed_context(settings)
+    batch_tokens = _EMBEDDING_BATCH_TOKENS if settings.task == "embed" else _BATCH_TOKENS
+    return replace(
+        settings,
+        max_batch_size=settings.max_batch_size or 1,
+        max_batch_tokens=settings.max_batch_tokens or batch_tokens,
+        gpu_layers=_ALL_LAYERS if settings.gpu_layers is None else settings.gpu_layers,
+    )
+
+
 def _use_start_script(settings: Settings, command: Command) -> None:
     """Make start.sh the container's program and its readiness check.
 
@@ -75,7 +97,7 @@ def _use_start_script(settings: Settings, command: Command) -> None:
     source = _script_source(settings.model, command)
     quantization = _quantization_method(settings, command)
     store = command.weights.cache_folder("ollama/" + digest(format_source(settings.model) + quantization, 16))
-    script = command.file("ollama.sh", _SCRIPT)
+    script = command.file("ollama.sh", start_script(settings))
     command.program = ["bash", script, source, store, settings.task, *filter(None, [quantization])]
     command.ready_check = ["bash", script, "check"]
 
@@ -130,7 +152,7 @@ def _quantization_method(settings: Settings, command: Command) -> str:
 
 def _set_server_variables(settings: Settings, command: Command) -> None:
     """Set the variables of `ollama serve` that do not depend on the model or the devices."""
-    command.variable(None, "OLLAMA_HOST", f"0.0.0.0:{settings.port}")
+    command.variable(None, "OLLAMA_HOST", f"{settings.listen_address}:{settings.port}")
     command.variable(None, "OLLAMA_KEEP_ALIVE", -1)  # never unload the model
     command.variable(None, "OLLAMA_NO_CLOUD", 1)
     command.variable(None, "OLLAMA_NOPRUNE", 1)  # Ollama would delete other pods' blobs as unused
@@ -156,10 +178,7 @@ def _translate_task(settings: Settings, name: str, command: Command) -> None:
         command.unsupported("task", "Ollama does not rerank; set engine: llamacpp or vllm")
     else:
         command.translated("task", note="Ollama serves what the model can do")
-    first_request = (
-        {"input": "Hi"} if settings.task == "embed" else {"prompt": "Hi", "options": {"num_predict": 1}}
-    )
-    command.file("ask.json", compact_json({"model": name, "stream": False} | first_request))
+    command.file("ask.json", compact_json(trial_request(ServedModel(name, settings.task))))
     command.file("load.json", compact_json({"model": name}))
 
 
@@ -245,6 +264,8 @@ ENGINE = Engine(
     syntax=FlagSyntax(instead_of_flags="set OLLAMA_* variables in env"),
     translate=_translate,
     refused_variables={"OLLAMA_MODELS": "Roundhouse keeps the store; set cache to choose where"},
+    memory_variables=frozenset({"OLLAMA_CONTEXT_LENGTH", "OLLAMA_GPU_OVERHEAD", "OLLAMA_NUM_PARALLEL"}),
+    standby=STANDBY,
     falls_back_to_cpu=True,
     default_for=ModelFormat.OLLAMA_LIBRARY,
     memory=GGML_MEMORY,

@@ -145,6 +145,23 @@ fill_store() {
         mv "$store/manifest.new" "$store/manifest"; } 2>&1) || fail '' "$cause"
 }
 
+# begin share or standby
+# Sets `name`, `size` and `size_on_device` to those of the loaded model.
+read_placement() {
+    local pattern='"name":"([^"]+)".*"size":([0-9]+).*"size_vram":([0-9]+)'
+    [[ $(request GET /api/ps) =~ $pattern ]] || fail '' "Ollama does not list the model that it has loaded"
+    name=${BASH_REMATCH[1]} size=${BASH_REMATCH[2]} size_on_device=${BASH_REMATCH[3]}
+}
+
+# end
+# begin share
+# check_share SUBJECT BYTES fails unless the pod's share has room for BYTES.
+check_share() {
+    (($2 <= ROUNDHOUSE_SHARE)) || fail ShareTooSmall \
+        "$1 $((($2 + 1048575) >> 20))Mi, but accelerator.memory is $((ROUNDHOUSE_SHARE >> 20))Mi"
+}
+
+# end
 serve_model() {
     local route=/api/generate
     [[ $task == embed ]] && route=/api/embed
@@ -155,8 +172,30 @@ serve_model() {
     fi
     mkdir -p "${base_manifest%/*}" && cp "$store/manifest" "$base_manifest"
     call POST /api/create "$here/create.json" || fail '' "Ollama refuses the model's settings: $cause"
+    # begin share
+    # A request for the base model would load the weights without the settings that bound them.
+    rm "$base_manifest"
+    # end
+    # begin all layers
+    check_share 'the weights alone need' $(($(stat -c '%s +' "$store"/blobs/*) 0))
+    # end
     call POST "$route" "$here/ask.json" || fail '' "Ollama cannot run the model for task $task: $cause"
+    # begin share or standby
+    read_placement
+    # end
+    # begin share
+    ((size_on_device == 0)) || check_share 'the model needs' $((size_on_device + @RUNTIME_BYTES@))
+    # end
+    # begin standby
+    # The operator compares each resume with this start. It reads the percentage from the name of this copy.
+    echo "{\"source\":\"$name\",\"destination\":\"@PLACEMENT_MODEL@:$((100 * size_on_device / size))\"}" >"$own/placement.json"
+    call POST /api/copy "$own/placement.json" || fail '' "cannot record the model's placement: $cause"
+    # end
     touch "$own/answered"
+    # begin standby
+    # The loop below must not run: it would load a suspended model onto a device that another model holds.
+    exec sleep infinity
+    # end
 
     # Ollama notices that the model's process died only at a request. One without input loads it again.
     while sleep 10; do
@@ -176,6 +215,10 @@ finish() {
 }
 
 if [[ $1 == check ]]; then
+    # begin standby
+    # A suspended pod stays ready, although it has no model loaded.
+    [[ -e $own/answered ]] && request GET / >/dev/null && exit
+    # end
     [[ -e $own/answered ]] && is_loaded
     exit
 fi
