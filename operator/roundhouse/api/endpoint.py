@@ -229,8 +229,8 @@ class PodTemplate(ApiModel):
     metadata: PodMetadata = PodMetadata()
     """The pod's labels and annotations."""
     spec: FreeForm = {}
-    """Part of a PodSpec. Lists merge by the keys that Kubernetes uses; the containers are named `engine`
-    and `fetch`."""
+    """Part of a PodSpec. Lists merge by the keys that Kubernetes uses; the containers are named `engine`,
+    `fetch` and `guard`."""
 
     @property
     def replaces_engine_command(self) -> bool:

@@ -14,7 +14,7 @@ MEMORY_FLAGS = frozenset(
         *("--gpu-memory-utilization", "--device-memory-utilization", "--kv-cache-memory-bytes"),
         *("--num-gpu-blocks-override", "--enable-extensible-kv-cache"),
         # These choose devices, or take memory that start.py cannot foresee.
-        *("--device-ids", "--spec-model", "--mm-ipc-gpu-memory-gb", "--config"),
+        *("--device-ids", "--mm-ipc-gpu-memory-gb", "--config"),
         "--enable-sleep-mode",
     }
 )

@@ -12,6 +12,7 @@ import argparse
 import json
 import math
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ _BYTES_PER_LOGIT = 36  # sampling sorts and copies the logits in float32
 _STEP_TOKENS = 2048
 _FLOAT_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "model_max_length")
+_DRAFT_MODEL = re.compile(r'--spec-model|(-sc|--speculative-config)(\.model|[ =]\{[^}]*"model")')
 
 Config = dict[str, Any]
 
@@ -57,7 +59,9 @@ def parse_options(args: list[str]) -> argparse.Namespace:
     for name in ("enforce-eager", "enable-lora", "enable-chunked-prefill"):
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction)
     # vLLM takes underscores for dashes in a flag's name. No value that is read here depends on them.
-    return parser.parse_known_args([word.replace("_", "-") for word in args])[0]
+    words = [word.replace("_", "-") for word in args]
+    parser.set_defaults(has_draft_model=bool(_DRAFT_MODEL.search(" ".join(words))))
+    return parser.parse_known_args(words)[0]
 
 
 def read_config(folder: Path) -> Config:
@@ -191,8 +195,8 @@ def share_flags(folder: Path, options: argparse.Namespace, share: int) -> list[s
         flags += ["--max-num-seqs", str(requests)]
     if not options.max_num_batched_tokens:
         flags += ["--max-num-batched-tokens", str(tokens)]
-    if not measured:
-        print(f"Found no weights in {folder}, so vLLM sizes its KV cache by itself", flush=True)
+    if not measured or options.has_draft_model:
+        print(f"Not all weights are in {folder}, so vLLM sizes its KV cache by itself", flush=True)
         return flags
     return [*flags, "--kv-cache-memory-bytes", str(cache)]
 

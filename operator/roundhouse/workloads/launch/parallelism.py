@@ -15,7 +15,7 @@ from roundhouse.settings.inputs import SettingOutcome, invalid
 from roundhouse.settings.values import Settings
 from roundhouse.workloads.pod.accelerators import Hardware
 
-_SIZE_KEYS = ("tensor_parallel", "pipeline_parallel", "data_parallel", "context_parallel")
+SIZE_KEYS = ("tensor_parallel", "pipeline_parallel", "data_parallel", "context_parallel")
 
 
 def device_count(accelerator: Accelerator, hardware: Hardware, values: Mapping[str, Any]) -> int:
@@ -78,7 +78,7 @@ def check_group_shards(settings: Settings, pods: int) -> dict[str, SettingOutcom
         f"the parallel sizes multiply to {shards} shards, but the {pods} pods {problem}; "
         f"leave them out, which gives tensorParallel {devices or 1} and pipelineParallel {pods}"
     )
-    return dict.fromkeys(_SIZE_KEYS, invalid(note))
+    return dict.fromkeys(SIZE_KEYS, invalid(note))
 
 
 def check_pod_shards(settings: Settings) -> dict[str, SettingOutcome]:
@@ -90,7 +90,7 @@ def check_pod_shards(settings: Settings) -> dict[str, SettingOutcome]:
     if not 0 < settings.devices < shards:
         return {}
     note = f"needs {shards} devices, but accelerator gives {settings.devices}; raise count, or leave it out"
-    return {key: invalid(note) for key in _SIZE_KEYS if (getattr(settings, key) or 1) > 1}
+    return {key: invalid(note) for key in SIZE_KEYS if (getattr(settings, key) or 1) > 1}
 
 
 def sharding_warnings(settings: Settings, variables: Mapping[str, str]) -> list[str]:
@@ -109,4 +109,4 @@ def sharding_warnings(settings: Settings, variables: Mapping[str, str]) -> list[
 
 def _shard_count(values: Mapping[str, Any]) -> int:
     """Return the product of the parallel sizes in `values`. A size that is not set counts as 1."""
-    return math.prod(values.get(key) or 1 for key in _SIZE_KEYS)
+    return math.prod(values.get(key) or 1 for key in SIZE_KEYS)

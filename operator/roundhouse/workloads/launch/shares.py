@@ -20,6 +20,7 @@ from roundhouse.settings.flags import Flag
 from roundhouse.settings.inputs import SettingInput, SettingOutcome, invalid, unsupported
 from roundhouse.settings.values import Settings
 from roundhouse.workloads.guard.sidecar import why_unguarded
+from roundhouse.workloads.launch.parallelism import SIZE_KEYS
 from roundhouse.workloads.pod.accelerators import Hardware
 
 MIN_SHARE = 64 * MIB
@@ -32,6 +33,7 @@ POOL_BOUNDS_MEMORY = (
     "in a pool with sharing, Roundhouse sets the engine's use of memory; "
     "leave it out, and set accelerator.memory for a part of a device"
 )
+_SHARE_IS_ON_ONE_DEVICE = "accelerator.memory is a part of one device; leave out one of the two"
 
 
 def wants_standby(spec: Spec, sharing: Sharing) -> bool:
@@ -116,12 +118,14 @@ def memory_outcomes(
 ) -> dict[str, SettingOutcome]:
     """Return, by key, the outcomes that refuse a member's memory settings. Other endpoints get none.
 
-    A member may not set a memory fraction. It may set a share only if the engine's module handled that
-    setting, as `engine_outcomes` shows.
+    A member may not set a memory fraction. It may set a share only if its parallel sizes need one device, and
+    if the engine's module handled the share, as `engine_outcomes` shows.
     """
     if not settings.is_bound:
         return {}
     outcomes = {"memory_fraction": invalid(POOL_BOUNDS_MEMORY)}
+    if settings.share and settings.devices > 1:
+        outcomes |= dict.fromkeys(SIZE_KEYS, invalid(_SHARE_IS_ON_ONE_DEVICE))
     of_share = engine_outcomes.get("share")
     if settings.share and (of_share is None or of_share.kind == "unsupported"):
         note = (

@@ -6,7 +6,13 @@ downward API puts them in NVIDIA_VISIBLE_DEVICES, and NVIDIA's runtime adds thos
 
 from dataclasses import dataclass
 
-from roundhouse.api.names import DEVICE_IDS_ANNOTATION, DEVICE_MEMORY_ANNOTATION, SHARE_ANNOTATION, Object
+from roundhouse.api.names import (
+    DEVICE_IDS_ANNOTATION,
+    DEVICE_MEMORY_ANNOTATION,
+    GROUP,
+    SHARE_ANNOTATION,
+    Object,
+)
 from roundhouse.settings.environment import DEVICE_MEMORY_VARIABLE, SHARE_VARIABLE
 
 DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
@@ -14,11 +20,22 @@ DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 NO_DEVICES_ENV = {"name": DEVICES_VARIABLE, "value": "void"}
 """The `env` entry that keeps all devices from a container. CUDA images set the variable to `all`."""
 
+_REQUESTED_DEVICES_ANNOTATION = f"{GROUP}/requested-devices"
+_REQUESTED_SHARE_ANNOTATION = f"{GROUP}/requested-share"
 _ANNOTATION_BY_VARIABLE = {
     DEVICES_VARIABLE: DEVICE_IDS_ANNOTATION,
     DEVICE_MEMORY_VARIABLE: DEVICE_MEMORY_ANNOTATION,
     SHARE_VARIABLE: SHARE_ANNOTATION,
 }
+
+
+@dataclass(frozen=True)
+class DeviceRequest:
+    """What a pod asks of its pool, in place of a resource request."""
+
+    devices: int
+    share: int | None
+    """The bytes of one device, or None for whole devices."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,24 @@ class Binding:
     """The whole memory of one of the devices, in bytes, as the device reports it."""
     share: int
     """The bytes that the pod may use on each of the devices."""
+
+
+def request_annotations(request: DeviceRequest) -> dict[str, str]:
+    """Return the annotations with which a pod template states what it asks of its pool."""
+    annotations = {_REQUESTED_DEVICES_ANNOTATION: str(request.devices)}
+    if request.share is not None:
+        annotations[_REQUESTED_SHARE_ANNOTATION] = str(request.share)
+    return annotations
+
+
+def device_request_of(pod: Object) -> DeviceRequest | None:
+    """Return what a pod or pod template asks of its pool, or None if no pool binds the pod."""
+    annotations = pod["metadata"].get("annotations") or {}
+    devices = annotations.get(_REQUESTED_DEVICES_ANNOTATION, "")
+    share = annotations.get(_REQUESTED_SHARE_ANNOTATION, "")
+    if not devices.isdecimal():
+        return None
+    return DeviceRequest(int(devices), int(share) if share.isdecimal() else None)
 
 
 def binding_annotations(binding: Binding) -> dict[str, str]:

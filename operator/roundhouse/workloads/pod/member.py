@@ -6,7 +6,7 @@ from roundhouse.api.status import Reason
 from roundhouse.engines.registry import ENGINES
 from roundhouse.workloads.launch.shares import POOL_BOUNDS_MEMORY, POOL_CHOOSES_DEVICES, POOL_VARIABLES
 from roundhouse.workloads.pod.accelerators import device_resources
-from roundhouse.workloads.pod.binding import NO_DEVICES_ENV, binding_env
+from roundhouse.workloads.pod.binding import NO_DEVICES_ENV, DeviceRequest, binding_env, request_annotations
 from roundhouse.workloads.pod.env import with_fixed_env
 from roundhouse.workloads.pod.template import PodInputs
 
@@ -30,7 +30,11 @@ def finish_member_template(generated: Object, merged: Object, inputs: PodInputs)
         for container in spec[field]:
             _check_container(container, _container_named(generated, container["name"]), field, inputs)
         spec[field] = [_with_devices(container, inputs) for container in spec[field]]
-    return merged | {"spec": spec}
+    settings = inputs.launch.settings
+    annotations = dict(merged["metadata"]["annotations"])
+    if settings.is_bound:
+        annotations |= request_annotations(DeviceRequest(settings.devices, settings.share))
+    return {"metadata": merged["metadata"] | {"annotations": annotations}, "spec": spec}
 
 
 def _with_devices(container: Object, inputs: PodInputs) -> Object:
