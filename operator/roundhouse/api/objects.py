@@ -152,6 +152,12 @@ def is_owned_by(raw: Object, owner_uid: str | None) -> bool:
     return any(owner["uid"] == owner_uid for owner in raw["metadata"].get("ownerReferences", ()))
 
 
+def device_ids_of(raw_pod: Object) -> tuple[str, ...]:
+    """Return the UUIDs of the devices that a pool with sharing has given the unparsed pod, if any."""
+    annotations = raw_pod["metadata"].get("annotations") or {}
+    return tuple(filter(None, annotations.get(DEVICE_IDS_ANNOTATION, "").split(",")))
+
+
 class Waiting(Struct, frozen=True):
     """Why a container is not running yet, or not running again."""
 
@@ -303,7 +309,7 @@ class Pod(KubeObject, frozen=True, kw_only=True):
     @property
     def device_ids(self) -> tuple[str, ...]:
         """The UUIDs of the devices that a pool with sharing has given the pod. Empty for any other pod."""
-        return tuple(filter(None, self.annotations.get(DEVICE_IDS_ANNOTATION, "").split(",")))
+        return device_ids_of(self.raw)
 
     @property
     def share(self) -> int | None:

@@ -93,13 +93,17 @@ class Writer:
         path = self._path_of(desired)
         await self._client.call("PATCH", path, desired, query=query, content_type=_APPLY_PATCH)
 
-    async def delete(self, item: Object, grace_seconds: int | None = None) -> None:
-        """Delete the object with `item`'s UID. It is no error if that object has already gone.
+    async def delete(
+        self, item: Object, grace_seconds: int | None = None, *, if_unchanged: bool = False
+    ) -> bool:
+        """Delete the object with `item`'s UID. Returns False if that object has already gone.
 
-        `grace_seconds` replaces a pod's own grace period. None keeps that period.
+        `grace_seconds` replaces a pod's own grace period. None keeps that period. With `if_unchanged`, an
+        object that has changed since `item` was read stays, and the result is False too.
         """
+        preconditions = ("uid", "resourceVersion") if if_unchanged else ("uid",)
         options = {
-            "preconditions": {"uid": item["metadata"]["uid"]},
+            "preconditions": _identity(item, *preconditions)["metadata"],
             "propagationPolicy": "Background",  # A Job's pods would otherwise stay.
             "gracePeriodSeconds": grace_seconds,
         }
@@ -109,13 +113,14 @@ class Writer:
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
-            return
+            return False
         informer = self._informers[item["kind"]]
         # An object with a grace period or a finalizer is only terminating, and may still hold devices.
         if "deletionTimestamp" in response.get("metadata", {}):
             informer.store_written(response)
         else:
             informer.forget(item)
+        return True
 
     async def orphan(self, child: Object) -> None:
         """Remove a child's owner references and its endpoint label, so that it outlives the endpoint."""
@@ -139,14 +144,19 @@ class Writer:
         body = _identity(pool, "name", "uid", "resourceVersion") | {"status": status}
         await self._patch(body, _APPLY_PATCH, "/status")
 
-    async def patch_pod(self, pod: Object, patch: Object) -> None:
-        """Send a merge patch, which must have `metadata`, to the pod with this UID, unless it has gone."""
+    async def patch_pod(self, pod: Object, patch: Object) -> bool:
+        """Send a merge patch, which must have `metadata`, to the pod with this UID.
+
+        Returns False if the pod has gone.
+        """
         body = _with_metadata(patch | _identity(pod, "name", "namespace", "uid"), **patch["metadata"])
         try:
             await self._patch(body, _MERGE_PATCH)
         except ApiError as error:
             if error.status != 404:
                 raise
+            return False
+        return True
 
     async def post_events(self, events: list[Object]) -> None:
         """Log and post each Event. An Event that cannot be posted is dropped with a warning."""

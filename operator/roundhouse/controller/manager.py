@@ -4,15 +4,19 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+import httpx
+
 from roundhouse.api.config import ClusterConfig
 from roundhouse.controller import clock
 from roundhouse.controller.admin_key import ensure_admin_key
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.apply import Writer
+from roundhouse.controller.background import BackgroundTasks
 from roundhouse.controller.endpoint.reconciler import Reconciler
 from roundhouse.controller.leader_election import Lease
 from roundhouse.controller.metrics import EndpointPods, EndpointStates, OperatorMetrics, PoolStates
 from roundhouse.controller.observe.observer import Observer
+from roundhouse.controller.placeholders.holder import PlaceholderHolder
 from roundhouse.controller.pool.reconciler import PoolReconciler
 from roundhouse.controller.workqueue import K, WorkQueue
 from roundhouse.diagnosis.findings import sanitize_message
@@ -53,6 +57,16 @@ class Manager:
         for informer in (self.observer.endpoints, self.observer.pools):
             informers_by_kind[informer.kind.name] = informer
         self._writer = Writer(client, informers_by_kind, self.metrics)
+        self._placeholders = PlaceholderHolder(
+            client,
+            config,
+            system_namespace,
+            self.metrics,
+            nodes=self.observer.node_observer,
+            member_pods=self.observer.labelled_informers["Pod"],
+            read_token=self.observer.demand_client.token,
+            enqueue_pool=self._pool_queue.add,
+        )
 
     def not_ready_reason(self) -> str | None:
         """Return why the readiness probe must fail, or None once every informer has synced."""
@@ -63,6 +77,8 @@ class Manager:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.observer.run())
+                if self._config.has_pools:
+                    tasks.create_task(self._placeholders.run())
                 tasks.create_task(self._lead_or_stand_by())
         finally:
             await self._lease.release()
@@ -70,6 +86,8 @@ class Manager:
     async def _lead_or_stand_by(self) -> None:
         """Lead whenever this operator can get the Lease. A standby keeps its informers current."""
         await self.observer.until_synced()
+        if self._config.has_pools:
+            await self._placeholders.until_synced()
         await self.observer.demand_client.wait_for_first_reports()
         while True:
             await self._lease.acquire()
@@ -87,8 +105,8 @@ class Manager:
         self.metrics.leader.set(1)
         for collector in collectors:
             self.metrics.registry.register(collector)
-        async with asyncio.TaskGroup() as group:
-            tasks = self._start_leader_tasks(group)
+        async with _client_for_pods() as http, asyncio.TaskGroup() as group:
+            tasks = self._start_leader_tasks(group, http)
             await self._lease.keep()
             for task in tasks:
                 task.cancel()
@@ -96,8 +114,10 @@ class Manager:
             self.metrics.registry.unregister(collector)
         self.metrics.leader.set(0)
 
-    def _start_leader_tasks(self, group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
-        """Start and return the tasks that only the leader runs: workers, resync and admin key creation.
+    def _start_leader_tasks(
+        self, group: asyncio.TaskGroup, http: httpx.AsyncClient
+    ) -> list[asyncio.Task[None]]:
+        """Start and return the tasks that only the leader runs: workers, swaps, resync and the admin key.
 
         The reconcilers are created anew, because another operator may have led since this one last did.
         """
@@ -111,10 +131,20 @@ class Manager:
             self._system_namespace,
             self.metrics,
         )
+        background = BackgroundTasks()
         pools = PoolReconciler(
-            self.observer, self._writer, mailbox, self._pool_queue, self._config, self.metrics
+            self.observer,
+            self._writer,
+            mailbox,
+            self._pool_queue,
+            self._config,
+            self._system_namespace,
+            self.metrics,
+            holder=self._placeholders,
+            http=http,
+            background=background,
         )
-        jobs = [ensure_admin_key(self._client, self._system_namespace), self._resync()]
+        jobs = [ensure_admin_key(self._client, self._system_namespace), self._resync(), background.run()]
         for _ in range(ENDPOINT_WORKERS):
             jobs.append(self._work(self._endpoint_queue, endpoints.reconcile, "/".join))
         for _ in range(POOL_WORKERS):
@@ -151,3 +181,14 @@ class Manager:
             finally:
                 self.metrics.reconciles.labels(result).inc()
                 queue.done(key, retry=result != "success")
+
+
+def _client_for_pods() -> httpx.AsyncClient:
+    """Return the HTTP client for a swap's requests to gateways and engines. Its callers set the deadlines."""
+    return httpx.AsyncClient(
+        timeout=httpx.Timeout(None, connect=5),
+        # A kept connection may be closed just as it is used again, and that would cost a pod its standby.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=False,
+        verify=False,  # There is no TLS, and loading the certificates would take a while.
+    )

@@ -1,7 +1,7 @@
 """The reconcilers' view of the cluster. It owns the informers, and parses what they hold."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import ENDPOINT_LABEL, FETCH_ROLE, WORKER_ROLE, FullName, Object, label_value
-from roundhouse.api.objects import KubeObject, Pod, Workload, is_owned_by
+from roundhouse.api.objects import KubeObject, Pod, Workload, device_ids_of, is_owned_by
 from roundhouse.api.pool import Pool
 from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
@@ -81,7 +81,7 @@ class Observer:
                 kind,
                 namespaces=namespaces,
                 selector=ENDPOINT_LABEL,
-                on_change=self.triggers.child_changed,
+                on_change=self._child_changed,
             )
             for kind in (*CHILD_KINDS, kinds.POD)
         }
@@ -141,8 +141,16 @@ class Observer:
             namespace, name = key
             request = mailbox.request_of(key, pool.metadata.uid)
             demand = self.demand_client.tracker.demand_for(str(FullName(name, namespace)))
-            members.append(MemberInput(namespace, name, request, demand, self._labelled_for(key, "Pod")))
+            members.append(MemberInput(namespace, name, request, demand, self._pods_of(key)))
         return members
+
+    def pods_on(self, device_ids: Collection[str]) -> list[Pod]:
+        """Return the endpoints' pods that are bound to any of these shared devices, and have not ended."""
+        if not device_ids:
+            return []
+        wanted = set(device_ids)
+        bound = (raw for raw in self.labelled_informers["Pod"] if not wanted.isdisjoint(device_ids_of(raw)))
+        return [pod for pod in map(Pod.parse, bound) if not pod.has_ended]
 
     def _labelled_for(self, key: Key, kind: str) -> list[Object]:
         """Return the objects of this kind that carry the endpoint's label."""
@@ -184,6 +192,16 @@ class Observer:
         """Pass a pool's change to the triggers, and begin to watch nodes if that has not begun."""
         self.node_observer.start()  # Nodes are watched only once a pool exists.
         self.triggers.pool_changed(before, after)
+
+    def _child_changed(self, before: Object | None, after: Object | None) -> None:
+        """Pass a change of an endpoint's child or pod to the triggers.
+
+        When a pod leaves a shared device, every pool is queued: the pod's endpoint may no longer name the
+        pool that holds the device.
+        """
+        self.triggers.child_changed(before, after)
+        if before and device_ids_of(before) and (after is None or Pod.parse(after).has_ended):
+            self._devices_changed()
 
     def _devices_changed(self) -> None:
         """Reconcile every pool, since a node, a volume or a pod that holds devices has changed."""

@@ -4,49 +4,56 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
+import httpx
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.errors import SpecError
 from roundhouse.api.names import FullName, Object
-from roundhouse.api.objects import Pod
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
 from roundhouse.controller import clock
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.allocation.messages import AllocationResult
 from roundhouse.controller.apply import Writer
+from roundhouse.controller.background import BackgroundTasks
 from roundhouse.controller.endpoint.decide.events import condition_events, event_about
 from roundhouse.controller.metrics import OperatorMetrics
 from roundhouse.controller.observe.observer import Observer
+from roundhouse.controller.placeholders.interface import DeviceHolder
+from roundhouse.controller.pool.device_accounts import held_devices
+from roundhouse.controller.pool.free_memory import FreeMemory
+from roundhouse.controller.pool.pod_changes import Outcome, PodChanges
 from roundhouse.controller.pool.scheduler_input import (
     ClusterDevices,
     MemberInput,
-    name_in_seat,
+    former_members,
     scheduler_member,
     scheduler_nodes,
 )
+from roundhouse.controller.standby.runner import StandbyRunner
 from roundhouse.controller.workqueue import WorkQueue
-from roundhouse.diagnosis.findings import sanitize_message
-from roundhouse.kube.client import ApiError
+from roundhouse.kube.informer import Key
 from roundhouse.scheduler import messages
 from roundhouse.scheduler.inputs import ANYWHERE, Rules
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
-from roundhouse.scheduler.state import Decision, PodToStop, WaitReason
+from roundhouse.scheduler.state import Decision, StopCause, WaitReason
 from roundhouse.scheduler.status import build_status, read_state
 from roundhouse.workloads.pod.accelerators import hardware_named
-from roundhouse.workloads.scheduling_gate import is_gated, ungate_patch
 
 log = logging.getLogger(__name__)
 
-_DELETION_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
-_LOW_DELETION_COST = "-1000"
+_WARNING_REASONS = (Reason.STANDBY_FAILED, Reason.PLACEHOLDER_LOST)
+_OUTDATED_REVISION = "its pods were made before the pool's `sharing` was turned on or off"
 
 
 class PoolReconciler:
-    """Runs the scheduler for a pool, and carries out its decision."""
+    """Runs the scheduler for a pool, and carries out its decision.
+
+    `holder` keeps the devices of pools with sharing. `http` reaches gateways and engines, in `background`.
+    """
 
     def __init__(
         self,
@@ -55,7 +62,12 @@ class PoolReconciler:
         mailbox: AllocationMailbox,
         queue: WorkQueue[str],
         config: ClusterConfig,
+        system_namespace: str,
         metrics: OperatorMetrics,
+        *,
+        holder: DeviceHolder,
+        http: httpx.AsyncClient,
+        background: BackgroundTasks,
     ) -> None:
         self._observer = observer
         self._writer = writer
@@ -63,8 +75,16 @@ class PoolReconciler:
         self._queue = queue
         self._config = config
         self._metrics = metrics
-        self._notified_holders: dict[str, Counter[str]] = {}
-        """By pool, how many holders each member had when it was last told to read the pool's status."""
+        self._system_namespace = system_namespace
+        self._holder = holder
+        self._background = background
+        self._free_memory = FreeMemory(holder, observer.pods_on, background, queue.add)
+        self._standby = StandbyRunner(
+            observer, writer, http, self._free_memory, background, metrics, queue.add
+        )
+        self._pod_changes = PodChanges(writer, self._standby, self._free_memory)
+        self._notified_grants: dict[str, dict[Key, tuple[int, str | None]]] = {}
+        """By pool and member, the holders and the pod on standby that the member was last told to read of."""
 
     async def reconcile(self, name: str) -> bool:
         """Schedule the pool's devices, store the decision in the pool's status, and carry the decision out.
@@ -77,7 +97,7 @@ class PoolReconciler:
         """
         raw = self._observer.pools.get("", name)  # a pool has no namespace
         if raw is None:
-            self._notified_holders.pop(name, None)
+            await self._forget(name)
             return True
         if not self._observer.node_observer.is_synced:
             return True  # the pool is queued again once the nodes are known
@@ -95,8 +115,11 @@ class PoolReconciler:
         resource, spec_problem = _device_resource(pool, self._config)
         cluster = self._cluster_devices(resource)
         rules = Rules.from_spec(pool.spec)
-        nodes = scheduler_nodes(pool, observed, cluster)
-        members = [scheduler_member(pool, member, cluster) for member in observed]
+        nodes = self._holder.observe(pool, scheduler_nodes(pool, observed, cluster, self._system_namespace))
+        nodes = self._free_memory.with_foreign_memory(nodes)
+        bound_pods = self._observer.pods_on([slot.uuid for node in nodes for slot in node.slots])
+        observed += former_members(bound_pods, observed)
+        members = [scheduler_member(pool, member, cluster, self._standby.progress_of) for member in observed]
         decision = schedule(rules, nodes, members, read_state(pool.status), now)
         snapshot = PoolSnapshot(rules, nodes, members, decision.state, now)
 
@@ -104,11 +127,24 @@ class PoolReconciler:
         if status != pool.status:
             await self._writer.patch_pool_status(raw, status)
         self._queue.add_at(name, decision.recheck_at)
-        refusals = await self._update_pods(decision, observed)
-        self._send_results(snapshot, {**decision.wait_reasons, **refusals}, observed)
-        self._notify_of_new_holders(name, decision, observed)
-        await self._post_events(raw, status, decision)
-        return not refusals
+        outcome = await self._pod_changes.carry_out(
+            name, decision, observed, held_devices(name, rules, nodes)
+        )
+        self._send_results(snapshot, {**decision.wait_reasons, **outcome.refusals}, observed)
+        self._notify_of_new_grants(name, decision, observed)
+        self._announce(raw, status, decision, outcome)
+
+        slots = decision.placeholders | self._free_memory.short_slots(name)
+        member_nodes = {node for each in members for request in each.pod_requests for node in request.nodes}
+        await self._holder.hold(pool, nodes, slots, member_nodes)
+        return not outcome.refusals
+
+    async def _forget(self, name: str) -> None:
+        """Drop all that is kept about a deleted pool, and give up the devices that it holds."""
+        self._notified_grants.pop(name, None)
+        self._standby.follow(name, [])
+        self._free_memory.keep_only(name, {}, ())
+        await self._holder.release(name)
 
     def _cluster_devices(self, resource: str | None) -> ClusterDevices:
         """Return the present nodes, volumes and device-holding pods, for a pool of this `resource`."""
@@ -120,41 +156,6 @@ class PoolReconciler:
             pods=list(node_observer.device_pods.values()),
         )
 
-    async def _update_pods(self, decision: Decision, observed: list[MemberInput]) -> dict[str, WaitReason]:
-        """Lift the scheduling gate of each pod that may start, and prepare the pods that must stop.
-
-        Returns the API server's refusals by the member's full name. They are not raised, because a policy
-        in one namespace must not stall the members in other namespaces.
-        """
-        nodes_of_released = {(each.member, each.pod): each.node for each in decision.releases}
-        refusals = {}
-        for member in observed:
-            for pod in member.pods:
-                pod_name = name_in_seat(pod)
-                node = nodes_of_released.get((member.full_name, pod_name))
-                try:
-                    if PodToStop(member.full_name, pod_name) in decision.pods_to_stop:
-                        await self._prepare_to_stop(pod, is_only_pod=len(member.pods) == 1)
-                    elif node is not None and is_gated(pod.raw):
-                        await self._writer.patch_pod(pod.raw, ungate_patch(pod.raw, node))
-                except ApiError as error:
-                    cause = sanitize_message(str(error))
-                    message = f"the operator may not change pod {pod_name}, and retries: {cause}"
-                    refusals[member.full_name] = WaitReason(message)
-        return refusals
-
-    async def _prepare_to_stop(self, pod: Pod, is_only_pod: bool) -> None:
-        """Make Kubernetes choose this pod when its member scales down, by lowering its deletion cost.
-
-        A member's only pod needs no such hint. A pod that has lost its gate but has no node yet is deleted
-        instead, because it could start only on the devices that it is no longer granted.
-        """
-        if not pod.node_name and not is_gated(pod.raw):
-            await self._writer.delete(pod.raw)
-        elif not is_only_pod and pod.annotations.get(_DELETION_COST_ANNOTATION) != _LOW_DELETION_COST:
-            annotations = {_DELETION_COST_ANNOTATION: _LOW_DELETION_COST}
-            await self._writer.patch_pod(pod.raw, {"metadata": {"annotations": annotations}})
-
     def _send_results(
         self, snapshot: PoolSnapshot, wait_reasons: Mapping[str, WaitReason], observed: list[MemberInput]
     ) -> None:
@@ -164,6 +165,9 @@ class PoolReconciler:
             if request is None:
                 continue
             member = snapshot.members[each.full_name]
+            if not member.pod_requests:
+                self._mailbox.set_result(each.key, AllocationResult(request, wait_message=_OUTDATED_REVISION))
+                continue
             # A member that asks for no replica yet is told if it can never fit, so that it downloads nothing.
             reason = (
                 wait_reasons.get(member.name) if request.wanted else messages.cannot_fit(snapshot, member)
@@ -178,26 +182,40 @@ class PoolReconciler:
             )
             self._mailbox.set_result(each.key, result)
 
-    def _notify_of_new_holders(self, pool: str, decision: Decision, observed: list[MemberInput]) -> None:
-        """Queue each member whose number of holders (granted replicas) has changed, so that it rescales."""
-        before = self._notified_holders.get(pool, Counter())
-        after = Counter(holder.member for holder in decision.state.holders)
-        self._notified_holders[pool] = after
-        for member in observed:
-            if before[member.full_name] != after[member.full_name]:
-                self._mailbox.notify(member.key)
+    def _notify_of_new_grants(self, pool: str, decision: Decision, observed: list[MemberInput]) -> None:
+        """Queue each member whose number of holders or pod on standby has changed, so that it rescales."""
+        holders = Counter(holder.member for holder in decision.state.holders)
+        standby_pods = {each.member: each.seat.pod for each in decision.state.standby}
+        before = self._notified_grants.get(pool, {})
+        after = {each.key: (holders[each.full_name], standby_pods.get(each.full_name)) for each in observed}
+        self._notified_grants[pool] = after
+        for key, grant in after.items():
+            if grant != before.get(key, (0, None)):
+                self._mailbox.notify(key)
 
-    async def _post_events(self, pool: Object, status: Object, decision: Decision) -> None:
-        """Post Events for changed conditions, and for each preemption on both the pool and the victim."""
+    def _announce(self, pool: Object, status: Object, decision: Decision, outcome: Outcome) -> None:
+        """Count evictions and failed standbys, and post the Events without waiting for the API server.
+
+        A preemption and a deleted pod get an Event on both the pool and the member. Changed conditions and
+        devices that are too full get an Event on the pool.
+        """
+        name = pool["metadata"]["name"]
         now = clock.now()
         events = condition_events(pool, status, now)
-        for preemption in decision.preemptions:
-            self._metrics.evictions.labels(pool["metadata"]["name"]).inc()
-            victim = FullName.parse(preemption.victim)
-            for item in (pool, self._observer.endpoints.get(victim.namespace, victim.name)):
-                if item:
-                    events.append(event_about(item, "Normal", Reason.EVICTED, preemption.message, now))
-        await self._writer.post_events(events)
+        for warning in self._free_memory.take_warnings(name):
+            events.append(event_about(pool, "Warning", Reason.DEVICES_TAKEN, warning, now))
+        news = [(each.victim, StopCause(Reason.EVICTED, each.message)) for each in decision.preemptions]
+        for member, cause in (*news, *outcome.deletions):
+            if cause.reason == Reason.EVICTED:
+                self._metrics.evictions.labels(name).inc()
+            elif cause.reason == Reason.STANDBY_FAILED:
+                self._metrics.standby_failures.labels(name).inc()
+            event_type = "Warning" if cause.reason in _WARNING_REASONS else "Normal"
+            endpoint = FullName.parse(member)
+            for item in filter(None, (pool, self._observer.endpoints.get(endpoint.namespace, endpoint.name))):
+                events.append(event_about(item, event_type, cause.reason, cause.message, now))
+        if events:
+            self._background.start(self._writer.post_events(events))
 
 
 def _device_resource(pool: Pool, config: ClusterConfig) -> tuple[str | None, str | None]:

@@ -1,7 +1,7 @@
 """Turns a pool's endpoints, pods and nodes into the scheduler's inputs. Nothing here does I/O."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from roundhouse.api.names import (
     ENDPOINT_LABEL,
@@ -18,16 +18,30 @@ from roundhouse.api.objects import KubeObject, Pod
 from roundhouse.api.pool import Pool
 from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.messages import AllocationRequest
+from roundhouse.controller.standby.progress import Progress, crash_on_standby, has_been_suspended
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, PodRequest
 from roundhouse.scheduler.nodes import devices_held, nodes_offering, usable_nodes
 from roundhouse.scheduler.status import granted_replicas
+from roundhouse.workloads.placeholders.pods import is_placeholder_of
+from roundhouse.workloads.pod.binding import binding_of, device_request_of
+from roundhouse.workloads.standby_pods import standby_host_memory, standby_of
+
+# A container that waits for any other reason cannot start: it crashes, or its image or config is missing.
+_USUAL_WAITS = ("ContainerCreating", "PodInitializing")
 
 
 class MemberInput:
-    """What the operator has observed of one endpoint that names the pool."""
+    """What the operator has observed of one endpoint that names the pool, or has left pods on its devices."""
 
     def __init__(
-        self, namespace: str, name: str, request: AllocationRequest | None, demand: Demand, pods: list[Object]
+        self,
+        namespace: str,
+        name: str,
+        request: AllocationRequest | None,
+        demand: Demand,
+        pods: Sequence[Pod],
+        *,
+        has_left: bool = False,
     ) -> None:
         self.key = (namespace, name)
         self.namespace = namespace
@@ -36,7 +50,26 @@ class MemberInput:
         self.request = request
         """None until the endpoint has been reconciled."""
         self.demand = demand
-        self.pods = [Pod.parse(pod) for pod in pods]
+        self.pods = pods
+        self.has_left = has_left
+        """Whether the endpoint was deleted, names another pool, or may not be in this pool any more."""
+
+
+def former_members(bound_pods: Sequence[Pod], members: Sequence[MemberInput]) -> list[MemberInput]:
+    """Return an input for each endpoint that is not among `members`, but has some of `bound_pods`.
+
+    Those are the pods on the pool's shared devices. They request no device, so unless the pool counted them
+    until they are gone, nothing would.
+    """
+    known = {(member.namespace, label_value(member.name)) for member in members}
+    pods_by_endpoint: dict[tuple[str, str], list[Pod]] = {}
+    for pod in bound_pods:
+        if (key := (pod.namespace, pod.label(ENDPOINT_LABEL))) not in known:
+            pods_by_endpoint.setdefault(key, []).append(pod)
+    return [
+        MemberInput(namespace, name, None, Demand(), pods, has_left=True)
+        for (namespace, name), pods in sorted(pods_by_endpoint.items())
+    ]
 
 
 @dataclass(frozen=True)
@@ -50,8 +83,13 @@ class ClusterDevices:
     pods: Sequence[Object]
 
 
-def scheduler_nodes(pool: Pool, observed: list[MemberInput], cluster: ClusterDevices) -> list[Node]:
+def scheduler_nodes(
+    pool: Pool, observed: list[MemberInput], cluster: ClusterDevices, system_namespace: str
+) -> list[Node]:
     """Return the pool's nodes, each with the devices that pods of non-members hold there.
+
+    The placeholders of a pool with sharing are its own pods. Once sharing is turned off, they count as
+    foreign until they are gone.
 
     A pool that does not track nodes gets a single stand-in node, `ANYWHERE`, with the pool's whole
     capacity.
@@ -63,26 +101,30 @@ def scheduler_nodes(pool: Pool, observed: list[MemberInput], cluster: ClusterDev
         pod.raw
         for pod in map(KubeObject.parse, cluster.pods)
         if (pod.namespace, pod.label(ENDPOINT_LABEL)) not in member_labels
+        and not (pool.spec.sharing and is_placeholder_of(pod.raw, pool, system_namespace))
     ]
     return nodes_offering(pool.spec.node_selector, cluster.resource, cluster.nodes, foreign_pods)
 
 
-def scheduler_member(pool: Pool, observed: MemberInput, cluster: ClusterDevices) -> Member:
+def scheduler_member(
+    pool: Pool, observed: MemberInput, cluster: ClusterDevices, progress_of: Callable[[Pod], Progress]
+) -> Member:
     """Return the scheduler's view of one member: its request, its demand and its pods.
 
     A member that has made no request yet is taken to want the replicas that the pool has already granted
-    it.
+    it, and keeps its standby. `progress_of` tells how far a pod is on its way to standby or back.
     """
     request = observed.request
     pod_requests = _pod_requests(request, observed.namespace, cluster) if request else ()
-    pods = _member_pods(observed.pods, pod_requests, cluster.resource)
+    pods = _member_pods(observed.pods, pod_requests, cluster.resource, progress_of)
+    if observed.has_left:
+        return Member(observed.full_name, (), wanted=0, pods=pods)
     if request is None:
-        return Member(
-            observed.full_name, (), wanted=granted_replicas(pool.status, observed.full_name), pods=pods
-        )
+        granted = granted_replicas(pool.status, observed.full_name)
+        return Member(observed.full_name, (), wanted=granted, pods=pods, may_be_on_standby=True)
     return Member(
         name=observed.full_name,
-        pod_requests=pod_requests,
+        pod_requests=pod_requests if suits_pool(request, pool) else (),
         wanted=request.wanted,
         waiting_since=observed.demand.waiting_since if request.wanted else None,
         in_flight=observed.demand.in_flight,
@@ -93,7 +135,15 @@ def scheduler_member(pool: Pool, observed: MemberInput, cluster: ClusterDevices)
         is_joining=request.is_joining,
         pods=pods,
         revision=KubeObject.parse(request.head_template).revision,
+        may_be_on_standby=request.can_standby,
+        avoided_nodes=request.nodes_to_avoid,
+        avoided_devices=request.devices_to_avoid,
     )
+
+
+def suits_pool(request: AllocationRequest, pool: Pool) -> bool:
+    """Return False if the request's revision was made before the pool's `sharing` was turned on or off."""
+    return request.is_bound_by_pool == (pool.spec.sharing is not None)
 
 
 def name_in_seat(pod: Pod) -> str:
@@ -109,9 +159,8 @@ def _pod_requests(
     request: AllocationRequest, namespace: str, cluster: ClusterDevices
 ) -> tuple[PodRequest, ...]:
     """Return what each pod of one replica needs: the head first, then the workers."""
-    pod_requests = [
-        PodRequest(HEAD_ROLE, request.devices, _allowed_nodes(request.head_template, namespace, cluster))
-    ]
+    head_nodes = _allowed_nodes(request.head_template, namespace, cluster)
+    pod_requests = [PodRequest(HEAD_ROLE, request.devices, head_nodes, request.share)]
     for workers in request.workers:
         nodes = _allowed_nodes(workers.pod, namespace, cluster)
         pod_requests += [
@@ -137,7 +186,10 @@ def _allowed_nodes(template: Object, namespace: str, cluster: ClusterDevices) ->
 
 
 def _member_pods(
-    pods: list[Pod], pod_requests: Sequence[PodRequest], resource: str | None
+    pods: Sequence[Pod],
+    pod_requests: Sequence[PodRequest],
+    resource: str | None,
+    progress_of: Callable[[Pod], Progress],
 ) -> tuple[MemberPod, ...]:
     """Return the member's pods that need a seat: those with devices, and all pods of a group.
 
@@ -150,22 +202,57 @@ def _member_pods(
     for pod in pods:
         if pod.has_ended or pod.role == FETCH_ROLE:
             continue
-        # Without an extended resource, the pod's spec does not say how many devices it has.
-        devices = devices_held(pod.raw, resource) if resource else requested_devices.get(_seat_kind(pod), 1)
+        if shared := device_request_of(pod.raw):
+            devices = shared.devices
+        elif resource:
+            devices = devices_held(pod.raw, resource)
+        else:  # Without an extended resource, the pod's spec does not say how many devices it has.
+            devices = requested_devices.get(_seat_kind(pod), 1)
         is_in_group = bool(pod.label(GROUP_LABEL))  # such a pod has a gate even without devices
         if not devices and not is_in_group:
             continue
         node = pod.node_name or pod.annotations.get(RELEASED_TO_ANNOTATION)
+        member_pod = MemberPod(
+            name=name_in_seat(pod),
+            kind=_seat_kind(pod),
+            devices=devices,
+            node=node if resource or node is None else ANYWHERE,
+            is_bound=bool(pod.node_name),
+            is_terminating=pod.is_terminating,
+            ready_since=pod.ready_since,
+            group=pod.group if is_in_group else None,
+            revision=pod.revision,
+        )
         found.append(
-            MemberPod(
-                name=name_in_seat(pod),
-                kind=_seat_kind(pod),
-                devices=devices,
-                node=node if resource or node is None else ANYWHERE,
-                is_bound=bool(pod.node_name),
-                is_terminating=pod.is_terminating,
-                ready_since=pod.ready_since,
-                group=pod.group if is_in_group else None,
-            )
+            _on_shared_devices(member_pod, pod, shared.share, progress_of(pod)) if shared else member_pod
         )
     return tuple(found)
+
+
+def _on_shared_devices(member_pod: MemberPod, pod: Pod, share: int | None, progress: Progress) -> MemberPod:
+    """Return `member_pod` with the fields that only the pod of a pool with sharing has.
+
+    `share` is the memory that the pod's revision asks for, or None for whole devices.
+    """
+    waits = (status.waiting.reason for status in pod.all_container_statuses if status.waiting)
+    member_pod = replace(
+        member_pod,
+        is_bound_by_pool=True,
+        share=share,
+        device_ids=pod.device_ids,
+        memory=pod.share or 0,
+        is_stuck=any(reason not in _USUAL_WAITS for reason in waits),
+    )
+    standby = standby_of(pod.raw)
+    if standby is None:
+        return member_pod
+    binding = binding_of(pod.raw)
+    return replace(
+        member_pod,
+        engine_state=progress.state or pod.engine_state,
+        is_drained=progress.is_drained,
+        remainder=standby.remainder(member_pod.devices),
+        host_memory=standby_host_memory(pod.raw, binding) if binding else 0,
+        keeps_host_memory=standby.copies_weights_to_host and has_been_suspended(pod),
+        standby_failure=(crash_on_standby(pod) or progress.failure) if pod.is_live else None,
+    )

@@ -9,7 +9,7 @@ from roundhouse.api import guard
 from roundhouse.api.guard import GuardError
 from roundhouse.api.names import HTTP_PORT_NAME
 from roundhouse.api.objects import Pod
-from roundhouse.engines.standby import StandbyError, Step
+from roundhouse.engines.standby import RawBody, StandbyError, Step
 
 # A step that is not done is repeated after a tenth of the time that it has taken, within these limits.
 _MIN_PAUSE_SECONDS = 0.01
@@ -52,12 +52,17 @@ async def _send(
     http: httpx.AsyncClient, url: httpx.URL, step: Step, headers: Mapping[str, str]
 ) -> tuple[int, bytes]:
     """Send one request, and return the engine's status and body. Raises a StandbyError if there is none."""
+    if isinstance(step.body, RawBody):
+        headers = {**headers, "Content-Type": step.body.content_type}
+        request = http.stream(step.method, url, content=step.body.content, headers=headers)
+    else:
+        request = http.stream(step.method, url, json=step.body, headers=headers)
     body = bytearray()
     try:
-        async with http.stream(step.method, url, json=step.body, headers=headers) as response:
+        async with request as response:
             if problem := response.headers.get(guard.ERROR_HEADER):
                 raise StandbyError(_GUARD_PROBLEMS.get(problem, "the pod's guard refused the request"))
-            async for chunk in response.aiter_raw():
+            async for chunk in response.aiter_bytes():
                 body += chunk
                 if len(body) > _MAX_BODY_BYTES:
                     raise StandbyError("the engine's response is longer than 1Mi")
