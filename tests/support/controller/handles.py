@@ -2,6 +2,7 @@
 
 from roundhouse.api.names import (
     ENDPOINT_LABEL,
+    ENGINE_STATE_LABEL,
     GROUPS_LABEL,
     HEAD_ROLE,
     ROLE_LABEL,
@@ -14,6 +15,7 @@ from tests.support.kube.pods import container, is_live, label_of, name_of, uid_o
 
 SERVING = ("Ready", "Serving", {"Ready", "Available"})
 ASLEEP = ("Sleeping", "Sleeping", {"Ready", "Available"})
+ON_STANDBY = ("Standby", "Standby", {"Ready", "Available"})
 NEVER_STARTED = ("Sleeping", "NeverStarted", {"Ready", "Available"})
 
 
@@ -79,6 +81,11 @@ class PoolHandle(Handle):
         """Return the names of the endpoints in the queue, in its order."""
         return self._names_in("waiters")
 
+    @property
+    def on_standby(self):
+        """Return the names of the endpoints that have a pod on standby, sorted."""
+        return sorted(self._names_in("standby"))
+
     def _names_in(self, field):
         return [entry["endpoint"].partition("@")[0] for entry in self.status.get(field, ())]
 
@@ -124,6 +131,11 @@ class EndpointHandle(Handle):
         return set(map(uid_of, self.pods))
 
     @property
+    def engine_states(self):
+        """Return the engine state of each live head."""
+        return [label_of(pod, ENGINE_STATE_LABEL) for pod in self.heads if is_live(pod)]
+
+    @property
     def created_pods(self):
         """Return every pod that was ever made for the endpoint, as it was when it was created."""
         created = (each.after for each in self._server.history if each.kind == "Pod" and not each.before)
@@ -162,3 +174,10 @@ class EndpointHandle(Handle):
         """Have the gateway report these fields of `EndpointDemand`. With none, it reports no demand."""
         self._cluster.gateway.report(f"{self.name}@{self.namespace}", **usage)
         self._cluster.wait()
+
+    def request(self, seconds=0.1, gateway=None):
+        """Send a request that takes `seconds` at an engine, and return it. No time passes.
+
+        The gateway reports the request's demand by itself, so do not mix this with `demand`.
+        """
+        return (gateway or self._cluster.gateway).send(f"{self.name}@{self.namespace}", seconds)

@@ -19,6 +19,7 @@ from unittest import mock
 import httpx
 
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, POOL_KIND
+from tests.support.controller.engines import Engines
 from tests.support.controller.gateway import Gateway
 from tests.support.controller.handles import EndpointHandle, PoolHandle
 from tests.support.controller.invariants import broken_promise
@@ -26,8 +27,9 @@ from tests.support.controller.operator_process import OperatorProcess
 from tests.support.kube.api_server import ApiServer
 from tests.support.kube.controllers import Controllers
 from tests.support.kube.kubelet import Kubelet
-from tests.support.kube.pods import GPU
+from tests.support.kube.pods import GPU, uid_of
 from tests.support.kube.virtual_time import VirtualTime, rfc3339
+from tests.support.placeholders import PlaceholderRuntime
 from tests.support.specs.rendering import endpoint
 
 _DEFAULT_SPEC = {"model": "a/b", "accelerator": {"type": "nvidia"}}
@@ -43,7 +45,7 @@ def memory_cluster():
     with ExitStack() as stack:
         time = stack.enter_context(VirtualTime())
         cluster = MemoryCluster(time)
-        client_without_sockets = partial(httpx.AsyncClient, transport=cluster.gateway.transport)
+        client_without_sockets = partial(httpx.AsyncClient, transport=httpx.MockTransport(cluster.respond))
         stack.enter_context(mock.patch.object(httpx, "AsyncClient", client_without_sockets))
         logger = logging.getLogger("roundhouse")
         logger.addHandler(cluster.errors)
@@ -72,8 +74,14 @@ class MemoryCluster:
         self.server = ApiServer()
         self.controllers = Controllers(self.server)
         self.kubelet = Kubelet(self.server, time.loop)
-        self.gateway = Gateway(self.server)
         self.errors = _Errors()
+        self.runtime = PlaceholderRuntime(self.server, time.loop)
+        self.engines = Engines(self.server, time.loop, self.runtime, self.errors.messages.append)
+        self.gateway = Gateway(self.server, time.loop, self.engines.can_serve)
+        self._gateways = [self.gateway]
+        self.kubelet.has_requests = lambda pod: any(
+            each.has_requests_on(uid_of(pod)) for each in self._gateways
+        )
         self.operator = None
         """The operator that was started last."""
         self._time = time
@@ -140,6 +148,22 @@ class MemoryCluster:
         self.start_operator(values)
         self.wait()
 
+    def add_gateway(self):
+        """Start another gateway pod. `gateway` stays the first."""
+        name = f"gateway-{len(self._gateways)}"
+        self._gateways.append(Gateway(self.server, self._time.loop, self.engines.can_serve, name))
+        self.wait()
+        return self._gateways[-1]
+
+    async def respond(self, request):
+        """Return the response of the pod that an operator's httpx request is for."""
+        if self.runtime.is_for_placeholder(request):
+            return self.runtime.respond(request)
+        if self.engines.is_for_engine(request):
+            return await self.engines.respond(request)
+        (gateway,) = (each for each in self._gateways if each.address == request.url.host)
+        return await gateway.respond(request)
+
     def set_gpus(self, gpus, node="node"):
         """Add the node, or change how many GPUs it has."""
         metadata = {"name": node, "labels": {"team": "lab"}}
@@ -200,3 +224,4 @@ class MemoryCluster:
         self._is_sync_due = False
         self.controllers.sync()
         self.kubelet.sync()
+        self.runtime.sync()

@@ -1,6 +1,6 @@
 """A stand-in for the scheduler and for every node's kubelet."""
 
-from roundhouse.api.names import ENDPOINT_LABEL
+from roundhouse.api.names import DEVICE_IDS_ANNOTATION, ENDPOINT_LABEL
 from roundhouse.controller import clock
 from tests.support.kube.pods import (
     GPU,
@@ -19,6 +19,10 @@ from tests.support.kube.pods import (
     uid_of,
 )
 from tests.support.kube.virtual_time import rfc3339
+from tests.support.placeholders import is_pool_pod
+
+POD_ADDRESS_SUFFIX = ".pod.invalid"
+"""A pod on shared devices gets its UID with this suffix as its address, which never resolves."""
 
 
 class Kubelet:
@@ -29,12 +33,16 @@ class Kubelet:
         self.stop_seconds = 0.3
         self.scripted_endpoints = set()
         """The endpoints whose pods start only through `report`."""
+        self.has_requests = lambda pod: False
+        """Tells whether a stopping pod's preStop hook would still wait."""
         self._server = server
         self._loop = loop
         self._timers = {}
 
     def sync(self):
         for pod in self._server.list("Pod"):
+            if is_pool_pod(pod):
+                continue
             if is_terminating(pod):
                 grace_seconds = pod["metadata"]["deletionGracePeriodSeconds"]
                 if grace_seconds:
@@ -62,6 +70,8 @@ class Kubelet:
                 "conditions": [each | since for each in conditions],
                 "containerStatuses": [engine | {"restartCount": restarts_of(pod)}],
             }
+        if DEVICE_IDS_ANNOTATION in pod["metadata"].get("annotations", {}):
+            status = status | {"podIP": uid_of(pod) + POD_ADDRESS_SUFFIX}
         return self._server.set_status(pod, status)
 
     def _runs_by_itself(self, pod):
@@ -96,7 +106,10 @@ class Kubelet:
             self.report(pod, {"phase": "Succeeded"} if is_job else READY)
 
     def _finish_stopping(self, pod):
-        self._server.delete(pod, grace_seconds=0)
+        if self.has_requests(pod) and rfc3339(clock.timestamp()) < pod["metadata"]["deletionTimestamp"]:
+            self._later(self.stop_seconds, self._finish_stopping, pod)
+        else:
+            self._server.delete(pod, grace_seconds=0)
 
 
 def restarts_of(pod):
