@@ -1,7 +1,7 @@
 """The operator's Prometheus metrics."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Literal, get_args
 
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from roundhouse.api.names import ENDPOINT_LABEL, FullName, Object, label_value
 from roundhouse.api.objects import Pod
+from roundhouse.api.quantities import quantity_value
 from roundhouse.api.status import Phase
 
 _ENDPOINT_LABELS = ("endpoint_namespace", "endpoint_name")
@@ -159,24 +160,96 @@ def _phase_of(endpoint: Object) -> str:
 
 
 class PoolStates(Collector):
-    """Exports each pool's capacity, used devices and number of waiters, from its status."""
+    """Exports what each pool's status says: its devices, its members, its memory and its conditions."""
 
     def __init__(self, pools: Iterable[Object]) -> None:
         self._pools = pools
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yield each pool's capacity, its used devices, and how many members wait for devices."""
-        devices = GaugeMetricFamily("roundhouse_pool_devices", "The pool's capacity.", labels=["pool"])
-        used = GaugeMetricFamily(
-            "roundhouse_pool_devices_used", "Devices that members hold.", labels=["pool"]
-        )
-        waiters = GaugeMetricFamily(
-            "roundhouse_pool_waiters", "Members waiting for devices.", labels=["pool"]
-        )
-        for pool in self._pools:
-            labels = [pool["metadata"]["name"]]
-            status = pool.get("status", {})
-            devices.add_metric(labels, status.get("capacity", 0))
-            used.add_metric(labels, status.get("used", 0))
-            waiters.add_metric(labels, len(status.get("waiters", ())))
-        yield from (devices, used, waiters)
+        """Yield the series of every pool. Only a pool with sharing has series of memory."""
+        statuses = {pool["metadata"]["name"]: pool.get("status", {}) for pool in self._pools}
+        yield from _pool_counts(statuses)
+        yield _pool_conditions(statuses)
+        yield from _device_memory(statuses)
+        yield _shares(statuses)
+        yield from _standby_memory(self._pools)
+
+
+def _pool_counts(statuses: Mapping[str, Object]) -> Iterator[GaugeMetricFamily]:
+    """Yield each pool's capacity, its used devices, and how many members wait or are on standby."""
+    devices = GaugeMetricFamily("roundhouse_pool_devices", "The pool's capacity.", labels=["pool"])
+    used = GaugeMetricFamily("roundhouse_pool_devices_used", "Devices that members hold.", labels=["pool"])
+    waiters = GaugeMetricFamily("roundhouse_pool_waiters", "Members waiting for devices.", labels=["pool"])
+    standby = GaugeMetricFamily("roundhouse_pool_standby_members", "Members on standby.", labels=["pool"])
+    for pool, status in statuses.items():
+        devices.add_metric([pool], status.get("capacity", 0))
+        used.add_metric([pool], status.get("used", 0))
+        waiters.add_metric([pool], len(status.get("waiters", ())))
+        standby.add_metric([pool], len(status.get("standby", ())))
+    yield from (devices, used, waiters, standby)
+
+
+def _pool_conditions(statuses: Mapping[str, Object]) -> GaugeMetricFamily:
+    """Return a series for each condition of each pool, labelled with its reason, such as Thrashing."""
+    conditions = GaugeMetricFamily(
+        "roundhouse_pool_condition", "1 while the condition is true.", labels=["pool", "condition", "reason"]
+    )
+    for pool, status in statuses.items():
+        for each in status.get("conditions", ()):
+            conditions.add_metric([pool, each["type"], each["reason"]], each["status"] == "True")
+    return conditions
+
+
+def _device_memory(statuses: Mapping[str, Object]) -> Iterator[GaugeMetricFamily]:
+    """Yield, for each shared device that a pool holds, its memory and how much of that is given out."""
+    labels = ["pool", "node", "slot"]
+    memory = GaugeMetricFamily(
+        "roundhouse_pool_device_memory_bytes", "The memory of a device that members may share.", labels=labels
+    )
+    used = GaugeMetricFamily(
+        "roundhouse_pool_device_memory_used_bytes", "Shares and remainders on a device.", labels=labels
+    )
+    for pool, status in statuses.items():
+        for device in status.get("devices", ()):
+            values = [pool, device["node"], str(device["slot"])]
+            memory.add_metric(values, device.get("memory", 0))
+            used.add_metric(values, device.get("used", 0))
+    yield from (memory, used)
+
+
+def _shares(statuses: Mapping[str, Object]) -> GaugeMetricFamily:
+    """Return a series for each member that has been granted shared devices, with the sum of its shares."""
+    shares = GaugeMetricFamily(
+        "roundhouse_pool_share_bytes",
+        "The device memory that a member is granted, over all of its pods.",
+        labels=["pool", *_MODEL_LABELS],
+    )
+    for pool, status in statuses.items():
+        granted: collections.Counter[str] = collections.Counter()
+        for holder in status.get("holders", ()):
+            granted[holder["endpoint"]] += sum(s.get("memory", 0) * s["devices"] for s in holder["seats"])
+        for endpoint, size in granted.items():
+            if size:
+                full_name = FullName.parse(endpoint)
+                shares.add_metric([pool, full_name.namespace, full_name.name, endpoint], size)
+    return shares
+
+
+def _standby_memory(pools: Iterable[Object]) -> Iterator[GaugeMetricFamily]:
+    """Yield, for each node of a pool that has `standbyMemory`, that limit and how much of it is taken."""
+    labels = ["pool", "node"]
+    memory = GaugeMetricFamily(
+        "roundhouse_pool_standby_memory_bytes", "A node's host memory for standby.", labels=labels
+    )
+    used = GaugeMetricFamily(
+        "roundhouse_pool_standby_memory_used_bytes", "Host memory that standby has taken.", labels=labels
+    )
+    for pool in pools:
+        limit = pool.get("spec", {}).get("sharing", {}).get("standbyMemory")
+        if limit is None:
+            continue
+        for node in pool.get("status", {}).get("nodes", ()):
+            values = [pool["metadata"]["name"], node["name"]]
+            memory.add_metric(values, quantity_value(limit))
+            used.add_metric(values, node.get("standbyMemoryUsed", 0))
+    yield from (memory, used)
