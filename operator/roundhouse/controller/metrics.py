@@ -131,12 +131,21 @@ class EndpointPods(Collector):
         self._pods = pods
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yield one series for each pod that has not ended, labelled with the pod's endpoint."""
+        """Yield one series for each pod that has not ended, labelled with the pod's endpoint.
+
+        A pod on shared devices also has a series for each device, because a GPU's exporter credits such a
+        device to its placeholder. The label `UUID` is spelled as in NVIDIA's exporter.
+        """
         # The label is not called `pod`, because Prometheus sets that one to the operator's own pod.
         info = GaugeMetricFamily(
             "roundhouse_endpoint_pod_info",
             "1 for each pod, workers included.",
             labels=[*_MODEL_LABELS, "endpoint_pod"],
+        )
+        shares = GaugeMetricFamily(
+            "roundhouse_endpoint_share_bytes",
+            "The memory that a pod may use on a shared device while it is awake.",
+            labels=[*_MODEL_LABELS, "endpoint_pod", "UUID"],
         )
         # Maps a pod's namespace and endpoint label to the metric labels of that endpoint.
         owners = {
@@ -146,7 +155,9 @@ class EndpointPods(Collector):
             labels = owners.get((pod.namespace, pod.label(ENDPOINT_LABEL)))
             if labels and not pod.has_ended:
                 info.add_metric([*labels, pod.name], 1)
-        yield info
+                for uuid in set(pod.device_ids):
+                    shares.add_metric([*labels, pod.name, uuid], pod.share or 0)
+        yield from (info, shares)
 
 
 def _model_labels(endpoint: Object) -> tuple[str, str, str]:
@@ -171,7 +182,6 @@ class PoolStates(Collector):
         yield from _pool_counts(statuses)
         yield _pool_conditions(statuses)
         yield from _device_memory(statuses)
-        yield _shares(statuses)
         yield from _standby_memory(self._pools)
 
 
@@ -215,24 +225,6 @@ def _device_memory(statuses: Mapping[str, Object]) -> Iterator[GaugeMetricFamily
             memory.add_metric(values, device.get("memory", 0))
             used.add_metric(values, device.get("used", 0))
     yield from (memory, used)
-
-
-def _shares(statuses: Mapping[str, Object]) -> GaugeMetricFamily:
-    """Return a series for each member that has been granted shared devices, with the sum of its shares."""
-    shares = GaugeMetricFamily(
-        "roundhouse_pool_share_bytes",
-        "The device memory that a member is granted, over all of its pods.",
-        labels=["pool", *_MODEL_LABELS],
-    )
-    for pool, status in statuses.items():
-        granted: collections.Counter[str] = collections.Counter()
-        for holder in status.get("holders", ()):
-            granted[holder["endpoint"]] += sum(s.get("memory", 0) * s["devices"] for s in holder["seats"])
-        for endpoint, size in granted.items():
-            if size:
-                full_name = FullName.parse(endpoint)
-                shares.add_metric([pool, full_name.namespace, full_name.name, endpoint], size)
-    return shares
 
 
 def _standby_memory(pools: Iterable[Object]) -> Iterator[GaugeMetricFamily]:
