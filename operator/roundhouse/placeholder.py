@@ -22,7 +22,9 @@ from typing import Any
 from roundhouse.api import placeholder as protocol
 
 _GKE_TOOLS_FOLDER = "/usr/local/nvidia/bin"
-_MAX_OUTPUT_LENGTH = 1500  # a check's report must fit in a termination message
+_MAX_OUTPUT_LENGTH = (
+    640  # a report must fit in a termination message of 4 KiB, even if JSON escapes all of it
+)
 _MAX_CONNECTIONS = 64
 _CLIENT_TIMEOUT_SECONDS = 2
 _EXIT_CODE_NOT_RUN = 127
@@ -44,7 +46,11 @@ def _run_smi() -> tuple[int, str]:
     command = [program, f"--query-gpu={','.join(protocol.SMI_FIELDS)}", "--format=csv,noheader,nounits"]
     try:
         result = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=protocol.SMI_TIMEOUT_SECONDS
+            command,
+            capture_output=True,
+            encoding="ascii",
+            errors="replace",
+            timeout=protocol.SMI_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
         return _EXIT_CODE_NOT_RUN, f"nvidia-smi did not finish in {protocol.SMI_TIMEOUT_SECONDS} s"

@@ -14,6 +14,7 @@ from hack.tools import tool
 from roundhouse import __version__
 from roundhouse.api.config import ClusterConfig, read_config
 from roundhouse.api.endpoint import Spec
+from roundhouse.workloads.placeholders.pods import SELECTOR
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "roundhouse"
@@ -26,11 +27,12 @@ PEM = "-----BEGIN CERTIFICATE-----\r\nAAAA{{ .Values }}\r\n-----END CERTIFICATE-
 
 # With names that YAML would read as a boolean and a number.
 CLUSTER_WIDE = {
+    "imagePullSecrets": [{"name": "own"}],
     "imageRegistry": "mirror.example.com/ai",
     "cache": {"default": {"size": "10Gi"}, "nodePath": "/mnt/cache"},
     "images": {"vllm": {"nvidia": "example.com/vllm:1"}},
     "accelerators": {
-        "nvidia": {"runtimeClassName": "nvidia"},
+        "nvidia": {"runtimeClassName": "nvidia", "placeholderRuntimeClassName": ""},
         "mig": {
             "base": "nvidia",
             "resource": "nvidia.com/mig-1g.10gb",
@@ -49,6 +51,7 @@ CLUSTER_WIDE = {
     "watchNamespaces": ["no", "123", HOME],
     "hostAccess": [{"namespace": "no", "paths": ["/mnt/models"], "privileged": True}],
     "pools": {"enabled": True},
+    "placeholders": {"terminationGracePeriodSeconds": 67108864},
     "networkPolicy": {"enabled": False, "extraFrom": [{"namespaceSelector": {"matchLabels": {"a": "b"}}}]},
 }
 INGRESS = {"enabled": True, "host": "llm.example.com"}
@@ -127,7 +130,7 @@ def test_every_object_is_distinct_and_carries_its_namespace():
     places = [(item["kind"], item["metadata"].get("namespace"), item["metadata"]["name"]) for item in objects]
     assert len(set(places)) == len(places)
     for kind, namespace, name in places:
-        if kind.startswith(("Cluster", "CustomResource")):
+        if kind.startswith(("Cluster", "CustomResource", "Priority")):
             assert namespace is None
         elif kind.startswith("Role") and not name.endswith("-home"):
             assert namespace in CLUSTER_WIDE["watchNamespaces"]
@@ -210,6 +213,7 @@ def test_schema_holds_every_field_and_rule_of_the_operators_model():
         ({"accelerators": {"nvidia": {"runtimeClass": "nvidia"}}}, "runtimeClass"),
         ({"podDefaults": {"env": [{"name": "A", "value": 1}]}}, "value"),
         ({"podDefaults": {"env": [{"name": "A", "value": "a", "valueFrom": {"fieldRef": {}}}]}}, "value"),
+        ({"placeholders": {"resources": {"limits": {"memory": "1 GB"}}}}, "memory"),
         ({"hostAccess": [{"namespace": "a", "paths": ["models"]}]}, "paths"),
         ({"networkPolicy": {"extraFrom": [{"namespaceSelector": {"name": "a"}}]}}, "namespaceSelector"),
         ({"gateway": {"auth": {"enabled": "false"}}}, "enabled"),
@@ -323,7 +327,7 @@ def test_scheduling_values_reach_their_own_pod(defaults, component, other):
 
 
 def test_pull_secrets_of_roundhouse_and_of_engines_stay_apart():
-    objects = render({**CLUSTER_WIDE, "imagePullSecrets": [{"name": "own"}]})
+    objects = render(CLUSTER_WIDE)
     for component in COMPONENTS:
         assert template_of(objects, component)["spec"]["imagePullSecrets"] == [{"name": "own"}]
 
@@ -379,6 +383,34 @@ def test_http_route_has_no_deadline_and_follows_the_service_port():
     assert [(ref["name"], ref["port"]) for ref in rule["backendRefs"]] == [("roundhouse-gateway", 8000)]
 
 
+# Placeholders
+
+
+def test_placeholders_have_a_high_priority_but_preempt_nobody(defaults):
+    priority = find(defaults, "PriorityClass", config_of(defaults).placeholders.priority_class_name)
+    assert (priority["value"], priority["preemptionPolicy"]) == (1_000_000, "Never")
+    assert "globalDefault" not in priority
+    assert not of_kind(render({"placeholders": {"priorityClassName": "own"}}), "PriorityClass")
+
+
+def test_placeholders_admit_only_the_operator(defaults):
+    policy = find(defaults, "NetworkPolicy", "roundhouse-placeholder")["spec"]
+    operator = find(defaults, "Deployment", "roundhouse-operator")["spec"]["selector"]
+    assert ["=".join(label) for label in policy["podSelector"]["matchLabels"].items()] == [SELECTOR]
+    assert policy["ingress"] == [{"from": [{"podSelector": operator}]}]
+    assert not of_kind(render({"networkPolicy": {"enabled": False}}), "NetworkPolicy")
+
+
+def test_without_pools_there_is_nothing_for_placeholders():
+    assert not of_kind(render({"watchNamespaces": ["a"]}), "PriorityClass", "NetworkPolicy")
+
+
+def test_values_kept_from_a_release_without_placeholders_get_their_defaults():
+    objects = render({"placeholders": None})
+    assert config_of(objects).placeholders == ClusterConfig().placeholders
+    assert of_kind(objects, "PriorityClass")
+
+
 # Permissions
 
 CHILDREN = (
@@ -387,6 +419,7 @@ CHILDREN = (
     "batch:jobs",
     "apps:controllerrevisions",
     ":services",
+    ":configmaps",
     ":persistentvolumeclaims",
     "resource.k8s.io:resourceclaimtemplates",
     "networking.k8s.io:networkpolicies",
@@ -400,7 +433,6 @@ WHERE_SERVING = {
         ":pods/log": "get",
         **dict.fromkeys(CHILDREN, "get list watch create patch delete"),
         ":pods": "list watch patch delete",
-        ":configmaps": "get list watch",
         ":events": "create list",
     },
     "gateway": {"roundhouse.dev:inferenceendpoints": "list watch", ":pods": "list watch"},
@@ -408,7 +440,7 @@ WHERE_SERVING = {
 AT_HOME = {
     "operator": {
         "coordination.k8s.io:leases": "get create update",
-        ":secrets": "create get",
+        ":secrets": "create get list watch",
         ":pods": "list watch",
     },
     "gateway": {":secrets": "list watch"},
@@ -458,7 +490,8 @@ def rights_of(objects, component):
 @pytest.mark.parametrize("component", COMPONENTS)
 def test_each_component_has_exactly_the_rights_it_uses(component, watched, pools, has_pools):
     grants = [(namespace, WHERE_SERVING[component]) for namespace in watched or [None]]
-    grants += [(None, FOR_POOLS)] if has_pools and component == "operator" else []
+    if has_pools and component == "operator":
+        grants += [(None, FOR_POOLS), (HOME, {":pods": "create patch delete"})]
     objects = render({"watchNamespaces": watched, "pools": pools})
     assert config_of(objects).has_pools == has_pools
     assert rights_of(objects, component) == {
@@ -472,7 +505,7 @@ def test_each_component_has_exactly_the_rights_it_uses(component, watched, pools
 def test_the_operator_reads_no_secret_but_its_own(defaults):
     rules = find(defaults, "Role", "roundhouse-operator-home")["rules"]
     reading = [rule for rule in rules if "secrets" in rule["resources"] and rule["verbs"] != ["create"]]
-    assert [rule["resourceNames"] for rule in reading] == [["roundhouse-demand"]]
+    assert [rule["resourceNames"] for rule in reading] == [["roundhouse-demand"], ["roundhouse-guard"]]
 
 
 def aggregated_to(objects, role):

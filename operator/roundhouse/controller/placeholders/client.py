@@ -33,7 +33,7 @@ class PlaceholderClient:
         # Without TLS there is nothing to verify, and loading the certificates would take a while.
         self._http = httpx.AsyncClient(trust_env=False, verify=False)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._http.aclose()
 
     async def token_for(self, pod_name: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 
 from roundhouse.api.config import ClusterConfig
@@ -82,11 +83,8 @@ class PlaceholderHolder:
 
     async def run(self) -> None:
         """Watch the placeholders and check pods until cancelled."""
-        try:
-            async with self._tasks:
-                await self._pods.run()
-        finally:
-            await self._client.close()
+        async with aclosing(self._client), self._tasks:
+            await self._pods.run()
 
     async def until_synced(self) -> None:
         await self._pods.synced.wait()

@@ -39,7 +39,7 @@ def parse_report(text: bytes | str, pod_uid: str) -> Reading:
     """
     try:
         report = msgspec.json.decode(text, type=_Report)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         raise DeviceError("made no valid report") from None
     if report.pod_uid != pod_uid:
         raise DeviceError("does not respond, and another pod has its address")
