@@ -60,7 +60,7 @@ def not_ready_cases():
     reasons = not_ready("Loading", "0x9 stale") + not_ready("HostOutOfMemory", "_x10 0x20")
     yield "though its reason changes", phases(Loading="1x9 0x20", Failed="0x9 1x20") + reasons, 16, alert
     yield "a start in time", phases(Loading="1x13 0x20", Ready="0x13 1x20"), 16, []
-    for phase in ("Ready", "Sleeping", "Stopped"):
+    for phase in ("Ready", "Standby", "Sleeping", "Stopped"):
         yield phase, phases(**{phase: "1x30"}), 20, []
 
 
@@ -127,6 +127,33 @@ def thrash_cases():
     alert = firing({"pool": "lab"}, "The pool lab keeps swapping models", "It evicts 60 times an hour.")
     yield "each minute", evictions("0+1x60"), 40, alert
     yield "each four minutes", evictions(" ".join(f"{count}x3" for count in range(15))), 40, []
+    for members, alerts in (("0x60", alert), ("1x60", [])):
+        standby = series("roundhouse_pool_standby_members", members, pool="lab")
+        yield f"{members} on standby", evictions("0+1x60") + standby, 40, alerts
+
+
+def degraded_cases():
+    def degraded(reason, values):
+        return series("roundhouse_pool_condition", values, pool="lab", condition="Degraded", reason=reason)
+
+    alert = firing(
+        {"pool": "lab"},
+        "The pool lab has been degraded for 15 minutes",
+        "The reason is Thrashing. For the cause and the fix: kubectl describe acceleratorpool lab",
+    )
+    earlier = degraded("SlowCycle", "1x9 stale")
+    yield "though its reason changes", earlier + degraded("Thrashing", "_x10 1x20"), 16, alert
+    yield "mended", earlier + degraded("Healthy", "_x10 0x20"), 16, []
+
+
+def standby_cases():
+    def failures(values):
+        return series("roundhouse_pool_standby_failures_total", values, pool="lab")
+
+    description = "4 pods were deleted in the last hour, so their models started cold."
+    alert = firing({"pool": "lab"}, "Standby keeps failing in the pool lab", description)
+    yield "four", failures("0x40 4x40"), 62, alert
+    yield "one", failures("0x40 1x40"), 62, []
 
 
 def labellings():
@@ -170,6 +197,10 @@ def ecc_cases(dcgm):
     description = "GPU 1 of n1 has had 2 since its driver was loaded."
     alert = firing(GPU, "A GPU of chat@team has uncorrected memory errors", description)
     yield "errors", dcgm("ECC_DBE_VOL_TOTAL", "0x4 2x20"), 6, alert
+    held = dcgm("ECC_DBE_VOL_TOTAL", "2x30", pod="lab-placeholder-1", namespace="roundhouse-system")
+    for uuid, alerts in (("GPU-1", alert), ("GPU-2", [])):
+        bound = series("roundhouse_endpoint_device_info", "1x30", UUID=uuid, **ENDPOINT)
+        yield f"a member on the shared {uuid}", held + bound, 6, alerts
     yield "none", dcgm("ECC_DBE_VOL_TOTAL", "0x30"), 6, []
     yield "after a reset", dcgm("ECC_DBE_VOL_TOTAL", "2x4 0x20"), 6, []
     yield "another pod's", dcgm("ECC_DBE_VOL_TOTAL", "2x30", pod="train-1"), 6, []
@@ -197,6 +228,8 @@ CASES = {
     "RoundhouseSlowPrefill": ("warning", prefill_cases()),
     "RoundhouseSlowDecode": ("warning", decode_cases()),
     "RoundhousePoolThrash": ("warning", thrash_cases()),
+    "RoundhousePoolDegraded": ("warning", degraded_cases()),
+    "RoundhouseStandbyFailing": ("warning", standby_cases()),
     "RoundhouseGpuThrottled": ("warning", on_gpus(thermal_cases)),
     "RoundhouseGpuEccErrors": ("critical", on_gpus(ecc_cases)),
     "RoundhouseGpuXid": ("warning", on_gpus(xid_cases)),

@@ -117,10 +117,10 @@ def metrics():
     metrics.registry.register(EndpointStates(endpoints))
     metrics.registry.register(EndpointPods(endpoints, pods))
     metrics.registry.register(PoolStates([{"metadata": {"name": "lab"}}]))
-    for counter in (metrics.reconciles, metrics.writes, metrics.evictions):
+    for counter in (metrics.reconciles, metrics.writes, metrics.evictions, metrics.standby_failures):
         counter.labels("x").inc()
-    metrics.wakes.labels("team", "chat").inc()
-    metrics.wake_seconds.labels("team", "chat").observe(3)
+    metrics.wakes.labels("team", "chat", "cold").inc()
+    metrics.wake_seconds.labels("team", "chat", "standby").observe(3)
     return metrics
 
 

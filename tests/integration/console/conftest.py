@@ -11,7 +11,7 @@ import pytest_asyncio
 from hack import models
 from hack.process import free_port
 from hack.tools import tool
-from roundhouse.api.names import ENGINE_LABEL
+from roundhouse.api.names import ENGINE_LABEL, ENGINE_STATE_LABEL
 from tests.support.engines.scripted_engine import ScriptedEngine, listener
 from tests.support.gateway.browser import chromium, console_at
 from tests.support.gateway.cluster import AVAILABLE, ENDPOINTS, scripted_cluster, synced_gateway
@@ -50,6 +50,12 @@ class Scene:
     def drain(self, name):
         item = self._objects["pods", name]
         self._put("pods", name, stopping(item | {"metadata": dict(item["metadata"])}))
+
+    def suspend(self, name):
+        item = self._objects["pods", name]
+        labels = item["metadata"]["labels"] | {ENGINE_STATE_LABEL: "suspended"}
+        self._put("pods", name, item | {"metadata": item["metadata"] | {"labels": labels}})
+        self.report(name, "Standby", AVAILABLE, condition("Ready", "True", "Standby", "it keeps its pod"))
 
     def sleep(self, name, why="it was idle"):
         if item := self._objects.pop(("pods", name), None):

@@ -73,6 +73,13 @@ async def test_state_and_diagnoses_follow_the_cluster(scene, visit):
     await expect(console.card("Pool absent")).to_have_count(0)
     await console.button("Ping big@team").focus()
 
+    scene.suspend("small")
+    await expect(console.members("gpus", "On standby")).to_have_text(["small@team"])
+    await expect(console.members("gpus", "Holding")).to_have_count(0)
+    for verb in ("Load", "Unload"):
+        await expect(console.button(f"{verb} small@team")).to_be_enabled()
+    scene.serve("small")
+
     scene.add("above")
     scene.drain("small")
     scene.wait("big", "waiting for small@team to finish running requests and stop")

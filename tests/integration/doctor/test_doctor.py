@@ -18,8 +18,10 @@ from hack.process import free_port, wait_until
 from hack.tools import tool
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import SYSTEM_NAMESPACE
+from roundhouse.api.quantities import GIB
 from roundhouse.kube.client import Client
 from roundhouse.kube.exec import ExecResult, execute
+from roundhouse.workloads.pod.binding import Binding, binding_annotations
 from tests.support.cli import run_in_process
 from tests.support.doctor import samples
 from tests.support.doctor.cluster import DoctorCluster
@@ -196,6 +198,31 @@ async def test_each_missing_permission_is_named_and_stops_nothing_else(cluster):
     cluster.forbidden |= {"pods", "inferenceendpoints"}
     found = await doctor("chat", **cluster.variables)
     assert set(" ".join(states(found).values()).split()) == {"ok", "unknown"}
+
+
+async def test_a_member_that_requests_no_device_in_a_pool_that_thrashes(cluster):
+    spec = {"pool": {"name": "gpus"}, "accelerator": {"memory": "70Gi"}}
+    pod, _ = samples.engine_pod("chat", sharing={}, **spec)
+    pod["metadata"]["annotations"] |= binding_annotations(Binding(("GPU-aa",), 80 * GIB, 70 * GIB))
+    thrashing = {"type": "Degraded", "status": "True", "reason": "Thrashing", "message": "chat and embed"}
+    eviction = {"reason": "Evicted", "message": "for embed", "lastTimestamp": datetime.now(UTC).isoformat()}
+    cluster.objects["pods"][0] = pod
+    cluster.objects |= {
+        "inferenceendpoints": [samples.endpoint_with_status("chat", **spec)],
+        "acceleratorpools": [{"metadata": {"name": "gpus"}, "status": {"conditions": [thrashing]}}],
+        "events": [eviction | {"metadata": {"name": str(each), "namespace": "lab"}} for each in range(3)],
+    }
+    del cluster.objects["pods"][1]  # no pair is left to test NetworkPolicy, which would connect to this pod
+    cluster.outputs["--query-gpu"] = samples.SMI_HEALTHY.splitlines()[0]
+    cluster.proxied["dcgm:9400"] = samples.dcgm("XID_ERRORS", 0, pod="gpus-placeholder")
+
+    found = await doctor("chat", "--no-request", **cluster.variables)
+    assert [each["message"] for each in found["pool"]] == [
+        "gpus: Thrashing: chat and embed",
+        "chat@lab was evicted 3 times in the last hour; last: for embed",
+    ]
+    assert (states(found)["pool"], states(found)["hardware"]) == ("warning warning", "ok")
+    assert "use of its share (nvidia-smi, DCGM)" in found["hardware"][0]["message"]
 
 
 async def test_a_broken_install_and_endpoint(cluster):

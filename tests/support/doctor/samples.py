@@ -40,13 +40,13 @@ def running_status(address="10.0.0.1"):
     return {"phase": "Running", "podIP": address, "conditions": [{"type": "Ready", "status": "True"}]}
 
 
-def engine_pod(name, node="a", address="10.0.0.1", values=None, **spec):
+def engine_pod(name, node="a", address="10.0.0.1", values=None, sharing=None, **spec):
     """Return the pod and the policies that the operator would make for an endpoint in `lab`."""
-    built = Built(values, **spec)
+    built = Built(values, sharing=sharing, **spec)
     owner = type(built.endpoint).model_validate(endpoint(name, "lab", **{"model": "org/repo"} | spec))
     labels = built.revision.pod["metadata"]["labels"] | {"roundhouse.dev/endpoint": name}
     pod = {
-        "metadata": {"name": name, "namespace": "lab", "labels": labels},
+        "metadata": built.revision.pod["metadata"] | {"name": name, "namespace": "lab", "labels": labels},
         "spec": built.pod | {"nodeName": node},
         "status": running_status(address),
     }

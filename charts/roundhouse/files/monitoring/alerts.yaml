@@ -7,6 +7,7 @@ thresholds:
   firstTokenSeconds: 10
   betweenTokensSeconds: 0.2
   evictionsPerHour: 30
+  standbyFailuresPerHour: 2
   gpuCelsius: 88
 
 groups:
@@ -26,7 +27,7 @@ groups:
       - alert: RoundhouseEndpointNotReady
         expr: |-
           max by (model, endpoint_namespace, endpoint_name) (
-            roundhouse_endpoint_phase{phase=~"Ready|Sleeping|Stopped"}
+            roundhouse_endpoint_phase{phase=~"Ready|Standby|Sleeping|Stopped"}
           ) == 0
         for: ${notReadyMinutes}m
         labels: {severity: warning}
@@ -89,17 +90,40 @@ groups:
           description: 'One answer in ten takes more than {{ printf "%.2f" $value }} s for each token.'
 
       - alert: RoundhousePoolThrash
-        expr: 3600 * sum by (pool) (rate(roundhouse_pool_evictions_total[20m])) > ${evictionsPerHour}
+        expr: |-
+          3600 * sum by (pool) (rate(roundhouse_pool_evictions_total[20m])) > ${evictionsPerHour}
+          # With standby, frequent swaps may be cheap. If they are not, the pool is Degraded.
+          unless max by (pool) (max_over_time(roundhouse_pool_standby_members[20m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "The pool {{ $labels.pool }} keeps swapping models"
           description: 'It evicts {{ printf "%.0f" $value }} times an hour.'
 
+      - alert: RoundhousePoolDegraded
+        expr: max by (pool) (roundhouse_pool_condition{condition="Degraded"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pool {{ $labels.pool }} has been degraded for 15 minutes"
+          description: >-
+            {{ with printf `roundhouse_pool_condition{condition="Degraded",pool=%q}` $labels.pool | query }}The
+            reason is {{ first . | label "reason" }}. {{ end -}}
+            For the cause and the fix: kubectl describe acceleratorpool {{ $labels.pool }}
+
+      - alert: RoundhouseStandbyFailing
+        expr: sum by (pool) (increase(roundhouse_pool_standby_failures_total[1h])) > ${standbyFailuresPerHour}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Standby keeps failing in the pool {{ $labels.pool }}"
+          description: '{{ printf "%.0f" $value }} pods were deleted in the last hour, so their models started cold.'
+
   - name: roundhouse-gpus
     rules:
       # A GPU's pod is `pod` where the DCGM exporter's labels are honoured. Elsewhere it is `exported_pod`,
       # and `pod` is the exporter's own. label_replace changes nothing where its source is empty.
+      # The exporter gives a shared GPU to its placeholder, so its members are joined by its UUID instead.
       - record: gpu:roundhouse_endpoint:info
         expr: |-
           group by (model, node, gpu, UUID) (
@@ -115,6 +139,17 @@ groups:
               "node", "$1", "hostname", "(.+)")
             * on (endpoint_namespace, endpoint_pod) group_left (model)
               group by (endpoint_namespace, endpoint_pod, model) (roundhouse_endpoint_pod_info)
+          )
+          or group by (model, node, gpu, UUID) (
+            group by (model, UUID) (roundhouse_endpoint_device_info)
+            * on (UUID) group_left (node, gpu) group by (UUID, node, gpu) (
+              label_replace(label_replace(
+                group by (UUID, gpu, Hostname, hostname) (
+                  {__name__=~"DCGM_FI_DEV_(GPU_TEMP|GPU_UTIL|FB_USED|XID_ERRORS|ECC_DBE_VOL_TOTAL)"}
+                ),
+                "node", "$1", "Hostname", "(.+)"),
+                "node", "$1", "hostname", "(.+)")
+            )
           )
 
       # The thermal bits are 0x20 and 0x40. The exporter's default has only the temperature.

@@ -152,17 +152,63 @@ rows:
             expr: |-
               sum by (pool) (increase(roundhouse_pool_evictions_total[1h]))
               or 0 * max by (pool) (roundhouse_pool_devices)
+      - title: Wakes in the last hour
+        description: A wake either starts a pod (cold), or resumes a pod that is on standby.
+        queries:
+          - legend: "{{model}} {{kind}}"
+            expr: |-
+              sum by (model, kind) (
+                increase(roundhouse_endpoint_wakes_total[1h])
+                * on (instance, endpoint_namespace, endpoint_name) group_left (model)
+                  (roundhouse_endpoint_phase{model=~"$model"} == 1)
+              )
+              or on (model) 0 * max by (model) (roundhouse_endpoint_ready_replicas{model=~"$model"})
       - title: Mean wake time
         description: Since the operator started, with any wait for devices.
         unit: s
         queries:
-          - legend: "{{model}}"
+          - legend: "{{model}} {{kind}}"
             expr: |-
-              max by (model) (
+              max by (model, kind) (
                 roundhouse_endpoint_wake_duration_seconds_sum / roundhouse_endpoint_wake_duration_seconds_count
                 * on (instance, endpoint_namespace, endpoint_name) group_left (model)
                   (roundhouse_endpoint_phase{model=~"$model"} == 1)
               )
+
+  # A pool without sharing has no series of memory, and shows as zero.
+  - title: Shares and standby
+    panels:
+      - title: Device memory given out
+        description: The part of each shared device that shares and the remainders of standby take.
+        unit: percentunit
+        queries:
+          - legend: "{{pool}} {{node}} {{slot}}"
+            expr: |-
+              max by (pool, node, slot) (roundhouse_pool_device_memory_used_bytes / roundhouse_pool_device_memory_bytes)
+              or on (pool) 0 * max by (pool) (roundhouse_pool_devices)
+      - title: Shares
+        description: The device memory that each model is granted, over all its pods.
+        unit: bytes
+        queries:
+          - legend: "{{model}}"
+            expr: |-
+              max by (model) (roundhouse_pool_share_bytes{model=~"$model"})
+              or 0 * max by (model) (roundhouse_endpoint_ready_replicas{model=~"$model"})
+      - title: Standby
+        queries:
+          - {legend: "{{pool}} members on standby", expr: max by (pool) (roundhouse_pool_standby_members)}
+          - legend: "{{pool}} failures in the last hour"
+            expr: |-
+              sum by (pool) (increase(roundhouse_pool_standby_failures_total[1h]))
+              or 0 * max by (pool) (roundhouse_pool_devices)
+      - title: Host memory taken for standby
+        description: The part of each node's standbyMemory.
+        unit: percentunit
+        queries:
+          - legend: "{{pool}} {{node}}"
+            expr: |-
+              max by (pool, node) (roundhouse_pool_standby_memory_used_bytes / roundhouse_pool_standby_memory_bytes)
+              or on (pool) 0 * max by (pool) (roundhouse_pool_devices)
 
   - title: GPUs (with the DCGM exporter and monitoring.alerts)
     panels:
@@ -184,7 +230,7 @@ rows:
 
   - title: Roundhouse itself
     panels:
-      - title: Operator passes
+      - title: Reconciles
         unit: ops
         queries:
           - legend: "{{result}}"

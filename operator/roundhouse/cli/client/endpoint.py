@@ -26,6 +26,11 @@ class StoredEndpoint(KubeObject, frozen=True, kw_only=True):
         return FullName(self.name, self.namespace)
 
     @property
+    def pool_name(self) -> str:
+        """The name of the pool that the spec names, or "" if it names none."""
+        return str(self.spec.get("pool", {}).get("name", ""))
+
+    @property
     def is_status_current(self) -> bool:
         """Whether the operator has reported on the latest spec."""
         return self.status.get("observedGeneration") == self.generation

@@ -32,6 +32,12 @@ class PodState(_ResponseBody):
     stopping: bool
 
 
+class Wake(_ResponseBody):
+    kind: str
+    """`Cold` if a pod was started, or `Standby` if a pod was resumed."""
+    seconds: float
+
+
 class ModelState(_ResponseBody):
     """One endpoint's entry in the gateway's listing."""
 
@@ -51,6 +57,7 @@ class ModelState(_ResponseBody):
     """How many requests are in the gateway's queue for the endpoint."""
     idle_seconds: float | None
     """The time since the endpoint's last use. None while it has requests, or if the time is not known."""
+    last_wake: Wake | None = None
 
     @property
     def full_name(self) -> str:

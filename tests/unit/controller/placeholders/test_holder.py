@@ -258,7 +258,7 @@ def test_other_vendors_devices_cannot_be_shared(cluster):
 def test_device_memory_above_the_real_size_overbooks_nothing(cluster):
     cluster.set_gpus(1)
     pool = add_pool(cluster, deviceMemory="200Gi")
-    cluster.server.patch(pool.object, {"spec": {"minResidency": "1h"}})
+    cluster.server.patch(pool.manifest, {"spec": {"minResidency": "1h"}})
     members = [add_member(cluster, name, "50Gi") for name in ("a", "b")]
     assert [sum(map(is_ready, member.pods)) for member in members] == [1, 0]
 
@@ -299,7 +299,7 @@ def pool_object(cluster):
 ENDINGS = {
     "the placeholder is deleted": lambda cluster, member: cluster.delete(cluster.runtime.placeholders[0]),
     "the pool is deleted": lambda cluster, member: cluster.delete(pool_object(cluster)),
-    "the endpoint is deleted": lambda cluster, member: cluster.delete(member.object),
+    "the endpoint is deleted": lambda cluster, member: cluster.delete(member.manifest),
     "the member is stopped": lambda cluster, member: member.edit(replicas=0),
     "sharing is turned off": lambda cluster, member: cluster.server.patch(
         pool_object(cluster), {"spec": {"sharing": None}}
@@ -363,7 +363,7 @@ def test_a_placeholder_that_has_another_device_after_a_restart_is_lost(cluster, 
 
 def test_a_further_placeholder_that_is_refused_stops_nobody_and_is_tried_again(cluster):
     pool = add_pool(cluster)
-    cluster.server.patch(pool.object, {"spec": {"minResidency": "1h"}})
+    cluster.server.patch(pool.manifest, {"spec": {"minResidency": "1h"}})
     first = add_member(cluster, "first", memory=None)
     pods = first.pod_uids
     quota = refuse(cluster, PLACEHOLDER, "exceeded quota")
@@ -379,7 +379,7 @@ def test_a_further_placeholder_that_is_refused_stops_nobody_and_is_tried_again(c
 def test_a_time_sliced_device_is_held_only_once(cluster):
     cluster.runtime.device_for = lambda node: "GPU-only"
     pool = add_pool(cluster)
-    cluster.server.patch(pool.object, {"spec": {"minResidency": "1h"}})
+    cluster.server.patch(pool.manifest, {"spec": {"minResidency": "1h"}})
     members = [add_member(cluster, name, memory=None) for name in ("a", "b")]
     assert [sum(map(is_ready, member.pods)) for member in members] == [1, 0]
     assert "time-slicing" in pool.condition("Degraded")["message"]

@@ -24,6 +24,7 @@ class Check(StrEnum):
     NETWORK_POLICY = "network-policy"
     CONNECTION = "connection"
     ENDPOINT = "endpoint"
+    POOL = "pool"
     HARDWARE = "hardware"
     REQUEST = "request"
 

@@ -18,6 +18,7 @@ from roundhouse.cli.commands.doctor.gather.cluster_checks import ClusterChecks
 from roundhouse.cli.commands.doctor.gather.hardware import check_hardware
 from roundhouse.cli.commands.doctor.gather.installation import Installation, find_installation
 from roundhouse.cli.commands.doctor.gather.pods import EndpointPods
+from roundhouse.cli.commands.doctor.gather.pools import check_evictions, check_pools
 from roundhouse.cli.commands.doctor.gather.request import RequestFlags, RequestTracer
 from roundhouse.cli.commands.doctor.judge import endpoints
 from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup
@@ -124,7 +125,7 @@ class Doctor:
         self._report(*endpoints.summarize([endpoints.judge_listed_model(model) for model in models], where))
 
     async def _check_model(self, model: str, request: RequestFlags | None) -> None:
-        """Check the endpoint that serves `model` and its hardware, and trace a test request.
+        """Check the endpoint that serves `model`, its pool and its hardware, and trace a test request.
 
         No request is sent if `request` is None, or if the request could not succeed.
         """
@@ -133,6 +134,8 @@ class Doctor:
         endpoint = await self._check_endpoint(FullName.parse(name), state, resolve_error)
         pods = None
         if self._installation and endpoint:
+            reader = self._installation.reader
+            self._report(*await check_pools(reader, [endpoint]), *await check_evictions(reader, endpoint))
             pods = EndpointPods(self._installation, endpoint)
         elif self._installation:
             self._report(unknown(Check.HARDWARE, "the endpoint could not be read"))
@@ -201,5 +204,6 @@ class Doctor:
             engine=state.engine if state else spec.get("engine", ""),
             on_cpu=state is not None and state.accelerator == "cpu",
             spec=spec,
+            is_on_standby=state is not None and state.state == "Standby",
             is_port_forwarded=self._installation is not None,
         )

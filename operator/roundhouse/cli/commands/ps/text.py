@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roundhouse.cli.client.models import ModelState
+from roundhouse.cli.client.models import ModelState, Wake
 from roundhouse.cli.formatting import format_duration, format_table
 
 _HEADINGS = (
@@ -17,9 +17,10 @@ _HEADINGS = (
     "IN-FLIGHT",
     "WAITING",
     "IDLE",
+    "LAST-WAKE",
     "REASON",
 )
-_REASONS_THAT_REPEAT_THE_STATE = ("Serving", "Sleeping", "Stopped")
+_REASONS_THAT_REPEAT_THE_STATE = ("Serving", "Standby", "Sleeping", "Stopped")
 
 
 def format_models(models: Sequence[ModelState], *, with_namespace: bool) -> str:
@@ -43,6 +44,13 @@ def _row(model: ModelState) -> Sequence[str]:
         str(model.in_flight),
         str(model.waiting),
         None if model.idle_seconds is None else format_duration(model.idle_seconds),
+        _format_wake(model.last_wake) if model.last_wake else None,
         None if model.reason in _REASONS_THAT_REPEAT_THE_STATE else model.reason,
     )
     return [cell or "-" for cell in cells]
+
+
+def _format_wake(wake: Wake) -> str:
+    """Format a wake's kind and duration, as in "standby 0.4s" or "cold 1m12s"."""
+    duration = f"{wake.seconds:.1f}s" if wake.seconds < 10 else format_duration(wake.seconds)
+    return f"{wake.kind.lower()} {duration}"

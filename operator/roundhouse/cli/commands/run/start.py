@@ -121,7 +121,7 @@ def _start_state(endpoint: StoredEndpoint) -> _StartState:
     """Return whether the endpoint is ready, asleep, failed or still starting, going by its status."""
     ready = endpoint.condition("Ready")
     if ready.is_true:
-        return _StartState.ASLEEP if endpoint.phase == "Sleeping" else _StartState.READY
+        return _StartState.ASLEEP if endpoint.phase in ("Sleeping", "Standby") else _StartState.READY
     # After a rollback the spec will not be tried again, whatever the previous revision is doing.
     if endpoint.phase in ("Failed", "Stopped") or ready.reason == "RolledBack":
         return _StartState.FAILED

@@ -57,7 +57,7 @@ export class Answer {
     const awake = new AbortController();
     this.#store.watch(() => {
       const { state, reason, message } = this.endpoint;
-      const step = state !== "Sleeping" && reason ? ` · ${reason}: ${message}` : "";
+      const step = state !== "Sleeping" && reason !== "Standby" && reason ? ` · ${reason}: ${message}` : "";
       setText(this.#view.progress, `Waking for ${Math.round(secondsSince(start))} s${step}`);
     }, awake.signal);
     try {

@@ -47,13 +47,14 @@ function configurationText({ engine, task, accelerator, pool }) {
   return joined(engine, task !== "generate" && task, accelerator, pool && `pool ${pool}`);
 }
 
-/** Returns the line of a card that counts the endpoint's replicas and requests. */
-function activityText({ pods, readyReplicas, inFlight, waiting, idleSeconds, isLoaded }) {
+/** Returns the line of a card that counts the endpoint's replicas and requests, and times its last wake. */
+function activityText({ pods, readyReplicas, inFlight, waiting, idleSeconds, isLoaded, lastWake }) {
   return joined(
     (pods.length || readyReplicas) && `${readyReplicas}/${Math.max(pods.length, readyReplicas)} ready`,
     inFlight && `${inFlight} in flight`,
     waiting && `${waiting} waiting`,
     isLoaded && idleSeconds != null && `idle ${age(idleSeconds)}`,
+    lastWake && `last wake: ${lastWake.kind.toLowerCase()}, ${duration(lastWake.seconds)}`,
   );
 }
 

@@ -50,23 +50,25 @@ export function closestChoice(choices, current) {
   return [...choices].sort((one, other) => score(other) - score(one))[0];
 }
 
-/** Returns each pool with its members grouped by role. A preempted member can be both leaving and waiting. */
+/** Returns each pool with its members grouped by role. A member that is leaving or on standby may wait too. */
 export function groupByPool(endpoints) {
   const members = endpoints.filter((each) => each.pool && !NOT_A_MEMBER_REASONS.includes(each.reason));
   return [...new Set(members.map((each) => each.pool))].sort().map((id) => {
     const own = members.filter((each) => each.pool === id);
-    const holding = own.filter((each) => each.nodes.length);
+    const standby = own.filter((each) => each.state === "Standby");
+    const holding = own.filter((each) => each.nodes.length && !standby.includes(each));
     const leaving = own.filter((each) => each.pods.some((pod) => pod.node && pod.stopping));
-    const waiting = own.filter((each) => each.state === "Waiting" || (each.waiting && !each.nodes.length));
-    const active = new Set([...holding, ...leaving, ...waiting]);
-    return { id, holding, leaving, waiting, others: own.filter((each) => !active.has(each)) };
+    const waiting = own.filter((each) => each.state === "Waiting" || (each.waiting && !holding.includes(each)));
+    const active = new Set([...holding, ...standby, ...leaving, ...waiting]);
+    return { id, holding, standby, leaving, waiting, others: own.filter((each) => !active.has(each)) };
   });
 }
 
 /** Returns why two endpoints would slow or preempt each other if asked at once, or "" if they would not. */
 export function resourceConflict(one, other) {
   if (one.id === other.id) return "they run on the same engine";
-  const [kind, otherKind] = [one, other].map((each) => each.accelerator?.split(" ")[0]);
+  // The profile comes first in "nvidia x2", and last in "4Gi of nvidia".
+  const [kind, otherKind] = [one, other].map((each) => each.accelerator?.split(" of ").pop().split(" ")[0]);
   if (one.isLoaded && other.isLoaded) {
     const node = one.nodes.find((each) => other.nodes.includes(each));
     return node && kind === "cpu" && otherKind === "cpu" ? `they share the CPU of ${node}` : "";

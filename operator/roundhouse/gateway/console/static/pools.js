@@ -1,4 +1,4 @@
-// Shows a card for each pool: the members that hold its devices, and the members that wait for them.
+// Shows a card for each pool: the members that hold its devices, those on standby, and those that wait.
 
 import { byId, fromTemplate, keyedList, setText } from "./dom.js";
 import { groupByPool } from "./listings.js";
@@ -7,6 +7,7 @@ import { counted, joined } from "./format.js";
 // For each role in a pool, the text that follows a member's name.
 const DETAILS = {
   holding: (each) => joined(each.state, each.accelerator, each.nodes.join(", ")),
+  standby: (each) => joined(each.accelerator, each.nodes.join(", ")),
   leaving: () => "finishing its requests",
   waiting: (each) => joined(each.waiting && counted(each.waiting, "request"), each.state === "Waiting" && each.message),
   others: (each) => each.state,

@@ -14,7 +14,7 @@ from roundhouse.kube.client import ApiError, Client
 def endpoint(phase=None, reason=None, generation=1):
     ready = {
         "type": "Ready",
-        "status": str(phase in ("Ready", "Sleeping")),
+        "status": str(phase in ("Ready", "Standby", "Sleeping")),
         "reason": reason,
         "message": "why",
     }
@@ -60,6 +60,14 @@ async def test_each_step_is_shown_once_and_waits_are_sat_out(start_with, capsys)
     lines = capsys.readouterr().err.splitlines()
     assert lines[0] == "Created m@lab: vllm on cpu"
     assert [line[10:] for line in lines[2:-1]] == ["InsufficientDevices: why", "away", "Loading: why"]
+
+
+@pytest.mark.parametrize("phase", ["Standby", "Sleeping"])
+async def test_an_endpoint_that_a_request_wakes_is_neither_awaited_nor_called_ready(
+    start_with, capsys, phase
+):
+    await start_with(endpoint(), endpoint(phase, phase))
+    assert capsys.readouterr().err.splitlines()[-1] == f"m@lab: {phase}: why"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from roundhouse.cli.client.endpoint import StoredEndpoint
 from roundhouse.cli.client.errors import ForbiddenError
 from roundhouse.cli.commands.doctor.findings import Check, Finding, broken, ok, unknown
 from roundhouse.cli.commands.doctor.gather.installation import Installation
+from roundhouse.cli.commands.doctor.gather.pools import check_pools
 from roundhouse.cli.commands.doctor.judge import endpoints, install, network_policy, node_devices
 from roundhouse.controller import leader_election
 from roundhouse.kube.client import ApiError
@@ -153,7 +154,7 @@ class ClusterChecks:
             yield unknown(Check.FREE_DEVICES, "devices offered through DRA are not counted")
 
     async def _check_network_policy(self) -> AsyncIterator[Finding]:
-        """Check that NetworkPolicies guard the engine pods, and that the cluster enforces them.
+        """Check that NetworkPolicies protect the engine pods, and that the cluster enforces them.
 
         Enforcement is tested by trying a forbidden connection. If that test cannot be made, enforcement is
         guessed from the name of the network plugin.
@@ -163,7 +164,7 @@ class ClusterChecks:
             items, namespace = await self._list_in_scope(POD, labelSelector=ENDPOINT_LABEL)
             pods = [Pod.parse(item) for item in items]
             policies = await self._reader.list_objects(NETWORK_POLICY, namespace)
-            for finding in network_policy.judge_unguarded(pods, policies):
+            for finding in network_policy.judge_unprotected(pods, policies):
                 yield finding
             yield await self._probe_network_policy(pods, policies, namespace)
         except RoundhouseError as why_untested:
@@ -204,10 +205,13 @@ class ClusterChecks:
         return {item["metadata"]["name"]: item["metadata"].get("labels", {}) for item in items}
 
     async def _check_endpoints(self) -> AsyncIterator[Finding]:
-        """Report each endpoint that is in trouble, and count the others."""
+        """Report each endpoint that is in trouble, count the others, and judge their pools."""
         items, namespace = await self._list_in_scope(ENDPOINT)
-        findings = [endpoints.judge_endpoint(StoredEndpoint.parse(item)) for item in items]
+        stored = [StoredEndpoint.parse(item) for item in items]
+        findings = [endpoints.judge_endpoint(endpoint) for endpoint in stored]
         for finding in endpoints.summarize(findings, f"in {namespace or 'the cluster'}"):
+            yield finding
+        for finding in await check_pools(self._reader, stored):
             yield finding
 
 

@@ -65,6 +65,8 @@ async def _check_pod(endpoint_pods: EndpointPods, pod: Pod) -> list[Finding]:
 
 def _hardware_family(endpoint_pods: EndpointPods, pod: Pod) -> Family | None:
     """Return the kind of hardware that the pod runs on, or None if its accelerator profile is unknown."""
+    if pod.device_ids:  # a pool with sharing has bound it, so it requests no device
+        return "nvidia"
     for resource in pod.limits(ENGINE_CONTAINER):
         if vendor := find_vendor(resource):
             return vendor.family
@@ -99,12 +101,12 @@ async def _read_nvidia(reader: ClusterReader, pod: Pod, location: str) -> PodRea
     except RoundhouseError as error:
         failures.append(f"nvidia-smi: {error}")
     try:
-        dcgm_devices = await _read_dcgm(reader, pod, [device.uuid for device in devices])
+        dcgm_devices = await _read_dcgm(reader, pod, [*pod.device_ids, *(device.uuid for device in devices)])
         devices = device_tools.merge_readings(devices, dcgm_devices)  # nvidia-smi's values are newer
         sources.append("DCGM")
     except RoundhouseError as error:
         failures.append(f"the DCGM exporter: {error}")
-    return PodReadings(location, devices, sources=sources, links=links, failures=failures)
+    return PodReadings(location, devices, sources=sources, links=links, failures=failures, share=pod.share)
 
 
 async def _read_smi(reader: ClusterReader, pod: Pod) -> list[DeviceReading]:

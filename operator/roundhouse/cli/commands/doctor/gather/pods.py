@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from roundhouse.api.errors import RoundhouseError
+from roundhouse.api.guard import is_guarded
 from roundhouse.api.names import ENDPOINT_LABEL, FETCH_ROLE, HEAD_ROLE, HTTP_PORT_NAME, label_value
 from roundhouse.api.objects import Pod
 from roundhouse.cli.client.endpoint import StoredEndpoint
@@ -54,6 +56,10 @@ class EndpointPods:
         except ForbiddenError:
             raise
         except RoundhouseError:  # the pod is still loading, or has no metrics
+            if is_guarded(pod.raw):
+                # A port-forward bypasses the guard, which adds the query that some engines' metrics need.
+                with suppress(RoundhouseError):
+                    return await self.installation.reader.scrape_by_proxy(pod, port)
             return None
 
 

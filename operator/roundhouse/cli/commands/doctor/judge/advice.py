@@ -11,6 +11,7 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import SpecError
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, Object
 from roundhouse.cli.commands.doctor.judge.breakdown import Breakdown, Stage
+from roundhouse.engines.registry import ENGINES
 from roundhouse.workloads.revisions import build_revision
 
 
@@ -23,6 +24,8 @@ class EndpointSetup:
     spec: Object = field(default_factory=dict)
     """Empty if the endpoint could not be read from the cluster."""
     is_port_forwarded: bool = False
+    is_on_standby: bool = False
+    """Whether the endpoint was on standby before the request."""
 
     def value(self, path: str) -> Any:
         """Return the spec's value at a dotted path, or None if it is not set."""
@@ -89,10 +92,20 @@ def _waking_advice(setup: EndpointSetup) -> Iterator[str]:
         yield f"raise or remove {setup.mention('scaling.idleTimeout')}, so that it sleeps less"
     if setup.value("pool.name") and not setup.value("pool.pinned"):
         yield f"raise {setup.mention('pool.priority')} or set pool.pinned, if the pool allows it"
+    if not setup.is_on_standby:
+        yield from _cold_start_advice(setup)
+    yield "`roundhouse load` wakes it ahead of use; run doctor again to see it awake"
+
+
+def _cold_start_advice(setup: EndpointSetup) -> Iterator[str]:
+    """Yield ways to spare the endpoint a cold start, or to shorten it."""
+    if setup.value("pool.standby") is False:
+        yield "remove pool.standby: false, so that it keeps its process when it is evicted"
+    elif setup.value("pool.name") and setup.engine in ENGINES and ENGINES[setup.engine].standby:
+        yield "with the pool's sharing.standbyMemory, it keeps its process when it is evicted"
     needs_no_download = str(setup.value("model")).startswith(("pvc://", "host://", "file://", "oci://"))
     if not (setup.value("cache") or needs_no_download):
         yield "set cache, unless the chart has a default one, so that a wake downloads nothing"
-    yield "`roundhouse load` wakes it ahead of use; run doctor again to see it awake"
 
 
 def _queueing_advice(setup: EndpointSetup, *, in_gateway: bool) -> Iterator[str]:
@@ -136,6 +149,6 @@ def _compute_advice(setup: EndpointSetup) -> Iterator[str]:
             yield f"remove {setup.mention('options.gpuLayers')}, if that leaves layers on the CPU"
         # If the engine's flag for tensorParallel lacks the number, the engine cannot split a layer. It only
         # spreads whole layers over the devices, which is no faster.
-        if "2" in setup.translate_option("tensorParallel", 2):
+        if not setup.value("accelerator.memory") and "2" in setup.translate_option("tensorParallel", 2):
             yield f"raise {setup.mention('accelerator.count')}, to split each layer over more devices"
     yield "name smaller or quantized weights in model"

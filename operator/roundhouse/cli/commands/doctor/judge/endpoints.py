@@ -56,7 +56,7 @@ def judge_listed_model(model: ModelState) -> Finding:
     message = f"{model.full_name}: {model.step}"
     if model.state == "Failed" or model.reason == "RolledBack":
         return broken(Check.ENDPOINT, message)
-    if model.state in ("Ready", "Sleeping"):
+    if model.state in ("Ready", "Standby", "Sleeping"):
         return ok(Check.ENDPOINT, message)
     return warning(Check.ENDPOINT, message)
 
@@ -74,8 +74,11 @@ def summarize(findings: Sequence[Finding], where: str) -> list[Finding]:
 
 
 def judge_settings(endpoint: StoredEndpoint) -> list[Finding]:
-    """Warn of settings that the endpoint's engine ignores, and of model layers that are left on a CPU."""
+    """Warn of settings that the engine ignores, of a missing guard, and of layers that are left on a CPU."""
     findings = []
+    guarded = endpoint.condition("Guarded")
+    if guarded.status == "False":
+        findings.append(warning(Check.ENDPOINT, describe_condition(guarded)))
     settings = endpoint.status.get("settings", ())
     if ignored := [setting["name"] for setting in settings if setting["outcome"] == "unsupported"]:
         advice = f"roundhouse explain {endpoint.name} -n {endpoint.namespace}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from roundhouse.api.quantities import MIB, format_quantity
 from roundhouse.cli.commands.doctor.findings import (
     Check,
     Finding,
@@ -17,6 +18,7 @@ from roundhouse.cli.commands.doctor.findings import (
 from roundhouse.cli.commands.doctor.parse.device_tools import DeviceReading
 
 _MAX_FOREIGN_MEBIBYTES = 1024  # the driver's own use stays below this
+_SHARE_TOLERANCE = 1.05
 _HARMFUL_THROTTLED_SHARE = 0.25
 _MOVE_ADVICE = "move the endpoint to another node with nodeSelector"
 _RESET_ADVICE = "drain the node and reset the device; if the fault returns, replace it"
@@ -55,6 +57,8 @@ class PodReadings:
     """The kind of link between each pair of GPUs."""
     failures: Sequence[str] = ()
     """An error message for each tool that failed."""
+    share: int | None = None
+    """In a pool with sharing, the bytes that the pod may use on each device. Other pods use them too."""
 
 
 def judge_devices(readings: PodReadings) -> list[Finding]:
@@ -71,7 +75,10 @@ def judge_devices(readings: PodReadings) -> list[Finding]:
         findings += _errors(subject, device)
         findings += _throttling(subject, device)
         findings += _narrow_pcie_link(subject, device)
-        findings += _sharing(subject, device)
+        if readings.share is None:
+            findings += _sharing(subject, device)
+        else:
+            findings += _exceeded_share(subject, device, readings.share)
     findings += _links_across_sockets(readings)
 
     coverage = _coverage(readings)
@@ -127,12 +134,16 @@ def _coverage(readings: PodReadings) -> dict[str, bool]:
     devices = readings.devices
     has_topology = len(devices) == 1 or bool(readings.links)
     signs_of_sharing = [(device.foreign_mebibytes, device.other_pods, device.programs) for device in devices]
-    return {
+    coverage = {
         "throttling": all(device.throttle_reasons is not None for device in devices),
         "ECC": all(device.ecc_errors is not None for device in devices),
         "links": has_topology and all(device.pcie_lanes is not None for device in devices),
-        "foreign processes": all(signs != (None, None, None) for signs in signs_of_sharing),
     }
+    if readings.share is None:
+        return coverage | {
+            "foreign processes": all(signs != (None, None, None) for signs in signs_of_sharing)
+        }
+    return coverage | {"use of its share": all(device.own_mebibytes is not None for device in devices)}
 
 
 def _errors(subject: str, device: DeviceReading) -> Iterator[Finding]:
@@ -180,6 +191,15 @@ def _sharing(subject: str, device: DeviceReading) -> Iterator[Finding]:
     elif (device.programs or 0) > 1:
         message = f"{subject} runs {device.programs} programs, so another process may be using it"
         yield _slowdown(message, "name a device that is free in accelerator.devices", _MOVE_ADVICE)
+
+
+def _exceeded_share(subject: str, device: DeviceReading, share: int) -> Iterator[Finding]:
+    """Yield a finding if the pod uses more of the device than its `share`, which is in bytes."""
+    used = (device.own_mebibytes or 0) * MIB
+    if used > share * _SHARE_TOLERANCE:
+        sizes = f"{format_quantity(used)} for this pod, whose share is {format_quantity(share)}"
+        advice = "raise accelerator.memory, or lower options.maxModelLen or options.maxBatchSize"
+        yield warning(Check.HARDWARE, f"{subject} holds {sizes}, so its neighbours may run out", advice)
 
 
 def _links_across_sockets(readings: PodReadings) -> Iterator[Finding]:

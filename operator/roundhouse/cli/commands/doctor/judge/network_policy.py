@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from ipaddress import ip_address, ip_network
 
+from roundhouse.api.guard import is_guarded
 from roundhouse.api.names import ENGINE_CONTAINER, GROUP_LABEL, HEAD_ROLE, HTTP_PORT_NAME, WORKER_ROLE, Object
 from roundhouse.api.objects import Pod
 from roundhouse.cli.commands.doctor.findings import Check, Finding, ok, short_list, unknown, warning
@@ -62,10 +63,10 @@ def choose_probe(
     heads = _ready_heads_on_pod_network(pods)
     first_across_nodes = None
     for target in heads:
-        guards = _ingress_policies(target, policies)
-        if not guards or target.label(GROUP_LABEL) or not _health_port_and_path(target):
+        own_policies = _ingress_policies(target, policies)
+        if not own_policies or target.label(GROUP_LABEL) or not _health_port_and_path(target):
             continue
-        rules = [rule for policy in guards for rule in policy["spec"].get("ingress") or ()]
+        rules = [rule for policy in own_policies for rule in policy["spec"].get("ingress") or ()]
         for source in heads:
             namespace_labels = labels_by_namespace.get(source.namespace)
             if source is target or namespace_labels is None:
@@ -80,13 +81,13 @@ def choose_probe(
     return first_across_nodes
 
 
-def judge_unguarded(pods: Iterable[Pod], policies: Sequence[Object]) -> list[Finding]:
-    """Warn of engine pods that no ingress policy selects."""
-    heads = _ready_heads_on_pod_network(pods)
-    unguarded = [_namespaced_name(pod) for pod in heads if not _ingress_policies(pod, policies)]
-    if not unguarded:
+def judge_unprotected(pods: Iterable[Pod], policies: Sequence[Object]) -> list[Finding]:
+    """Warn of engine pods that no ingress policy selects, unless their guard refuses other pods anyway."""
+    heads = [pod for pod in _ready_heads_on_pod_network(pods) if not is_guarded(pod.raw)]
+    unprotected = [_namespaced_name(pod) for pod in heads if not _ingress_policies(pod, policies)]
+    if not unprotected:
         return []
-    message = f"no policy guards {short_list(unguarded)}, so any pod may use them without a key"
+    message = f"no policy protects {short_list(unprotected)}, so any pod may use them without a key"
     return [warning(Check.NETWORK_POLICY, message, "set the chart's networkPolicy.enabled to true")]
 
 
@@ -198,8 +199,10 @@ def _expression_matches(expression: Object, labels: Mapping[str, str]) -> bool:
 
 def _exposure(pods: Iterable[Pod]) -> str:
     """Return the part of a warning that says what other pods can use if policies are not enforced."""
+    pods = list(pods)
+    engines = "the engines that have no guard" if any(is_guarded(pod.raw) for pod in pods) else "the engines"
     workers = " and their workers" if any(pod.role == WORKER_ROLE for pod in pods) else ""
-    return f"any pod can use the engines{workers} without a key"
+    return f"any pod can use {engines}{workers} without a key"
 
 
 def _namespaced_name(pod: Pod) -> str:

@@ -10,6 +10,8 @@ from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup, advise
 from roundhouse.cli.commands.doctor.judge.breakdown import RequestTrace, Stage, break_down
 from roundhouse.cli.commands.doctor.judge.hardware import is_slowdown
 
+_WAKE_NOTES = {"cold": "it started cold", "standby": "it was resumed from standby"}
+
 
 def judge_trace(trace: RequestTrace, setup: EndpointSetup, hardware: Sequence[Finding]) -> Finding:
     """Return a finding that names the request's longest stage, with advice on shortening that stage.
@@ -29,10 +31,13 @@ def judge_trace(trace: RequestTrace, setup: EndpointSetup, hardware: Sequence[Fi
     else:
         cause = longest
     stages = ", ".join(_format_stage(stage, seconds, trace) for stage, seconds in breakdown.seconds.items())
-    message = f"most of {trace.total:.2f} s went to {cause}: {'; '.join([stages, *breakdown.notes])}"
+    wake = ("standby" if setup.is_on_standby else "cold") if trace.was_asleep else None
+    notes = [_WAKE_NOTES[wake], *breakdown.notes] if wake else breakdown.notes
+    message = f"most of {trace.total:.2f} s went to {cause}: {'; '.join([stages, *notes])}"
     data = {
         "cause": "hardware" if is_slowed_by_hardware else longest,
         "seconds": {stage: round(seconds, 4) for stage, seconds in breakdown.seconds.items()},
+        "wake": wake,
         "promptTokens": trace.prompt_tokens,
         "completionTokens": trace.completion_tokens,
     }

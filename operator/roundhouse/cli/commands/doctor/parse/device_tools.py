@@ -60,6 +60,8 @@ class DeviceReading:
     """The number of the last error that NVIDIA's driver reported."""
     pcie_lanes: int | None = None
     max_pcie_lanes: int | None = None
+    own_mebibytes: int | None = None
+    """Memory that the pod's own processes use."""
     foreign_mebibytes: int | None = None
     """Memory that processes outside the pod use."""
     other_pods: tuple[str, ...] | None = None
@@ -84,6 +86,7 @@ def parse_smi(gpu_csv: str, process_csv: str) -> list[DeviceReading]:
         if _parse_number(index) is None:
             continue
         celsius, throttle_reasons, ecc_errors, lanes, max_lanes, used = map(_parse_number, cells)
+        own = _own_memory(own_sizes[uuid])
         devices.append(
             DeviceReading(
                 name=f"GPU {index}",
@@ -93,21 +96,16 @@ def parse_smi(gpu_csv: str, process_csv: str) -> list[DeviceReading]:
                 ecc_errors=ecc_errors,
                 pcie_lanes=lanes,
                 max_pcie_lanes=max_lanes,
-                foreign_mebibytes=_foreign_memory(used, own_sizes[uuid]),
+                own_mebibytes=own,
+                foreign_mebibytes=None if used is None or own is None else used - own,
             )
         )
     return devices
 
 
-def _foreign_memory(used: int | None, own_sizes: list[int | None]) -> int | None:
-    """Return the MiB of a GPU's `used` memory that belong to processes outside the pod.
-
-    `own_sizes` has the MiB of each of the pod's own processes. Returns None if a size is not known, or if no
-    process of the pod was listed.
-    """
-    if used is None or not own_sizes or None in own_sizes:
-        return None
-    return used - sum(filter(None, own_sizes))
+def _own_memory(sizes: list[int | None]) -> int | None:
+    """Sum the MiB of the pod's processes on a GPU. Returns None if a size is unknown, or none was listed."""
+    return None if not sizes or None in sizes else sum(filter(None, sizes))
 
 
 def parse_smi_topology(matrix: str) -> dict[tuple[int, int], str]:

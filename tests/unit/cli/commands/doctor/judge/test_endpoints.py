@@ -33,3 +33,11 @@ def test_ignored_settings_and_layers_on_the_cpu():
     item["status"]["layers"] = [{"head": "h", "total": 31, "onCpu": cpu} for cpu in (0, 9)]
     messages = [each.message for each in endpoints.judge_settings(StoredEndpoint.parse(item))]
     assert messages == ["the engine does not take A", "9 of 31 layers are on the CPU of h"]
+
+
+def test_a_missing_guard_is_a_warning():
+    item = endpoint_with_status()
+    guarded = {"type": "Guarded", "status": "False", "reason": "HostNetwork", "message": "why"}
+    item["status"]["conditions"].append(guarded)
+    (finding,) = endpoints.judge_settings(StoredEndpoint.parse(item))
+    assert (finding.state, finding.message) == ("warning", "HostNetwork: why")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.objects import Pod
+from roundhouse.api.quantities import GIB
 from roundhouse.cli.commands.doctor.judge.hardware import PodReadings, judge_cpu_throttling, judge_devices
 from roundhouse.cli.commands.doctor.parse import device_tools
 from tests.support.doctor.samples import PROCESSES, SMI_HEALTHY, SMI_HOT, dcgm, qaic, topology
@@ -39,6 +40,19 @@ def test_faults(table, state, words):
     (found,) = judged(device_tools.parse_smi(table, PROCESSES))
     assert found[0] == state
     assert words in found[1]
+
+
+@pytest.mark.parametrize(
+    ("share", "state", "words"),
+    [
+        (10 * GIB, "ok", "links, use of its share"),
+        (8 * GIB, "warning", "10Gi for this pod, whose share is 8Gi"),
+    ],
+)
+def test_a_member_with_a_share_is_judged_by_its_own_use_and_not_by_its_neighbours(share, state, words):
+    devices = device_tools.parse_smi(SMI_HEALTHY.splitlines()[0], "GPU-aa, 10240, python3\n")
+    (finding,) = judge_devices(PodReadings("pod", devices, ["a tool"], share=share))
+    assert (finding.state, words in finding.message) == (state, True)
 
 
 def test_gpus_on_different_sockets():

@@ -23,7 +23,7 @@ def test_the_probe_asks_an_engine_for_its_health_page():
     assert probe.command[-3:] == ["10.0.0.1", "8000", "/health"]
     assert network_policy.choose_probe(pods[:1], policies, LAB) is None
     assert network_policy.choose_probe(pods, policies, {}) is None
-    assert network_policy.judge_unguarded(pods, policies) == []
+    assert network_policy.judge_unprotected(pods, policies) == []
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,10 @@ def test_what_is_never_a_target(change):
 
 
 def test_pods_without_a_policy_are_named():
-    (finding,) = network_policy.judge_unguarded(*two_pods_and_policies({"networkPolicy": {"enabled": False}}))
-    assert finding.message.startswith("no policy guards lab/x, lab/y")
+    (finding,) = network_policy.judge_unprotected(
+        *two_pods_and_policies({"networkPolicy": {"enabled": False}})
+    )
+    assert finding.message.startswith("no policy protects lab/x, lab/y")
 
 
 @pytest.mark.parametrize(
@@ -102,3 +104,15 @@ def test_a_plugins_name_is_only_a_guess(names, state):
     assert finding.state == state
     assert finding.message.startswith(("probably", "could not check"))
     assert "one pod" in finding.message
+
+
+def test_a_pod_with_a_guard_needs_no_policy_and_can_still_test_one():
+    (guarded, policies), (plain, _) = engine_pod("x", sharing={}), engine_pod("y", address="10.0.0.2")
+    pods = [Pod.parse(guarded), Pod.parse(plain)]
+    (finding,) = network_policy.judge_unprotected(pods, [])
+    assert finding.message.startswith("no policy protects lab/y, so")
+
+    probe = network_policy.choose_probe(pods, policies, LAB)
+    assert probe.command[-3:] == ["10.0.0.1", "8000", "/health"]
+    finding = network_policy.judge_probe(probe, pods, exit_code=0, stdout="connected 200", stderr="")
+    assert "the engines that have no guard" in finding.message

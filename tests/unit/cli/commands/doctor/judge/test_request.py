@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roundhouse.api.crd import endpoint_schema
+from roundhouse.api.crd import endpoint_schema, pool_schema
 from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup
 from roundhouse.cli.commands.doctor.judge.breakdown import RequestTrace, break_down
 from roundhouse.cli.commands.doctor.judge.hardware import judge_cpu_throttling
@@ -72,6 +72,20 @@ def test_advice_follows_the_spec_and_the_engine():
     assert "set cache" not in advice("waking", model="pvc://models/a")
 
 
+def test_a_wake_is_called_cold_or_from_standby_and_gets_advice_to_match():
+    member = {"model": "org/repo", "pool": {"name": "lab"}}
+    cold, resumed = (
+        judge_trace(TRACES["waking"], EndpointSetup("vllm", spec=member, is_on_standby=flag), [])
+        for flag in (False, True)
+    )
+    assert (cold.data["wake"], resumed.data["wake"]) == ("cold", "standby")
+    assert "resumed from standby" in resumed.message
+    assert "sharing.standbyMemory" in " ".join(cold.advice)
+    assert not re.search("standbyMemory|set cache", " ".join(resumed.advice))
+    assert "standbyMemory" not in advice("waking", "transformers", **member)
+    assert "accelerator.count" not in advice("decode", accelerator={"memory": "4Gi"})
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_every_advised_field_exists(engine):
     spec = {
@@ -82,9 +96,9 @@ def test_every_advised_field_exists(engine):
     text = " ".join(advice(case, engine, on_cpu, **spec) for case in TRACES for on_cpu in (False, True))
     paths = set(re.findall(r"\b[a-z]+(?:\.[a-zA-Z]+)+", text))
     assert len(paths) > 10
-    spec_schema = endpoint_schema()["properties"]["spec"]
+    endpoint_spec, pool_spec = (each()["properties"]["spec"] for each in (endpoint_schema, pool_schema))
     for path in paths:
-        schema = spec_schema
+        schema = pool_spec if path.startswith("sharing.") else endpoint_spec
         for name in path.split("."):
             schema = schema["properties"][name]
 
