@@ -199,7 +199,7 @@ def ecc_cases(dcgm):
     yield "errors", dcgm("ECC_DBE_VOL_TOTAL", "0x4 2x20"), 6, alert
     held = dcgm("ECC_DBE_VOL_TOTAL", "2x30", pod="lab-placeholder-1", namespace="roundhouse-system")
     for uuid, alerts in (("GPU-1", alert), ("GPU-2", [])):
-        bound = series("roundhouse_endpoint_device_info", "1x30", UUID=uuid, **ENDPOINT)
+        bound = series("roundhouse_endpoint_share_bytes", "1x30", UUID=uuid, **ENDPOINT)
         yield f"a member on the shared {uuid}", held + bound, 6, alerts
     yield "none", dcgm("ECC_DBE_VOL_TOTAL", "0x30"), 6, []
     yield "after a reset", dcgm("ECC_DBE_VOL_TOTAL", "2x4 0x20"), 6, []

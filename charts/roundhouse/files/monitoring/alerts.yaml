@@ -141,7 +141,7 @@ groups:
               group by (endpoint_namespace, endpoint_pod, model) (roundhouse_endpoint_pod_info)
           )
           or group by (model, node, gpu, UUID) (
-            group by (model, UUID) (roundhouse_endpoint_device_info)
+            group by (model, UUID) (roundhouse_endpoint_share_bytes)
             * on (UUID) group_left (node, gpu) group by (UUID, node, gpu) (
               label_replace(label_replace(
                 group by (UUID, gpu, Hostname, hostname) (

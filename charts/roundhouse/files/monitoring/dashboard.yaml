@@ -187,12 +187,12 @@ rows:
               max by (pool, node, slot) (roundhouse_pool_device_memory_used_bytes / roundhouse_pool_device_memory_bytes)
               or on (pool) 0 * max by (pool) (roundhouse_pool_devices)
       - title: Shares
-        description: The device memory that each model is granted, over all its pods.
+        description: The device memory that each model may use while it is awake, over all its pods.
         unit: bytes
         queries:
           - legend: "{{model}}"
             expr: |-
-              max by (model) (roundhouse_pool_share_bytes{model=~"$model"})
+              sum by (model) (max by (model, endpoint_pod, UUID) (roundhouse_endpoint_share_bytes{model=~"$model"}))
               or 0 * max by (model) (roundhouse_endpoint_ready_replicas{model=~"$model"})
       - title: Standby
         queries:
