@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from benchmarks import chats, cold_start, cpu_cost, latency, settle, streams
+from benchmarks import chats, cold_start, compile_cache, cpu_cost, fleet, latency, settle, standby, streams
 from benchmarks.harness import Figure, Report
 from benchmarks.servers import Contenders
 from hack.process import HackError, say
@@ -103,6 +103,30 @@ def run_wake(rounds: Rounds = 9) -> None:
 def run_swap(rounds: Rounds = 9) -> None:
     """A request that displaces another model, against a stop and a start by hand."""
     _measure(cold_start.swap(rounds))
+
+
+@app.command("standby")
+def run_standby(
+    engine: Annotated[
+        list[str] | None, typer.Option(help="vllm, llamacpp or ollama; repeatable. All when absent.")
+    ] = None,
+    rounds: Rounds = 9,
+    cold_rounds: Annotated[int, typer.Option(min=1, help="How often each engine starts cold.")] = 2,
+) -> None:
+    """A request for a model on standby, against its cold start and against calling the engines by hand."""
+    _measure(standby.run(engine or list(standby.SPECS), rounds, cold_rounds))
+
+
+@app.command("fleet")
+def run_fleet(count: Annotated[int, typer.Option(min=2, help="Requests in a trial.")] = 40) -> None:
+    """Ten models on two devices, with standby and without."""
+    _measure(fleet.run(count))
+
+
+@app.command("compile")
+def run_compile(rounds: Rounds = 1) -> None:
+    """vLLM's second cold start with a cache, against its first."""
+    _measure(compile_cache.run(rounds))
 
 
 @app.command("settle")

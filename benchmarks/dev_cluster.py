@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -26,19 +26,32 @@ SMALL_MODEL = {
     "options": {"maxModelLen": 512},
     "args": ["--threads", "1"],
 }
+# vLLM starts one process fewer with the second variable, as it does on one GPU.
+_ONE_THREAD = [
+    {"name": "OMP_NUM_THREADS", "value": "1"},
+    {"name": "VLLM_ENABLE_V1_MULTIPROCESSING", "value": "0"},
+]
+SMALL_VLLM: Object = {
+    "engine": "vllm",
+    "model": f"pvc://models/{models.FOLDER}",
+    "options": {"maxModelLen": 512, "maxBatchSize": 4, "dtype": "float32"},
+    "args": [],
+    "podTemplate": {"spec": {"containers": [{"name": "engine", "env": _ONE_THREAD}]}},
+}
+"""Changes to SMALL_MODEL that serve it with vLLM."""
 _QUIET_SECONDS = 2
 _REPLICA_SET = kinds.Kind("apps/v1", "ReplicaSet", "replicasets")
 
 
 @asynccontextmanager
-async def roundhouse() -> AsyncIterator[Client]:
-    """Install Roundhouse from the checkout, and yield a Kubernetes client.
+async def roundhouse(engines: Sequence[str] = install.DEFAULT_ENGINES) -> AsyncIterator[Client]:
+    """Install Roundhouse from the checkout with these engines' images, and yield a Kubernetes client.
 
     A cluster that this function started is taken down afterwards. A cluster that was already up stays up.
     """
     started = cluster.ensure_up()
     try:
-        install.install()
+        install.install(engines)
         client = await Client.connect(str(KUBECONFIG))
         try:
             yield client

@@ -44,9 +44,10 @@ class Figure:
     def __str__(self) -> str:
         outcome = "MISSED" if self.missed else "met"
         bounds = {"at least": self.at_least, "at most": self.at_most}
-        wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if bound is not None)
+        wanted = " and ".join(f"{words} {bound:.3g}" for words, bound in bounds.items() if bound is not None)
         target = f" (target: {wanted}, {outcome})" if wanted else ""
-        return f"{self.name}: {self.value:.2f}{target}"
+        decimals = 2 if abs(self.value) >= 0.1 else 3
+        return f"{self.name}: {self.value:.{decimals}f}{target}"
 
 
 Report = list[Sample | Figure]
