@@ -168,7 +168,7 @@ def _copy_by_hand(testbed: Testbed, name: str) -> _ManualDeployment:
 
 @asynccontextmanager
 async def _testbed_with_pool() -> AsyncIterator[Testbed]:
-    """Yield a testbed on a node with two devices. A pool that is named after the namespace has one of them."""
+    """Yield a testbed on a node with two devices. A pool with the namespace's name has one of them."""
     async with dev_cluster.roundhouse() as client, new_testbed(client) as testbed:
         cluster.advertise(_DEVICE, 2)
         try:

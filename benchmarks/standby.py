@@ -1,4 +1,4 @@
-"""Measures a swap through standby, compared with a cold start and with calling the engines' routes by hand."""
+"""Measures a swap through standby, compared with a cold start and with calling the engines by hand."""
 
 import asyncio
 import time
@@ -51,10 +51,8 @@ async def run(engines: Sequence[str], rounds: int, cold_rounds: int) -> Report:
 
 async def _measure(pair: "_Pair", rounds: int, cold_rounds: int) -> Report:
     """Start the pair of members in a new pool, and return the times and ratios of their engine."""
-    sharing = {"standbyMemory": "8Gi"}
-    with pair.testbed.pool(
-        accelerator={"type": pretend_devices.PROFILE}, capacity=1, sharing=sharing
-    ) as pool:
+    accelerator = {"type": pretend_devices.PROFILE}
+    with pair.testbed.pool(accelerator=accelerator, capacity=1, sharing={"standbyMemory": "8Gi"}) as pool:
         for name in (pair.asleep, pair.awake):
             await pair.testbed.serve(
                 name, **SPECS[pair.engine], accelerator=MORE_THAN_HALF, pool={"name": pool}
