@@ -4,6 +4,43 @@ kind: Namespace
 metadata:
   name: roundhouse-system
 ---
+# Source: roundhouse/templates/placeholders.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: roundhouse-placeholder
+  labels:
+    app.kubernetes.io/name: roundhouse
+    app.kubernetes.io/component: placeholder
+    app.kubernetes.io/version: "0.1.0"
+description: Keeps other pods from preempting a placeholder, which would stop every model on its device.
+value: 1000000
+# A pool takes only devices that are free.
+preemptionPolicy: Never
+---
+# Source: roundhouse/templates/placeholders.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: roundhouse-placeholder
+  namespace: "roundhouse-system"
+  labels:
+    app.kubernetes.io/name: roundhouse
+    app.kubernetes.io/component: placeholder
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: accelerator-pool
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: roundhouse
+              app.kubernetes.io/component: operator
+
+---
 # Source: roundhouse/templates/gateway.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -68,11 +105,21 @@ data:
       pullPolicy: IfNotPresent
       repository: roundhouse
       tag: 0.1.0
+    imagePullSecrets: []
     imageRegistry: ""
     images: {}
     networkPolicy:
       enabled: true
       extraFrom: []
+    placeholders:
+      priorityClassName: roundhouse-placeholder
+      resources:
+        limits:
+          memory: 256Mi
+        requests:
+          cpu: 10m
+          memory: 32Mi
+      terminationGracePeriodSeconds: 3600
     podDefaults:
       caBundle: ""
       env: []
@@ -335,7 +382,7 @@ spec:
                       type: string
                     type:
                       description: '`Ready`, `Available`, `Configured`, `Progressing`
-                        or `Degraded`.'
+                        or `Degraded`. In a pool with `sharing`, also `Guarded`.'
                       type: string
                   required:
                   - type
@@ -352,6 +399,43 @@ spec:
                 description: The member that `RoundRobin` evicted last. The next by
                   name goes next.
                 type: string
+              devices:
+                description: 'With `sharing`: the devices that the pool holds.'
+                items:
+                  properties:
+                    memory:
+                      description: The bytes that members may share.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    node:
+                      description: The node that has the device.
+                      type: string
+                    slot:
+                      description: Its number on that node, counted from 0.
+                      type: integer
+                    state:
+                      description: The state of the placeholder pod that holds it.
+                      enum:
+                      - Starting
+                      - Ready
+                      - Lost
+                      type: string
+                    used:
+                      description: 'The bytes that are given out: the holders'' shares,
+                        and the remainders of members on standby.'
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    uuid:
+                      description: As its placeholder reported it.
+                      type: string
+                  required:
+                  - node
+                  - slot
+                  - state
+                  type: object
+                type: array
               holders:
                 description: The replicas that may run.
                 items:
@@ -394,6 +478,12 @@ spec:
                           kind:
                             description: The pod's role in its replica.
                             type: string
+                          memory:
+                            description: 'With `sharing`: the bytes that the pod may
+                              use on each of its devices while it is awake.'
+                            format: int64
+                            minimum: 0
+                            type: integer
                           node:
                             description: Where. Absent when that is left to the scheduler.
                             type: string
@@ -401,6 +491,18 @@ spec:
                             description: The pod, once its scheduling gate may be
                               lifted. A worker's has the start of its UID too.
                             type: string
+                          share:
+                            description: The bytes of one device that the pod asks
+                              for. Absent when it takes whole devices.
+                            format: int64
+                            minimum: 0
+                            type: integer
+                          slots:
+                            description: 'With `sharing`: which of the node''s devices,
+                              as in `devices`.'
+                            items:
+                              type: integer
+                            type: array
                           unboundSince:
                             description: Since when the pod has waited for the scheduler.
                             format: date-time
@@ -410,14 +512,20 @@ spec:
                         - devices
                         type: object
                       type: array
+                    standbySince:
+                      description: 'While it is `Resuming`: when its pod had been
+                        displaced.'
+                      format: date-time
+                      type: string
                     state:
                       description: '`Waiting` until its devices are free and its pods
                         made, `Starting` until they are scheduled, then `Loading`
-                        and `Ready`.'
+                        and `Ready`. `Resuming` while its pod returns from standby.'
                       enum:
                       - Waiting
                       - Starting
                       - Loading
+                      - Resuming
                       - Ready
                       type: string
                   required:
@@ -446,6 +554,15 @@ spec:
                     kind:
                       description: The pod's role in its replica.
                       type: string
+                    memory:
+                      description: 'With `sharing`: the bytes that the pod may use
+                        on each of its devices while it is awake.'
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    message:
+                      description: The same in words.
+                      type: string
                     node:
                       description: Where. Absent when that is left to the scheduler.
                       type: string
@@ -453,6 +570,22 @@ spec:
                       description: The pod, once its scheduling gate may be lifted.
                         A worker's has the start of its UID too.
                       type: string
+                    reason:
+                      description: Why the pool deletes the pod. Absent when its endpoint
+                        scales down.
+                      type: string
+                    share:
+                      description: The bytes of one device that the pod asks for.
+                        Absent when it takes whole devices.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    slots:
+                      description: 'With `sharing`: which of the node''s devices,
+                        as in `devices`.'
+                      items:
+                        type: integer
+                      type: array
                     unboundSince:
                       description: Since when the pod has waited for the scheduler.
                       format: date-time
@@ -463,11 +596,145 @@ spec:
                   - endpoint
                   type: object
                 type: array
+              nodes:
+                description: 'With `sharing`: the nodes that have been checked.'
+                items:
+                  properties:
+                    checkedAt:
+                      description: When the check ended.
+                      format: date-time
+                      type: string
+                    deviceMemory:
+                      description: The bytes that each of its devices reports.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    fingerprint:
+                      description: Identifies what was checked. The node is checked
+                        again when that changes.
+                      type: string
+                    name:
+                      description: The node's name.
+                      type: string
+                    problem:
+                      description: Why it is left out, and the fix. Absent when it
+                        passed the check.
+                      type: string
+                    standbyMemoryUsed:
+                      description: The bytes of `standbyMemory` that members' pods
+                        take.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                  required:
+                  - name
+                  - checkedAt
+                  type: object
+                type: array
               observedGeneration:
                 description: The generation of the spec that this status speaks of.
                 type: integer
+              standby:
+                description: Displaced members that keep their pod, the longest on
+                  standby first.
+                items:
+                  properties:
+                    devices:
+                      description: The devices that the pod takes.
+                      minimum: 0
+                      type: integer
+                    endpoint:
+                      description: As `name@namespace`.
+                      type: string
+                    hostMemory:
+                      description: The bytes of the node's `standbyMemory` that it
+                        takes.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    kind:
+                      description: The pod's role in its replica.
+                      type: string
+                    memory:
+                      description: 'With `sharing`: the bytes that the pod may use
+                        on each of its devices while it is awake.'
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    node:
+                      description: Where. Absent when that is left to the scheduler.
+                      type: string
+                    pod:
+                      description: The pod, once its scheduling gate may be lifted.
+                        A worker's has the start of its UID too.
+                      type: string
+                    remainder:
+                      description: The bytes that it keeps on each of its devices
+                        while it is suspended.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    share:
+                      description: The bytes of one device that the pod asks for.
+                        Absent when it takes whole devices.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    since:
+                      description: When it was displaced. The pod's `engine-state`
+                        label says whether it is suspended yet.
+                      format: date-time
+                      type: string
+                    slots:
+                      description: 'With `sharing`: which of the node''s devices,
+                        as in `devices`.'
+                      items:
+                        type: integer
+                      type: array
+                    unboundSince:
+                      description: Since when the pod has waited for the scheduler.
+                      format: date-time
+                      type: string
+                  required:
+                  - kind
+                  - devices
+                  - endpoint
+                  - since
+                  type: object
+                type: array
+              swaps:
+                description: The most recent swaps, the oldest first.
+                items:
+                  properties:
+                    at:
+                      description: When it was decided.
+                      format: date-time
+                      type: string
+                    displaced:
+                      description: The members that gave them up.
+                      items:
+                        type: string
+                      type: array
+                    endpoint:
+                      description: The member that got the devices, as `name@namespace`.
+                      type: string
+                    wake:
+                      description: Whether the member that got the devices starts
+                        cold, or resumes from standby.
+                      enum:
+                      - Cold
+                      - Standby
+                      type: string
+                  required:
+                  - at
+                  - endpoint
+                  - displaced
+                  - wake
+                  type: object
+                type: array
               used:
                 description: The devices that members' pods hold, stopping ones included.
+                  A shared device counts once.
                 type: integer
               waiters:
                 description: Members with held requests and no devices, in the order
@@ -1004,7 +1271,7 @@ spec:
                     type: object
                   spec:
                     description: Part of a PodSpec. Lists merge by the keys that Kubernetes
-                      uses; the containers are named `engine` and `fetch`.
+                      uses; the containers are named `engine`, `fetch` and `guard`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -1279,8 +1546,8 @@ spec:
                           type: object
                         spec:
                           description: Part of a PodSpec. Lists merge by the keys
-                            that Kubernetes uses; the containers are named `engine`
-                            and `fetch`.
+                            that Kubernetes uses; the containers are named `engine`,
+                            `fetch` and `guard`.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                       type: object
@@ -1395,8 +1662,8 @@ spec:
           status:
             properties:
               accelerator:
-                description: The profile, and the devices per pod. After a `+`, those
-                  of all of a replica's workers.
+                description: The profile, and the devices or the share per pod. After
+                  a `+`, the devices of a replica's workers.
                 type: string
               adapters:
                 description: The names of its LoRA adapters, from `adapters` or `LORA_ADAPTERS`.
@@ -1429,7 +1696,7 @@ spec:
                       type: string
                     type:
                       description: '`Ready`, `Available`, `Configured`, `Progressing`
-                        or `Degraded`.'
+                        or `Degraded`. In a pool with `sharing`, also `Guarded`.'
                       type: string
                   required:
                   - type
@@ -1545,7 +1812,7 @@ spec:
                 - Failed
                 type: string
               readyReplicas:
-                description: Pods that answer.
+                description: Pods that take requests. A pod on standby does not count.
                 type: integer
               replicas:
                 description: Pods that exist and are not stopping.
@@ -1700,7 +1967,7 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, list, watch, create, patch, delete]
-  # Patch lifts the scheduling gate of a pool's member.
+  # Patch lifts the scheduling gate of a pool's member, and records the state of its engine.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch, delete]
@@ -1711,9 +1978,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
     verbs: [get, list, watch, create, patch, delete]
+  # To read those that endpoints name, and to write the hashes of the guards' tokens.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]
@@ -1843,7 +2111,7 @@ metadata:
   name: roundhouse-gateway-home
   namespace: roundhouse-system
 rules:
-  # API keys, and the secret that guards /demand.
+  # API keys, the token for /demand, and the secret from which the guards' tokens are derived.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [list, watch]
@@ -1867,7 +2135,7 @@ rules:
     resources: [leases]
     resourceNames: [roundhouse-operator]
     verbs: [get, update]
-  # For the first admin key, and for the token that gateways ask for before they report demand.
+  # For the first admin key, the token that gateways ask for before they report demand, and the guards' secret.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
@@ -1875,10 +2143,18 @@ rules:
     resources: [secrets]
     resourceNames: [roundhouse-demand]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [roundhouse-guard]
+    verbs: [list, watch]
   # To find the gateways.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # For placeholders and check pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, patch, delete]
 ---
 # Source: roundhouse/templates/gateway-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2102,7 +2378,7 @@ spec:
         app.kubernetes.io/component: operator
         app.kubernetes.io/version: "0.1.0"
       annotations:
-        checksum/values: 313c1048758a769320a23cba6f75da05f3d2aaed4d9760b139fe13c55a271fa8
+        checksum/values: 86f25a5a862e2b274af727f9734d8003e5f4d27e5372a09300e8d32d2ea470b6
     spec:
       serviceAccountName: roundhouse-operator
       enableServiceLinks: false

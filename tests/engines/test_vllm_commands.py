@@ -5,10 +5,11 @@ import pytest
 from hack.paths import EXAMPLES, REQUIREMENTS
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.manifests import read_manifests
+from roundhouse.cli.offline import revision_from_manifest
 from roundhouse.engines.vllm.server import VERSION
-from roundhouse.settings.environment import expand, resolve_variables
-from roundhouse.workloads.revisions import build_revision
+from roundhouse.settings.environment import expand
 from tests.support.engines.vllm_worker import as_kubelet, command_line
+from tests.support.specs.members import STANDBY, start_vllm
 from tests.support.specs.rendering import Built, env
 from tests.support.specs.tgi_configurations import REAL_CASES, spec_of_case
 
@@ -114,8 +115,25 @@ NODES = [
     SHARED | {"node_rank": 0, "headless": False, "api_server_count": 2},
     *(SHARED | {"node_rank": rank, "headless": True, "api_server_count": 0} for rank in (1, 2)),
 ]
+# Members of a pool with sharing, whose start script adds flags, and what vLLM must have understood.
+MEMBERS = {
+    "share": (
+        {"sharing": STANDBY, "accelerator": {"memory": "4Gi"}},
+        {
+            "host": "127.0.0.1",
+            "gpu_memory_utilization": 0.0437,
+            "enable_sleep_mode": True,
+            "max_num_seqs": 29,
+        },
+    ),
+    "embedder-share": (
+        {"sharing": {}, "accelerator": {"memory": "4Gi"}, "task": "embed"},
+        {"runner": "pooling", "max_num_batched_tokens": 8192, "enable_sleep_mode": False},
+    ),
+}
 EXPECTED = {name: expected for name, (_, expected) in CASES.items()}
 EXPECTED |= {f"node-{rank}": expected for rank, expected in enumerate(NODES)}
+EXPECTED |= {name: expected for name, (_, expected) in MEMBERS.items()}
 
 
 def as_started(args):
@@ -123,11 +141,14 @@ def as_started(args):
 
 
 @pytest.fixture(scope="module")
-def results(check_vllm, tmp_path_factory):
+def results(check_vllm, model_folder, tmp_path_factory):
     lines = [as_started(Built(**spec).args) for spec, _ in CASES.values()]
     head, *workers = Built(**GROUP).revision.pods
     lines.append(as_kubelet(head)[0])
     lines += [command_line(pod, "worker-0", tmp_path_factory.mktemp("worker")) for pod in workers]
+    for spec, _ in MEMBERS.values():
+        member = Built(model=f"file://{model_folder}", **spec)
+        lines.append(start_vllm(member, tmp_path_factory.mktemp("member")).words)
     return dict(zip(EXPECTED, check_vllm(lines), strict=True))
 
 
@@ -138,13 +159,15 @@ def test_vllm_understands(results, case):
     assert {name: result.values[name] for name in expected} == expected
 
 
+def test_vllm_takes_the_size_of_the_kv_cache_for_a_share(results):
+    assert 2 * 2**30 < results["share"].values["kv_cache_memory_bytes"] < 3 * 2**30
+
+
 @pytest.mark.heavy
 def test_vllm_parses_the_examples(check_vllm):
     manifests = [each for path in EXAMPLES.glob("*.yaml") for each in read_manifests(str(path), "default")]
     pods = [
-        build_revision(
-            each.endpoint, resolve_variables(each.endpoint.spec, each.config_maps), ClusterConfig()
-        ).pod
+        revision_from_manifest(each, ClusterConfig()).pod
         for each in manifests
         if each.endpoint.spec.engine == "vllm"
     ]

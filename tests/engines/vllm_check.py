@@ -39,6 +39,7 @@ def main(request_file, response_file):
     request = json.loads(Path(request_file).read_text())
     # The CPU platform's own rules need kernels that this environment lacks, and do not hold on a GPU.
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
+    type(current_platform).is_sleep_mode_available = lambda _: True  # as on a GPU
     parser = make_arg_parser(Parser())
     results = []
     for words in request["command_lines"]:

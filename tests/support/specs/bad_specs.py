@@ -10,6 +10,8 @@ BAD_SPECS = [
     ({"model": "a/b", "replicas": -1}, "spec.replicas"),
     ({"model": "a/b", "accelerator": {"type": "nvidia", "count": -1}}, "spec.accelerator.count"),
     ({"model": "a/b", "accelerator": {"count": 2}}, "spec.accelerator"),
+    ({"model": "a/b", "accelerator": {"type": "nvidia", "count": 2, "memory": "4Gi"}}, "spec.accelerator"),
+    ({"model": "a/b", "accelerator": {"type": "nvidia", "memory": "4GB"}}, "spec.accelerator.memory"),
     ({"model": "a/b", "options": {"memoryFraction": 0}}, "spec.options.memoryFraction"),
     ({"model": "a/b", "options": {"memoryFraction": 1.5}}, "spec.options.memoryFraction"),
     ({"model": "a/b", "aliases": ["x@y"]}, "spec.aliases[0]"),

@@ -2,6 +2,8 @@
 
 import pytest
 
+from roundhouse.api.names import ENGINE_STATE_LABEL
+from roundhouse.workloads.children import supporting_resources
 from roundhouse.workloads.render import render_children
 from tests.support.specs.rendering import Built
 
@@ -65,3 +67,24 @@ def test_tritons_metrics_port_is_open_only_to_whom_the_admin_names():
     triton = {"engine": "triton", "model": "pvc://models/repository"}
     assert peers_by_port(values=values, **triton)[8002] == [monitoring]
     assert set(peers_by_port(**triton)) == set(peers_by_port(values=values)) == {"http"}
+
+
+@pytest.mark.parametrize(
+    ("can_standby", "head_states", "selects_awake"),
+    [
+        (True, [], True),
+        (True, ["awake"], True),
+        (False, [], False),
+        # A rollout to standby: the old pod has no label, and must stay in the Service.
+        (True, [None], False),
+        (True, [None, "awake"], False),
+        # A rollout away from standby: the new pod has no label, but a suspended pod must stay out.
+        (False, ["awake", None], False),
+        (False, ["suspended"], True),
+        (False, ["draining", None], True),
+    ],
+)
+def test_the_service_leads_to_no_pod_that_is_not_awake(can_standby, head_states, selects_awake):
+    built = Built(sharing={"standbyMemory": "64Gi"} if can_standby else {})
+    service = supporting_resources(built.endpoint, built.revision, built.config, "system", 1, head_states)[0]
+    assert service["spec"]["selector"].get(ENGINE_STATE_LABEL) == ("awake" if selects_awake else None)

@@ -129,3 +129,16 @@ def test_a_revision_of_an_earlier_release_gives_the_same_group():
         "metadata": with_labels(worker, {"roundhouse.dev/group": "0", "roundhouse.dev/stamp": "7d7380a0"}),
         "spec": worker["spec"],
     }
+
+
+def test_a_members_id_covers_sharing_and_standby_but_not_their_sizes():
+    def member_id(sharing, standby=True):
+        pool = {"name": "lab", "standby": standby}
+        return Built(sharing=sharing, accelerator={"type": "nvidia"}, pool=pool).revision.id
+
+    unshared, shared, with_standby = map(member_id, (None, {}, {"standbyMemory": "64Gi"}))
+    assert unshared == Built(accelerator={"type": "nvidia"}).revision.id == member_id(None, standby=False)
+    assert len({unshared, shared, with_standby}) == 3
+    assert member_id({"deviceMemory": "40Gi"}) == shared
+    assert member_id({"standbyMemory": "64Gi"}, standby=False) == shared
+    assert member_id({"standbyMemory": "1Ti", "deviceMemory": "40Gi"}) == with_standby

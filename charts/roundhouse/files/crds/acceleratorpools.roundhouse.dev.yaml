@@ -189,7 +189,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready`, `Available`, `Configured`, `Progressing` or `Degraded`.'
+                      description: '`Ready`, `Available`, `Configured`, `Progressing` or `Degraded`. In a pool with
+                        `sharing`, also `Guarded`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -228,7 +229,8 @@ spec:
                   up to `spec.capacity`.'
               used:
                 type: integer
-                description: The devices that members' pods hold, stopping ones included.
+                description: The devices that members' pods hold, stopping ones included. A shared device counts
+                  once.
               holders:
                 description: The replicas that may run.
                 items:
@@ -246,11 +248,12 @@ spec:
                       type: array
                     state:
                       description: '`Waiting` until its devices are free and its pods made, `Starting` until they
-                        are scheduled, then `Loading` and `Ready`.'
+                        are scheduled, then `Loading` and `Ready`. `Resuming` while its pod returns from standby.'
                       enum:
                       - Waiting
                       - Starting
                       - Loading
+                      - Resuming
                       - Ready
                       type: string
                     seats:
@@ -275,6 +278,23 @@ spec:
                             format: date-time
                             type: string
                             description: Since when the pod has waited for the scheduler.
+                          slots:
+                            items:
+                              type: integer
+                            type: array
+                            description: 'With `sharing`: which of the node''s devices, as in `devices`.'
+                          share:
+                            format: int64
+                            minimum: 0
+                            type: integer
+                            description: The bytes of one device that the pod asks for. Absent when it takes whole
+                              devices.
+                          memory:
+                            format: int64
+                            minimum: 0
+                            type: integer
+                            description: 'With `sharing`: the bytes that the pod may use on each of its devices
+                              while it is awake.'
                         required:
                         - kind
                         - devices
@@ -292,6 +312,10 @@ spec:
                       format: date-time
                       type: string
                       description: When it was first ready; `minResidency` counts from here.
+                    standbySince:
+                      format: date-time
+                      type: string
+                      description: 'While it is `Resuming`: when its pod had been displaced.'
                   required:
                   - endpoint
                   - devices
@@ -322,13 +346,98 @@ spec:
                       format: date-time
                       type: string
                       description: Since when the pod has waited for the scheduler.
+                    slots:
+                      items:
+                        type: integer
+                      type: array
+                      description: 'With `sharing`: which of the node''s devices, as in `devices`.'
+                    share:
+                      format: int64
+                      minimum: 0
+                      type: integer
+                      description: The bytes of one device that the pod asks for. Absent when it takes whole devices.
+                    memory:
+                      format: int64
+                      minimum: 0
+                      type: integer
+                      description: 'With `sharing`: the bytes that the pod may use on each of its devices while
+                        it is awake.'
                     endpoint:
                       description: As `name@namespace`.
                       type: string
+                    reason:
+                      type: string
+                      description: Why the pool deletes the pod. Absent when its endpoint scales down.
+                    message:
+                      type: string
+                      description: The same in words.
                   required:
                   - kind
                   - devices
                   - endpoint
+                  type: object
+                type: array
+              standby:
+                description: Displaced members that keep their pod, the longest on standby first.
+                items:
+                  properties:
+                    kind:
+                      description: The pod's role in its replica.
+                      type: string
+                    devices:
+                      description: The devices that the pod takes.
+                      minimum: 0
+                      type: integer
+                    node:
+                      description: Where. Absent when that is left to the scheduler.
+                      type: string
+                    pod:
+                      type: string
+                      description: The pod, once its scheduling gate may be lifted. A worker's has the start of
+                        its UID too.
+                    unboundSince:
+                      format: date-time
+                      type: string
+                      description: Since when the pod has waited for the scheduler.
+                    slots:
+                      items:
+                        type: integer
+                      type: array
+                      description: 'With `sharing`: which of the node''s devices, as in `devices`.'
+                    share:
+                      format: int64
+                      minimum: 0
+                      type: integer
+                      description: The bytes of one device that the pod asks for. Absent when it takes whole devices.
+                    memory:
+                      format: int64
+                      minimum: 0
+                      type: integer
+                      description: 'With `sharing`: the bytes that the pod may use on each of its devices while
+                        it is awake.'
+                    endpoint:
+                      description: As `name@namespace`.
+                      type: string
+                    since:
+                      description: When it was displaced. The pod's `engine-state` label says whether it is suspended
+                        yet.
+                      format: date-time
+                      type: string
+                    remainder:
+                      description: The bytes that it keeps on each of its devices while it is suspended.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    hostMemory:
+                      description: The bytes of the node's `standbyMemory` that it takes.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                  required:
+                  - kind
+                  - devices
+                  - endpoint
+                  - since
                   type: object
                 type: array
               waiters:
@@ -391,6 +500,104 @@ spec:
                   - failures
                   - retryAt
                   - evictAt
+                  type: object
+                type: array
+              devices:
+                description: 'With `sharing`: the devices that the pool holds.'
+                items:
+                  properties:
+                    node:
+                      description: The node that has the device.
+                      type: string
+                    slot:
+                      description: Its number on that node, counted from 0.
+                      type: integer
+                    state:
+                      description: The state of the placeholder pod that holds it.
+                      enum:
+                      - Starting
+                      - Ready
+                      - Lost
+                      type: string
+                    uuid:
+                      type: string
+                      description: As its placeholder reported it.
+                    memory:
+                      description: The bytes that members may share.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    used:
+                      description: 'The bytes that are given out: the holders'' shares, and the remainders of members
+                        on standby.'
+                      format: int64
+                      minimum: 0
+                      type: integer
+                  required:
+                  - node
+                  - slot
+                  - state
+                  type: object
+                type: array
+              nodes:
+                description: 'With `sharing`: the nodes that have been checked.'
+                items:
+                  properties:
+                    name:
+                      description: The node's name.
+                      type: string
+                    deviceMemory:
+                      description: The bytes that each of its devices reports.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    problem:
+                      type: string
+                      description: Why it is left out, and the fix. Absent when it passed the check.
+                    checkedAt:
+                      description: When the check ended.
+                      format: date-time
+                      type: string
+                    fingerprint:
+                      description: Identifies what was checked. The node is checked again when that changes.
+                      type: string
+                    standbyMemoryUsed:
+                      description: The bytes of `standbyMemory` that members' pods take.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                  required:
+                  - name
+                  - checkedAt
+                  type: object
+                type: array
+              swaps:
+                description: The most recent swaps, the oldest first.
+                items:
+                  properties:
+                    at:
+                      description: When it was decided.
+                      format: date-time
+                      type: string
+                    endpoint:
+                      description: The member that got the devices, as `name@namespace`.
+                      type: string
+                    displaced:
+                      description: The members that gave them up.
+                      items:
+                        type: string
+                      type: array
+                    wake:
+                      description: Whether the member that got the devices starts cold, or resumes from standby.
+                      enum:
+                      - Cold
+                      - Standby
+                      type: string
+                  required:
+                  - at
+                  - endpoint
+                  - displaced
+                  - wake
                   type: object
                 type: array
               cursor:

@@ -639,7 +639,7 @@ spec:
                           description: The pod's labels and annotations.
                         spec:
                           description: Part of a PodSpec. Lists merge by the keys that Kubernetes uses; the containers
-                            are named `engine` and `fetch`.
+                            are named `engine`, `fetch` and `guard`.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                       type: object
@@ -796,7 +796,7 @@ spec:
                     description: The pod's labels and annotations.
                   spec:
                     description: Part of a PodSpec. Lists merge by the keys that Kubernetes uses; the containers
-                      are named `engine` and `fetch`.
+                      are named `engine`, `fetch` and `guard`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -848,7 +848,8 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready`, `Available`, `Configured`, `Progressing` or `Degraded`.'
+                      description: '`Ready`, `Available`, `Configured`, `Progressing` or `Degraded`. In a pool with
+                        `sharing`, also `Guarded`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -886,7 +887,7 @@ spec:
                 description: Pods that exist and are not stopping.
               readyReplicas:
                 type: integer
-                description: Pods that answer.
+                description: Pods that take requests. A pod on standby does not count.
               selector:
                 type: string
                 description: A label selector for the pods that answer requests.
@@ -898,7 +899,8 @@ spec:
                 description: The model, from whichever setting named it.
               accelerator:
                 type: string
-                description: The profile, and the devices per pod. After a `+`, those of all of a replica's workers.
+                description: The profile, and the devices or the share per pod. After a `+`, the devices of a replica's
+                  workers.
               adapters:
                 description: The names of its LoRA adapters, from `adapters` or `LORA_ADAPTERS`.
                 items:

@@ -35,6 +35,36 @@ def test_render_exits_2_with_the_path_and_a_suggestion():
         jsonschema.validate(misspelt, editor_schema())
 
 
+def test_a_member_is_rendered_and_explained_with_the_sharing_of_the_pool_in_its_file():
+    member = endpoint(model="a/b", accelerator={"memory": "4Gi"}, pool={"name": "lab"})
+    pool = {
+        "apiVersion": member["apiVersion"],
+        "kind": "AcceleratorPool",
+        "metadata": {"name": "lab"},
+        "spec": {
+            "accelerator": {"type": "nvidia"},
+            "namespaces": ["*"],
+            "sharing": {"standbyMemory": "64Gi"},
+        },
+    }
+    text = yaml.safe_dump_all([pool, member])
+    done = run_in_process("render", "-", stdin=text)
+    assert (done.returncode, done.stderr) == (0, "")
+    children = {each["kind"]: each for each in yaml.safe_load_all(done.stdout)}
+    assert (
+        "--enable-sleep-mode" in children["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
+    )
+    assert children["ConfigMap"]["metadata"]["name"] == "model-guard"
+    assert "accelerator.memory" in run_in_process("explain", "-", stdin=text).stdout
+
+
+def test_a_share_is_rendered_with_a_note_if_its_pool_is_not_in_the_file():
+    member = endpoint(model="a/b", accelerator={"type": "nvidia", "memory": "4Gi"}, pool={"name": "lab"})
+    done = run_in_process("render", "-", stdin=json.dumps(member))
+    assert done.returncode == 0
+    assert "it is taken to have sharing" in done.stderr
+
+
 def test_host_access_is_assumed_only_without_values():
     text = json.dumps(endpoint(model="a/b", podTemplate={"spec": {"hostIPC": True}}))
     assumed = run_in_process("render", "-", stdin=text)

@@ -135,3 +135,61 @@ def test_caches():
         volume(Built(cache={"node": True}), "cache")["hostPath"]["path"]
         == "/var/lib/roundhouse/cache/default"
     )
+
+
+COMPILED = "/mnt/cache/compiled-model-vllm-nvidia"
+NVIDIA = {"type": "nvidia"}
+
+
+@pytest.mark.parametrize("cache", [{"size": "1Gi"}, {"claimName": "shared"}, {"node": True}])
+def test_compiled_code_is_kept_in_a_folder_of_the_endpoints_own(cache):
+    built = Built(accelerator=NVIDIA, cache=cache)
+    names = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
+    assert {built.env[name].rpartition("/")[0] for name in names} == {COMPILED}
+    # Most of vLLM's variables are part of its cache's key, so none may differ between pods.
+    assert [name for name in built.env if name.startswith("VLLM_")] == ["VLLM_CACHE_ROOT"]
+
+
+@pytest.mark.parametrize("engine", ["lmi", "triton", "tgi"])
+def test_other_engines_keep_their_kernels_too(engine):
+    built = Built(engine=engine, accelerator=NVIDIA, cache={"size": "1Gi"})
+    assert built.env["TRITON_CACHE_DIR"] == f"/mnt/cache/compiled-model-{engine}-nvidia/triton"
+
+
+def test_compiled_code_is_not_kept_in_a_cache_that_ends_with_the_pod():
+    assert "VLLM_CACHE_ROOT" not in Built().env
+
+
+def test_on_the_cpu_vllm_compiles_in_the_form_that_it_can_load_again():
+    assert Built(cache={"size": "1Gi"}).env["VLLM_USE_AOT_COMPILE"] == "0"
+
+
+def test_a_users_or_admins_own_compile_cache_wins():
+    values = {"podDefaults": {"env": env(TRITON_CACHE_DIR="/admin")}}
+    built = Built(values, cache={"size": "1Gi"}, env=env(VLLM_CACHE_ROOT="/own"))
+    assert (built.env["VLLM_CACHE_ROOT"], built.env["TRITON_CACHE_DIR"]) == ("/own", "/admin")
+    assert len(built.env) == len(built.container["env"])
+
+
+def test_a_model_on_the_caches_claim_stays_read_only_beside_its_compiled_code():
+    built = Built(model="pvc://shared/a", accelerator=NVIDIA, cache={"claimName": "shared"})
+    assert [each for each in built.container["volumeMounts"] if each["name"] == "cache"] == [
+        {"name": "cache", "mountPath": "/mnt/model", "readOnly": True},
+        {"name": "cache", "mountPath": COMPILED, "subPath": "compiled-model-vllm-nvidia"},
+    ]
+    assert built.env["VLLM_CACHE_ROOT"] == f"{COMPILED}/vllm"
+    assert volume(built, "cache")["persistentVolumeClaim"] == {"claimName": "shared"}
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"values": {"cache": {"default": {"size": "1Gi"}}}},
+        {"cache": {"size": "1Gi"}, "workers": [{"name": "w"}]},
+        {"cache": {"size": "1Gi"}, "engine": "triton"},
+    ],
+)
+def test_a_model_on_a_claim_gets_no_cache_that_it_did_not_ask_for_or_cannot_use(spec):
+    built = Built(model="pvc://claim/a", **spec)
+    assert "cache" not in {each["name"] for each in built.pod["volumes"]}
+    assert built.revision.parts == []
