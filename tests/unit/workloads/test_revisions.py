@@ -85,7 +85,8 @@ def test_the_examples_keep_their_revision_ids(example):
         membership = manifest.endpoint.spec.pool
         pool = manifest.pools[membership.name] if membership else None
         member = join_pool(manifest.endpoint, pool, ClusterConfig())
-        ids[member.metadata.name] = revision_id(member, resolve_variables(member.spec, manifest.config_maps))
+        variables = resolve_variables(member.spec, manifest.config_maps)
+        ids[member.metadata.name] = revision_id(member, variables, pool.spec.sharing if pool else None)
     assert ids == EXAMPLE_IDS.get(example)
 
 

@@ -90,9 +90,12 @@ def _check_container(container: Object, generated: Object, field: str, inputs: P
     for name, entry in _env_by_name(container).items():
         if name in POOL_VARIABLES and entry != generated_env.get(name):
             raise _refusal(f"{path}.env.{name}", POOL_CHOOSES_DEVICES)
-    resources = container.get("resources")
-    for kind, amounts in resources.items() if isinstance(resources, dict) else ():
-        if isinstance(amounts, dict) and (requested := device_resources(inputs.config) & amounts.keys()):
+    resources = container.get("resources", {})
+    for kind in ("requests", "limits"):
+        amounts = resources.get(kind, {}) if isinstance(resources, dict) else None
+        if not isinstance(amounts, dict):
+            raise _refusal(f"{path}.resources", "must be a mapping, and so must its requests and limits")
+        if requested := device_resources(inputs.config) & amounts.keys():
             raise _refusal(f"{path}.resources.{kind}.{min(requested)}", POOL_CHOOSES_DEVICES)
     for mount in container.get("volumeMounts", ()):
         if str(mount["mountPath"]).startswith(_DEVICE_MOUNTS_PATH):

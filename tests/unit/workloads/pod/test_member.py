@@ -132,6 +132,12 @@ def test_a_member_that_overrides_its_devices_or_memory_is_refused_with_the_field
     assert field in str(refusal.value)
 
 
+@pytest.mark.parametrize("resources", ["4Gi", {"requests": "4Gi"}, {"limits": []}])
+def test_malformed_resources_are_refused(resources):
+    with pytest.raises(SpecError, match="must be a mapping"):
+        Built(sharing=STANDBY, **engine_with(resources=resources))
+
+
 def test_a_secret_in_env_from_cannot_replace_the_binding():
     built = Built(sharing={}, envFrom=[{"secretRef": {"name": "secret"}}])
     assert {"NVIDIA_VISIBLE_DEVICES", "ROUNDHOUSE_SHARE"} <= built.env.keys()  # `env` beats `envFrom`
