@@ -101,9 +101,11 @@ class CheckedNode(_PoolStatusModel):
     name: str
     """The node's name."""
     device_memory: Bytes = 0
-    """The bytes that each of its devices reports."""
+    """The bytes that its smallest device reports."""
     problem: str | None = None
     """Why it is left out, and the fix. Absent when it passed the check."""
+    placeholder_problem: str | None = None
+    """Why it refuses a further placeholder pod, and the fix. The devices that the pool holds stay in use."""
     checked_at: Timestamp
     """When the check ended."""
     fingerprint: str = ""
@@ -131,7 +133,7 @@ class Waiter(_PoolStatusModel):
     since: Timestamp
     """When it joined the queue."""
     reserved: list[str] = []
-    """Nodes on which nobody behind it starts."""
+    """Nodes on which nobody behind it starts. With `sharing` they are devices, as `node/slot`."""
     message: str = ""
     """Whom it waits for, and why."""
 

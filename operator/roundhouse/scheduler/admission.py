@@ -1,54 +1,72 @@
-"""Grants devices: first to the queue in its order, and then what is left to the other members.
+"""Grants devices to the queue, in its order.
 
 A member is an endpoint in the pool. A waiter is a member that has queued requests and no devices. A holder is
-a replica that has been granted devices, and a seat is one pod's part of that grant. A candidate is a holder
-that may be preempted. A drain is the time in which a stopping pod still uses its devices.
+a replica that has been granted devices. A candidate is a holder that may be preempted. A place is a node, or
+with sharing one device, and room is devices or bytes in a place.
 """
 
-from bisect import insort
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import NamedTuple
 
-from roundhouse.scheduler import messages
+from roundhouse.scheduler import messages, quotas
 from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
-from roundhouse.scheduler.placement import Placement, best_placement
-from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates
-from roundhouse.scheduler.snapshot import FreeDevices, HolderId, PoolSnapshot
-from roundhouse.scheduler.state import Holder, Waiter, WaitReason, devices_by_node, round_timestamp
+from roundhouse.scheduler.placement.choose import Placement, place_replica
+from roundhouse.scheduler.placement.options import Options, options_of
+from roundhouse.scheduler.places import FreeRoom, Place, devices_of
+from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates, rerank
+from roundhouse.scheduler.snapshot import PoolSnapshot
+from roundhouse.scheduler.state import Holder, Seat, Swap, Waiter, WaitReason, round_timestamp
+
+STANDBY_PATIENCE_SECONDS = 15
+"""How long a member on standby waits for its own device, if it could start cold in free room elsewhere."""
 
 
 @dataclass
 class Reservations:
-    """The devices that waiters are waiting for, which nobody behind them in the queue may take."""
+    """The room that waiters are waiting for, which nobody behind them in the queue may take."""
 
-    nodes: dict[str, str] = field(default_factory=dict)
-    """For each reserved node, the first member that reserved it."""
+    places: dict[Place, str] = field(default_factory=dict)
+    """For each reserved place, the first member that reserved it."""
     devices: int = 0
-    """Devices under the pool's capacity, beyond those that preemptions on the reserved nodes will free."""
+    """Devices under the pool's capacity, beyond those that preemptions in the reserved places will free."""
+    parts: Counter[str] = field(default_factory=Counter)
+    """For each namespace, the parts of a device that are reserved under its quota's limit."""
 
-    def unreserved(self, free: FreeDevices) -> FreeDevices:
-        """Return the part of `free` that no waiter has reserved."""
-        return free.without(self.nodes, self.devices)
+    def unreserved(self, free: FreeRoom, member: Member) -> FreeRoom:
+        """Return the part of `free` that no waiter has reserved, for this member."""
+        left = free.without(self.places, self.devices)
+        if not (reserved := self.parts[member.namespace]):
+            return left
+        # An earlier waiter that must preempt within the namespace would wait anew for each newcomer.
+        return left.under_limit(free.parts - reserved) if reserved <= free.parts else left.only(())
 
-    def reserve(self, member: str, placement: Placement, candidates: list[Candidate]) -> None:
-        """Reserve the placement's nodes for the waiter named `member`.
+    def reserve(
+        self, snapshot: PoolSnapshot, member: Member, placement: Placement, candidates: list[Candidate]
+    ) -> None:
+        """Reserve the placement's places for a waiter, and the same amount under its namespace's limit.
 
-        Devices under the pool's capacity are reserved too, as far as preempting the `candidates` on the newly
-        reserved nodes would not free enough.
+        Devices under the pool's capacity are reserved too, as far as preempting the `candidates` in the newly
+        reserved places would not free enough.
         """
-        needed = devices_by_node(placement.seats)
-        new_nodes = needed.keys() - self.nodes.keys()
-        preemptible = sum(each.devices.total() for each in candidates if new_nodes & each.devices.keys())
-        self.devices += max(0, needed.total() - preemptible)
-        self.nodes = dict.fromkeys(sorted(needed), member) | self.nodes
+        if snapshot.places.is_shared:
+            unused = placement.room.keys() - snapshot.granted_room.keys()
+            self.devices += max(0, len(unused) - len(placement.cleared))
+        else:
+            new_nodes = placement.room.keys() - self.places.keys()
+            freed = sum(sum(each.room.values()) for each in candidates if not new_nodes.isdisjoint(each.room))
+            self.devices += max(0, sum(placement.room.values()) - freed)
+        self.places = dict.fromkeys(_places_of(placement), member.name) | self.places
+        self.parts[member.namespace] += snapshot.places.parts_of_seats(placement.seats)
 
 
 # The states of a waiter. `_classify` names the state, and `_serve` acts on it.
 
 
-class _Ineligible(NamedTuple):
+class Ineligible(NamedTuple):
     """The member cannot start on any devices: it never fits, its pods are unknown, or it is backing off."""
 
     reason: WaitReason
@@ -57,7 +75,7 @@ class _Ineligible(NamedTuple):
 
 
 class _Admissible(NamedTuple):
-    """The waiter fits now, on free devices or on those of holders that may be preempted now."""
+    """The waiter fits now, in free room or in that of holders that may be preempted now."""
 
     placement: Placement
 
@@ -66,23 +84,15 @@ class _FitsLater(NamedTuple):
     """The waiter will fit once holders may be preempted, earlier waiters are served, or its old pod stops."""
 
     placement: Placement
+    candidates: list[Candidate]
+    """The holders that the waiter may preempt, now or later."""
 
 
 class _Blocked:
-    """Waiting will not help: the devices are pinned, of higher priority, outside the pool or cordoned."""
+    """Waiting will not help: the devices are protected from the waiter, outside the pool or cordoned."""
 
 
-_WaiterState = _Ineligible | _Admissible | _FitsLater | _Blocked
-
-
-class _Options(NamedTuple):
-    """The devices that one waiter may count on, before the reservations of earlier waiters are subtracted."""
-
-    free: FreeDevices
-    candidates: list[Candidate]
-    """The holders that the waiter may preempt, now or later."""
-    changes_at: list[float]
-    """The times at which the waiter may preempt more holders."""
+_WaiterState = Ineligible | _Admissible | _FitsLater | _Blocked
 
 
 def serve_queue(snapshot: PoolSnapshot) -> Reservations:
@@ -90,10 +100,26 @@ def serve_queue(snapshot: PoolSnapshot) -> Reservations:
     _update_queue(snapshot)
     reservations = Reservations()
     ranked = rank_candidates(snapshot) if snapshot.waiters else []
-    for waiter in snapshot.queue():
-        if isinstance(_serve(snapshot, waiter, ranked, reservations), _Admissible):
-            ranked = rank_candidates(snapshot)
+    for waiter in _in_serving_order(snapshot):
+        state = _serve(snapshot, waiter, ranked, reservations)
+        if isinstance(state, _Admissible):
+            changed = [waiter.member, *(victim.member.name for victim in state.placement.victims)]
+            ranked = rerank(snapshot, ranked, changed)
     return reservations
+
+
+def _in_serving_order(snapshot: PoolSnapshot) -> Iterator[Waiter]:
+    """Yield the queue, beginning with the waiters that their namespaces' guarantees cover.
+
+    Each waiter is judged only when its turn comes, since an admission uses up a part of a guarantee.
+    """
+    others = []
+    for waiter in snapshot.queue():
+        if quotas.is_within_guarantee(snapshot, snapshot.members[waiter.member]):
+            yield waiter
+        else:
+            others.append(waiter)
+    yield from others
 
 
 def _update_queue(snapshot: PoolSnapshot) -> None:
@@ -117,180 +143,152 @@ def _serve(
     waiters. If this waiter will fit later, its own reservation is added to `ahead`.
     """
     member = snapshot.members[waiter.member]
-    options = _options(snapshot, member, ranked)
-    state = _classify(snapshot, waiter, options, ahead)
-    snapshot.set_waiter(replace(waiter, reserved=()))
+    state = ineligibility(snapshot, member) or _classify(snapshot, waiter, ranked, ahead)
+    snapshot.set_waiter(Waiter(waiter.member, waiter.since))
     snapshot.request_recheck(waiter.since + member.wake_timeout)  # SlowCycle may turn true then
-    if not isinstance(state, _Ineligible):
-        for timestamp in options.changes_at:
-            snapshot.request_recheck(timestamp)
 
     match state:
-        case _Ineligible(reason, until):
+        case Ineligible(reason, until):
             snapshot.record_wait_reason(member.name, reason)
             if until is not None:
                 snapshot.request_recheck(until)
         case _Admissible(placement):
             _admit(snapshot, waiter, placement)
-        case _FitsLater(placement):
-            reason = messages.queued(snapshot, placement, ahead.nodes, _has_pod_to_stop(snapshot, member))
+        case _FitsLater(placement, candidates):
+            reason = messages.queued(snapshot, placement, ahead.places, has_pod_to_stop(snapshot, member))
             snapshot.record_wait_reason(member.name, reason)
-            snapshot.set_waiter(replace(waiter, reserved=tuple(sorted(devices_by_node(placement.seats)))))
-            ahead.reserve(member.name, placement, options.candidates)
+            snapshot.set_waiter(replace(waiter, reserved=_places_of(placement)))
+            ahead.reserve(snapshot, member, placement, candidates)
         case _Blocked():
             snapshot.record_wait_reason(member.name, messages.blocked(snapshot, member))
     return state
 
 
-def _classify(snapshot: PoolSnapshot, waiter: Waiter, options: _Options, ahead: Reservations) -> _WaiterState:
-    """Name the waiter's state, given what the waiters ahead of it have reserved."""
+def _classify(
+    snapshot: PoolSnapshot, waiter: Waiter, ranked: list[Candidate], ahead: Reservations
+) -> _Admissible | _FitsLater | _Blocked:
+    """Name the state of a waiter that could start, given what the waiters ahead of it have reserved."""
     member = snapshot.members[waiter.member]
-    if ineligible := _ineligibility(snapshot, member):
-        return ineligible
+    options = options_of(snapshot, member, ranked)
+    snapshot.request_recheck(options.changes_at)
+    if member.name in snapshot.standby:
+        options = _resume_or_move(snapshot, waiter, options, ahead)
 
+    now, reserved = snapshot.now, ahead.places.keys()
     preemptible_now = [
-        candidate
-        for candidate in options.candidates
-        if candidate.preemptible_at <= snapshot.now and ahead.nodes.keys().isdisjoint(candidate.devices)
+        each for each in options.candidates if each.preemptible_at <= now and reserved.isdisjoint(each.room)
     ]
-    if placement := _place(snapshot, member, ahead.unreserved(options.free), preemptible_now):
-        return _FitsLater(placement) if _has_pod_to_stop(snapshot, member) else _Admissible(placement)
+    if placement := place_replica(snapshot, member, ahead.unreserved(options.free, member), preemptible_now):
+        is_held_up = has_pod_to_stop(snapshot, member)
+        return _FitsLater(placement, options.candidates) if is_held_up else _Admissible(placement)
     if placement := _future_placement(snapshot, waiter, options, ahead):
-        return _FitsLater(placement)
+        return _FitsLater(placement, options.candidates)
     return _Blocked()
 
 
-def _ineligibility(snapshot: PoolSnapshot, member: Member) -> _Ineligible | None:
+def ineligibility(snapshot: PoolSnapshot, member: Member) -> Ineligible | None:
     """Return why the member cannot start even on free devices, or None if it can."""
     if reason := messages.cannot_fit(snapshot, member):
-        return _Ineligible(reason)
+        return Ineligible(reason)
     backoff = snapshot.backoffs.get(member.name)
     if backoff and snapshot.now < backoff.retry_at:
-        return _Ineligible(messages.backing_off(backoff), until=backoff.retry_at)
+        return Ineligible(messages.backing_off(backoff), until=backoff.retry_at)
     return None
 
 
-def _options(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> _Options:
-    """Return the free devices and the `ranked` candidates that the member's priority and back-off allow.
+def _resume_or_move(snapshot: PoolSnapshot, waiter: Waiter, options: Options, ahead: Reservations) -> Options:
+    """Narrow the options of a waiter on standby to its own devices, unless a cold start is better.
 
-    A member is in back-off after Kubernetes failed to schedule its pod. The member then avoids the nodes
-    where that happened, if it fits elsewhere. Otherwise it may use those nodes, but preempts nobody until the
-    back-off's `evict_at`.
+    A cold start is better if the waiter can never have its own devices. It is also better if there is free
+    room elsewhere and the own devices are contested, since that ends the swaps for good. They are contested
+    if an earlier waiter has reserved them, or if a victim has requests or stays protected for long.
     """
-    free = snapshot.free_after_drains()
-    candidates = [each for each in ranked if each.member.priority <= member.priority]
-    if backoff := snapshot.backoffs.get(member.name):
-        elsewhere = free.without(backoff.nodes)
-        if _place(snapshot, member, elsewhere, candidates):
-            free = elsewhere
-        elif snapshot.now < backoff.evict_at:
-            return _Options(free, [], [backoff.evict_at])
-    return _Options(free, candidates, [each.preemptible_at for each in candidates])
+    member = snapshot.members[waiter.member]
+    own_devices = devices_of(snapshot.standby[member.name].seat)
+    own = options.free.only(own_devices)
+    resume = place_replica(snapshot, member, own, _soonest_first(snapshot, options.candidates))
+    if resume is None:
+        return options
+    patience_ends = max(waiter.since + STANDBY_PATIENCE_SECONDS, snapshot.now)
+    is_contested = not ahead.places.keys().isdisjoint(own_devices) or any(
+        each.member.in_flight or each.member.has_held_requests or each.preemptible_at > patience_ends
+        for each in resume.victims
+    )
+    elsewhere = options.free.without(own_devices)
+    if is_contested and place_replica(snapshot, member, ahead.unreserved(elsewhere, member)):
+        return options._replace(free=elsewhere, candidates=[])
+    return options._replace(free=own)
 
 
 def _future_placement(
-    snapshot: PoolSnapshot, waiter: Waiter, options: _Options, ahead: Reservations
+    snapshot: PoolSnapshot, waiter: Waiter, options: Options, ahead: Reservations
 ) -> Placement | None:
     """Return where the waiter will fit once its candidates may be preempted, or None if it never will.
 
-    The candidates that may be preempted soonest are preferred. A waiter keeps to the nodes that it reserved
+    The candidates that may be preempted soonest are preferred. A waiter keeps to the places that it reserved
     before, because otherwise later waiters could overtake it for ever.
     """
-    soonest = sorted(options.candidates, key=lambda each: (max(each.preemptible_at, snapshot.now), each.rank))
-    candidates = [replace(candidate, rank=rank) for rank, candidate in enumerate(soonest)]
+    member = snapshot.members[waiter.member]
+    candidates = _soonest_first(snapshot, options.candidates)
     anywhere = options.free
-    on_own_nodes = anywhere.without(anywhere.by_node.keys() - set(waiter.reserved))
-    on_unreserved_nodes = anywhere.without(ahead.nodes)
-    for free in (on_own_nodes, on_unreserved_nodes, anywhere):
-        if placement := _place(snapshot, snapshot.members[waiter.member], free, candidates):
+    for free in (anywhere.only(waiter.reserved), anywhere.without(ahead.places), anywhere):
+        if placement := place_replica(snapshot, member, free, candidates):
             return placement
     return None
+
+
+def _soonest_first(snapshot: PoolSnapshot, candidates: list[Candidate]) -> list[Candidate]:
+    """Return the candidates by the time from which they may be preempted, and otherwise in their order."""
+    now = snapshot.now
+    return sorted(candidates, key=lambda each: each.preemptible_at if each.preemptible_at > now else -inf)
+
+
+def _places_of(placement: Placement) -> tuple[Place, ...]:
+    """Return the sorted places that must be kept for a placement: its own, and those that it empties."""
+    return tuple(sorted([*placement.room, *placement.cleared]))
 
 
 def _admit(snapshot: PoolSnapshot, waiter: Waiter, placement: Placement) -> None:
     """Preempt the placement's victims, and grant its seats to the waiter.
 
-    Under a policy that evicts members in turn, the pool's cursor moves to the last member that was stopped.
+    If a member was stopped, the swap is recorded. Under a policy that evicts members in turn, the pool's
+    cursor moves to the last member that was stopped.
     """
     preempt(snapshot, placement.victims, waiter.member, f"for {waiter.member}")
-    stopped = [victim.member.name for victim in placement.victims if not victim.is_extra]
-    if stopped and POLICIES[snapshot.rules.eviction].moves_cursor:
+    holder = grant(snapshot, waiter.member, placement.seats, waiter.since)
+    stopped = tuple(victim.member.name for victim in placement.victims if not victim.is_extra)
+    if not stopped:
+        return
+    now = round_timestamp(snapshot.now)
+    snapshot.record_swap(
+        Swap(now, waiter.member, stopped, "Cold" if holder.standby_since is None else "Standby")
+    )
+    if POLICIES[snapshot.rules.eviction].moves_cursor:
         snapshot.move_cursor(stopped[-1])
-    snapshot.add_holder(Holder(waiter.member, placement.seats, queued_at=waiter.since))
 
 
-def reassign_stalled_holder(
-    snapshot: PoolSnapshot, stalled: list[HolderId], reservations: Reservations
-) -> bool:
-    """Move the first of the `stalled` holders that fits on devices that are free now.
+def grant(snapshot: PoolSnapshot, member: str, seats: tuple[Seat, ...], queued_at: float) -> Holder:
+    """Grant the seats to a replica of the member, and return its holder.
 
-    A stalled holder waits for stopping pods to leave its devices. A holder moves only if it has no pod yet
-    and was never ready. Returns whether a holder moved.
+    If the member has a standby pod on those very devices, the pod gets the seat and is resumed. A standby pod
+    on other devices is given up.
     """
-    for holder_id in stalled:
-        holder = snapshot.holders[holder_id]
-        member = snapshot.members[holder.member]
-        has_started = holder.ready_at is not None or holder.filled_seats
-        if has_started or not member.pod_requests:
-            continue
-        # The holder's own devices count as free under the pool's capacity, since it gives them up.
-        free = reservations.unreserved(snapshot.free_now())
-        free = free.without(snapshot.failed_nodes(member.name), -holder.devices)
-        if placement := _place(snapshot, member, free, []):
-            snapshot.set_seats(holder_id, placement.seats)
-            return True
-    return False
+    holder = Holder(member, seats, queued_at)
+    if standby := snapshot.standby.get(member):
+        if [devices_of(seat) for seat in seats] == [devices_of(standby.seat)]:
+            snapshot.remove_standby(member)
+            holder = Holder(member, (standby.seat,), queued_at, standby_since=standby.since)
+        else:
+            snapshot.end_standby(member, "it cannot have its own device soon, and starts on another")
+    snapshot.add_holder(holder)
+    return holder
 
 
-def grant_leftovers(snapshot: PoolSnapshot, reservations: Reservations) -> None:
-    """Grant the free, unreserved devices to members outside the queue. This preempts nobody.
-
-    Members that have no replica are served first. Further replicas follow, one to each member in turn.
-    """
-    replicas = Counter(holder.member for holder in snapshot.holders.values())
-
-    def order(member: Member) -> tuple[bool, int, int, str]:
-        """Put members without a replica first, then higher priorities, then those with fewer replicas."""
-        return replicas[member.name] > 0, -member.priority, replicas[member.name], member.name
-
-    wanting = [
-        member
-        for name, member in snapshot.members.items()
-        if member.wanted > replicas[name] and name not in snapshot.waiters
-    ]
-    wanting.sort(key=order)
-    free = reservations.unreserved(snapshot.free_now())
-    while wanting:
-        member = wanting.pop(0)
-        ineligible = _ineligibility(snapshot, member)
-        if ineligible and ineligible.until is not None:
-            snapshot.request_recheck(ineligible.until)
-        may_start = not ineligible and not _has_pod_to_stop(snapshot, member)
-        if may_start and (placement := _place(snapshot, member, free, [])):
-            snapshot.add_holder(Holder(member.name, placement.seats, queued_at=round_timestamp(snapshot.now)))
-            replicas[member.name] += 1
-            free = reservations.unreserved(snapshot.free_now())
-            if member.wanted > replicas[member.name]:
-                insort(wanting, member, key=order)
-        elif not replicas[member.name]:
-            reason = ineligible.reason if ineligible else messages.no_held_request(member)
-            snapshot.record_wait_reason(member.name, reason)
-
-
-def _place(
-    snapshot: PoolSnapshot, member: Member, free: FreeDevices, candidates: list[Candidate]
-) -> Placement | None:
-    """Return the best placement of one replica of the member on `free` devices and those of `candidates`.
-
-    Returns None if the replica does not fit.
-    """
-    return best_placement(snapshot, member.name, member.pod_requests, free, candidates)
-
-
-def _has_pod_to_stop(snapshot: PoolSnapshot, member: Member) -> bool:
-    """Return whether a pod of the member has lost its seat and is not terminating yet.
+def has_pod_to_stop(snapshot: PoolSnapshot, member: Member) -> bool:
+    """Return whether a pod of the member has lost its seat, and waits for a scale-down to terminate it.
 
     Such a member gets no new holder. That would undo its scale-down, and the old pod would stay on devices
     that are promised to another member.
     """
-    return any(pod.member == member.name for pod in snapshot.pods_to_stop())
+    own = (leaver for leaver in snapshot.leavers if leaver.member == member.name and not leaver.cause)
+    return any((pod := snapshot.pod_in(member.name, each.seat)) and not pod.is_terminating for each in own)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Self
 
 from roundhouse.api.durations import duration_seconds
@@ -95,6 +96,8 @@ class Slot:
     """The device's UUID. Empty until the placeholder has reported it."""
     foreign_memory: int = 0
     """The part of the memory for members that was found taken, although no member's pod accounts for it."""
+    device_memory: int = 0
+    """The device's whole memory, which may be more than its node's check says. 0 if it is not known."""
 
 
 @dataclass(frozen=True)
@@ -102,12 +105,14 @@ class NodeCheck:
     """The result of checking that a member's pod on a node sees exactly the device that it was given."""
 
     device_memory: int = 0
-    """The whole memory of one of the node's devices, as the device reports it."""
+    """The whole memory of the node's smallest device, as the device reports it."""
     problem: str | None = None
     """Why the node is left out, with the fix. None if the check passed."""
     checked_at: float = 0
     fingerprint: str = ""
     """Identifies what was checked, so that a change leads to another check. The scheduler only stores it."""
+    placeholder_problem: str | None = None
+    """Why a node that passed refuses a further placeholder. Members then use only its ready slots."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +190,16 @@ class MemberPod:
     standby_failure: str | None = None
     """Why the pod's standby has failed, such as "its engine restarted on standby". The pod is stopped."""
 
+    @property
+    def is_awake(self) -> bool:
+        """Whether the pod is in service as far as standby goes. A pod that cannot go on standby always is."""
+        return self.engine_state is None or self.engine_state is EngineState.AWAKE
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether the pod takes only its remainder. In every other state it counts with its full share."""
+        return self.engine_state is EngineState.SUSPENDED
+
 
 @dataclass(frozen=True)
 class Member:
@@ -222,7 +237,7 @@ class Member:
     avoided_devices: frozenset[str] = frozenset()
     """The UUIDs of faulty devices, which are avoided likewise. Only a pool with sharing chooses devices."""
 
-    @property
+    @cached_property
     def namespace(self) -> str:
         return self.name.rpartition("@")[2]
 

@@ -21,7 +21,7 @@ def slim_node(node: Object) -> Object:
     taints = [_pick(taint, "key", "value", "effect") for taint in spec.get("taints") or ()]
     ready = [each for each in status.get("conditions") or () if each["type"] == "Ready"]
     return {
-        "metadata": _pick(node["metadata"], "name", "resourceVersion", "labels"),
+        "metadata": _pick(node["metadata"], "name", "uid", "resourceVersion", "labels"),
         "spec": _pick(spec, "unschedulable") | {"taints": taints},
         "status": {
             "capacity": _extended_resources(status.get("capacity")),

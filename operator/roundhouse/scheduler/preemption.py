@@ -1,22 +1,36 @@
-"""Decides which holders may be preempted and from when, chooses the victims, and preempts them.
+"""Decides which holders may be preempted, by whom and from when, and preempts them.
 
 A holder is a replica that has been granted devices, and a victim is a holder that must give them up. A member
 is an endpoint in the pool. A held request is one that waits in a gateway's queue.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
+from typing import NamedTuple
 
+from roundhouse.scheduler import quotas
 from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
+from roundhouse.scheduler.places import Place
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
-from roundhouse.scheduler.state import Holder, Preemption, devices_by_node, round_timestamp
-from roundhouse.scheduler.text import format_devices
+from roundhouse.scheduler.state import Holder, Preemption, round_timestamp
+from roundhouse.scheduler.text import format_seats
 
 SERVING_GRACE_SECONDS = 30
 """How long a ready holder is kept for held requests that have not reached it yet."""
+
+
+class _Rank(NamedTuple):
+    """A holder's position in the order of preemption. The lowest is preempted first."""
+
+    is_first_replica: bool
+    priority: int
+    policy_key: float
+    member: str
+    age: int
+    """Of one member's holders, the oldest has the highest number."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,28 +39,18 @@ class Candidate:
 
     holder_id: HolderId
     member: Member
-    devices: Counter[str]
-    """How many devices preempting the holder would free, by node."""
-    rank: int
-    """The lowest rank is preempted first."""
+    room: dict[Place, int]
+    """The room that preempting the holder would free: devices by node, or with sharing bytes by device."""
+    parts: int
+    """The parts of a device that the holder counts against its namespace's quota."""
+    rank: _Rank
     is_extra: bool
     """Whether the holder is a replica beyond the member's first, whose loss leaves the member serving."""
     is_ready: bool
     preemptible_at: float
     """The time from which a queued member may preempt the holder. `-inf` means at any time."""
-
-
-@dataclass(frozen=True)
-class _Shortfall:
-    """Devices that victims must free, on one node or under the pool's capacity."""
-
-    devices: float
-    freed_by: Callable[[Candidate], int]
-    """Returns how many of the missing devices preempting a candidate would free."""
-
-    def left_after(self, victims: Iterable[Candidate]) -> float:
-        """Return how many devices are still missing once `victims` are preempted. 0 or less means none."""
-        return self.devices - sum(map(self.freed_by, victims))
+    yields_at: float
+    """The time from which neither its priority nor a guarantee protects the idle holder. `inf` is never."""
 
 
 def rank_candidates(snapshot: PoolSnapshot) -> list[Candidate]:
@@ -54,32 +58,47 @@ def rank_candidates(snapshot: PoolSnapshot) -> list[Candidate]:
 
     Extra replicas come first, then the lowest priority, then whatever the pool's eviction policy says.
     """
+    return rerank(snapshot, [], {holder.member for holder in snapshot.holders.values()})
+
+
+def rerank(snapshot: PoolSnapshot, ranked: list[Candidate], changed: Collection[str]) -> list[Candidate]:
+    """Return the `ranked` candidates in order again, after the holders of the `changed` members changed."""
     policy = POLICIES[snapshot.rules.eviction]
-    extras = {holder_id for ids in snapshot.holders_by_member().values() for holder_id in ids[1:]}
+    stale = set(changed)
+    if policy.moves_cursor:
+        cursor = snapshot.cursor
+        stale.update(
+            each.member.name
+            for each in ranked
+            if policy.sort_key(each.member, cursor) != each.rank.policy_key
+        )
+    candidates = [each for each in ranked if each.member.name not in stale]
+    for name in stale:
+        candidates += _candidates_of(snapshot, snapshot.members[name])
+    return sorted(candidates, key=attrgetter("rank"))
 
-    def order(holder_id: HolderId) -> tuple[bool, int, float, str, int]:
-        """Put extra replicas first, then lower priorities, and then follow the pool's eviction policy."""
-        member = snapshot.members[snapshot.holders[holder_id].member]
-        policy_key = policy.sort_key(member, snapshot.cursor)
-        return holder_id not in extras, member.priority, policy_key, member.name, -holder_id
 
+def _candidates_of(snapshot: PoolSnapshot, member: Member) -> list[Candidate]:
+    """Return a candidate for each of the member's holders, or none if the member is pinned."""
+    if member.pinned:
+        return []
+    policy_key = POLICIES[snapshot.rules.eviction].sort_key(member, snapshot.cursor)
     candidates = []
-    for rank, holder_id in enumerate(sorted(snapshot.holders, key=order)):
+    for index, holder_id in enumerate(snapshot.holders_of(member.name)):
         holder = snapshot.holders[holder_id]
-        member = snapshot.members[holder.member]
-        if member.pinned:
-            continue
         ready_since = snapshot.ready_since(holder)
-        is_extra = holder_id in extras
+        is_extra = index > 0
         candidates.append(
             Candidate(
                 holder_id=holder_id,
                 member=member,
-                devices=devices_by_node(holder.seats),
-                rank=rank,
+                room=snapshot.places.room_of(holder.seats),
+                parts=snapshot.places.parts_of_seats(holder.seats),
+                rank=_Rank(not is_extra, member.priority, policy_key, member.name, -holder_id),
                 is_extra=is_extra,
                 is_ready=ready_since is not None,
                 preemptible_at=-inf if is_extra else _preemptible_at(snapshot, holder, ready_since),
+                yields_at=_yields_at(snapshot, holder, ready_since),
             )
         )
     return candidates
@@ -105,84 +124,79 @@ def _preemptible_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float |
     return max(residency_end, min(ready_since, load_deadline) + SERVING_GRACE_SECONDS)
 
 
-def select_victims(
-    candidates: Sequence[Candidate], short_by_node: dict[str, int], short_in_total: float
-) -> list[Candidate] | None:
-    """Return the fewest candidates that free the missing devices, sorted by rank, or None if none suffice.
+def _yields_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float | None) -> float:
+    """Return when the holder will have been idle for the pool's `yieldAfterIdle`, or `inf` if it is in use.
 
-    `short_by_node` is how many devices are missing on each node, and `short_in_total` how many are missing
-    under the pool's capacity. Extra replicas are taken first, and do not count toward "fewest".
+    Idle time counts from the member's last request, but not from before the replica was granted or ready.
     """
-    shortfalls = [_shortfall_on(node, devices) for node, devices in short_by_node.items() if devices > 0]
-    if short_in_total > 0:
-        shortfalls.append(_Shortfall(short_in_total, lambda candidate: candidate.devices.total()))
-
-    victims: list[Candidate] = []
-    for shortfall in shortfalls:
-        useful = [each for each in candidates if shortfall.freed_by(each) and each not in victims]
-        victims += [each for each in useful if each.is_extra]
-        first_replicas = [each for each in useful if not each.is_extra]
-        more = _smallest_cover(first_replicas, shortfall.freed_by, shortfall.left_after(victims))
-        if more is None:
-            return None
-        victims += more
-
-    # Spare each victim that turns out not to be needed, beginning with the highest rank.
-    for victim in sorted(victims, key=lambda each: -each.rank):
-        others = [other for other in victims if other is not victim]
-        if all(shortfall.left_after(others) <= 0 for shortfall in shortfalls):
-            victims = others
-    return sorted(victims, key=lambda each: each.rank)
+    member = snapshot.members[holder.member]
+    if snapshot.rules.yield_after_idle is None or member.in_flight or member.has_held_requests:
+        return inf
+    idle_since = max(member.last_used or 0, holder.ready_at or ready_since or holder.queued_at)
+    return idle_since + snapshot.rules.yield_after_idle
 
 
-def _shortfall_on(node: str, devices: int) -> _Shortfall:
-    """Return a shortfall of `devices` on one node, which only a candidate's devices on that node reduce."""
-    return _Shortfall(devices, lambda candidate: candidate.devices.get(node, 0))
+def preemptible_by(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> list[Candidate]:
+    """Return the `ranked` candidates that the member may preempt without calling on a guarantee.
 
-
-def _smallest_cover(
-    ranked: Sequence[Candidate], freed_by: Callable[[Candidate], int], devices: float
-) -> list[Candidate] | None:
-    """Return a smallest set of candidates that frees `devices`, or None if all of them free too few.
-
-    `freed_by` gives the devices that one candidate frees. Among sets of the same size, the set whose last
-    candidate comes earliest in `ranked` wins.
+    A higher priority protects a holder, and so does the guarantee of another namespace than the member's.
+    Neither protects a holder that has been idle for the pool's `yieldAfterIdle`.
     """
-    if devices <= 0:
-        return []
-    sizes = sorted(map(freed_by, ranked), reverse=True)
-    if sum(sizes) < devices:
-        return None
-    needed = next(count for count in range(1, len(sizes) + 1) if sum(sizes[:count]) >= devices)
-    for end in range(needed, len(ranked) + 1):
-        largest = sorted(ranked[:end], key=freed_by, reverse=True)[:needed]
-        if sum(map(freed_by, largest)) >= devices:
-            return largest
-    return None
+    protected = {each for each in guaranteed(snapshot, ranked) if each.member.namespace != member.namespace}
+    return [
+        each
+        for each in ranked
+        if (each.member.priority <= member.priority and each not in protected)
+        or each.yields_at <= snapshot.now
+    ]
+
+
+def guaranteed(snapshot: PoolSnapshot, ranked: Sequence[Candidate]) -> set[Candidate]:
+    """Return the `ranked` candidates that fit within their namespaces' guarantees. The others borrow.
+
+    A guarantee covers a namespace's pinned holders first, and then those that would be preempted last.
+    """
+    if not snapshot.rules.quotas:
+        return set()
+    by_namespace: dict[str, list[Candidate]] = {namespace: [] for namespace in snapshot.rules.quotas}
+    for candidate in reversed(ranked):
+        if candidate.member.namespace in by_namespace:
+            by_namespace[candidate.member.namespace].append(candidate)
+    covered = set()
+    for namespace, candidates in by_namespace.items():
+        pinned = snapshot.granted_parts[namespace] - sum(each.parts for each in candidates)
+        left = quotas.guarantee(snapshot, namespace) - pinned
+        for candidate in candidates:
+            if 0 < candidate.parts <= left:
+                covered.add(candidate)
+                left -= candidate.parts
+    return covered
 
 
 def preempt(snapshot: PoolSnapshot, victims: Iterable[Candidate], preemptor: str | None, cause: str) -> None:
     """Take the victims' devices back, and record one preemption for each member that loses a replica.
 
-    `preemptor` is the member that gets the devices, or None if the pool or a node has shrunk. `cause` is the
-    end of the recorded message, such as "for llama@default". A member that loses all its replicas goes to the
-    back of the queue, however old its requests are.
+    `preemptor` is the member that gets the devices, or None if the pool, a node or a quota has shrunk.
+    `cause` is the end of the recorded message, such as "for llama@default". A member that loses all its
+    replicas goes to the back of the queue, however old its requests are. If it loses them to a preemptor, the
+    pod of its last replica goes on standby if it can.
     """
     chosen_by_member: dict[str, list[HolderId]] = {}
     for victim in victims:
         chosen_by_member.setdefault(victim.member.name, []).append(victim.holder_id)
-    holders_by_member = snapshot.holders_by_member()
 
     for member, chosen in chosen_by_member.items():
         # Replicas whose start is less advanced go too, since Kubernetes would stop those replicas first.
-        stages = {each: snapshot.stage(snapshot.holders[each]) for each in holders_by_member[member]}
+        stages = {each: snapshot.stage(snapshot.holders[each]) for each in snapshot.holders_of(member)}
         highest_chosen = max(stages[each] for each in chosen)
         removed = [each for each, stage in stages.items() if each in chosen or stage < highest_chosen]
-        devices = 0
+        is_evicted = len(removed) == len(stages)
+        seats = [seat for holder_id in removed for seat in snapshot.holders[holder_id].seats]
         for holder_id in removed:
-            devices += snapshot.remove_holder(holder_id).devices
+            is_last_replica = is_evicted and holder_id == removed[0]
+            snapshot.remove_holder(holder_id, may_keep_pod=is_last_replica and preemptor is not None)
 
-        outcome = "was evicted" if len(removed) == len(stages) else "was scaled down"
-        message = f"{member} {outcome} and gives up {format_devices(devices)} {cause}"
+        outcome = "was evicted" if is_evicted else "was scaled down"
+        message = f"{member} {outcome} and gives up {format_seats(seats)} {cause}"
         snapshot.record_preemption(Preemption(member, preemptor, message))
         snapshot.return_to_queue(member, round_timestamp(snapshot.now))

@@ -2,33 +2,41 @@
 
 A member is an endpoint in the pool, and a waiter is a member in the queue. A holder is a replica that has
 been granted devices. A seat is one pod's part of that grant, on one node. A leaver is a pod that still uses
-devices after its grant has ended.
+devices after its grant has ended. A standby pod is one that a preempted member keeps. Room is counted in
+devices on a node, or with sharing in bytes on a device, and either is called a place.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from itertools import count
 from math import inf
 
+from roundhouse.api.status import Reason
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, Rules
+from roundhouse.scheduler.places import FreeRoom, Place, Places, devices_of
 from roundhouse.scheduler.state import (
     Backoff,
-    Decision,
     Holder,
     Leaver,
     PodToStop,
     PoolState,
     Preemption,
-    Release,
     Seat,
+    StandbyPod,
+    StopCause,
+    Swap,
     Waiter,
     WaitReason,
-    devices_by_node,
+    round_timestamp,
 )
 
 HolderId = int
 """Tells holders apart within one snapshot, since the holders of two replicas may be equal."""
+
+MAX_STORED_SWAPS = 50
 
 
 class ReplicaStage(IntEnum):
@@ -41,21 +49,6 @@ class ReplicaStage(IntEnum):
     RELEASED = 1
     BOUND = 2
     READY = 3
-
-
-@dataclass(frozen=True)
-class FreeDevices:
-    """How many devices can be had. A number is negative where more are taken than are offered."""
-
-    by_node: dict[str, int]
-    """The free devices on each node that takes new pods."""
-    total: float
-    """The free devices under the pool's capacity. Infinite if the pool sets no capacity."""
-
-    def without(self, nodes: Collection[str], devices: float = 0) -> "FreeDevices":
-        """Return what is left without these nodes, and with `devices` fewer under the pool's capacity."""
-        by_node = {node: free for node, free in self.by_node.items() if node not in nodes}
-        return FreeDevices(by_node, self.total - devices)
 
 
 class PoolSnapshot:
@@ -75,20 +68,43 @@ class PoolSnapshot:
         self.nodes: Mapping[str, Node] = {node.name: node for node in sorted(nodes, key=_name)}
         self.members: Mapping[str, Member] = {member.name: member for member in sorted(members, key=_name)}
         self._pods = {(member.name, pod.name): pod for member in members for pod in member.pods}
+        self.places = Places(rules, self.nodes.values(), members)
+        self.standby_memory = rules.sharing.standby_memory if rules.sharing else None
 
         # The entries of members that have left the pool are dropped here.
         self._ids = count()
-        self._holders = {next(self._ids): each for each in state.holders if each.member in self.members}
+        self._holders: dict[HolderId, Holder] = {}
+        self._holder_ids: dict[str, list[HolderId]] = {}
+        self._granted_room: dict[Place, int] = {}
+        self._granted_parts: Counter[str] = Counter()
+        self._standby: dict[str, StandbyPod] = {}
+        self._standby_by_place: dict[Place, list[StandbyPod]] = {}
+        self._waiters: dict[str, Waiter] = {}
+        for holder in state.holders:
+            if holder.member in self.members:
+                self.add_holder(holder)
+        for standby in state.standby:
+            if standby.member in self.members:
+                self.add_standby(standby)
         self._leavers = [each for each in state.leavers if each.member in self.members]
-        self._waiters = {each.member: each for each in state.waiters if each.member in self.members}
+        self._waiters |= {each.member: each for each in state.waiters if each.member in self.members}
         self._backoffs = {each.member: each for each in state.backoffs if each.member in self.members}
         self._cursor = state.cursor
+        self._swaps = list(state.swaps)
         self._preemptions: list[Preemption] = []
         self._wait_reasons: dict[str, WaitReason] = {}
         self._recheck_at: float | None = None
 
         self.holders: Mapping[HolderId, Holder] = self._holders
         """The replicas that have been granted devices, the oldest grant first."""
+        self.granted_room: Mapping[Place, int] = self._granted_room
+        """The room that all holders have been granted, in each place that has a holder."""
+        self.granted_parts: Mapping[str, int] = self._granted_parts
+        """In a pool with quotas, the parts of a device that each namespace has been granted."""
+        self.standby: Mapping[str, StandbyPod] = self._standby
+        """The standby pods by member, the longest on standby first."""
+        self.swaps: Sequence[Swap] = self._swaps
+        self.wait_reasons: Mapping[str, WaitReason] = self._wait_reasons
         self.leavers: Sequence[Leaver] = self._leavers
         self.waiters: Mapping[str, Waiter] = self._waiters
         self.backoffs: Mapping[str, Backoff] = self._backoffs
@@ -101,15 +117,16 @@ class PoolSnapshot:
         """The name of the member that was preempted last, under a policy that takes members in turn."""
         return self._cursor
 
+    @property
+    def recheck_at(self) -> float | None:
+        """The earliest future time at which this round has asked for another decision."""
+        return self._recheck_at
+
     def queue(self) -> list[Waiter]:
-        """Return the waiters in the order in which they are served: by priority, then by arrival."""
+        """Return the waiters by priority, then by arrival. Only a guarantee changes that order."""
         return sorted(
             self._waiters.values(), key=lambda waiter: (-self.members[waiter.member].priority, waiter.since)
         )
-
-    def is_open(self, node: str) -> bool:
-        """Return whether the node exists and takes new pods."""
-        return node in self.nodes and self.nodes[node].is_open
 
     def failed_nodes(self, member: str) -> tuple[str, ...]:
         """Return the nodes on which Kubernetes failed to schedule the member's pod, the latest last."""
@@ -126,27 +143,31 @@ class PoolSnapshot:
         return min(stages, default=ReplicaStage.GATED)
 
     def ready_since(self, holder: Holder) -> float | None:
-        """Return when the last of the holder's pods became ready, or None unless all of them are ready."""
+        """Return when the last of the holder's pods became ready, or None unless all of them are ready.
+
+        A pod stays ready for Kubernetes while it is on standby. Here it counts as ready from its resume.
+        """
+        if holder.standby_since is not None:
+            return None
         timestamps = []
         for seat in holder.seats:
             pod = self.pod_in(holder.member, seat)
             if pod is None or pod.ready_since is None:
                 return None
             timestamps.append(pod.ready_since)
+            if pod.engine_state is not None and holder.ready_at is not None:
+                timestamps.append(holder.ready_at)
         return max(timestamps, default=None)
 
-    def holders_by_member(self) -> dict[str, list[HolderId]]:
-        """Return the ids of the holders by member, for the members that have any.
+    def holders_of(self, member: str) -> list[HolderId]:
+        """Return the ids of the member's holders, ending with the holder that a scale-down removes first."""
+        holder_ids = self._holder_ids.get(member, [])
+        return sorted(holder_ids, key=self._scale_down_order) if len(holder_ids) > 1 else holder_ids.copy()
 
-        Each list ends with the holder that a scale-down removes first.
-        """
-        found: dict[str, list[HolderId]] = {}
-        for holder_id, holder in self._holders.items():
-            found.setdefault(holder.member, []).append(holder_id)
-        for holder_ids in found.values():
-            if len(holder_ids) > 1:
-                holder_ids.sort(key=self._scale_down_order)
-        return found
+    def holders_by_member(self) -> dict[str, list[HolderId]]:
+        """Return `holders_of` each member that has a holder, beginning with the member of the oldest grant."""
+        names = dict.fromkeys(holder.member for holder in self._holders.values())
+        return {name: self.holders_of(name) for name in names}
 
     def is_in_right_group(self, pod: MemberPod, holder_id: HolderId, seats: Iterable[Seat]) -> bool:
         """Return whether the pod's group lets the pod join the holder, whose seats are now `seats`.
@@ -162,9 +183,9 @@ class PoolSnapshot:
         if own_group is not None:
             return own_group == pod.group
         return not any(
-            self._group_in(member, other.seats) == pod.group
-            for other_id, other in self._holders.items()
-            if other_id != holder_id and other.member == member
+            self._group_in(member, self._holders[other_id].seats) == pod.group
+            for other_id in self._holder_ids[member]
+            if other_id != holder_id
         )
 
     def pods_to_stop(self) -> list[PodToStop]:
@@ -173,58 +194,67 @@ class PoolSnapshot:
         for leaver in self._leavers:
             pod = self.pod_in(leaver.member, leaver.seat)
             if pod and not pod.is_terminating:
-                found.append(PodToStop(leaver.member, pod.name))
+                found.append(PodToStop(leaver.member, pod.name, leaver.cause))
         return found
 
-    def granted_seats(self) -> list[Seat]:
-        """Return the seats of all holders, filled or empty."""
-        return [seat for holder in self._holders.values() for seat in holder.seats]
+    def seated_pods(self, member: str) -> set[str | None]:
+        """Return the names of the member's pods that are in a holder's seat, leaving or on standby."""
+        seats = [seat for each in self._holder_ids.get(member, ()) for seat in self._holders[each].seats]
+        seats += [leaver.seat for leaver in self._leavers if leaver.member == member]
+        if member in self._standby:
+            seats.append(self._standby[member].seat)
+        return {seat.pod for seat in seats}
 
     def filled_seats(self) -> list[Seat]:
         """Return the holders' seats that have a pod."""
-        return [seat for seat in self.granted_seats() if seat.pod]
+        return [seat for holder in self._holders.values() for seat in holder.seats if seat.pod]
 
-    def leaving_seats(self) -> list[Seat]:
-        """Return the seats of the pods that still use devices after their grant has ended."""
-        return [leaver.seat for leaver in self._leavers]
+    def ungranted_pods(self) -> list[Leaver | StandbyPod]:
+        """Return the pods that are on devices without a grant: the leavers and the standby pods."""
+        return [*self._leavers, *self._standby.values()]
 
-    def free_beside(self, seats: Iterable[Seat]) -> FreeDevices:
-        """Return what would be free if only these seats, and the pods outside the pool, took devices."""
-        taken = devices_by_node(seats)
-        by_node = {
-            name: node.devices - node.foreign_devices - taken.get(name, 0)
-            for name, node in self.nodes.items()
-            if node.is_open
-        }
-        return FreeDevices(by_node, self.capacity - taken.total())
+    def draining_seats(self) -> list[Seat]:
+        """Return the seats of the pods that still use their full room although they have no grant."""
+        return [
+            each.seat
+            for each in self.ungranted_pods()
+            if not self._pods[each.member, each.seat.pod or ""].is_suspended
+        ]
 
-    def free_after_drains(self) -> FreeDevices:
-        """Return the devices that no holder has been granted. Leavers may still be using them."""
-        return self.free_beside(self.granted_seats())
+    def standby_on(self, place: Place) -> Sequence[StandbyPod]:
+        """Return the standby pods on a shared device, the longest on standby first."""
+        return self._standby_by_place.get(place, ())
 
-    def free_now(self) -> FreeDevices:
-        """Return the devices that no holder has been granted and no leaver uses."""
-        return self.free_beside([*self.granted_seats(), *self.leaving_seats()])
+    def remainder_of(self, standby: StandbyPod) -> int:
+        """Return the bytes that a standby pod keeps on each of its devices once it is suspended."""
+        pod = self.pod_in(standby.member, standby.seat)
+        return min(pod.remainder, standby.seat.memory) if pod else 0
 
-    def to_decision(self, releases: Iterable[Release]) -> Decision:
-        """Return the current state and everything that this round has recorded, as a decision.
+    def free_beside(self, taken: Mapping[Place, int]) -> FreeRoom:
+        """Return what would be free if only this room were taken, beside that of pods outside the pool."""
+        by_place = {place: size - taken.get(place, 0) for place, size in self.places.sizes.items()}
+        return FreeRoom(by_place, self.capacity - self.places.count_devices(taken))
 
-        `releases` are the orders to lift pods' scheduling gates.
-        """
-        state = PoolState(
+    def free_after_drains(self) -> FreeRoom:
+        """Return the room that no holder has been granted. Pods without a grant may still be using it."""
+        return self.free_beside(self._granted_room)
+
+    def room_taken_now(self) -> Counter[Place]:
+        """Return the room that holders have been granted, plus the room that draining pods still use."""
+        taken = Counter(self._granted_room)
+        taken.update(self.places.room_of(self.draining_seats()))
+        return taken
+
+    def to_state(self) -> PoolState:
+        """Return the state as it is now, to be stored."""
+        return PoolState(
             holders=tuple(self._holders.values()),
             leavers=tuple(sorted(self._leavers, key=lambda leaver: (leaver.member, leaver.seat.pod or ""))),
             waiters=tuple(self.queue()),
             backoffs=tuple(self._backoffs[member] for member in sorted(self._backoffs)),
             cursor=self._cursor,
-        )
-        return Decision(
-            state=state,
-            preemptions=tuple(self._preemptions),
-            releases=tuple(releases),
-            pods_to_stop=tuple(sorted(self.pods_to_stop())),
-            wait_reasons=self._wait_reasons,
-            recheck_at=self._recheck_at,
+            standby=tuple(self._standby.values()),
+            swaps=tuple(self._swaps[-MAX_STORED_SWAPS:]),
         )
 
     def _group_in(self, member: str, seats: Iterable[Seat]) -> int | None:
@@ -245,22 +275,82 @@ class PoolSnapshot:
 
     def add_holder(self, holder: Holder) -> None:
         """Grant devices to a replica, and take its member out of the queue."""
-        self._holders[next(self._ids)] = holder
+        holder_id = next(self._ids)
+        self._holders[holder_id] = holder
+        self._holder_ids.setdefault(holder.member, []).append(holder_id)
+        self._account_for(holder, 1)
         self._waiters.pop(holder.member, None)
 
     def replace_holder(self, holder_id: HolderId, holder: Holder) -> None:
+        before = self._holders[holder_id]
         self._holders[holder_id] = holder
+        if holder.seats is not before.seats:
+            self._account_for(before, -1)
+            self._account_for(holder, 1)
 
     def set_seats(self, holder_id: HolderId, seats: tuple[Seat, ...]) -> None:
         holder = self._holders[holder_id]
         if seats != holder.seats:
-            self._holders[holder_id] = replace(holder, seats=seats)
+            self.replace_holder(holder_id, replace(holder, seats=seats))
 
-    def remove_holder(self, holder_id: HolderId) -> Holder:
-        """Take a replica's devices back, and return its holder. Its pods become leavers."""
+    def remove_holder(self, holder_id: HolderId, may_keep_pod: bool = False) -> Holder:
+        """Take a replica's devices back, and return its holder. Its pods become leavers.
+
+        With `may_keep_pod`, a pod that can go on standby does so instead. A pod that was still returning from
+        standby goes back there in any case.
+        """
         holder = self._holders.pop(holder_id)
-        self.add_leavers(holder.member, holder.filled_seats)
+        self._holder_ids[holder.member].remove(holder_id)
+        self._account_for(holder, -1)
+        since = holder.standby_since
+        if since is None and may_keep_pod and self._can_go_on_standby(holder):
+            since = round_timestamp(self.now)
+        if since is None or holder.member in self._standby:
+            self.add_leavers(holder.member, holder.filled_seats)
+        else:
+            self.add_standby(StandbyPod(holder.member, holder.seats[0], since))
         return holder
+
+    def _can_go_on_standby(self, holder: Holder) -> bool:
+        """Return whether the holder is a single ready pod whose pool, member and engine allow standby."""
+        if self.standby_memory is None or len(holder.seats) != 1 or self.ready_since(holder) is None:
+            return False
+        member = self.members[holder.member]
+        pod = self._pods[holder.member, holder.seats[0].pod or ""]
+        return member.may_be_on_standby and pod.engine_state is not None and pod.revision == member.revision
+
+    def _account_for(self, holder: Holder, sign: int) -> None:
+        """Add the holder's seats to the sums of what is granted, or with a `sign` of -1 subtract them."""
+        for place, room in self.places.room_of(holder.seats).items():
+            if granted := self._granted_room.get(place, 0) + sign * room:
+                self._granted_room[place] = granted
+            else:
+                del self._granted_room[place]
+        if self.rules.quotas:
+            namespace = self.members[holder.member].namespace
+            self._granted_parts[namespace] += sign * self.places.parts_of_seats(holder.seats)
+
+    def add_standby(self, standby: StandbyPod) -> None:
+        """Record a member's standby pod. The pods stay ordered by how long they have been on standby."""
+        is_out_of_order = self._standby and standby.since < next(reversed(self._standby.values())).since
+        self._standby[standby.member] = standby
+        if is_out_of_order:
+            ordered = sorted(self._standby.values(), key=_since)
+            self._standby.clear()
+            self._standby.update((each.member, each) for each in ordered)
+        for place in devices_of(standby.seat):
+            insort(self._standby_by_place.setdefault(place, []), standby, key=_since)
+
+    def remove_standby(self, member: str) -> StandbyPod:
+        """Forget the member's standby pod, and return it. The caller makes it a holder's pod or a leaver."""
+        standby = self._standby.pop(member)
+        for place in devices_of(standby.seat):
+            self._standby_by_place[place].remove(standby)
+        return standby
+
+    def end_standby(self, member: str, why: str) -> None:
+        """Have the member's standby pod deleted. `why` follows "because" in the Event."""
+        self.add_leavers(member, [self.remove_standby(member).seat], _standby_ended(member, why))
 
     def withdraw_holder(self, holder_id: HolderId) -> None:
         """Remove a holder that cannot start.
@@ -271,9 +361,17 @@ class PoolSnapshot:
         if holder.ready_at is None:
             self.return_to_queue(holder.member, holder.queued_at)
 
-    def add_leavers(self, member: str, seats: Iterable[Seat]) -> None:
-        """Record that the pods in these seats have lost their grant but still have their devices."""
-        self._leavers.extend(Leaver(member, replace(seat, unbound_since=None)) for seat in seats)
+    def add_leavers(self, member: str, seats: Iterable[Seat], cause: StopCause | None = None) -> None:
+        """Record that the pods in these seats have lost their grant but still have their devices.
+
+        With a `cause` the pods are deleted. So is a pod that is not awake, since it could never serve again.
+        """
+        for seat in seats:
+            pod = self._pods[member, seat.pod or ""]
+            why = cause
+            if why is None and not pod.is_awake and not pod.is_terminating:
+                why = _standby_ended(member, "only its last replica can be on standby")
+            self._leavers.append(Leaver(member, replace(seat, unbound_since=None), why))
 
     def clear_leavers(self) -> None:
         self._leavers.clear()
@@ -287,8 +385,7 @@ class PoolSnapshot:
     def return_to_queue(self, name: str, since: float) -> None:
         """Queue the member as of `since`, if it has queued requests, wants to run and has no holder left."""
         member = self.members[name]
-        has_holder = any(holder.member == name for holder in self._holders.values())
-        if member.has_held_requests and member.wanted and not has_holder:
+        if member.has_held_requests and member.wanted and not self._holder_ids.get(name):
             self.set_waiter(Waiter(name, since))
 
     def set_backoff(self, backoff: Backoff) -> None:
@@ -304,6 +401,9 @@ class PoolSnapshot:
     def record_preemption(self, preemption: Preemption) -> None:
         self._preemptions.append(preemption)
 
+    def record_swap(self, swap: Swap) -> None:
+        self._swaps.append(swap)
+
     def record_wait_reason(self, member: str, reason: WaitReason) -> None:
         self._wait_reasons[member] = reason
 
@@ -315,6 +415,15 @@ class PoolSnapshot:
 
 def _name(item: Node | Member) -> str:
     return item.name
+
+
+def _standby_ended(member: str, why: str) -> StopCause:
+    """Return the cause for deleting a member's standby pod. `why` follows "because" in the message."""
+    return StopCause(Reason.STANDBY_ENDED, f"{member} loses its pod on standby, because {why}")
+
+
+def _since(standby: StandbyPod) -> float:
+    return standby.since
 
 
 def _stage_of(pod: MemberPod | None) -> ReplicaStage:

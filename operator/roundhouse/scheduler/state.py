@@ -4,8 +4,7 @@ The stored types have the names of their counterparts in the pool's status (`api
 `status.py` converts between the two.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -42,15 +41,6 @@ class Seat:
     """In a pool with sharing, the bytes that the pod may use on each of its devices."""
 
 
-def devices_by_node(seats: Iterable[Seat]) -> Counter[str]:
-    """Return how many devices the seats take on each node. Seats without devices add no node."""
-    devices: Counter[str] = Counter()
-    for seat in seats:
-        if seat.devices:
-            devices[seat.node] += seat.devices
-    return devices
-
-
 @dataclass(frozen=True)
 class Holder:
     """One replica that has been granted devices. A member has one holder for each replica that may run."""
@@ -73,7 +63,7 @@ class Holder:
     @property
     def nodes(self) -> list[str]:
         """The sorted names of the nodes on which the replica has devices."""
-        return sorted(devices_by_node(self.seats))
+        return sorted({seat.node for seat in self.seats if seat.devices})
 
     @property
     def filled_seats(self) -> list[Seat]:
@@ -129,7 +119,7 @@ class Waiter:
     member: str
     since: float
     reserved: tuple[str, ...] = ()
-    """The nodes on which nobody behind this waiter gets devices."""
+    """The nodes, or with sharing the devices, on which nobody behind this waiter gets room."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +160,7 @@ class Preemption:
 
     victim: str
     preemptor: str | None
-    """The member that gets the devices, or None if the pool or a node has shrunk."""
+    """The member that gets the devices, or None if the pool, a node or a quota has shrunk."""
     message: str
 
 
@@ -250,4 +240,4 @@ class Decision:
     """The next time at which the decision or the status may change with no change in the cluster."""
     engine_orders: tuple[EngineOrder, ...] = ()
     placeholders: frozenset[tuple[str, int]] = frozenset()
-    """The slots that need a placeholder pod, as (node, number). A node that is due for its check has one."""
+    """The slots that need a placeholder pod, as (node, number)."""

@@ -10,7 +10,9 @@ from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.scheduler.conditions import pool_conditions, usable_capacity
-from roundhouse.scheduler.inputs import NodeCheck
+from roundhouse.scheduler.inputs import NodeCheck, SlotState
+from roundhouse.scheduler.places import node_of
+from roundhouse.scheduler.sharing.standby import granted_memory, host_memory_of, host_memory_of_holders
 from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import (
     Backoff,
@@ -32,6 +34,11 @@ _HOLDER_STATES: dict[ReplicaStage, api.HolderState] = {
     ReplicaStage.RELEASED: "Starting",
     ReplicaStage.BOUND: "Loading",
     ReplicaStage.READY: "Ready",
+}
+_DEVICE_STATES: dict[SlotState, api.DeviceState] = {
+    SlotState.STARTING: "Starting",
+    SlotState.READY: "Ready",
+    SlotState.LOST: "Lost",
 }
 
 
@@ -65,7 +72,11 @@ def read_node_checks(status: Object) -> dict[str, NodeCheck]:
         nodes = api.PoolStatus.model_validate({"nodes": status.get("nodes", [])}).nodes
         return {
             node.name: NodeCheck(
-                node.device_memory, node.problem, _read_time(node.checked_at), node.fingerprint
+                node.device_memory,
+                node.problem,
+                _read_time(node.checked_at),
+                node.fingerprint,
+                node.placeholder_problem,
             )
             for node in nodes
         }
@@ -170,16 +181,23 @@ def build_status(pool: Pool, snapshot: PoolSnapshot, decision: Decision, spec_pr
     """
     state = decision.state
     builder = ConditionBuilder(pool.status, pool.metadata.generation, snapshot.now)
-    stalled = [holder.member for holder in state.holders if holder.member in decision.wait_reasons]
+    # A resuming holder never counts as stalled, so that the steps of a swap do not change the status.
+    starting = (holder.member for holder in state.holders if holder.standby_since is None)
+    stalled = [member for member in starting if member in decision.wait_reasons]
+    seats_with_pods = [*snapshot.filled_seats(), *(each.seat for each in snapshot.ungranted_pods())]
     return api.PoolStatus(
         observed_generation=pool.metadata.generation,
         conditions=pool_conditions(builder, snapshot, decision, spec_problem),
         capacity=usable_capacity(snapshot),
-        used=sum(seat.devices for seat in (*snapshot.filled_seats(), *snapshot.leaving_seats())),
+        used=snapshot.places.count_devices(snapshot.places.room_of(seats_with_pods)),
         holders=[_write_holder(snapshot, holder) for holder in state.holders],
-        leaving=[api.Leaver(endpoint=leaver.member, **_seat_fields(leaver.seat)) for leaver in state.leavers],
+        leaving=[_write_leaver(leaver) for leaver in state.leavers],
+        standby=[_write_standby_pod(snapshot, standby) for standby in state.standby],
         waiters=[_write_waiter(snapshot, decision, waiter) for waiter in state.waiters],
         backoffs=[_write_backoff(backoff) for backoff in state.backoffs],
+        devices=_write_devices(snapshot),
+        nodes=_write_nodes(snapshot),
+        swaps=[_write_swap(swap) for swap in state.swaps],
         cursor=state.cursor or None,
         holding=_summarize(holder.member for holder in state.holders if holder.member not in stalled),
         waiting=_summarize([*dict.fromkeys(stalled), *(waiter.member for waiter in state.waiters)]),
@@ -192,7 +210,7 @@ def _write_holder(snapshot: PoolSnapshot, holder: Holder) -> api.Holder:
         endpoint=holder.member,
         devices=holder.devices,
         nodes=[node for node in holder.nodes if node],
-        state=_HOLDER_STATES[snapshot.stage(holder)],
+        state=_HOLDER_STATES[snapshot.stage(holder)] if holder.standby_since is None else "Resuming",
         seats=[api.Seat(**_seat_fields(seat)) for seat in holder.seats],
         queued_at=_write_time(holder.queued_at),
         loading_since=None if holder.loading_since is None else _write_time(holder.loading_since),
@@ -201,8 +219,66 @@ def _write_holder(snapshot: PoolSnapshot, holder: Holder) -> api.Holder:
     )
 
 
+def _write_leaver(leaver: Leaver) -> api.Leaver:
+    """Convert a pod that must stop to its entry in the pool's status."""
+    reason, message = (leaver.cause.reason, leaver.cause.message) if leaver.cause else (None, None)
+    return api.Leaver(endpoint=leaver.member, reason=reason, message=message, **_seat_fields(leaver.seat))
+
+
+def _write_standby_pod(snapshot: PoolSnapshot, standby: StandbyPod) -> api.StandbyPod:
+    """Convert a pod on standby to its entry in the pool's status, with the memory that it keeps."""
+    return api.StandbyPod(
+        endpoint=standby.member,
+        since=_write_time(standby.since),
+        remainder=snapshot.remainder_of(standby),
+        host_memory=host_memory_of(snapshot, standby),
+        **_seat_fields(standby.seat),
+    )
+
+
+def _write_devices(snapshot: PoolSnapshot) -> list[api.Device]:
+    """Return an entry for each device that has a placeholder pod, with the memory that is given out on it."""
+    granted = granted_memory(snapshot)
+    return [
+        api.Device(
+            node=node_of(place),
+            slot=slot.number,
+            state=_DEVICE_STATES[slot.state],
+            uuid=slot.uuid or None,
+            memory=snapshot.places.device_memory(node_of(place)),
+            used=granted[place] + sum(map(snapshot.remainder_of, snapshot.standby_on(place))),
+        )
+        for place, slot in snapshot.places.slots.items()
+    ]
+
+
+def _write_nodes(snapshot: PoolSnapshot) -> list[api.CheckedNode]:
+    """Return an entry for each node that has been checked, with the host memory that standby takes on it."""
+    host_memory = host_memory_of_holders(snapshot)
+    for standby in snapshot.standby.values():
+        host_memory[standby.seat.node] += host_memory_of(snapshot, standby)
+    return [
+        api.CheckedNode(
+            name=node.name,
+            device_memory=check.device_memory,
+            problem=check.problem,
+            placeholder_problem=check.placeholder_problem,
+            checked_at=_write_time(check.checked_at),
+            fingerprint=check.fingerprint,
+            standby_memory_used=host_memory[node.name],
+        )
+        for node in snapshot.nodes.values()
+        if (check := node.check)
+    ]
+
+
+def _write_swap(swap: Swap) -> api.Swap:
+    at = _write_time(swap.at)
+    return api.Swap(at=at, endpoint=swap.member, displaced=list(swap.displaced), wake=swap.wake)
+
+
 def _seat_fields(seat: Seat) -> Object:
-    """Return the seat as the keyword arguments of the API's `Seat` and `Leaver`."""
+    """Return the seat as the keyword arguments of the API's `Seat`, `Leaver` and `StandbyPod`."""
     unbound_since = None if seat.unbound_since is None else _write_time(seat.unbound_since)
     return vars(seat) | {
         "unbound_since": unbound_since,

@@ -1,18 +1,23 @@
 """Brings the holders in line with the pods, the nodes and the pool's capacity as they are now.
 
 A holder is a replica that has been granted devices. A seat is one pod's part of that grant, on one node, and
-is empty until it has its pod. A pod's shape is its kind and its number of devices. To withdraw a holder is to
-take back the grant of a replica that cannot start, which is not reported as an eviction.
+is empty until it has its pod. A pod's shape is its kind, its number of devices and its share. To withdraw a
+holder is to take back the grant of a replica that cannot start, which is not reported as an eviction. A place
+is a node, or with sharing one device, and room is devices or bytes in a place.
 """
 
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from roundhouse.scheduler import quotas
 from roundhouse.scheduler.inputs import ANYWHERE, Member, PodRequest
-from roundhouse.scheduler.placement import best_placement
-from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates, select_victims
-from roundhouse.scheduler.snapshot import FreeDevices, HolderId, PoolSnapshot, ReplicaStage
-from roundhouse.scheduler.state import Backoff, Holder, Seat, devices_by_node, round_timestamp
+from roundhouse.scheduler.placement.choose import best_placement
+from roundhouse.scheduler.places import FreeRoom, Place, devices_of
+from roundhouse.scheduler.sharing.standby import end_unwanted_standbys, granted_memory
+from roundhouse.scheduler.shrink import enforce_capacity, enforce_limits, enforce_place_sizes
+from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot, ReplicaStage
+from roundhouse.scheduler.state import Backoff, Holder, Seat, round_timestamp
 from roundhouse.scheduler.track_pods import track_pods
 
 
@@ -51,16 +56,22 @@ def sync_with_cluster(snapshot: PoolSnapshot) -> None:
     _remove_unwanted_holders(snapshot)
     _end_backoffs(snapshot)
     _withdraw_unscheduled_holders(snapshot)
-    _enforce_node_sizes(snapshot)
+    enforce_place_sizes(snapshot)
     _move_unsuitable_seats(snapshot)
-    _enforce_capacity(snapshot)
+    enforce_capacity(snapshot)
+    enforce_limits(snapshot)
+    end_unwanted_standbys(snapshot)
 
 
 def _remove_unwanted_holders(snapshot: PoolSnapshot) -> None:
-    """Take back the devices of replicas beyond the number that their member asks for."""
+    """Take back the devices of replicas beyond the number that their member asks for.
+
+    A member that wants no replica but may be on standby has lost its last client during a resume. Its pod
+    goes back on standby.
+    """
     for name, holder_ids in snapshot.holders_by_member().items():
         for holder_id in holder_ids[snapshot.members[name].wanted :]:
-            snapshot.remove_holder(holder_id)
+            snapshot.remove_holder(holder_id, may_keep_pod=holder_id == holder_ids[0])
 
 
 def _end_backoffs(snapshot: PoolSnapshot) -> None:
@@ -114,46 +125,34 @@ def _next_backoff(snapshot: PoolSnapshot, member: Member, failed_nodes: set[str]
     )
 
 
-def _enforce_node_sizes(snapshot: PoolSnapshot) -> None:
-    """Preempt holders on each node that offers fewer devices than its bound pods hold.
+def withdraw_blocked_starts(snapshot: PoolSnapshot) -> None:
+    """Withdraw each holder whose pod is about to start or resume on a shared device that cannot take it.
 
-    Ungated pods that are not bound yet do not count, since the bind timeout will withdraw their holders.
+    Such a device has been found fuller than the accounts say, or its node has closed. The newest holders are
+    withdrawn first, and pods that are running stay.
     """
-    overfull = [node for node, free in _free_beside_bound_pods(snapshot).items() if free < 0]
-    for node in overfull:
-        on_node = []
-        for candidate in rank_candidates(snapshot):
-            bound = devices_by_node(_bound_seats(snapshot, snapshot.holders[candidate.holder_id]))
-            if bound[node]:
-                on_node.append(replace(candidate, devices=bound))
-        missing = -_free_beside_bound_pods(snapshot)[node]  # victims on earlier nodes may have freed some
-        victims = select_victims(on_node, {node: missing}, 0)
-        where = "the pool" if node == ANYWHERE else f"node {node}"
-        cause = f"because {where} has too few for the pods on it"
-        preempt(snapshot, on_node if victims is None else victims, None, cause)
-
-
-def _bound_seats(snapshot: PoolSnapshot, holder: Holder) -> list[Seat]:
-    """Return the holder's seats whose pods Kubernetes has bound to a node."""
-    return [seat for seat in holder.seats if (pod := snapshot.pod_in(holder.member, seat)) and pod.is_bound]
-
-
-def _free_beside_bound_pods(snapshot: PoolSnapshot) -> dict[str, int]:
-    """Return, by node, how many devices are held by neither a holder's bound pod nor a pod outside the pool.
-
-    The number is negative on an overfull node. Nodes that take no new pods are left out.
-    """
-    bound = [seat for holder in snapshot.holders.values() for seat in _bound_seats(snapshot, holder)]
-    return snapshot.free_beside(bound).by_node
+    places = snapshot.places
+    if not places.is_shared or all(
+        place in places.sizes and not places.foreign_memory(place) for place in snapshot.granted_room
+    ):
+        return
+    granted = granted_memory(snapshot)
+    for holder_id, holder in reversed(list(snapshot.holders.items())):
+        pods = [(snapshot.pod_in(holder.member, seat), seat) for seat in holder.seats]
+        waiting = (seat for pod, seat in pods if pod and (pod.node is None or pod.is_suspended))
+        devices = (place for seat in waiting for place in devices_of(seat))
+        if any(granted[place] > places.sizes.get(place, 0) for place in devices):
+            snapshot.withdraw_holder(holder_id)
+            granted = granted_memory(snapshot)
 
 
 def _move_unsuitable_seats(snapshot: PoolSnapshot) -> None:
     """Move each empty seat that no longer suits its pod. If there is no room, withdraw the seat's holder.
 
-    A seat stops suiting when its node fills up or stops taking pods, or when the member's pods change their
+    A seat stops suiting when its place fills up or stops taking pods, or when the member's pods change their
     shape.
     """
-    taken = snapshot.filled_seats()
+    taken = Counter(snapshot.places.room_of(snapshot.filled_seats()))
     moves = []
     for holder_id, holder in snapshot.holders.items():
         kept = holder.filled_seats
@@ -163,7 +162,7 @@ def _move_unsuitable_seats(snapshot: PoolSnapshot) -> None:
             if seat := next((seat for seat in empty if _suits(snapshot, seat, request, taken)), None):
                 empty.remove(seat)
                 kept.append(seat)
-                taken.append(seat)
+                taken.update(snapshot.places.room_of([seat]))
             else:
                 unseated.append(request)
         if unseated or empty:
@@ -172,20 +171,25 @@ def _move_unsuitable_seats(snapshot: PoolSnapshot) -> None:
         _move_or_withdraw(snapshot, move, taken)
 
 
-def _move_or_withdraw(snapshot: PoolSnapshot, move: _Move, taken: list[Seat]) -> None:
-    """Seat the holder's unseated pods beside the `taken` seats, or withdraw the holder. Updates `taken`."""
+def _move_or_withdraw(snapshot: PoolSnapshot, move: _Move, taken: Counter[Place]) -> None:
+    """Seat the holder's unseated pods beside the `taken` room, or withdraw the holder. Updates `taken`."""
     holder = snapshot.holders[move.holder_id]
+    member = snapshot.members[holder.member]
+    places = snapshot.places
     # Even under a capacity that was lowered, the holder may keep as many devices as it had.
-    given_up = holder.devices - sum(seat.devices for seat in move.kept)
-    ungranted = max(snapshot.free_after_drains().total, 0)
-    free = FreeDevices(snapshot.free_beside(taken).by_node, given_up + ungranted)
-    if placement := best_placement(snapshot, holder.member, move.unseated, free):
+    allowed_devices = max(snapshot.capacity, places.count_devices(snapshot.granted_room))
+    snapshot.set_seats(move.holder_id, tuple(move.kept))
+    free = FreeRoom(
+        snapshot.free_beside(taken).by_place,
+        allowed_devices - places.count_devices(snapshot.granted_room),
+        quotas.left_under_limit(snapshot, member.namespace),
+    )
+    if placement := best_placement(snapshot, member, move.unseated, free):
         snapshot.set_seats(move.holder_id, (*move.kept, *placement.seats))
-        taken += placement.seats
+        taken.update(placement.room)
     else:
         snapshot.withdraw_holder(move.holder_id)
-        for seat in move.kept:
-            taken.remove(seat)
+        taken.subtract(places.room_of(move.kept))
 
 
 def _missing_pods(member: Member, holder: Holder) -> list[PodRequest]:
@@ -196,7 +200,7 @@ def _missing_pods(member: Member, holder: Holder) -> list[PodRequest]:
     them.
     """
     in_old_shape = [
-        PodRequest(seat.kind, seat.devices, frozenset([seat.node])) for seat in holder.empty_seats
+        PodRequest(seat.kind, seat.devices, frozenset([seat.node]), seat.share) for seat in holder.empty_seats
     ]
     if not member.pod_requests:
         return in_old_shape
@@ -210,66 +214,21 @@ def _missing_pods(member: Member, holder: Holder) -> list[PodRequest]:
 
 
 def _has_shape(seat: Seat, request: PodRequest) -> bool:
-    """Return whether the seat is for the same kind of pod and the same number of devices as the request."""
-    return (seat.kind, seat.devices) == (request.kind, request.devices)
+    """Return whether the seat is for the same kind of pod, number of devices and share as the request."""
+    return (seat.kind, seat.devices, seat.share) == (request.kind, request.devices, request.share)
 
 
-def _suits(snapshot: PoolSnapshot, seat: Seat, request: PodRequest, taken: list[Seat]) -> bool:
-    """Return whether the pod could start in this empty seat, beside the `taken` seats."""
+def _suits(snapshot: PoolSnapshot, seat: Seat, request: PodRequest, taken: Counter[Place]) -> bool:
+    """Return whether the pod could start in this empty seat, beside the `taken` room."""
     if not _has_shape(seat, request):
         return False
     if not seat.devices:
         return seat.node == ANYWHERE
-    return request.allows(seat.node) and snapshot.free_beside(taken).by_node.get(seat.node, 0) >= seat.devices
-
-
-def _enforce_capacity(snapshot: PoolSnapshot) -> None:
-    """Bring the granted devices within the pool's capacity.
-
-    Holders that have not started are withdrawn first. If that is not enough, other holders are preempted.
-    """
-    if _excess(snapshot) <= 0:
-        return
-    _withdraw_incomplete_pinned_holders(snapshot)
-    for candidate in rank_candidates(snapshot):
-        holder = snapshot.holders[candidate.holder_id]
-        is_unstarted = holder.ready_at is None and snapshot.stage(holder) == ReplicaStage.GATED
-        if is_unstarted and _excess(snapshot) > 0:
-            snapshot.withdraw_holder(candidate.holder_id)
-    victims = _lowest_ranked_victims(rank_candidates(snapshot), _excess(snapshot))
-    preempt(snapshot, victims, None, f"because the pool's capacity is {snapshot.capacity}")
-
-
-def _excess(snapshot: PoolSnapshot) -> float:
-    """Return by how many devices the holders exceed the pool's capacity."""
-    return -snapshot.free_after_drains().total
-
-
-def _withdraw_incomplete_pinned_holders(snapshot: PoolSnapshot) -> None:
-    """While the pinned holders alone exceed the capacity, withdraw those that lack a pod, newest first.
-
-    Such a holder may not start its missing pod, and so would hold its other devices for nothing.
-    """
-    pinned = {
-        holder_id: holder
-        for holder_id, holder in snapshot.holders.items()
-        if snapshot.members[holder.member].pinned
-    }
-    excess = sum(holder.devices for holder in pinned.values()) - snapshot.capacity
-    for holder_id, holder in reversed(pinned.items()):
-        if excess > 0 and any(seat.devices for seat in holder.empty_seats):
-            snapshot.withdraw_holder(holder_id)
-            excess -= holder.devices
-
-
-def _lowest_ranked_victims(ranked: list[Candidate], devices: float) -> list[Candidate]:
-    """Return victims that free `devices`, from as early in `ranked` as possible, or else all of `ranked`.
-
-    The number of victims does not matter here, unlike when a queued member preempts: it is better to preempt
-    several holders of low priority than one of high priority.
-    """
-    for end in range(len(ranked) + 1):
-        victims = select_victims(ranked[:end], {}, devices)
-        if victims is not None:
-            return victims
-    return ranked
+    places = snapshot.places
+    # The seat is out of date if the pool's `sharing` or its `deviceMemory` has changed.
+    if bool(seat.slots) != places.is_shared or seat.memory != places.memory_for(seat.share, seat.node):
+        return False
+    return request.allows(seat.node) and all(
+        max(taken[place] + room, seat.memory) <= places.sizes.get(place, 0)
+        for place, room in places.room_of([seat]).items()
+    )

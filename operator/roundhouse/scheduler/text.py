@@ -1,12 +1,23 @@
 """Small pieces of wording that the scheduler's messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from roundhouse.api.quantities import format_quantity
+from roundhouse.scheduler.inputs import PodRequest
+from roundhouse.scheduler.state import Seat
 
 _MAX_LISTED_NAMES = 4
 
 
-def format_devices(count: int) -> str:
-    return "1 device" if count == 1 else f"{count} devices"
+def format_devices(count: float) -> str:
+    return "1 device" if count == 1 else f"{round(count, 3):.10g} devices"
+
+
+def format_seats(pods: Sequence[Seat | PodRequest]) -> str:
+    """Return what the pods take together, as "2 devices" or "4Gi of device memory"."""
+    if pods and all(pod.share for pod in pods):
+        return f"{format_quantity(sum(pod.share or 0 for pod in pods))} of device memory"
+    return format_devices(sum(pod.devices for pod in pods))
 
 
 def format_names(names: Iterable[str]) -> str:

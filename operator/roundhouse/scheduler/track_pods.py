@@ -1,48 +1,62 @@
-"""Matches the members' pods to seats, so that every pod with devices belongs to a holder or is a leaver.
+"""Matches the members' pods to seats, so that every pod with devices is a holder's, on standby or a leaver.
 
 A holder is a replica that has been granted devices. A seat is one pod's part of that grant, on one node. A
 leaver is a pod that still uses devices after its grant has ended.
 """
 
-from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod
-from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
-from roundhouse.scheduler.state import Holder, Seat, devices_by_node, round_timestamp
+from collections import Counter
+from dataclasses import replace
 
-_StoredSeats = dict[tuple[str, str | None], Seat]
-"""The seats of the last decision, by member and pod."""
+from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod
+from roundhouse.scheduler.sharing.stop_causes import stop_cause
+from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
+from roundhouse.scheduler.state import Holder, Seat, StandbyPod, StopCause, round_timestamp
+
+_PodKey = tuple[str, str | None]
+"""The names of a member and of one of its pods."""
 
 
 def track_pods(snapshot: PoolSnapshot) -> None:
-    """Update the holders' seats and the leavers to the pods as they are now, and adopt unknown pods."""
-    stored: _StoredSeats = {(leaver.member, leaver.seat.pod): leaver.seat for leaver in snapshot.leavers}
-    for holder in snapshot.holders.values():
-        stored |= {(holder.member, seat.pod): seat for seat in holder.seats}
-    holders_by_member = snapshot.holders_by_member()
+    """Update the holders, standby pods and leavers to the pods as they are now, and adopt unknown pods."""
+    stored = {(each.member, each.seat.pod): each.seat for each in snapshot.ungranted_pods()}
+    stored |= {(each.member, seat.pod): seat for each in snapshot.holders.values() for seat in each.seats}
+    causes = {(each.member, each.seat.pod): each.cause for each in snapshot.leavers if each.cause}
     snapshot.clear_leavers()
 
     unknown_by_member: dict[str, list[Seat]] = {}
     for name, member in snapshot.members.items():
-        live, terminating = _current_seats(snapshot, member, stored)
-        spare = _update_holders(snapshot, holders_by_member.get(name, []), live)
-        snapshot.add_leavers(name, terminating)
-        snapshot.add_leavers(name, [seat for seat in spare if (name, seat.pod) in stored])
-        unknown_by_member[name] = [seat for seat in spare if (name, seat.pod) not in stored]
+        live = _live_seats(snapshot, member, stored, causes)
+        _track_standby_pod(snapshot, name, live)
+        spare = _update_holders(snapshot, snapshot.holders_of(name), live)
+        if spare:
+            snapshot.add_leavers(name, [seat for seat in spare if (name, seat.pod) in stored])
+            unknown_by_member[name] = [seat for seat in spare if (name, seat.pod) not in stored]
 
-    for member in sorted(snapshot.members.values(), key=lambda each: (not each.pinned, -each.priority)):
-        missing_replicas = member.wanted - len(holders_by_member.get(member.name, ()))
-        _adopt(snapshot, member, unknown_by_member[member.name], missing_replicas)
+    with_unknown_pods = (snapshot.members[name] for name in unknown_by_member)
+    for member in sorted(with_unknown_pods, key=lambda each: (not each.pinned, -each.priority)):
+        _adopt(snapshot, member, unknown_by_member[member.name])
 
 
-def _current_seats(
-    snapshot: PoolSnapshot, member: Member, stored: _StoredSeats
-) -> tuple[list[Seat], list[Seat]]:
-    """Return the seats of the member's live pods, ready pods first, and the seats of its terminating pods."""
-    live: list[Seat] = []
-    terminating: list[Seat] = []
+def _live_seats(
+    snapshot: PoolSnapshot, member: Member, stored: dict[_PodKey, Seat], causes: dict[_PodKey, StopCause]
+) -> list[Seat]:
+    """Return the seats of the member's pods that may go on, ready pods first. Other pods become leavers.
+
+    `stored` has the seats of the last decision, and `causes` the pods that it has ordered deleted.
+    """
+    live = []
     for pod in sorted(member.pods, key=lambda pod: (pod.ready_since is None, not pod.is_bound, pod.name)):
-        if seat := _current_seat(snapshot, pod, stored.get((member.name, pod.name))):
-            (terminating if pod.is_terminating else live).append(seat)
-    return live, terminating
+        seat = _current_seat(snapshot, pod, stored.get((member.name, pod.name)))
+        if seat is None:
+            continue
+        cause = causes.get((member.name, pod.name))
+        if cause is None and not pod.is_terminating:
+            cause = stop_cause(snapshot, member, pod, seat)
+        if cause or pod.is_terminating:
+            snapshot.add_leavers(member.name, [_on_own_devices(snapshot, pod, seat)], cause)
+        else:
+            live.append(seat)
+    return live
 
 
 def _current_seat(snapshot: PoolSnapshot, pod: MemberPod, stored: Seat | None) -> Seat | None:
@@ -65,7 +79,33 @@ def _current_seat(snapshot: PoolSnapshot, pod: MemberPod, stored: Seat | None) -
         unbound_since = stored.unbound_since if stored else None
         if unbound_since is None:
             unbound_since = round_timestamp(snapshot.now)
-    return Seat(pod.kind, pod.devices, node, pod.name, unbound_since)
+    if stored is None:
+        seat = Seat(pod.kind, pod.devices, node, pod.name, unbound_since, (), pod.share, pod.memory)
+        return _on_own_devices(snapshot, pod, seat)
+    return Seat(pod.kind, pod.devices, node, pod.name, unbound_since, stored.slots, pod.share, stored.memory)
+
+
+def _on_own_devices(snapshot: PoolSnapshot, pod: MemberPod, seat: Seat) -> Seat:
+    """Return the seat with the slots that hold the pod's devices now, or unchanged if no slot holds one.
+
+    A device can come back under another slot number after its placeholder was lost.
+    """
+    slots = snapshot.nodes[seat.node].slots if seat.node in snapshot.nodes else ()
+    numbers = {slot.number for slot in slots if slot.uuid in pod.device_ids}
+    if len(numbers) < pod.devices:
+        numbers.update(seat.slots)
+    return replace(seat, slots=tuple(sorted(numbers))) if numbers else seat
+
+
+def _track_standby_pod(snapshot: PoolSnapshot, member: str, live: list[Seat]) -> None:
+    """Take the seat of the member's standby pod out of `live`, or forget the pod if it is not in `live`."""
+    standby = snapshot.standby.get(member)
+    if standby is None:
+        return
+    if seat := next((seat for seat in live if seat.pod == standby.seat.pod), None):
+        live.remove(seat)
+    else:
+        snapshot.remove_standby(member)
 
 
 def _update_holders(snapshot: PoolSnapshot, holder_ids: list[HolderId], live: list[Seat]) -> list[Seat]:
@@ -80,7 +120,7 @@ def _update_holders(snapshot: PoolSnapshot, holder_ids: list[HolderId], live: li
     spare = [seat for seat in live if seat.pod not in seated_pods]
     for holder_id in holder_ids:
         seats = [
-            live_by_pod.get(seat.pod) or Seat(seat.kind, seat.devices, seat.node)
+            live_by_pod.get(seat.pod) or replace(seat, pod=None, unbound_since=None)
             for seat in snapshot.holders[holder_id].seats
         ]
         for index, seat in enumerate(seats):
@@ -88,7 +128,24 @@ def _update_holders(snapshot: PoolSnapshot, holder_ids: list[HolderId], live: li
                 spare.remove(found)
                 seats[index] = found
         snapshot.set_seats(holder_id, tuple(seats))
+        _track_resume(snapshot, holder_id)
     return spare
+
+
+def _track_resume(snapshot: PoolSnapshot, holder_id: HolderId) -> None:
+    """Keep the holder's `standby_since` set for exactly as long as it has a pod that is not awake.
+
+    The replica counts as ready from the moment at which its pod is seen awake.
+    """
+    holder = snapshot.holders[holder_id]
+    pod = snapshot.pod_in(holder.member, holder.seats[0]) if holder.seats else None
+    is_resuming = pod is not None and not pod.is_awake
+    if is_resuming == (holder.standby_since is not None):
+        return
+    now = round_timestamp(snapshot.now)
+    ready_at = now if pod and not is_resuming else None
+    standby_since = now if is_resuming else None
+    snapshot.replace_holder(holder_id, replace(holder, standby_since=standby_since, ready_at=ready_at))
 
 
 def _find_spare(
@@ -106,19 +163,24 @@ def _find_spare(
     return None
 
 
-def _adopt(snapshot: PoolSnapshot, member: Member, unknown: list[Seat], max_replicas: int) -> None:
-    """Make up to `max_replicas` holders from `unknown`, the seats of pods that the stored state lacks.
+def _adopt(snapshot: PoolSnapshot, member: Member, unknown: list[Seat]) -> None:
+    """Make holders, or a standby pod, from `unknown`, the seats of pods that the stored state lacks.
 
     Such pods started outside the pool, or the pool's status was lost. Neither is a reason to restart them.
     The pods that are left over become leavers.
     """
-    for _ in range(min(max_replicas, len(unknown))):
-        seats = _first_replica(snapshot, member, unknown)
+    now = round_timestamp(snapshot.now)
+    awake = [seat for seat in unknown if (pod := snapshot.pod_in(member.name, seat)) and pod.is_awake]
+    not_awake = [seat for seat in unknown if seat not in awake]
+    if not_awake and member.name not in snapshot.standby:
+        snapshot.add_standby(StandbyPod(member.name, not_awake.pop(0), since=now))
+    for _ in range(min(member.wanted - len(snapshot.holders_of(member.name)), len(awake))):
+        seats = _first_replica(snapshot, member, awake)
         if not seats or not _may_adopt(snapshot, member, seats):
             break
-        snapshot.add_holder(Holder(member.name, tuple(seats), queued_at=round_timestamp(snapshot.now)))
-        unknown = [seat for seat in unknown if seat not in seats]
-    snapshot.add_leavers(member.name, unknown)
+        snapshot.add_holder(Holder(member.name, tuple(seats), queued_at=now))
+        awake = [seat for seat in awake if seat not in seats]
+    snapshot.add_leavers(member.name, [*awake, *not_awake])
 
 
 def _first_replica(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) -> list[Seat]:
@@ -149,9 +211,12 @@ def _may_adopt(snapshot: PoolSnapshot, member: Member, seats: list[Seat]) -> boo
 
     A member whose pods started before it joined the pool only has to fit the capacity.
     """
-    free = snapshot.free_after_drains()
-    needed = devices_by_node(seats)
-    if needed.total() > free.total:
+    needed = snapshot.places.room_of(seats)
+    with_seats = Counter(snapshot.granted_room) + Counter(needed)
+    if snapshot.places.count_devices(with_seats) > snapshot.capacity:
         return False
-    is_promised = any(free.by_node.get(node, devices) < devices for node, devices in needed.items())
+    free = snapshot.free_after_drains().by_place
+    # Memory that nobody accounts for is no reason to stop a running pod.
+    foreign = snapshot.places.foreign_memory
+    is_promised = any(free.get(place, room) + foreign(place) < room for place, room in needed.items())
     return member.is_joining or not is_promised

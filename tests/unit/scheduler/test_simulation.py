@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from roundhouse.scheduler import admission, preemption, schedule, status, sync
+from roundhouse.scheduler import admission, preemption, schedule, status, sync, turns
 from tests.support.scheduler.history import BrokenPromiseError, History
 
 QUICK_HISTORIES = 60
@@ -38,11 +38,11 @@ def test_promises_hold_in_thousands_more(first):
 
 
 def release_before_the_drain(patch):
-    patch.setattr(schedule, "stalled_holders", lambda snapshot: [])
+    patch.setattr(schedule, "plan_turns", lambda snapshot: turns.Turns())
 
 
 def reserve_nothing(patch):
-    patch.setattr(admission.Reservations, "unreserved", lambda self, free: free)
+    patch.setattr(admission.Reservations, "unreserved", lambda self, free, member: free)
     serve = admission._serve
     patch.setattr(admission, "_serve", lambda *given: serve(*given[:3], admission.Reservations()))
 

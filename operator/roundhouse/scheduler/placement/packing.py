@@ -43,7 +43,7 @@ def _search(requests: Sequence[PodRequest], free: dict[str, int]) -> Iterator[tu
             continue
         untried_by_level.append(nodes[1:])
         request = requests[len(seats)]
-        seats.append(Seat(request.kind, request.devices, nodes[0]))
+        seats.append(Seat(request.kind, request.devices, nodes[0], share=request.share))
         remaining[nodes[0]] -= request.devices
 
         unseated = requests[len(seats) :]

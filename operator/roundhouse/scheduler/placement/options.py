@@ -1,0 +1,72 @@
+"""Works out which room a queued member may count on, and whom it may preempt for more.
+
+A holder is a replica that has been granted devices, and a candidate is a holder that is not pinned. A place
+is a node, or with sharing one device, and room is devices or bytes in a place.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+from roundhouse.scheduler import quotas
+from roundhouse.scheduler.inputs import Member
+from roundhouse.scheduler.placement.choose import place_replica
+from roundhouse.scheduler.places import FreeRoom
+from roundhouse.scheduler.preemption import Candidate, guaranteed, preemptible_by
+from roundhouse.scheduler.snapshot import PoolSnapshot
+
+
+class Options(NamedTuple):
+    """The room that one waiter may count on, before the reservations of earlier waiters are subtracted."""
+
+    free: FreeRoom
+    candidates: list[Candidate]
+    """The holders that the waiter may preempt, now or later, in the order of preemption."""
+    changes_at: float
+    """The next time at which the waiter may preempt more holders. `inf` if there is no such time."""
+
+
+def options_of(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> Options:
+    """Return the free room and the `ranked` candidates that the member's priority, quota and back-off allow.
+
+    The member avoids faulty hardware if it fits elsewhere. It is in back-off after Kubernetes failed to
+    schedule its pod, and then avoids the nodes where that happened likewise. If it fits only those nodes, it
+    may use them, but preempts nobody until the back-off's `evict_at`.
+    """
+    free = snapshot.free_after_drains().under_limit(quotas.left_under_limit(snapshot, member.namespace))
+    candidates = _candidates_for(snapshot, member, free, ranked)
+    if backoff := snapshot.backoffs.get(member.name):
+        elsewhere = free.without(snapshot.places.on_nodes(backoff.nodes))
+        if place_replica(snapshot, member, elsewhere, candidates):
+            free = elsewhere
+        elif snapshot.now < backoff.evict_at:
+            return Options(free, [], backoff.evict_at)
+    if faulty := snapshot.places.avoided_by(member):
+        healthy = free.without(faulty)
+        if place_replica(snapshot, member, healthy, candidates):
+            free = healthy
+
+    now = snapshot.now
+    changes_at = [each.preemptible_at for each in candidates if each.preemptible_at > now]
+    if snapshot.rules.yield_after_idle is not None:
+        changes_at += [each.yields_at for each in ranked if each.yields_at > now]
+    return Options(free, candidates, min(changes_at, default=inf))
+
+
+def _candidates_for(
+    snapshot: PoolSnapshot, member: Member, free: FreeRoom, ranked: list[Candidate]
+) -> list[Candidate]:
+    """Return the `ranked` candidates that the member may preempt, now or later.
+
+    A member that its namespace's guarantee covers takes back what other namespaces have borrowed, whatever
+    their priority. If that would not make room, because their guaranteed shares are scattered over the
+    devices, it may preempt those too. Their own guarantees then give them room elsewhere.
+    """
+    if not quotas.is_within_guarantee(snapshot, member):
+        return preemptible_by(snapshot, member, ranked)
+    namespace = member.namespace
+    covered = guaranteed(snapshot, ranked)
+    borrowers = [each for each in ranked if each.member.namespace != namespace and each not in covered]
+    if place_replica(snapshot, member, free, borrowers):
+        return borrowers
+    usual = set(preemptible_by(snapshot, member, ranked))
+    return [each for each in ranked if each.member.namespace != namespace or each in usual]

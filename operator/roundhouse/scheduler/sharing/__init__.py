@@ -1,0 +1,1 @@
+"""The steps of a round that only a pool with sharing needs: standby, placeholders and their devices."""
