@@ -455,7 +455,7 @@ spec:
                       format: date-time
                       type: string
                     reserved:
-                      description: Nodes on which nobody behind it starts.
+                      description: Nodes on which nobody behind it starts. With `sharing` they are devices, as `node/slot`.
                       items:
                         type: string
                       type: array
@@ -547,13 +547,17 @@ spec:
                       description: The node's name.
                       type: string
                     deviceMemory:
-                      description: The bytes that each of its devices reports.
+                      description: The bytes that its smallest device reports.
                       format: int64
                       minimum: 0
                       type: integer
                     problem:
                       type: string
                       description: Why it is left out, and the fix. Absent when it passed the check.
+                    placeholderProblem:
+                      type: string
+                      description: Why it refuses a further placeholder pod, and the fix. The devices that the pool
+                        holds stay in use.
                     checkedAt:
                       description: When the check ended.
                       format: date-time

@@ -605,7 +605,7 @@ spec:
                       format: date-time
                       type: string
                     deviceMemory:
-                      description: The bytes that each of its devices reports.
+                      description: The bytes that its smallest device reports.
                       format: int64
                       minimum: 0
                       type: integer
@@ -615,6 +615,10 @@ spec:
                       type: string
                     name:
                       description: The node's name.
+                      type: string
+                    placeholderProblem:
+                      description: Why it refuses a further placeholder pod, and the
+                        fix. The devices that the pool holds stay in use.
                       type: string
                     problem:
                       description: Why it is left out, and the fix. Absent when it
@@ -751,7 +755,8 @@ spec:
                       description: Whom it waits for, and why.
                       type: string
                     reserved:
-                      description: Nodes on which nobody behind it starts.
+                      description: Nodes on which nobody behind it starts. With `sharing`
+                        they are devices, as `node/slot`.
                       items:
                         type: string
                       type: array
