@@ -942,6 +942,27 @@ spec:
               lastServedRevision:
                 type: string
                 description: The newest revision that has answered.
+              lastWake:
+                properties:
+                  kind:
+                    description: Whether a pod was started, or was resumed from standby.
+                    enum:
+                    - Cold
+                    - Standby
+                    type: string
+                  seconds:
+                    description: From the request that woke it to a pod that takes requests.
+                    type: number
+                  time:
+                    description: When it ended.
+                    format: date-time
+                    type: string
+                required:
+                - kind
+                - seconds
+                - time
+                type: object
+                description: The last start or resume that a request caused.
               failedStart:
                 properties:
                   revision:
@@ -990,6 +1011,42 @@ spec:
                 - time
                 type: object
                 description: Why pods are made from the last revision that served, and not from the spec.
+              deviceFaults:
+                description: Recent hardware faults. New pods avoid these devices or nodes, if others have room.
+                items:
+                  properties:
+                    node:
+                      description: Where it happened.
+                      type: string
+                    devices:
+                      description: The UUIDs of the failed pod's devices, in a pool with `sharing`. When absent,
+                        the node is avoided.
+                      items:
+                        type: string
+                      type: array
+                    message:
+                      description: What was logged.
+                      type: string
+                    podUids:
+                      description: The pods that were there at the time. Only these are replaced if they fail.
+                      items:
+                        type: string
+                      type: array
+                    time:
+                      description: When it was found.
+                      format: date-time
+                      type: string
+                    until:
+                      description: When new pods stop avoiding it.
+                      format: date-time
+                      type: string
+                  required:
+                  - node
+                  - message
+                  - time
+                  - until
+                  type: object
+                type: array
               workers:
                 description: The workers' pods; the first 256.
                 items:

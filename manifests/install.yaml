@@ -1717,6 +1717,44 @@ spec:
               currentRevision:
                 description: The revision that pods are made from.
                 type: string
+              deviceFaults:
+                description: Recent hardware faults. New pods avoid these devices
+                  or nodes, if others have room.
+                items:
+                  properties:
+                    devices:
+                      description: The UUIDs of the failed pod's devices, in a pool
+                        with `sharing`. When absent, the node is avoided.
+                      items:
+                        type: string
+                      type: array
+                    message:
+                      description: What was logged.
+                      type: string
+                    node:
+                      description: Where it happened.
+                      type: string
+                    podUids:
+                      description: The pods that were there at the time. Only these
+                        are replaced if they fail.
+                      items:
+                        type: string
+                      type: array
+                    time:
+                      description: When it was found.
+                      format: date-time
+                      type: string
+                    until:
+                      description: When new pods stop avoiding it.
+                      format: date-time
+                      type: string
+                  required:
+                  - node
+                  - message
+                  - time
+                  - until
+                  type: object
+                type: array
               failedStart:
                 description: A start that failed and was given up, to free its devices.
                 properties:
@@ -1746,6 +1784,28 @@ spec:
               lastServedRevision:
                 description: The newest revision that has answered.
                 type: string
+              lastWake:
+                description: The last start or resume that a request caused.
+                properties:
+                  kind:
+                    description: Whether a pod was started, or was resumed from standby.
+                    enum:
+                    - Cold
+                    - Standby
+                    type: string
+                  seconds:
+                    description: From the request that woke it to a pod that takes
+                      requests.
+                    type: number
+                  time:
+                    description: When it ended.
+                    format: date-time
+                    type: string
+                required:
+                - kind
+                - seconds
+                - time
+                type: object
               layers:
                 description: Where the model is, for each llama.cpp group that serves.
                 items:

@@ -173,6 +173,32 @@ class Rollback(ApiModel):
     """When it was given up."""
 
 
+class DeviceFault(ApiModel):
+    model_config = ConfigDict(validate_by_name=True)
+
+    node: str
+    """Where it happened."""
+    devices: list[str] = []
+    """The UUIDs of the failed pod's devices, in a pool with `sharing`. When absent, the node is avoided."""
+    message: str
+    """What was logged."""
+    pod_uids: list[str] = []
+    """The pods that were there at the time. Only these are replaced if they fail."""
+    time: Timestamp
+    """When it was found."""
+    until: Timestamp
+    """When new pods stop avoiding it."""
+
+
+class Wake(ApiModel):
+    kind: Literal["Cold", "Standby"]
+    """Whether a pod was started, or was resumed from standby."""
+    seconds: float
+    """From the request that woke it to a pod that takes requests."""
+    time: Timestamp
+    """When it ended."""
+
+
 class Worker(ApiModel):
     pod: str
     """Its name."""
@@ -246,10 +272,14 @@ class Status(ApiModel):
     """The revision that pods are made from."""
     last_served_revision: str | None = None
     """The newest revision that has answered."""
+    last_wake: Wake | None = None
+    """The last start or resume that a request caused."""
     failed_start: FailedStart | None = None
     """A start that failed and was given up, to free its devices."""
     rollback: Rollback | None = None
     """Why pods are made from the last revision that served, and not from the spec."""
+    device_faults: list[DeviceFault] = []
+    """Recent hardware faults. New pods avoid these devices or nodes, if others have room."""
     workers: list[Worker] = []
     """The workers' pods; the first 256."""
     layers: list[Layers] = []

@@ -1,6 +1,6 @@
 """The input and the result of a diagnosis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from roundhouse.api.objects import KubeEvent
 from roundhouse.api.redaction import redact, shorten
@@ -28,6 +28,8 @@ class Finding:
     """For a problem, its cause and its fix."""
     is_transient: bool = False
     """The problem is not the fault of the pod's revision, which is expected to serve again."""
+    evidence: str = field(default="", compare=False)
+    """The log line with which `message` begins, if the problem was found in a log."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,10 @@ from roundhouse.engines import log_patterns as causes
 from roundhouse.engines.log_patterns import Cause, LogPattern, Rank
 from roundhouse.engines.registry import ENGINES
 
+# NVIDIA's codes for faults in a GPU's memory, links, bus or firmware. A program's own mistake, such as an
+# illegal access (13, 31 or 43), is not among them: it would follow the program to any other GPU.
+_HARDWARE_XIDS = (48, 62, 63, 64, 74, 79, 92, 94, 95, 119, 120, 140)
+
 _PYTORCH_AND_DRIVERS = (
     causes.HOST_OUT_OF_MEMORY.logged_as("DefaultCPUAllocator: … allocate memory"),
     causes.DEVICE_OUT_OF_MEMORY.logged_as(
@@ -26,8 +30,16 @@ _PYTORCH_AND_DRIVERS = (
     Cause(
         Reason.UNSUPPORTED_DEVICE, "Set image to one built for this GPU, or choose another with nodeSelector"
     ).logged_as("no kernel image is available"),
-    Cause(Reason.DEVICE_FAULT, "Cordon that node, and have its GPU checked").logged_as(
-        "uncorrectable ECC error encountered", "GPU is lost", "XidCriticalError: Xid="
+    Cause(
+        Reason.DEVICE_FAULT, "Have that GPU checked. Cordon its node to keep other pods away from it"
+    ).logged_as(
+        "uncorrectable ECC error encountered",
+        "uncorrectable NVLink error detected",
+        "GPU is lost",
+        "fallen off the bus",
+        "Unable to determine the device handle for GPU",
+        *(f"XidCriticalError: Xid={xid}" for xid in _HARDWARE_XIDS),
+        *(f"NVRM: Xid (…): {xid}," for xid in _HARDWARE_XIDS),
     ),
 )
 

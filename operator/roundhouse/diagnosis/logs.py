@@ -16,11 +16,11 @@ from roundhouse.diagnosis.known_failures import FAILURES, FOLLOW_UP_ERRORS, HARM
 from roundhouse.engines.log_patterns import LogPattern, Rank
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-# What logging puts before a message: processes, times, levels and source lines, in any order.
+# What logging puts before a message: processes, ports, times, levels and source lines, in any order.
 _PREFIX = re.compile(
     r"(?:(?:\([\w ]+ pid=\d+\)|\[rank\d+\]:|[\d.]{8,} [DIWE]\b|[IWEF]\d{4} [\d:.]+ +\d+ \S+\]|time=\S+"
     r"|\[?(?:\d{4}-)?\d\d-\d\d[ T][\d:.,]+Z?\]?|(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL)\b:?"
-    r"|\[[\w.]+:\d+\]) ?)*"
+    r"|\[[\w.]+:\d+\]|\[ *\d{1,5}\]) ?)*"
 )
 # What differs between two runs of the same failure: addresses, process ids and request ids.
 _VARYING = re.compile(r"(?<=0x)[0-9a-f]{6,}|(?<=pid=)\d+|(?<=Process )\d+|(?<=Root=)[-\w;]+")
@@ -63,7 +63,8 @@ def diagnose_log(log: str, pod: Object, patterns: tuple[LogPattern, ...] = FAILU
     detail = match.pattern.detail
     if detail and (numbers := re.search(detail.regex, match.detail_text)):
         fix = detail.fix.format(*numbers.groups())
-    return Finding(match.pattern.reason, f"{_quote_line(match.line, pod, 400)}. {fix}")
+    evidence = _quote_line(match.line, pod, 400)
+    return Finding(match.pattern.reason, f"{evidence}. {fix}", evidence=evidence)
 
 
 def summarize_log_end(log: str, pod: Object) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from roundhouse.api.downloads import parse_failure
-from roundhouse.api.names import ENGINE_CONTAINER, RESTARTED_AT_ANNOTATION
+from roundhouse.api.names import ENGINE_CONTAINER, GUARD_CONTAINER, RESTARTED_AT_ANNOTATION
 from roundhouse.api.objects import ContainerStatus, Pod, Termination, Waiting
 from roundhouse.api.status import Reason
 from roundhouse.diagnosis.findings import Finding, PolledDetails, sanitize_message
@@ -175,11 +175,21 @@ def _termination_problem(pod: Pod, container_name: str, termination: Termination
     if termination.exit_code == 0 and not is_engine:
         return None
     if termination.reason == "OOMKilled":
-        limit = pod.limits(container_name).get("memory")
-        fix = f"Raise resources.limits.memory above {limit}" if limit else "Set resources.requests.memory"
-        return Finding(Reason.HOST_OUT_OF_MEMORY, f"{container_name} ran out of host memory. {fix}")
+        return _host_memory_problem(pod, container_name)
     if not is_engine:
         return Finding(Reason.ENGINE_CRASHED, f"{container_name} {describe_exit(pod, termination)}")
     if known := diagnose_log(log or termination.message, pod.raw):
         return known
     return Finding(Reason.ENGINE_CRASHED, f"{container_name} {describe_exit(pod, termination, log)}")
+
+
+def _host_memory_problem(pod: Pod, container_name: str) -> Finding:
+    """Explain that the kernel has killed a container for lack of host memory."""
+    limit = pod.limits(container_name).get("memory")
+    if container_name == GUARD_CONTAINER:  # The endpoint's `resources` do not apply to the guard.
+        fix = f"It has {limit}, and needs some for each request: set routing.maxConcurrency, or lower it"
+    elif limit:
+        fix = f"Raise resources.limits.memory above {limit}"
+    else:
+        fix = "Set resources.requests.memory"
+    return Finding(Reason.HOST_OUT_OF_MEMORY, f"{container_name} ran out of host memory. {fix}")

@@ -30,9 +30,16 @@ def startup_step(pod: Pod, details: PolledDetails) -> Finding:
     if is_downloading(pod):
         progress = sanitize_message(details.download_progress, 300) or "downloading the model"
         return Finding(Reason.DOWNLOADING, f"pod {pod.name} is {progress}")
+    sidecars = _sidecar_names(pod)
     for status in pod.init_container_statuses:
-        if status.is_running and not status.is_ready:
+        if status.is_running and not status.is_ready and status.name not in sidecars:
             return Finding(Reason.LOADING, f"pod {pod.name} is running its init container {status.name}")
     if any(status.is_running or status.restart_count for status in pod.container_statuses):
         return Finding(Reason.LOADING, f"pod {pod.name} is loading the model")
     return Finding(Reason.PULLING_IMAGE, f"pod {pod.name} is mounting its volumes and pulling its image")
+
+
+def _sidecar_names(pod: Pod) -> set[str]:
+    """Return the names of the init containers that keep running beside the engine, such as the guard."""
+    init_containers = pod.spec.get("initContainers") or ()
+    return {each["name"] for each in init_containers if each.get("restartPolicy") == "Always"}

@@ -43,6 +43,7 @@ CASES = {
         ("model requires more system memory (9.1 GiB) than is available (3.0 GiB)", "host's memory"),
         ("Shard process was signaled to shutdown with signal 9", "resources.limits.memory"),
     ],
+    "ShareTooSmall": [("error: ShareTooSmall: it needs 5Gi, but has 4Gi", "Raise accelerator.memory")],
     "DeviceMemoryInUse": [
         ("Free memory on device cuda:0 (3.1/79.2 GiB) on startup is less than desired", "Another process"),
     ],
@@ -66,7 +67,14 @@ CASES = {
         ("Bfloat16 is only supported on GPUs with compute capability of at least 8.0.", "options.dtype"),
         ("The quantization method fp8 is not supported for the current GPU.", "quantization"),
     ],
-    "DeviceFault": [("CUDA error: uncorrectable ECC error encountered", "Cordon")],
+    "DeviceFault": [
+        ("CUDA error: uncorrectable ECC error encountered", "Cordon"),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", "checked"),
+        ("NVRM: Xid (PCI:0000:3b:00): 48, An uncorrectable double bit error", "checked"),
+        ("NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.", "checked"),
+        ("XidCriticalError: Xid=79 on Device=GPU-1; marking device as unhealthy", "checked"),
+        ("Unable to determine the device handle for GPU0000:03:00.0: Unknown Error", "checked"),
+    ],
     "BadParallelism": [
         (
             "Total number of attention heads (9) must be divisible by tensor parallel size (2).",
@@ -130,6 +138,24 @@ def test_no_fragment_is_shadowed_by_another_reasons():
 def test_a_healthy_log_and_a_tracebacks_source_raise_nothing():
     source = '(APIServer pid=1)     raise ValueError("No available memory for the cache blocks.")\n'
     assert [diagnose_log(HEALTHY + source, POD, table) for table in (FAILURES, CPU_FALLBACKS)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "RuntimeError: CUDA error: an illegal memory access was encountered",
+        "CUDA error: unspecified launch failure",
+        "NVRM: Xid (PCI:0000:3b:00): 31, name=python, MMU Fault",
+        "XidCriticalError: Xid=13 on Device=GPU-1",
+    ],
+)
+def test_a_programs_own_mistake_on_a_gpu_is_no_hardware_fault(line):
+    assert diagnose_log(line, POD) is None
+
+
+def test_the_port_of_a_routers_child_is_left_out():
+    said = {diagnose_log(f"[{port:5}] unknown model architecture: 'x'", POD).message for port in (987, 41873)}
+    assert [message[:7] for message in said] == ["unknown"]
 
 
 def test_an_unknown_failure_shows_its_last_telling_lines_alike_each_time():

@@ -1,9 +1,10 @@
 """Makes the writes that a plan lists, and turns the API server's refusals into findings for the status."""
 
+import logging
 import re
 from enum import Enum, auto
 
-from roundhouse.api.names import GROUP_LABEL, Object
+from roundhouse.api.names import GROUP_LABEL, FullName, Object
 from roundhouse.api.objects import KubeObject, Workload
 from roundhouse.api.status import Reason
 from roundhouse.controller.apply import NameClashError, Writer
@@ -12,6 +13,8 @@ from roundhouse.controller.endpoint.memory import EndpointMemory
 from roundhouse.diagnosis.admission import explain_refusal
 from roundhouse.diagnosis.findings import Finding, sanitize_message
 from roundhouse.kube.client import ApiError
+
+log = logging.getLogger(__name__)
 
 _SHORT_GRACE_SECONDS = 3
 # What server-side apply says about an unknown field or a value of the wrong type.
@@ -46,7 +49,11 @@ async def execute_plan(
         await writer.delete(pod.raw, _SHORT_GRACE_SECONDS)
     for item in plan.delete:
         await writer.delete(item.raw)
-    return await _apply_children(plan.apply, writer, memory, has_deployment)
+    refusal = await _apply_children(plan.apply, writer, memory, has_deployment)
+    for job in plan.apply_if_allowed:
+        if job_refusal := await _apply_child(job, writer, memory):
+            log.warning("going on without Job %s: %s", FullName.of(job), job_refusal.message)
+    return refusal
 
 
 async def _dry_run(children: list[Object], writer: Writer, memory: EndpointMemory) -> Finding | None:

@@ -68,13 +68,13 @@ class Reconciler:
             return True
 
         observed = await self._observe(key, endpoint, memory)
-        plan = plan_endpoint(observed, self._config, self._system_namespace, clock.now())
+        plan = await self._plan(observed)
         self._arrange_requeue(key, endpoint, plan)
         # No write comes first, because a model's resume from standby waits for this request.
         awaits_pool = self._send_allocation_request(key, endpoint, plan)
 
         refusal = await execute_plan(plan, self._writer, memory, has_deployment=bool(observed.deployment))
-        self._measure_wake(key, observed, plan, memory)
+        memory.wake_timer.update(observed, plan.scale, self._metrics, clock.timestamp())
         if refusal is None:
             await self._writer.post_events(group_restart_events(raw, plan.restart_messages, clock.now()))
             if awaits_pool and not plan.has_new_failure(observed.recorded):
@@ -116,6 +116,18 @@ class Reconciler:
         observed = await self._observer.with_cluster_state(known)
         return replace(observed, allocation_result=self._mailbox.result_for(key))
 
+    async def _plan(self, observed: Observed) -> Plan:
+        """Return the endpoint's plan. If a prefetch Job outside a pool needs the nodes, list them first."""
+        plan = plan_endpoint(observed, self._config, self._system_namespace, clock.now())
+        if plan.revision is None or observed.pool or not plan.scale.prefetch.awaits_nodes:
+            return plan
+        nodes: frozenset[str] = frozenset()
+        if self._config.has_pools:  # Only with pools may the operator list nodes.
+            namespace = observed.endpoint.metadata.namespace
+            nodes = await self._observer.startup.list_usable_nodes(plan.revision.pod, namespace)
+        observed = replace(observed, usable_nodes=nodes)
+        return plan_endpoint(observed, self._config, self._system_namespace, clock.now())
+
     def _arrange_requeue(self, key: Key, endpoint: Endpoint, plan: Plan) -> None:
         """Have the endpoint reconciled again when time, or a rise in demand, may change the plan."""
         self._queue.add_at(key, plan.requeue_at)
@@ -133,25 +145,6 @@ class Reconciler:
         is_new_request = self._mailbox.set_request(key, pool_name, plan.scale.allocation_request)
         return is_new_request and plan.scale.pool_wait is not None
 
-    def _measure_wake(self, key: Key, observed: Observed, plan: Plan, memory: EndpointMemory) -> None:
-        """Update the wake metrics: count a cold start that a request caused, and later record its duration.
-
-        The duration runs from the arrival of that request until a head is ready. Resumes from standby are
-        counted by the pool, but the start that replaces a pod that was lost on standby is counted here.
-        """
-        has_standby_pod = bool(observed.heads_out_of_service or observed.standby_head)
-        has_lost_standby_pod = memory.had_standby_pod and not has_standby_pod and not observed.has_ready_head
-        memory.had_standby_pod = has_standby_pod
-        if not plan.scale.size.replicas:
-            memory.wake_requested_at = None
-        elif (not observed.applied_replicas or has_lost_standby_pod) and observed.demand.waiting_since:
-            self._metrics.wakes.labels(*key, "cold").inc()
-            memory.wake_requested_at = observed.demand.waiting_since
-        elif memory.wake_requested_at and observed.has_ready_head:
-            seconds = clock.timestamp() - memory.wake_requested_at
-            self._metrics.wake_seconds.labels(*key, "cold").observe(seconds)
-            memory.wake_requested_at = None
-
     async def _report(
         self, raw: Object, observed: Observed, plan: Plan, refusal: Finding | None, memory: EndpointMemory
     ) -> None:
@@ -164,7 +157,7 @@ class Reconciler:
         observed = await self._observer.startup.with_polled_details(observed, clock.now())
         now = clock.now()
         health = assess_health(observed, plan, refusal, now)
-        status = build_status(observed, plan, health, self._gateway_url, now)
+        status = build_status(observed, plan, health, memory.wake_timer.last_wake, self._gateway_url, now)
         await self._write_status(raw, status, plan.revision.warnings if plan.revision else [])
 
         history = updated_history(memory.history, health, now)

@@ -12,8 +12,9 @@ from dataclasses import replace
 from datetime import datetime
 
 from roundhouse.api.downloads import PROGRESS_PREFIX
-from roundhouse.api.names import ENGINE_CONTAINER, FETCH_CONTAINER
+from roundhouse.api.names import ENGINE_CONTAINER, FETCH_CONTAINER, Object
 from roundhouse.api.objects import Pod, Workload, creation_order
+from roundhouse.api.quantities import quantity_value
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.worker_status import heads_with_unknown_layers
 from roundhouse.controller.observe.event_reader import newest_event
@@ -21,7 +22,8 @@ from roundhouse.diagnosis.findings import PolledDetails
 from roundhouse.diagnosis.steps import has_run_a_container, is_downloading
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.informer import Key
-from roundhouse.kube.kinds import POD
+from roundhouse.kube.kinds import NODE, POD, VOLUME
+from roundhouse.scheduler.nodes import nodes_offering, slim_volume, usable_nodes
 
 POLL_SECONDS = 3
 
@@ -80,6 +82,27 @@ class StartupPoller:
         A plan is made before the poll, and needs these messages to decide that a start has failed.
         """
         return self._worker_refusals.get(key, {})
+
+    async def list_usable_nodes(self, template: Object, namespace: str) -> frozenset[str]:
+        """Return the nodes that could run a pod of this template in `namespace`, if their devices were free.
+
+        The result is empty if the nodes cannot be listed, and for a template with DRA claims, whose devices
+        nodes do not count. A list costs less than a watch, because it is needed once for each prefetch Job.
+        """
+        if "resourceClaims" in template["spec"]:
+            return frozenset()
+        try:
+            nodes = (await self._client.call("GET", NODE.path()))["items"]
+            volumes = map(slim_volume, (await self._client.call("GET", VOLUME.path()))["items"])
+        except ApiError:
+            return frozenset()
+        own_volumes = [each for each in volumes if each["spec"]["claimRef"].get("namespace") == namespace]
+        usable = usable_nodes(template["spec"], nodes, own_volumes)
+        for resource, amount in Pod.parse(template).limits(ENGINE_CONTAINER).items():
+            if "/" in resource:  # an extended resource, such as nvidia.com/gpu
+                offering = nodes_offering({}, resource, nodes, ())
+                usable &= {node.name for node in offering if node.devices >= quantity_value(amount)}
+        return usable
 
     def forget(self, key: Key) -> None:
         """Drop the poll results of a deleted endpoint."""

@@ -94,6 +94,10 @@ def test_200_requests_at_once_cause_one_wake(cluster):
     assert cluster.operator.metric("roundhouse_endpoint_wake_duration_seconds_count", **OWN_LABELS) == 1
     seconds = cluster.operator.metric("roundhouse_endpoint_wake_duration_seconds_sum", **OWN_LABELS)
     assert seconds == pytest.approx(cluster.kubelet.start_seconds, abs=0.2)
+    assert (model.status["lastWake"]["kind"], model.status["lastWake"]["seconds"]) == (
+        "Cold",
+        round(seconds, 3),
+    )
 
     model.demand()
     cluster.wait(60)

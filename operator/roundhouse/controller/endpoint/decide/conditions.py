@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from roundhouse.api.names import RESTARTED_AT_ANNOTATION
 from roundhouse.api.status import Phase, Reason, Rollback
+from roundhouse.controller.endpoint.decide.device_faults import describe_avoidance
 from roundhouse.controller.endpoint.decide.health import (
     Availability,
     EndpointHealth,
@@ -47,7 +48,7 @@ def endpoint_conditions(health: EndpointHealth) -> dict[str, ConditionValue]:
         "Available": ConditionValue(summary.is_available, _explain_availability(health)),
         "Configured": ConditionValue(not summary.is_misconfigured, facts.misconfiguration or _VALID),
         "Progressing": ConditionValue(summary.is_progressing, facts.progress.step or _SETTLED),
-        "Degraded": ConditionValue(summary.needs_attention, _most_urgent_problem(facts) or _HEALTHY),
+        "Degraded": ConditionValue(summary.needs_attention, _most_urgent_problem(facts) or _healthy(facts)),
     }
 
 
@@ -110,6 +111,13 @@ def _most_urgent_problem(facts: HealthFacts) -> Finding | None:
     return problem or facts.cpu_fallback
 
 
+def _healthy(facts: HealthFacts) -> Finding:
+    """Return what the Degraded condition says while it is false, which includes any avoided devices."""
+    if facts.device_faults:
+        return Finding(Reason.HEALTHY, describe_avoidance(facts.device_faults))
+    return _HEALTHY
+
+
 def _why_not_serving(facts: HealthFacts) -> Finding:
     """Return why the endpoint does not serve: it has a problem, is stopped, or is still starting."""
     if facts.problem:
@@ -130,7 +138,8 @@ def _sleeping(facts: HealthFacts) -> Finding:
     if facts.is_on_standby:
         return _ON_STANDBY
     reason = Reason.SLEEPING if facts.has_served else Reason.NEVER_STARTED
-    return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; the next request starts it")
+    meanwhile = ". Its cache is being filled meanwhile" if facts.is_prefetching_asleep else ""
+    return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; the next request starts it{meanwhile}")
 
 
 def _rollback_message(rollback: Rollback) -> str:

@@ -1,14 +1,16 @@
 """Names the state that an endpoint is in after its plan was applied. conditions.py words that for users."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
 
 from roundhouse.api.objects import creation_order
-from roundhouse.api.status import FailedStart, Reason, Rollback
+from roundhouse.api.status import DeviceFault, FailedStart, Reason, Rollback
 from roundhouse.controller.endpoint.decide.history import HealthSummary, History
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.plan import Plan
+from roundhouse.controller.endpoint.decide.prefetch import PrefetchState
 from roundhouse.controller.endpoint.decide.progress import Progress, pod_progress, prefetch_progress
 from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
 from roundhouse.controller.endpoint.decide.scale import Scale
@@ -69,6 +71,9 @@ class HealthFacts:
     """The current revision has served before."""
     cpu_fallback: Finding | None = None
     """A ready pod holds a device but runs on the CPU."""
+    is_prefetching_asleep: bool = False
+    device_faults: Sequence[DeviceFault] = ()
+    """The hardware faults whose devices or nodes new pods avoid."""
 
     @property
     def problem(self) -> Finding | None:
@@ -108,10 +113,12 @@ def assess_health(
         wanted_replicas=scale.desired_replicas or observed.endpoint.spec.replicas,
         misconfiguration=misconfiguration,
         rollback=None if misconfiguration else plan.rollout.rollback,
-        sleep_cause=None if scale.prefetch.is_running else scale.sleep_cause,
+        sleep_cause=None if scale.prefetch.state is PrefetchState.BEFORE_START else scale.sleep_cause,
         is_on_standby=scale.is_on_standby,
         has_served=_has_served(observed),
         cpu_fallback=_cpu_fallback(observed),
+        is_prefetching_asleep=scale.prefetch.state is PrefetchState.WHILE_ASLEEP,
+        device_faults=plan.device_faults,
     )
     return EndpointHealth(_readiness(facts), _availability(observed, plan, facts, now), facts)
 
@@ -209,9 +216,10 @@ def _is_waking(observed: Observed, facts: HealthFacts) -> bool:
 def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:
     """Return the progress of the pods, including anything that keeps them from being created.
 
-    That may be a download that comes first, a wait for the pool, or a sleep after a failed start.
+    That may be a download that comes first, a wait for the pool, or a sleep after a failed start. A download
+    that fails while the endpoint sleeps counts too, as the next start would fail in the same way.
     """
-    if scale.prefetch.is_running:
+    if scale.prefetch.state is PrefetchState.BEFORE_START:
         return prefetch_progress(observed, now)
     progress = pod_progress(observed, scale.size.replicas, now)
     if scale.pool_wait and scale.pool_wait.reason == Reason.NEVER_FITS:
@@ -220,6 +228,10 @@ def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:
         return replace(progress, step=scale.pool_wait)
     if scale.sleep_cause and scale.failed_start:
         return replace(progress, problem=_failed_start_problem(scale.failed_start, now))
+    if scale.prefetch.state is PrefetchState.WHILE_ASLEEP:
+        problem = prefetch_progress(observed, now).problem
+        if problem and problem.reason not in WAITING_FOR_ROOM:
+            return replace(progress, problem=problem)
     return progress
 
 

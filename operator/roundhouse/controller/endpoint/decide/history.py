@@ -5,7 +5,7 @@ No decision reads the endpoint's conditions or phase, because those are worded f
 in memory.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, TypeVar
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from roundhouse.api.names import Object
 from roundhouse.api.objects import parse_conditions
-from roundhouse.api.status import FailedStart, Layers, Rollback
+from roundhouse.api.status import DeviceFault, FailedStart, Layers, Rollback, Wake
 from roundhouse.api.timestamps import parse_timestamp
 from roundhouse.diagnosis.findings import Finding
 
@@ -27,19 +27,24 @@ class RecordedStatus:
 
     current_revision: str | None = None
     last_served_revision: str | None = None
+    last_wake: Wake | None = None
     failed_start: FailedStart | None = None
     rollback: Rollback | None = None
+    device_faults: Sequence[DeviceFault] = ()
     layers_by_head: Mapping[str, Layers] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, status: Object) -> Self:
         """Read the fields from a status. A record that cannot be read counts as missing."""
         layers = (_parse_record(Layers, entry) for entry in status.get("layers", ()))
+        faults = (_parse_record(DeviceFault, entry) for entry in status.get("deviceFaults", ()))
         return cls(
             current_revision=status.get("currentRevision"),
             last_served_revision=status.get("lastServedRevision"),
+            last_wake=_parse_record(Wake, status.get("lastWake")),
             failed_start=_parse_record(FailedStart, status.get("failedStart")),
             rollback=_parse_record(Rollback, status.get("rollback")),
+            device_faults=[fault for fault in faults if fault],
             layers_by_head={entry.head: entry for entry in layers if entry},
         )
 

@@ -37,6 +37,9 @@ class Observed:
     """The pool that the spec names, if it exists."""
     allocation_result: AllocationResult | None = None
     """The pool's latest result for this endpoint, which may belong to an earlier request."""
+    usable_nodes: frozenset[str] | None = None
+    """For an endpoint outside a pool, the nodes that could run a head. Empty if they cannot be known, and
+    None unless a plan has asked for them."""
     guard_hashes: TokenHashes | None = None
     """The hashes of the tokens that the endpoint's guards are to accept. None until their Secret is read."""
 
@@ -63,6 +66,9 @@ class Observed:
 
     def children_of_kind(self, kind: str) -> list[KubeObject]:
         return [child for child in self.children if child.kind == kind]
+
+    def child_named(self, kind: str, name: str) -> KubeObject | None:
+        return next((child for child in self.children_of_kind(kind) if child.name == name), None)
 
     @cached_property
     def deployments(self) -> list[Workload]:

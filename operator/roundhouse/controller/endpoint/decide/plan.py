@@ -6,21 +6,27 @@ from datetime import datetime
 from enum import Enum, auto
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.names import Object
+from roundhouse.api.names import ENGINE_STATE_LABEL, Object
 from roundhouse.api.objects import KubeObject, Pod
-from roundhouse.api.status import Setting
+from roundhouse.api.status import DeviceFault, Setting
 from roundhouse.controller.endpoint.decide.cleanup import (
     claims_to_orphan,
     ended_pods_to_delete,
     unneeded_children,
 )
+from roundhouse.controller.endpoint.decide.device_faults import (
+    FaultChanges,
+    current_faults,
+    plan_fault_changes,
+)
 from roundhouse.controller.endpoint.decide.groups import WorkloadChanges, plan_groups
 from roundhouse.controller.endpoint.decide.guard import guard_config_maps
 from roundhouse.controller.endpoint.decide.history import RecordedStatus
 from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.endpoint.decide.prefetch import PrefetchState
 from roundhouse.controller.endpoint.decide.revision_choice import choose_revision, read_stored_revisions
 from roundhouse.controller.endpoint.decide.rollback import Rollout
-from roundhouse.controller.endpoint.decide.scale import Scale, decide_scale
+from roundhouse.controller.endpoint.decide.scale import Scale, decide_scale, is_blocked_by_quota
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.workloads.children import controller_revision, deployment, supporting_resources
 from roundhouse.workloads.multinode.objects import Group, worker_stateful_sets
@@ -41,6 +47,10 @@ class Plan:
     scale: Scale
     restart_messages: list[str]
     """For each group that has lost a pod, why it is restarted."""
+    device_faults: list[DeviceFault]
+    """The hardware faults whose devices or nodes new pods avoid."""
+    requeue_at: float | None
+    """When the passing of time alone may change the plan, in seconds since the epoch."""
 
     # The writes, in the order in which they are made:
     dry_run: list[Object]
@@ -52,20 +62,18 @@ class Plan:
     """Heads that have lost a worker, and so cannot finish their requests."""
     delete: list[KubeObject]
     apply: list[Object]
-
-    @property
-    def requeue_at(self) -> float | None:
-        """When the passing of time alone may change the plan, in seconds since the epoch."""
-        return min(filter(None, (self.scale.requeue_at, self.rollout.requeue_at)), default=None)
+    apply_if_allowed: list[Object]
+    """Jobs that the endpoint can do without, so that a quota or a policy that refuses them is no problem."""
 
     def has_new_failure(self, recorded: RecordedStatus) -> bool:
-        """Return whether the plan has a rollback or a failed start that the status does not yet record.
+        """Return whether the plan has a rollback, a failed start or a device fault that the status lacks.
 
         Only the status keeps their cause, so the status write must not be put off.
         """
         is_new_rollback = self.rollout.rollback not in (None, recorded.rollback)
         is_new_failed_start = self.scale.failed_start not in (None, recorded.failed_start)
-        return is_new_rollback or is_new_failed_start
+        has_new_fault = any(fault not in recorded.device_faults for fault in self.device_faults)
+        return is_new_rollback or is_new_failed_start or has_new_fault
 
 
 class _WorkloadLayout(Enum):
@@ -83,27 +91,37 @@ def plan_endpoint(observed: Observed, config: ClusterConfig, system_namespace: s
     stored = read_stored_revisions(observed)
     choice = choose_revision(observed, stored, config, system_namespace, now)
     revision = choice.revision
-    scale = decide_scale(observed, choice, now)
+    faults = current_faults(observed, now)
+    scale = decide_scale(observed, choice, faults, now)
 
     changes = WorkloadChanges()
+    fault_changes = FaultChanges()
     dry_run = []
     if revision:
+        # The Jobs' pods must not use up a quota that the engine's pod needs.
+        may_run_jobs = not is_blocked_by_quota(observed)
+        fault_changes = plan_fault_changes(
+            observed, revision, faults, config.image.reference, now, may_run_jobs=may_run_jobs
+        )
         changes = _plan_children(observed, revision, stored, scale, config, system_namespace)
         if revision.id not in stored:
             # Group 0 stands for every group, and its StatefulSets need no pods or labels to be validated.
             dry_run = worker_stateful_sets(observed.endpoint, Group(0, revision), False, {})
 
     apply = list(changes.apply)
-    if scale.prefetch.job_to_create:
-        apply.append(scale.prefetch.job_to_create)
-    wanted = list(apply)
-    if scale.prefetch.job_to_keep:
-        wanted.append(scale.prefetch.job_to_keep.raw)
+    optional_jobs = [*scale.prefetch.pull_jobs_to_create, *fault_changes.jobs_to_create]
+    if scale.prefetch.state is PrefetchState.BEFORE_START:
+        apply += scale.prefetch.fetch_jobs_to_create
+    else:
+        optional_jobs += scale.prefetch.fetch_jobs_to_create
+    kept_jobs = [*scale.prefetch.jobs_to_keep, *fault_changes.jobs_to_keep]
+    wanted = [*apply, *optional_jobs, *(job.raw for job in kept_jobs)]
 
     orphan = claims_to_orphan(observed, revision)
     delete = [child for child in unneeded_children(observed, wanted, revision, stored) if child not in orphan]
     delete += ended_pods_to_delete(observed, is_asleep=scale.sleep_cause is not None)
-    delete += changes.outdated_workers
+    delete += [*changes.outdated_workers, *fault_changes.pods_to_replace]
+    due_times = (scale.requeue_at, choice.rollout.requeue_at, fault_changes.requeue_at)
 
     return Plan(
         revision=revision,
@@ -112,11 +130,14 @@ def plan_endpoint(observed: Observed, config: ClusterConfig, system_namespace: s
         rollout=choice.rollout,
         scale=scale,
         restart_messages=changes.restart_messages,
+        device_faults=faults,
+        requeue_at=min(filter(None, due_times), default=None),
         dry_run=dry_run,
         orphan=orphan,
         delete_without_drain=changes.stranded_heads,
         delete=delete,
         apply=apply,
+        apply_if_allowed=optional_jobs,
     )
 
 
@@ -144,7 +165,10 @@ def _plan_children(
             changes = WorkloadChanges(apply=[deployment(endpoint, revision, scale.size)])
         case _WorkloadLayout.GROUPS:
             changes = plan_groups(observed, revision, stored, scale.size, config)
-    supporting = supporting_resources(endpoint, revision, config, system_namespace, scale.size.replicas)
+    head_states = [pod.labels.get(ENGINE_STATE_LABEL) for pod in observed.heads if pod.is_live]
+    supporting = supporting_resources(
+        endpoint, revision, config, system_namespace, scale.size.replicas, head_states
+    )
     supporting += guard_config_maps(observed, [revision, *stored.values()])
     return replace(changes, apply=[*supporting, *new_revision, *changes.apply])
 

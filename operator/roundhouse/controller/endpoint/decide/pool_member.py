@@ -8,32 +8,26 @@ A displaced member's pod may go on standby. The pool then takes the grant away a
 write, so the member never sees a moment in which it has neither.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from roundhouse.api.durations import duration_seconds
-from roundhouse.api.names import POOL_UID_LABEL, Object
-from roundhouse.api.objects import KubeObject
+from roundhouse.api.names import POOL_UID_LABEL
 from roundhouse.api.pool import Pool
-from roundhouse.api.status import Reason
+from roundhouse.api.status import DeviceFault, Reason
 from roundhouse.controller.allocation.messages import AllocationRequest, AllocationResult
 from roundhouse.controller.endpoint.decide.observed import Observed
+from roundhouse.controller.endpoint.decide.prefetch import (
+    Prefetch,
+    PrefetchState,
+    plan_prefetch,
+    prefetch_state,
+)
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.scheduler.status import granted_replicas
-from roundhouse.workloads.prefetch_job import can_prefetch, prefetch_job
 from roundhouse.workloads.revisions import Revision
-
-
-@dataclass(frozen=True)
-class Prefetch:
-    """What to do about the Job that fills a member's cache, so that no device is held during a download."""
-
-    is_running: bool = False
-    """The member asks for no devices until the Job has completed."""
-    job_to_create: Object | None = None
-    job_to_keep: KubeObject | None = None
-    """An existing Job is kept as it is, because a Job cannot be edited."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,17 +48,6 @@ class MemberDecision:
     prefetch: Prefetch
 
 
-class _PrefetchState(Enum):
-    """Whether a member's cache has to be filled before its first start."""
-
-    NOT_NEEDED = auto()
-    RUNNING = auto()
-    ON_HOLD = auto()
-    """The cache is not filled yet, but the member was unloaded or can never fit. No new Job is started."""
-    COMPLETE = auto()
-    """The Job has completed. It stays as the record of that until the revision has served."""
-
-
 class _MemberState(Enum):
     """How a member stands with its pool."""
 
@@ -81,7 +64,7 @@ class _MemberState(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class _MemberFacts:
-    """The facts from which the `_PrefetchState` and the `_MemberState` follow."""
+    """The facts from which the `_MemberState` follows."""
 
     granted_replicas: int
     has_served: bool
@@ -91,18 +74,31 @@ class _MemberFacts:
     never_fits: bool
     wait_message: str | None
     """The pool's reason why the member's first replica has no devices."""
-    job: KubeObject | None
-    """The revision's prefetch Job, if it exists."""
 
 
 def decide_as_member(
-    observed: Observed, revision: Revision, pool: Pool, desired: DesiredScale
+    observed: Observed,
+    revision: Revision,
+    last_served: Revision | None,
+    pool: Pool,
+    desired: DesiredScale,
+    faults: Sequence[DeviceFault],
 ) -> MemberDecision:
-    """Fit the `desired` scale to what the pool has granted, and make the next allocation request."""
+    """Fit the `desired` scale to what the pool has granted, and make the next allocation request.
+
+    `last_served` is the last revision that served. The request asks to avoid the places of the `faults`.
+    """
     facts = _gather_facts(observed, revision, pool)
-    prefetch_state = _prefetch_state(facts, revision, desired)
-    wanted = 0 if prefetch_state is _PrefetchState.RUNNING else desired.replicas
-    request = _allocation_request(observed, revision, pool, wanted, _may_keep_pod(desired))
+    prefetch = prefetch_state(
+        observed,
+        revision,
+        last_served,
+        desired,
+        is_granted=facts.granted_replicas > 0,
+        never_fits=facts.never_fits,
+    )
+    wanted = 0 if prefetch is PrefetchState.BEFORE_START else desired.replicas
+    request = _allocation_request(observed, revision, pool, wanted, _may_keep_pod(desired), faults)
     result = _result_of(observed, request)
 
     wait = None
@@ -134,7 +130,8 @@ def decide_as_member(
         request=request,
         pool_uid=None if is_undecided else request.pool_uid,
         wait=wait,
-        prefetch=_prefetch(prefetch_state, observed, revision, facts.job, result),
+        # A new Job waits for the pool's result, which names the nodes that could run a replica.
+        prefetch=plan_prefetch(prefetch, observed, revision, result.nodes if result else None),
     )
 
 
@@ -147,53 +144,13 @@ def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _Member
     result = observed.allocation_result
     if result and result.request.head_template != revision.pod:
         result = None
-    jobs = (job for job in observed.children_of_kind("Job") if job.revision == revision.id)
     return _MemberFacts(
         granted_replicas=granted,
         has_served=has_served,
         awaits_first_start=not has_served and holds_nothing and observed.endpoint.spec.replicas > 0,
         never_fits=result.never_fits if result else False,
         wait_message=result.wait_message if result else None,
-        job=next(jobs, None),
     )
-
-
-def _prefetch_state(facts: _MemberFacts, revision: Revision, desired: DesiredScale) -> _PrefetchState:
-    """Return the state of the Job that downloads the model before the revision's first start."""
-    if facts.has_served:
-        return _PrefetchState.NOT_NEEDED
-    if facts.job and facts.job.condition("Complete").is_true:
-        return _PrefetchState.COMPLETE
-    if not facts.awaits_first_start or not can_prefetch(revision):
-        return _PrefetchState.NOT_NEEDED
-    is_unloaded = desired.sleep_cause is SleepCause.UNLOADED and not desired.replicas
-    if is_unloaded or facts.never_fits:
-        return _PrefetchState.ON_HOLD
-    return _PrefetchState.RUNNING
-
-
-def _prefetch(
-    state: _PrefetchState,
-    observed: Observed,
-    revision: Revision,
-    existing_job: KubeObject | None,
-    result: AllocationResult | None,
-) -> Prefetch:
-    """Return what to do about the prefetch Job in this state. A Job that is not kept gets deleted.
-
-    `result` is the pool's result for the present request, or None if the pool has yet to decide.
-    """
-    match state:
-        case _PrefetchState.NOT_NEEDED:
-            return Prefetch()
-        case _PrefetchState.ON_HOLD | _PrefetchState.COMPLETE:
-            return Prefetch(job_to_keep=existing_job)
-        case _PrefetchState.RUNNING:
-            # A new Job waits for the pool's result, which names the nodes that could run a replica.
-            if existing_job is None and result:
-                job = prefetch_job(observed.endpoint, revision, result.nodes)
-                return Prefetch(is_running=True, job_to_create=job)
-            return Prefetch(is_running=True, job_to_keep=existing_job)
 
 
 def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_clients: bool) -> _MemberState:
@@ -222,12 +179,17 @@ def _may_keep_pod(desired: DesiredScale) -> bool:
 
 
 def _allocation_request(
-    observed: Observed, revision: Revision, pool: Pool, wanted: int, may_keep_pod: bool
+    observed: Observed,
+    revision: Revision,
+    pool: Pool,
+    wanted: int,
+    may_keep_pod: bool,
+    faults: Sequence[DeviceFault],
 ) -> AllocationRequest:
     """Build the member's request to its pool for `wanted` replicas of the revision.
 
     With `may_keep_pod`, the request lets the pool suspend the member's pod instead of stopping it, if the
-    revision is able to.
+    revision is able to. New pods are to avoid the devices or nodes of the `faults`.
     """
     spec = observed.endpoint.spec
     membership = spec.pool
@@ -250,6 +212,8 @@ def _allocation_request(
         is_bound_by_pool=revision.is_bound_by_pool,
         share=revision.share,
         can_standby=revision.can_standby and membership.standby and may_keep_pod and not has_outdated_head,
+        nodes_to_avoid=frozenset(fault.node for fault in faults if not fault.devices),
+        devices_to_avoid=frozenset(device for fault in faults for device in fault.devices),
     )
 
 

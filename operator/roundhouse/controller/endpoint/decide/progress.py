@@ -63,7 +63,7 @@ def pod_progress(observed: Observed, planned_replicas: int, now: datetime) -> Pr
 
 
 def prefetch_progress(observed: Observed, now: datetime) -> Progress:
-    """Return the progress of the Job that fills a pool member's cache before the member asks for devices."""
+    """Return the progress of the Job that fills the endpoint's cache before its first start."""
     for pod in observed.prefetch_pods:
         if pod.is_live and pod.revision == observed.current_revision:
             details = observed.polled_details(pod)

@@ -33,6 +33,8 @@ class RevisionChoice:
 
     revision: Revision | None
     """None if the spec is invalid and no earlier revision exists."""
+    last_served: Revision | None
+    """The last revision that served, if it is still stored."""
     spec_problem: Finding | None = None
     """Why the spec cannot be turned into pods."""
     settings: list[Setting]
@@ -76,8 +78,7 @@ def choose_revision(
         _check_no_fallback_cycle(observed)
         spec_revision = _spec_revision(endpoint, observed, stored, config, system_namespace)
     except SpecError as error:
-        current = stored.get(observed.current_revision or "")
-        return _keep_current_revision(observed, current, error, admitting_pool, config, now)
+        return _keep_current_revision(observed, stored, error, admitting_pool, config, now)
 
     revision = spec_revision
     rollout = Rollout()
@@ -90,6 +91,7 @@ def choose_revision(
     pool = _pool_if_suitable(admitting_pool, revision)
     return RevisionChoice(
         revision=revision,
+        last_served=last_served,
         settings=spec_revision.settings,
         rollout=rollout,
         pool=pool,
@@ -99,16 +101,18 @@ def choose_revision(
 
 def _keep_current_revision(
     observed: Observed,
-    current: Revision | None,
+    stored: Mapping[str, Revision],
     error: SpecError,
     admitting_pool: Pool | None,
     config: ClusterConfig,
     now: datetime,
 ) -> RevisionChoice:
-    """Return the choice for a spec that has this `error`: keep running the `current` revision, if any.
+    """Return the choice for a spec that has this `error`: keep running the current revision, if any.
 
-    `admitting_pool` is the pool that has let the endpoint join, or None if no pool has.
+    `stored` holds the endpoint's revisions by id. `admitting_pool` is the pool that has let the endpoint
+    join, or None if no pool has.
     """
+    current = stored.get(observed.current_revision or "")
     pool = None
     can_start = False
     if current:
@@ -120,6 +124,7 @@ def _keep_current_revision(
         can_start = _has_host_access(current, observed, config) and not lacks_pool
     return RevisionChoice(
         revision=current,
+        last_served=stored.get(observed.recorded.last_served_revision or ""),
         spec_problem=Finding(error.reason, str(error)),
         settings=error.report if isinstance(error, SettingsError) else [],
         # An earlier rollback stays on record. Otherwise fixing the error would bring the bad revision back.

@@ -52,6 +52,7 @@ _RECOVERABLE_FAILURES = frozenset(
         Reason.POD_SECURITY,
         Reason.PROBE_FAILED,
         Reason.REFUSED,
+        Reason.SHARE_TOO_SMALL,
         Reason.SHARED_MEMORY_TOO_SMALL,
         Reason.WORKER_UNREACHABLE,
     }

@@ -1,15 +1,16 @@
 """Decides how many replicas an endpoint gets: as many as it desires, within what it is allowed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Self
 
 from roundhouse.api.names import ASLEEP_LABEL, POOL_UID_LABEL, RETRY_LABEL, ROLLED_BACK_LABEL
-from roundhouse.api.pool import Pool
-from roundhouse.api.status import FailedStart, Reason
+from roundhouse.api.status import DeviceFault, FailedStart, Reason
 from roundhouse.controller.allocation.messages import AllocationRequest
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.pool_member import Prefetch, decide_as_member
+from roundhouse.controller.endpoint.decide.pool_member import MemberDecision, decide_as_member
+from roundhouse.controller.endpoint.decide.prefetch import Prefetch, prefetch_outside_pool
 from roundhouse.controller.endpoint.decide.revision_choice import RevisionChoice
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause, desired_scale
 from roundhouse.controller.endpoint.decide.start_problems import creation_refusal
@@ -36,6 +37,7 @@ class Scale:
     failed_start: FailedStart | None = None
     requeue_at: float | None = None
     """When the passing of time alone may change this decision."""
+    prefetch: Prefetch = field(default_factory=Prefetch)
 
     # For pool members only:
     allocation_request: AllocationRequest | None = None
@@ -43,7 +45,6 @@ class Scale:
     """Why the pool has not let the endpoint start."""
     is_on_standby: bool = False
     """The one replica in `size` is not granted, and only keeps the pod that is on standby."""
-    prefetch: Prefetch = field(default_factory=Prefetch)
 
     def with_label(self, key: str, value: str) -> Self:
         """Return a copy that writes one more label to the Deployment."""
@@ -54,8 +55,13 @@ class Scale:
         return replace(self, size=replace(self.size, replicas=replicas))
 
 
-def decide_scale(observed: Observed, choice: RevisionChoice, now: datetime) -> Scale:
-    """Decide how many replicas of the chosen revision run, and which labels record that on the Deployment."""
+def decide_scale(
+    observed: Observed, choice: RevisionChoice, faults: Sequence[DeviceFault], now: datetime
+) -> Scale:
+    """Decide how many replicas of the chosen revision run, and which labels record that on the Deployment.
+
+    `faults` are the hardware faults that a member asks its pool to avoid.
+    """
     revision = choice.revision
     if revision is None:
         return Scale(can_start=False)
@@ -63,9 +69,11 @@ def decide_scale(observed: Observed, choice: RevisionChoice, now: datetime) -> S
     if not choice.can_start:
         scale = _without_new_pods(observed, revision, desired)
     elif choice.pool:
-        scale = _as_pool_member(observed, revision, choice.pool, desired, now)
+        member = decide_as_member(observed, revision, choice.last_served, choice.pool, desired, faults)
+        scale = _as_pool_member(observed, member, now)
     else:
-        scale = _scale_with(desired, desired.replicas)
+        prefetch = prefetch_outside_pool(observed, revision, choice.last_served, desired)
+        scale = replace(_scale_with(desired, desired.replicas), prefetch=prefetch)
     if any(pod.revision != revision.id for pod in observed.heads_out_of_service):
         # A rolling update would keep an outdated pod on standby, which is Ready, until its successor is.
         scale = scale.with_replicas(0)
@@ -107,11 +115,8 @@ def _without_new_pods(observed: Observed, revision: Revision, desired: DesiredSc
     return replace(_scale_with(desired, replicas, has_gate=has_gate), can_start=False)
 
 
-def _as_pool_member(
-    observed: Observed, revision: Revision, pool: Pool, desired: DesiredScale, now: datetime
-) -> Scale:
-    """Return a pool member's scale: as many of its desired replicas as its pool has granted."""
-    member = decide_as_member(observed, revision, pool, desired)
+def _as_pool_member(observed: Observed, member: MemberDecision, now: datetime) -> Scale:
+    """Return a pool member's scale: the replicas that its pool has granted, or one for a pod on standby."""
     scale = replace(
         _scale_with(member.desired, member.replicas, has_gate=True),
         allocation_request=member.request,
@@ -123,12 +128,12 @@ def _as_pool_member(
         scale = scale.with_replicas(1)
     if member.pool_uid:
         scale = scale.with_label(POOL_UID_LABEL, member.pool_uid)
-    if member.replicas and _is_blocked_by_quota(observed):
+    if member.replicas and is_blocked_by_quota(observed):
         scale = _retry_pod_creation(scale, now)
     return scale
 
 
-def _is_blocked_by_quota(observed: Observed) -> bool:
+def is_blocked_by_quota(observed: Observed) -> bool:
     """Return whether a full quota keeps the endpoint from getting even its first pod."""
     refusal = creation_refusal(observed)
     return refusal is not None and refusal.reason == Reason.QUOTA_EXCEEDED and not observed.has_live_head

@@ -6,6 +6,7 @@ from datetime import datetime
 from roundhouse.api.names import TEMPLATE_HASH_LABEL, WORKER_ROLE
 from roundhouse.api.objects import Pod, creation_order
 from roundhouse.api.status import Reason
+from roundhouse.controller.endpoint.decide.device_faults import current_faults, explain_if_on_faulty_device
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.diagnosis.admission import explain_pod_refusal, replica_failure
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
@@ -15,12 +16,16 @@ from roundhouse.diagnosis.problems import (
     pod_problem,
     stuck_pod_problem,
 )
+from roundhouse.diagnosis.shared_devices import explain_on_shared_device, mention_standby
 from roundhouse.diagnosis.steps import has_run_a_container
 from roundhouse.scheduler.status import devices_free_since
+from roundhouse.workloads.standby_pods import standby_of
 
 # How long a pool member's quota may still be full after its devices became free.
 _QUOTA_GRACE_SECONDS = 15
 _SIGTERM_EXIT_CODE = 143
+# How the other pods of a group fail when one pod's GPU does.
+_GROUP_FAILURES = (Reason.WORKER_UNREACHABLE, Reason.ENGINE_CRASHED)
 
 
 def start_problem(observed: Observed, revision_id: str | None, now: datetime) -> Finding | None:
@@ -33,6 +38,8 @@ def start_problem(observed: Observed, revision_id: str | None, now: datetime) ->
     if revision_id == observed.current_revision:
         candidates.append(_lasting_creation_refusal(observed, now))
     problems = [problem for problem in candidates if problem]
+    if observed.workers and any(problem.reason == Reason.DEVICE_FAULT for problem in problems):
+        problems = [problem for problem in problems if problem.reason not in _GROUP_FAILURES]
 
     terminating = [pod for pod in observed.engine_pods if pod.is_terminating]
     stuck = [pod for pod in terminating if pod.is_overdue(now)]
@@ -82,9 +89,20 @@ def _starting_pod_problem(observed: Observed, pod: Pod, now: datetime) -> Findin
     problem = pod_problem(pod, observed.polled_details(pod), now, observed.logs.get(pod.name, ""))
     if problem is None:
         return None
-    problem = mention_overriding_flag(problem, observed.endpoint.spec.args)
-    if pod.role != WORKER_ROLE:
-        return problem
+    spec = observed.endpoint.spec
+    if pod.device_ids:
+        problem = explain_on_shared_device(problem, None if spec.accelerator.memory is None else pod.share)
+    problem = mention_overriding_flag(problem, spec.args)
+    # To be able to copy its weights to the host, an engine allocates them in a way that takes more memory.
+    if (standby := standby_of(pod.raw)) and standby.copies_weights_to_host:
+        problem = mention_standby(problem)
+    if pod.role == WORKER_ROLE:
+        problem = _as_worker_problem(observed, pod, problem)
+    return explain_if_on_faulty_device(problem, pod, current_faults(observed, now))
+
+
+def _as_worker_problem(observed: Observed, pod: Pod, problem: Finding) -> Finding:
+    """Return the problem of the worker `pod` with the worker's name in its message."""
     # A head's crash is transient if the head was ready before. A worker is ready long before the model is
     # loaded, so its crash is transient only if the revision has also served.
     is_transient = problem.is_transient and pod.revision == observed.recorded.last_served_revision
@@ -108,7 +126,8 @@ def _failed_pod_problem(observed: Observed, revision_id: str | None, now: dateti
     # A kubelet that evicts a running pod of a good revision is short of something for the moment.
     # A kubelet that refuses to run the pod at all is broken.
     has_served = newest.revision == observed.recorded.last_served_revision
-    return problem and replace(problem, is_transient=has_served and has_run_a_container(newest))
+    problem = problem and replace(problem, is_transient=has_served and has_run_a_container(newest))
+    return problem and explain_if_on_faulty_device(problem, newest, current_faults(observed, now))
 
 
 def _lasting_creation_refusal(observed: Observed, now: datetime) -> Finding | None:

@@ -6,7 +6,7 @@ from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import GATEWAY_SERVICE, Object
 from roundhouse.api.redaction import shorten
-from roundhouse.api.status import Condition, Reason, Status
+from roundhouse.api.status import Condition, Reason, Status, Wake
 from roundhouse.controller.endpoint.decide.conditions import (
     ConditionValue,
     endpoint_conditions,
@@ -33,9 +33,12 @@ def gateway_url(config: ClusterConfig, system_namespace: str) -> str:
 
 
 def build_status(
-    observed: Observed, plan: Plan, health: EndpointHealth, base_url: str, now: datetime
+    observed: Observed, plan: Plan, health: EndpointHealth, wake: Wake | None, base_url: str, now: datetime
 ) -> Object:
-    """Return the endpoint's whole status as JSON. `base_url` is the gateway's."""
+    """Return the endpoint's whole status as JSON.
+
+    `wake` is the last wake that this operator has timed, if any. `base_url` is the gateway's.
+    """
     endpoint = observed.endpoint
     metadata = endpoint.metadata
     revision = plan.revision
@@ -59,8 +62,10 @@ def build_status(
         settings=plan.settings,
         current_revision=observed.current_revision,
         last_served_revision=last_served,
+        last_wake=wake or observed.recorded.last_wake,
         failed_start=plan.scale.failed_start,
         rollback=plan.rollout.rollback,
+        device_faults=plan.device_faults,
         workers=worker_statuses(observed, revision),
         layers=layer_statuses(observed),
     ).dump()
