@@ -22,6 +22,7 @@ LLAMACPP_RPC_FOR_CUDA = {
 }
 
 _DEV = ROOT / "images" / "dev"
+_PRETEND_DEVICES = _DEV / "pretend-devices"
 _LLAMACPP = "llama.cpp ==9222 cpu*"
 _VLLM_COMMAND = """\
 #!/opt/venv/bin/python
@@ -94,6 +95,11 @@ def _fill_triton_context(context: Path) -> None:
     shutil.rmtree(stubs)
 
 
+def _fill_pretend_devices_context(context: Path) -> None:
+    shutil.copytree(_PRETEND_DEVICES, context, dirs_exist_ok=True)
+    wheels.install_for_image("device-plugin", context / "site-packages", with_torch=False)
+
+
 IMAGES: Mapping[str, Image] = {
     image.name: image
     for image in (
@@ -109,6 +115,12 @@ IMAGES: Mapping[str, Image] = {
             ),
         ),
         Image("toolbox", _DEV / "toolbox.Dockerfile"),
+        Image(
+            "pretend-devices",
+            _DEV / "pretend-devices.Dockerfile",
+            (_PRETEND_DEVICES, REQUIREMENTS / "device-plugin.txt"),
+            _fill_pretend_devices_context,
+        ),
         Image(
             "llamacpp", _DEV / "llamacpp.Dockerfile", (_LLAMACPP,), _fill_llamacpp_context, engine="llamacpp"
         ),

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from hack import cluster
+from hack import cluster, pretend_devices
 from hack.clients import get, helm, kubectl
 from hack.images import IMAGES
 from hack.paths import CHART
@@ -27,7 +27,7 @@ ENGINES = tuple(name for name, image in IMAGES.items() if image.engine)
 
 
 def development_values(product: str, engines: Mapping[str, str]) -> dict[str, Any]:
-    """Return chart values that select the development images.
+    """Return chart values that select the development images, and add the pretend GPUs' profiles.
 
     `product` is the reference of Roundhouse's own image. `engines` maps names in ENGINES to references.
     """
@@ -43,7 +43,11 @@ def development_values(product: str, engines: Mapping[str, str]) -> dict[str, An
         for name, engine in registry.ENGINES.items()
         if name in engines
     }
-    return {"image": {"repository": repository, "tag": tag}, "images": images}
+    return {
+        "image": {"repository": repository, "tag": tag},
+        "images": images,
+        "accelerators": pretend_devices.PROFILES,
+    }
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

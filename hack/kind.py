@@ -9,7 +9,15 @@ from hack.clients import apply, get
 from hack.images import Image
 from hack.paths import AUDIT_LOG, KUBECONFIG, MODELS, MODELS_ON_NODE
 from hack.process import run, step
-from hack.settings import ADMISSION_PLUGINS, AUDIT_POLICY, GATEWAY_PORT, GATEWAY_SERVICE, NAMESPACE, NODE
+from hack.settings import (
+    ADMISSION_PLUGINS,
+    AUDIT_POLICY,
+    GATEWAY_PORT,
+    GATEWAY_SERVICE,
+    NAMESPACE,
+    NODE,
+    PRETEND_RUNTIME_CONFIG,
+)
 from hack.tools import KUBERNETES_VERSION, tool
 
 NAME = NODE.removesuffix("-control-plane")
@@ -19,7 +27,7 @@ _AUDIT = "/var/log/roundhouse-audit"
 
 
 def _configuration() -> dict[str, Any]:
-    """Return kind's configuration: one node with an audit log, the models and the gateway's port."""
+    """Return kind's configuration: one node with audit log, models, gateway port and pretend runtime."""
     api_server = {
         "extraArgs": {
             "audit-log-path": f"{_AUDIT}/{AUDIT_LOG.name}",
@@ -40,7 +48,14 @@ def _configuration() -> dict[str, Any]:
             {"listenAddress": "127.0.0.1", "hostPort": GATEWAY_PORT, "containerPort": _NODE_PORT}
         ],
     }
-    return {"apiVersion": "kind.x-k8s.io/v1alpha4", "kind": "Cluster", "name": NAME, "nodes": [node]}
+    return {
+        "apiVersion": "kind.x-k8s.io/v1alpha4",
+        "kind": "Cluster",
+        "name": NAME,
+        "nodes": [node],
+        # The added line belongs to the runtime's options. kind's kubelet leaves cgroups to systemd.
+        "containerdConfigPatches": [f"{PRETEND_RUNTIME_CONFIG}SystemdCgroup = true\n"],
+    }
 
 
 class Kind:

@@ -18,6 +18,10 @@ LOCKS: Mapping[str, Sequence[str]] = {
     "dev": ["pyproject.toml", "requirements/build.in", "--group", "dev", "--universal"],
     "runtime": ["pyproject.toml", "--constraints", "requirements/dev.txt", "--universal"],
     "build": ["requirements/build.in", "--constraints", "requirements/dev.txt", "--universal"],
+    "device-plugin": [
+        "requirements/device-plugin.in",
+        *("--constraints", "requirements/dev.txt", "--universal"),
+    ],
     "tgi-client": ["requirements/tgi-client.in", "--universal"],
     "transformers": ["requirements/transformers.in", *_ENGINE_LOCK_FLAGS],
     "triton": ["requirements/triton.in", "--no-deps", *_ENGINE_LOCK_FLAGS],

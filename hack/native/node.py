@@ -133,7 +133,8 @@ def main(programs_folder: str, sandbox_image: str, *routes: str) -> None:
     """Set up the node, start Kubernetes, create the READY file, and then watch the programs."""
     if os.getpid() != 1:
         raise HackError("this rearranges mounts and networks: start it with `make up`, never by hand")
-    os.environ["PATH"] = f"{programs_folder}:/usr/sbin:/usr/bin:/sbin:/bin"
+    # The last folder is for the runtime of the pretend GPUs, which needs a python3.
+    os.environ["PATH"] = f"{programs_folder}:/usr/sbin:/usr/bin:/sbin:/bin:{Path(sys.executable).parent}"
     for name, contents in programs.files(sandbox_image).items():
         (CONFIG / name).parent.mkdir(parents=True, exist_ok=True)
         (CONFIG / name).write_text(contents)

@@ -13,7 +13,7 @@ from hack.native.layout import (
     SERVICE_RANGE,
 )
 from hack.paths import AUDIT_LOG
-from hack.settings import ADMISSION_PLUGINS, AUDIT_POLICY, NODE
+from hack.settings import ADMISSION_PLUGINS, AUDIT_POLICY, NODE, PRETEND_RUNTIME_CONFIG
 from hack.tools import KUBERNETES_VERSION
 
 _RUNTIME = "unix:///run/containerd/containerd.sock"
@@ -107,7 +107,9 @@ disable_hugetlb_controller = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 conf_dir = {json.dumps(str(CONFIG / "cni"), ensure_ascii=False)}
-""",
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+{PRETEND_RUNTIME_CONFIG}""",
     }
 
 
