@@ -17,7 +17,10 @@ GUARDED_ANNOTATION = f"{GROUP}/guarded"
 """On a pod that has the guard, with the value "true"."""
 
 TOKEN_HEADER = "X-Roundhouse-Token"
-"""In a request to a guarded pod: one or two tokens, separated by a comma. One valid token is enough."""
+"""In a request to a guarded pod: one or two tokens, separated by a comma. One valid token is enough.
+
+A request that has this header but no valid token is refused even on a path that needs no token.
+"""
 ERROR_HEADER = "X-Roundhouse-Guard"
 """In a response that the guard made itself: a `GuardError`. The guard removes it from engines' responses."""
 

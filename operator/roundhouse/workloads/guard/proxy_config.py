@@ -9,7 +9,7 @@ from roundhouse.workloads.pod.prestop import load_hook_script
 
 # A model in a Triton repository, with any version. It cannot start with a dot, so it is never `..`.
 _MODEL_PATTERN = r"\w[\w.+@-]*(/versions/\d+)?"
-_ROUTE = re.compile(r"[A-Z]+ /[\w/.{}-]*", re.ASCII)
+_ROUTE = re.compile(r"[A-Z]+ /([\w/.-]|\{model\})*", re.ASCII)
 _QUERY = re.compile(r"[\w%&=+.~/-]+", re.ASCII)
 
 

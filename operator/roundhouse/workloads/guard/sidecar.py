@@ -1,10 +1,15 @@
-"""Adds the guard to a pod template, and says why a pod cannot have it."""
+"""Adds the guard to a pod template, and says why a pod cannot have it.
+
+The guard is HAProxy. It listens on the engine's port at the pod's addresses, while the engine listens on the
+same port at the loopback address. So nothing that names the port needs to know about the guard.
+"""
 
 from typing import NamedTuple
 
 from roundhouse.api import names
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.endpoint import Spec
+from roundhouse.api.errors import SpecError
 from roundhouse.api.guard import GUARDED_ANNOTATION
 from roundhouse.api.names import Object
 from roundhouse.api.status import Reason
@@ -14,8 +19,6 @@ from roundhouse.workloads.guard.proxy_config import proxy_config
 from roundhouse.workloads.guard.routes import GuardRoutes
 from roundhouse.workloads.pod.prestop import load_hook_script
 
-ENGINE_ADDRESS = "127.0.0.1"
-"""Where a guarded engine must listen. It keeps its port, which the guard takes on the pod's addresses."""
 HASHES_SUFFIX = "guard"
 """Ends the name of the endpoint's ConfigMap of hashes."""
 HASHES_FILE = "hashes"
@@ -36,29 +39,19 @@ class Unguarded(NamedTuple):
 
 def why_unguarded(spec: Spec) -> Unguarded | None:
     """Return why the pods that serve this spec's requests cannot have the guard, or None if they can."""
-    pod = spec.pod_template.spec
-    if pod.get("hostNetwork"):
+    if spec.pod_template.spec.get("hostNetwork"):
         return Unguarded(
             Reason.HOST_NETWORK,
             "With podTemplate.spec.hostNetwork the engine shares the node's network, so it has no guard. "
             "Remove hostNetwork to guard it.",
         )
-    if _has_own_command(pod):
+    if spec.pod_template.replaces_engine_command:
         return Unguarded(
             Reason.OWN_COMMAND,
             "podTemplate sets the engine's command, so Roundhouse cannot put the engine behind a guard. "
             "Use args in place of command to guard it.",
         )
     return None
-
-
-def _has_own_command(pod: Object) -> bool:
-    """Return whether the user's pod spec, which may be malformed, sets the engine container's `command`."""
-    containers = pod.get("containers")
-    return isinstance(containers, list) and any(
-        isinstance(each, dict) and each.get("name") == names.ENGINE_CONTAINER and "command" in each
-        for each in containers
-    )
 
 
 def with_guard(
@@ -74,14 +67,38 @@ def with_guard(
         GUARDED_ANNOTATION: "true"
     }
     metadata, spec = template["metadata"], template["spec"]
+    guard = _container(port, config) | {"resources": _resources(spec)}
     return {
         "metadata": metadata | {"annotations": metadata.get("annotations", {}) | annotations},
         "spec": spec
         | {
-            "initContainers": [*spec.get("initContainers", ()), _container(port, config)],
+            "initContainers": [*spec.get("initContainers", ()), guard],
             "volumes": [*spec.get("volumes", ()), _volume(endpoint, list(files))],
         },
     }
+
+
+def check_probes(template: Object, port: int, routes: GuardRoutes) -> None:
+    """Raise a SpecError if the user's `podTemplate` gave the engine a probe that the guard would defeat.
+
+    `template` is the pod template after the merge, and `port` is the guarded port. On that port, a probe
+    fails for ever unless its path is open, and a probe that only connects would test the guard alone.
+    """
+    open_paths = [each.path for each in routes.open]
+    engine = next(each for each in template["spec"]["containers"] if each["name"] == names.ENGINE_CONTAINER)
+    for field in ("startupProbe", "readinessProbe", "livenessProbe"):
+        probe = engine.get(field)
+        for kind in ("httpGet", "tcpSocket"):
+            handler = probe.get(kind) if isinstance(probe, dict) else None
+            if not isinstance(handler, dict) or handler.get("port") not in (port, names.HTTP_PORT_NAME):
+                continue
+            path = "/" + str(handler.get("path", "")).removeprefix("/").partition("?")[0]
+            if kind == "tcpSocket" or path not in open_paths:
+                raise SpecError(
+                    Reason.INVALID_SPEC,
+                    f"podTemplate.spec.containers[{names.ENGINE_CONTAINER}].{field}.{kind}: the engine is "
+                    f"behind a guard; probe it with httpGet on {' or '.join(open_paths)}, or with exec",
+                )
 
 
 def _container(port: int, config: ClusterConfig) -> Object:
@@ -97,7 +114,6 @@ def _container(port: int, config: ClusterConfig) -> Object:
         "restartPolicy": "Always",
         "command": ["/bin/sh", "-c", escape(_START_SCRIPT), names.GUARD_CONTAINER, _FOLDER, str(port)],
         "env": [{"name": "POD_IPS", "valueFrom": pod_ips}],
-        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "256Mi"}},
         "volumeMounts": [{"name": _VOLUME, "mountPath": _FOLDER, "readOnly": True}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -108,6 +124,17 @@ def _container(port: int, config: ClusterConfig) -> Object:
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def _resources(pod: Object) -> Object:
+    """Return the guard's `resources` in the pod with this spec.
+
+    The guard has a CPU limit only if another container has one, as a quota may demand it of all containers.
+    """
+    limits = {"memory": "256Mi"}
+    if any("cpu" in each.get("resources", {}).get("limits", {}) for each in pod["containers"]):
+        limits["cpu"] = "500m"
+    return {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": limits}
 
 
 def _volume(endpoint: str, file_names: list[str]) -> Object:
@@ -129,4 +156,5 @@ def _volume(endpoint: str, file_names: list[str]) -> Object:
 
 def _file_annotation(name: str) -> str:
     """Return the key of the pod's annotation that holds the text of one of the guard's files."""
-    return f"{names.FILE_ANNOTATION_PREFIX}guard-{name}"
+    # Not FILE_ANNOTATION_PREFIX: the PodMonitor tells some engines' kinds of pods apart by that prefix.
+    return f"guard.{names.GROUP}/{name}"

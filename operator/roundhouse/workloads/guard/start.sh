@@ -11,4 +11,7 @@ for address in $POD_IPS; do
     GUARD_ADDRESSES="${GUARD_ADDRESSES:+$GUARD_ADDRESSES,}$address:$GUARD_PORT"
 done
 PATH=$PATH:/usr/sbin
-exec haproxy -db -f "$GUARD_FOLDER/haproxy.cfg"
+# The shell stays because HAProxy has no handler for SIGTERM, and so would ignore it as process 1.
+trap 'kill -9 $!; exit 0' TERM
+haproxy -db -f "$GUARD_FOLDER/haproxy.cfg" &
+wait $!
