@@ -61,7 +61,7 @@ class EndpointDemand(msgspec.Struct, frozen=True, rename="camel", omit_defaults=
     unload: bool = False
     """Whether an `/unload` call, which asks to put the endpoint to sleep, is pending."""
     token_refused: bool = False
-    """Whether the guard of a ready pod refuses the gateway's token, so that the pod gets no requests."""
+    """Whether requests are held because the guard of a ready pod refuses the gateway's token."""
 
 
 DemandReport = dict[str, EndpointDemand]

@@ -3,11 +3,14 @@
 A request is *open* from its headers to the end of its response. An inference request also holds a *slot*
 on one backend while it is being sent there and the response is being relayed.
 
-Draining and the metrics read the open requests. The load balancer, the demand reports and the drain query
-of a stopping pod read the slots.
+Draining and the metrics read the open requests. The load balancer, the demand reports, and the queries
+about a pod that stops or goes on standby read the slots.
 """
 
+import asyncio
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 
@@ -28,6 +31,7 @@ class InFlight:
         self._open_requests: set[OpenRequest] = set()
         self._slots_by_backend: dict[str, int] = {}
         self._slots_by_endpoint: dict[str, int] = {}
+        self._release_events_by_backend: dict[str, set[asyncio.Event]] = {}
 
     def open_request(self, request: OpenRequest) -> None:
         """Record that a request's headers have arrived. The request counts until `close_request`."""
@@ -53,6 +57,21 @@ class InFlight:
         """Count one request fewer as running on this backend and its endpoint."""
         _decrement(self._slots_by_endpoint, endpoint_name)
         _decrement(self._slots_by_backend, backend_id)
+        if backend_id in self._release_events_by_backend:
+            for event in self._release_events_by_backend[backend_id]:
+                event.set()
+
+    @contextmanager
+    def notifying(self, backend_id: str, event: asyncio.Event) -> Iterator[None]:
+        """Set `event` whenever a request leaves the backend, for as long as the block runs."""
+        events = self._release_events_by_backend.setdefault(backend_id, set())
+        events.add(event)
+        try:
+            yield
+        finally:
+            events.remove(event)
+            if not events:
+                del self._release_events_by_backend[backend_id]
 
     def slots_on_backend(self, backend_id: str) -> int:
         """Return how many requests this gateway has running on the backend."""

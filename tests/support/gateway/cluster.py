@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from roundhouse.api.limits import LIMITS_ANNOTATION
-from tests.support.gateway.objects import condition, demand_secret, endpoint, key_secret, pod
+from tests.support.gateway.guard import SECRETS
+from tests.support.gateway.objects import condition, demand_secret, endpoint, guard_secret, key_secret, pod
 from tests.support.gateway.process import KEY, Gateway, running_gateway, until
 from tests.support.kube.scripted_api_server import ScriptedApiServer
 
@@ -20,12 +21,13 @@ AVAILABLE = condition("Available", "True")
 
 @asynccontextmanager
 async def scripted_cluster(folder):
-    """Serve a scripted API server with three API keys and the demand token. `folder` gets a kubeconfig."""
+    """Serve a scripted API server with three API keys and the two Secrets. `folder` gets a kubeconfig."""
     async with ScriptedApiServer().serving(folder / "kubeconfig") as api:
         api.put("secrets", key_secret("admin", key=KEY, namespaces="*", admin="true"))
         api.put("secrets", key_secret("user", key="user-key", namespaces="team"))
         api.put("secrets", key_secret("lab", key="lab-key", namespaces="lab", admin="true"))
         api.put("secrets", demand_secret(TOKEN))
+        api.put("secrets", guard_secret(SECRETS))
         yield api
 
 

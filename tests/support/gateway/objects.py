@@ -3,7 +3,7 @@
 import base64
 import json
 
-from roundhouse.api import demand, names
+from roundhouse.api import demand, guard, names
 
 
 def endpoint(name="chat", namespace="team", *, phase="Ready", conditions=(), **spec):
@@ -71,6 +71,30 @@ def stopping(item):
     """Mark the pod as terminating."""
     item["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
     return item
+
+
+def in_state(item, state, suspension_id="first"):
+    """Give the pod an engine state, and the id of its latest suspension."""
+    item["metadata"]["labels"][names.ENGINE_STATE_LABEL] = state
+    item["metadata"]["annotations"][names.SUSPENSION_ANNOTATION] = suspension_id
+    return item
+
+
+def guarded(item):
+    """Give the pod what the gateway sees of a guard."""
+    item["metadata"]["annotations"][guard.GUARDED_ANNOTATION] = "true"
+    item["spec"]["initContainers"] = [{"name": names.GUARD_CONTAINER, "restartPolicy": "Always"}]
+    return item
+
+
+def guard_secret(secrets):
+    metadata = {
+        "name": guard.SECRET,
+        "namespace": names.SYSTEM_NAMESPACE,
+        "labels": {guard.SECRET_LABEL: "true"},
+    }
+    data = encoded(secret=secrets.current.decode(), previous=secrets.previous.decode())
+    return {"metadata": metadata, "data": data}
 
 
 def demand_secret(token):

@@ -31,6 +31,8 @@ class _DemandState:
     # When each pending `load` began, oldest first.
     loads_started_at: list[float] = field(default_factory=list)
     pending_unloads: int = 0
+    # The ids of the backends that refuse the gateway's token while requests wait for them.
+    refusing_backends: set[str] = field(default_factory=set)
 
     @property
     def has_pending_work(self) -> bool:
@@ -51,6 +53,7 @@ class _DemandState:
             idle_seconds=None if self.last_used_at is None else round(now - self.last_used_at, 3),
             load_seconds=round(now - loads[-1], 3) if loads else None,
             unload=bool(self.pending_unloads),
+            token_refused=bool(self.refusing_backends),
         )
 
 
@@ -101,6 +104,13 @@ class DemandReporter:
         self._schedule_report(endpoint_name, urgent=bool(length) != bool(demand.queue_length))
         demand.queue_length = length
         demand.oldest_queued_at = oldest_queued_at
+
+    def on_token_check(self, endpoint_name: str, backend_id: str, *, is_refused: bool) -> None:
+        """Record whether a backend's guard refuses the gateway's token, and report a change."""
+        demand = self._by_endpoint.get(endpoint_name)
+        if demand and is_refused != (backend_id in demand.refusing_backends):
+            demand.refusing_backends ^= {backend_id}
+            self._schedule_report(endpoint_name)
 
     def on_endpoint_change(self, endpoint_name: str) -> None:
         """Forget when a deleted endpoint was last used, because a new endpoint may take its name."""

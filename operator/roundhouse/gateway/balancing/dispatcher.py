@@ -11,6 +11,7 @@ import aiohttp
 from roundhouse.api.durations import format_duration
 from roundhouse.gateway.balancing import health_check
 from roundhouse.gateway.balancing.demand import DemandReporter
+from roundhouse.gateway.balancing.health_check import Health
 from roundhouse.gateway.balancing.load_balancer import LoadBalancer
 from roundhouse.gateway.balancing.outlier_detection import OutlierDetector
 from roundhouse.gateway.balancing.queue import EndpointQueue, QueuedRequest, Queues, should_shed
@@ -80,8 +81,9 @@ class Dispatcher:
         self._outliers = OutlierDetector()
         # A request is in here for exactly as long as it is in a queue.
         self._results: dict[QueuedRequest, _WaitResult] = {}
-        # The running health checks of each endpoint that has a queue, by kind and backend id.
-        self._checks: dict[str, dict[tuple[_CheckKind, str], asyncio.Task[None]]] = {}
+        # The running health checks of each endpoint that has a queue, by kind and backend. A backend whose
+        # token has changed is another key, so its check starts again with the new token.
+        self._checks: dict[str, dict[tuple[_CheckKind, Backend], asyncio.Task[None]]] = {}
         self._is_closed = False
 
     # Slots
@@ -277,7 +279,10 @@ class Dispatcher:
         """Fail a request that has waited as long as its endpoint allows, if it is still queued."""
         if queued in self._results:
             waited = format_duration(time.monotonic() - queued.queued_at)
-            problem = f"had no replica for this request within its scaling.wakeTimeout of {waited}"
+            wanted = (
+                "that accepted the gateway's token" if queued.retry.is_token_refused else "for this request"
+            )
+            problem = f"had no replica {wanted} within its scaling.wakeTimeout of {waited}"
             error = unavailable_error(latest_view(self._source, queued.endpoint), problem)
             self._end_wait(queued, error, WaitOutcome.TIMEOUT)
 
@@ -313,19 +318,18 @@ class Dispatcher:
 
         Those are the pods that are starting, and the backends that have failed a queued request.
         """
-        wanted = {(_CheckKind.STARTUP, backend.id): backend for backend in endpoint.starting_backends}
+        wanted = {(_CheckKind.STARTUP, backend) for backend in endpoint.starting_backends}
         for backend in endpoint.backends:
             if backend.id in queue.suspects:
-                wanted[_CheckKind.SUSPECT, backend.id] = backend
+                wanted.add((_CheckKind.SUSPECT, backend))
 
         checks = self._checks.setdefault(endpoint.full_name, {})
         for key, check in list(checks.items()):
             if key not in wanted or check.done():
                 checks.pop(key).cancel()
-        for key, backend in wanted.items():
-            if key in checks:
-                continue
-            if key[0] is _CheckKind.STARTUP:
+        for key in wanted - checks.keys():
+            kind, backend = key
+            if kind is _CheckKind.STARTUP:
                 checks[key] = asyncio.create_task(self._check_startup(backend))
             else:
                 checks[key] = asyncio.create_task(self._check_suspect(queue, endpoint.full_name, backend))
@@ -338,17 +342,25 @@ class Dispatcher:
     async def _check_suspect(self, queue: EndpointQueue, endpoint_name: str, backend: Backend) -> None:
         """Repeat the health check of a backend that has failed queued requests, until none avoids it.
 
-        When a check passes, those requests may try the backend again, and the queue is dispatched.
+        When a check passes, those requests may try the backend again, and the queue is dispatched. While
+        the checks find that the pod refuses the gateway's token, the operator is told so.
         """
-        while any(backend.id in queued.retry.suspects for queued in queue.requests):
-            # The pause comes first, because a dying engine may still respond for a moment.
-            await asyncio.sleep(health_check.SUSPECT_INTERVAL_SECONDS)
-            checked_at = time.monotonic()
-            if await health_check.is_healthy(self._session, backend):
-                for queued in queue.requests:
-                    queued.retry.clear_suspect(backend.id, checked_at)
-                self.dispatch_queued(endpoint_name)
-        queue.suspects.discard(backend.id)
+        try:
+            while any(backend.id in queued.retry.suspects for queued in queue.requests):
+                # The pause comes first, because a dying engine may still respond for a moment.
+                await asyncio.sleep(health_check.SUSPECT_INTERVAL_SECONDS)
+                checked_at = time.monotonic()
+                health = await health_check.check(self._session, backend)
+                self._demand.on_token_check(
+                    endpoint_name, backend.id, is_refused=health is Health.TOKEN_REFUSED
+                )
+                if health is Health.HEALTHY:
+                    for queued in queue.requests:
+                        queued.retry.clear_suspect(backend.id, checked_at)
+                    self.dispatch_queued(endpoint_name)
+            queue.suspects.discard(backend.id)
+        finally:
+            self._demand.on_token_check(endpoint_name, backend.id, is_refused=False)
 
 
 async def _wait_with_keep_alive(result: _WaitResult, request: ProxiedRequest) -> None:

@@ -1,10 +1,13 @@
 """Asks a pod whether it responds. The dispatcher does this only while requests wait for the pod."""
 
 import asyncio
+from enum import Enum, auto
 
 import aiohttp
 from yarl import URL
 
+from roundhouse.api.guard import ERROR_HEADER, GuardError
+from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.discovery.table import Backend
 from roundhouse.gateway.proxy.http_client import CONNECT_TIMEOUT_SECONDS, MAX_IDLE_SECONDS
 
@@ -14,6 +17,14 @@ SUSPECT_INTERVAL_SECONDS = 0.25
 # after 1 s, so it is quicker to give the connection up and start another.
 _STARTUP_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=0.25)
 _SUSPECT_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=CONNECT_TIMEOUT_SECONDS)
+
+
+class Health(Enum):
+    """The result of one health check."""
+
+    HEALTHY = auto()
+    UNHEALTHY = auto()
+    TOKEN_REFUSED = auto()  # The pod's guard does not know the gateway's token.
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -30,14 +41,45 @@ async def wait_until_started(session: aiohttp.ClientSession, probe_url: str) -> 
         await asyncio.sleep(STARTUP_INTERVAL_SECONDS)
 
 
-async def is_healthy(session: aiohttp.ClientSession, backend: Backend) -> bool:
+async def check(session: aiohttp.ClientSession, backend: Backend) -> Health:
     """Check a backend once: by its readiness probe if the gateway can run that, or else by connecting.
 
     The probe is the better test, because a restarted engine listens before it has loaded its model.
     """
+    if backend.guard_headers is not None:
+        return await _check_through_guard(session, backend)
     if backend.probe_url:
-        return await _probe_passes(session, backend.probe_url, _SUSPECT_TIMEOUT)
-    url = URL(backend.url)
+        passes = await _probe_passes(session, backend.probe_url, _SUSPECT_TIMEOUT)
+    else:
+        passes = await _accepts_connections(URL(backend.url))
+    return Health.HEALTHY if passes else Health.UNHEALTHY
+
+
+async def _check_through_guard(session: aiohttp.ClientSession, backend: Backend) -> Health:
+    """Check a backend whose engine is behind a guard, and check the gateway's token with the same request.
+
+    The guard is a proxy that accepts connections even while the engine does not. So without a readiness
+    probe, this asks for the engine's health path, and any response that is not the guard's own passes.
+    """
+    if not backend.guard_headers:
+        return Health.TOKEN_REFUSED  # The gateway has no token yet.
+    # A probe on another port of the pod does not pass through the guard, and must not be sent the token.
+    uses_probe = backend.probe_url.startswith(f"{backend.url}/")
+    url = backend.probe_url if uses_probe else backend.url + traits_of(backend.engine).health_path
+    try:
+        async with session.get(
+            url, headers=backend.guard_headers, timeout=_SUSPECT_TIMEOUT, allow_redirects=False
+        ) as response:
+            guard_error = response.headers.get(ERROR_HEADER)
+    except (aiohttp.ClientError, TimeoutError):
+        return Health.UNHEALTHY
+    if guard_error == GuardError.TOKEN_REFUSED:
+        return Health.TOKEN_REFUSED
+    has_failed = guard_error or (uses_probe and not 200 <= response.status < 300)
+    return Health.UNHEALTHY if has_failed else Health.HEALTHY
+
+
+async def _accepts_connections(url: URL) -> bool:
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_SECONDS):
             _, writer = await asyncio.open_connection(url.host, url.port)

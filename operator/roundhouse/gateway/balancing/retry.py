@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from roundhouse.api.guard import GuardError
 from roundhouse.gateway.balancing.capabilities import capable_backends
 from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import DO_NOT_RETRY, GatewayError, retry_later_error
@@ -26,6 +27,19 @@ class AttemptFailure(StrEnum):
     BROKEN_RESPONSE = "broken_answer"
     # The engine responded with 429 to a request that had waited in the queue.
     BUSY = "busy"
+    # The pod's guard does not know the gateway's token, so the engine received nothing.
+    TOKEN_REFUSED = "token_refused"
+
+
+# The failures after which the engine has certainly not seen the request.
+UNDELIVERED = (AttemptFailure.UNREACHABLE, AttemptFailure.TOKEN_REFUSED)
+# What each error of a pod's guard, the proxy in front of the engine, means for an attempt. A route that the
+# guard refuses is missing here: that error goes to the client, as an engine's would.
+FAILURES_BY_GUARD_ERROR: dict[str, AttemptFailure] = {
+    GuardError.UNREACHABLE: AttemptFailure.UNREACHABLE,
+    GuardError.DROPPED: AttemptFailure.NO_RESPONSE,
+    GuardError.TOKEN_REFUSED: AttemptFailure.TOKEN_REFUSED,
+}
 
 
 class _LastFailure(NamedTuple):
@@ -45,6 +59,11 @@ class RetryState:
     lost_deliveries: tuple[str, ...] = ()
     # When the request first joined the queue. Its place there and its timeout count from then.
     first_queued_at: float | None = None
+
+    @property
+    def is_token_refused(self) -> bool:
+        """Whether the request avoids a backend because that backend's guard refused the gateway's token."""
+        return any(failure.kind is AttemptFailure.TOKEN_REFUSED for failure in self.suspects.values())
 
     def record_failure(self, backend: Backend, failure: AttemptFailure, now: float) -> None:
         """Make the request avoid a backend that has failed it, and count a delivery that got no response."""
@@ -83,7 +102,8 @@ class RetryState:
             return silent
         if self.lost_deliveries:
             raise _disconnected_error(endpoint)
-        problem = "has no replica that accepts connections" if capable else "has no ready replica"
+        accepted = "the gateway's token" if self.is_token_refused else "connections"
+        problem = f"has no replica that accepts {accepted}" if capable else "has no ready replica"
         raise unavailable_error(endpoint, problem)
 
 

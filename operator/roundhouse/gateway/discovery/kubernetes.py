@@ -9,7 +9,8 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 
-from roundhouse.api import demand, names
+from roundhouse.api import demand, guard, names
+from roundhouse.api.guard import GuardSecrets
 from roundhouse.api.keys import ApiKey, InvalidKeyError, key_from_secret
 from roundhouse.api.names import FullName, Object
 from roundhouse.api.objects import Pod
@@ -40,7 +41,8 @@ class KubernetesSource:
         """Set up the watches, which `run` starts.
 
         Endpoints and pods are watched in `namespaces`, or everywhere if that is empty. Secrets are watched in
-        `system_namespace`: the token of the operations port and, if `reads_keys`, the API keys.
+        `system_namespace`: the token of the operations port, the secrets of the guards' tokens and, if
+        `reads_keys`, the API keys.
         """
         self._endpoint_informer = Informer(
             client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._on_endpoint_change
@@ -59,7 +61,14 @@ class KubernetesSource:
             selector=f"{demand.SECRET_LABEL}=true",
             on_change=self._on_token_secret_change,
         )
-        self._informers = [self._endpoint_informer, self._pod_informer, token_informer]
+        guard_informer = Informer(
+            client,
+            kinds.SECRET,
+            namespaces=[system_namespace],
+            selector=f"{guard.SECRET_LABEL}=true",
+            on_change=self._on_guard_secret_change,
+        )
+        self._informers = [self._endpoint_informer, self._pod_informer, token_informer, guard_informer]
         if reads_keys:
             key_informer = Informer(
                 client,
@@ -71,6 +80,7 @@ class KubernetesSource:
             self._informers.append(key_informer)
 
         self.ops_token = ""
+        self._guard_secrets: GuardSecrets | None = None
         self._views_by_full_name: dict[str, EndpointView] = {}
         # By namespace and by the endpoint label on its pods, which is its name, shortened if too long.
         self._endpoints_by_label: dict[tuple[str, str], EndpointObject] = {}
@@ -117,12 +127,15 @@ class KubernetesSource:
 
     def routes_to(self, backend_id: str) -> bool:
         """Return whether the gateway sends requests to the pod whose UID is `backend_id`."""
-        pod = self._pods_by_uid.get(backend_id)
-        endpoint = self._endpoint_of(pod) if pod else None
-        if endpoint is None:
-            return False
-        view = self._views_by_full_name[str(FullName(endpoint.name, endpoint.namespace))]
-        return any(backend.id == backend_id for backend in view.backends)
+        view = self._view_of_owner(backend_id)
+        return view is not None and any(backend.id == backend_id for backend in view.backends)
+
+    def suspension_id(self, backend_id: str) -> str:
+        """Return the id under which the pod with this UID is out of service. "" if it is awake or unknown."""
+        # The view that requests are routed by gives the id, so the two cannot disagree.
+        view = self._view_of_owner(backend_id)
+        pods = view.pods if view else ()
+        return next((pod.suspension_id for pod in pods if pod.uid == backend_id), "")
 
     def mark_ready(self, backend_id: str) -> None:
         """Route to a starting pod that has passed the gateway's probe. `backend_id` is the pod's UID.
@@ -188,6 +201,16 @@ class KubernetesSource:
         if after and not self.ops_token:
             log.warning("Ignoring %s: its `%s` must be one line of ASCII", demand.SECRET, demand.SECRET_KEY)
 
+    def _on_guard_secret_change(self, before: Object | None, after: Object | None) -> None:
+        """Give every guarded pod its new token. A deleted or unusable Secret leaves the tokens as they are.
+
+        The pods accept the old tokens until the operator has made a new Secret, and afterwards too.
+        """
+        if after and after["metadata"]["name"] == guard.SECRET and (secrets := GuardSecrets.parse(after)):
+            self._guard_secrets = secrets
+            for endpoint in self._endpoints_by_label.values():
+                self._update_view(endpoint)
+
     def _on_key_secret_change(self, before: Object | None, after: Object | None) -> None:
         """Add, replace or remove one API key. A Secret that is invalid or being deleted gives no key."""
         _, secret_name = key_of(after or before or {})
@@ -203,6 +226,12 @@ class KubernetesSource:
         """Return the endpoint that the pod's label names, or None if no such endpoint is known."""
         return self._endpoints_by_label.get((pod.namespace, pod.label(names.ENDPOINT_LABEL)))
 
+    def _view_of_owner(self, pod_uid: str) -> EndpointView | None:
+        """Return the view of the endpoint that a pod belongs to, or None if either is unknown."""
+        pod = self._pods_by_uid.get(pod_uid)
+        endpoint = self._endpoint_of(pod) if pod else None
+        return self.get(str(FullName(endpoint.name, endpoint.namespace))) if endpoint else None
+
     def _update_view_of_owner(self, pod: Pod) -> None:
         """Rebuild the gateway's view of the endpoint that the pod belongs to, if that endpoint is known."""
         if endpoint := self._endpoint_of(pod):
@@ -211,7 +240,8 @@ class KubernetesSource:
     def _update_view(self, endpoint: EndpointObject) -> None:
         """Rebuild the gateway's view of one endpoint, and tell the listeners if the view has changed."""
         raw_pods = self._pod_informer.for_endpoint(endpoint.namespace, names.label_value(endpoint.name))
-        view = build_endpoint_view(endpoint, map(Pod.parse, raw_pods), self._overrides.by_uid)
+        pods = map(Pod.parse, raw_pods)
+        view = build_endpoint_view(endpoint, pods, self._overrides.by_uid, self._guard_secrets)
         if view != self._views_by_full_name.get(view.full_name):
             self._views_by_full_name[view.full_name] = view
             self._announce_change(view.full_name)

@@ -15,8 +15,9 @@ from pydantic import ValidationError
 from roundhouse.api import names
 from roundhouse.api.durations import duration_seconds, is_duration
 from roundhouse.api.endpoint import DEFAULT_WAKE_TIMEOUT
+from roundhouse.api.guard import GuardSecrets, Purpose, is_guarded
 from roundhouse.api.limits import LIMITS_ANNOTATION, Limits
-from roundhouse.api.names import Object
+from roundhouse.api.names import FullName, Object
 from roundhouse.api.objects import KubeObject, ObjectCondition, Pod, creation_order
 from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import parse_timestamp
@@ -38,6 +39,7 @@ _EXPLAINING_CONDITIONS = (
 )
 # With these reasons the phase stays Pending, but waiting does not help.
 _BLOCKING_REASONS = (Reason.CLAIM_UNBOUND, Reason.QUOTA_EXCEEDED)
+_DIAGNOSES_BY_PHASE = {"Sleeping": "It is asleep.", "Standby": "It is on standby."}
 
 
 class ReadinessOverride(Enum):
@@ -85,14 +87,16 @@ def build_endpoint_view(
     endpoint: EndpointObject,
     head_pods: Iterable[Pod],
     overrides: Mapping[str, ReadinessOverride] = MappingProxyType({}),
+    guard_secrets: GuardSecrets | None = None,
 ) -> EndpointView:
     """Combine an endpoint and its pods into the view that the gateway routes by.
 
     `head_pods` are the pods that take requests, one for each replica. `overrides` holds what the gateway
-    knows about their readiness beyond their status, by pod UID.
+    knows about their readiness beyond their status, by pod UID. `guard_secrets` give the token for the pods
+    that have a guard.
     """
     pods = sorted((pod for pod in head_pods if not pod.has_ended), key=creation_order)
-    backends, starting_backends = _classify_pods(endpoint, pods, overrides)
+    backends, starting_backends = _classify_pods(endpoint, pods, overrides, guard_secrets)
     return EndpointView(
         name=endpoint.name,
         namespace=endpoint.namespace,
@@ -121,19 +125,23 @@ def build_endpoint_view(
 
 
 def _classify_pods(
-    endpoint: EndpointObject, pods: Iterable[Pod], overrides: Mapping[str, ReadinessOverride]
+    endpoint: EndpointObject,
+    pods: Iterable[Pod],
+    overrides: Mapping[str, ReadinessOverride],
+    guard_secrets: GuardSecrets | None,
 ) -> tuple[list[Backend], list[Backend]]:
     """Return two lists: the pods that can take requests, and the starting pods that the gateway may probe.
 
-    Pods that are stopping or have no address are in neither list.
+    Pods that are stopping, are not awake or have no address are in neither list. A pod on standby passes its
+    probe, so its readiness alone does not tell.
     """
     ready: list[Backend] = []
     starting: list[Backend] = []
     for pod in pods:
         override = overrides.get(pod.uid)
-        if not pod.is_live or override is ReadinessOverride.DRAINING:
+        if not pod.is_live or not pod.is_awake or override is ReadinessOverride.DRAINING:
             continue
-        backend = _build_backend(endpoint, pod)
+        backend = _build_backend(endpoint, pod, guard_secrets)
         if backend is None:
             continue
         if pod.is_ready or override is ReadinessOverride.PROBE_PASSED:
@@ -143,7 +151,7 @@ def _classify_pods(
     return ready, starting
 
 
-def _build_backend(endpoint: EndpointObject, pod: Pod) -> Backend | None:
+def _build_backend(endpoint: EndpointObject, pod: Pod, guard_secrets: GuardSecrets | None) -> Backend | None:
     """Return the pod as a backend, or None if the pod has no address or no HTTP port.
 
     The engine and the served name come from the pod, because a rollout may be changing both.
@@ -162,7 +170,15 @@ def _build_backend(endpoint: EndpointObject, pod: Pod) -> Backend | None:
         limits=_parse_limits(pod.annotations.get(LIMITS_ANNOTATION, "{}")),
         probe_url=f"{origin}:{probe.port}{probe.path}" if probe else "",
         max_concurrency=endpoint.max_concurrency,
+        guard_headers=_guard_headers(endpoint, guard_secrets) if is_guarded(pod.raw) else None,
     )
+
+
+def _guard_headers(endpoint: EndpointObject, guard_secrets: GuardSecrets | None) -> dict[str, str]:
+    """Return the header with the endpoint's inference token, or no header if there are no secrets yet."""
+    if guard_secrets is None:
+        return {}
+    return guard_secrets.headers(FullName(endpoint.name, endpoint.namespace), Purpose.INFERENCE)
 
 
 def _parse_limits(annotation: str) -> Limits:
@@ -199,8 +215,11 @@ def _summarize_pod(pod: Pod) -> PodSummary:
         uid=pod.uid,
         name=pod.name,
         node=pod.node_name,
-        is_ready=pod.is_ready,
+        is_ready=pod.is_serving,
         is_terminating=pod.is_terminating,
+        engine_state=pod.engine_state,
+        suspension_id="" if pod.is_awake else pod.annotations.get(names.SUSPENSION_ANNOTATION, ""),
+        share_bytes=pod.share,
     )
 
 
@@ -241,20 +260,23 @@ def _diagnosis(endpoint: EndpointObject) -> str:
         return "Stopped: its spec.replicas is 0."
     if condition := _explaining_condition(endpoint):
         return ": ".join(filter(None, (condition.reason, condition.message)))
-    if endpoint.status.get("phase") == "Sleeping":
-        return "It is asleep."
+    if diagnosis := _DIAGNOSES_BY_PHASE.get(endpoint.status.get("phase", "")):
+        return diagnosis
     return "" if endpoint.conditions else "The operator has not reported on it yet."
 
 
 def _summarize_endpoint(endpoint: EndpointObject) -> EndpointSummary:
     """Return the details of an endpoint that the admin overview shows, such as its model and its problem."""
     condition = _explaining_condition(endpoint) or endpoint.condition("Ready")
+    share = (endpoint.spec.get("accelerator") or {}).get("memory")
     return EndpointSummary(
         model=endpoint.status.get("model") or endpoint.spec.get("model"),
         reason=condition.reason,
         message=condition.message,
         pool=endpoint.spec.get("pool", {}).get("name"),
         accelerator=endpoint.status.get("accelerator"),
+        share=None if share is None else str(share),
+        last_wake=endpoint.status.get("lastWake"),
         is_degraded=endpoint.condition("Degraded").is_true,
     )
 

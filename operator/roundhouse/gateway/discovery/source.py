@@ -37,6 +37,12 @@ class DiscoverySource(Protocol):
     def routes_to(self, backend_id: str) -> bool:
         """Return whether the gateway sends requests to this pod."""
 
+    def suspension_id(self, backend_id: str) -> str:
+        """Return the id under which the operator has taken this pod out of service, or "" if it has not.
+
+        The gateway sends no request to a pod that has such an id.
+        """
+
     def mark_ready(self, backend_id: str) -> None:
         """Route to a starting pod that has passed the gateway's probe, before the kubelet reports it."""
 

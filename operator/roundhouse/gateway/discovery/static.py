@@ -52,6 +52,10 @@ class StaticSource:
         """Return False, because no backend in a routes file is a pod."""
         return False
 
+    def suspension_id(self, backend_id: str) -> str:
+        """Return "", because no backend in a routes file goes on standby."""
+        return ""
+
     def mark_ready(self, backend_id: str) -> None:
         pass  # A routes file has no pods that start.
 

@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 from roundhouse.api.keys import Scope
 from roundhouse.api.limits import Limits
-from roundhouse.api.names import FullName
+from roundhouse.api.names import FullName, Object
+from roundhouse.api.standby import EngineState
 from roundhouse.gateway.errors import GatewayError, join_names, quote_client_text
 
 # For the endpoints of a routes file, which have no `scaling.wakeTimeout`.
@@ -32,6 +33,9 @@ class Backend:
     probe_url: str = ""
     # The endpoint's `routing.maxConcurrency`, or 0 if that is not set.
     max_concurrency: int = 0
+    # The header that gets a request past the pod's guard, the proxy in front of its engine. None if the pod
+    # has no guard. Empty if the gateway has no token yet.
+    guard_headers: Mapping[str, str] | None = field(default=None, hash=False, repr=False)
 
     @property
     def capacity(self) -> int:
@@ -44,13 +48,19 @@ class Backend:
 
 @dataclass(frozen=True, slots=True)
 class PodSummary:
-    """What the admin routes need to know of a pod that takes a replica's requests and has not exited."""
+    """What the admin and operations routes need to know of a replica's head pod that has not exited."""
 
     uid: str
     name: str
     node: str | None
+    # Whether the kubelet reports the pod as ready, and the pod is awake.
     is_ready: bool
     is_terminating: bool
+    engine_state: EngineState = EngineState.AWAKE
+    # The id under which the operator has taken the pod out of service. Empty while the pod is awake.
+    suspension_id: str = ""
+    # The bytes that a pool with sharing has given the pod on each of its devices.
+    share_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +72,10 @@ class EndpointSummary:
     message: str = ""
     pool: str | None = None
     accelerator: str | None = None
+    # `accelerator.memory`, as the spec has it.
+    share: str | None = None
+    # `status.lastWake`: the kind, the length and the time of the latest wake.
+    last_wake: Object | None = field(default=None, hash=False)
     is_degraded: bool = False
 
 
@@ -116,7 +130,7 @@ class EndpointView:
 
     @property
     def ready_replicas(self) -> int:
-        """How many pods the kubelet reports as ready. Every backend of a routes file counts as ready."""
+        """How many pods are ready and awake. Every backend of a routes file counts as ready."""
         return sum(pod.is_ready for pod in self.pods) if self.is_managed else len(self.backends)
 
     @property

@@ -134,7 +134,7 @@ class AdminApi:
                         raise _unload_timeout_error(current)
 
     async def _wait_for_phase(self, endpoint: EndpointView, *, expects_ready: bool) -> None:
-        """Wait briefly until the endpoint's phase is Ready, or is not Ready if `expects_ready` is False.
+        """Wait briefly until the phase is Ready, or without `expects_ready` is neither Ready nor Standby.
 
         The phase lags behind the pods, and a response should not show the two in conflict. The wait also ends
         if the pods' readiness is no longer as expected, because the phase will then not change.
@@ -142,7 +142,9 @@ class AdminApi:
         deadline = time.monotonic() + PHASE_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             current = latest_view(self._source, endpoint)
-            has_phase_followed = (current.phase == "Ready") == expects_ready
+            has_phase_followed = (
+                current.phase == "Ready" if expects_ready else current.phase not in ("Ready", "Standby")
+            )
             have_pods_changed_back = bool(current.ready_replicas) != expects_ready
             if has_phase_followed or have_pods_changed_back:
                 return

@@ -5,7 +5,7 @@ from typing import Any
 
 from roundhouse.api.demand import DemandReport
 from roundhouse.gateway.auth.keys import Caller
-from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
+from roundhouse.gateway.discovery.table import EndpointTable, EndpointView, PodSummary
 from roundhouse.gateway.routes import RouteMatch
 
 
@@ -48,14 +48,25 @@ def overview_entry(endpoint: EndpointView, reports: Iterable[DemandReport]) -> d
         "message": endpoint.summary.message,
         "pool": endpoint.summary.pool,
         "accelerator": endpoint.summary.accelerator,
+        "share": endpoint.summary.share,
+        "lastWake": endpoint.summary.last_wake,
         "readyReplicas": endpoint.ready_replicas,
-        "pods": [
-            {"name": pod.name, "node": pod.node, "ready": pod.is_ready, "stopping": pod.is_terminating}
-            for pod in endpoint.pods
-        ],
+        "pods": [_pod_entry(pod) for pod in endpoint.pods],
         "inFlight": in_flight,
         "waiting": waiting,
         "idleSeconds": None if in_flight or waiting else min(idle_seconds, default=None),
+    }
+
+
+def _pod_entry(pod: PodSummary) -> dict[str, Any]:
+    """Return one item of the list `pods` in an endpoint's overview entry."""
+    return {
+        "name": pod.name,
+        "node": pod.node,
+        "ready": pod.is_ready,
+        "stopping": pod.is_terminating,
+        "engineState": pod.engine_state.value,
+        "shareBytes": pod.share_bytes,
     }
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -12,7 +12,10 @@ from roundhouse.api.demand import (
     DEMAND_PATH,
     DRAINED_PATH,
     HEARTBEAT_SECONDS,
+    IN_FLIGHT_BODY,
     SPENT_PATH,
+    SUSPENDED_PATH,
+    SUSPENSION_ID_PARAMETER,
     USAGE_PATH,
     DemandReport,
     DemandSnapshot,
@@ -23,9 +26,8 @@ from roundhouse.gateway.balancing.demand import DemandReporter, ReportQueue
 from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.in_flight import InFlight
 
-DRAIN_WAIT_SECONDS = 1
-# Polling this often does not delay a pod's preStop hook, and it saves a notification on every request's path.
-_DRAIN_POLL_SECONDS = 0.01
+# How long a query about a pod waits for the answer to become 200.
+POD_QUERY_SECONDS = 1
 _WRITE_TIMEOUT_SECONDS = 10
 
 
@@ -33,7 +35,7 @@ class OpsApi:
     """The handlers of the operations port, which is internal to the cluster.
 
     They report this gateway's demand (its running and queued requests for each endpoint) and each API key's
-    spending, and tell a stopping pod when its requests have finished.
+    spending, and tell when the gateway is done with a pod that stops or goes on standby.
     """
 
     def __init__(
@@ -50,6 +52,13 @@ class OpsApi:
         self._demand = demand
         self._in_flight = in_flight
         self._rate_limiter = rate_limiter
+        # One for each query about a pod that is waiting.
+        self._change_events: set[asyncio.Event] = set()
+
+    def on_endpoint_change(self, endpoint_name: str) -> None:
+        """Make the waiting queries about pods look at their pods again."""
+        for event in self._change_events:
+            event.set()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -57,6 +66,7 @@ class OpsApi:
             web.get(USAGE_PATH, self._get_usage),
             web.get(SPENT_PATH, self._get_spending),
             web.get(DRAINED_PATH + "/{uid}", self._wait_until_drained),
+            web.get(SUSPENDED_PATH + "/{uid}", self._acknowledge_suspension),
         ]
 
     async def _stream_demand(self, request: web.Request) -> web.StreamResponse:
@@ -95,14 +105,11 @@ class OpsApi:
         A pod's preStop hook repeats this query before it lets the engine stop.
         """
         uid = request.match_info["uid"]
-        deadline = time.monotonic() + DRAIN_WAIT_SECONDS
         # The kubelet also runs the hook for pods that nobody has deleted: under node pressure, or when the
         # node shuts down. Only this query tells the gateway about those.
         self._source.mark_draining(uid, request.remote or "")
-        while reason := self._why_not_drained(uid):
-            if time.monotonic() >= deadline:
-                return web.Response(status=409, text=f"{reason}\n")
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        if reason := await self._wait_while(lambda: self._why_not_drained(uid), uid):
+            return web.Response(status=409, text=f"{reason}\n")
         return web.Response(text="drained\n")
 
     def _why_not_drained(self, pod_uid: str) -> str | None:
@@ -111,6 +118,48 @@ class OpsApi:
             return "still routed to"
         slots = self._in_flight.slots_on_backend(pod_uid)
         return f"{slots} in flight" if slots else None
+
+    async def _acknowledge_suspension(self, request: web.Request) -> web.Response:
+        """Respond with 200 once the pod is out of service and has no request, or with 409 after a short wait.
+
+        The operator suspends the pod's engine only after every gateway has responded with 200.
+        """
+        if not self._is_authorized(request):
+            return _unauthorized()
+        uid = request.match_info["uid"]
+        suspension_id = request.query.get(SUSPENSION_ID_PARAMETER)
+        if not suspension_id:
+            return web.Response(status=400, text=f"the parameter {SUSPENSION_ID_PARAMETER} is required\n")
+        if reason := await self._wait_while(lambda: self._why_not_suspendable(uid, suspension_id), uid):
+            return web.Response(status=409, text=reason)
+        return web.Response(text="acknowledged\n")
+
+    def _why_not_suspendable(self, pod_uid: str, suspension_id: str) -> str | None:
+        """Return why the pod's engine may not be suspended yet, or None if no request can reach the engine.
+
+        A request is counted in the same step in which its backend is chosen. So once the gateway has seen the
+        id, and with it stopped routing to the pod, the count can only fall.
+        """
+        if self._source.suspension_id(pod_uid) != suspension_id:
+            return "id not seen"
+        return IN_FLIGHT_BODY if self._in_flight.slots_on_backend(pod_uid) else None
+
+    async def _wait_while(self, find_reason: Callable[[], str | None], pod_uid: str) -> str | None:
+        """Wait until `find_reason` returns None, but at most `POD_QUERY_SECONDS`. Returns its last result.
+
+        It is called again whenever an endpoint changes or a request leaves the pod.
+        """
+        changed = asyncio.Event()
+        self._change_events.add(changed)
+        try:
+            with suppress(TimeoutError), self._in_flight.notifying(pod_uid, changed):
+                async with asyncio.timeout(POD_QUERY_SECONDS):
+                    while find_reason():
+                        await changed.wait()
+                        changed.clear()
+        finally:
+            self._change_events.remove(changed)
+        return find_reason()
 
     def _is_authorized(self, request: web.Request) -> bool:
         """Return whether the request has the shared secret as its bearer token.

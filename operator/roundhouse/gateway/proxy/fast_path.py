@@ -14,9 +14,12 @@ from roundhouse.gateway.protocols.usage_option import FINISH_REASON_HINT
 
 # With more than this in the client's write buffer, reads take the slow path, which applies backpressure.
 _MAX_UNSENT_BYTES = 16 * 1024
-# For each length of a read, the size line that the read starts with if it is exactly one HTTP chunk.
-# A chunk is its size in hex, CRLF, the data and CRLF. The two CRLFs are the 4 bytes.
-_SIZE_LINE_BY_LENGTH = {size + len(f"{size:x}") + 4: f"{size:x}\r\n" for size in range(1, 4096)}
+# For each length of a read, the size lines that the read may start with if it is exactly one HTTP chunk.
+# A chunk is its size in hex, CRLF, the data and CRLF. The two CRLFs are the 4 bytes. Engines write the
+# size in lower case, and the guard's HAProxy in upper case.
+_SIZE_LINES_BY_LENGTH = {
+    size + len(f"{size:x}") + 4: (f"{size:x}\r\n", f"{size:X}\r\n") for size in range(1, 4096)
+}
 
 
 def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMeter) -> Callable[[bytes], bool]:
@@ -32,7 +35,7 @@ def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMete
     write = client.write
     is_closing = client.is_closing
     unsent_bytes = client.get_write_buffer_size
-    size_line_for = _SIZE_LINE_BY_LENGTH.get
+    size_lines_for = _SIZE_LINES_BY_LENGTH.get
 
     def forward(data: bytes) -> bool:
         """Write `data` to the client if it is one HTTP chunk of ordinary events and the client keeps up.
@@ -43,7 +46,7 @@ def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMete
         if (
             text.endswith("\n\n\r\n")
             # For an unknown length the default is (), with which no text starts.
-            and text.startswith(size_line_for(len(text), ()))
+            and text.startswith(size_lines_for(len(text), ()))
             and not (end in text or failure in text or usage in text or timings in text or finished in text)
             and not (is_closing() or unsent_bytes() > _MAX_UNSENT_BYTES)
         ):

@@ -10,7 +10,7 @@ from roundhouse.gateway.balancing.affinity import conversation_hash
 from roundhouse.gateway.balancing.capabilities import capable_backends, traits_of
 from roundhouse.gateway.balancing.dispatcher import Dispatcher
 from roundhouse.gateway.balancing.fallback import Step, should_wait, steps_after_no_room
-from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState
+from roundhouse.gateway.balancing.retry import UNDELIVERED, AttemptFailure, RetryState
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
@@ -101,7 +101,7 @@ class Proxy:
                 try:
                     result = await self._try_backend(request, endpoint, backend, retry)
                 finally:
-                    reached_engine = result is not AttemptFailure.UNREACHABLE
+                    reached_engine = result not in UNDELIVERED
                     dispatcher.release_slot(context.endpoint_name, backend, reached_engine=reached_engine)
             elif route in HEALTH_ROUTES and endpoint.is_available and not capable_backends(endpoint, route):
                 # A sleeping endpoint is healthy. Otherwise a client that checks first would never wake it.
@@ -137,7 +137,9 @@ class Proxy:
         context.meter.estimated_prompt_tokens = (
             estimate_tokens(request.upload.size) if route.estimates_tokens else 0
         )
-        response = await upstream.send(self._pool, upstream_request, context.request_id)
+        response = await upstream.send(
+            self._pool, upstream_request, context.request_id, backend.guard_headers
+        )
         del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
 
         if isinstance(response, AttemptFailure):

@@ -5,11 +5,13 @@ callback, without waking a task.
 """
 
 import asyncio
+import os
 import socket
 import ssl
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple, cast
@@ -236,6 +238,8 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         """Mark the connection as closed, and wake the task that waits on it."""
+        if exc and self._response_state is _AWAITING_HEADERS and not self.origin.is_secure:
+            self._read_early_response()
         is_clean_close_by_engine = exc is None and self._socket_state is not _CLOSED
         has_framing = b"content-length" in self.headers or b"transfer-encoding" in self.headers
         if self._response_state is _RECEIVING_BODY and is_clean_close_by_engine and not has_framing:
@@ -307,6 +311,16 @@ class Connection(asyncio.Protocol):
                 return False
             await self._next_event()
         return not self._transport.is_closing()
+
+    def _read_early_response(self) -> None:
+        """Parse what the socket still holds after an error, before the event loop closes the socket.
+
+        A server that refuses a large request unread resets the connection. The next write then fails, and the
+        event loop would discard the refusal that arrived before the reset.
+        """
+        with suppress(OSError):
+            if data := os.read(self._transport.get_extra_info("socket").fileno(), _MAX_UNREAD_BYTES):
+                self.data_received(data)
 
     def _count_bytes_without_body(self, count: int) -> None:
         """Count received bytes that held no part of a body, such as headers.

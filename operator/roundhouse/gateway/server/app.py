@@ -129,6 +129,7 @@ class _Components:
             in_flight=self.in_flight,
             rate_limiter=rate_limiter,
         )
+        source.subscribe(self.ops_api.on_endpoint_change)
 
     def not_ready_reason(self) -> str | None:
         """Return why the readiness probe should fail, or None if the gateway is ready."""

@@ -102,7 +102,7 @@ class GatewayMetrics:
         )
         self.backend_failures = Counter(
             f"{_PREFIX}_backend_failures",
-            "Attempts that a replica failed: unreachable, no_answer, broken_answer or busy.",
+            "Attempts that a replica failed: unreachable, no_answer, broken_answer, busy or token_refused.",
             ["model", "reason"],
             registry=registry,
         )

@@ -48,8 +48,19 @@ async def test_load_waits_like_a_request_and_responds_with_the_entry(endpoint, h
         "message": "1 of 1.",
         "pool": "lab",
         "accelerator": "nvidia x1",
+        "share": None,
+        "lastWake": None,
         "readyReplicas": 1,
-        "pods": [{"name": f"{endpoint.name}-1", "node": "node-1", "ready": True, "stopping": False}],
+        "pods": [
+            {
+                "name": f"{endpoint.name}-1",
+                "node": "node-1",
+                "ready": True,
+                "stopping": False,
+                "engineState": "awake",
+                "shareBytes": None,
+            }
+        ],
         "inFlight": 0,
         "waiting": 0,
         "idleSeconds": None,

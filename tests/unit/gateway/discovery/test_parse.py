@@ -1,11 +1,12 @@
 import pytest
 
 from roundhouse.api import names
+from roundhouse.api.guard import GuardSecrets, Purpose
 from roundhouse.api.limits import LIMITS_ANNOTATION, Limits
 from roundhouse.api.objects import Pod
 from roundhouse.gateway.discovery.parse import EndpointObject, ReadinessOverride, build_endpoint_view
 from roundhouse.gateway.discovery.table import Backend, EndpointView, PodSummary
-from tests.support.gateway.objects import condition, endpoint, pod, starting
+from tests.support.gateway.objects import condition, endpoint, guarded, in_state, pod, starting
 
 CRASHED = "EngineCrashed", "The engine exited with 1."
 
@@ -53,6 +54,30 @@ def test_a_pod_that_cannot_serve_is_left_out(part, change):
     unfit = pod("unfit")
     unfit[part].update(change)
     assert [backend.id for backend in view_of(endpoint(), [unfit, pod("fit")]).backends] == ["uid-fit"]
+
+
+@pytest.mark.parametrize("state", ["draining", "suspending", "suspended", "resuming", "of-a-later-release"])
+def test_a_pod_that_is_not_awake_is_neither_routed_to_nor_probed(state):
+    pods = [in_state(each, state) for each in (pod("ready"), starting("starting"), starting("probed"))]
+    view = view_of(endpoint(), pods, {"uid-probed": ReadinessOverride.PROBE_PASSED})
+    assert (view.backends, view.starting_backends, view.ready_replicas) == ((), (), 0)
+
+
+def test_only_a_guarded_pod_gets_the_inference_token_and_it_is_never_printed():
+    secrets = GuardSecrets(b"secret")
+    pods = [Pod.parse(each) for each in (guarded(pod("a")), pod("b"))]
+    view = build_endpoint_view(EndpointObject.parse(endpoint()), pods, {}, secrets)
+    headers = secrets.headers(names.FullName("chat", "team"), Purpose.INFERENCE)
+    assert [backend.guard_headers for backend in view.backends] == [headers, None]
+    assert not any(token in repr(view) for token in headers.values())
+    assert view_of(endpoint(), [guarded(pod())]).backends[0].guard_headers == {}
+
+
+def test_roundhouses_own_guard_does_not_rule_out_the_gateways_probe():
+    namesake = starting("namesake")
+    namesake["spec"]["initContainers"] = guarded(pod())["spec"]["initContainers"]
+    view = view_of(endpoint(), [guarded(starting("guarded")), namesake])
+    assert [backend.id for backend in view.starting_backends] == ["uid-guarded"]
 
 
 def test_the_engines_own_port_is_found_among_others():

@@ -31,7 +31,7 @@ async def relayed(reads):
     def write(data):
         fast_pieces.append(piece := data.partition(b"\r\n")[2][:-2])
         body.append(piece)
-        assert data == framed(piece)
+        assert data.lower() == framed(piece).lower()
 
     client = Mock(write=write, is_closing=lambda: False, get_write_buffer_size=lambda: 0)
     connection = Connection(HttpOrigin("", 0, False))
@@ -59,3 +59,8 @@ def test_the_body_is_the_same_however_it_is_cut(pieces, data):
 
 async def test_plain_events_take_the_fast_path():
     assert (await relayed([framed(b"data: a\n\n")] * 3))[1] == [b"data: a\n\n"] * 2
+
+
+async def test_a_size_in_upper_case_as_the_guard_writes_it_takes_the_fast_path():
+    piece = b"data: abc\n\n"
+    assert (await relayed([b"%X\r\n%b\r\n" % (len(piece), piece)] * 3))[1] == [piece] * 2

@@ -1,4 +1,4 @@
-"""The gateway's guards against misbehaving clients and engines, and its access log, CORS and TLS."""
+"""How the gateway stands up to misbehaving clients and engines, and its access log, CORS and TLS."""
 
 import asyncio
 import contextlib
