@@ -17,7 +17,7 @@ from roundhouse.api.status import Setting
 from roundhouse.engines.registry import ENGINES
 from roundhouse.settings.environment import Variable
 from roundhouse.workloads.guard.routes import guard_routes
-from roundhouse.workloads.guard.sidecar import with_guard
+from roundhouse.workloads.guard.sidecar import check_probes, with_guard
 from roundhouse.workloads.launch.configure import configure
 from roundhouse.workloads.launch.grace_period import drain_timeout_seconds
 from roundhouse.workloads.launch.shares import check_sharing, wants_standby
@@ -130,10 +130,7 @@ def build_revision(
         sharing=sharing,
     )
     generated = pod_template(head)
-    if launch.settings.is_guarded:
-        routes = guard_routes(ENGINES[spec.engine], launch.command)
-        generated = with_guard(generated, endpoint.metadata.name, launch.settings.port, routes, config)
-    head_template = _merge_head_template(generated, head)
+    head_template = _finish_head_template(generated, head)
     workers = build_worker_sets(head, generated["spec"]["containers"][0]["image"], topology)
 
     identifier = revision_id(endpoint, variables, sharing)
@@ -166,6 +163,21 @@ def build_revision(
         share=launch.settings.share,
         can_standby=launch.settings.standby,
     )
+
+
+def _finish_head_template(generated: Object, head: PodInputs) -> Object:
+    """Return the head's final pod template: the generated one, any guard, and the user's `podTemplate`.
+
+    Raises a SpecError if the user's `podTemplate` has a probe that the guard would defeat.
+    """
+    settings = head.launch.settings
+    if not settings.is_guarded:
+        return _merge_head_template(generated, head)
+    routes = guard_routes(ENGINES[head.endpoint.spec.engine], head.launch.command)
+    guarded = with_guard(generated, head.endpoint.metadata.name, settings.port, routes, head.config)
+    merged = _merge_head_template(guarded, head)
+    check_probes(merged, settings.port, routes)
+    return merged
 
 
 def _merge_head_template(generated: Object, head: PodInputs) -> Object:

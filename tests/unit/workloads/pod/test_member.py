@@ -143,6 +143,12 @@ def test_a_secret_in_env_from_cannot_replace_the_binding():
     assert {"NVIDIA_VISIBLE_DEVICES", "ROUNDHOUSE_SHARE"} <= built.env.keys()  # `env` beats `envFrom`
 
 
+def test_a_probe_that_the_guard_would_refuse_is_refused():
+    probe = {"httpGet": {"path": "/v1/models", "port": "http"}}
+    with pytest.raises(SpecError, match=r"readinessProbe\.httpGet: the engine is behind a guard"):
+        Built(sharing={}, **engine_with(readinessProbe=probe))
+
+
 def test_only_the_guards_resources_can_be_changed():
     larger = {"name": "guard", "resources": {"limits": {"cpu": "1"}}}
     assert is_guarded(Built(sharing={}, **pod_with(initContainers=[larger])).revision.pod)
