@@ -26,6 +26,8 @@ EXAMPLE_IDS = {
     "lmi-nvidia.yaml": {"qwen-lmi": "bc2eca80f0"},
     "ollama.yaml": {"smol-ollama": "cbd5523820"},
     "pool.yaml": {"alpha": "b7b6da40e1", "beta": "191a510061"},
+    "standby-vllm.yaml": {"vllm-writer": "76b42728e2", "vllm-editor": "76b42728e2"},
+    "standby.yaml": {"writer": "aba0539a00", "editor": "aba0539a00"},
     "tgi-nvidia.yaml": {"qwen-tgi": "1516059a16"},
     "transformers.yaml": {"smol-transformers": "9b140a5c53"},
     "triton-repository.yaml": {"classifiers": "410cea0891"},
