@@ -84,3 +84,11 @@ def test_durations(text, seconds):
 def test_what_is_no_timeout_is_refused(text):
     with pytest.raises(ValidationError, match="must be"):
         spec(idleTimeout=text)
+
+
+def test_a_token_that_one_gateway_reports_as_refused_is_urgent():
+    tracker = DemandTracker(0)
+    tracker.record_report("a", {"m": EndpointDemand(waiting=1)}, True, 10)
+    before = tracker.record_report("b", {"m": EndpointDemand(token_refused=True)}, True, 11)["m"]
+    assert tracker.demand_for("m").token_refused
+    assert tracker.demand_for("m").urgent_signals != before.urgent_signals
