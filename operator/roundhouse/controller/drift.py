@@ -16,12 +16,13 @@ _QUANTITY_FIELDS = frozenset({"requests", "limits", "sizeLimit"})
 
 
 def with_applied_hash(desired: Object) -> Object:
-    """Return a copy of the object whose only annotation is a hash of the object.
+    """Return a copy of the object with one more annotation, a hash of the object.
 
     When the operator stops setting a field, comparing the remaining fields shows no change. The hash does
     change, so the object is written again.
     """
-    annotations = {APPLIED_ANNOTATION: digest(json.dumps(desired, sort_keys=True), 16)}
+    applied_hash = digest(json.dumps(desired, sort_keys=True), 16)
+    annotations = desired["metadata"].get("annotations", {}) | {APPLIED_ANNOTATION: applied_hash}
     return desired | {"metadata": desired["metadata"] | {"annotations": annotations}}
 
 

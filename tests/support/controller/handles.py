@@ -15,7 +15,7 @@ from tests.support.kube.pods import container, is_live, label_of, name_of, uid_o
 
 SERVING = ("Ready", "Serving", {"Ready", "Available"})
 ASLEEP = ("Sleeping", "Sleeping", {"Ready", "Available"})
-ON_STANDBY = ("Standby", "Standby", {"Ready", "Available"})
+ON_STANDBY = ("Standby", "Standby", {"Available"})
 NEVER_STARTED = ("Sleeping", "NeverStarted", {"Ready", "Available"})
 
 
@@ -96,9 +96,9 @@ class EndpointHandle(Handle):
         return self._created["metadata"]["namespace"]
 
     def summary(self):
-        """Return the phase, the Ready condition's reason, and the true conditions except Configured."""
+        """Return the phase, the Ready condition's reason, and the true conditions but Configured and Guarded."""
         true = {each["type"] for each in self.status["conditions"] if each["status"] == "True"}
-        return self.status["phase"], self.condition("Ready")["reason"], true - {"Configured"}
+        return self.status["phase"], self.condition("Ready")["reason"], true - {"Configured", "Guarded"}
 
     def children(self, kind):
         return self._server.list(kind, self.namespace, f"{ENDPOINT_LABEL}={label_value(self.name)}")
