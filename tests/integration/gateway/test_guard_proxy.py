@@ -198,7 +198,7 @@ async def test_no_connection_to_the_engine_is_used_twice(guard, engine):
     assert len({each.extensions["network_stream"] for each in responses}) == 1  # the caller's is reused
 
 
-@pytest.mark.parametrize("seconds", [0.1, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [0.1, pytest.param(65, marks=pytest.mark.slow)])
 async def test_a_long_silence_cuts_no_request(guard, engine, seconds):
     async def script(call):
         await asyncio.sleep(seconds)

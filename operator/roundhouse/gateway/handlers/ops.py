@@ -135,10 +135,11 @@ class OpsApi:
         return web.Response(text="acknowledged\n")
 
     def _why_not_suspendable(self, pod_uid: str, suspension_id: str) -> str | None:
-        """Return why the pod's engine may not be suspended yet, or None if no request can reach the engine.
+        """Return why the pod's engine may not be suspended yet, or None if the gateway is done with the pod.
 
-        A request is counted in the same step in which its backend is chosen. So once the gateway has seen the
-        id, and with it stopped routing to the pod, the count can only fall.
+        An inference request is counted in the same step in which its backend is chosen. So once the gateway
+        has seen the id, and with it stopped routing to the pod, the count can only fall. Health checks are
+        not counted: like the kubelet's probes, they do not disturb a suspended engine.
         """
         if self._source.suspension_id(pod_uid) != suspension_id:
             return "id not seen"
