@@ -35,14 +35,14 @@ class Reservations:
     """Devices under the pool's capacity, beyond those that preemptions in the reserved places will free."""
     parts: Counter[str] = field(default_factory=Counter)
     """For each namespace, the parts of a device that are reserved under its quota's limit."""
+    at_limit: dict[str, str] = field(default_factory=dict)
+    """For each namespace in which a waiter must preempt to fit the limit, that waiter. Nobody passes it."""
 
     def unreserved(self, free: FreeRoom, member: Member) -> FreeRoom:
         """Return the part of `free` that no waiter has reserved, for this member."""
-        left = free.without(self.places, self.devices)
-        if not (reserved := self.parts[member.namespace]):
-            return left
-        # An earlier waiter that must preempt within the namespace would wait anew for each newcomer.
-        return left.under_limit(free.parts - reserved) if reserved <= free.parts else left.only(())
+        if member.namespace in self.at_limit:
+            return free.only(())
+        return free.without(self.places, self.devices).under_limit(free.parts - self.parts[member.namespace])
 
     def reserve(
         self, snapshot: PoolSnapshot, member: Member, placement: Placement, candidates: list[Candidate]
@@ -61,6 +61,8 @@ class Reservations:
             self.devices += max(0, sum(placement.room.values()) - freed)
         self.places = dict.fromkeys(_places_of(placement), member.name) | self.places
         self.parts[member.namespace] += snapshot.places.parts_of_seats(placement.seats)
+        if self.parts[member.namespace] > quotas.left_under_limit(snapshot, member.namespace):
+            self.at_limit[member.namespace] = member.name
 
 
 # The states of a waiter. `_classify` names the state, and `_serve` acts on it.
@@ -92,7 +94,13 @@ class _Blocked:
     """Waiting will not help: the devices are protected from the waiter, outside the pool or cordoned."""
 
 
-_WaiterState = Ineligible | _Admissible | _FitsLater | _Blocked
+class _BehindAtLimit(NamedTuple):
+    """An earlier waiter of its namespace gets the next room under the limit. This waiter reserves nothing."""
+
+    earlier: str
+
+
+_WaiterState = Ineligible | _Admissible | _FitsLater | _Blocked | _BehindAtLimit
 
 
 def serve_queue(snapshot: PoolSnapshot) -> Reservations:
@@ -161,14 +169,18 @@ def _serve(
             ahead.reserve(snapshot, member, placement, candidates)
         case _Blocked():
             snapshot.record_wait_reason(member.name, messages.blocked(snapshot, member))
+        case _BehindAtLimit(earlier):
+            snapshot.record_wait_reason(member.name, messages.behind_at_limit(earlier))
     return state
 
 
 def _classify(
     snapshot: PoolSnapshot, waiter: Waiter, ranked: list[Candidate], ahead: Reservations
-) -> _Admissible | _FitsLater | _Blocked:
+) -> _WaiterState:
     """Name the state of a waiter that could start, given what the waiters ahead of it have reserved."""
     member = snapshot.members[waiter.member]
+    if earlier := ahead.at_limit.get(member.namespace):
+        return _BehindAtLimit(earlier)
     options = options_of(snapshot, member, ranked)
     snapshot.request_recheck(options.changes_at)
     if member.name in snapshot.standby:

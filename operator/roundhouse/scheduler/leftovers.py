@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from roundhouse.scheduler import messages, quotas
 from roundhouse.scheduler.admission import Reservations, grant, has_pod_to_stop, ineligibility
 from roundhouse.scheduler.inputs import Member
-from roundhouse.scheduler.placement.choose import best_placement, place_replica
+from roundhouse.scheduler.placement.choose import Placement, best_placement, place_replica
 from roundhouse.scheduler.places import FreeRoom, Place, devices_of
 from roundhouse.scheduler.preemption import preemptible_by, rank_candidates
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
@@ -63,21 +63,30 @@ def reassign_stalled_holder(snapshot: PoolSnapshot, reservations: Reservations) 
     ]
     if not movable:
         return False
-    stalled = plan_turns(snapshot).stalled
     taken = snapshot.room_taken_now()
+    stalled = None  # costly, and needed only once a holder would fit elsewhere
     for holder_id in movable:
-        if holder_id not in stalled or stalled[holder_id].obstacle is not Obstacle.ROOM:
+        placement = _place_elsewhere(snapshot, snapshot.holders[holder_id], taken, reservations)
+        if placement is None:
             continue
-        holder = snapshot.holders[holder_id]
-        member = snapshot.members[holder.member]
-        free = reservations.unreserved(_free_for_move(snapshot, member, holder.seats, taken), member)
-        free = free.without(snapshot.places.avoided_by(member))
-        if snapshot.places.is_shared:
-            free = _without_waits(snapshot, holder, free)
-        if placement := place_replica(snapshot, member, free):
+        if stalled is None:
+            stalled = plan_turns(snapshot).stalled
+        if holder_id in stalled and stalled[holder_id].obstacle is Obstacle.ROOM:
             snapshot.set_seats(holder_id, placement.seats)
             return True
     return False
+
+
+def _place_elsewhere(
+    snapshot: PoolSnapshot, holder: Holder, taken: Mapping[Place, int], reservations: Reservations
+) -> Placement | None:
+    """Return where a holder without pods could start at once, beside the `taken` and the reserved room."""
+    member = snapshot.members[holder.member]
+    free = reservations.unreserved(_free_for_move(snapshot, member, holder.seats, taken), member)
+    free = free.without(snapshot.places.avoided_by(member))
+    if snapshot.places.is_shared:
+        free = _without_waits(snapshot, holder, free)
+    return place_replica(snapshot, member, free)
 
 
 def _free_for_move(

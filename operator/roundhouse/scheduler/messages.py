@@ -14,7 +14,7 @@ from roundhouse.scheduler.placement.packing import arrangements
 from roundhouse.scheduler.places import PARTS_PER_DEVICE, Place
 from roundhouse.scheduler.preemption import Candidate, guaranteed, rank_candidates
 from roundhouse.scheduler.snapshot import PoolSnapshot
-from roundhouse.scheduler.state import Backoff, Holder, Leaver, StandbyPod, WaitReason
+from roundhouse.scheduler.state import Backoff, Holder, Leaver, Seat, StandbyPod, WaitReason
 from roundhouse.scheduler.text import format_devices, format_names, format_seats
 from roundhouse.scheduler.turns import Obstacle, Stall
 
@@ -68,6 +68,9 @@ def _could_suit(snapshot: PoolSnapshot, member: Member, node: Node) -> bool:
 
 def _fits(member: Member, nodes: list[Node]) -> bool:
     """Return whether one replica of the member would fit these nodes if all their devices were free."""
+    first, *others = member.pod_requests
+    if first.devices and not others:  # the usual case, which needs no search
+        return any(node.devices >= first.devices and first.allows(node.name) for node in nodes)
     offered = {node.name: node.devices for node in nodes}
     return next(arrangements(member.pod_requests, offered), None) is not None
 
@@ -185,6 +188,11 @@ def queued(
     return WaitReason(message, not_before=not_before)
 
 
+def behind_at_limit(earlier: str) -> WaitReason:
+    """Return the reason for a queued member whose namespace's limit has room for the `earlier` one first."""
+    return WaitReason(f"waiting in the queue behind {earlier}, as their namespace is at its limit in quotas")
+
+
 def stalled(snapshot: PoolSnapshot, holder: Holder, stall: Stall) -> WaitReason:
     """Return the reason for a replica that has been granted devices, and cannot use them yet."""
     match stall.obstacle:
@@ -203,12 +211,17 @@ def stalled(snapshot: PoolSnapshot, holder: Holder, stall: Stall) -> WaitReason:
                 if snapshot.members[each.member].namespace == namespace
             ]
         case Obstacle.ROOM | Obstacle.MEMORY:
-            own = snapshot.places.room_of(holder.seats).keys()
             leaving = _pods_leaving(snapshot)
-            pods = [
-                each for each in leaving if not own.isdisjoint(snapshot.places.room_of([each.seat]))
-            ] or leaving
+            pods = [each for each in leaving if _is_in_the_way(each.seat, holder)] or leaving
     return _draining(snapshot, holder, pods)
+
+
+def _is_in_the_way(other: Seat, holder: Holder) -> bool:
+    """Return whether another pod's seat is on a node of the holder, or with sharing on one of its devices."""
+    return any(
+        seat.devices and seat.node == other.node and (not seat.slots or set(seat.slots) & set(other.slots))
+        for seat in holder.seats
+    )
 
 
 def _pods_leaving(snapshot: PoolSnapshot) -> list[Leaver | StandbyPod]:

@@ -8,6 +8,7 @@ scheduler treats it as the largest share. A seat is one pod's devices on one nod
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 
 from roundhouse.scheduler.inputs import Member, Node, PodRequest, Rules, Sharing, Slot, SlotState
@@ -36,9 +37,15 @@ def slot_of(place: Place) -> int:
     return int(place.partition("/")[2])
 
 
-def devices_of(seat: Seat) -> list[Place]:
-    """Return the places of the seat's devices. The list is empty in a pool without sharing."""
-    return [f"{seat.node}/{slot}" for slot in seat.slots]
+def devices_of(seat: Seat) -> tuple[Place, ...]:
+    """Return the places of the seat's devices. There are none in a pool without sharing."""
+    return _places_of_slots(seat.node, seat.slots)
+
+
+@lru_cache(maxsize=4096)
+def _places_of_slots(node: str, slots: tuple[int, ...]) -> tuple[Place, ...]:
+    """Return the place of each of a node's slots. A decision asks for the same ones thousands of times."""
+    return tuple(place_of_slot(node, slot) for slot in slots)
 
 
 @dataclass(frozen=True)

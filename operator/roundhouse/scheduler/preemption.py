@@ -127,13 +127,13 @@ def _preemptible_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float |
 def _yields_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float | None) -> float:
     """Return when the holder will have been idle for the pool's `yieldAfterIdle`, or `inf` if it is in use.
 
-    Idle time counts from the member's last request, but not from before the replica was granted or ready.
+    Idle time counts from the member's last request, but not from before the replica became ready or queued.
     """
     member = snapshot.members[holder.member]
     if snapshot.rules.yield_after_idle is None or member.in_flight or member.has_held_requests:
         return inf
-    idle_since = max(member.last_used or 0, holder.ready_at or ready_since or holder.queued_at)
-    return idle_since + snapshot.rules.yield_after_idle
+    started_at = holder.queued_at if ready_since is None else ready_since
+    return max(member.last_used or 0, started_at) + snapshot.rules.yield_after_idle
 
 
 def preemptible_by(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> list[Candidate]:

@@ -76,6 +76,7 @@ class PoolSnapshot:
         self._holders: dict[HolderId, Holder] = {}
         self._holder_ids: dict[str, list[HolderId]] = {}
         self._granted_room: dict[Place, int] = {}
+        self._granted_memory: Counter[Place] = Counter()
         self._granted_parts: Counter[str] = Counter()
         self._standby: dict[str, StandbyPod] = {}
         self._standby_by_place: dict[Place, list[StandbyPod]] = {}
@@ -99,6 +100,8 @@ class PoolSnapshot:
         """The replicas that have been granted devices, the oldest grant first."""
         self.granted_room: Mapping[Place, int] = self._granted_room
         """The room that all holders have been granted, in each place that has a holder."""
+        self.granted_memory: Mapping[Place, int] = self._granted_memory
+        """The bytes that holders may use on each shared device. That can be less than their room."""
         self.granted_parts: Mapping[str, int] = self._granted_parts
         """In a pool with quotas, the parts of a device that each namespace has been granted."""
         self.standby: Mapping[str, StandbyPod] = self._standby
@@ -165,7 +168,7 @@ class PoolSnapshot:
         return sorted(holder_ids, key=self._scale_down_order) if len(holder_ids) > 1 else holder_ids.copy()
 
     def holders_by_member(self) -> dict[str, list[HolderId]]:
-        """Return `holders_of` each member that has a holder, beginning with the member of the oldest grant."""
+        """Return `holders_of` each member that has a holder, in the order of their oldest grants."""
         names = dict.fromkeys(holder.member for holder in self._holders.values())
         return {name: self.holders_of(name) for name in names}
 
@@ -326,6 +329,9 @@ class PoolSnapshot:
                 self._granted_room[place] = granted
             else:
                 del self._granted_room[place]
+        for seat in holder.seats:
+            for place in devices_of(seat):
+                self._granted_memory[place] += sign * seat.memory
         if self.rules.quotas:
             namespace = self.members[holder.member].namespace
             self._granted_parts[namespace] += sign * self.places.parts_of_seats(holder.seats)

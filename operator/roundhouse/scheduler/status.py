@@ -12,7 +12,7 @@ from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.scheduler.conditions import pool_conditions, usable_capacity
 from roundhouse.scheduler.inputs import NodeCheck, SlotState
 from roundhouse.scheduler.places import node_of
-from roundhouse.scheduler.sharing.standby import granted_memory, host_memory_of, host_memory_of_holders
+from roundhouse.scheduler.sharing.standby import host_memory_of, host_memory_of_holders
 from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import (
     Backoff,
@@ -238,7 +238,6 @@ def _write_standby_pod(snapshot: PoolSnapshot, standby: StandbyPod) -> api.Stand
 
 def _write_devices(snapshot: PoolSnapshot) -> list[api.Device]:
     """Return an entry for each device that has a placeholder pod, with the memory that is given out on it."""
-    granted = granted_memory(snapshot)
     return [
         api.Device(
             node=node_of(place),
@@ -246,7 +245,7 @@ def _write_devices(snapshot: PoolSnapshot) -> list[api.Device]:
             state=_DEVICE_STATES[slot.state],
             uuid=slot.uuid or None,
             memory=snapshot.places.device_memory(node_of(place)),
-            used=granted[place] + sum(map(snapshot.remainder_of, snapshot.standby_on(place))),
+            used=snapshot.granted_memory[place] + sum(map(snapshot.remainder_of, snapshot.standby_on(place))),
         )
         for place, slot in snapshot.places.slots.items()
     ]

@@ -14,7 +14,7 @@ from roundhouse.scheduler import quotas
 from roundhouse.scheduler.inputs import ANYWHERE, Member, PodRequest
 from roundhouse.scheduler.placement.choose import best_placement
 from roundhouse.scheduler.places import FreeRoom, Place, devices_of
-from roundhouse.scheduler.sharing.standby import end_unwanted_standbys, granted_memory
+from roundhouse.scheduler.sharing.standby import end_unwanted_standbys
 from roundhouse.scheduler.shrink import enforce_capacity, enforce_limits, enforce_place_sizes
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import Backoff, Holder, Seat, round_timestamp
@@ -131,19 +131,15 @@ def withdraw_blocked_starts(snapshot: PoolSnapshot) -> None:
     Such a device has been found fuller than the accounts say, or its node has closed. The newest holders are
     withdrawn first, and pods that are running stay.
     """
-    places = snapshot.places
-    if not places.is_shared or all(
-        place in places.sizes and not places.foreign_memory(place) for place in snapshot.granted_room
-    ):
-        return
-    granted = granted_memory(snapshot)
     for holder_id, holder in reversed(list(snapshot.holders.items())):
-        pods = [(snapshot.pod_in(holder.member, seat), seat) for seat in holder.seats]
-        waiting = (seat for pod, seat in pods if pod and (pod.node is None or pod.is_suspended))
-        devices = (place for seat in waiting for place in devices_of(seat))
-        if any(granted[place] > places.sizes.get(place, 0) for place in devices):
+        devices = [
+            place
+            for seat in holder.seats
+            if (pod := snapshot.pod_in(holder.member, seat)) and (pod.node is None or pod.is_suspended)
+            for place in devices_of(seat)
+        ]
+        if any(snapshot.granted_memory[place] > snapshot.places.sizes.get(place, 0) for place in devices):
             snapshot.withdraw_holder(holder_id)
-            granted = granted_memory(snapshot)
 
 
 def _move_unsuitable_seats(snapshot: PoolSnapshot) -> None:

@@ -2,7 +2,10 @@
 
 from roundhouse.scheduler.inputs import Member, MemberPod, Node, PodRequest, Rules
 from roundhouse.scheduler.schedule import schedule
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import PoolState
+from roundhouse.scheduler.status import build_status
+from tests.support.scheduler.history import pool_of
 
 NOW = 10_000
 EVERY_NODE = frozenset("abc")
@@ -41,6 +44,16 @@ class Lab:
         self.decision = schedule(self.rules, self.nodes, members, self.state, now)
         self.state = self.decision.state
         return self.decision
+
+    def status(self, before=None, problem=None, now=NOW):
+        """Return the status that stores the last decision."""
+        snapshot = PoolSnapshot(self.rules, self.nodes, self.members, self.state, now)
+        return build_status(pool_of(self.rules, before), snapshot, self.decision, problem)
+
+    def degraded(self, now=NOW):
+        """Return the reason and the message of the Degraded condition."""
+        condition = self.status(now=now)["conditions"][1]
+        return condition["reason"], condition.get("message", "")
 
     def victims(self, *members, now=NOW):
         return [each.victim for each in self.decide(*members, now=now).preemptions]

@@ -4,7 +4,7 @@ A seat is one pod's devices on one node. A place is a node, or with sharing one 
 replica that may be preempted, and a victim is a candidate that was chosen.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -111,13 +111,15 @@ class _Search:
     def best(self) -> Placement | None:
         """Return the placement with the lowest cost, or None if there is no placement."""
         places = self._promising_places()
+        if self._devices and not places:
+            return None
         if self._places.is_shared and self._devices:
             placements = self._on_devices(places)
         else:
             placements = self._with_victims(self._arrange(self._obtainable(places)))
         return placements[0] if len(placements) == 1 else min(placements, key=self._cost, default=None)
 
-    def _promising_places(self) -> Iterable[Place]:
+    def _promising_places(self) -> Collection[Place]:
         """Return the places among which the best placement is.
 
         This is a shortcut for a replica that needs one place and nothing else. A place with enough free room

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from roundhouse.api.quantities import format_quantity
-from roundhouse.scheduler.places import Place, devices_of, node_of
+from roundhouse.scheduler.places import devices_of, node_of
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import StandbyPod
 
@@ -48,16 +48,6 @@ def enforce_standby_limits(snapshot: PoolSnapshot) -> None:
     _enforce_host_memory(snapshot)
 
 
-def granted_memory(snapshot: PoolSnapshot) -> Counter[Place]:
-    """Return the bytes of each device that holders have been granted."""
-    memory: Counter[Place] = Counter()
-    for holder in snapshot.holders.values():
-        for seat in holder.seats:
-            for place in devices_of(seat):
-                memory[place] += seat.memory
-    return memory
-
-
 def host_memory_of_holders(snapshot: PoolSnapshot) -> Counter[str]:
     """Return, by node, the host memory of the holders' pods that are resuming or have kept it since."""
     memory: Counter[str] = Counter()
@@ -90,10 +80,9 @@ def _enforce_capacity(snapshot: PoolSnapshot) -> None:
 
 def _enforce_device_memory(snapshot: PoolSnapshot) -> None:
     """End standbys on each device on which the shares and the remainders do not fit together."""
-    granted = granted_memory(snapshot)
     for place, size in snapshot.places.sizes.items():
         remainders = {each.member: snapshot.remainder_of(each) for each in snapshot.standby_on(place)}
-        for member in _overflow(remainders, size - granted[place]):
+        for member in _overflow(remainders, size - snapshot.granted_memory[place]):
             why = (
                 f"its device on {node_of(place)} has no room for the {format_quantity(remainders[member])}"
                 " that it keeps there; lower the members' accelerator.memory, or add devices"

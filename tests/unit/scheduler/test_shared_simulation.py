@@ -1,0 +1,106 @@
+"""The promises of shares, standby and quotas hold in random histories, and the checks catch faults."""
+
+from collections import Counter
+from math import inf
+
+import pytest
+
+from roundhouse.scheduler import admission, preemption, quotas, status
+from roundhouse.scheduler.places import Places
+from roundhouse.scheduler.sharing import device_use, standby
+from roundhouse.scheduler.sharing.device_use import DeviceUse
+from tests.support.scheduler.history import BrokenPromiseError
+from tests.support.scheduler.shared_history import SharedHistory
+
+_COMMON = ("starts", "suspends", "resumes", "evictions", "restarts", "shared devices", "StandbyEnded")
+_RARE = ("StandbyFailed", "PlaceholderLost", "guarantees called on", "yields")
+
+
+def run(seeds):
+    return sum((SharedHistory(seed).run().tally for seed in seeds), Counter())
+
+
+def test_promises_hold_in_random_histories():
+    tally = run(range(12))
+    assert min(tally[each] for each in _COMMON) > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [12, 312])
+def test_promises_hold_in_hundreds_more(first):
+    tally = run(range(first, first + 300))
+    assert min(tally[each] for each in _COMMON) > 300
+    assert min(tally[each] for each in _RARE) > 5
+
+
+def forget_remainders(patch):
+    patch.setattr(standby, "_enforce_device_memory", lambda snapshot: None)
+    patch.setattr(DeviceUse, "has_memory", lambda self, seat, memory: True)
+
+
+def forget_what_woken_engines_keep(patch):
+    patch.setattr(standby, "host_memory_of_holders", lambda snapshot: Counter())
+    patch.setattr(device_use, "_takes_host_memory", lambda pod: pod.is_suspended)
+
+
+def take_no_turns(patch):
+    patch.setattr(DeviceUse, "busy_with", lambda self, seat: None)
+
+
+def trust_any_placeholder(patch):
+    patch.setattr(Places, "is_ready", lambda self, place: place in self.slots)
+
+
+def hold_devices_beyond_capacity(patch):
+    patch.setattr(standby, "_enforce_capacity", lambda snapshot: None)
+    patch.setattr(Places, "count_devices", lambda self, room: 0)
+
+
+def ignore_limits(patch):
+    patch.setattr(quotas, "limit", lambda snapshot, namespace: inf)
+
+
+def give_nothing_back(patch):
+    patch.setattr(quotas, "is_within_guarantee", lambda snapshot, member: False)
+
+
+def protect_no_guarantee(patch):
+    patch.setattr(preemption, "guaranteed", lambda snapshot, ranked: set())
+
+
+def reserve_nothing(patch):
+    patch.setattr(admission.Reservations, "reserve", lambda *given: None)
+
+
+def store_no_slots(patch):
+    fields = status._seat_fields
+    patch.setattr(status, "_seat_fields", lambda seat: fields(seat) | {"slots": None})
+
+
+@pytest.mark.parametrize(
+    ("fault", "promise"),
+    [
+        (forget_remainders, "overcommit"),
+        (forget_what_woken_engines_keep, "host memory"),
+        (take_no_turns, "one at a time"),
+        (trust_any_placeholder, "placeholder"),
+        (hold_devices_beyond_capacity, "capacity"),
+        (ignore_limits, "limit"),
+        (give_nothing_back, "guarantee"),
+        (protect_no_guarantee, "guarantee"),
+        (reserve_nothing, "starvation"),
+        (store_no_slots, "restart"),
+    ],
+)
+@pytest.mark.slow
+def test_a_faulty_scheduler_is_caught(monkeypatch, fault, promise):
+    fault(monkeypatch)
+    broken = set()
+    for seed in range(200):
+        try:
+            SharedHistory(seed).run()
+        except BrokenPromiseError as error:
+            broken.add(str(error).partition(":")[0])
+        if promise in broken:
+            break
+    assert promise in broken
