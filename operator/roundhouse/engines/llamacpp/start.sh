@@ -125,6 +125,19 @@ watch_model() {
     touch "$own/failed"
 }
 
+# Returns once a dead child of the process $1 has stayed unreaped for 2 seconds. Some versions of the router
+# can miss their child's death, and then list the model as loading or loaded for ever.
+watch_for_zombie() {
+    local zombie='' before=''
+    until [[ $zombie && $zombie == "$before" ]]; do
+        sleep 2
+        before=$zombie
+        # The state is Z, the parent is $1, and no thread is still freeing memory.
+        zombie=$(grep -lsE "\) Z $1( [-0-9]+){15} 1 " /proc/[0-9]*/stat)
+    done
+    touch "$own/failed"
+}
+
 # shellcheck disable=SC2329 # the EXIT trap calls it
 finish() {
     local status=$?
@@ -144,6 +157,8 @@ run_router() {
     started=()
     trap finish EXIT
     "$server" --models-preset "$own/preset.ini" --no-models-autoload "${flags[@]}" &
+    started+=($!)
+    watch_for_zombie $! &
     started+=($!)
     watch_model &
     started+=($!)

@@ -177,14 +177,15 @@ serve_model() {
     rm "$base_manifest"
     # end
     # begin all layers
-    check_share 'the weights alone need' $(($(stat -c '%s +' "$store"/blobs/*) 0))
+    check_share 'the weights alone need' "$(du -bc "$store"/blobs/* | tail -n 1 | cut -f 1)"
     # end
     call POST "$route" "$here/ask.json" || fail '' "Ollama cannot run the model for task $task: $cause"
     # begin share or standby
     read_placement
     # end
     # begin share
-    ((size_on_device == 0)) || check_share 'the model needs' $((size_on_device + @RUNTIME_BYTES@))
+    local runtime_bytes=@RUNTIME_BYTES@
+    ((size_on_device == 0)) || check_share 'the model needs' $((size_on_device + runtime_bytes))
     # end
     # begin standby
     # The operator compares each resume with this start. It reads the percentage from the name of this copy.

@@ -153,3 +153,47 @@ def test_variables_pass_unless_the_script_depends_on_them():
     assert built.env["OLLAMA_MAX_QUEUE"] == "9"
     assert (built.env["OLLAMA_HOST"], built.env["OLLAMA_NO_CLOUD"]) == ("0.0.0.0:11434", "1")
     assert "OLLAMA_MODELS" not in built.env
+
+
+@pytest.mark.parametrize(
+    ("spec", "parameters", "parallel"),
+    [
+        ({}, {"num_ctx": 4096, "num_batch": 512, "num_gpu": 999}, "1"),
+        ({"task": "embed"}, {"num_ctx": 4096, "num_batch": 2048, "num_gpu": 999}, "1"),
+        (
+            {"options": {"maxModelLen": 99, "maxBatchTokens": 64, "gpuLayers": 0, "maxBatchSize": 3}},
+            {"num_ctx": 99, "num_batch": 64, "num_gpu": 0},
+            "3",
+        ),
+    ],
+)
+def test_a_share_fixes_all_that_ollama_would_choose_by_free_memory(spec, parameters, parallel):
+    built = ollama(sharing={}, accelerator={"memory": "4Gi"}, **spec)
+    assert body(built, "create.json")["parameters"] == parameters
+    assert built.env["OLLAMA_NUM_PARALLEL"] == parallel
+
+
+@pytest.mark.parametrize("name", ["OLLAMA_CONTEXT_LENGTH", "OLLAMA_NUM_PARALLEL", "OLLAMA_GPU_OVERHEAD"])
+def test_a_member_may_not_set_its_memory_by_variables(name):
+    with pytest.raises(SpecError, match=name):
+        ollama(sharing={}, accelerator={"memory": "4Gi"}, env=env(**{name: "9"}))
+
+
+def test_a_guarded_pod_listens_on_loopback_whatever_the_user_sets():
+    built = ollama(sharing={}, env=env(OLLAMA_HOST="0.0.0.0:11434"))
+    assert (built.env["OLLAMA_HOST"], built.outcome("OLLAMA_HOST")) == ("127.0.0.1:11434", "overridden")
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ({}, set()),
+        ({"sharing": {"standbyMemory": "1Gi"}}, {"sleep infinity"}),
+        ({"sharing": {}, "accelerator": {"memory": "4Gi"}}, {"the model needs", "the weights alone"}),
+        ({"sharing": {}, "accelerator": {"memory": "4Gi"}, "options": {"gpuLayers": 3}}, {"the model needs"}),
+    ],
+)
+def test_the_script_has_only_the_sections_that_the_pod_needs(spec, expected):
+    text = json.dumps(ollama(**spec).revision.pod["metadata"]["annotations"])
+    marks = ("sleep infinity", "the model needs", "the weights alone", "# begin", "@RUNTIME", "@PLACEMENT")
+    assert {mark for mark in marks if mark in text} == expected
