@@ -16,7 +16,7 @@ from hack.settings import NAMESPACE
 from roundhouse.api import guard
 from roundhouse.api.names import HTTP_PORT_NAME, SERVED_MODEL_ANNOTATION, FullName, Object
 from roundhouse.api.objects import Pod
-from roundhouse.engines.registry import ENGINES
+from roundhouse.engines.registry import find_engine
 from roundhouse.engines.standby import ServedModel, Step
 from roundhouse.engines.traits import CHAT
 from roundhouse.kube import kinds
@@ -93,8 +93,10 @@ class _Pair:
 
     async def swap_by_hand(self) -> float:
         """Call the engines' own routes, and afterwards put both engines back as the operator left them."""
-        standby = ENGINES[self.engine].standby
-        assert standby
+        engine = find_engine(self.engine)
+        assert engine
+        assert engine.standby
+        standby = engine.standby
         holder, newcomer = await self._engine_of(self.awake), await self._engine_of(self.asleep)
         # The last step of a resume is a check, for which the timed request stands in.
         *wake_steps, _ = standby.resume(newcomer.model)
