@@ -66,7 +66,10 @@ class MemoryClient(Client):
         await asyncio.sleep(self.latency_seconds)
         if not self._is_connected:
             raise _unreachable()
-        return self._server.handle(request)
+        response = self._server.handle(request)
+        if not self._is_connected:  # A listener has killed the process as its write was stored.
+            raise _unreachable()
+        return response
 
 
 class Watch:

@@ -101,7 +101,7 @@ class FreeMemory:
         return next((blamed[pod.uid] for blamed in self._suspects.values() if pod.uid in blamed), None)
 
     def take_warnings(self, pool: str) -> list[str]:
-        """Return a message for each of the pool's devices that was found too full since the last call."""
+        """Return a message for each of the pool's devices that could not be read since the last call."""
         return self._warnings.pop(pool, [])
 
     def keep_only(self, pool: str, devices: Mapping[str, HeldDevice], gated_pods: Collection[str]) -> None:
@@ -177,27 +177,29 @@ class FreeMemory:
         """Blame the suspended pods that are not trusted yet. If there are none, report the device."""
         pods = self._pods_on([device.uuid])
         if isinstance(reading, DeviceError):
-            self._report(device, pods, 0, needed, f"cannot be read: {reading}")
+            warning = (
+                f"device {device.uuid} on {device.node} counts as full, as its free memory cannot be read"
+            )
+            self._warnings.setdefault(device.pool, []).append(f"{warning}: {reading}")
+            self._report(device, pods, 0, needed)
             return
         if any(pod.is_terminating and not pod.is_overdue(clock.now()) for pod in pods):
             return  # The memory may yet come free.
-        sizes = f"has {format_quantity(reading)} free, although {format_quantity(needed)} should be"
         trusted = self._trusted.get(device, ())
         suspects = [p for p in pods if p.is_live and is_suspended(p) and _suspension_id(p) not in trusted]
         if suspects:
+            sizes = f"has {format_quantity(reading)} free, although {format_quantity(needed)} should be"
             message = f"its engine may not have freed its memory: the device {sizes}"
             self._suspects[device] = {pod.uid: message for pod in suspects}
         else:
-            advice = "end the process that holds the memory, which `nvidia-smi` on the node lists"
-            self._report(device, pods, reading, needed, f"{sizes}; {advice}")
+            self._report(device, pods, reading, needed)
 
-    def _report(self, device: HeldDevice, pods: Sequence[Pod], free: int, needed: int, problem: str) -> None:
-        """Record the device's missing memory for the scheduler, add a warning, and watch the device."""
+    def _report(self, device: HeldDevice, pods: Sequence[Pod], free: int, needed: int) -> None:
+        """Record the device's missing memory for the scheduler, and watch the device."""
         if earlier := self._shortages.get(device.uuid):
             earlier.watch.cancel()
         watch = self._background.start(self._watch(device, _uids_of_awake(pods), tolerance(needed)))
         self._shortages[device.uuid] = _Shortage(device, unaccounted_memory(device, pods, free), watch)
-        self._warnings.setdefault(device.pool, []).append(f"device {device.uuid} on {device.node} {problem}")
 
     async def _watch(self, device: HeldDevice, first_pods: set[str], tolerated: int) -> None:
         """Keep the device's missing memory up to date, until no more than `tolerated` bytes are missing.

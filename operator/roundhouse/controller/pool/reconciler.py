@@ -197,7 +197,7 @@ class PoolReconciler:
         """Count evictions and failed standbys, and post the Events without waiting for the API server.
 
         A preemption and a deleted pod get an Event on both the pool and the member. Changed conditions and
-        devices that are too full get an Event on the pool.
+        devices that cannot be read get an Event on the pool.
         """
         name = pool["metadata"]["name"]
         now = clock.now()

@@ -5,7 +5,8 @@
 
 import pytest
 
-from roundhouse.api.names import ENGINE_STATE_LABEL
+from roundhouse.api import guard
+from roundhouse.api.names import ENGINE_STATE_LABEL, SYSTEM_NAMESPACE
 from roundhouse.api.quantities import GIB
 from tests.support.controller.handles import ON_STANDBY, SERVING
 from tests.support.controller.shared_pool import (
@@ -17,7 +18,7 @@ from tests.support.controller.shared_pool import (
     standby_pair,
     wait_until,
 )
-from tests.support.kube.pods import READY, is_terminating, label_of, uid_of
+from tests.support.kube.pods import READY, container, is_terminating, label_of, uid_of
 
 STEPS = ["decided", "draining", "suspending", "suspended", "resuming", "awake"]
 
@@ -181,13 +182,12 @@ def test_a_resume_that_goes_wrong_ends_in_a_cold_start(cluster, fault, path, cau
     assert cluster.operator.metric("roundhouse_endpoint_wakes_total", **own, kind="cold") == 1
 
 
-def test_a_guard_that_refuses_the_token_ends_in_a_cold_start(cluster):
-    _, first, _ = standby_pair(cluster)
-    refusals = [cluster.server.refuse(verb, "ConfigMap") for verb in ("apply", "patch")]
-    cluster.server.delete(*first.children("ConfigMap"))
-    at_step(cluster, "resuming", lambda: [each.lift() for each in refusals])
+def test_a_swap_works_after_the_guards_secret_was_replaced(cluster):
+    pool, first, _ = standby_pair(cluster)
+    for _ in range(2):  # The guards accept the previous secret too.
+        cluster.delete(cluster.server.get("Secret", guard.SECRET, SYSTEM_NAMESPACE))
     ask(cluster, first)
-    assert "POST /wake_up: the pod's guard refused the operator's token" in failure(first)
+    assert (pool.on_standby, pool.event_messages("StandbyFailed")) == (["second"], [])
 
 
 def test_a_member_that_crashes_on_standby_loses_its_pod_at_once(cluster):
@@ -214,8 +214,8 @@ def test_a_restart_while_awake_does_not_end_a_later_standby(cluster):
     pool, first, second = standby_pair(cluster)
     ask(cluster, first)
     pods = first.pod_uids
-    first.crash(first.heads[0])
-    cluster.settle()
+    restarted = container(state={"running": {}}, ready=True, restartCount=1)
+    first.report(first.heads[0], READY | restarted)
     ask(cluster, second)
     ask(cluster, first)
     assert (first.pod_uids, pool.event_messages("StandbyFailed")) == (pods, [])
@@ -270,7 +270,7 @@ def test_a_device_that_stays_too_full_is_left_out_and_costs_no_further_member_it
     requests = [first.request(), second.request()]
     cluster.wait(60)
     (warning,) = pool.event_messages("DevicesTaken")
-    assert f"device {DEVICE} on node has 38Gi free, although 71Gi should be" in warning
+    assert f"40Gi of {DEVICE} on node" in warning
     assert (first.pod_uids | second.pod_uids, {each.state for each in requests}) == (pods, {"held"})
 
     cluster.engines.leaks.clear()
@@ -279,12 +279,12 @@ def test_a_device_that_stays_too_full_is_left_out_and_costs_no_further_member_it
 
 
 def test_a_member_starts_on_another_device_if_the_first_stays_too_full(cluster):
-    shared_pool(cluster, devices=2)
+    pool = shared_pool(cluster, devices=2)
     cluster.engines.leaks[DEVICE] = 40 * GIB
     model = cluster.add_endpoint(pool={"name": "lab"})
     ask(cluster, model)
     assert cluster.engines.process_of(model).pod.device_ids == ("GPU-node-1",)
-    assert len(model.created_pods) == 1
+    assert pool.condition("Degraded")["reason"] == "DevicesTaken"
 
 
 def test_nothing_resumes_on_a_device_that_cannot_be_read(cluster):
@@ -292,7 +292,7 @@ def test_nothing_resumes_on_a_device_that_cannot_be_read(cluster):
     cluster.runtime.is_reachable = False
     request = first.request()
     cluster.wait(30)
-    assert "cannot be read" in pool.event_messages("DevicesTaken")[0]
+    assert any("its free memory cannot be read" in each for each in pool.event_messages("DevicesTaken"))
     assert request.state == "held"
     cluster.runtime.is_reachable = True
     finish(cluster, request)
