@@ -56,3 +56,5 @@ class AllocationResult:
     """Why the member's first replica has no devices yet."""
     never_fits: bool = False
     """True if the pool could not hold one replica even if it were empty."""
+    awaits_node_check: bool = False
+    """True if the pool cannot tell whether it has room until it has checked a node."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from roundhouse.api.names import ENDPOINT_LABEL, Object
+from roundhouse.api.names import ENDPOINT_LABEL, ENGINE_STATE_LABEL, Object
+from roundhouse.api.objects import Pod
 from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.observe.endpoint_index import EndpointIndex
 from roundhouse.kube.informer import Key, key_of
@@ -44,13 +45,19 @@ class Triggers:
                     self._enqueue((namespace, link.name))
 
     def child_changed(self, before: Object | None, after: Object | None) -> None:
-        """Enqueue the endpoint whose child or pod has changed. For a pod, enqueue the endpoint's pool too."""
+        """Enqueue the endpoint whose child or pod has changed. For a pod, enqueue the endpoint's pool too.
+
+        A pod's step from one state out of service to the next concerns only its pool. Reconciling the
+        endpoint as well would change nothing, and would delay the swap.
+        """
+        is_for_pool_only = bool(before and after and _is_step_out_of_service(before, after))
         for child in filter(None, (before, after)):
             metadata = child["metadata"]
             key = self._index.key_for_label(metadata["namespace"], metadata["labels"][ENDPOINT_LABEL])
             if key is None:
                 continue
-            self._enqueue(key)
+            if not is_for_pool_only:
+                self._enqueue(key)
             if child["kind"] == "Pod":
                 self._enqueue_pool_of(key)
 
@@ -79,6 +86,15 @@ class Triggers:
     def _enqueue_pool_of(self, key: Key) -> None:
         if pool_name := self._index.pool_of(key):
             self._enqueue_pool(pool_name)
+
+
+def _is_step_out_of_service(before: Object, after: Object) -> bool:
+    """Return whether a pod has only gone from one engine state to another, and neither of them is awake."""
+    if ENGINE_STATE_LABEL not in after["metadata"]["labels"] or after["kind"] != "Pod":
+        return False
+    old, new = Pod.parse(before), Pod.parse(after)
+    is_step = old.engine_state is not new.engine_state and not old.is_awake and not new.is_awake
+    return is_step and not new.is_terminating and before.get("status") == after.get("status")
 
 
 def _uid_and_spec(pool: Object | None) -> tuple[str, Object] | None:
