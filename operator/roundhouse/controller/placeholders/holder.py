@@ -25,7 +25,7 @@ from roundhouse.controller.placeholders import checks
 from roundhouse.controller.placeholders.client import PlaceholderClient
 from roundhouse.controller.placeholders.interface import DeviceError
 from roundhouse.controller.placeholders.observed import ObservedNode, PoolPods
-from roundhouse.controller.placeholders.plan import Plan, plan_nodes, plan_removal
+from roundhouse.controller.placeholders.plan import Plan, plan_nodes, plan_release, plan_removal
 from roundhouse.controller.placeholders.problems import profile_problem, refusal_problem
 from roundhouse.controller.placeholders.readings import Reading
 from roundhouse.kube import kinds
@@ -134,10 +134,7 @@ class PlaceholderHolder:
     async def release(self, pool_name: str) -> None:
         """Give up the devices of a pool that is gone or has no sharing, each once its pods have exited."""
         self._refusals.pop(pool_name, None)
-        found = self._pods_of(pool_name)
-        plan = Plan(check_pods_to_delete=list(found.check_pods))
-        plan_removal(plan, found.placeholders, clock.timestamp())
-        await self._change_pods(pool_name, plan)
+        await self._change_pods(pool_name, plan_release(self._pods_of(pool_name), clock.timestamp()))
 
     async def free_memory(self, node: str, uuid: str) -> int | None:
         """Return a held device's free bytes, or None if the device does not say. Raises a DeviceError."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from roundhouse.api.objects import Pod
 from roundhouse.controller.placeholders import checks
-from roundhouse.controller.placeholders.observed import ObservedNode, Placeholder
+from roundhouse.controller.placeholders.observed import ObservedNode, Placeholder, PoolPods
 from roundhouse.controller.placeholders.problems import why_unusable
 from roundhouse.scheduler.inputs import SlotState
 from roundhouse.scheduler.nodes import devices_held, usable_nodes
@@ -40,12 +40,20 @@ class Plan:
 
 
 def plan_removal(plan: Plan, placeholders: Iterable[Placeholder], now: float) -> None:
-    """Add to the plan that each of these placeholders goes, as soon as no member uses it."""
+    """Add those of the placeholders that no member uses to the plan's removals. The others go later."""
     for placeholder in placeholders:
         if not placeholder.is_in_use:
             plan.to_remove.append(placeholder)
-        # The last pod of a deleted endpoint exits without a reconcile of its pool.
-        plan.recheck_by(now + _POLL_SECONDS)
+            plan.recheck_by(now + _POLL_SECONDS)  # in case its release fails
+
+
+def plan_release(found: PoolPods, now: float) -> Plan:
+    """Return the changes that remove all pods of a pool that is gone, or that shares no devices."""
+    plan = Plan(check_pods_to_delete=list(found.check_pods))
+    plan_removal(plan, found.placeholders, now)
+    if found.placeholders:
+        plan.recheck_by(now + _POLL_SECONDS)  # a member's exit does not queue a pool that is gone
+    return plan
 
 
 def plan_nodes(

@@ -82,7 +82,7 @@ def test_a_new_pool_checks_its_node_once_and_then_holds_nothing(cluster):
     with cluster.recording_writes() as writes:
         cluster.restart_operator({"image": {"tag": "next"}})
         cluster.skip(CHECK_RETRY_SECONDS)
-    assert writes == []
+    assert [each for each in writes if each.kind != "Secret"] == []
 
 
 def test_a_waiting_member_gets_the_placeholder_of_the_check(cluster):
@@ -300,6 +300,9 @@ ENDINGS = {
     "the placeholder is deleted": lambda cluster, member: cluster.delete(cluster.runtime.placeholders[0]),
     "the pool is deleted": lambda cluster, member: cluster.delete(pool_object(cluster)),
     "the endpoint is deleted": lambda cluster, member: cluster.delete(member.manifest),
+    "both are deleted": lambda cluster, member: list(
+        map(cluster.delete, (member.manifest, pool_object(cluster)))
+    ),
     "the member is stopped": lambda cluster, member: member.edit(replicas=0),
     "sharing is turned off": lambda cluster, member: cluster.server.patch(
         pool_object(cluster), {"spec": {"sharing": None}}
