@@ -67,6 +67,11 @@ def add_foreign_pod(cluster, gpus):
     return cluster.create("Pod", "train", spec={"nodeName": "node", "containers": containers})
 
 
+def cases(names, *quick):
+    """Return the names as a test's parameters. All but the `quick` ones are marked slow."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 def waiting(reason, message=""):
     return {"phase": "Pending"} | container(state={"waiting": {"reason": reason, "message": message}})
 
@@ -156,7 +161,18 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault",
+    cases(
+        FAULTS,
+        "no device",
+        "all devices",
+        "a start error",
+        "a check that never starts",
+        "a refused check",
+        "a refused placeholder",
+    ),
+)
 def test_a_node_that_fails_is_left_out_with_the_cause_and_the_fix(cluster, fault):
     cause_fault, words = FAULTS[fault]
     cause_fault(cluster)
@@ -173,7 +189,7 @@ def test_a_node_that_fails_is_left_out_with_the_cause_and_the_fix(cluster, fault
     assert not any(map(device_of, member.pods))
 
 
-@pytest.mark.parametrize("trigger", ["time", "the pool", "the profile"])
+@pytest.mark.parametrize("trigger", cases(["time", "the pool", "the profile"], "the pool"))
 def test_a_failed_node_is_checked_again(cluster, trigger):
     cluster.runtime.seen_by_check = lambda node, uuid: []
     pool = add_pool(cluster)
@@ -270,6 +286,7 @@ def test_a_device_that_does_not_report_its_memory_has_the_configured_size(cluste
     assert sum(map(is_ready, add_member(cluster, memory="90Gi").pods)) == 1
 
 
+@pytest.mark.slow
 def test_a_node_with_devices_of_several_sizes_counts_the_smallest(cluster):
     cluster.runtime.device_memory = lambda uuid: 80 * GIB if uuid == "GPU-node-0" else 60 * GIB
     pool = add_pool(cluster)
@@ -310,7 +327,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("ending", cases(ENDINGS, "the placeholder is deleted", "both are deleted"))
 def test_a_placeholder_goes_only_and_right_after_its_members(cluster, member, ending):
     (placeholder,), (pod,) = cluster.runtime.placeholders, member.pods
     ENDINGS[ending](cluster, member)
@@ -324,6 +341,7 @@ def test_a_placeholder_goes_only_and_right_after_its_members(cluster, member, en
     assert uid_of(placeholder) not in map(uid_of, cluster.runtime.placeholders)
 
 
+@pytest.mark.slow
 def test_without_an_operator_a_deleted_placeholder_keeps_its_device(cluster, member):
     cluster.operator.stop()
     (placeholder,) = cluster.runtime.placeholders
@@ -345,6 +363,7 @@ def test_a_device_is_not_offered_again_while_the_pod_that_lost_it_still_runs(clu
     assert uid_of(pod) not in member.pod_uids
 
 
+@pytest.mark.slow
 def test_a_placeholder_whose_token_is_lost_is_deleted_by_force(cluster, member):
     (placeholder,) = cluster.runtime.placeholders
     cluster.server.delete(cluster.server.get("Secret", SECRET, SYSTEM_NAMESPACE))
@@ -379,6 +398,7 @@ def test_a_further_placeholder_that_is_refused_stops_nobody_and_is_tried_again(c
     assert pool.condition("Degraded")["status"] == "False"
 
 
+@pytest.mark.slow
 def test_a_time_sliced_device_is_held_only_once(cluster):
     cluster.runtime.device_for = lambda node: "GPU-only"
     pool = add_pool(cluster)

@@ -99,9 +99,10 @@ def _waking_advice(setup: EndpointSetup) -> Iterator[str]:
 
 def _cold_start_advice(setup: EndpointSetup) -> Iterator[str]:
     """Yield ways to spare the endpoint a cold start, or to shorten it."""
+    can_standby = any(engine.standby for name, engine in ENGINES.items() if name == setup.engine)
     if setup.value("pool.standby") is False:
         yield "remove pool.standby: false, so that it keeps its process when it is evicted"
-    elif setup.value("pool.name") and setup.engine in ENGINES and ENGINES[setup.engine].standby:
+    elif setup.value("pool.name") and can_standby:
         yield "with the pool's sharing.standbyMemory, it keeps its process when it is evicted"
     needs_no_download = str(setup.value("model")).startswith(("pvc://", "host://", "file://", "oci://"))
     if not (setup.value("cache") or needs_no_download):
