@@ -140,12 +140,17 @@ class Bucket(Origin):
         return SourceFile(name, meta["size"], partial(self._open_object, name, meta), _version(meta), digest)
 
     @contextmanager
-    def _open_object(self, name: str, meta: "ObjectMeta", offset: int) -> Iterator[FileStream]:
-        """Open the listed object `meta` for reading from `offset`. `name` is its name in messages.
+    def _open_object(
+        self, name: str, meta: "ObjectMeta", offset: int, end: int | None
+    ) -> Iterator[FileStream]:
+        """Open the listed object `meta` for reading from `offset` up to `end`, or with None to its end.
 
-        Raises SourceChangedError if the object was deleted or changed its size since it was listed.
+        `name` is the object's name in messages. Raises SourceChangedError if the object was deleted or
+        changed its size since it was listed.
         """
-        options: GetOptions = {"range": {"offset": offset}} if offset else {}
+        options: GetOptions = {}
+        if offset or end:
+            options["range"] = (offset, end) if end else {"offset": offset}
         with self._translate_errors(name):
             result = self._download_client.get(meta["path"], options=options)
         if result.meta["size"] != meta["size"]:

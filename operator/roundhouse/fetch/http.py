@@ -68,15 +68,18 @@ class HttpClient:
             raise connection_error(error) from None
 
     @contextmanager
-    def open_file(self, url: str, name: str, size: int | None, offset: int) -> Iterator[FileStream]:
-        """Open the file at `url` for reading from `offset`. `name` is the file's name in messages.
+    def open_file(
+        self, url: str, name: str, size: int | None, offset: int, end: int | None
+    ) -> Iterator[FileStream]:
+        """Open the file at `url` for reading from `offset` up to `end`, or with None to its end.
 
-        `size` is the size that the file had when it was listed, or None if that is unknown. Raises
-        SourceChangedError if the size has changed. The stream may end after MAX_RANGE_BYTES, and the caller
-        then opens the file again for the rest.
+        `name` is the file's name in messages. `size` is the size that the file had when it was listed, or
+        None if that is unknown. Raises SourceChangedError if the size has changed. The stream may end after
+        MAX_RANGE_BYTES, and the caller then opens the file again for the rest.
         """
-        last_byte = offset + MAX_RANGE_BYTES - 1 if size and size - offset > MAX_RANGE_BYTES else ""
-        headers = {"Range": f"bytes={offset}-{last_byte}"} if offset or last_byte else {}
+        if (end or size or 0) - offset > MAX_RANGE_BYTES:
+            end = offset + MAX_RANGE_BYTES
+        headers = {"Range": f"bytes={offset}-{end - 1 if end else ''}"} if offset or end else {}
         with self.get(url, headers, TIMEOUT_SECONDS, allowed_status=416) as response:
             start, total = start_and_size(response)
             # 416 means that the offset is past the end, so the file has shrunk.

@@ -35,7 +35,7 @@ class LocalArchive(Origin):
         return Listing([SourceFile(self.path.name, None, _never_copied, packing="archive")])
 
 
-def _never_copied(offset: int) -> AbstractContextManager[FileStream]:
+def _never_copied(offset: int, end: int | None) -> AbstractContextManager[FileStream]:
     """Fail if called. It stands in for the `open` of a local archive, which is never downloaded."""
     raise AssertionError("an archive on a volume is unpacked where it lies")
 

@@ -34,14 +34,16 @@ class SourceFile:
     """A relative path."""
     size: int | None
     """In bytes. None if the source does not say."""
-    open: Callable[[int], AbstractContextManager[FileStream]]
-    """Opens the file for reading from an offset."""
+    open: Callable[[int, int | None], AbstractContextManager[FileStream]]
+    """Opens the file for reading from one offset up to another, or with None up to the file's end."""
     version: str | None = None
     """A text that changes when the content does, such as an ETag."""
     digest: str | None = None
     """`sha256:HEX`, `sha512:HEX`, or `git:HEX` for a Git blob's id."""
     packing: Packing | None = None
     """Set if the source declares the file to be a tarball or an image layer, whatever the file's name."""
+    may_expire: bool = False
+    """The file's address is signed, so a request that starts late in the download may be refused."""
 
     def __post_init__(self) -> None:
         """Refuse a name that is empty or would lead outside the download folder."""

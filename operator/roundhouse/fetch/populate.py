@@ -14,6 +14,7 @@ from roundhouse.fetch.errors import DISK_FULL_ADVICE, FetchError, wrong_format
 from roundhouse.fetch.gguf import is_gguf
 from roundhouse.fetch.local import LocalArchive, list_files
 from roundhouse.fetch.origin import Origin, SourceFile
+from roundhouse.fetch.partial_file import stored_bytes
 from roundhouse.fetch.progress import Progress, format_size, log
 from roundhouse.fetch.selection import is_archive_name, select_files
 from roundhouse.fetch.transfer import download_file
@@ -91,7 +92,9 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
         elif not (target.exists() and file.is_versioned):
             download_file(file, target, partial_file, progress, stop)
 
-    bytes_by_file = {file.name: max(map(_size_on_disk, paths_of(file))) for file in files}
+    bytes_by_file = {
+        file.name: max(stored_bytes(path, file.size) for path in paths_of(file)) for file in files
+    }
     total_bytes = None if any(file.size is None for file in files) else sum(file.size or 0 for file in files)
     _check_free_space(folder.parent, (total_bytes or 0) - sum(bytes_by_file.values()))
     progress = Progress(files[0].name if len(files) == 1 else origin.display_name, total_bytes, bytes_by_file)
@@ -103,14 +106,6 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
         finally:
             stop.set()
             threads.shutdown(cancel_futures=True)
-
-
-def _size_on_disk(path: Path) -> int:
-    """Return a file's size in bytes, or 0 if the file does not exist."""
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return 0
 
 
 def _link_shared_file(shared: Path, link: Path) -> None:

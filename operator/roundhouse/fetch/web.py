@@ -34,11 +34,9 @@ class WebOrigin(Origin):
         self._want = want
         self._http = HttpClient(_ADVICE)
         self.display_name = self._url._replace(query="").geturl()
-        query = [
-            each
-            for each in self._url.query.split("&")
-            if not _SIGNATURE_PARAMETER.fullmatch(each.split("=")[0])
-        ]
+        parameters = self._url.query.split("&")
+        query = [each for each in parameters if not _SIGNATURE_PARAMETER.fullmatch(each.split("=")[0])]
+        self._is_signed = query != parameters
         self.identity = f"{self.display_name} {self._digest or '&'.join(filter(None, query))}"
         self.is_pinned = bool(self._digest)
 
@@ -63,6 +61,5 @@ class WebOrigin(Origin):
         # HEAD cannot be used, because a URL is signed for one method. An empty file responds with 416.
         with self._http.get(url, {"Range": "bytes=0-0"}, timeout, allowed_status=416) as response:
             size = 0 if response.status_code == 416 else start_and_size(response)[1]
-            return SourceFile(
-                name, size, partial(self._http.open_file, url, name, size), version_of(response), digest
-            )
+            opener = partial(self._http.open_file, url, name, size)
+            return SourceFile(name, size, opener, version_of(response), digest, may_expire=self._is_signed)

@@ -10,7 +10,7 @@ import pytest
 
 from roundhouse.api.downloads import REQUEST_VARIABLE, parse_failure
 from roundhouse.api.errors import RoundhouseError
-from roundhouse.fetch import command, retries
+from roundhouse.fetch import command, retries, segments
 from tests.support.models.faulty_server import FaultyServer, Settings
 
 # Variables with these prefixes are the developer's own settings, which tests must not use.
@@ -73,6 +73,12 @@ def fetch(tmp_path, monkeypatch, metadata_service):
     os.environ.clear()
     os.environ.update(environment)
     assert metadata_service.requests == []
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    """Makes a fetch in this process use several connections for a file of a few hundred kB."""
+    monkeypatch.setattr(segments, "MIN_SEGMENT_BYTES", 20_000)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from obstore.store import S3Store
 from hack.process import free_port, run, wait_until
 from roundhouse.api.downloads import FIRST_GGUF
 from roundhouse.fetch import buckets
+from roundhouse.fetch.segments import plan_segments
 from tests.support.models import stores
 from tests.support.models.faulty_server import FaultyServer, Settings
 from tests.support.models.files import WEIGHTS, gguf, read, sha256, tarball, under
@@ -65,6 +66,14 @@ def test_an_object_survives_a_cut_and_a_kill(fetch, relay, upload):
     assert (fetch(source) / "m.gguf").read_bytes() == MODEL
     first, second, third = relay.transfers("m.gguf")
     assert 0 == first < second < third
+
+
+@pytest.mark.usefixtures("small_segments")
+@pytest.mark.parametrize(("scheme", "bucket"), [("s3", "private"), ("gs", "public")])
+def test_a_large_object_comes_in_segments(fetch, relay, upload, scheme, bucket):
+    source = f"{scheme}://{upload({'m.gguf': MODEL}, bucket)}/m.gguf"
+    assert (fetch(source) / "m.gguf").read_bytes() == MODEL
+    assert sorted(relay.transfers("m.gguf")) == [start for start, _ in plan_segments(0, len(MODEL))]
 
 
 @pytest.mark.parametrize("new", [OTHER, gguf(2, 100)], ids=len)

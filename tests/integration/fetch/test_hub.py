@@ -104,6 +104,14 @@ def test_a_new_commit_costs_only_its_changes_and_an_outage_nothing(fetch, web, p
     assert web.transfers("model.safetensors") == [0]
 
 
+@pytest.mark.usefixtures("small_segments")
+def test_a_large_file_comes_in_segments_and_leaves_only_its_blob(fetch, web, publish):
+    publish(LARGE)
+    assert read(fetch("org/repo", "weights")) == snapshot(fetch) == LARGE
+    assert len(set(web.transfers("model.safetensors"))) >= 8
+    assert list(fetch.cache.rglob("*.incomplete*")) == []
+
+
 def test_a_killed_download_is_resumed_and_never_seen_by_the_hub_client(fetch, web, publish):
     publish(LARGE)
     web.settings.faults = ["stall"]

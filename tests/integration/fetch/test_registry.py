@@ -71,6 +71,14 @@ def repository(registry, relay, tmp_path):
     return Repository(registry, relay, tmp_path / "pushed")
 
 
+@pytest.mark.usefixtures("small_segments")
+def test_a_large_layer_comes_in_segments(fetch, relay, repository):
+    repository.push({"m.gguf": MODEL})
+    assert (fetch(repository.source) / "m.gguf").read_bytes() == MODEL
+    offsets = relay.transfers(sha256(MODEL))
+    assert len(set(offsets)) == len(offsets) >= 8
+
+
 def test_of_an_artifact_only_the_model_is_fetched_and_resumed(fetch, relay, repository):
     repository.push({"m-Q4_K_M.gguf": MODEL, "m-Q8_0.gguf": gguf(2)})
     relay.settings.faults = ["cut"]

@@ -46,6 +46,8 @@ class Settings:
 class FaultyServer(ThreadingHTTPServer):
     """Serves in a thread within a `with` block, and records `requests`. With `echo` it also prints them."""
 
+    request_queue_size = 64  # a large download opens several connections at once
+
     def __init__(self, settings, address=("127.0.0.1", 0), echo=False):
         super().__init__(address, _Handler)
         self.settings = settings
@@ -158,7 +160,9 @@ class _Handler(BaseHTTPRequestHandler):
         """Send a body, or only its beginning if a fault is due."""
         settings = self.server.settings
         is_long = (length or 0) > settings.after and self.headers["Range"] != "bytes=0-0"
-        fault = settings.faults.pop(0) if is_long and settings.faults else None
+        fault = None
+        with contextlib.suppress(IndexError):
+            fault = settings.faults.pop(0) if is_long else None
         limit = settings.after if fault else length
         sent = 0
         while chunk := content.read(CHUNK if limit is None else min(CHUNK, limit - sent)):
