@@ -183,9 +183,9 @@ class MemoryCluster:
         self.server.delete(item, grace_seconds)
         self.wait()
 
-    def add_pool(self, **spec):
-        """Create the pool "lab"."""
-        head = {"apiVersion": API_VERSION, "kind": POOL_KIND, "metadata": {"name": "lab"}}
+    def add_pool(self, name="lab", **spec):
+        """Create a pool of GPUs that admits every namespace."""
+        head = {"apiVersion": API_VERSION, "kind": POOL_KIND, "metadata": {"name": name}}
         pool = PoolHandle(self, self.server.create(head | {"spec": _DEFAULT_POOL_SPEC | spec}))
         self.wait()
         return pool

@@ -1,9 +1,16 @@
 """Steps that the tests of pools with sharing have in common. Each device has 80Gi."""
 
+import pytest
+
 from tests.support.controller.handles import SERVING
 
 DEVICE = "GPU-node-0"
 STANDBY = {"standbyMemory": "1Ti"}
+
+
+def slow(*values):
+    """Return a case of a parametrized test that runs only with the slow tests."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def shared_pool(cluster, devices=1, sharing=STANDBY, **spec):

@@ -71,7 +71,7 @@ class DemandClient:
             await self._pods.synced.wait()
             while True:
                 self._pods_changed.clear()
-                running = self.running_gateways()
+                running = self._gateways_with_address()
                 for gateway in streams.keys() - running:
                     streams.pop(gateway).cancel()
                     self._notify(self.tracker.remove_gateway(str(gateway), clock.timestamp()))
@@ -101,7 +101,19 @@ class DemandClient:
         self._token = self._token or await self._read_or_create_token()
         return self._token
 
-    def running_gateways(self) -> set[GatewayPod]:
+    def gateways_that_may_route(self) -> set[GatewayPod]:
+        """Return the gateway pods that have an address, less those whose process is reported not to run.
+
+        A process that starts later, as after its image is pulled, begins with the pods' current states.
+        """
+        idle = {
+            pod.uid
+            for pod in map(Pod.parse, self._pods)
+            if pod.container_statuses and not any(each.is_running for each in pod.container_statuses)
+        }
+        return {gateway for gateway in self._gateways_with_address() if gateway.uid not in idle}
+
+    def _gateways_with_address(self) -> set[GatewayPod]:
         """Return the gateway pods that have an address, including terminating pods, which still serve."""
         pods = map(Pod.parse, self._pods)
         return {GatewayPod(pod.name, pod.uid, pod.ip) for pod in pods if pod.ip and not pod.has_ended}

@@ -42,7 +42,7 @@ class Acknowledgements:
         A gateway that starts meanwhile is asked too. Raises NoAcknowledgementError if one stays silent.
         """
         asked: set[GatewayPod] = set()
-        while pending := self._gateways.running_gateways() - asked:
+        while pending := self._gateways.gateways_that_may_route() - asked:
             asked |= pending
             try:
                 async with asyncio.TaskGroup() as tasks:
@@ -52,10 +52,10 @@ class Acknowledgements:
                 raise errors.exceptions[0] from None
 
     async def _wait_for(self, gateway: GatewayPod, pod_uid: str, suspension_id: str) -> None:
-        """Ask one gateway again and again, until it acknowledges the suspension or its pod has ended."""
+        """Ask one gateway again and again, until it acknowledges the suspension or its process has ended."""
         loop = asyncio.get_running_loop()
         last_heard_at = loop.time()
-        while gateway in self._gateways.running_gateways():
+        while gateway in self._gateways.gateways_that_may_route():
             answer = await self._ask(gateway, pod_uid, suspension_id)
             if answer is _Answer.ACKNOWLEDGED:
                 return

@@ -7,14 +7,16 @@ from roundhouse.api.quantities import GIB
 from tests.support.controller.handles import ASLEEP, ON_STANDBY, SERVING
 from tests.support.controller.shared_pool import (
     DEVICE,
+    STANDBY,
     ask,
     finish,
     member,
     shared_pool,
+    slow,
     standby_pair,
     wait_until,
 )
-from tests.support.kube.pods import label_of, name_of
+from tests.support.kube.pods import container, label_of, name_of
 
 
 def describe(write):
@@ -138,13 +140,19 @@ def test_a_gateway_that_starts_during_a_drain_is_asked_too(cluster):
     assert second.engine_states == ["suspended"]
 
 
-def test_a_gateway_that_goes_away_during_a_drain_is_not_waited_for(cluster):
+@pytest.mark.parametrize("is_deleted", [False, slow(True)])
+def test_a_gateway_whose_process_does_not_run_is_not_waited_for(cluster, is_deleted):
     _, first, second = standby_pair(cluster)
     other_gateway = cluster.add_gateway()
     other_gateway.disconnect()
     request = first.request()
     cluster.wait(2)
-    cluster.delete(other_gateway.pod)
+    if is_deleted:
+        cluster.server.delete(other_gateway.pod)
+    else:
+        pulling = container(state={"waiting": {"reason": "ContainerCreating"}})
+        cluster.server.set_status(other_gateway.pod, pulling | {"podIP": other_gateway.address})
+    cluster.wait()
     assert (request.state, second.engine_states) == ("served", ["suspended"])
 
 
@@ -202,7 +210,9 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    "ending", ["edited", "deleted", *map(slow, ["unloaded", "stopped", "idle", "pod deleted"])]
+)
 def test_a_standby_ends_without_a_failure_and_leaves_the_awake_member_alone(cluster, ending):
     pool, first, second = standby_pair(cluster, scaling={"idleTimeout": "30m"})
     pods = second.pod_uids
@@ -225,6 +235,27 @@ def test_the_pod_of_a_deleted_member_keeps_its_share_until_it_is_gone(cluster):
     assert [each["pod"] for each in pool.status["leaving"]] == [name_of(second.pods[0])]
     finish(cluster, long_request, request)
     assert (first.pod_uids, pool.event_messages("DevicesTaken")) == (pods, [])
+
+
+def test_a_member_that_moves_to_another_pool_leaves_its_device_first(cluster):
+    pool, first, second = standby_pair(cluster)
+    cluster.set_gpus(1, node="other")
+    cluster.server.patch(cluster.server.get("Node", "other", ""), {"metadata": {"labels": {"team": "web"}}})
+    pool.edit(nodeSelector={"team": "lab"})
+    cluster.add_pool("web", nodeSelector={"team": "web"}, sharing=STANDBY)
+    long_request = second.request(seconds=20)
+    second.edit(pool={"name": "web"})
+    finish(cluster, long_request, first.request(), second.request())
+    assert cluster.engines.process_of(second).pod.device_ids == ("GPU-other-0",)
+
+
+def test_each_pod_of_a_group_gets_whole_devices_and_none_goes_on_standby(cluster):
+    pool = shared_pool(cluster, devices=2)
+    group = member(cluster, "group", workers=[{"name": "w", "pods": 1}])
+    devices = sorted(process.pod.device_ids for process in cluster.engines.processes.values())
+    assert devices == [(DEVICE,), ("GPU-node-1",)]
+    ask(cluster, member(cluster, "small", "4Gi"))
+    assert (group.pods, pool.on_standby) == ([], [])
 
 
 def test_sharing_is_turned_on_and_off_while_members_serve(cluster):

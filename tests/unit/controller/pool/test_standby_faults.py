@@ -15,6 +15,7 @@ from tests.support.controller.shared_pool import (
     finish,
     member,
     shared_pool,
+    slow,
     standby_pair,
     wait_until,
 )
@@ -61,7 +62,7 @@ def test_a_new_operator_finishes_a_swap_from_any_step(cluster, step):
     assert (first.pod_uids | second.pod_uids, pool.event_messages("StandbyFailed")) == (pods, [])
 
 
-@pytest.mark.parametrize("step", ["suspending", "resuming"])
+@pytest.mark.parametrize("step", ["suspending", slow("resuming")])
 def test_a_new_operator_waits_for_the_call_that_the_old_one_abandoned(cluster, step):
     _, first, second = standby_pair(cluster)
     pods = first.pod_uids | second.pod_uids
@@ -101,7 +102,7 @@ def test_an_operator_with_an_outdated_view_of_a_pod_does_not_suspend_it(cluster)
     finish(cluster, request)
 
 
-@pytest.mark.parametrize("code", [409, 500])
+@pytest.mark.parametrize("code", [409, slow(500)])
 def test_a_label_write_that_fails_is_repeated(cluster, code):
     pool, first, _ = standby_pair(cluster)
     cluster.server.refuse("patch", "Pod", code, times=3)
@@ -116,7 +117,7 @@ def test_a_pod_that_may_not_be_labelled_is_deleted(cluster):
     assert "could not label the pod as draining: denied by policy" in failure(second)
 
 
-@pytest.mark.parametrize("fault", ["unreachable", "not watching"])
+@pytest.mark.parametrize("fault", ["not watching", slow("unreachable")])
 def test_a_pod_is_deleted_instead_if_a_gateway_does_not_acknowledge(cluster, fault):
     _, first, second = standby_pair(cluster)
     pods, process = second.pod_uids, cluster.engines.process_of(second)
@@ -147,7 +148,7 @@ def test_a_request_may_hold_up_a_swap_only_for_the_drain_timeout(cluster):
     ("fault", "cause"),
     [
         ("hanging", "did not suspend within 2m39s"),
-        ("failing", "did not suspend: POST /sleep: the engine responded with 500: CUDA error"),
+        slow("failing", "did not suspend: POST /sleep: the engine responded with 500: CUDA error"),
     ],
 )
 def test_a_suspend_that_goes_wrong_costs_the_victim_its_pod(cluster, fault, cause):
@@ -163,10 +164,10 @@ def test_a_suspend_that_goes_wrong_costs_the_victim_its_pod(cluster, fault, caus
 @pytest.mark.parametrize(
     ("fault", "path", "cause"),
     [
-        ("hanging", "/wake_up", "did not resume within 2m10s"),
+        slow("hanging", "/wake_up", "did not resume within 2m10s"),
         ("failing", "/wake_up", "did not resume: POST /wake_up: the engine responded with 500"),
         ("hanging", "/v1/completions", "did not resume within 2m10s"),
-        ("failing", "/v1/completions", "did not resume: POST /v1/completions"),
+        slow("failing", "/v1/completions", "did not resume: POST /v1/completions"),
     ],
 )
 def test_a_resume_that_goes_wrong_ends_in_a_cold_start(cluster, fault, path, cause):
@@ -221,7 +222,7 @@ def test_a_restart_while_awake_does_not_end_a_later_standby(cluster):
     assert (first.pod_uids, pool.event_messages("StandbyFailed")) == (pods, [])
 
 
-@pytest.mark.parametrize("grace_seconds", [None, 0], ids=["deleted", "deleted by force"])
+@pytest.mark.parametrize("grace_seconds", [None, slow(0)], ids=["deleted", "deleted by force"])
 def test_members_whose_placeholder_is_lost_are_stopped(cluster, grace_seconds):
     _, first, second = standby_pair(cluster)
     pods = first.pod_uids | second.pod_uids
@@ -234,11 +235,38 @@ def test_members_whose_placeholder_is_lost_are_stopped(cluster, grace_seconds):
     assert len(cluster.runtime.placeholders) == 1
 
 
-@pytest.mark.parametrize("step", STEPS[:-1])
+@pytest.mark.parametrize("step", [slow(step) for step in STEPS[:-1]])
 def test_a_placeholder_may_be_lost_at_any_step_of_a_swap(cluster, step):
     _, first, second = standby_pair(cluster)
     at_step(cluster, step, lambda: cluster.server.delete(*cluster.runtime.placeholders))
     finish(cluster, second.request(seconds=1), first.request())
+
+
+def test_a_suspend_that_hangs_holds_up_nothing_on_another_device(cluster):
+    pool, first, second = standby_pair(cluster)
+    cluster.engines.hanging.add(("second", "/sleep"))
+    first.request()
+    cluster.wait()
+    cluster.set_gpus(2)
+    ask(cluster, member(cluster, "third"))
+    assert (second.engine_states, "third" in pool.holders) == (["suspending"], True)
+
+
+@pytest.mark.parametrize("state", ["draining", slow("suspended"), slow("nonsense")])
+def test_an_awake_pod_that_someone_else_takes_out_of_service_does_not_stay_so(cluster, state):
+    _, _, second = standby_pair(cluster)
+    cluster.server.patch(second.heads[0], {"metadata": {"labels": {ENGINE_STATE_LABEL: state}}})
+    cluster.wait()
+    assert ask(cluster, second).waited_seconds < 5
+
+
+@pytest.mark.parametrize("step", ["suspended", *map(slow, ["draining", "suspending", "resuming"])])
+def test_members_serve_again_if_the_pools_status_is_lost_during_a_swap(cluster, step):
+    pool, first, second = standby_pair(cluster)
+    at_step(cluster, step, lambda: cluster.server.set_status(pool.manifest, {}))
+    finish(cluster, first.request())
+    ask(cluster, second)
+    ask(cluster, first)
 
 
 def test_a_start_waits_for_memory_that_is_freed_a_moment_late(cluster):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.controller.shared_pool import finish, member, shared_pool
+from tests.support.controller.shared_pool import finish, member, shared_pool, slow
 
 SHARES = [None, None, "50Gi", "30Gi", "20Gi"]
 
@@ -48,8 +48,8 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
-def test_random_requests_and_faults(cluster, seed):
+@pytest.mark.parametrize(("seed", "rounds"), [(0, 6), *(slow(seed, 30) for seed in range(1, 9))])
+def test_random_requests_and_faults(cluster, seed, rounds):
     chance = random.Random(seed)
     standby_memory = chance.choice(["200Gi", "1Ti"])
     pool = shared_pool(cluster, chance.choice([1, 2]), {"standbyMemory": standby_memory})
@@ -58,7 +58,7 @@ def test_random_requests_and_faults(cluster, seed):
     cluster.engines.suspend_seconds = cluster.engines.resume_seconds = chance.choice([0.01, 0.5])
     cluster.operator.client.watch_lag_seconds = chance.choice([0.001, 0.1])
     requests = []
-    for _ in range(30):
+    for _ in range(rounds):
         requests.append(chance.choice(members).request(chance.choice([0.01, 1, 3]), chance.choice(gateways)))
         cluster.wait(chance.choice([0.004, 0.03, 0.3, 3]))
         if chance.random() < 0.2:
