@@ -72,6 +72,8 @@ class _MemberFacts:
     awaits_first_start: bool
     """The revision has never served, and the member has no grant and no live pod but is not stopped."""
     never_fits: bool
+    awaits_node_check: bool
+    """The pool cannot tell whether it has room until it has checked a node, so no grant is no denial yet."""
     wait_message: str | None
     """The pool's reason why the member's first replica has no devices."""
 
@@ -111,8 +113,9 @@ def decide_as_member(
         case _MemberState.DENIED:
             was_displaced = facts.has_served or observed.standby_head is not None
             cause = SleepCause.PREEMPTED if was_displaced else SleepCause.NO_ROOM
+            # The request stays until the Deployment records the sleep. If that write failed, a request for
+            # no replica would be followed by a request for one, and so on without a pause.
             desired = DesiredScale(sleep_cause=cause, failed_start=desired.failed_start)
-            request = replace(request, wanted=0)
         case _MemberState.WAITING:
             message = facts.wait_message or f"asking the pool {pool.metadata.name} for devices"
             wait = Finding(Reason.WAITING_FOR_DEVICES, message)
@@ -149,6 +152,7 @@ def _gather_facts(observed: Observed, revision: Revision, pool: Pool) -> _Member
         has_served=has_served,
         awaits_first_start=not has_served and holds_nothing and observed.endpoint.spec.replicas > 0,
         never_fits=result.never_fits if result else False,
+        awaits_node_check=result.awaits_node_check if result else False,
         wait_message=result.wait_message if result else None,
     )
 
@@ -165,7 +169,7 @@ def _member_state(facts: _MemberFacts, wanted: int, *, has_result: bool, has_cli
         return _MemberState.NOT_ASKING
     if facts.granted_replicas:
         return _MemberState.WAITING if facts.wait_message else _MemberState.GRANTED
-    if has_result and not has_clients:
+    if has_result and not has_clients and not facts.awaits_node_check:
         return _MemberState.DENIED
     return _MemberState.WAITING
 

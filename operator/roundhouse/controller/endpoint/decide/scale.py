@@ -75,7 +75,7 @@ def decide_scale(
         prefetch = prefetch_outside_pool(observed, revision, choice.last_served, desired)
         scale = replace(_scale_with(desired, desired.replicas), prefetch=prefetch)
     if any(pod.revision != revision.id for pod in observed.heads_out_of_service):
-        # A rolling update would keep an outdated pod on standby, which is Ready, until its successor is.
+        # This ends an outdated pod on standby at once. A rolling update could keep it, as it counts as Ready.
         scale = scale.with_replicas(0)
     if rollback := choice.rollout.rollback:
         scale = scale.with_label(ROLLED_BACK_LABEL, rollback.revision)
