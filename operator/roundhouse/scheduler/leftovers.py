@@ -154,7 +154,7 @@ def grant_leftovers(snapshot: PoolSnapshot, reservations: Reservations) -> None:
             if member.wanted > replicas[member.name]:
                 insort(wanting, member, key=order)
         elif not replicas[member.name]:
-            reason = ineligible.reason if ineligible else messages.no_held_request(member)
+            reason = ineligible.reason if ineligible else messages.no_held_request(snapshot, member)
             snapshot.record_wait_reason(member.name, reason)
 
 

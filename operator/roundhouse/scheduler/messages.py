@@ -22,8 +22,8 @@ from roundhouse.scheduler.turns import Obstacle, Stall
 def cannot_fit(snapshot: PoolSnapshot, member: Member) -> WaitReason | None:
     """Return why the member would not fit even an empty pool, or None if it would fit.
 
-    A member also gets a reason while its pods are not known, or while the only nodes that it might fit have
-    not been checked. `never_fits` is False then.
+    A member also gets a reason while its pods are not known, or while the only nodes that it might fit are
+    being checked. `never_fits` is False then.
     """
     if not member.pod_requests:
         return WaitReason("what its pods need is not known yet")
@@ -36,9 +36,25 @@ def cannot_fit(snapshot: PoolSnapshot, member: Member) -> WaitReason | None:
     if _fits(member, [node for node in suitable if node.check or not snapshot.places.is_shared]):
         return None
     if _fits(member, suitable):
-        unchecked = format_names(node.name for node in suitable if not node.check)
-        return WaitReason(f"waiting for the pool to check that devices can be shared on {unchecked}")
+        return _awaiting_node_check(snapshot, member)
     return WaitReason(f"{needs}, and {_why_no_node_fits(snapshot, member)}", never_fits=True)
+
+
+def _awaiting_node_check(snapshot: PoolSnapshot, member: Member) -> WaitReason | None:
+    """Return the reason for a member that could use nodes which are due for their check, or else None.
+
+    A node can be checked only while it is open and has a free device.
+    """
+    if not snapshot.places.is_shared:
+        return None
+    usable = (snapshot.nodes[name] for name in _usable_nodes(snapshot, member))
+    due = [
+        node.name
+        for node in usable
+        if not node.check and node.is_open and node.devices > node.foreign_devices
+    ]
+    message = f"waiting for the pool to check that devices can be shared on {format_names(due)}"
+    return WaitReason(message, awaits_node_check=True) if due else None
 
 
 def _why_above_limit(snapshot: PoolSnapshot, member: Member) -> str | None:
@@ -253,8 +269,10 @@ def backing_off(backoff: Backoff) -> WaitReason:
     )
 
 
-def no_held_request(member: Member) -> WaitReason:
+def no_held_request(snapshot: PoolSnapshot, member: Member) -> WaitReason:
     """Return the reason for a member that finds no free devices, and needs a queued request to preempt."""
+    if member.name not in snapshot.standby and (reason := _awaiting_node_check(snapshot, member)):
+        return reason
     need = _describe_need(member)
     return WaitReason(f"waiting for {need} to come free; it displaces others only for a request")
 

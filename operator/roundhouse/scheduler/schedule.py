@@ -54,8 +54,8 @@ def _run_round(snapshot: PoolSnapshot) -> Decision:
     # Room that a preemption or a reassignment leaves over goes to the queue first, in the next round.
     if not has_reassigned and not snapshot.preemptions:
         grant_leftovers(snapshot, reservations)
-    enforce_standby_limits(snapshot)
     withdraw_blocked_starts(snapshot)
+    enforce_standby_limits(snapshot)
 
     turns = plan_turns(snapshot)
     releases = release_pods(snapshot, turns.stalled)

@@ -224,6 +224,8 @@ class WaitReason:
     """Whether the member would not fit even if the pool were empty."""
     not_before: float | None = None
     """When the `minResidency` of the holders that the member waits for ends, if that is known."""
+    awaits_node_check: bool = False
+    """Whether the member may get room as soon as the pool has checked a node."""
 
 
 @dataclass(frozen=True)

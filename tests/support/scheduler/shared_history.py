@@ -21,6 +21,7 @@ from tests.support.scheduler import shared_cluster
 from tests.support.scheduler.history import BrokenPromiseError, pool_of
 from tests.support.scheduler.shared_cluster import STEP, Machine, Model, SharedCluster, gibibytes
 
+KINDS = ("equals", "teams", "storm")
 _MAX_OUTAGE_STEPS = 2
 _NAMESPACES = ("red", "blue", "green")
 
@@ -29,15 +30,15 @@ class SharedHistory:
     def __init__(self, seed):
         self.seed = seed
         self.random = random = Random(seed)
-        self.kind = ("equals", "teams", "storm")[seed % 3]
+        self.kind = KINDS[seed % len(KINDS)]
         has_sharing = random.random() < 0.85
         is_mixed = self.kind != "teams" and random.random() < 0.3
         machines = [
             Machine(f"n{number}", devices, gibibytes(random, 16, 24) if is_mixed else 24 * GIB)
-            for number, devices in enumerate(random.choices((1, 1, 2), k=random.randint(1, 2)))
+            for number, devices in enumerate(random.choices((1, 1, 2, 3), k=random.randint(1, 2)))
         ]
         devices = sum(machine.devices for machine in machines)
-        capacity = random.randint(1, devices) if random.random() < 0.25 else None
+        capacity = random.randint(1, devices) if random.random() < 0.35 else None
         standby_memory = gibibytes(random, 10, 20, 100) if random.random() < 0.85 else None
         self.rules = Rules(
             random.choice(("LeastRecentlyUsed", "RoundRobin")),
@@ -250,6 +251,11 @@ class SharedHistory:
             if order.cause and (pod := cluster.pod(order)) and self._is_done_now():
                 cluster.stop(pod)
                 self.tally[order.cause.reason] += 1
+                # On a single node, the devices that the pool holds are as good as any others.
+                could_move = self.kind == "storm" or len(cluster.machines) > 1
+                self._expect(
+                    could_move or "capacity" not in order.cause.message, "needless cold start", order
+                )
         for order in decision.releases:
             if (pod := cluster.pod(order)) and self._is_done_now():
                 cluster.release(pod, order)

@@ -1,16 +1,19 @@
 """The promises of shares, standby and quotas hold in random histories, and the checks catch faults."""
 
 from collections import Counter
+from dataclasses import replace
 from math import inf
 
 import pytest
 
 from roundhouse.scheduler import admission, preemption, quotas, status
+from roundhouse.scheduler.placement import choose
 from roundhouse.scheduler.places import Places
-from roundhouse.scheduler.sharing import device_use, standby
+from roundhouse.scheduler.sharing import standby, stop_causes
 from roundhouse.scheduler.sharing.device_use import DeviceUse
+from roundhouse.scheduler.snapshot import PoolSnapshot
 from tests.support.scheduler.history import BrokenPromiseError
-from tests.support.scheduler.shared_history import SharedHistory
+from tests.support.scheduler.shared_history import KINDS, SharedHistory
 
 _COMMON = ("starts", "suspends", "resumes", "evictions", "restarts", "shared devices", "StandbyEnded")
 _RARE = ("StandbyFailed", "PlaceholderLost", "guarantees called on", "yields")
@@ -39,8 +42,13 @@ def forget_remainders(patch):
 
 
 def forget_what_woken_engines_keep(patch):
-    patch.setattr(standby, "host_memory_of_holders", lambda snapshot: Counter())
-    patch.setattr(device_use, "_takes_host_memory", lambda pod: pod.is_suspended)
+    pod_in = PoolSnapshot.pod_in
+
+    def forgetful(self, member, seat):
+        pod = pod_in(self, member, seat)
+        return replace(pod, keeps_host_memory=False) if pod and pod.keeps_host_memory else pod
+
+    patch.setattr(PoolSnapshot, "pod_in", forgetful)
 
 
 def take_no_turns(patch):
@@ -49,11 +57,11 @@ def take_no_turns(patch):
 
 def trust_any_placeholder(patch):
     patch.setattr(Places, "is_ready", lambda self, place: place in self.slots)
+    patch.setattr(stop_causes, "_has_its_placeholders", lambda *given: True)
 
 
-def hold_devices_beyond_capacity(patch):
-    patch.setattr(standby, "_enforce_capacity", lambda snapshot: None)
-    patch.setattr(Places, "count_devices", lambda self, room: 0)
+def move_to_any_free_device(patch):
+    patch.setattr(choose._Search, "_devices_beyond_capacity", lambda self, room: 0)
 
 
 def ignore_limits(patch):
@@ -78,25 +86,25 @@ def store_no_slots(patch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "promise"),
+    ("fault", "kind", "promise"),
     [
-        (forget_remainders, "overcommit"),
-        (forget_what_woken_engines_keep, "host memory"),
-        (take_no_turns, "one at a time"),
-        (trust_any_placeholder, "placeholder"),
-        (hold_devices_beyond_capacity, "capacity"),
-        (ignore_limits, "limit"),
-        (give_nothing_back, "guarantee"),
-        (protect_no_guarantee, "guarantee"),
-        (reserve_nothing, "starvation"),
-        (store_no_slots, "restart"),
+        (forget_remainders, "equals", "overcommit"),
+        (forget_what_woken_engines_keep, "equals", "host memory"),
+        (take_no_turns, "equals", "one at a time"),
+        (trust_any_placeholder, "equals", "placeholder"),
+        (move_to_any_free_device, "equals", "needless cold start"),
+        (ignore_limits, "equals", "limit"),
+        (reserve_nothing, "equals", "starvation"),
+        (give_nothing_back, "teams", "guarantee"),
+        (protect_no_guarantee, "teams", "guarantee"),
+        (store_no_slots, "storm", "restart"),
     ],
 )
 @pytest.mark.slow
-def test_a_faulty_scheduler_is_caught(monkeypatch, fault, promise):
+def test_a_faulty_scheduler_is_caught(monkeypatch, fault, kind, promise):
     fault(monkeypatch)
     broken = set()
-    for seed in range(200):
+    for seed in range(KINDS.index(kind), 300, len(KINDS)):
         try:
             SharedHistory(seed).run()
         except BrokenPromiseError as error:

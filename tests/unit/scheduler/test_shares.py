@@ -151,6 +151,18 @@ def test_members_wait_for_a_node_check_unless_device_memory_rules_them_out():
     assert reason_of(lab, requested(asleep("new", 30))).never_fits
 
 
+@pytest.mark.parametrize(
+    ("unchecked", "awaits"),
+    [(Node("b", 1), True), (Node("b", 1, 1), False), (Node("b", 1, is_open=False), False)],
+)
+def test_a_member_without_a_request_awaits_only_a_check_that_can_run(unchecked, awaits):
+    for others in ([], [checked("a", 1)]):
+        lab = SharedLab()
+        lab.nodes = [*others, unchecked]
+        reason = reason_of(lab, awake("old"), asleep("new", wanted=1))
+        assert (reason.awaits_node_check, reason.never_fits) == (awaits, False)
+
+
 def test_a_node_that_fails_its_check_is_left_out_with_the_fix():
     lab, check = SharedLab(), NodeCheck(problem="set a runtime class", checked_at=1.5, fingerprint="f")
     lab.nodes = [Node("a", 1, check=check)]

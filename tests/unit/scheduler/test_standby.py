@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from roundhouse.api.quantities import GIB
-from roundhouse.scheduler.inputs import Rules
+from roundhouse.scheduler.inputs import Rules, Slot, SlotState
 from roundhouse.scheduler.state import PoolState, Swap
 from roundhouse.scheduler.status import granted_replicas, read_state, standby_pod
 from tests.support.scheduler.inputs import NOW
@@ -238,6 +238,23 @@ def test_a_newcomer_keeps_off_the_room_that_a_member_on_standby_will_want():
     lab = SharedLab(a=2)
     lab.decide(awake("small", 4), suspended("x", 16), requested(asleep("new", 16)))
     assert lab.devices_by_holder["new"] == ["a1"]
+
+
+def test_a_pool_at_its_capacity_stays_on_its_device_although_the_node_has_more():
+    new = requested(asleep("new", 20))
+    for old in (awake("old", 20), suspended("old", 20)):
+        lab = SharedLab(rules=Rules(capacity=1), a=8)
+        lab.decide(old, new)
+        assert (lab.devices_by_holder, lab.on_standby) == ({"new": ["a0"]}, ["old"])
+        assert lab.decision.placeholders == {("a", 0)}
+
+
+def test_nobody_loses_a_standby_for_a_resume_that_a_full_device_cannot_take():
+    lab, members = SharedLab(a=1), (suspended("other", 20), requested(suspended("x", 20)))
+    lab.decide(*members)
+    lab.nodes = [checked("a", 1, slots=(Slot(0, SlotState.READY, "a0", foreign_memory=12 * GIB),))]
+    assert lab.orders(*members) == []
+    assert lab.on_standby == ["other", "x"]
 
 
 def test_a_resume_on_a_node_that_closes_goes_elsewhere():

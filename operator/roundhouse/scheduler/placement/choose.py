@@ -19,7 +19,7 @@ from roundhouse.scheduler.placement.victims import (
     short_under_capacity,
     short_under_limit,
 )
-from roundhouse.scheduler.places import FreeRoom, Place, node_of
+from roundhouse.scheduler.places import FreeRoom, Place, devices_of, node_of
 from roundhouse.scheduler.preemption import Candidate
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Seat
@@ -49,6 +49,8 @@ class _Cost(NamedTuple):
     stopped_members: int
     """How many members would lose their last replica."""
     victims: int
+    given_up_devices: int
+    """How many shared devices the pool must give up for its capacity, which ends every standby on them."""
     last_victim: int
     """The position of the last victim in the order of preemption."""
     ended_standbys: int
@@ -302,6 +304,7 @@ class _Search:
             failure_recency=max(map(self._failure_recency, nodes), default=0),
             stopped_members=sum(not victim.is_extra for victim in victims),
             victims=len(victims),
+            given_up_devices=self._devices_beyond_capacity(room),
             last_victim=self._candidates.index(victims[-1]) if victims else 0,
             ended_standbys=ended_standbys,
             future_swaps=future_swaps,
@@ -311,6 +314,19 @@ class _Search:
             missing_placeholders=sum(not self._places.is_ready(place) for place in devices),
             unused_devices_on_nodes=sum(each not in self._snapshot.granted_room for each in devices_on_nodes),
         )
+
+    def _devices_beyond_capacity(self, room: dict[Place, int]) -> int:
+        """Return by how many devices `room` and the shared devices in use together exceed the capacity."""
+        capacity = self._snapshot.rules.capacity
+        if capacity is None or not self._places.is_shared:
+            return 0
+        return max(0, len(self._devices_in_use) + len(room.keys() - self._devices_in_use) - capacity)
+
+    @cached_property
+    def _devices_in_use(self) -> set[Place]:
+        """The shared devices that have a holder, a standby pod or a stopping pod."""
+        ungranted = (place for each in self._snapshot.ungranted_pods() for place in devices_of(each.seat))
+        return {*self._snapshot.granted_room, *ungranted}
 
     def _harm_to_standby(self, placement: Placement) -> tuple[int, int]:
         """Return the `ended_standbys` and the `future_swaps` of the placement's cost."""
