@@ -37,6 +37,7 @@ def embedding(pod):
     return pod.post("/v1/embeddings", input="Hi")["data"][0]["embedding"]
 
 
+@pytest.mark.slow
 def test_a_chat_model_frees_its_memory_and_then_answers_as_before(start):
     pod = start(models.GGUF, "generate", accelerator=SHARE, options={"maxModelLen": 256}).wait_started()
 
