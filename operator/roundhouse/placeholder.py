@@ -75,6 +75,10 @@ class _Server(socketserver.ThreadingTCPServer):
         self._report = b""
         self._report_started_at = 0.0
 
+    @property
+    def has_reported(self) -> bool:
+        return bool(self._report)
+
     def fresh_report(self) -> bytes:
         """Return a report that was begun after this call. Callers that wait together share one report."""
         asked_at = time.monotonic()
@@ -143,6 +147,8 @@ def hold(port: int) -> None:
     threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
     print(f"listening on port {server.server_address[1]}", flush=True)
     signal.sigwait({signal.SIGTERM})
+    if not server.has_reported and not os.environ.get(protocol.RECORDED_DEVICE_VARIABLE):
+        return  # the operator has never learned of the device, so no member is on it
     print("told to stop; holding the device until the operator says that its members have exited", flush=True)
     server.is_released.wait()
 

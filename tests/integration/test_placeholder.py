@@ -39,8 +39,9 @@ def script_smi(tmp_path):
 
 
 @pytest.fixture
-def variables(tmp_path):
-    return {"PATH": str(tmp_path), protocol.POD_UID_VARIABLE: "uid", protocol.POD_IP_VARIABLE: "127.0.0.1"}
+def variables(tmp_path, request):
+    of_pod = {protocol.POD_UID_VARIABLE: "uid", protocol.POD_IP_VARIABLE: "127.0.0.1"}
+    return {"PATH": str(tmp_path)} | of_pod | getattr(request, "param", {})
 
 
 @pytest.fixture
@@ -94,6 +95,7 @@ async def test_a_report_from_another_pod_at_the_same_address_is_refused(process,
 
 async def test_told_to_stop_it_stays_until_its_own_token_releases_it(process, client, script_smi):
     script_smi(f"echo '{UUID}, 1, 2, [N/A]'")
+    await client.read(pod())
     process.send_signal(signal.SIGTERM)
     assert b"told to stop" in await process.stdout.readline()
 
@@ -107,6 +109,17 @@ async def test_told_to_stop_it_stays_until_its_own_token_releases_it(process, cl
     assert await client.release(pod())
     assert await process.wait() == 0
     assert not await client.release(pod())
+
+
+async def test_one_that_has_never_reported_stops_at_once(process):
+    process.send_signal(signal.SIGTERM)
+    assert await process.wait() == 0
+
+
+@pytest.mark.parametrize("variables", [{protocol.RECORDED_DEVICE_VARIABLE: UUID}], indirect=True)
+async def test_after_a_restart_it_stays_without_having_reported(process):
+    process.send_signal(signal.SIGTERM)
+    assert b"told to stop" in await process.stdout.readline()
 
 
 async def test_released_first_it_exits_once_it_is_told_to_stop(process, client, script_smi):

@@ -43,6 +43,12 @@ def report(pod_uid, output, exit_code=0):
     return json.dumps({"podUid": pod_uid, "exitCode": exit_code, "output": output})
 
 
+def _has_just_exited(pod):
+    """Tell whether the pod's container has exited. As on a real kubelet, the pod's phase follows later."""
+    statuses = pod["status"].get("containerStatuses", ())
+    return not has_ended(pod) and any("terminated" in each["state"] for each in statuses)
+
+
 class PlaceholderRuntime:
     """Schedules, starts and stops placeholders and check pods, and responds for the placeholders.
 
@@ -85,6 +91,8 @@ class PlaceholderRuntime:
                 )
             elif "phase" not in pod.get("status", {}):
                 self._later(self.start_seconds, self._start, pod)
+            elif _has_just_exited(pod):
+                self._later(0.05, self._succeed, pod)
 
     def is_for_placeholder(self, request):
         return request.url.host.endswith(_ADDRESS_SUFFIX)
@@ -129,7 +137,7 @@ class PlaceholderRuntime:
         self._server.set_status(pod, status or self._started(pod, node))
 
     def _started(self, pod, node):
-        """Return the status of a placeholder that runs, or of a check pod that has finished."""
+        """Return the status of a placeholder that runs, or of a check pod whose container has exited."""
         name = label_of(pod, COMPONENT_LABEL)
         if name == PLACEHOLDER:
             self.uuids[uid_of(pod)] = self.device_for(node)
@@ -142,7 +150,10 @@ class PlaceholderRuntime:
         seen = self.seen_by_check(node, pod["metadata"]["annotations"][DEVICE_IDS_ANNOTATION])
         ending = {"exitCode": 0, "reason": "Completed", "message": self._report(pod, seen)}
         finished = {"name": name, "ready": False, "restartCount": 0, "state": {"terminated": ending}}
-        return {"phase": "Succeeded", "containerStatuses": [finished]}
+        return {"phase": "Running", "containerStatuses": [finished]}
+
+    def _succeed(self, pod):
+        self._server.set_status(pod, pod["status"] | {"phase": "Succeeded"})
 
     def _stop(self, pod):
         self._server.delete(pod, grace_seconds=0)

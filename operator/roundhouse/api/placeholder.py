@@ -13,6 +13,8 @@ RELEASE_PATH = "/release"
 POD_IP_VARIABLE = "POD_IP"
 POD_UID_VARIABLE = "POD_UID"
 TOKEN_HASH_VARIABLE = "TOKEN_SHA256"
+RECORDED_DEVICE_VARIABLE = "RECORDED_DEVICE"
+"""The device that the operator had recorded when the container started. It is set only after a restart."""
 
 SMI_FIELDS = ("uuid", "memory.used", "memory.free", "mig.mode.current")
 """The columns of nvidia-smi's output, which has one line for each device. Memory is in MiB."""

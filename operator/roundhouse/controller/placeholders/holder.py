@@ -201,7 +201,8 @@ class PlaceholderHolder:
         for placeholder in plan.to_remove:
             if not placeholder.pod.is_terminating:
                 await self._writer.delete(placeholder.pod.raw, grace_seconds=1)
-            if placeholder.pod.phase == "Running":
+            # The kubelet may never report that a pod runs if it was deleted during its start.
+            if placeholder.pod.phase == "Running" or placeholder.pod.is_terminating:
                 self._start_once(self._being_released, placeholder.pod, self._let_exit)
         for pod in plan.check_pods_to_delete:
             await self._writer.delete(pod.raw)

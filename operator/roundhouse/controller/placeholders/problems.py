@@ -112,7 +112,8 @@ def _start_problem(pod: Pod, timeout: float, runtime_fix: str, now: float) -> st
             cause = _quote(status.waiting.message or status.waiting.reason)
             return f"cannot pull its image ({cause}). Check the chart's image and imagePullSecrets"
         ending = status.last_termination
-        if ending and not status.is_running:
+        # A check pod's container exits with 0 a moment before the pod's phase says so.
+        if ending and ending.exit_code != 0 and not status.is_running:
             return f"cannot start ({_quote(ending.message or ending.reason)}). {runtime_fix}"
         if status.waiting and status.waiting.reason in _START_FAILURES:
             return f"cannot start ({_quote(status.waiting.message or status.waiting.reason)}). {runtime_fix}"

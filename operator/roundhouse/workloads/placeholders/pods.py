@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from roundhouse.api import placeholder as protocol
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.names import API_VERSION, GROUP, POOL_KIND, POOL_UID_LABEL, Object, label_value
+from roundhouse.api.names import (
+    API_VERSION,
+    DEVICE_IDS_ANNOTATION,
+    GROUP,
+    POOL_KIND,
+    POOL_UID_LABEL,
+    Object,
+    label_value,
+)
 from roundhouse.api.pool import Pool
 from roundhouse.workloads.pod.accelerators import Hardware
 from roundhouse.workloads.pod.binding import Binding, binding_annotations, binding_env
@@ -81,6 +89,9 @@ def placeholder_pod(
     container["ports"] = [{"name": "report", "containerPort": protocol.PORT}]
     container["env"] += [
         _field_variable(protocol.POD_IP_VARIABLE, "status.podIP"),
+        _field_variable(
+            protocol.RECORDED_DEVICE_VARIABLE, f"metadata.annotations['{DEVICE_IDS_ANNOTATION}']"
+        ),
         {"name": protocol.TOKEN_HASH_VARIABLE, "value": hashlib.sha256(token.encode()).hexdigest()},
     ]
     container["resources"]["limits"][inputs.hardware.resource] = "1"

@@ -373,6 +373,15 @@ def test_a_placeholder_whose_token_is_lost_is_deleted_by_force(cluster, member):
     assert uid_of(placeholder) not in map(uid_of, cluster.runtime.placeholders)
 
 
+def test_a_placeholder_that_is_deleted_during_its_start_does_not_keep_its_device(cluster):
+    give_status(cluster, PLACEHOLDER, waiting("ContainerCreating"))
+    pool = add_pool(cluster)
+    (placeholder,) = cluster.runtime.placeholders
+    cluster.runtime.uuids[uid_of(placeholder)] = "GPU-node-0"  # it runs, but its status does not say so
+    cluster.delete(pool.manifest)
+    assert cluster.runtime.placeholders == []
+
+
 def test_a_placeholder_that_has_another_device_after_a_restart_is_lost(cluster, member):
     cluster.kubelet.stop_seconds = 0.3
     (placeholder,), pods = cluster.runtime.placeholders, member.pod_uids
