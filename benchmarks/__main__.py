@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 import uvloop
 
-from benchmarks import chats, cold_start, compile_cache, cpu_cost, fleet, latency, settle, standby, streams
+from benchmarks import (
+    chats,
+    cold_start,
+    compile_cache,
+    cpu_cost,
+    download,
+    fleet,
+    latency,
+    scheduling,
+    settle,
+    standby,
+    streams,
+)
 from benchmarks.harness import Figure, Report
 from benchmarks.servers import Contenders
 from hack.process import HackError, say
@@ -127,6 +139,22 @@ def run_fleet(count: Annotated[int, typer.Option(min=2, help="Requests in a tria
 def run_compile(rounds: Rounds = 1) -> None:
     """vLLM's second cold start with a cache, against its first."""
     _measure(compile_cache.run(rounds))
+
+
+@app.command("download")
+def run_download(
+    megabytes: Annotated[int, typer.Option(min=1, help="The file's size.")] = 2000,
+    speed: Annotated[float, typer.Option(min=0.1, help="MB/s on each connection.")] = 12.5,
+    rounds: Rounds = 3,
+) -> None:
+    """A large download from a server that limits each connection, against aria2c -x8."""
+    _measure(download.run(megabytes, speed, rounds))
+
+
+@app.command("scheduling")
+def run_scheduling(rounds: Rounds = 9) -> None:
+    """A scheduling decision for 200 members on 64 devices, against one for 20 members on 8."""
+    _measure(scheduling.run(rounds))
 
 
 @app.command("settle")

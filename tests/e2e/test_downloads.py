@@ -66,10 +66,11 @@ def survive_a_cut_and_a_kill(space, client, file_name):
         return shown and seen["reason"] == "Downloading"
 
     wait_until(progress, "progress in the status", 60)
-    wait_until(lambda: len(transfers(space, file_name)) == 2, "the second connection", 60)
+    # A tenth request means that a segment is complete, besides the one that was cut and resumed.
+    wait_until(lambda: len(transfers(space, file_name)) >= 10, "a finished segment", 60)
     replace_pod(space, "smol", "--grace-period=1")
-    first, second, third = transfers(space, file_name)
-    assert 0 == first < second < third
+    assert "resuming" in fetch_log(space, "smol")
+    assert transfers(space, file_name).count(0) == 1
     assert "Paris" in space.ask(client, "smol")
 
 
@@ -177,7 +178,7 @@ def test_the_nodes_disk_as_cache_and_as_source(granted, client, split):
     start_web(space, split)
     try:
         space.serve("smol", model=f"{WEB}/{PARTS[0]}", cache={"node": True}, replicas=2)
-        assert [transfers(space, name) for name in PARTS] == [[0], [0]]
+        assert [transfers(space, name).count(0) for name in PARTS] == [1, 1]
         space.kubectl("scale", "ie/smol", "--replicas=1")
         wait_until(lambda: len(space.pods("smol")) == 1, "one pod", 60)
         start_again_without_the_source(space, client)
