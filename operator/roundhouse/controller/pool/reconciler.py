@@ -127,9 +127,8 @@ class PoolReconciler:
         if status != pool.status:
             await self._writer.patch_pool_status(raw, status)
         self._queue.add_at(name, decision.recheck_at)
-        outcome = await self._pod_changes.carry_out(
-            name, decision, observed, held_devices(name, rules, nodes)
-        )
+        devices = held_devices(name, rules, nodes)
+        outcome = await self._pod_changes.carry_out(name, decision, observed, devices)
         self._send_results(snapshot, {**decision.wait_reasons, **outcome.refusals}, observed)
         self._notify_of_new_grants(name, decision, observed)
         self._announce(raw, status, decision, outcome)
@@ -179,6 +178,7 @@ class PoolReconciler:
                 nodes=head.nodes & (large_enough - {ANYWHERE}),
                 wait_message=reason.message if reason else None,
                 never_fits=reason is not None and reason.never_fits,
+                awaits_node_check=reason is not None and reason.awaits_node_check,
             )
             self._mailbox.set_result(each.key, result)
 
