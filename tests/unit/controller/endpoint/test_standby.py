@@ -141,11 +141,14 @@ def test_what_ends_a_pod_on_standby_is_no_failure(cluster, pool, end, summary):
     assert [reason for kind, reason in model.events if kind == "Warning"] == []
 
 
-def test_an_edit_together_with_a_request_does_not_resume_the_old_revision(cluster, pool):
+def test_a_request_just_after_an_edit_does_not_resume_the_old_revision(cluster, pool):
     model, _ = on_standby(cluster)
     (old,) = model.pods
-    cluster.server.patch(model.manifest, {"spec": {"model": "a/c"}})
+    cluster.controllers.is_paused = True  # so that the old pod is not deleted yet
+    model.edit(model="a/c")
     request = model.request()
+    cluster.wait()
+    cluster.controllers.is_paused = False
     cluster.settle()
     assert (request.state, request.pod.uid != uid_of(old), len(model.pods)) == ("served", True, 1)
 
