@@ -7,9 +7,8 @@ Draining and the metrics read the open requests. The load balancer, the demand r
 about a pod that stops or goes on standby read the slots.
 """
 
-import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -31,7 +30,7 @@ class InFlight:
         self._open_requests: set[OpenRequest] = set()
         self._slots_by_backend: dict[str, int] = {}
         self._slots_by_endpoint: dict[str, int] = {}
-        self._release_events_by_backend: dict[str, set[asyncio.Event]] = {}
+        self._release_callbacks: dict[str, list[Callable[[], None]]] = {}
 
     def open_request(self, request: OpenRequest) -> None:
         """Record that a request's headers have arrived. The request counts until `close_request`."""
@@ -57,21 +56,21 @@ class InFlight:
         """Count one request fewer as running on this backend and its endpoint."""
         _decrement(self._slots_by_endpoint, endpoint_name)
         _decrement(self._slots_by_backend, backend_id)
-        if backend_id in self._release_events_by_backend:
-            for event in self._release_events_by_backend[backend_id]:
-                event.set()
+        if backend_id in self._release_callbacks:
+            for callback in self._release_callbacks[backend_id]:
+                callback()
 
     @contextmanager
-    def notifying(self, backend_id: str, event: asyncio.Event) -> Iterator[None]:
-        """Set `event` whenever a request leaves the backend, for as long as the block runs."""
-        events = self._release_events_by_backend.setdefault(backend_id, set())
-        events.add(event)
+    def notifying(self, backend_id: str, callback: Callable[[], None]) -> Iterator[None]:
+        """Call `callback` whenever a request leaves the backend, for as long as the block runs."""
+        callbacks = self._release_callbacks.setdefault(backend_id, [])
+        callbacks.append(callback)
         try:
             yield
         finally:
-            events.remove(event)
-            if not events:
-                del self._release_events_by_backend[backend_id]
+            callbacks.remove(callback)
+            if not callbacks:
+                del self._release_callbacks[backend_id]
 
     def slots_on_backend(self, backend_id: str) -> int:
         """Return how many requests this gateway has running on the backend."""

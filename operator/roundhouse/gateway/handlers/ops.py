@@ -153,7 +153,7 @@ class OpsApi:
         changed = asyncio.Event()
         self._change_events.add(changed)
         try:
-            with suppress(TimeoutError), self._in_flight.notifying(pod_uid, changed):
+            with suppress(TimeoutError), self._in_flight.notifying(pod_uid, changed.set):
                 async with asyncio.timeout(POD_QUERY_SECONDS):
                     while find_reason():
                         await changed.wait()
