@@ -132,6 +132,9 @@ class StandbyRunner:
 
     def _start(self, order: PodOrder) -> None:
         """Start the order's task, unless the pod has one, has failed, or is already drained as ordered."""
+        latest = self._states.current(order.pod)
+        if latest is None or latest.engine_state is not order.pod.engine_state:
+            return  # The pod has moved on while the decision was being stored, so the pool decides again.
         record = self._records.setdefault(order.pod.uid, _Record(order))
         is_done = order.action is EngineAction.DRAIN and record.progress.is_drained and not order.pod.is_awake
         if record.is_busy or record.progress.failure or is_done:

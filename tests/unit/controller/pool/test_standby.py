@@ -104,6 +104,7 @@ def test_three_members_are_awake_on_one_device_and_start_one_at_a_time(cluster):
     assert len(cluster.runtime.placeholders) == 1
 
 
+@pytest.mark.slow
 def test_nothing_is_drained_until_the_pools_status_holds_the_swap(cluster):
     _, first, second = standby_pair(cluster)
     refusal = cluster.server.refuse("apply", "AcceleratorPool", 500)
@@ -127,6 +128,7 @@ def test_a_suspend_waits_for_the_requests_of_every_gateway_even_a_terminating_on
     assert second.engine_states == ["suspended"]
 
 
+@pytest.mark.slow
 def test_a_gateway_that_starts_during_a_drain_is_asked_too(cluster):
     _, first, second = standby_pair(cluster)
     requests = [second.request(seconds=4), first.request()]
@@ -140,7 +142,8 @@ def test_a_gateway_that_starts_during_a_drain_is_asked_too(cluster):
     assert second.engine_states == ["suspended"]
 
 
-@pytest.mark.parametrize("is_deleted", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_gateway_whose_process_does_not_run_is_not_waited_for(cluster, is_deleted):
     _, first, second = standby_pair(cluster)
     other_gateway = cluster.add_gateway()
@@ -171,6 +174,7 @@ def test_a_drain_is_called_off_when_its_member_gets_the_device_back(cluster):
     assert second.heads[0]["metadata"]["annotations"][SUSPENSION_ANNOTATION] != first_id
 
 
+@pytest.mark.slow
 def test_a_member_that_is_asked_for_while_it_falls_asleep_is_woken_only_afterwards(cluster):
     _, first, second = standby_pair(cluster)
     pods = second.pod_uids
@@ -184,6 +188,7 @@ def test_a_member_that_is_asked_for_while_it_falls_asleep_is_woken_only_afterwar
     assert second.pod_uids == pods
 
 
+@pytest.mark.slow
 def test_only_a_members_last_replica_goes_on_standby(cluster):
     pool = shared_pool(cluster, devices=2)
     pair = member(cluster, "pair", replicas=2)
@@ -193,6 +198,7 @@ def test_only_a_members_last_replica_goes_on_standby(cluster):
     assert len(set(cluster.engines.process_of(large).pod.device_ids)) == 2
 
 
+@pytest.mark.slow
 def test_a_member_that_opts_out_loses_its_pod(cluster):
     pool = shared_pool(cluster)
     first = member(cluster, "first", pool={"name": "lab", "standby": False})
@@ -211,7 +217,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize(
-    "ending", ["edited", "deleted", *map(slow, ["unloaded", "stopped", "idle", "pod deleted"])]
+    "ending", ["edited", *map(slow, ["deleted", "unloaded", "stopped", "idle", "pod deleted"])]
 )
 def test_a_standby_ends_without_a_failure_and_leaves_the_awake_member_alone(cluster, ending):
     pool, first, second = standby_pair(cluster, scaling={"idleTimeout": "30m"})
@@ -237,6 +243,7 @@ def test_the_pod_of_a_deleted_member_keeps_its_share_until_it_is_gone(cluster):
     assert (first.pod_uids, pool.event_messages("DevicesTaken")) == (pods, [])
 
 
+@pytest.mark.slow
 def test_a_member_that_moves_to_another_pool_leaves_its_device_first(cluster):
     pool, first, second = standby_pair(cluster)
     cluster.set_gpus(1, node="other")
@@ -249,6 +256,7 @@ def test_a_member_that_moves_to_another_pool_leaves_its_device_first(cluster):
     assert cluster.engines.process_of(second).pod.device_ids == ("GPU-other-0",)
 
 
+@pytest.mark.slow
 def test_each_pod_of_a_group_gets_whole_devices_and_none_goes_on_standby(cluster):
     pool = shared_pool(cluster, devices=2)
     group = member(cluster, "group", workers=[{"name": "w", "pods": 1}])
@@ -287,6 +295,7 @@ def test_a_deleted_pool_stops_its_members_before_it_gives_up_the_device(cluster)
     assert second.pods == []
 
 
+@pytest.mark.slow
 def test_a_pool_at_rest_writes_nothing_even_after_a_restart(cluster):
     standby_pair(cluster)
     cluster.settle()

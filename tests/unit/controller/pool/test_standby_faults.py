@@ -3,6 +3,9 @@
 `cluster.engines` fails a test that overbooks a device, or wakes an engine while it falls asleep.
 """
 
+import asyncio
+
+import httpx
 import pytest
 
 from roundhouse.api import guard
@@ -49,7 +52,9 @@ def failure(model):
     return model.event_messages("StandbyFailed")[0]
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "step", ["draining", "suspending", "resuming", *map(slow, ["decided", "suspended", "awake"])]
+)
 def test_a_new_operator_finishes_a_swap_from_any_step(cluster, step):
     pool, first, second = standby_pair(cluster)
     pods = first.pod_uids | second.pod_uids
@@ -75,6 +80,7 @@ def test_a_new_operator_waits_for_the_call_that_the_old_one_abandoned(cluster, s
     assert first.pod_uids | second.pod_uids == pods
 
 
+@pytest.mark.slow
 def test_an_operator_that_loses_its_lease_calls_no_engine_any_more(cluster):
     _, first, second = standby_pair(cluster)
     cluster.engines.suspend_seconds = 30
@@ -102,7 +108,32 @@ def test_an_operator_with_an_outdated_view_of_a_pod_does_not_suspend_it(cluster)
     finish(cluster, request)
 
 
-@pytest.mark.parametrize("code", [409, slow(500)])
+@pytest.mark.slow
+def test_an_order_that_was_carried_out_while_the_status_was_written_is_not_repeated(cluster):
+    pool, first, second = standby_pair(cluster)
+    pods = first.pod_uids | second.pod_uids
+    respond, call = cluster.runtime.respond, cluster.operator.client.call
+
+    async def write_pools_slowly(method, path, *args, **options):
+        await asyncio.sleep(1 if path.endswith("/lab/status") else 0)
+        return await call(method, path, *args, **options)
+
+    def edit_pool_and_fail_once(request):
+        """Have the pool decide anew while the resume waits for its second reading of the device."""
+        cluster.runtime.respond = respond
+        cluster.server.patch(pool.manifest, {"spec": {"minResidency": "2s"}})
+        raise httpx.ConnectError("refused")
+
+    cluster.operator.client.call = write_pools_slowly
+    cluster.runtime.respond = edit_pool_and_fail_once
+    finish(cluster, first.request())
+    # A second resume would find the device full of its own pod, and keep it busy while it waits for room.
+    assert ask(cluster, second).waited_seconds < 5
+    assert first.pod_uids | second.pod_uids == pods
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", [409, 500])
 def test_a_label_write_that_fails_is_repeated(cluster, code):
     pool, first, _ = standby_pair(cluster)
     cluster.server.refuse("patch", "Pod", code, times=3)
@@ -110,6 +141,7 @@ def test_a_label_write_that_fails_is_repeated(cluster, code):
     assert (pool.on_standby, pool.event_messages("StandbyFailed")) == (["second"], [])
 
 
+@pytest.mark.slow
 def test_a_pod_that_may_not_be_labelled_is_deleted(cluster):
     _, first, second = standby_pair(cluster)
     cluster.server.refuse("patch", "Pod", message="denied by policy", when=lambda r: "second" in r.name)
@@ -134,6 +166,7 @@ def test_a_pod_is_deleted_instead_if_a_gateway_does_not_acknowledge(cluster, fau
     assert cluster.operator.metric("roundhouse_pool_standby_failures_total", pool="lab") == 1
 
 
+@pytest.mark.slow
 def test_a_request_may_hold_up_a_swap_only_for_the_drain_timeout(cluster):
     _, first, second = standby_pair(cluster, rollout={"drainTimeout": "30s"})
     ask(cluster, first)
@@ -166,7 +199,7 @@ def test_a_suspend_that_goes_wrong_costs_the_victim_its_pod(cluster, fault, caus
     [
         slow("hanging", "/wake_up", "did not resume within 2m10s"),
         ("failing", "/wake_up", "did not resume: POST /wake_up: the engine responded with 500"),
-        ("hanging", "/v1/completions", "did not resume within 2m10s"),
+        slow("hanging", "/v1/completions", "did not resume within 2m10s"),
         slow("failing", "/v1/completions", "did not resume: POST /v1/completions"),
     ],
 )
@@ -183,6 +216,7 @@ def test_a_resume_that_goes_wrong_ends_in_a_cold_start(cluster, fault, path, cau
     assert cluster.operator.metric("roundhouse_endpoint_wakes_total", **own, kind="cold") == 1
 
 
+@pytest.mark.slow
 def test_a_swap_works_after_the_guards_secret_was_replaced(cluster):
     pool, first, _ = standby_pair(cluster)
     for _ in range(2):  # The guards accept the previous secret too.
@@ -201,6 +235,7 @@ def test_a_member_that_crashes_on_standby_loses_its_pod_at_once(cluster):
     ask(cluster, first)
 
 
+@pytest.mark.slow
 def test_a_new_operator_notices_a_restart_on_standby_that_it_did_not_see(cluster):
     _, first, _ = standby_pair(cluster)
     cluster.operator.stop()
@@ -211,6 +246,7 @@ def test_a_new_operator_notices_a_restart_on_standby_that_it_did_not_see(cluster
     assert "while it was suspended" in failure(first)
 
 
+@pytest.mark.slow
 def test_a_restart_while_awake_does_not_end_a_later_standby(cluster):
     pool, first, second = standby_pair(cluster)
     ask(cluster, first)
@@ -235,13 +271,15 @@ def test_members_whose_placeholder_is_lost_are_stopped(cluster, grace_seconds):
     assert len(cluster.runtime.placeholders) == 1
 
 
-@pytest.mark.parametrize("step", [slow(step) for step in STEPS[:-1]])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", STEPS[:-1])
 def test_a_placeholder_may_be_lost_at_any_step_of_a_swap(cluster, step):
     _, first, second = standby_pair(cluster)
     at_step(cluster, step, lambda: cluster.server.delete(*cluster.runtime.placeholders))
     finish(cluster, second.request(seconds=1), first.request())
 
 
+@pytest.mark.slow
 def test_a_suspend_that_hangs_holds_up_nothing_on_another_device(cluster):
     pool, first, second = standby_pair(cluster)
     cluster.engines.hanging.add(("second", "/sleep"))
@@ -252,7 +290,8 @@ def test_a_suspend_that_hangs_holds_up_nothing_on_another_device(cluster):
     assert (second.engine_states, "third" in pool.holders) == (["suspending"], True)
 
 
-@pytest.mark.parametrize("state", ["draining", slow("suspended"), slow("nonsense")])
+@pytest.mark.slow
+@pytest.mark.parametrize("state", ["draining", "suspended", "nonsense"])
 def test_an_awake_pod_that_someone_else_takes_out_of_service_does_not_stay_so(cluster, state):
     _, _, second = standby_pair(cluster)
     cluster.server.patch(second.heads[0], {"metadata": {"labels": {ENGINE_STATE_LABEL: state}}})
@@ -260,7 +299,8 @@ def test_an_awake_pod_that_someone_else_takes_out_of_service_does_not_stay_so(cl
     assert ask(cluster, second).waited_seconds < 5
 
 
-@pytest.mark.parametrize("step", ["suspended", *map(slow, ["draining", "suspending", "resuming"])])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", STEPS[1:-1])
 def test_members_serve_again_if_the_pools_status_is_lost_during_a_swap(cluster, step):
     pool, first, second = standby_pair(cluster)
     at_step(cluster, step, lambda: cluster.server.set_status(pool.manifest, {}))
@@ -269,6 +309,7 @@ def test_members_serve_again_if_the_pools_status_is_lost_during_a_swap(cluster, 
     ask(cluster, first)
 
 
+@pytest.mark.slow
 def test_a_start_waits_for_memory_that_is_freed_a_moment_late(cluster):
     pool = shared_pool(cluster)
     cluster.engines.leaks[DEVICE] = 40 * GIB
@@ -306,6 +347,7 @@ def test_a_device_that_stays_too_full_is_left_out_and_costs_no_further_member_it
     assert first.pod_uids | second.pod_uids == pods
 
 
+@pytest.mark.slow
 def test_a_member_starts_on_another_device_if_the_first_stays_too_full(cluster):
     pool = shared_pool(cluster, devices=2)
     cluster.engines.leaks[DEVICE] = 40 * GIB
@@ -315,6 +357,7 @@ def test_a_member_starts_on_another_device_if_the_first_stays_too_full(cluster):
     assert pool.condition("Degraded")["reason"] == "DevicesTaken"
 
 
+@pytest.mark.slow
 def test_nothing_resumes_on_a_device_that_cannot_be_read(cluster):
     pool, first, _ = standby_pair(cluster)
     cluster.runtime.is_reachable = False
