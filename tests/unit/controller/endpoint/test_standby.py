@@ -95,6 +95,7 @@ def test_a_resume_that_ends_before_the_member_has_noted_it_does_not_cost_the_pod
     assert (model.summary(), replica_counts(cluster, model)) == (SERVING, {1})
 
 
+@pytest.mark.slow
 def test_a_client_that_gives_up_waiting_leaves_the_member_on_standby(cluster, pool):
     model, _ = on_standby(cluster)
     pool.edit(minResidency="1h")
@@ -106,6 +107,7 @@ def test_a_client_that_gives_up_waiting_leaves_the_member_on_standby(cluster, po
     assert (model.summary(), replica_counts(cluster, model)) == (ON_STANDBY, {1})
 
 
+@pytest.mark.slow
 def test_standby_outlasts_an_operator_restart_and_a_load_ends_it(cluster, pool):
     model, _ = on_standby(cluster)
     status = model.status
@@ -128,7 +130,9 @@ def test_the_idle_timeout_runs_on_during_standby(cluster, pool):
     ("end", "summary"),
     [
         (lambda model: model.demand(unload=True), ASLEEP),
-        (lambda model: model.edit(replicas=0), ("Stopped", "Stopped", set())),
+        pytest.param(
+            lambda model: model.edit(replicas=0), ("Stopped", "Stopped", set()), marks=pytest.mark.slow
+        ),
         (lambda model: model.edit(model="a/c"), NEVER_STARTED),
     ],
     ids=["unload", "stop", "edit"],
@@ -141,6 +145,7 @@ def test_what_ends_a_pod_on_standby_is_no_failure(cluster, pool, end, summary):
     assert [reason for kind, reason in model.events if kind == "Warning"] == []
 
 
+@pytest.mark.slow
 def test_a_request_just_after_an_edit_does_not_resume_the_old_revision(cluster, pool):
     model, _ = on_standby(cluster)
     (old,) = model.pods
@@ -153,6 +158,7 @@ def test_a_request_just_after_an_edit_does_not_resume_the_old_revision(cluster, 
     assert (request.state, request.pod.uid != uid_of(old), len(model.pods)) == ("served", True, 1)
 
 
+@pytest.mark.slow
 def test_a_surge_out_of_the_pool_does_not_keep_the_pod_on_standby(cluster, pool):
     model, _ = on_standby(cluster)
     (old,) = model.pods
@@ -169,6 +175,7 @@ def test_a_crash_on_standby_is_no_failed_start_and_the_next_wake_is_cold(cluster
     assert (model.status["lastWake"]["kind"], was_ever_degraded(model)) == ("Cold", False)
 
 
+@pytest.mark.slow
 def test_a_failed_resume_ends_in_one_cold_wake(cluster, pool):
     model, _ = on_standby(cluster)
     cluster.engines.failing.add((model.name, "/wake_up"))
@@ -178,6 +185,7 @@ def test_a_failed_resume_ends_in_one_cold_wake(cluster, pool):
     assert (model.status["lastWake"]["kind"], was_ever_degraded(model)) == ("Cold", False)
 
 
+@pytest.mark.slow
 def test_a_bad_edit_leaves_a_member_on_shared_devices_serving_within_the_pools_limits(cluster, pool):
     model = cluster.serve(**MEMBER)
     model.edit(pool={"name": "lab", "priority": 5, "pinned": True})
@@ -198,6 +206,7 @@ def test_a_pod_on_shared_devices_does_not_run_outside_its_pool(cluster, pool, le
     assert (model.condition("Configured")["status"], model.pods, len(model.created_pods)) == ("False", [], 1)
 
 
+@pytest.mark.slow
 def test_a_member_that_moves_to_another_pool_does_not_take_its_device_along(cluster, pool):
     model = cluster.serve(**SHARE)
     (first,) = model.pods
