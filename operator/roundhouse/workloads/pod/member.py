@@ -25,6 +25,7 @@ def finish_member_template(generated: Object, merged: Object, inputs: PodInputs)
     _check_pod_fields(generated, merged)
     _check_guard(generated, merged)
     _check_engine_variables(generated, merged, inputs)
+    _check_engine_is_unprivileged(merged)
     spec = dict(merged["spec"])
     for field in spec.keys() & _CONTAINER_LISTS:
         for container in spec[field]:
@@ -77,6 +78,14 @@ def _check_engine_variables(generated: Object, merged: Object, inputs: PodInputs
     for name, note in notes.items():
         if after.get(name) != before.get(name):
             raise _refusal(f"spec.containers[{ENGINE_CONTAINER}].env.{name}", note)
+
+
+def _check_engine_is_unprivileged(merged: Object) -> None:
+    """Raise a SpecError if the user's template makes the engine's container privileged."""
+    context = _container_named(merged, ENGINE_CONTAINER).get("securityContext")
+    if isinstance(context, dict) and context.get("privileged"):
+        problem = "a privileged engine sees every device of the node, and would not use its own; leave it out"
+        raise _refusal(f"spec.containers[{ENGINE_CONTAINER}].securityContext.privileged", problem)
 
 
 def _check_container(container: Object, generated: Object, field: str, inputs: PodInputs) -> None:

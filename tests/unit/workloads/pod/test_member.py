@@ -108,6 +108,7 @@ def test_a_head_without_devices_gets_none_while_its_workers_are_bound():
         ({"engine": "lmi", "env": env(OPTION_GPU_MEMORY_UTILIZATION="1")}, "OPTION_GPU_MEMORY_UTILIZATION"),
         (engine_with(env=env(NVIDIA_VISIBLE_DEVICES="all")), "containers[engine].env.NVIDIA_VISIBLE_DEVICES"),
         (engine_with(env=env(VLLM_HOST_IP="0.0.0.0")), "containers[engine].env.VLLM_HOST_IP"),
+        (engine_with(securityContext={"privileged": True}), "containers[engine].securityContext.privileged"),
         (engine_with(env=None), "containers[engine].env."),
         (engine_with(resources={"limits": {"nvidia.com/gpu": 1}}), "resources.limits.nvidia.com/gpu"),
         (
