@@ -27,6 +27,9 @@ _WORKSPACES = 384 * MIB  # of cuBLAS and the attention kernels
 _MEDIA_ENCODER = 1536 * MIB  # its activations for the largest image or recording
 _BYTES_PER_LOGIT = 36  # sampling sorts and copies the logits in float32
 _STEP_TOKENS = 2048
+_ASSUMED_VOCABULARY = 2**18  # Gemma 3's, whose config leaves the size out
+# With these kinds of RoPE scaling, the config's context length is already the scaled one.
+_SCALED_ROPE_TYPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 _FLOAT_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "model_max_length")
 _DRAFT_MODEL = re.compile(r'--spec-model|(-sc|--speculative-config)(\.model|[ =]\{[^}]*"model")')
@@ -123,6 +126,14 @@ def dimension(config: Config, *keys: str) -> int:
     return max((value for key in keys if isinstance(value := config.get(key), int)), default=0)
 
 
+def longest_input(config: Config) -> int:
+    """Return the most tokens that vLLM lets one input to this model have, or 0 if the config does not say."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    is_scaled = scaling.get("rope_type", scaling.get("type")) in _SCALED_ROPE_TYPES
+    factor: float = 1 if is_scaled else scaling.get("factor") or 1
+    return math.ceil(dimension(config, *_CONTEXT_KEYS) * factor)
+
+
 def batch_limits(config: Config, options: argparse.Namespace, spare: int) -> tuple[int, int]:
     """Return the most requests and the most tokens in one step: the user's limits, or else small defaults.
 
@@ -134,9 +145,7 @@ def batch_limits(config: Config, options: argparse.Namespace, spare: int) -> tup
         tokens = max(tokens, 4 * _STEP_TOKENS)  # some models need a whole image in one step
     if options.runner == "pooling" or options.enable_chunked_prefill is False:
         # These take each input in one step, so a step must hold the longest input.
-        scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        longest = math.ceil(dimension(config, *_CONTEXT_KEYS) * (scaling.get("factor") or 1))
-        tokens = max(tokens, options.max_model_len or longest)
+        tokens = max(tokens, options.max_model_len or longest_input(config))
     tokens = options.max_num_batched_tokens or tokens
     return options.max_num_seqs or min(max(8 * spare // GIB, 8), 256, tokens), tokens
 
@@ -153,7 +162,7 @@ def working_memory(config: Config, options: argparse.Namespace, requests: int, t
 
     total = CUDA_CONTEXT + _WORKSPACES + tokens * (8 * hidden + 3 * inner) * float_size
     if options.runner != "pooling":
-        total += requests * dimension(config, "vocab_size") * _BYTES_PER_LOGIT
+        total += requests * (dimension(config, "vocab_size") or _ASSUMED_VOCABULARY) * _BYTES_PER_LOGIT
     if not options.enforce_eager:
         total += layers * 16 * MIB  # CUDA graphs
     if options.enable_lora:
@@ -174,7 +183,7 @@ def fraction_flags(share: int, device_memory: int) -> list[str]:
 
 
 def share_flags(folder: Path, options: argparse.Namespace, share: int) -> list[str]:
-    """Return the flags that bound vLLM's batches and KV cache, so that it needs at most `share` bytes.
+    """Return the flags that bound vLLM's context, batches and KV cache to fit in `share` bytes.
 
     Raises a ShareTooSmallError if no KV cache would fit.
     """
@@ -191,6 +200,9 @@ def share_flags(folder: Path, options: argparse.Namespace, share: int) -> list[s
             f"and a KV cache), but accelerator.memory is {in_mebibytes(share)}"
         )
     flags = []
+    if not options.max_model_len:
+        # vLLM refuses to start if the model's whole context exceeds the cache. With -1 it takes what fits.
+        flags += ["--max-model-len", "-1"]
     if not options.max_num_seqs:
         flags += ["--max-num-seqs", str(requests)]
     if not options.max_num_batched_tokens:

@@ -132,7 +132,11 @@ def test_measuring_writes_the_termination_message(tmp_path, monkeypatch):
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs", bytes([2, *bytes(7)]) + b"[]"])
 def test_damaged_weights_are_left_to_vllms_own_error(tmp_path, content):
     (write_model(tmp_path) / "model.safetensors").write_bytes(content)
-    assert flags_for(tmp_path, 24 * GIB).keys() == {"--max-num-seqs", "--max-num-batched-tokens"}
+    assert flags_for(tmp_path, 24 * GIB).keys() == {
+        "--max-model-len",
+        "--max-num-seqs",
+        "--max-num-batched-tokens",
+    }
 
 
 @pytest.mark.parametrize(
@@ -160,7 +164,7 @@ def test_an_embedder_is_bounded_by_its_batch_and_its_longest_input(tmp_path):
 def test_the_users_batch_limits_are_kept_and_take_from_the_cache(tmp_path):
     write_model(tmp_path)
     large = flags_for(tmp_path, 40 * GIB, "--max-num-seqs", "1024", "--max-num-batched-tokens", "16384")
-    assert large.keys() == {"--kv-cache-memory-bytes"}
+    assert large.keys() == {"--max-model-len", "--kv-cache-memory-bytes"}
     assert (
         large["--kv-cache-memory-bytes"] < flags_for(tmp_path, 40 * GIB)["--kv-cache-memory-bytes"] - 4 * GIB
     )
@@ -183,3 +187,25 @@ def test_the_flags_never_add_up_to_more_than_the_share(tmp_path):
         assert weights + flags["--kv-cache-memory-bytes"] < fraction * 80 * GIB <= share - start.CUDA_CONTEXT
         assert flags["--max-num-seqs"] <= tokens
     assert 100 < fitted < 200
+
+
+def test_the_context_is_fitted_to_the_cache_unless_the_user_sets_it(tmp_path):
+    write_model(tmp_path)  # its whole context needs 16Gi of cache
+    assert flags_for(tmp_path, 24 * GIB)["--max-model-len"] == -1
+    assert "--max-model-len" not in flags_for(tmp_path, 24 * GIB, "--max-model-len", "8192")
+
+
+def test_sampling_is_counted_for_a_config_without_a_vocabulary_size(tmp_path):
+    gemma = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    silent = flags_for(write_model(tmp_path, {"text_config": gemma}, 8 * GIB), 40 * GIB)
+    stated = flags_for(write_model(tmp_path, gemma | {"vocab_size": 262208}, 8 * GIB), 40 * GIB)
+    assert abs(silent["--kv-cache-memory-bytes"] - stated["--kv-cache-memory-bytes"]) < MIB
+
+
+@pytest.mark.parametrize(
+    ("scaling", "tokens"),
+    [({"rope_type": "llama3"}, 8192), ({"type": "yarn"}, 8192), ({"rope_type": "linear"}, 4 * 8192)],
+)
+def test_the_longest_input_is_scaled_as_vllm_scales_it(scaling, tokens):
+    config = {"max_position_embeddings": 8192, "rope_scaling": scaling | {"factor": 4.0}}
+    assert start.longest_input(config) == tokens
