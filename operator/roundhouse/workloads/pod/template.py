@@ -68,7 +68,9 @@ def pod_template(inputs: PodInputs) -> Object:
 
     container = _engine_container(inputs, volumes)
     # The init containers copy the container's variables, so the engine's own are added only afterwards.
-    engine_text = compact_json([container["command"], launch.args, container["env"], launch.command.files])
+    # A start script is given the model's folder only to measure the weights, which it can do without.
+    program = [word for word in launch.command.program if word != launch.command.weights.model_folder]
+    engine_text = compact_json([program, launch.args, container["env"], launch.command.files])
     downloads = needed_downloads(launch.command.weights.downloads, engine_text, launch.env)
     init = init_containers(downloads, inputs.storage, container, config)
     container["env"] = engine_env(container["env"], spec, launch, hardware, config)

@@ -81,6 +81,16 @@ def test_a_user_who_manages_the_hub_cache_gets_no_fetch():
     assert fetched(Built(engine="llamacpp", env=env(HF_HUB_OFFLINE="1"))) == ["org/repo"]
 
 
+@pytest.mark.parametrize("accelerator", [{"memory": "4Gi"}, {}])
+def test_a_member_that_manages_the_hub_cache_gets_no_fetch_either(accelerator):
+    def has_fetch(model):
+        built = Built(sharing={}, model=model, accelerator=accelerator, env=env(HF_HUB_OFFLINE="1"))
+        return any(each["name"] == "fetch" for each in built.pod["initContainers"])
+
+    assert not has_fetch("org/repo")
+    assert has_fetch("hf://org/repo/folder/")
+
+
 def test_adapters_get_folders_and_request_fields_of_their_own():
     adapters = [{"name": name, "model": f"org/{name}"} for name in ("sql", "chat")]
     built = Built(adapters=adapters)
