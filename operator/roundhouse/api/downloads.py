@@ -23,6 +23,9 @@ engine:   the folder that holds a TensorRT-LLM engine
 REQUEST_VARIABLE = "ROUNDHOUSE_DOWNLOADS"
 """The variable that holds a JSON list of `Download`. Arguments are not used, since a URL may be signed."""
 
+COMPILE_CACHE_VARIABLE = "ROUNDHOUSE_COMPILE_CACHE"
+"""The variable that holds a `CompileCache` as JSON. It is unset if the engine keeps no compiled code."""
+
 HUB_CACHE = "huggingface/hub"
 """The folder under the cache's root that has the hub client's layout, where engines find models by id."""
 
@@ -54,6 +57,14 @@ class Download(ApiModel):
     want: Want
     folder: str
     """Where the result must appear: a folder, or a link to one in the cache."""
+
+
+class CompileCache(ApiModel):
+    """A folder in the cache for the engine's compiled code, and the link by which the engine finds it."""
+
+    folder: str
+    link: str
+    """A path in the pod's own volume. Without the link, the engine makes a plain folder there."""
 
 
 def parse_failure(log: str) -> tuple[Reason, str] | None:

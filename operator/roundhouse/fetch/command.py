@@ -10,7 +10,14 @@ from typing import get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from roundhouse.api.downloads import FIRST_GGUF, REQUEST_VARIABLE, Download, Want
+from roundhouse.api.downloads import (
+    COMPILE_CACHE_VARIABLE,
+    FIRST_GGUF,
+    REQUEST_VARIABLE,
+    CompileCache,
+    Download,
+    Want,
+)
 from roundhouse.api.sources import (
     Remote,
     Source,
@@ -21,6 +28,7 @@ from roundhouse.api.sources import (
 from roundhouse.api.status import Reason
 from roundhouse.fetch.archives import link_or_copy
 from roundhouse.fetch.cache import replace_link
+from roundhouse.fetch.compile_cache import link_compile_cache
 from roundhouse.fetch.errors import FetchError, RequestError, disk_error
 from roundhouse.fetch.fetcher import fetch
 
@@ -31,7 +39,8 @@ _CREDENTIAL_PREFIXES = ("AWS_", "GOOGLE_", "OCI_", "HF_", "HUGGING")
 def fetch_requested(cache: Path) -> None:
     """Fetch each download that ROUNDHOUSE_DOWNLOADS lists, as a pod's init container does.
 
-    The files are stored in `cache`, and each download's `folder` becomes a link to them.
+    The files are stored in `cache`, and each download's `folder` becomes a link to them. If
+    ROUNDHOUSE_COMPILE_CACHE is set, the engine also gets a link to its folder for compiled code.
     """
     try:
         downloads = TypeAdapter(list[Download]).validate_json(os.environ[REQUEST_VARIABLE])
@@ -44,6 +53,9 @@ def fetch_requested(cache: Path) -> None:
     _prepare_process()
     for source, download in zip(sources, downloads, strict=True):
         _fetch_and_link(source, download.want, Path(download.folder), cache)
+    if text := os.environ.get(COMPILE_CACHE_VARIABLE):
+        compile_cache = CompileCache.model_validate_json(text)
+        link_compile_cache(Path(compile_cache.folder), Path(compile_cache.link))
 
 
 def fetch_one(text: str, folder: Path, want: str | None, cache: Path | None) -> None:

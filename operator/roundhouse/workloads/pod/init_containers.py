@@ -3,7 +3,7 @@
 import re
 
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.downloads import REQUEST_VARIABLE, Download
+from roundhouse.api.downloads import COMPILE_CACHE_VARIABLE, REQUEST_VARIABLE, Download
 from roundhouse.api.names import FETCH_CONTAINER, Object
 from roundhouse.api.sources import Hub, parse_source
 from roundhouse.settings.environment import escape
@@ -65,7 +65,7 @@ def init_containers(
     if storage.cache.node:
         containers.append(_open_cache_container(common))
     if downloads:
-        containers.append(_fetch_container(common, downloads, engine))
+        containers.append(_fetch_container(common, downloads, storage, engine))
     return containers
 
 
@@ -84,17 +84,21 @@ def _open_cache_container(common: Object) -> Object:
     }
 
 
-def _fetch_container(common: Object, downloads: list[Download], engine: Object) -> Object:
+def _fetch_container(common: Object, downloads: list[Download], storage: Storage, engine: Object) -> Object:
     """Return the init container that runs `roundhouse fetch` to put the `downloads` in place.
 
     It has the `common` fields of all init containers, and the variables and mounts of the container `engine`.
+    It also links the folder for compiled code, if `storage` has one.
     """
+    env = [entry for entry in engine["env"] if not _is_image_specific(entry["name"])]
+    if storage.compile_cache:
+        env.append({"name": COMPILE_CACHE_VARIABLE, "value": compact_json(storage.compile_cache.dump())})
     request = {"name": REQUEST_VARIABLE, "value": escape(compact_json([each.dump() for each in downloads]))}
     return {
         "name": FETCH_CONTAINER,
         **common,
         "args": ["fetch", "--cache", CACHE_PATH],
-        "env": [*(entry for entry in engine["env"] if not _is_image_specific(entry["name"])), request],
+        "env": [*env, request],
         "envFrom": engine.get("envFrom", []),
         "volumeMounts": [
             each for each in engine["volumeMounts"] if not each["mountPath"].startswith("/dev/")

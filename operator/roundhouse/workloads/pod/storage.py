@@ -4,12 +4,15 @@ import posixpath
 from dataclasses import dataclass, field, replace
 
 from roundhouse.api.config import ClusterConfig, Family
+from roundhouse.api.downloads import CompileCache
 from roundhouse.api.endpoint import Cache, Endpoint, Spec
 from roundhouse.api.names import Object, child_name, label_value
 from roundhouse.settings.command import Command
 from roundhouse.settings.weights import CACHE_PATH, FETCHED_PATH
 
 CACHE_VOLUME = "cache"
+
+_COMPILE_CACHE_LINK = f"{FETCHED_PATH}/compile-cache"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Storage:
     """The PersistentVolumeClaims that are made for the endpoint."""
     compile_cache_env: dict[str, str] = field(default_factory=dict)
     """The variables that make the engine keep its compiled code in the cache."""
+    compile_cache: CompileCache | None = None
+    """The link that the fetch must make for those variables, or None if they name the cache itself."""
 
 
 def effective_cache(spec: Spec, config: ClusterConfig) -> Cache:
@@ -83,14 +88,17 @@ def build_storage(endpoint: Endpoint, command: Command, family: Family, config: 
     # common parent would be writable only for the user that made it.
     folder = f"compiled-{label_value(endpoint.metadata.name)}-{endpoint.spec.engine}-{family}"
     folder_path = f"{CACHE_PATH}/{folder}"
-    compile_cache_env = {}
-    if _outlives_pod(cache):
-        variables = command.compile_cache_variables
-        compile_cache_env = {name: value.format(folder=folder_path) for name, value in variables.items()}
+    variables = command.compile_cache_variables if _outlives_pod(cache) else {}
+    compile_cache = None
+    if variables and weights.downloads:
+        # Models may fill this cache, so the engine goes through a link that the fetch can leave out.
+        compile_cache = CompileCache(folder=folder_path, link=_COMPILE_CACHE_LINK)
+    engine_path = compile_cache.link if compile_cache else folder_path
+    compile_cache_env = {name: value.format(folder=engine_path) for name, value in variables.items()}
     if not weights.needs_cache:
         cache_volume = replace(cache_volume, path=folder_path, sub_path=folder)
     volumes = [_share_claim(volume, cache_volume) for volume in volumes]
-    return Storage([*volumes, cache_volume], cache, claims, compile_cache_env)
+    return Storage([*volumes, cache_volume], cache, claims, compile_cache_env, compile_cache)
 
 
 def _outlives_pod(cache: Cache) -> bool:

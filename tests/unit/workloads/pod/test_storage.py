@@ -148,6 +148,7 @@ def test_caches():
 
 
 COMPILED = "/mnt/cache/compiled-model-vllm-nvidia"
+LINK = "/mnt/fetched/compile-cache"
 NVIDIA = {"type": "nvidia"}
 
 
@@ -155,7 +156,9 @@ NVIDIA = {"type": "nvidia"}
 def test_compiled_code_is_kept_in_a_folder_of_the_endpoints_own(cache):
     built = Built(accelerator=NVIDIA, cache=cache)
     names = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
-    assert {built.env[name].rpartition("/")[0] for name in names} == {COMPILED}
+    assert {built.env[name].rpartition("/")[0] for name in names} == {LINK}
+    request = json.loads(built.pod["initContainers"][-1]["env"][-2]["value"])
+    assert request == {"folder": COMPILED, "link": LINK}
     # Most of vLLM's variables are part of its cache's key, so none may differ between pods.
     assert [name for name in built.env if name.startswith("VLLM_")] == ["VLLM_CACHE_ROOT"]
 
@@ -163,7 +166,7 @@ def test_compiled_code_is_kept_in_a_folder_of_the_endpoints_own(cache):
 @pytest.mark.parametrize("engine", ["lmi", "triton", "tgi"])
 def test_other_engines_keep_their_kernels_too(engine):
     built = Built(engine=engine, accelerator=NVIDIA, cache={"size": "1Gi"})
-    assert built.env["TRITON_CACHE_DIR"] == f"/mnt/cache/compiled-model-{engine}-nvidia/triton"
+    assert built.env["TRITON_CACHE_DIR"] == f"{LINK}/triton"
 
 
 def test_compiled_code_is_not_kept_in_a_cache_that_ends_with_the_pod():
