@@ -55,12 +55,26 @@ def _check_pod_fields(generated: Object, merged: Object) -> None:
 
 
 def _check_guard(generated: Object, merged: Object) -> None:
-    """Raise a SpecError if the user's template removes the guard, or changes anything but its resources."""
+    """Raise a SpecError if the user's template removes the guard, or changes more than its resources or user.
+
+    OpenShift assigns each pod its user, and refuses a container that names another.
+    """
     before = _container_named(generated, GUARD_CONTAINER)
     after = _container_named(merged, GUARD_CONTAINER)
-    if before and before | {"resources": None} != after | {"resources": None}:
-        problem = "a member of a pool with sharing needs its guard as it is; set only the guard's resources"
+    if before and _fixed_fields(before) != _fixed_fields(after):
+        problem = (
+            "a member of a pool with sharing needs its guard as it is; "
+            "set only the guard's resources and securityContext.runAsUser"
+        )
         raise _refusal(f"spec.initContainers[{GUARD_CONTAINER}]", problem)
+
+
+def _fixed_fields(guard: Object) -> Object:
+    """Return the guard's container with None for the fields that users may change: resources and user."""
+    context = guard.get("securityContext")
+    if isinstance(context, dict):
+        context = context | {"runAsUser": None}
+    return guard | {"resources": None, "securityContext": context}
 
 
 def _check_engine_variables(generated: Object, merged: Object, inputs: PodInputs) -> None:

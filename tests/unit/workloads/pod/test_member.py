@@ -150,7 +150,14 @@ def test_a_probe_that_the_guard_would_refuse_is_refused():
         Built(sharing={}, **engine_with(readinessProbe=probe))
 
 
-def test_only_the_guards_resources_can_be_changed():
+def test_a_member_can_leave_every_user_id_to_the_cluster():
+    no_user = {"securityContext": {"runAsUser": None}}
+    built = Built(sharing=STANDBY, **pod_with(initContainers=[{"name": "guard"} | no_user], **no_user))
+    assert is_guarded(built.revision.pod)
+    assert "runAsUser" not in str(built.pod)
+
+
+def test_only_the_guards_resources_and_user_can_be_changed():
     larger = {"name": "guard", "resources": {"limits": {"cpu": "1"}}}
     assert is_guarded(Built(sharing={}, **pod_with(initContainers=[larger])).revision.pod)
     for init_containers in (None, [{"name": "guard", "command": ["true"]}]):
