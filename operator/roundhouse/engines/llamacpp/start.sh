@@ -75,6 +75,8 @@ projected_bytes() {
     wait "$trial" 2>/dev/null
 }
 
+# Exits with ShareTooSmall unless the model fits in `share` bytes. If llama.cpp gives no estimate, only the
+# size of the model's files is compared.
 check_share() {
     local needed subject='the model needs'
     needed=$(projected_bytes)
@@ -104,6 +106,7 @@ preset_line() {
     echo "$key = $path"
 }
 
+# Prints the router's preset file, which has one model called `name` that is loaded at the start.
 # The router passes its own flags on to the model's process, apart from those that name the model.
 write_preset() {
     echo "[$name]"
@@ -149,6 +152,7 @@ finish() {
     exit "$status"
 }
 
+# Runs llama-server as a router until it ends or the model's process fails, and then exits with an error.
 run_router() {
     local status
     write_preset >"$own/preset.ini" || exit

@@ -45,7 +45,10 @@ class _PlacementCheck:
     _first_percent = 0
 
     def read_first(self, status: int, body: bytes) -> bool:
-        """Read the placement at the pod's start from the response of /api/tags."""
+        """Remember what percentage of the model the pod's start put on devices, from /api/tags' response.
+
+        The start script records that percentage as the tag of a copy of the model, named PLACEMENT_MODEL.
+        """
         for entry in _listed_models(status, body):
             name, _, tag = str(entry.get("name")).rpartition(":")
             if name == PLACEMENT_MODEL and tag.isdecimal():

@@ -24,7 +24,8 @@ MEMORY_VARIABLES = frozenset({"VLLM_SERVER_DEV_MODE"})
 def translate(settings: Settings, command: Command) -> None:
     """Keep vLLM within its share of each device, and turn on sleep mode for standby.
 
-    A single pod starts through start.py, which derives the memory flags from the pod's binding.
+    A single pod starts through start.py, which derives the memory flags from the share and the device's size.
+    Those are known only once the pool has chosen the pod's devices.
     """
     if settings.workers:
         # A group takes whole devices, and its pods must agree, so a fixed fraction serves.

@@ -218,7 +218,10 @@ def in_mebibytes(size: int) -> str:
 
 
 def main(mode: str, folder_name: str, *args: str) -> None:
-    """Do what `mode` says: report the size of the weights, or replace this process with vLLM."""
+    """Report the size of the weights if `mode` is `measure`, or else replace this process with vLLM.
+
+    The mode `share` bounds vLLM to a part of a device, and `whole` only leaves room for models on standby.
+    """
     folder = Path(folder_name)
     options = parse_options(list(args))
     if mode == "measure":

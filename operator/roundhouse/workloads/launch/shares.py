@@ -118,6 +118,7 @@ def memory_outcomes(
 ) -> dict[str, SettingOutcome]:
     """Return, by key, the outcomes that refuse a member's memory settings. Other endpoints get none.
 
+    An outcome says what became of one setting, and its key is that setting's field in `Settings`.
     A member may not set a memory fraction. It may set a share only if its parallel sizes need one device, and
     if the engine's module handled the share, as `engine_outcomes` shows.
     """

@@ -80,8 +80,9 @@ def _fixed_fields(guard: Object) -> Object:
 def _check_engine_variables(generated: Object, merged: Object, inputs: PodInputs) -> None:
     """Raise a SpecError if the user's template changes a variable for the engine's memory or address.
 
-    Those are the engine's memory variables, and the variables that its module sets for the share or for every
-    pod. `env` cannot change them either.
+    Those are the variables that size the engine's memory, such as OLLAMA_NUM_PARALLEL, and those that
+    Roundhouse sets for the share (their `key` is "share") or for no setting (None), such as VLLM_HOST_IP.
+    `env` cannot change them either.
     """
     variables = inputs.launch.command.variables
     notes = {name: "Roundhouse sets it; leave it out" for name in variables if variables[name].key is None}

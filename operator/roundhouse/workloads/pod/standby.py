@@ -60,7 +60,10 @@ def with_standby(template: Object, inputs: PodInputs) -> Object:
 
 
 def _measure_container(engine: Object, program: list[str]) -> Object:
-    """Return the init container that runs `program` on the engine's files and arguments, without devices."""
+    """Return the init container that reports the size of the weights, for the pool's sum of host memory.
+
+    It runs `program` with the image, mounts and arguments of the container `engine`, and gets no devices.
+    """
     container = {
         "name": MEASURE_CONTAINER,
         "command": [escape(word) for word in program],
