@@ -6,7 +6,7 @@ from pathlib import Path
 from hack import cluster
 from tests.support.models import faulty_server
 
-FAULT_AFTER = 30_000_000
+FAULT_AFTER = 5_000_000  # less than one segment of a large download
 WEB = "http://web:8000"
 RESTRICTED = {
     "runAsNonRoot": True,
