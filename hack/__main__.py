@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 import yaml
 
-from hack import builders, cluster, demo, suite, wheels
+from hack import builders, cluster, demo, pretend_devices, suite, wheels
 from hack.images import IMAGES, LLAMACPP_RPC_DOCKERFILE, LLAMACPP_RPC_FOR_CUDA, TRANSFORMERS_DOCKERFILE
 from hack.install import DEFAULT_ENGINES, ENGINES, install
 from hack.paths import REQUIREMENTS
@@ -61,7 +61,9 @@ def run_demo(name: Annotated[str, typer.Argument()] = "demo") -> None:
     cluster.ensure_up()
     install(example.engines)
     demo.serve(example)
-    if example.has_pool:
+    if example.has_sharing:
+        demo.show_standby(example)
+    elif example.has_pool:
         demo.show_swap(example)
     else:
         demo.ask(example.endpoints[0])
@@ -88,6 +90,12 @@ def load(names: list[str]) -> None:
 def advertise(resource: str, count: Annotated[int, typer.Argument(min=0)]) -> None:
     """Put COUNT devices of a RESOURCE, such as nvidia.com/gpu, on the node."""
     cluster.advertise(resource, count)
+
+
+@app.command()
+def pretend() -> None:
+    """Give the node pretend GPUs, for the accelerator type `pretend`."""
+    pretend_devices.install()
 
 
 @app.command(context_settings=_PASS_THROUGH)

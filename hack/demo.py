@@ -11,7 +11,7 @@ from typing import Any
 import openai
 import yaml
 
-from hack import cluster
+from hack import cluster, pretend_devices
 from hack.clients import get, kubectl
 from hack.install import ADMIN_SECRET, ENGINES, admin_key
 from hack.paths import BIN, EXAMPLES, KUBECONFIG
@@ -48,6 +48,7 @@ class Example:
     path: Path
     endpoints: tuple[Endpoint, ...]
     has_pool: bool
+    has_sharing: bool
 
     @property
     def engines(self) -> list[str]:
@@ -73,7 +74,8 @@ def read_example(name: str, folder: Path = EXAMPLES) -> Example:
     )
     if not endpoints:
         raise HackError(f"{path} holds no InferenceEndpoint")
-    example = Example(path, endpoints, any(each.get("kind") == "AcceleratorPool" for each in documents))
+    pools = [document["spec"] for document in documents if document.get("kind") == "AcceleratorPool"]
+    example = Example(path, endpoints, bool(pools), any("sharing" in pool for pool in pools))
     if missing := [engine for engine in example.engines if engine not in ENGINES]:
         raise HackError(f"{path} needs {', '.join(missing)}, which the development cluster has no image of")
     return example
@@ -81,11 +83,18 @@ def read_example(name: str, folder: Path = EXAMPLES) -> Example:
 
 def serve(example: Example) -> None:
     """Apply an example, and wait until all of its endpoints are Ready."""
-    if example.has_pool:
+    manifest = example.path.read_text()
+    if example.has_sharing:
+        pretend_devices.install()
+        say(f"==> Using the accelerator type {pretend_devices.PROFILE} for nvidia. The models run on the CPU")
+        manifest = manifest.replace("type: nvidia", f"type: {pretend_devices.PROFILE}")
+        # After an earlier run every member has a pod, and there would be no cold start to show.
+        kubectl("delete", "--filename", example.path, "--ignore-not-found", "--cascade=foreground")
+    elif example.has_pool:
         say(f"==> Advertising one {DEVICE} on the node. There is none: the models run on the CPU")
         cluster.advertise(DEVICE, 1)
     with step(f"Applying {os.path.relpath(example.path)}"):
-        kubectl("apply", "--filename", example.path)
+        kubectl("apply", "--filename=-", stdin=manifest)
     for endpoint in example.endpoints:
         with step(f"Waiting for {endpoint.name} to be Ready"):
             _wait_until_ready(endpoint)
@@ -147,6 +156,39 @@ def show_swap(example: Example) -> None:
             say(f"    {line}")
 
 
+def show_standby(example: Example) -> None:
+    """Start one member cold and wake the other from standby, and print how long each first token took.
+
+    The two members do not fit on their device together, so one of them has not started yet.
+    """
+    seconds = {}
+    for phase, wake in (("Sleeping", "Cold start"), ("Standby", "Wake from standby")):
+        endpoint = _wait_for_member_in(phase, example)
+        say(f"\n==> {endpoint.name} is in the phase {phase}")
+        seconds[wake] = ask(endpoint)
+    _wait_for_member_in("Standby", example)
+    listing = kubectl("get", "inferenceendpoints,pods", f"--namespace={example.endpoints[0].namespace}")
+    say(f"\n$ kubectl get inferenceendpoints,pods\n{listing}")
+    say("==> From the request to its first token")
+    for wake, duration in seconds.items():
+        say(f"    {wake:<18}{duration:6.2f} s")
+
+
+def _wait_for_member_in(phase: str, example: Example) -> Endpoint:
+    """Wait until one of the example's endpoints is in `phase` and another is Ready, and return the first."""
+    by_phase: dict[str, Endpoint] = {}
+
+    def has_settled() -> bool:
+        by_phase.clear()
+        for endpoint in example.endpoints:
+            resource = get(f"inferenceendpoint/{endpoint.name}", f"--namespace={endpoint.namespace}")
+            by_phase[resource["status"]["phase"]] = endpoint
+        return {phase, "Ready"} <= by_phase.keys()
+
+    wait_until(has_settled, f"a member in the phase {phase}", 300)
+    return by_phase[phase]
+
+
 def show_layers(endpoint: Endpoint) -> None:
     """Print which device holds how many of the model's layers, according to the endpoint's status."""
 
@@ -172,13 +214,18 @@ def _evictions() -> dict[str, str]:
     }
 
 
-def ask(endpoint: Endpoint) -> None:
-    """Send QUESTION to an endpoint through the gateway, and print the completion as it streams."""
+def ask(endpoint: Endpoint) -> float:
+    """Send QUESTION to an endpoint through the gateway, and print the completion as it streams.
+
+    Returns the seconds until the first token.
+    """
     base_url, without_proxy = f"{cluster.GATEWAY_URL}/v1", openai.DefaultHttpxClient(trust_env=False)
     with openai.OpenAI(base_url=base_url, api_key=admin_key(), http_client=without_proxy) as client:
         say(f"==> Asking {endpoint.name} through the gateway: {QUESTION}\n")
+        completions = client.chat.completions  # The client imports this lazily, which should not be timed.
+        started, first_token_seconds = time.monotonic(), 0.0
         try:
-            stream = client.chat.completions.create(
+            stream = completions.create(
                 model=endpoint.model,
                 messages=[{"role": "user", "content": QUESTION}],
                 temperature=0,
@@ -187,10 +234,13 @@ def ask(endpoint: Endpoint) -> None:
             )
             for chunk in stream:
                 for choice in chunk.choices:
-                    print(choice.delta.content or "", end="", flush=True)
+                    if choice.delta.content:
+                        first_token_seconds = first_token_seconds or time.monotonic() - started
+                        print(choice.delta.content, end="", flush=True)
         except openai.OpenAIError as error:
             raise HackError(f"the gateway did not give an answer: {error}") from None
     print(flush=True)
+    return first_token_seconds
 
 
 def next_steps(endpoint: Endpoint | None) -> str:
