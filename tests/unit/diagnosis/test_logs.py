@@ -26,6 +26,7 @@ CASES = {
             "(99999) is greater than the derived max_model_len (max_position_embeddings=8192.0 or",
             "to 8192 or",
         ),
+        ("max_num_batched_tokens (2048) is smaller than max_model_len (8192). This", "Set task"),
         ("RuntimeError: Not enough memory to handle `max_total_tokens=9000`", "options.maxModelLen"),
         ("cudaMalloc failed: out of memory\nfailed to allocate buffer for kv cache", "options.maxModelLen"),
     ],

@@ -21,6 +21,10 @@ _MEMORY = (
         detail=FixDetail(r"derived max_model_len \(\w+=(\d+)", _SET_CONTEXT),
     ),
     Cause(
+        Reason.CONTEXT_TOO_LONG,
+        "Set task if the model embeds or reranks. Otherwise raise options.maxBatchTokens",
+    ).logged_as("max_num_batched_tokens (…) is smaller than max_model_len"),
+    Cause(
         Reason.DEVICE_OUT_OF_MEMORY,
         f"The weights leave no room. Raise options.memoryFraction, or: {causes.USE_LESS_MEMORY}",
     ).logged_as("No available memory for the cache blocks"),

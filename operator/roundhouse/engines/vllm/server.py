@@ -235,6 +235,7 @@ ENGINE = Engine(
             "-pp": "--pipeline-parallel-size",
             "--tensor-parallel": "--tensor-parallel-size",
             "--pipeline-parallel": "--pipeline-parallel-size",
+            "--kv-cache-memory": "--kv-cache-memory-bytes",  # the abbreviation that vLLM's log suggests
             "-dp": "--data-parallel-size",
             "-q": "--quantization",
             "-sc": "--speculative-config",

@@ -88,7 +88,7 @@ def _silence_form(model_name: str) -> RawBody:
 
 def _remainder(devices: int) -> int:
     """Return the bytes that a sleeping vLLM keeps on each device, for CUDA's context, graphs and NCCL."""
-    return GIB if devices == 1 else 4 * GIB
+    return 3 * GIB // 2 if devices == 1 else 4 * GIB
 
 
 STANDBY = Standby(

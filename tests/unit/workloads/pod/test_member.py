@@ -103,6 +103,7 @@ def test_a_head_without_devices_gets_none_while_its_workers_are_bound():
         ({"options": {"memoryFraction": 0.5}}, "options.memoryFraction"),
         ({"args": ["--gpu_memory_utilization=0.9"]}, "--gpu_memory_utilization"),
         ({"args": ["--kv-cache-memory-bytes", "9G"]}, "--kv-cache-memory-bytes"),
+        ({"args": ["--kv-cache-memory=9G"]}, "--kv-cache-memory"),
         ({"args": ["--no-enable-sleep-mode"]}, "--no-enable-sleep-mode"),
         ({"engine": "tgi", "args": ["--cuda-memory-fraction", "1"]}, "--cuda-memory-fraction"),
         ({"engine": "lmi", "env": env(OPTION_GPU_MEMORY_UTILIZATION="1")}, "OPTION_GPU_MEMORY_UTILIZATION"),

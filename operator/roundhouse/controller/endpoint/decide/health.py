@@ -94,7 +94,7 @@ class EndpointHealth:
         """The health as five booleans, one for each of the endpoint's conditions."""
         facts = self.facts
         return HealthSummary(
-            is_ready=self.readiness in (Readiness.SERVING, Readiness.ASLEEP),
+            is_ready=self.readiness in (Readiness.SERVING, Readiness.ASLEEP, Readiness.ON_STANDBY),
             is_available=self.availability is not Availability.UNAVAILABLE,
             is_misconfigured=facts.misconfiguration is not None,
             is_progressing=facts.progress.step is not None,
