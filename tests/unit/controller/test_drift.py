@@ -26,3 +26,8 @@ def test_a_dropped_field_counts_as_a_difference():
     assert not matches(
         with_applied_hash({"metadata": {}, "spec": {}}), with_applied_hash({"metadata": {}, "spec": {"a": 1}})
     )
+
+
+def test_the_hash_is_added_to_an_objects_own_annotations():
+    annotations = with_applied_hash({"metadata": {"annotations": {"own": "kept"}}})["metadata"]["annotations"]
+    assert (annotations["own"], len(annotations)) == ("kept", 2)
