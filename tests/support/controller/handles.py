@@ -15,7 +15,7 @@ from tests.support.kube.pods import container, is_live, label_of, name_of, uid_o
 
 SERVING = ("Ready", "Serving", {"Ready", "Available"})
 ASLEEP = ("Sleeping", "Sleeping", {"Ready", "Available"})
-ON_STANDBY = ("Standby", "Standby", {"Available"})
+ON_STANDBY = ("Standby", "Standby", {"Ready", "Available"})
 NEVER_STARTED = ("Sleeping", "NeverStarted", {"Ready", "Available"})
 
 
@@ -96,7 +96,7 @@ class EndpointHandle(Handle):
         return self._created["metadata"]["namespace"]
 
     def summary(self):
-        """Return the phase, the Ready condition's reason, and the true conditions but Configured and Guarded."""
+        """Return the phase, the reason of Ready, and the true conditions but Configured and Guarded."""
         true = {each["type"] for each in self.status["conditions"] if each["status"] == "True"}
         return self.status["phase"], self.condition("Ready")["reason"], true - {"Configured", "Guarded"}
 
