@@ -56,28 +56,28 @@ _REPEATED_ACTIONS = {EngineState.SUSPENDING: EngineAction.SUSPEND, EngineState.R
 def plan_turns(snapshot: PoolSnapshot) -> Turns:
     """Return who may act on the devices now, and who is stalled.
 
-    Suspends come first, because they free memory. Resumes follow, because they are quick. Room that is still
-    free then goes to the oldest holder for which it is enough.
+    Suspends come first, because they free memory. Resumes and starts follow, the oldest holder first.
     """
-    holders = snapshot.holders.items()
-    resuming = [holder_id for holder_id, holder in holders if holder.standby_since is not None]
-    starting = [
-        holder_id for holder_id, holder in holders if any(each.devices for each in holder.empty_seats)
+    waking = [
+        holder_id
+        for holder_id, holder in snapshot.holders.items()
+        if holder.standby_since is not None or any(seat.devices for seat in holder.empty_seats)
     ]
     suspending = [
         standby
         for standby in snapshot.standby.values()
         if (pod := snapshot.pod_in(standby.member, standby.seat)) and not pod.is_suspended
     ]
-    if not (suspending or resuming or starting):
+    if not suspending and not waking:
         return Turns()
     planner = _Planner(snapshot)
     for standby in suspending:
         planner.suspend(standby)
-    for holder_id in resuming:
-        planner.resume(holder_id)
-    for holder_id in starting:
-        planner.start(holder_id)
+    for holder_id in waking:
+        if snapshot.holders[holder_id].standby_since is None:
+            planner.start(holder_id)
+        else:
+            planner.resume(holder_id)
     return planner.turns
 
 
@@ -99,7 +99,7 @@ class _Planner:
             if (pod := snapshot.pod_in(member, seat)) and not pod.is_suspended
         ]
         free = snapshot.free_beside(places.room_of(seat for _, seat in in_use))
-        self._free_room = free.by_place
+        self._free_room = Counter(free.by_place)
         self._free_devices = free.devices
         self._parts: Counter[str] = Counter()
         for member, seat in in_use if snapshot.rules.quotas else ():
@@ -129,9 +129,9 @@ class _Planner:
         if pod.engine_state in _REPEATED_ACTIONS:
             self._order(holder.member, seat, _REPEATED_ACTIONS[pod.engine_state])
         elif pod.engine_state is EngineState.DRAINING:
-            self._order(holder.member, seat, EngineAction.CANCEL_DRAIN)
+            self._cancel_drain(holder_id)
         elif stall := self._stall(holder, [seat]):
-            self.turns.stalled[holder_id] = stall
+            self._keep_waiting(holder_id, [seat], stall)
         else:
             self._take(holder, [seat], makes_busy=True)
             self._order(holder.member, seat, EngineAction.RESUME)
@@ -141,10 +141,35 @@ class _Planner:
         holder = self._snapshot.holders[holder_id]
         seats = holder.empty_seats
         if stall := self._stall(holder, seats):
-            self.turns.stalled[holder_id] = stall
+            self._keep_waiting(holder_id, seats, stall)
         else:
             # A holder whose pod is never made must not keep its neighbours waiting.
             self._take(holder, seats, makes_busy=has_gated_pod(self._snapshot, holder_id))
+
+    def _cancel_drain(self, holder_id: HolderId) -> None:
+        """Order a holder's draining pod back into service, unless an older holder still lacks its room."""
+        holder = self._snapshot.holders[holder_id]
+        seat = holder.seats[0]
+        namespace = self._snapshot.members[holder.member].namespace
+        if any(self._free_room[place] < 0 for place in devices_of(seat)):
+            self.turns.stalled[holder_id] = Stall(Obstacle.ROOM)
+        elif self._parts[namespace] > quotas.limit(self._snapshot, namespace):
+            self.turns.stalled[holder_id] = Stall(Obstacle.LIMIT)
+        else:
+            self._order(holder.member, seat, EngineAction.CANCEL_DRAIN)
+
+    def _keep_waiting(self, holder_id: HolderId, seats: Sequence[Seat], stall: Stall) -> None:
+        """Record a stalled holder, and keep younger holders from the shared room and the limit that it needs.
+
+        Otherwise two members that swap quickly could leave one of them draining there for ever. Whole devices
+        on a node are not kept: those that are free go to the oldest holder for which they are enough.
+        """
+        self.turns.stalled[holder_id] = stall
+        holder = self._snapshot.holders[holder_id]
+        if self._places.is_shared:
+            self._take(holder, seats, makes_busy=False)
+        else:
+            self._parts[self._snapshot.members[holder.member].namespace] += self._places.parts_of_seats(seats)
 
     def _stall(self, holder: Holder, seats: Sequence[Seat]) -> Stall | None:
         """Return why the holder cannot have awake pods in these seats now, or None if it can."""
@@ -153,7 +178,7 @@ class _Planner:
             is_within_capacity = self._held_devices.issuperset(room)
         else:
             is_within_capacity = sum(room.values()) <= self._free_devices
-        if not is_within_capacity or any(need > self._free_room.get(each, 0) for each, need in room.items()):
+        if not is_within_capacity or any(need > self._free_room[each] for each, need in room.items()):
             return Stall(Obstacle.ROOM)
         namespace = self._snapshot.members[holder.member].namespace
         parts = self._parts[namespace] + self._places.parts_of_seats(seats)

@@ -39,7 +39,7 @@ class SharedHistory:
         ]
         devices = sum(machine.devices for machine in machines)
         capacity = random.randint(1, devices) if random.random() < 0.35 else None
-        standby_memory = gibibytes(random, 10, 20, 100) if random.random() < 0.85 else None
+        standby_memory = gibibytes(random, 12, 16, 20, 100) if random.random() < 0.85 else None
         self.rules = Rules(
             random.choice(("LeastRecentlyUsed", "RoundRobin")),
             random.choice((0, 10, 30)),
@@ -74,7 +74,7 @@ class SharedHistory:
         allowed = frozenset(
             [random.choice(names)] if self.kind != "teams" and random.random() < 0.2 else names
         )
-        # The first model is large and always wanted, so that small ones have somebody to starve.
+        # The first model is large, so that small ones have somebody to starve.
         if number == 0:
             pod_requests = (PodRequest("head", max(machine.devices for machine in machines), allowed),)
         elif random.random() < 0.08:
@@ -83,16 +83,16 @@ class SharedHistory:
             share = gibibytes(random, 3, 6, 6, 8, 12, 12, 20) if sharing and random.random() < 0.8 else None
             pod_requests = (PodRequest("head", 1, allowed, share),)
         name = f"m{number}@{random.choice(_NAMESPACES)}"
-        model = Model(name, pod_requests, random.choice((0.05, 0.3, 1, 1)) if number else 1)
+        model = Model(name, pod_requests, random.choice((0.02, 0.1, 0.3, 1, 1)))
         if len(pod_requests) == 1:
             model.max_replicas = random.choice((1, 1, 2))
             model.can_standby = bool(sharing and sharing.standby_memory) and random.random() < 0.8
         if model.can_standby:
             model.remainder = gibibytes(random, 0, 0.5, 1, 2)
-            model.host_memory = gibibytes(random, 0, 4, 8, 12)
+            model.host_memory = gibibytes(random, 0, 4, 8, 8)
             model.keeps_host_memory = random.random() < 0.6
         if self.kind != "equals":
-            model.priority = random.choice((0, 0, 1))
+            model.priority = random.choice((0, 1) if model.namespace in self.rules.quotas else (0, 2, 2))
         model.pinned = self.kind == "storm" and random.random() < 0.08
         return model
 

@@ -89,6 +89,19 @@ def test_a_victim_that_gets_its_device_back_finishes_only_a_suspend(state, actio
     assert lab.orders(requested(in_state(old, state))) == [("old", action)]
 
 
+@pytest.mark.parametrize(("state", "action"), [("draining", "CANCEL_DRAIN"), ("suspended", "RESUME")])
+def test_a_member_returns_to_service_only_after_an_older_grant_has_its_room(state, action):
+    lab, older = SharedLab(a=1), requested(asleep("older", 14))
+    slow, x = in_state(suspended("slow", 12), "draining"), in_state(suspended("x", 8), state)
+    lab.decide(slow, x, older)
+    assert lab.orders(slow, requested(x), older) == [("slow", "DRAIN")]
+    assert list(lab.devices_by_holder) == ["older", "x"]
+    lab.decide(in_state(slow, "suspended"), requested(x), older)
+    assert [each.member for each in lab.decision.releases] == ["older"]
+    started = with_pod(awake("older", 14), name="next")
+    assert lab.orders(in_state(slow, "suspended"), requested(x), started) == [("x", action)]
+
+
 def test_a_member_whose_client_leaves_during_the_resume_goes_back_on_standby():
     lab, member = SharedLab(a=1), suspended("x", 20)
     assert lab.orders(requested(member)) == [("x", "RESUME")]
@@ -247,6 +260,12 @@ def test_a_pool_at_its_capacity_stays_on_its_device_although_the_node_has_more()
         lab.decide(old, new)
         assert (lab.devices_by_holder, lab.on_standby) == ({"new": ["a0"]}, ["old"])
         assert lab.decision.placeholders == {("a", 0)}
+
+
+def test_a_pod_on_two_devices_takes_the_one_that_a_pool_near_its_capacity_holds():
+    lab = SharedLab(rules=Rules(capacity=2), a=3)
+    lab.decide(awake("old", 4), requested(asleep("wide", devices=2)))
+    assert (lab.devices_by_holder, lab.on_standby) == ({"wide": ["a0", "a1"]}, ["old"])
 
 
 def test_nobody_loses_a_standby_for_a_resume_that_a_full_device_cannot_take():

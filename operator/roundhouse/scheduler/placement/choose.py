@@ -217,15 +217,25 @@ class _Search:
         if len(self._requests) == self._devices == 1:
             return list(alone.values())
 
-        cheapest: dict[str, list[Place]] = {}
-        for place in sorted(alone, key=lambda place: self._cost(alone[place])):
-            cheapest.setdefault(node_of(place), []).append(place)
-        on_nodes = self._arrange({node: len(devices) for node, devices in cheapest.items()})
-        return self._with_victims(self._assign_devices(seats, cheapest) for seats in on_nodes)
+        by_cost = sorted(alone, key=lambda place: self._cost(alone[place]))
+        placements = self._on_several_devices(by_cost)
+        if self._snapshot.rules.capacity is not None:
+            # Unused devices that each fit the capacity may not fit it together.
+            in_use_first = sorted(by_cost, key=lambda place: place not in self._devices_in_use)
+            placements += self._on_several_devices(in_use_first)
+        return placements
 
-    def _assign_devices(self, seats: Iterable[Seat], cheapest: dict[str, list[Place]]) -> tuple[Seat, ...]:
-        """Return the seats with devices, taken in order from the `cheapest` devices of each seat's node."""
-        unassigned = {node: iter(devices) for node, devices in cheapest.items()}
+    def _on_several_devices(self, preferred: list[Place]) -> list[Placement]:
+        """Return the placements in which the pods on each node get that node's first `preferred` devices."""
+        by_node: dict[str, list[Place]] = {}
+        for place in preferred:
+            by_node.setdefault(node_of(place), []).append(place)
+        on_nodes = self._arrange({node: len(devices) for node, devices in by_node.items()})
+        return self._with_victims(self._assign_devices(seats, by_node) for seats in on_nodes)
+
+    def _assign_devices(self, seats: Iterable[Seat], by_node: dict[str, list[Place]]) -> tuple[Seat, ...]:
+        """Return the seats with devices, taken in order from those that `by_node` lists for their nodes."""
+        unassigned = {node: iter(devices) for node, devices in by_node.items()}
         request_by_kind = {request.kind: request for request in self._requests}
         return tuple(
             self._places.seat_for(
