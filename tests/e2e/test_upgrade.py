@@ -5,8 +5,11 @@ import pytest
 from hack import install, released
 from hack.clients import get
 from hack.process import wait_until
+from roundhouse.api.guard import is_guarded
+from roundhouse.scheduler.nodes import devices_held
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.operator import HOME, OPERATOR, leader
+from tests.support.cluster.pod_watch import GPU
 from tests.support.cluster.streaming_load import StreamingLoad
 
 CHILD_KINDS = "deployments,statefulsets,services,networkpolicies,controllerrevisions"
@@ -73,3 +76,14 @@ def test_an_upgrade_from_the_release_restarts_no_model(space, client, admin_key,
     assert what_must_stay(space) == before
     for name in ("group", "ollama", "holder", "asleep"):
         assert "Paris" in space.ask(client, name)
+
+    # The pool has no sharing, so its members have just swapped as before: cold, and on a whole device.
+    space.wait_for("holder", "Ready", True, "Sleeping")
+    (pod,) = space.pods("asleep")
+    assert space.pods("holder") == []
+    assert devices_held(pod, GPU) == 1
+    assert not is_guarded(pod)
+    assert not get("acceleratorpool", pool)["status"].get("devices")
+    _, _, endpoints_before, _ = before
+    for name in ("holder", "asleep"):
+        assert space.status(name)["currentRevision"] == endpoints_before[name][1]

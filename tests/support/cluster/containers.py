@@ -9,22 +9,23 @@ from contextlib import contextmanager, suppress
 from hack import cluster
 from hack.clients import kubectl
 from hack.paths import KUBECONFIG
-from hack.process import HackError
+from hack.process import HackError, wait_until
 from hack.tools import tool
 
 _LISTEN = "0A"  # the state of a listening socket in /proc/net/tcp
 _CALL = """
 import http.client, json, sys
 for host, port, method, path, body, headers in json.load(sys.stdin):
-    connection = http.client.HTTPConnection(host, port, timeout=60)
+    connection = http.client.HTTPConnection(host, port, timeout=5)
     try:
-        connection.request(method, path, body and json.dumps(body), headers)
-        print(connection.getresponse().status)
-    except ConnectionRefusedError:
+        connection.connect()
+    except OSError:
         print(0)
+        continue
+    connection.sock.settimeout(120)
+    connection.request(method, path, body and json.dumps(body), headers)
+    print(connection.getresponse().status)
 """
-REFUSED = 0
-"""What `Neighbour.statuses` gives in place of a status if the connection is refused."""
 
 
 def send_signal(pod, signal):
@@ -32,7 +33,10 @@ def send_signal(pod, signal):
     first = pod["spec"]["containers"][0]["name"]
     (status,) = (each for each in pod["status"]["containerStatuses"] if each["name"] == first)
     container = status["containerID"].removeprefix("containerd://")
-    cluster.run_inside("ctr", "--namespace=k8s.io", "tasks", "kill", "--all", f"--signal={signal}", container)
+    _header, *rows = cluster.run_inside("ctr", "--namespace=k8s.io", "tasks", "ps", container).splitlines()
+    process_ids = [row.split()[0] for row in rows]
+    # A probe's process may have ended since it was listed.
+    cluster.run_inside("sh", "-c", 'kill -s "$@" || true', "kill", signal.removeprefix("SIG"), *process_ids)
 
 
 @contextmanager
@@ -100,11 +104,16 @@ class Neighbour:
         start_toolbox(space, "neighbour")
 
     def statuses(self, host, port, calls, headers=None):
-        """Send each call, given as its route (`POST /sleep`) and JSON body. Return the statuses by route."""
-        self._space.kubectl("wait", "--for=condition=Ready", "pod/neighbour", "--timeout=2m")
+        """Send each call, given as its route (`POST /sleep`) and its JSON body.
+
+        Returns the statuses in the same order. A status is 0 if no connection could be made.
+        """
+        wait_until(
+            lambda: self._space.find("pod", "neighbour")["status"]["phase"] == "Running", "the pod", 120
+        )
         headers = {"Content-Type": "application/json"} | (headers or {})
         requests = [(host, port, *route.split(), body, headers) for route, body in calls.items()]
         output = self._space.kubectl(
             "exec", "--stdin", "neighbour", "--", "python3", "-c", _CALL, stdin=json.dumps(requests)
         )
-        return dict(zip(calls, map(int, output.split()), strict=True))
+        return [int(status) for status in output.split()]

@@ -33,13 +33,13 @@ class Stream:
 class StreamingLoad:
     """`whole` collects the streams that ended well, and `lost` the errors of the steady clients."""
 
-    def __init__(self, namespace, key):
+    def __init__(self, namespace, key, url=cluster.GATEWAY_URL):
         self.namespace, self.whole, self.lost = namespace, [], []
         self._stopping = threading.Event()
         self._steady = []
         self._threads = ThreadPoolExecutor(32)
         headers = {"Authorization": f"Bearer {key}"}
-        self._http = httpx.Client(base_url=cluster.GATEWAY_URL, headers=headers, timeout=240, trust_env=False)
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=240, trust_env=False)
 
     def __enter__(self):
         return self

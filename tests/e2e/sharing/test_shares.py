@@ -1,0 +1,115 @@
+"""Several models that are awake on one device, and a node that cannot share."""
+
+import itertools
+
+import pytest
+
+from hack import models, pretend_devices
+from hack.clients import kubectl
+from hack.settings import NAMESPACE
+from roundhouse.api.guard import SECRET, GuardSecrets, Purpose
+from roundhouse.kube import kinds
+from tests.support.cluster.api import read
+from tests.support.cluster.containers import Neighbour
+from tests.support.cluster.namespace import QUESTION, SMOL, admin_key
+from tests.support.cluster.operator import HOME
+from tests.support.cluster.shared_pool import shared_pool
+from tests.support.cluster.streaming_load import StreamingLoad
+
+MEMBERS = {
+    "chat": (4096, SMOL),
+    "embedder": (2048, SMOL | {"model": f"pvc://models/{models.EMBEDDER_GGUF}", "task": "embed"}),
+    "reranker": (1024, SMOL | {"model": f"pvc://models/{models.RERANKER_GGUF}", "task": "rerank"}),
+}
+CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid"}
+DOCUMENTS = [f"{city} is the capital of {country}." for country, city in CAPITALS.items()]
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with shared_pool("rag", {}) as pool:
+        for name, (mebibytes, spec) in MEMBERS.items():
+            pool.add(name, f"{mebibytes}Mi", spec)
+        for name in MEMBERS:
+            pool.space.wait_for(name, "Ready", True, "Serving", 180)
+            pool.space.wait_routed(name)
+        yield pool
+
+
+def answer_from_documents(pool, question):
+    """Embed the documents, rerank the two nearest, and let the chat model answer from the better one."""
+    embedded = pool.client.embeddings.create(model=f"embedder@{pool.name}", input=[question, *DOCUMENTS])
+    query, *vectors = (item.embedding for item in embedded.data)
+    similarities = [sum(a * b for a, b in zip(query, vector, strict=True)) for vector in vectors]
+    nearest = [text for _, text in sorted(zip(similarities, DOCUMENTS, strict=True))[-2:]]
+
+    body = {"model": f"reranker@{pool.name}", "query": question, "documents": nearest}
+    ranking = pool.client.post("/rerank", body=body, cast_to=object)["results"]
+    best = nearest[max(ranking, key=lambda each: each["relevance_score"])["index"]]
+
+    messages = [{"role": "user", "content": f"{best} {question}"}]
+    completion = pool.client.chat.completions.create(
+        model=f"chat@{pool.name}", messages=messages, temperature=0, max_tokens=12
+    )
+    return completion.choices[0].message.content
+
+
+@pytest.mark.parametrize("questions", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_chat_model_an_embedder_and_a_reranker_stay_awake_on_one_device(pool, questions):
+    pods = {name: pool.space.pod_ids(name) for name in MEMBERS}
+    for country in ([*CAPITALS] * questions)[:questions]:
+        assert CAPITALS[country] in answer_from_documents(pool, f"What is the capital of {country}?")
+
+    assert len({pool.device_of(name) for name in MEMBERS}) == len(pool.placeholders()) == 1
+    for name, (mebibytes, _) in MEMBERS.items():
+        assert pool.held_mebibytes(name) == mebibytes
+        assert pool.space.pod_ids(name) == pods[name]
+        assert pool.messages(name, "Evicted") == []
+    assert not pool.resource["status"].get("swaps")
+
+
+def test_replacing_the_guards_secret_loses_no_request_and_restarts_no_model(pool):
+    def current_secret():
+        secret = read(kinds.SECRET, NAMESPACE, SECRET)
+        return secret and GuardSecrets.parse(secret).current
+
+    def status_with(secret):
+        call = {"POST /v1/chat/completions": {"model": "chat", "messages": QUESTION, "max_tokens": 1}}
+        token = pool.token("chat", Purpose.INFERENCE, GuardSecrets(secret))
+        (status,) = neighbour.statuses(*pool.address("chat"), call, token)
+        return status
+
+    def knows_new_secret():
+        # Any change to a pod makes the kubelet refresh its volumes, which it otherwise does once a minute.
+        pool.space.kubectl("annotate", "--overwrite", "pod", pod["metadata"]["name"], f"try={next(tries)}")
+        return status_with(current_secret()) == 200
+
+    neighbour, tries = Neighbour(pool.space), itertools.count()
+    old_secret, pod = current_secret(), pool.pod("chat")
+    with StreamingLoad(pool.name, admin_key()) as load:
+        load.keep_asking("chat", tokens=2)
+        kubectl("delete", "secret", SECRET, HOME)
+        pool.wait_until(lambda: current_secret() not in (None, old_secret), "a new secret")
+        pool.wait_until(knows_new_secret, "the guard to know the new secret")
+        load.finish()
+
+    assert load.whole
+    assert load.lost == []
+    assert (status_with(old_secret), status_with(b"never a secret")) == (200, 401)
+    for statuses in ("containerStatuses", "initContainerStatuses"):
+        assert pool.pod("chat")["status"][statuses] == pod["status"][statuses]
+
+
+def test_a_node_that_ignores_the_binding_is_left_out_with_the_fix():
+    with shared_pool("unbound", {}, pretend_devices.UNBOUND_PROFILE) as pool:
+        pool.add("chat", "1Gi")
+
+        def refusals():
+            conditions = pool.resource.get("status", {}).get("conditions", [])
+            return [each["message"] for each in conditions if each["reason"] == "SharingUnsupported"]
+
+        pool.wait_until(refusals, "the node check to fail")
+        assert "runtimeClassName" in refusals()[0]
+        assert "SharingUnsupported" in pool.space.wait_for("chat", "Ready", False, "NeverFits")["message"]
+        assert all(pod["spec"].get("schedulingGates") for pod in pool.space.pods("chat"))
+        pool.wait_until(lambda: not pool.placeholders(), "the device to be given back")
