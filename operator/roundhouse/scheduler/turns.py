@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from roundhouse.api.standby import EngineState
 from roundhouse.scheduler import quotas
-from roundhouse.scheduler.places import devices_of
+from roundhouse.scheduler.places import Place, devices_of
 from roundhouse.scheduler.sharing.device_use import DeviceUse, memory_to_wake
 from roundhouse.scheduler.sharing.placeholders import devices_to_hold
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
@@ -89,6 +89,8 @@ class _Planner:
         self._snapshot = snapshot
         self._places = places = snapshot.places
         self._use = DeviceUse(snapshot) if places.is_shared else None
+        self._to_suspend: dict[Place, str] = {}
+        """The member that has yet to suspend on each device."""
         self._held_devices = devices_to_hold(snapshot) if places.is_shared else set()
 
         seats = [(holder.member, seat) for holder in snapshot.holders.values() for seat in holder.seats]
@@ -111,6 +113,9 @@ class _Planner:
         pod = self._snapshot.pod_in(member, seat)
         if pod is None or self._use is None:
             return
+        self._to_suspend |= dict.fromkeys(devices_of(seat), member)
+        if pod.is_awake and self._use.has_start(seat):
+            return  # It cannot suspend before the start ends, which may take minutes, so it keeps serving.
         if pod.engine_state in _REPEATED_ACTIONS:
             self._order(member, seat, _REPEATED_ACTIONS[pod.engine_state])
         elif pod.is_awake or not pod.is_drained:
@@ -140,7 +145,7 @@ class _Planner:
         """Let a holder fill its empty seats, or record why it is stalled."""
         holder = self._snapshot.holders[holder_id]
         seats = holder.empty_seats
-        if stall := self._stall(holder, seats):
+        if stall := self._stall(holder, seats) or self._stall_for_suspend(seats):
             self._keep_waiting(holder_id, seats, stall)
         else:
             # A holder whose pod is never made must not keep its neighbours waiting.
@@ -196,6 +201,17 @@ class _Planner:
             return Stall(Obstacle.MEMORY)
         other = self._use.busy_with(seat)
         return Stall(Obstacle.BUSY_DEVICE, other) if other else None
+
+    def _stall_for_suspend(self, seats: Sequence[Seat]) -> Stall | None:
+        """Return a stall if a pod has yet to suspend on one of the seats' devices.
+
+        A cold start there would leave that pod out of service, and its newcomer waiting, for minutes.
+        """
+        for seat in seats:
+            for place in devices_of(seat):
+                if place in self._to_suspend:
+                    return Stall(Obstacle.BUSY_DEVICE, self._to_suspend[place])
+        return None
 
     def _take(self, holder: Holder, seats: Sequence[Seat], makes_busy: bool) -> None:
         """Count the holder's seats as in use. `makes_busy` says that a pod starts or resumes in them now."""

@@ -95,6 +95,13 @@ def test_a_start_that_fails_or_never_ends_stops_holding_up_its_neighbours():
     assert lab.decide(loading, second, now=NOW + 60).releases
 
 
+def test_a_long_wake_timeout_holds_up_the_neighbours_for_ten_minutes_at_most():
+    loading = with_pod(awake("first", 4, wake_timeout=86400), ready_since=None)
+    lab, second = SharedLab(a=1), requested(asleep("second", 4))
+    assert lab.decide(loading, second).releases == ()
+    assert lab.decide(loading, second, now=NOW + 600).releases
+
+
 def test_a_member_whose_pod_is_never_made_holds_up_nobody():
     podless = replace(requested(asleep("first", 4)), pods=())
     assert SharedLab(a=1).decide(podless, requested(asleep("second", 4))).releases

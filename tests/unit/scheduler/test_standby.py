@@ -74,6 +74,22 @@ def test_a_cold_start_waits_until_the_victim_is_suspended():
     assert lab.state.swaps[0].wake == "Cold"
 
 
+def test_a_victim_keeps_serving_while_a_neighbours_start_delays_its_suspend():
+    lab, old, new = SharedLab(a=1), awake("old", 16), requested(suspended("new", 16))
+    loading = with_pod(requested(awake("neighbour", 4)), ready_since=None)
+    assert lab.orders(old, loading, new) == []
+    assert lab.on_standby == ["old"]
+    assert lab.orders(old, with_pod(loading, ready_since=NOW), new) == [("old", "DRAIN")]
+
+
+def test_no_cold_start_begins_beside_a_victim_that_drains():
+    lab, old, new = SharedLab(a=1), awake("old", 12), requested(suspended("new", 14))
+    assert lab.orders(old, new) == [("old", "DRAIN")]
+    old, small = in_state(old, "draining"), requested(asleep("small", 2))
+    assert lab.decide(old, new, small).releases == ()
+    assert lab.decide(in_state(old, "suspended"), in_state(new, "awake"), small).releases
+
+
 def test_two_victims_drain_together_and_suspend_one_after_the_other():
     lab, x, y, new = SharedLab(a=1), awake("x", 10), awake("y", 10), requested(asleep("new", 20))
     assert lab.orders(x, y, new) == [("x", "DRAIN"), ("y", "DRAIN")]

@@ -13,6 +13,8 @@ from roundhouse.scheduler.state import Holder, Seat
 
 _CHANGING_STATES = (EngineState.SUSPENDING, EngineState.RESUMING)
 _STATES_WITH_HOST_MEMORY = (*_CHANGING_STATES, EngineState.SUSPENDED)
+# A member's owner chooses its wake timeout, and must not be able to block other teams' members for longer.
+_MAX_START_SECONDS = 600
 
 
 class DeviceUse:
@@ -27,12 +29,14 @@ class DeviceUse:
         self._memory: Counter[Place] = Counter()
         self._host_memory: Counter[str] = Counter()
         self._busy_with: dict[Place, str] = {}
+        self._with_start: set[Place] = set()
         for holder in snapshot.holders.values():
             for seat in holder.seats:
                 if pod := snapshot.pod_in(holder.member, seat):
                     self._add(holder.member, pod, seat)
                     if pod.ready_since is None and self._is_starting(holder, pod):
                         self.mark_busy(holder.member, seat)
+                        self._with_start.update(devices_of(seat))
         for each in snapshot.ungranted_pods():
             if pod := snapshot.pod_in(each.member, each.seat):
                 self._add(each.member, pod, each.seat)
@@ -48,19 +52,24 @@ class DeviceUse:
     def _is_starting(self, holder: Holder, pod: MemberPod) -> bool:
         """Return whether the neighbours of a holder's pod that is not ready must wait for it.
 
-        They do not wait for a start that has failed, or that has outlasted the member's wake timeout.
+        They do not wait for a start that has failed, or has outlasted the member's wake timeout or a limit.
         """
         if pod.is_stuck or not pod.is_awake:
             return False
         if holder.loading_since is None:
             return True
-        deadline = holder.loading_since + self._snapshot.members[holder.member].wake_timeout
+        wake_timeout = self._snapshot.members[holder.member].wake_timeout
+        deadline = holder.loading_since + min(wake_timeout, _MAX_START_SECONDS)
         self._snapshot.request_recheck(deadline)
         return self._snapshot.now < deadline
 
     def busy_with(self, seat: Seat) -> str | None:
         """Return a member that starts, suspends or resumes on one of the seat's devices, or None."""
         return next((self._busy_with[place] for place in devices_of(seat) if place in self._busy_with), None)
+
+    def has_start(self, seat: Seat) -> bool:
+        """Return whether a pod is starting cold on one of the seat's devices."""
+        return not self._with_start.isdisjoint(devices_of(seat))
 
     def mark_busy(self, member: str, seat: Seat) -> None:
         """Record that the member starts, suspends or resumes on the seat's devices."""
