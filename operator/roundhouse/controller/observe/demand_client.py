@@ -35,6 +35,16 @@ class GatewayPod(NamedTuple):
     ip: str
 
 
+def _has_no_clients(gateway: Pod) -> bool:
+    """Return whether a gateway has not finished starting, or is only the remains of a pod on a dead node.
+
+    A gateway that starts later begins with the pods' current states.
+    """
+    statuses = gateway.container_statuses
+    is_starting = bool(statuses) and not any(each.is_running and each.is_started for each in statuses)
+    return is_starting or gateway.is_overdue(clock.now())
+
+
 class DemandClient:
     """Keeps a stream open to each gateway pod, and sums their reports in `tracker`.
 
@@ -102,15 +112,8 @@ class DemandClient:
         return self._token
 
     def gateways_that_may_route(self) -> set[GatewayPod]:
-        """Return the gateway pods that have an address, less those whose process is reported not to run.
-
-        A process that starts later, as after its image is pulled, begins with the pods' current states.
-        """
-        idle = {
-            pod.uid
-            for pod in map(Pod.parse, self._pods)
-            if pod.container_statuses and not any(each.is_running for each in pod.container_statuses)
-        }
+        """Return the gateway pods that have an address, less those that can have no client."""
+        idle = {pod.uid for pod in map(Pod.parse, self._pods) if _has_no_clients(pod)}
         return {gateway for gateway in self._gateways_with_address() if gateway.uid not in idle}
 
     def _gateways_with_address(self) -> set[GatewayPod]:

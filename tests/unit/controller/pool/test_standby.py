@@ -73,7 +73,7 @@ def test_the_metrics_tell_a_resume_from_a_cold_start(cluster):
     pod = {"model": "first@default", "endpoint_pod": name_of(first.heads[0])}
     assert metric("endpoint_share_bytes", **own, **pod, UUID=DEVICE) == 72 * GIB
     assert metric("pool_device_memory_bytes", **node, slot="0") == 80 * GIB
-    assert metric("pool_device_memory_used_bytes", **node, slot="0") == 73 * GIB
+    assert metric("pool_device_memory_used_bytes", **node, slot="0") == 73.5 * GIB
     assert metric("pool_standby_memory_bytes", **node) == 1024 * GIB
     # The woken engine keeps its copy of the weights, so both members count.
     assert metric("pool_standby_memory_used_bytes", **node) == 2 * 2 * 72 * GIB
@@ -142,19 +142,21 @@ def test_a_gateway_that_starts_during_a_drain_is_asked_too(cluster):
     assert second.engine_states == ["suspended"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_deleted", [False, True])
-def test_a_gateway_whose_process_does_not_run_is_not_waited_for(cluster, is_deleted):
+@pytest.mark.parametrize("case", ["starting", *map(slow, ["deleted", "pulling", "on a dead node"])])
+def test_a_gateway_that_can_have_no_client_is_not_waited_for(cluster, case):
     _, first, second = standby_pair(cluster)
     other_gateway = cluster.add_gateway()
     other_gateway.disconnect()
     request = first.request()
     cluster.wait(2)
-    if is_deleted:
+    if case == "deleted":
         cluster.server.delete(other_gateway.pod)
+    elif case == "on a dead node":
+        cluster.server.patch(other_gateway.pod, {"metadata": {"deletionTimestamp": "2000-01-01T00:00:00Z"}})
     else:
-        pulling = container(state={"waiting": {"reason": "ContainerCreating"}})
-        cluster.server.set_status(other_gateway.pod, pulling | {"podIP": other_gateway.address})
+        state = {"running": {}} if case == "starting" else {"waiting": {"reason": "ContainerCreating"}}
+        status = container(state=state, started=False) | {"podIP": other_gateway.address}
+        cluster.server.set_status(other_gateway.pod, status)
     cluster.wait()
     assert (request.state, second.engine_states) == ("served", ["suspended"])
 
