@@ -61,6 +61,10 @@ def break_connection(request):
             lambda request: httpx.Response(200, content=bytes(2**21)),
             "the engine's response is longer than 1Mi",
         ),
+        (
+            lambda request: httpx.Response(200, headers={"Content-Encoding": "gzip"}),
+            "the engine's response is compressed",
+        ),
         (lambda request: httpx.Response(307, headers={"Location": "/"}), "the engine responded with 307: "),
     ],
 )

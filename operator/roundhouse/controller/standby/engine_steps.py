@@ -52,6 +52,7 @@ async def _send(
     http: httpx.AsyncClient, url: httpx.URL, step: Step, headers: Mapping[str, str]
 ) -> tuple[int, bytes]:
     """Send one request, and return the engine's status and body. Raises a StandbyError if there is none."""
+    headers = {**headers, "Accept-Encoding": "identity"}
     if isinstance(step.body, RawBody):
         headers = {**headers, "Content-Type": step.body.content_type}
         request = http.stream(step.method, url, content=step.body.content, headers=headers)
@@ -62,6 +63,9 @@ async def _send(
         async with request as response:
             if problem := response.headers.get(guard.ERROR_HEADER):
                 raise StandbyError(_GUARD_PROBLEMS.get(problem, "the pod's guard refused the request"))
+            if response.headers.get("Content-Encoding", "identity") != "identity":
+                # One compressed chunk could expand far beyond the limit.
+                raise StandbyError("the engine's response is compressed")
             async for chunk in response.aiter_bytes():
                 body += chunk
                 if len(body) > _MAX_BODY_BYTES:
