@@ -16,7 +16,7 @@ from roundhouse.api.objects import Pod
 from roundhouse.api.quantities import GIB
 from tests.support.kube.kubelet import POD_ADDRESS_SUFFIX
 
-REMAINDER = GIB
+REMAINDER = 3 * GIB // 2
 
 
 @dataclass

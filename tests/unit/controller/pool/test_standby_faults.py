@@ -325,7 +325,7 @@ def test_an_engine_that_sleeps_without_freeing_its_memory_loses_its_pod(cluster)
     pods = first.pod_uids
     cluster.engines.not_freeing.add("second")
     ask(cluster, first)
-    assert "the device has 7Gi free, although 71Gi should be" in failure(second)
+    assert "the device has 6.5Gi free, although 70.5Gi should be" in failure(second)
     assert (first.pod_uids, pool.event_messages("DevicesTaken")) == (pods, [])
 
 
