@@ -27,7 +27,6 @@ ERROR_HEADER = "X-Roundhouse-Guard"
 SECRET = "roundhouse-guard"
 SECRET_KEY = "secret"
 PREVIOUS_SECRET_KEY = "previous"
-SECRET_LABEL = f"{GROUP}/guard"
 
 
 class Purpose(StrEnum):

@@ -65,7 +65,7 @@ class GuardSecretKeeper:
         if self.secrets:
             values[guard.PREVIOUS_SECRET_KEY] = self.secrets.current
         secret = {
-            "metadata": {"name": guard.SECRET, "labels": {guard.SECRET_LABEL: "true"}},
+            "metadata": {"name": guard.SECRET},
             "data": {key: base64.b64encode(value).decode() for key, value in values.items()},
         }
         try:

@@ -88,11 +88,7 @@ def guarded(item):
 
 
 def guard_secret(secrets):
-    metadata = {
-        "name": guard.SECRET,
-        "namespace": names.SYSTEM_NAMESPACE,
-        "labels": {guard.SECRET_LABEL: "true"},
-    }
+    metadata = {"name": guard.SECRET, "namespace": names.SYSTEM_NAMESPACE}
     data = encoded(secret=secrets.current.decode(), previous=secrets.previous.decode())
     return {"metadata": metadata, "data": data}
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from tests.support.engines.scripted_engine import listener, url_of
+from tests.support.kube.label_selectors import matches_fields
 
 
 class ScriptedApiServer:
@@ -86,4 +87,5 @@ def _selects(request, plural, item):
         wanted == plural
         and (before != "namespaces" or namespace == item["metadata"]["namespace"])
         and (not label or item["metadata"].get("labels", {}).get(label) == value)
+        and matches_fields(item, request.query.get("fieldSelector", ""))
     )

@@ -50,7 +50,6 @@ def test_all_operators_agree_on_one_secret_which_a_restart_keeps(time, server, s
     restarted = start()
     time.advance(600)
     assert first == second == restarted == [GuardSecrets.parse(stored(server))]
-    assert stored(server)["metadata"]["labels"] == {guard.SECRET_LABEL: "true"}
 
 
 def test_a_deleted_secret_becomes_the_previous_one_until_the_next_deletion(time, server, start):

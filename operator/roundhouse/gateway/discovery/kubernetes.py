@@ -65,7 +65,7 @@ class KubernetesSource:
             client,
             kinds.SECRET,
             namespaces=[system_namespace],
-            selector=f"{guard.SECRET_LABEL}=true",
+            name=guard.SECRET,
             on_change=self._on_guard_secret_change,
         )
         self._informers = [self._endpoint_informer, self._pod_informer, token_informer, guard_informer]
@@ -206,7 +206,7 @@ class KubernetesSource:
 
         The pods accept the old tokens until the operator has made a new Secret, and afterwards too.
         """
-        if after and after["metadata"]["name"] == guard.SECRET and (secrets := GuardSecrets.parse(after)):
+        if after and (secrets := GuardSecrets.parse(after)):
             self._guard_secrets = secrets
             for endpoint in self._endpoints_by_label.values():
                 self._update_view(endpoint)
