@@ -67,8 +67,8 @@ def _checksum_error(file: SourceFile, actual_digest: str) -> FetchError:
     )
 
 
-class _RangesIgnoredError(Exception):
-    """The server sent a file from its beginning, although a later range was requested."""
+class _NoRangesError(Exception):
+    """The server does not send the ranges that were requested: it sends the whole file, or nothing."""
 
 
 class _Checksum:
@@ -128,7 +128,7 @@ class _Download:
             try:
                 self._download_segments()
                 return self._checksum.digest()
-            except (_RangesIgnoredError, SourceChangedError):
+            except (_NoRangesError, SourceChangedError):
                 log(f"{self._file.name} did not arrive as ranges of one version; using one connection")
                 self._clear()
         return self._download_in_order()
@@ -207,6 +207,8 @@ class _Download:
         except SourceChangedError:
             raise
         except FetchError as error:
+            if not self._partial_file.stored_bytes:  # the server may refuse any request for a range
+                raise _NoRangesError from None
             log(f"continuing {self._file.name} over one connection: {error.message}")
             self._fill_gaps(1)
 
@@ -252,7 +254,7 @@ class _Download:
         assert gap.end is not None
         with self._open(gap.start, gap.end) as body:
             if body.start != gap.start:
-                raise _RangesIgnoredError
+                raise _NoRangesError
             for chunk in body.chunks:
                 room = gap.end - gap.start
                 self._store(gap, chunk[:room])

@@ -112,6 +112,14 @@ def test_a_large_file_comes_in_segments_and_leaves_only_its_blob(fetch, web, pub
     assert list(fetch.cache.rglob("*.incomplete*")) == []
 
 
+@pytest.mark.usefixtures("small_segments")
+@pytest.mark.parametrize("status", [400, 501])
+def test_a_mirror_that_refuses_ranges_is_asked_for_the_whole_file(fetch, web, publish, status):
+    path = f"/org/repo/resolve/{publish(LARGE)}/model.safetensors"
+    web.settings.responses[path] = lambda headers: (status, {}, "") if headers["Range"] else None
+    assert read(fetch("org/repo", "weights")) == LARGE
+
+
 def test_a_killed_download_is_resumed_and_never_seen_by_the_hub_client(fetch, web, publish):
     publish(LARGE)
     web.settings.faults = ["stall"]
