@@ -75,10 +75,12 @@ class PartialFile:
     def make_sparse(self, gaps: list[Gap]) -> None:
         """Change to the sparse form, so that `gaps`, which cover the missing bytes, can be filled at once."""
         assert self._size is not None
-        self._path.replace(self._sparse_path)
-        self.is_sparse, self.gaps = True, gaps
-        os.ftruncate(self._descriptor, self._size)
+        # The record is written first, because a sparse file without a record is discarded.
+        self.gaps = gaps
         self.save_progress()
+        self._path.replace(self._sparse_path)
+        self.is_sparse = True
+        os.ftruncate(self._descriptor, self._size)
 
     def save_progress(self) -> None:
         """Record the gaps of a sparse file. After a kill, bytes that came later are downloaded again."""

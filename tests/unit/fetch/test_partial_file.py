@@ -1,7 +1,9 @@
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
+from roundhouse.fetch import partial_file
 from roundhouse.fetch.partial_file import Gap, PartialFile, stored_bytes
 
 CONTENT = b"0123456789"
@@ -61,6 +63,15 @@ def test_clearing_returns_to_an_empty_plain_file(path):
         file.clear()
         file.write(file.gaps[0], CONTENT[:3])
     assert {each.name: each.read_bytes() for each in path.parent.iterdir()} == {"part": CONTENT[:3]}
+
+
+def test_a_plain_file_keeps_its_bytes_if_its_gaps_cannot_be_recorded(tmp_path, monkeypatch):
+    (path := tmp_path / "part").write_bytes(CONTENT[:4])
+    monkeypatch.setattr(partial_file, "replace_text", Mock(side_effect=OSError("No space left on device")))
+    with closing(PartialFile(path, 10)) as file, pytest.raises(OSError, match="No space"):
+        file.make_sparse([Gap(4, 7), Gap(7, 10)])
+    with closing(PartialFile(path, 10)) as file:
+        assert file.read(0, file.stored_bytes) == CONTENT[:4]
 
 
 def test_a_plain_file_that_is_too_long_starts_again(tmp_path):
