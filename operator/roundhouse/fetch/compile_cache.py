@@ -18,7 +18,8 @@ def link_compile_cache(folder: Path, link: Path) -> None:
     try:
         folder.mkdir(exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        if shutil.disk_usage(folder).free >= _MIN_FREE_BYTES:
+        usage = shutil.disk_usage(folder)
+        if usage.free >= _MIN_FREE_BYTES or not usage.total:  # some network volumes report no size
             replace_link(link, folder)
             return
         problem = "the cache has less than 1Gi free"
