@@ -100,11 +100,7 @@ def _job(
         # Nothing sets this condition, so a user's Service that selects the pod's labels never uses the pod.
         "readinessGates": [{"conditionType": f"{GROUP}/serves"}],
         "tolerations": [each for pod in revision.pods for each in pod["spec"].get("tolerations", ())],
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _NOBODY,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": _pod_security_context(revision),
     }
     labels = {key: value for key, value in revision.pod["metadata"]["labels"].items() if GROUP not in key}
     return {
@@ -118,3 +114,17 @@ def _job(
             "template": {"metadata": {"labels": labels}, "spec": spec},
         },
     }
+
+
+def _pod_security_context(revision: Revision) -> Object:
+    """Return the `securityContext` of a Job's pod, which runs as the engine's user unless that may be root.
+
+    A policy may admit only certain users. OpenShift assigns one, and refuses a pod that names another.
+    """
+    engine_context = revision.pod["spec"].get("securityContext", {})
+    context: Object = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if not engine_context.get("runAsNonRoot"):
+        context["runAsUser"] = _NOBODY
+    elif "runAsUser" in engine_context:
+        context["runAsUser"] = engine_context["runAsUser"]
+    return context
