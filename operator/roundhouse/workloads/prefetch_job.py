@@ -1,6 +1,7 @@
 """A Job that fills an endpoint's cache before its pod starts, so that no device is held for a download."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from roundhouse.api.downloads import REQUEST_VARIABLE
 from roundhouse.api.endpoint import Endpoint
@@ -16,6 +17,7 @@ from roundhouse.api.names import (
     ROLE_LABEL,
     Object,
 )
+from roundhouse.api.quantities import quantity_value
 from roundhouse.workloads.children import child_metadata
 from roundhouse.workloads.node_jobs import engine_image
 from roundhouse.workloads.pod.storage import CACHE_VOLUME
@@ -144,4 +146,9 @@ def _with_small_requests(container: Object) -> Object:
     """Return the container with tiny requests, and without limits on devices such as `nvidia.com/gpu`."""
     limits = container.get("resources", {}).get("limits", {})
     without_devices = {name: amount for name, amount in limits.items() if "/" not in name}
-    return container | {"resources": {"requests": _REQUESTS, "limits": without_devices}}
+    requests = dict(_REQUESTS)
+    # Kubernetes refuses a request above its limit. A malformed limit is left for Kubernetes to report.
+    with suppress(ValueError):
+        if "memory" in limits and quantity_value(limits["memory"]) < quantity_value(requests["memory"]):
+            requests["memory"] = limits["memory"]
+    return container | {"resources": {"requests": requests, "limits": without_devices}}
