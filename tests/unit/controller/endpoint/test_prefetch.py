@@ -77,6 +77,26 @@ def test_a_request_does_not_wait_for_the_job_but_keeps_the_pull(cluster):
     assert (list(jobs(model)), [role_of(pod) for pod in model.pods]) == (["pull"], ["head"])
 
 
+def test_the_pull_gives_way_when_a_quota_refuses_the_engines_pod(cluster):
+    model = asleep(cluster)
+    model.edit(model="a/c")
+    model.start_pod(DOWNLOADING)
+    cluster.server.refuse("create", "Pod", 403, "exceeded quota: q")
+    model.demand(waiting=1)
+    assert jobs(model) == {}
+
+
+def test_a_members_pull_is_not_made_again_while_a_quota_refuses_its_pod(cluster):
+    cluster.add_pool()
+    model = cluster.add_scripted_endpoint(pool={"name": "lab"}, cache={"size": "1Gi"})
+    fetching = model.start_pod(DOWNLOADING)
+    cluster.server.refuse("create", "Pod", 403, "exceeded quota: q")
+    model.report(fetching, {"phase": "Succeeded"})
+    with cluster.recording_writes() as writes:
+        cluster.wait(7)
+    assert (list(jobs(model)), [write for write in writes if write.kind == "Job"]) == (["fetch"], [])
+
+
 def test_a_model_that_has_served_gets_no_job_from_a_restart_or_another_setting(cluster):
     model = asleep(cluster)
     cluster.restart_operator()

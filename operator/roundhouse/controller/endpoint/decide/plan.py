@@ -26,7 +26,8 @@ from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.prefetch import PrefetchState
 from roundhouse.controller.endpoint.decide.revision_choice import choose_revision, read_stored_revisions
 from roundhouse.controller.endpoint.decide.rollback import Rollout
-from roundhouse.controller.endpoint.decide.scale import Scale, decide_scale, is_blocked_by_quota
+from roundhouse.controller.endpoint.decide.scale import Scale, decide_scale
+from roundhouse.controller.endpoint.decide.start_problems import is_blocked_by_quota
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.workloads.children import controller_revision, deployment, supporting_resources
 from roundhouse.workloads.multinode.objects import Group, worker_stateful_sets

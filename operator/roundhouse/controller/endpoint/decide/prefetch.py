@@ -11,6 +11,7 @@ from roundhouse.api.names import Object, child_name
 from roundhouse.api.objects import KubeObject
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause
+from roundhouse.controller.endpoint.decide.start_problems import is_blocked_by_quota
 from roundhouse.diagnosis.steps import has_run_a_container
 from roundhouse.workloads.node_jobs import image_pull_job, image_pull_suffix
 from roundhouse.workloads.prefetch_job import (
@@ -109,12 +110,14 @@ def plan_prefetch(
     """
     fetch_job = _job(observed, prefetch_suffix(revision))
     pull_job = _job(observed, image_pull_suffix(revision))
-    # A pull goes on while the engine's pod starts, as that pod needs the same image.
-    keep = [pull_job] if pull_job and not _has_served(observed, revision) else []
+    # A pull goes on while the engine's pod starts, as that pod needs the same image. But the pull's own pod
+    # must not use up a quota that the engine's pod needs.
+    may_pull = not _has_served(observed, revision) and not is_blocked_by_quota(observed)
+    keep = [pull_job] if pull_job and may_pull else []
     if state is PrefetchState.NOT_NEEDED:
         return Prefetch(jobs_to_keep=keep)
     if fetch_job:
-        node = None if pull_job else _node_to_pull_on(observed, revision)
+        node = _node_to_pull_on(observed, revision) if may_pull and not pull_job else None
         create = [image_pull_job(observed.endpoint, revision, node)] if node else []
         return Prefetch(state=state, pull_jobs_to_create=create, jobs_to_keep=[fetch_job, *keep])
     if state is PrefetchState.ON_HOLD or nodes is None:

@@ -6,14 +6,14 @@ from datetime import datetime
 from typing import Self
 
 from roundhouse.api.names import ASLEEP_LABEL, POOL_UID_LABEL, RETRY_LABEL, ROLLED_BACK_LABEL
-from roundhouse.api.status import DeviceFault, FailedStart, Reason
+from roundhouse.api.status import DeviceFault, FailedStart
 from roundhouse.controller.allocation.messages import AllocationRequest
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.pool_member import MemberDecision, decide_as_member
 from roundhouse.controller.endpoint.decide.prefetch import Prefetch, prefetch_outside_pool
 from roundhouse.controller.endpoint.decide.revision_choice import RevisionChoice
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause, desired_scale
-from roundhouse.controller.endpoint.decide.start_problems import creation_refusal
+from roundhouse.controller.endpoint.decide.start_problems import is_blocked_by_quota
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.workloads.children import DeploymentSize
 from roundhouse.workloads.revisions import Revision
@@ -131,12 +131,6 @@ def _as_pool_member(observed: Observed, member: MemberDecision, now: datetime) -
     if member.replicas and is_blocked_by_quota(observed):
         scale = _retry_pod_creation(scale, now)
     return scale
-
-
-def is_blocked_by_quota(observed: Observed) -> bool:
-    """Return whether a full quota keeps the endpoint from getting even its first pod."""
-    refusal = creation_refusal(observed)
-    return refusal is not None and refusal.reason == Reason.QUOTA_EXCEEDED and not observed.has_live_head
 
 
 def _retry_pod_creation(scale: Scale, now: datetime) -> Scale:

@@ -78,6 +78,12 @@ def creation_refusal(observed: Observed) -> Finding | None:
     return None
 
 
+def is_blocked_by_quota(observed: Observed) -> bool:
+    """Return whether a full quota keeps the endpoint from getting even its first pod."""
+    refusal = creation_refusal(observed)
+    return refusal is not None and refusal.reason == Reason.QUOTA_EXCEEDED and not observed.has_live_head
+
+
 def _stopped_with_its_head(pod: Pod) -> bool:
     """Return whether the pod is a worker that sent itself SIGTERM, as vLLM's do when their head ends."""
     termination = pod.engine_termination
