@@ -105,6 +105,14 @@ def test_a_fault_rolls_no_revision_back_however_the_gpu_fails_afterwards(cluster
     assert ("rollback" in model.status, model.summary()[1]) == (False, "DeviceFault")
 
 
+def test_another_error_on_the_faulty_node_is_shown_beside_the_fault(cluster):
+    model = cluster.add_scripted_endpoint()
+    replace_faulty_pod(cluster, model)
+    model.start_pod(crash("KeyError: 'rope_theta'"))
+    message = model.condition("Degraded")["message"]
+    assert (ECC in message, "rope_theta" in message) == (True, True)
+
+
 def test_a_programs_own_illegal_access_moves_nothing(cluster):
     model = cluster.add_scripted_endpoint()
     pod = model.start_pod(crash("RuntimeError: CUDA error: an illegal memory access was encountered"))

@@ -67,6 +67,8 @@ def explain_if_on_faulty_device(problem: Finding, pod: Pod, faults: Sequence[Dev
         outlook = f"The pod is replaced, and new pods avoid {place} if there is room elsewhere"
         return Finding(Reason.DEVICE_FAULT, f"{fault.message}. {outlook}", is_transient=True)
     outlook = f"The pod was placed on {place} again, as there was no room elsewhere"
+    if problem.reason != Reason.DEVICE_FAULT:  # This failure may have a cause of its own.
+        outlook += f". It now fails with: {problem.message}"
     return Finding(Reason.DEVICE_FAULT, f"{fault.message}. {outlook}", problem.is_transient)
 
 
