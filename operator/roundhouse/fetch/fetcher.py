@@ -9,7 +9,7 @@ from roundhouse.fetch.cache import MODEL_LINK, CacheEntry, locked, replace_text
 from roundhouse.fetch.errors import FetchError, RequestError, SourceChangedError
 from roundhouse.fetch.local import LocalArchive, check_readable, find_in_folder
 from roundhouse.fetch.origin import CHECK_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Listing, Origin
-from roundhouse.fetch.populate import populate_version
+from roundhouse.fetch.populate import discard_unneeded_segments, populate_version
 from roundhouse.fetch.progress import log
 from roundhouse.fetch.retries import with_retries
 from roundhouse.fetch.selection import choose_downloads
@@ -93,6 +93,7 @@ def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
                 replace_text(entry.folder / "source", f"{origin.display_name} {want}\n")
                 populate_version(version, origin, listing.files, want)
                 outcome = "is fetched"
+    discard_unneeded_segments(origin, listing.files)
     origin.publish(listing)
     entry.set_current(version)
     log(f"{origin.display_name} {outcome}")

@@ -116,6 +116,13 @@ def stored_bytes(path: Path, size: int | None) -> int:
     return 0
 
 
+def discard_sparse_form(path: Path) -> None:
+    """Delete the sparse form of the partial file `path`, if it has one that may be deleted."""
+    for each in _sparse_paths(path):
+        with suppress(OSError):
+            each.unlink()
+
+
 def _sparse_paths(path: Path) -> tuple[Path, Path]:
     """Return the paths of the sparse form's data and of its list of gaps."""
     return path.with_name(f"{path.name}.sparse"), path.with_name(f"{path.name}.gaps")

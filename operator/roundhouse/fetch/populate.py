@@ -14,7 +14,7 @@ from roundhouse.fetch.errors import DISK_FULL_ADVICE, FetchError, wrong_format
 from roundhouse.fetch.gguf import is_gguf
 from roundhouse.fetch.local import LocalArchive, list_files
 from roundhouse.fetch.origin import Origin, SourceFile
-from roundhouse.fetch.partial_file import stored_bytes
+from roundhouse.fetch.partial_file import discard_sparse_form, stored_bytes
 from roundhouse.fetch.progress import Progress, format_size, log
 from roundhouse.fetch.selection import is_archive_name, select_files
 from roundhouse.fetch.transfer import download_file
@@ -66,6 +66,22 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
     staging.rename(version)
 
 
+def discard_unneeded_segments(origin: Origin, files: list[SourceFile]) -> None:
+    """Delete the interrupted downloads in segments of those `files` that are complete in a shared store.
+
+    An earlier release, or the engine's own hub client, may complete a file without knowing of its segments.
+    """
+    for file in files:
+        shared = origin.shared_path(file)
+        if shared and shared.exists():
+            discard_sparse_form(_shared_partial_path(shared))
+
+
+def _shared_partial_path(shared: Path) -> Path:
+    """Return the path that holds the bytes of the file `shared`, in a shared store, during its download."""
+    return shared.with_name(f"{shared.name}.roundhouse.incomplete")
+
+
 def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial_folder: Path) -> None:
     """Download files into `folder`, several at a time. The first failure stops the other downloads.
 
@@ -75,7 +91,7 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
     def paths_of(file: SourceFile) -> tuple[Path, Path]:
         """Return the file's final path, and the path that holds its bytes during the download."""
         if shared := origin.shared_path(file):
-            return shared, shared.with_name(f"{shared.name}.roundhouse.incomplete")
+            return shared, _shared_partial_path(shared)
         return folder / file.name, partial_folder / short_hash(file.name)
 
     def download(file: SourceFile) -> None:

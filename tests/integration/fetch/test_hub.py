@@ -120,6 +120,16 @@ def test_a_mirror_that_refuses_ranges_is_asked_for_the_whole_file(fetch, web, pu
     assert read(fetch("org/repo", "weights")) == LARGE
 
 
+def test_segments_are_deleted_once_an_earlier_release_has_fetched_their_file(fetch, publish):
+    publish(LARGE)
+    fetch("org/repo", "weights")
+    (blob,) = fetch.cache.rglob(f"blobs/{sha256(LARGE['model.safetensors'])}")
+    for suffix in ("sparse", "gaps"):
+        blob.with_name(f"{blob.name}.roundhouse.incomplete.{suffix}").touch()
+    assert read(fetch("org/repo", "weights")) == LARGE
+    assert list(fetch.cache.rglob("*.incomplete*")) == []
+
+
 def test_a_killed_download_is_resumed_and_never_seen_by_the_hub_client(fetch, web, publish):
     publish(LARGE)
     web.settings.faults = ["stall"]
