@@ -1,3 +1,4 @@
+import re
 from typing import get_args
 
 import pytest
@@ -57,3 +58,10 @@ def test_text_with_a_meaning_in_the_configuration_is_refused(text):
     for routes in (GuardRoutes((OpenPath("/m", text),), (), ()), GuardRoutes((), (), (f"POST /{text}",))):
         with pytest.raises(ValueError, match="is not"):
             proxy_config(routes)
+
+
+@pytest.mark.parametrize("side", ["client", "server"])
+def test_the_guard_waits_for_days_so_that_only_the_gateway_ends_a_silent_request(side):
+    config = proxy_config(routes_of(ENGINES["vllm"]))
+    (timeout,) = re.findall(rf"^ *timeout {side} (\S+)", config, re.MULTILINE)
+    assert re.fullmatch(r"[1-9]\d*d", timeout)
