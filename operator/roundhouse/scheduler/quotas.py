@@ -7,7 +7,7 @@ granted devices, and not for pods on standby.
 from math import inf
 
 from roundhouse.scheduler.inputs import Member
-from roundhouse.scheduler.places import PARTS_PER_DEVICE
+from roundhouse.scheduler.places import PARTS_PER_DEVICE, Place
 from roundhouse.scheduler.snapshot import PoolSnapshot
 
 
@@ -39,5 +39,25 @@ def least_parts(snapshot: PoolSnapshot, member: Member) -> int:
 
 def is_within_guarantee(snapshot: PoolSnapshot, member: Member) -> bool:
     """Return whether the member's namespace would stay within its guarantee if granted one more replica."""
-    unused = guarantee(snapshot, member.namespace) - snapshot.granted_parts[member.namespace]
+    unused = _unused_guarantee(snapshot, member.namespace)
     return unused > 0 and least_parts(snapshot, member) <= unused
+
+
+def places_beyond_guarantee(snapshot: PoolSnapshot, member: Member) -> set[Place]:
+    """Return the places where one more replica of the member would exceed its namespace's guarantee.
+
+    A share is a larger fraction of a smaller device, so a guarantee may cover it on some nodes only.
+    """
+    places = snapshot.places
+    unused = _unused_guarantee(snapshot, member.namespace)
+    nodes = [
+        node
+        for node in places.on_node
+        if sum(places.parts_of(request, node) for request in member.pod_requests) > unused
+    ]
+    return set(places.on_nodes(nodes))
+
+
+def _unused_guarantee(snapshot: PoolSnapshot, namespace: str) -> int:
+    """Return the parts of a device that are left of the namespace's guarantee. Negative if it borrows."""
+    return guarantee(snapshot, namespace) - snapshot.granted_parts[namespace]

@@ -6,9 +6,9 @@ import pytest
 
 from roundhouse.api.pool import PoolSpec
 from roundhouse.api.quantities import GIB
-from roundhouse.scheduler.inputs import Quota, Rules, Sharing
+from roundhouse.scheduler.inputs import NodeCheck, Quota, Rules, Sharing
 from tests.support.scheduler.inputs import NOW, Lab, gated, holder, member, running, waiter
-from tests.support.scheduler.sharing import SharedLab, asleep, awake, in_state, requested
+from tests.support.scheduler.sharing import DEVICE, SharedLab, asleep, awake, checked, in_state, requested
 
 
 def quotas(**by_namespace):
@@ -68,6 +68,22 @@ def test_guaranteed_shares_that_are_scattered_make_way_for_a_guaranteed_device()
     assert lab.victims(x, y, requested(asleep("large@red"))) == ["x@blue"]
     assert lab.victims(requested(asleep("x@blue", 12)), y, requested(asleep("large@red"))) == []
     assert lab.devices_by_holder == {"y@blue": ["a1"], "large@red": ["a0"], "x@blue": ["a1"]}
+
+
+@pytest.mark.parametrize("blue", [Quota(), Quota(2)], ids=["borrowed", "guaranteed"])
+def test_a_guarantee_evicts_only_on_devices_where_the_share_stays_within_it(blue):
+    lab = SharedLab(None, quotas(red=Quota(0.25), blue=blue))
+    lab.nodes = [checked("a", 1), checked("b", 1, check=NodeCheck(2 * DEVICE))]
+    on_small = awake("small@blue", 24, priority=5, last_used=1)
+    on_large = awake("large@blue", 48, "b0", priority=5, last_used=2)
+    assert lab.victims(on_small, on_large, requested(asleep("x@red", 12))) == ["large@blue"]
+
+
+def test_a_member_with_a_guarantee_takes_a_free_small_device_rather_than_evict():
+    lab = SharedLab(None, quotas(red=Quota(0.25)))
+    lab.nodes = [checked("a", 1), checked("b", 1, check=NodeCheck(2 * DEVICE))]
+    assert lab.victims(awake("large@blue", 48, "b0"), requested(asleep("x@red", 12))) == []
+    assert lab.devices_by_holder["x@red"] == ["a0"]
 
 
 def test_at_its_limit_a_namespace_swaps_its_own_members_and_waits_for_the_drain():

@@ -33,7 +33,9 @@ def options_of(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) 
     may use them, but preempts nobody until the back-off's `evict_at`.
     """
     free = snapshot.free_after_drains().under_limit(quotas.left_under_limit(snapshot, member.namespace))
-    candidates = _candidates_for(snapshot, member, free, ranked)
+    candidates = preemptible_by(snapshot, member, ranked)
+    if quotas.is_within_guarantee(snapshot, member):
+        free, candidates = _call_on_guarantee(snapshot, member, free, ranked) or (free, candidates)
     if backoff := snapshot.backoffs.get(member.name):
         elsewhere = free.without(snapshot.places.on_nodes(backoff.nodes))
         if place_replica(snapshot, member, elsewhere, candidates):
@@ -52,21 +54,28 @@ def options_of(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) 
     return Options(free, candidates, min(changes_at, default=inf))
 
 
-def _candidates_for(
+def _call_on_guarantee(
     snapshot: PoolSnapshot, member: Member, free: FreeRoom, ranked: list[Candidate]
-) -> list[Candidate]:
-    """Return the `ranked` candidates that the member may preempt, now or later.
+) -> tuple[FreeRoom, list[Candidate]] | None:
+    """Return the room and the candidates that its guarantee gives a member, or None if that would not help.
 
-    A member that its namespace's guarantee covers takes back what other namespaces have borrowed, whatever
-    their priority. If that would not make room, because their guaranteed shares are scattered over the
-    devices, it may preempt those too. Their own guarantees then give them room elsewhere.
+    The member takes back what other namespaces have borrowed, whatever their priority. If that would not make
+    room, because their guaranteed shares are scattered over the devices, it may preempt those too. Their own
+    guarantees then give them room elsewhere.
+
+    The guarantee does not apply to devices so small that the member's share would exceed it there.
     """
-    if not quotas.is_within_guarantee(snapshot, member):
-        return preemptible_by(snapshot, member, ranked)
+    too_small = quotas.places_beyond_guarantee(snapshot, member)
+    covered_room = free.without(too_small)
+    needs_no_victim_there = place_replica(snapshot, member, free.only(too_small))
+    if needs_no_victim_there and not place_replica(snapshot, member, covered_room):
+        return None
+
     namespace = member.namespace
     covered = guaranteed(snapshot, ranked)
     borrowers = [each for each in ranked if each.member.namespace != namespace and each not in covered]
-    if place_replica(snapshot, member, free, borrowers):
-        return borrowers
+    if place_replica(snapshot, member, covered_room, borrowers):
+        return covered_room, borrowers
     usual = set(preemptible_by(snapshot, member, ranked))
-    return [each for each in ranked if each.member.namespace != namespace or each in usual]
+    everyone = [each for each in ranked if each.member.namespace != namespace or each in usual]
+    return (covered_room, everyone) if place_replica(snapshot, member, covered_room, everyone) else None
