@@ -108,7 +108,7 @@ class Places:
         self.slots |= {
             place_of_slot(node.name, slot.number): slot for slot in sorted(node.slots, key=_number)
         }
-        known_sizes = (self._sharing.device_memory, node.check.device_memory if node.check else None)
+        known_sizes = (self._sharing.device_memory, _reported_memory(node))
         memory = self._device_memory[node.name] = min(filter(None, known_sizes), default=0)
         if not node.is_open or node.check is None or node.check.problem:
             return
@@ -190,6 +190,17 @@ class Places:
 
 def _number(slot: Slot) -> int:
     return slot.number
+
+
+def _reported_memory(node: Node) -> int:
+    """Return the memory of the node's smallest known device, or 0 if no device has reported any.
+
+    A node can fail or lose its check while members run on it. Their placeholders then still give the size,
+    without which their shares would count as nothing against a quota.
+    """
+    if node.check and node.check.device_memory:
+        return node.check.device_memory
+    return min((slot.device_memory for slot in node.slots if slot.device_memory), default=0)
 
 
 def _usable_slots(node: Node, available: int) -> list[int]:

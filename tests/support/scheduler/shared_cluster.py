@@ -140,9 +140,8 @@ class SharedCluster:
             if node == machine.name and each.ready_at > self.now:
                 slots.append(Slot(number, SlotState.STARTING))
             elif node == machine.name:
-                slots.append(
-                    Slot(number, SlotState.LOST if each.is_terminating else SlotState.READY, each.uuid)
-                )
+                state = SlotState.LOST if each.is_terminating else SlotState.READY
+                slots.append(Slot(number, state, each.uuid, device_memory=machine.memory))
         check = NodeCheck(machine.memory) if self.has_sharing and machine.is_checked else None
         outside = len(machine.taken_outside)
         return Node(machine.name, machine.devices, outside, machine.is_open, check, tuple(slots))

@@ -319,8 +319,9 @@ class SharedHistory:
         )
 
     def _is_charged(self, pod):
-        """While a node is checked again, the size of its devices and so a share's fraction are unknown."""
-        return self.cluster.machines[pod.node].is_checked or not pod.share
+        """A share's fraction is unknown on a node that has lost both its check and the pod's placeholder."""
+        held = {each.uuid for each in self.cluster.placeholders.values() if each.ready_at <= self.cluster.now}
+        return self.cluster.machines[pod.node].is_checked or held >= set(pod.uuids) or not pod.share
 
     def _check_memory(self):
         cluster = self.cluster

@@ -22,8 +22,10 @@ DEVICE = 24 * GIB
 
 def checked(name, devices, **fields):
     """Return a node that has passed its check, with ready placeholders for the devices `a0`, `a1`..."""
-    slots = tuple(Slot(number, SlotState.READY, f"{name}{number}") for number in range(devices))
-    return replace(Node(name, devices, check=NodeCheck(DEVICE), slots=slots), **fields)
+    node = replace(Node(name, devices, check=NodeCheck(DEVICE)), **fields)
+    memory = node.check.device_memory if node.check else 0
+    slots = [Slot(each, SlotState.READY, f"{name}{each}", device_memory=memory) for each in range(devices)]
+    return replace(node, slots=fields.get("slots", tuple(slots)))
 
 
 class SharedLab(Lab):

@@ -106,6 +106,15 @@ def test_shares_add_up_to_a_limit_exactly_and_standby_is_not_charged():
     assert lab.decide(in_state(members[0], "suspended"), members[1], new).releases
 
 
+@pytest.mark.parametrize("check", [None, NodeCheck(problem="no")], ids=["checked again", "failed"])
+def test_a_share_counts_against_the_limit_on_a_node_that_has_lost_its_check(check):
+    lab, old = SharedLab(rules=quotas(red=Quota(limit=0.5)), a=1, b=1), awake("x@red", 12)
+    lab.decide(old)
+    lab.nodes[0] = replace(lab.nodes[0], check=check)
+    assert lab.victims(old, requested(asleep("y@red", 12))) == ["x@red"]
+    assert lab.decision.releases == ()
+
+
 def test_extra_replicas_stop_at_the_limit():
     lab = Lab(quotas(red=Quota(limit=2.5)), a=4)
     lab.decide(member("x@red", wanted=4))
