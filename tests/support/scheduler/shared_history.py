@@ -39,7 +39,7 @@ class SharedHistory:
         ]
         devices = sum(machine.devices for machine in machines)
         capacity = random.randint(1, devices) if random.random() < 0.35 else None
-        standby_memory = gibibytes(random, 12, 16, 20, 100) if random.random() < 0.85 else None
+        standby_memory = gibibytes(random, 8, 12, 12, 16, 100) if random.random() < 0.85 else None
         self.rules = Rules(
             random.choice(("LeastRecentlyUsed", "RoundRobin")),
             random.choice((0, 10, 30)),
@@ -89,7 +89,7 @@ class SharedHistory:
             model.can_standby = bool(sharing and sharing.standby_memory) and random.random() < 0.8
         if model.can_standby:
             model.remainder = gibibytes(random, 0, 0.5, 1, 2)
-            model.host_memory = gibibytes(random, 0, 4, 8, 8)
+            model.host_memory = gibibytes(random, 0, 5, 8, 8)
             model.keeps_host_memory = random.random() < 0.6
         if self.kind != "equals":
             model.priority = random.choice((0, 1) if model.namespace in self.rules.quotas else (0, 2, 2))
@@ -251,6 +251,7 @@ class SharedHistory:
             if order.cause and (pod := cluster.pod(order)) and self._is_done_now():
                 cluster.stop(pod)
                 self.tally[order.cause.reason] += 1
+                self.tally["host memory full"] += "standbyMemory" in order.cause.message
                 # On a single node, the devices that the pool holds are as good as any others.
                 could_move = self.kind == "storm" or len(cluster.machines) > 1
                 self._expect(

@@ -16,7 +16,7 @@ from tests.support.scheduler.history import BrokenPromiseError
 from tests.support.scheduler.shared_history import KINDS, SharedHistory
 
 _COMMON = ("starts", "suspends", "resumes", "evictions", "restarts", "shared devices", "StandbyEnded")
-_RARE = ("StandbyFailed", "PlaceholderLost", "guarantees called on", "yields")
+_RARE = ("StandbyFailed", "PlaceholderLost", "guarantees called on", "yields", "host memory full")
 
 
 def run(seeds):
@@ -104,7 +104,7 @@ def store_no_slots(patch):
 def test_a_faulty_scheduler_is_caught(monkeypatch, fault, kind, promise):
     fault(monkeypatch)
     broken = set()
-    for seed in range(KINDS.index(kind), 300, len(KINDS)):
+    for seed in range(KINDS.index(kind), 900, len(KINDS)):
         try:
             SharedHistory(seed).run()
         except BrokenPromiseError as error:
