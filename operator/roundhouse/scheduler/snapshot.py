@@ -32,11 +32,10 @@ from roundhouse.scheduler.state import (
     WaitReason,
     round_timestamp,
 )
+from roundhouse.scheduler.thrashing import swaps_to_store
 
 HolderId = int
 """Tells holders apart within one snapshot, since the holders of two replicas may be equal."""
-
-MAX_STORED_SWAPS = 50
 
 
 class ReplicaStage(IntEnum):
@@ -257,7 +256,7 @@ class PoolSnapshot:
             backoffs=tuple(self._backoffs[member] for member in sorted(self._backoffs)),
             cursor=self._cursor,
             standby=tuple(self._standby.values()),
-            swaps=tuple(self._swaps[-MAX_STORED_SWAPS:]),
+            swaps=swaps_to_store(self._swaps),
         )
 
     def _group_in(self, member: str, seats: Iterable[Seat]) -> int | None:

@@ -125,6 +125,17 @@ def test_members_that_keep_displacing_each_other_are_named_until_it_stops():
     assert lab.degraded(now=NOW + 900)[0] == "Healthy"
 
 
+def test_a_pool_thrashes_when_its_stored_swaps_are_spread_over_many_members():
+    lab = Lab(a=1)
+    names = [f"m{number}" for number in range(30)]
+    for number in range(3 * len(names)):
+        old, new, now = names[number % 30 - 1], names[number % 30], NOW + number
+        lab.decide(holder(old), now=now)
+        lab.decide(holder(old), waiter(new, since=now), now=now)
+    assert len(lab.state.swaps) == 50
+    assert lab.degraded(now=now)[0] == "Thrashing"
+
+
 def test_the_status_keeps_only_the_latest_swaps():
     lab = Lab(a=1)
     swaps = lab.status(now=swap_back_and_forth(lab, 60))["swaps"]
