@@ -7,7 +7,7 @@ from roundhouse.api.durations import format_duration
 from roundhouse.api.quantities import format_quantity
 from roundhouse.api.status import Condition, Reason
 from roundhouse.scheduler import quotas
-from roundhouse.scheduler.inputs import Node
+from roundhouse.scheduler.inputs import ANYWHERE, Node
 from roundhouse.scheduler.places import PARTS_PER_DEVICE, node_of
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision
@@ -103,13 +103,13 @@ def _thrashing(snapshot: PoolSnapshot) -> str | None:
     names = sorted({name for swap in swaps for name in (swap.member, *swap.displaced)})
     is_cold = any(swap.wake == "Cold" for swap in swaps)
     fixes = ["add devices"]
-    if not snapshot.places.is_shared:
-        fixes.append("set sharing so that small models share a device and displaced ones wake from standby")
-    else:
+    if snapshot.places.is_shared:
         fixes.append("set a smaller accelerator.memory so that they fit together")
         if is_cold:
             verb = "set" if snapshot.standby_memory is None else "raise"
             fixes.append(f"{verb} sharing.standbyMemory so that they wake from standby")
+    elif ANYWHERE not in snapshot.nodes:  # elastic pools and pools of DRA devices cannot have sharing
+        fixes.append("set sharing so that small models share a device and displaced ones wake from standby")
     namespaces = {snapshot.members[name].namespace for name in names if name in snapshot.members}
     if any(quotas.left_under_limit(snapshot, namespace) < PARTS_PER_DEVICE for namespace in namespaces):
         fixes.append("raise their namespace's limit in quotas")

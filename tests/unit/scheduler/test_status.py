@@ -136,6 +136,13 @@ def test_a_pool_thrashes_when_its_stored_swaps_are_spread_over_many_members():
     assert lab.degraded(now=now)[0] == "Thrashing"
 
 
+def test_a_pool_that_cannot_have_sharing_is_not_told_to_set_it():
+    lab = Lab(Rules(capacity=1, elastic=True))
+    reason, message = lab.degraded(now=swap_back_and_forth(lab, 5))
+    assert reason == "Thrashing"
+    assert "sharing" not in message
+
+
 def test_the_status_keeps_only_the_latest_swaps():
     lab = Lab(a=1)
     swaps = lab.status(now=swap_back_and_forth(lab, 60))["swaps"]
