@@ -98,9 +98,10 @@ def _free_for_move(
     """
     places = snapshot.places
     own = places.room_of(seats)
-    given_up = places.count_devices(
-        {place: room for place, room in own.items() if not places.is_shared or room == taken[place]}
-    )
+    if places.is_shared:
+        # A shared device stops counting under the capacity only if no other pod stays on it.
+        own = {place: room for place, room in own.items() if room == taken[place]}
+    given_up = places.count_devices(own)
     parts = quotas.left_under_limit(snapshot, member.namespace) + places.parts_of_seats(seats)
     failed = places.on_nodes(snapshot.failed_nodes(member.name))
     return snapshot.free_beside(taken).without(failed, -given_up).under_limit(parts)

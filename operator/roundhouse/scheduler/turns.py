@@ -104,8 +104,9 @@ class _Planner:
         self._free_room = Counter(free.by_place)
         self._free_devices = free.devices
         self._parts: Counter[str] = Counter()
-        for member, seat in in_use if snapshot.rules.quotas else ():
-            self._parts[snapshot.members[member].namespace] += places.parts_of(seat, seat.node)
+        if snapshot.rules.quotas:
+            for member, seat in in_use:
+                self._parts[snapshot.members[member].namespace] += places.parts_of(seat, seat.node)
 
     def suspend(self, standby: StandbyPod) -> None:
         """Order the next step of a standby pod that is not suspended yet, unless the pod must wait."""

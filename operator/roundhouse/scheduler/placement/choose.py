@@ -184,7 +184,7 @@ class _Search:
     def _obtainable(self, places: Iterable[Place]) -> dict[Place, int]:
         """Return the room in each of these places once all candidates are preempted."""
         obtainable = {place: self._free.by_place[place] for place in places}
-        for candidate in self._candidates if obtainable else ():
+        for candidate in self._candidates:
             for place, room in candidate.room.items():
                 if place in obtainable:
                     obtainable[place] += room

@@ -114,8 +114,10 @@ def _overflow(sizes: Mapping[str, int], room: int) -> list[str]:
     """
     excess = sum(sizes.values()) - room
     going = []
-    for member in sorted(sizes, key=lambda each: sizes[each] <= room) if excess > 0 else ():
-        if excess > 0 and sizes[member]:
+    for member in sorted(sizes, key=lambda each: sizes[each] <= room):
+        if excess <= 0:
+            break
+        if sizes[member]:
             going.append(member)
             excess -= sizes[member]
     return going
