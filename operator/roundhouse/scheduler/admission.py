@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
-from roundhouse.scheduler import messages, quotas
+from roundhouse.scheduler import quotas
 from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.placement.choose import Placement, place_replica
 from roundhouse.scheduler.placement.options import Options, options_of
 from roundhouse.scheduler.places import FreeRoom, Place, devices_of
 from roundhouse.scheduler.preemption import Candidate, preempt, rank_candidates, rerank
+from roundhouse.scheduler.reporting import messages
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Holder, Seat, Swap, Waiter, WaitReason, round_timestamp
 

@@ -8,12 +8,13 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from roundhouse.scheduler import messages, quotas
+from roundhouse.scheduler import quotas
 from roundhouse.scheduler.admission import Reservations, grant, has_pod_to_stop, ineligibility
 from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.placement.choose import Placement, best_placement, place_replica
 from roundhouse.scheduler.places import FreeRoom, Place, devices_of
 from roundhouse.scheduler.preemption import preemptible_by, rank_candidates
+from roundhouse.scheduler.reporting import messages
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Seat, round_timestamp
 from roundhouse.scheduler.turns import Obstacle, plan_turns

@@ -14,9 +14,9 @@ from roundhouse.scheduler import quotas
 from roundhouse.scheduler.eviction_policies import POLICIES
 from roundhouse.scheduler.inputs import Member
 from roundhouse.scheduler.places import Place
+from roundhouse.scheduler.reporting.text import format_seats
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Preemption, round_timestamp
-from roundhouse.scheduler.text import format_seats
 
 SERVING_GRACE_SECONDS = 30
 """How long a ready holder is kept for held requests that have not reached it yet."""

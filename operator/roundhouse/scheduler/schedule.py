@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from roundhouse.scheduler import messages
 from roundhouse.scheduler.admission import serve_queue
 from roundhouse.scheduler.inputs import Member, Node, Rules
 from roundhouse.scheduler.leftovers import grant_leftovers, leave_faulty_hardware, reassign_stalled_holder
 from roundhouse.scheduler.places import node_of, slot_of
+from roundhouse.scheduler.reporting import messages
+from roundhouse.scheduler.reporting.thrashing import thrashing_changes_at
 from roundhouse.scheduler.sharing.placeholders import devices_to_hold
 from roundhouse.scheduler.sharing.standby import enforce_standby_limits
 from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Decision, PoolState, Preemption
 from roundhouse.scheduler.sync import sync_with_cluster, withdraw_blocked_starts
-from roundhouse.scheduler.thrashing import thrashing_changes_at
 from roundhouse.scheduler.turns import Stall, plan_turns
 from roundhouse.scheduler.ungate import release_pods
 

@@ -19,9 +19,9 @@ from roundhouse.scheduler.placement.victims import (
 )
 from roundhouse.scheduler.places import PARTS_PER_DEVICE, Place, node_of
 from roundhouse.scheduler.preemption import preempt, rank_candidates
+from roundhouse.scheduler.reporting.text import format_devices
 from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import Holder, Seat
-from roundhouse.scheduler.text import format_devices
 
 
 def enforce_place_sizes(snapshot: PoolSnapshot) -> None:

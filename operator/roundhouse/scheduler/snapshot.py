@@ -17,6 +17,7 @@ from math import inf
 from roundhouse.api.status import Reason
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, Rules
 from roundhouse.scheduler.places import FreeRoom, Place, Places, devices_of
+from roundhouse.scheduler.reporting.thrashing import swaps_to_store
 from roundhouse.scheduler.state import (
     Backoff,
     Holder,
@@ -32,7 +33,6 @@ from roundhouse.scheduler.state import (
     WaitReason,
     round_timestamp,
 )
-from roundhouse.scheduler.thrashing import swaps_to_store
 
 HolderId = int
 """Tells holders apart within one snapshot, since the holders of two replicas may be equal."""

@@ -1,7 +1,7 @@
 """What the scheduler keeps between decisions, and what it decides. Times are seconds since the epoch.
 
 The stored types have the names of their counterparts in the pool's status (`api/pool_status.py`).
-`status.py` converts between the two.
+`reporting/status.py` converts between the two.
 """
 
 from collections.abc import Mapping

@@ -12,10 +12,10 @@ from random import Random
 
 from roundhouse.api.pool import Pool
 from roundhouse.scheduler.inputs import ANYWHERE, Node, PodRequest, Rules
+from roundhouse.scheduler.reporting.status import build_status, granted_replicas, read_state
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, PoolState
-from roundhouse.scheduler.status import build_status, granted_replicas, read_state
 from tests.support.scheduler.cluster import STEP, Cluster, Model
 
 _MAX_OUTAGE_STEPS = 2

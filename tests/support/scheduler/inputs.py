@@ -1,10 +1,10 @@
 """Short ways to write a pool's members."""
 
 from roundhouse.scheduler.inputs import Member, MemberPod, Node, PodRequest, Rules
+from roundhouse.scheduler.reporting.status import build_status
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import PoolState
-from roundhouse.scheduler.status import build_status
 from tests.support.scheduler.history import pool_of
 
 NOW = 10_000

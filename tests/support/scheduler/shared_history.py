@@ -13,10 +13,10 @@ from random import Random
 
 from roundhouse.api.quantities import GIB
 from roundhouse.scheduler.inputs import PodRequest, Quota, Rules, Sharing
+from roundhouse.scheduler.reporting.status import build_status, read_state
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, EngineAction, PoolState
-from roundhouse.scheduler.status import build_status, read_state
 from tests.support.scheduler import shared_cluster
 from tests.support.scheduler.history import BrokenPromiseError, pool_of
 from tests.support.scheduler.shared_cluster import STEP, Machine, Model, SharedCluster, gibibytes

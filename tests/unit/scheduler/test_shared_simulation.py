@@ -6,9 +6,10 @@ from math import inf
 
 import pytest
 
-from roundhouse.scheduler import admission, preemption, quotas, status
+from roundhouse.scheduler import admission, preemption, quotas
 from roundhouse.scheduler.placement import choose
 from roundhouse.scheduler.places import Places
+from roundhouse.scheduler.reporting import status
 from roundhouse.scheduler.sharing import standby, stop_causes
 from roundhouse.scheduler.sharing.device_use import DeviceUse
 from roundhouse.scheduler.snapshot import PoolSnapshot

@@ -15,8 +15,8 @@ from roundhouse.scheduler.inputs import (
     Slot,
     SlotState,
 )
+from roundhouse.scheduler.reporting.status import read_device_ids, read_node_checks, read_state
 from roundhouse.scheduler.state import Release
-from roundhouse.scheduler.status import read_device_ids, read_node_checks, read_state
 from tests.support.scheduler.inputs import EVERY_NODE, NOW, Lab, gated, holder, member, waiter
 from tests.support.scheduler.sharing import DEVICE, SharedLab, asleep, awake, checked, requested, with_pod
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from roundhouse.scheduler import admission, preemption, schedule, status, sync, turns
+from roundhouse.scheduler import admission, preemption, schedule, sync, turns
+from roundhouse.scheduler.reporting import status
 from tests.support.scheduler.history import BrokenPromiseError, History
 
 QUICK_HISTORIES = 60

@@ -6,8 +6,8 @@ import pytest
 
 from roundhouse.api.quantities import GIB
 from roundhouse.scheduler.inputs import Rules, Slot, SlotState
+from roundhouse.scheduler.reporting.status import granted_replicas, read_state, standby_pod
 from roundhouse.scheduler.state import PoolState, Swap
-from roundhouse.scheduler.status import granted_replicas, read_state, standby_pod
 from tests.support.scheduler.inputs import NOW
 from tests.support.scheduler.sharing import (
     SharedLab,

@@ -32,7 +32,7 @@ from roundhouse.kube import kinds
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.informer import Informer
 from roundhouse.scheduler.inputs import Node, NodeCheck
-from roundhouse.scheduler.status import read_node_checks
+from roundhouse.scheduler.reporting.status import read_node_checks
 from roundhouse.workloads.placeholders import pods
 from roundhouse.workloads.placeholders.pods import NODE_ANNOTATION, POOL_ANNOTATION, PoolPodInputs
 from roundhouse.workloads.pod.accelerators import hardware_named

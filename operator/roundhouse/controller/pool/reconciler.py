@@ -35,12 +35,12 @@ from roundhouse.controller.pool.scheduler_input import (
 from roundhouse.controller.standby.runner import StandbyRunner
 from roundhouse.controller.workqueue import WorkQueue
 from roundhouse.kube.informer import Key
-from roundhouse.scheduler import messages
 from roundhouse.scheduler.inputs import ANYWHERE, Rules
+from roundhouse.scheduler.reporting import messages
+from roundhouse.scheduler.reporting.status import build_status, read_state
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision, StopCause, WaitReason
-from roundhouse.scheduler.status import build_status, read_state
 from roundhouse.workloads.pod.accelerators import hardware_named
 
 log = logging.getLogger(__name__)

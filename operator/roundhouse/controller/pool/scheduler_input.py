@@ -21,7 +21,7 @@ from roundhouse.controller.allocation.messages import AllocationRequest
 from roundhouse.controller.standby.progress import Progress, crash_on_standby, has_been_suspended
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, PodRequest
 from roundhouse.scheduler.nodes import devices_held, nodes_offering, usable_nodes
-from roundhouse.scheduler.status import granted_replicas
+from roundhouse.scheduler.reporting.status import granted_replicas
 from roundhouse.workloads.placeholders.pods import is_placeholder_of
 from roundhouse.workloads.pod.binding import binding_of, device_request_of
 from roundhouse.workloads.standby_pods import standby_host_memory, standby_of

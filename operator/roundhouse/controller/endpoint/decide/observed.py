@@ -15,7 +15,7 @@ from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.messages import AllocationResult
 from roundhouse.controller.endpoint.decide.history import History, RecordedStatus
 from roundhouse.diagnosis.findings import PolledDetails
-from roundhouse.scheduler.status import standby_pod
+from roundhouse.scheduler.reporting.status import standby_pod
 from roundhouse.settings.environment import ConfigMaps
 
 

@@ -26,7 +26,7 @@ from roundhouse.controller.endpoint.decide.prefetch import (
 )
 from roundhouse.controller.endpoint.decide.sleep import DesiredScale, SleepCause
 from roundhouse.diagnosis.findings import Finding
-from roundhouse.scheduler.status import granted_replicas
+from roundhouse.scheduler.reporting.status import granted_replicas
 from roundhouse.workloads.revisions import Revision
 
 

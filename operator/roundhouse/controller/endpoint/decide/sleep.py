@@ -13,7 +13,7 @@ from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
 from roundhouse.controller.endpoint.decide.start_problems import start_problem
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
-from roundhouse.scheduler.status import granted_replicas
+from roundhouse.scheduler.reporting.status import granted_replicas
 
 FIRST_BACKOFF_SECONDS = 120
 MAX_BACKOFF_SECONDS = 3600

@@ -18,7 +18,7 @@ from roundhouse.diagnosis.problems import (
 )
 from roundhouse.diagnosis.shared_devices import explain_on_shared_device, mention_standby
 from roundhouse.diagnosis.steps import has_run_a_container
-from roundhouse.scheduler.status import devices_free_since
+from roundhouse.scheduler.reporting.status import devices_free_since
 from roundhouse.workloads.standby_pods import standby_of
 
 # How long a pool member's quota may still be full after its devices became free.

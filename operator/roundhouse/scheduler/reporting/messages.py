@@ -13,9 +13,9 @@ from roundhouse.scheduler.placement.choose import Placement
 from roundhouse.scheduler.placement.packing import arrangements
 from roundhouse.scheduler.places import PARTS_PER_DEVICE, Place
 from roundhouse.scheduler.preemption import Candidate, guaranteed, rank_candidates
+from roundhouse.scheduler.reporting.text import format_devices, format_names, format_seats
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Backoff, Holder, Leaver, Seat, StandbyPod, WaitReason
-from roundhouse.scheduler.text import format_devices, format_names, format_seats
 from roundhouse.scheduler.turns import Obstacle, Stall
 
 

@@ -9,10 +9,10 @@ from roundhouse.api.status import Condition, Reason
 from roundhouse.scheduler import quotas
 from roundhouse.scheduler.inputs import ANYWHERE, Node
 from roundhouse.scheduler.places import PARTS_PER_DEVICE, node_of
+from roundhouse.scheduler.reporting.text import format_devices, format_names
+from roundhouse.scheduler.reporting.thrashing import thrashing_swaps
 from roundhouse.scheduler.snapshot import PoolSnapshot
 from roundhouse.scheduler.state import Decision
-from roundhouse.scheduler.text import format_devices, format_names
-from roundhouse.scheduler.thrashing import thrashing_swaps
 
 
 def usable_capacity(snapshot: PoolSnapshot) -> int:

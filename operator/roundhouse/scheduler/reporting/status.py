@@ -9,9 +9,10 @@ from roundhouse.api.names import FullName, Object
 from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
-from roundhouse.scheduler.conditions import pool_conditions, usable_capacity
 from roundhouse.scheduler.inputs import NodeCheck, SlotState
 from roundhouse.scheduler.places import node_of
+from roundhouse.scheduler.reporting.conditions import pool_conditions, usable_capacity
+from roundhouse.scheduler.reporting.text import format_names
 from roundhouse.scheduler.sharing.standby import host_memory_of, host_memory_of_holders
 from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
 from roundhouse.scheduler.state import (
@@ -27,7 +28,6 @@ from roundhouse.scheduler.state import (
     Waiter,
     round_timestamp,
 )
-from roundhouse.scheduler.text import format_names
 
 _HOLDER_STATES: dict[ReplicaStage, api.HolderState] = {
     ReplicaStage.GATED: "Waiting",

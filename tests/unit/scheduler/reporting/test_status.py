@@ -5,8 +5,8 @@ import pytest
 from roundhouse.api.crd import structural_schema
 from roundhouse.api.pool_status import PoolStatus
 from roundhouse.scheduler.inputs import Node, Rules
+from roundhouse.scheduler.reporting.status import granted_replicas, read_state
 from roundhouse.scheduler.state import Backoff, Holder, Leaver, PoolState, Seat, Waiter
-from roundhouse.scheduler.status import granted_replicas, read_state
 from tests.support.scheduler.inputs import NOW, Lab, holder, member, running, waiter
 
 
