@@ -8,9 +8,18 @@ from roundhouse.engines import log_patterns as causes
 from roundhouse.engines.log_patterns import Cause, LogPattern, Rank
 from roundhouse.engines.registry import ENGINES
 
-# NVIDIA's codes for faults in a GPU's memory, links, bus or firmware. A program's own mistake, such as an
-# illegal access (13, 31 or 43), is not among them: it would follow the program to any other GPU.
-_HARDWARE_XIDS = (48, 62, 63, 64, 74, 79, 92, 94, 95, 119, 120, 140)
+# The driver's codes (Xids) for faults in a GPU's memory, links, bus or firmware. A program's mistake, such as
+# an illegal access (13, 31 or 43), is not among them: it would follow the program to any other GPU.
+HARDWARE_XIDS = {
+    48: "a double-bit ECC error",
+    64: "a failure to remap memory",
+    74: "an NVLink error",
+    79: "the GPU fell off the bus",
+    95: "an uncontained ECC error",
+    119: "a GSP timeout",
+    120: "a GSP error",
+    140: "an unrecovered ECC error",
+}
 
 _PYTORCH_AND_DRIVERS = (
     causes.HOST_OUT_OF_MEMORY.logged_as("DefaultCPUAllocator: … allocate memory"),
@@ -38,8 +47,8 @@ _PYTORCH_AND_DRIVERS = (
         "GPU is lost",
         "fallen off the bus",
         "Unable to determine the device handle for GPU",
-        *(f"XidCriticalError: Xid={xid}" for xid in _HARDWARE_XIDS),
-        *(f"NVRM: Xid (…): {xid}," for xid in _HARDWARE_XIDS),
+        *(f"XidCriticalError: Xid={xid}" for xid in HARDWARE_XIDS),
+        *(f"NVRM: Xid (…): {xid}," for xid in HARDWARE_XIDS),
     ),
 )
 

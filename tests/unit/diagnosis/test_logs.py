@@ -148,6 +148,7 @@ def test_a_healthy_log_and_a_tracebacks_source_raise_nothing():
         "CUDA error: unspecified launch failure",
         "NVRM: Xid (PCI:0000:3b:00): 31, name=python, MMU Fault",
         "XidCriticalError: Xid=13 on Device=GPU-1",
+        "NVRM: Xid (PCI:0000:3b:00): 63, Row Remapper: New row marked for remapping",
     ],
 )
 def test_a_programs_own_mistake_on_a_gpu_is_no_hardware_fault(line):

@@ -16,6 +16,7 @@ from roundhouse.cli.commands.doctor.findings import (
     warning,
 )
 from roundhouse.cli.commands.doctor.parse.device_tools import DeviceReading
+from roundhouse.diagnosis.known_failures import HARDWARE_XIDS
 
 _MAX_FOREIGN_MEBIBYTES = 1024  # the driver's own use stays below this
 _SHARE_TOLERANCE = 1.05
@@ -31,17 +32,6 @@ _THROTTLE_FAULTS = (
     (0x8, "is slowed down by its hardware", "check the node's cooling and power supply"),
 )
 _POWER_CAP_BIT = 0x4
-# An XID is the number of an error that NVIDIA's driver reports.
-_FATAL_XIDS = {
-    48: "a double-bit ECC error",
-    64: "a failure to remap memory",
-    74: "an NVLink error",
-    79: "the GPU fell off the bus",
-    95: "an uncontained ECC error",
-    119: "a GSP timeout",
-    120: "a GSP error",
-    140: "an unrecovered ECC error",
-}
 
 
 @dataclass(frozen=True)
@@ -155,8 +145,8 @@ def _errors(subject: str, device: DeviceReading) -> Iterator[Finding]:
         yield broken(Check.HARDWARE, f"{subject} has had {errors}", _RESET_ADVICE, _MOVE_ADVICE)
     if device.remap_failed:
         yield broken(Check.HARDWARE, f"{subject} could not remap faulty memory", "replace it", _MOVE_ADVICE)
-    if device.xid in _FATAL_XIDS:
-        message = f"{subject} last reported XID {device.xid}, {_FATAL_XIDS[device.xid]}"
+    if device.xid in HARDWARE_XIDS:
+        message = f"{subject} last reported XID {device.xid}, {HARDWARE_XIDS[device.xid]}"
         yield broken(Check.HARDWARE, message, _RESET_ADVICE, _MOVE_ADVICE)
     elif device.xid:
         advice = "look the number up in NVIDIA's XID catalog; a program's own fault can cause it"
