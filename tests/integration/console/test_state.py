@@ -78,6 +78,9 @@ async def test_state_and_diagnoses_follow_the_cluster(scene, visit):
     await expect(console.members("gpus", "Holding")).to_have_count(0)
     for verb in ("Load", "Unload"):
         await expect(console.button(f"{verb} small@team")).to_be_enabled()
+    scene.wait("small", "waiting for room on its device")
+    await expect(console.members("gpus", "Waiting")).to_contain_text(["small@team"])
+    await expect(console.members("gpus", "On standby")).to_have_text(["small@team"])
     scene.serve("small")
 
     scene.add("above")

@@ -55,7 +55,7 @@ export function groupByPool(endpoints) {
   const members = endpoints.filter((each) => each.pool && !NOT_A_MEMBER_REASONS.includes(each.reason));
   return [...new Set(members.map((each) => each.pool))].sort().map((id) => {
     const own = members.filter((each) => each.pool === id);
-    const standby = own.filter((each) => each.state === "Standby");
+    const standby = own.filter((each) => each.pods.some((pod) => pod.engineState === "suspended" && !pod.stopping));
     const holding = own.filter((each) => each.nodes.length && !standby.includes(each));
     const leaving = own.filter((each) => each.pods.some((pod) => pod.node && pod.stopping));
     const waiting = own.filter((each) => each.state === "Waiting" || (each.waiting && !holding.includes(each)));
