@@ -199,8 +199,8 @@ def test_a_suspend_that_goes_wrong_costs_the_victim_its_pod(cluster, fault, caus
     [
         slow("hanging", "/wake_up", "did not resume within 2m10s"),
         ("failing", "/wake_up", "did not resume: POST /wake_up: the engine responded with 500"),
-        slow("hanging", "/v1/completions", "did not resume within 2m10s"),
-        slow("failing", "/v1/completions", "did not resume: POST /v1/completions"),
+        ("hanging", "/v1/completions", "did not resume within 2m10s"),
+        ("failing", "/v1/completions", "did not resume: POST /v1/completions"),
     ],
 )
 def test_a_resume_that_goes_wrong_ends_in_a_cold_start(cluster, fault, path, cause):
