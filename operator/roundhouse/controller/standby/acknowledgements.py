@@ -48,7 +48,7 @@ class Acknowledgements:
                 async with asyncio.TaskGroup() as tasks:
                     for gateway in pending:
                         tasks.create_task(self._wait_for(gateway, pod_uid, suspension_id))
-            except* NoAcknowledgementError as errors:
+            except ExceptionGroup as errors:  # before Python 3.11.4, `except*` would wrap the error again
                 raise errors.exceptions[0] from None
 
     async def _wait_for(self, gateway: GatewayPod, pod_uid: str, suspension_id: str) -> None:
