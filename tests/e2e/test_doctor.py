@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from hack import cluster
+from hack import cluster, pretend_devices
 from hack.kind import Kind
 from hack.paths import KUBECONFIG
 from hack.process import wait_until
@@ -35,6 +35,8 @@ def test_doctor_follows_a_wake_and_finds_policies_unenforced(space, gpus):
     def doctor(*arguments):
         findings = json.loads(roundhouse("doctor", *arguments, "-n", space.name, "-o", "json"))["findings"]
         print(*findings, sep="\n")
+        # Other tests come and go on the pretend GPUs.
+        findings = [each for each in findings if each["data"].get("resource") != pretend_devices.RESOURCE]
         return {each["check"]: each for each in findings}, [each["check"] for each in findings]
 
     found, checks = doctor("three", "--max-tokens", "8")

@@ -42,7 +42,7 @@ def test_many_requests_at_once_cause_one_wake(space, client, count):
         assert list(pool.map(ask, range(count))) == [1] * count
     assert len(history.pods_of("dozy")) == 1
     until_asleep(space, "dozy")
-    own = {"endpoint_namespace": space.name, "endpoint_name": "dozy"}
+    own = {"endpoint_namespace": space.name, "endpoint_name": "dozy", "kind": "cold"}
     assert metric(leader(), "roundhouse_endpoint_wakes_total", own) == 1
     assert metric(leader(), "roundhouse_endpoint_wake_duration_seconds_count", own) == 1
 
