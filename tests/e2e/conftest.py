@@ -6,7 +6,7 @@ import secrets
 import openai
 import pytest
 
-from hack import cluster, install
+from hack import cluster, install, pretend_devices
 from hack.cache import exclusive
 from hack.clients import apply, kubectl
 from hack.paths import STATE
@@ -29,6 +29,12 @@ def roundhouse():
     finally:
         if started_here:
             cluster.down()
+
+
+@pytest.fixture(scope="session")
+def pretend_gpus(roundhouse):
+    with exclusive("pretend-devices", STATE):  # each worker comes here
+        pretend_devices.install()
 
 
 @pytest.fixture(scope="session")

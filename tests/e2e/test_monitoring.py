@@ -25,11 +25,13 @@ from tests.support.cluster.prometheus import (
     rule_groups,
     scrape_configs,
 )
+from tests.support.cluster.shared_pool import MORE_THAN_HALF, STANDBY, shared_pool
 from tests.support.kube.pods import is_ready
 
 pytestmark = pytest.mark.heavy
 
 LABELS = {"app": "prometheus"}
+OWN_PODS = "--selector=app.kubernetes.io/name=roundhouse"
 
 
 class Prometheus:
@@ -76,6 +78,18 @@ def _pod(image):
 
 
 @pytest.fixture
+def pool(pretend_gpus):
+    """A pool with sharing and standby, so that every panel has data and the scrapes pass a guard."""
+    with shared_pool("prometheus", STANDBY) as pool:
+        yield pool
+
+
+@pytest.fixture
+def space(pool):
+    return pool.space
+
+
+@pytest.fixture
 def prometheus(space):
     program = tool("prometheus")  # static, so it runs in any image
     folder = cached(MODELS / program.parents[1].name, lambda folder: shutil.copy(program, folder))
@@ -110,7 +124,7 @@ def pod_name(space):
     return pod["metadata"]["name"]
 
 
-def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, prometheus, one_device_pool):
+def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, prometheus, pool):
     def stream(name):
         answer = client.chat.completions.create(
             model=f"{name}@{space.name}",
@@ -130,8 +144,8 @@ def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, pr
 
     model = f"first@{space.name}"
     of_model = f'{{model="{model}"}}'
-    space.serve("first", pool={"name": one_device_pool})
-    space.serve("second", pool={"name": one_device_pool})
+    pool.serve("second", MORE_THAN_HALF)
+    pool.serve("first", MORE_THAN_HALF)
     prometheus.wait_for(f"up{of_model} == 1")
     # A rate needs a scrape from before the wake.
     wait_until(every_gateway_knows_it, "a scrape of the model in each gateway", 60)
@@ -143,7 +157,7 @@ def test_prometheus_scrapes_everything_and_fills_the_dashboard(space, client, pr
     prometheus.wait_for(f'llamacpp:requests_deferred{{pod="{pod_name(space)}"}}')
     prometheus.wait_for(f"model:roundhouse_requests_waiting:sum{of_model}")
 
-    own = {pod["metadata"]["name"] for pod in get("pods", HOME)["items"] if is_ready(pod)}
+    own = {pod["metadata"]["name"] for pod in get("pods", HOME, OWN_PODS)["items"] if is_ready(pod)}
     scraped = prometheus.data('up{job=~"roundhouse-(operator|gateway)"} == 1')
     assert own <= {each["metric"]["pod"] for each in scraped}
     for pod in own:

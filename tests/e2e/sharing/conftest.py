@@ -2,12 +2,7 @@
 
 import pytest
 
-from hack import pretend_devices
-from hack.cache import exclusive
-from hack.paths import STATE
-
 
 @pytest.fixture(scope="session", autouse=True)
-def pretend_gpus(roundhouse):
-    with exclusive("pretend-devices", STATE):  # each worker comes here
-        pretend_devices.install()
+def on_pretend_gpus(pretend_gpus):
+    pass
