@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from benchmarks import http_client, servers
 from benchmarks.completions import MODEL, BrokenResponseError, chat_request, parse_completion, random_text
@@ -16,8 +15,6 @@ from benchmarks.harness import Figure, Report, Sample, interleaved, ratio
 from benchmarks.render_route import with_render_route
 from benchmarks.servers import ROUNDHOUSE, VLLM_ROUTER, Contenders, ProxyFactory, Server
 from hack import models, process
-from hack.cache import cached
-from hack.paths import CACHE
 from hack.tools import tool
 
 _RANDOM = "random choice"
@@ -85,20 +82,6 @@ async def run(workload: Workload, rounds: int, contenders: Contenders) -> Report
     return report
 
 
-def _f32_weights() -> Path:
-    """Return the demo model as a GGUF file with 32-bit weights, converting it at first use.
-
-    This build of llama.cpp would convert 16-bit weights for every batch. That fixed cost is as large as the
-    cost of a follow-up itself.
-    """
-    source = models.demo_directory() / models.GGUF
-
-    def convert(folder: Path) -> None:
-        process.run(tool("llama-server").with_name("llama-quantize"), source, folder / models.GGUF, "F32")
-
-    return cached(CACHE / "benchmarks" / f"f32-{source.parent.name}", convert) / models.GGUF
-
-
 def _llamacpp(workload: Workload) -> servers.ServerContext:
     """Start a llama.cpp replica with one slot, and a prompt cache that keeps the most recent chats.
 
@@ -107,7 +90,9 @@ def _llamacpp(workload: Workload) -> servers.ServerContext:
     """
     port = process.free_port()
     cache_bytes = workload.cached_chats * workload.chat_tokens * _CACHE_BYTES_PER_TOKEN
-    command: list[object] = [tool("llama-server"), "--model", _f32_weights(), "--alias", MODEL, "--metrics"]
+    # This build would convert 16-bit weights for every batch, which costs as much as a follow-up itself.
+    weights = models.directory() / models.GGUF_F32
+    command: list[object] = [tool("llama-server"), "--model", weights, "--alias", MODEL, "--metrics"]
     command += ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--fit", "off"]
     command += ["--ctx-size", 2 * workload.chat_tokens, "--parallel", 1, "--slot-prompt-similarity", 0]
     command += ["--cache-ram", math.ceil(cache_bytes / 2**20)]

@@ -18,6 +18,11 @@ FOLDER = "smollm2-135m-instruct"
 GGUF = f"{FOLDER}.gguf"
 
 # Only the tests use the models below.
+GGUF_F32 = f"{FOLDER}-f32.gguf"
+"""The demo's model with 32-bit weights, which the tests' build of llama.cpp runs four times as fast.
+
+8-bit weights are as fast, but their greedy answers vary with what the prompt cache holds.
+"""
 EMBEDDER = "all-minilm-l6-v2"
 EMBEDDER_GGUF = f"{EMBEDDER}.gguf"
 RERANKER = "ms-marco-minilm-l6-v2"
@@ -52,8 +57,8 @@ def demo_directory() -> Path:
 
 def directory() -> Path:
     """Return a folder that holds every model that this module names, downloading them at first use."""
-    key = content_key(demo_directory().name, *_OTHER_REPOSITORIES.values(), *_OTHER_FILES, _CONVERSION)
-    return cached(MODELS / key, _fill_for_tests)
+    inputs = (*_OTHER_REPOSITORIES.values(), *_OTHER_FILES, _CONVERSION, GGUF_F32, *PROGRAMS["llama-server"])
+    return cached(MODELS / content_key(demo_directory().name, *inputs), _fill_for_tests)
 
 
 def _download(repository: str, patterns: Sequence[str], folder: Path) -> None:
@@ -71,7 +76,9 @@ def _fill_for_tests(folder: Path) -> None:
     shutil.copytree(demo_directory(), folder, copy_function=os.link, dirs_exist_ok=True)
     for name, repository in _OTHER_REPOSITORIES.items():
         _download(repository, _OTHER_FILES, folder / name)
+    quantize = tool("llama-server").with_name("llama-quantize")
     with step("Making their GGUF files, and an adapter"):
+        run(quantize, folder / GGUF, folder / GGUF_F32, "F32")
         conversion.bert_to_gguf(folder / EMBEDDER, folder / EMBEDDER_GGUF)
         conversion.bert_to_gguf(folder / RERANKER, folder / RERANKER_GGUF)
         conversion.random_adapter(folder / FOLDER, REPOSITORY, folder / ADAPTER, folder / ADAPTER_GGUF)

@@ -18,13 +18,13 @@ from hack import cluster, models
 from hack.clients import kubectl
 from hack.process import wait_until
 from hack.tools import install_debian
-from tests.support.cluster.namespace import ONE_THREAD, QUESTION, Space
+from tests.support.cluster.namespace import ONE_OLLAMA_THREAD, ONE_THREAD, QUESTION, Space
 from tests.support.cluster.operator import HOME
 from tests.support.gateway.tgi_clients import COUNTING, check_inference_client, check_text_generation
 from tests.support.specs.rendering import env
 
 FOLDER = f"pvc://models/{models.FOLDER}"
-GGUF = f"pvc://models/{models.GGUF}"
+GGUF = f"pvc://models/{models.GGUF_F32}"
 TGI_VARIABLES = {
     "vllm": {
         "MODEL_ID": FOLDER,
@@ -40,7 +40,11 @@ SPECS = {
         engine: {"env": env(**variables), "podTemplate": ONE_THREAD}
         for engine, variables in TGI_VARIABLES.items()
     },
-    "ollama": {"model": GGUF, "options": {"maxModelLen": 768}},
+    "ollama": {
+        "model": f"pvc://models/{models.GGUF}",
+        "options": {"maxModelLen": 768},
+        "podTemplate": ONE_OLLAMA_THREAD,
+    },
     "transformers": {"model": FOLDER, "options": {"dtype": "float32"}, "podTemplate": ONE_THREAD},
 }
 # Pods with more settings. Tests share these too, because a start of vLLM is the longest part of a test.
@@ -249,7 +253,9 @@ def test_cancel(served, client):
 
     with client.chat.completions.create(**asked) as stream:
         assert any(text_of([chunk]) for chunk in stream)
-    assert served.cpu_ticks_once_idle() - after_whole < (after_whole - before) / 2
+    cancelled, whole = served.cpu_ticks_once_idle() - after_whole, after_whole - before
+    print(f"{cancelled} ticks for the cancelled stream, and {whole} for the whole one")
+    assert cancelled < whole / 2
     assert "Paris" in served.space.ask(client, served.name)
 
 

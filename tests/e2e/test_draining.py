@@ -93,7 +93,7 @@ def test_a_rollout_without_a_spare_device_loses_nothing(space, load, gpus):
     gpus(1)
     space.serve("model", **ON_DEVICE | ROOMY)
     old = only_pod(space, "model")
-    stream = load.begin("model", tokens_for(load, "model", 4))
+    stream = load.begin("model", tokens_for(load, "model", 6))
     load.keep_asking("model")
     restart(space, "model")
     wait_stopping(space, old)

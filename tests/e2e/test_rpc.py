@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from hack import models
 from hack.process import HackError, wait_until
 from roundhouse.api.names import GROUP_LABEL, ROLE_LABEL, WORKER_ROLE
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.streaming_load import StreamingLoad
 from tests.support.kube.pods import is_ready
 
+# The 16-bit weights, because a head sends them to its workers at each start.
+MODEL = f"pvc://models/{models.GGUF}"
 STORY = [{"role": "user", "content": "Tell a story about a train."}]
 
 
@@ -66,8 +69,8 @@ def wait_replaced(space, name, before, count):
 
 
 def test_two_workers_hold_the_layers_and_answer_as_one_pod_does(space, client):
-    space.apply("alone", **SMOL)
-    space.serve("spread", workers=cpus(2))
+    space.apply("alone", **SMOL | {"model": MODEL})
+    space.serve("spread", model=MODEL, workers=cpus(2))
     space.wait_ready("alone")
 
     answer = story(client, space, "spread")
@@ -83,7 +86,7 @@ def test_two_workers_hold_the_layers_and_answer_as_one_pod_does(space, client):
 
 @pytest.mark.slow
 def test_a_split_moves_the_layers_and_a_new_count_rolls_the_group(space, client):
-    space.serve("m", workers=cpus(2))
+    space.serve("m", model=MODEL, workers=cpus(2))
     answer, before = story(client, space, "m"), space.pod_ids("m")
     even = [resident_mebibytes(space, f"m-cpu-g0-{pod}") for pod in range(2)]
 
@@ -103,7 +106,7 @@ def test_a_split_moves_the_layers_and_a_new_count_rolls_the_group(space, client)
 
 @pytest.mark.slow
 def test_a_worker_deleted_while_idle_is_replaced_with_its_group(space, client):
-    space.serve("m", workers=cpus(2))
+    space.serve("m", model=MODEL, workers=cpus(2))
     answer, before = story(client, space, "m"), space.pod_ids("m")
 
     space.kubectl("delete", "pod", "m-cpu-g0-1", "--wait=false")
@@ -114,7 +117,7 @@ def test_a_worker_deleted_while_idle_is_replaced_with_its_group(space, client):
 
 @pytest.mark.heavy
 def test_a_worker_lost_in_mid_stream_ends_it_with_an_error_and_later_requests_are_held(space, client):
-    space.serve("m", workers=cpus(2), options={"maxModelLen": 8192})
+    space.serve("m", model=MODEL, workers=cpus(2), options={"maxModelLen": 8192})
     answer, before = story(client, space, "m"), space.pod_ids("m")
 
     stream = streamed(client, space, "m", 8000, extra_body={"ignore_eos": True}, timeout=90)
@@ -133,7 +136,7 @@ def test_a_worker_lost_in_mid_stream_ends_it_with_an_error_and_later_requests_ar
 
 
 def test_a_worker_that_crashes_restarts_its_group(space, client):
-    space.serve("m", workers=cpus(2))
+    space.serve("m", model=MODEL, workers=cpus(2))
     before = space.pod_ids("m")
     script = "kill -9 $(grep -l '^ggml-rpc' /proc/[0-9]*/comm | cut -d/ -f3)"
     space.kubectl("exec", "m-cpu-g0-0", "--", "bash", "-c", f"(sleep .5; {script}) &>/dev/null &")
@@ -143,7 +146,7 @@ def test_a_worker_that_crashes_restarts_its_group(space, client):
 
 @pytest.mark.heavy
 def test_evicting_a_worker_cuts_no_stream(space, admin_key):
-    space.serve("m", workers=cpus(2), options={"maxModelLen": 2048})
+    space.serve("m", model=MODEL, workers=cpus(2), options={"maxModelLen": 2048})
     before = space.pod_ids("m")
 
     with StreamingLoad(space.name, admin_key) as load:
@@ -162,7 +165,7 @@ def test_evicting_a_worker_cuts_no_stream(space, admin_key):
 
 @pytest.mark.slow
 def test_replicas_are_independent_groups(space, client):
-    space.serve("m", workers=cpus(1), replicas=2)
+    space.serve("m", model=MODEL, workers=cpus(1), replicas=2)
     wait_until(lambda: len(layers(space, "m")) == 2, "both groups", 90)
     assert layers(space, "m") == [{"cpu": 0, "m-cpu-g0-0": 31}, {"cpu": 0, "m-cpu-g1-0": 31}]
     lost, spared = group_ids(space, "m", 0), group_ids(space, "m", 1)
@@ -189,7 +192,9 @@ def test_replicas_are_independent_groups(space, client):
 def test_a_group_on_devices_sleeps_and_wakes_as_one(space, client, gpus):
     gpus(3)
     workers = [{"name": "gpu", "accelerator": {"type": "nvidia", "count": 2}}]
-    space.serve("m", accelerator={"type": "nvidia"}, workers=workers, scaling={"idleTimeout": "10m"})
+    space.serve(
+        "m", accelerator={"type": "nvidia"}, model=MODEL, workers=workers, scaling={"idleTimeout": "10m"}
+    )
     (group,) = wait_layers(space, "m")
     assert [(each["device"], each["layers"]) for each in group["devices"]] == [
         ("RPC0", 11),
@@ -206,7 +211,7 @@ def test_a_group_on_devices_sleeps_and_wakes_as_one(space, client, gpus):
 
 @pytest.mark.slow
 def test_an_invalid_worker_stops_nothing_and_none_starts_without_its_policy(space, client):
-    space.serve("m", workers=cpus(1))
+    space.serve("m", model=MODEL, workers=cpus(1))
     before = space.pod_ids("m")
     space.patch(
         "ie", "m", {"spec": {"workers": [{"name": "cpu", "podTemplate": {"spec": {"tolerationz": []}}}]}}

@@ -20,7 +20,9 @@ def test_run_and_logs(space, tmp_path):
         return subprocess.run(command, capture_output=True, timeout=120, **options)
 
     question = ["What is the capital of France?", "--temperature=0", "--max-tokens=16"]
-    first = roundhouse("run", f"pvc://models/{models.GGUF}", *question, "--name=smol", "--max-model-len=512")
+    first = roundhouse(
+        "run", f"pvc://models/{models.GGUF_F32}", *question, "--name=smol", "--max-model-len=512"
+    )
     assert "Paris" in first.stdout, first.stderr
     assert f"Created smol@{space.name}: llamacpp on cpu" in first.stderr
     assert "which exists" in roundhouse("run", SMOL["model"], "--name=smol").stderr

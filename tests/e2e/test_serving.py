@@ -52,7 +52,15 @@ def test_llamacpp_answers(space, client, admin_key):
 
     heading, row = (line.split() for line in space.kubectl("get", "ie").splitlines())
     assert heading == ["NAME", "ENGINE", "MODEL", "ACCELERATOR", "READY", "PHASE", "REASON", "AGE"]
-    assert row[:-1] == ["small", "llamacpp", f"pvc://models/{models.GGUF}", "cpu", "1", "Ready", "Serving"]
+    assert row[:-1] == [
+        "small",
+        "llamacpp",
+        f"pvc://models/{models.GGUF_F32}",
+        "cpu",
+        "1",
+        "Ready",
+        "Serving",
+    ]
     assert {"Scheduling", "Serving"} <= {event["reason"] for event in space.events("small")}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hack import install, released
+from hack import install, models, released
 from hack.clients import get
 from hack.process import wait_until
 from roundhouse.api.guard import is_guarded
@@ -53,7 +53,7 @@ def test_an_upgrade_from_the_release_restarts_no_model(space, client, admin_key,
 
     space.apply("plain", **SMOL)
     space.apply("group", **SMOL, workers=[{"name": "cpu"}])
-    space.apply("ollama", engine="ollama", model=SMOL["model"])
+    space.apply("ollama", engine="ollama", model=f"pvc://models/{models.GGUF}")
     space.serve("holder", pool={"name": pool})
     space.serve("asleep", pool={"name": pool})
     for name in ("plain", "group", "ollama"):

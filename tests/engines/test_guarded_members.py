@@ -47,7 +47,7 @@ async def operate(pod, guard, steps):
 async def test_only_the_operator_makes_llamacpp_unload_or_load(guarded):
     request = {"model": "model", "prompt": "Hi", "max_tokens": 2}
     async with (
-        guarded("llamacpp", "llama-server", models.GGUF, args=["--threads", "1"]) as (pod, guard),
+        guarded("llamacpp", "llama-server", models.GGUF_F32, args=["--threads", "1"]) as (pod, guard),
         guard.http(guard.headers()) as gateway,
         guard.http() as stranger,
     ):

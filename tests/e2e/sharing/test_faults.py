@@ -115,7 +115,7 @@ def test_a_member_loses_its_pod_if_a_gateway_does_not_acknowledge(pool):
     silent, working = read(kinds.POD, NAMESPACE, labelSelector=component_selector("gateway"))
     victim = pool.space.pod_ids("victim")
     with forwarded(working) as url, frozen(silent), StreamingLoad(pool.name, admin_key(), url) as load:
-        running = load.begin("victim", 100)
+        running = load.begin("victim", 300)
         load.run(Stream("newcomer", 2))
         running.outcome.result()
     wait_for_event(pool, "victim", "StandbyFailed", silent["metadata"]["name"])
@@ -138,7 +138,7 @@ def test_a_swap_is_finished_when_the_operator_is_killed_at_a_step(pool, backgrou
     # The swap stays at the step while the pod that the operator waits for is frozen.
     awaited = pool.placeholders()[0] if state == "suspended" else pool.pod(member)
     with StreamingLoad(pool.name, admin_key()) as load:
-        requests = [load.begin("victim", 200).outcome] if state == "draining" else []
+        requests = [load.begin("victim", 400).outcome] if state == "draining" else []
         with frozen(awaited):
             requests.append(background(pool.ask, "newcomer"))
             pool.wait_until(lambda: pool.engine_state(member) == state, f"{member} to be {state}")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hack import models
 from roundhouse.api.guard import Purpose
 from tests.support.cluster.containers import Neighbour, ports_open_to_other_pods
 from tests.support.cluster.namespace import ONE_OLLAMA_THREAD, QUESTION, SMOL
@@ -11,7 +12,7 @@ SPECS = {
     "llama": SMOL,
     "ollama": {
         "engine": "ollama",
-        "model": SMOL["model"],
+        "model": f"pvc://models/{models.GGUF}",
         "options": SMOL["options"],
         "podTemplate": ONE_OLLAMA_THREAD,
     },

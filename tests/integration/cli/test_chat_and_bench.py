@@ -50,7 +50,13 @@ async def engine(addresses):
 @pytest.fixture(scope="module")
 def llamacpp(addresses):
     url = f"http://127.0.0.1:{addresses[1]}"
-    command = [tool("llama-server"), "--model", models.directory() / models.GGUF, "--port", str(addresses[1])]
+    command = [
+        tool("llama-server"),
+        "--model",
+        models.directory() / models.GGUF_F32,
+        "--port",
+        str(addresses[1]),
+    ]
     command += ["--ctx-size", "1024", "--parallel", "2", "--threads", "1", "--log-disable"]
 
     def is_healthy():

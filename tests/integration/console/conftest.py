@@ -115,7 +115,7 @@ async def browser():
 @shared_fixture
 async def llamacpp():
     port = free_port()
-    command = [tool("llama-server"), "--model", models.directory() / models.GGUF, "--port", str(port)]
+    command = [tool("llama-server"), "--model", models.directory() / models.GGUF_F32, "--port", str(port)]
     command += ["--ctx-size", "4096", "--parallel", "2", "--threads", "1", "--log-disable"]
     process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
 

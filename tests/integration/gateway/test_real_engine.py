@@ -23,7 +23,7 @@ ENDLESS = {**QUESTION, "max_tokens": 1_000_000, "extra_body": {"ignore_eos": Tru
 @pytest.fixture
 async def llamacpp():
     port = free_port()
-    command = [tool("llama-server"), "--model", models.directory() / models.GGUF]
+    command = [tool("llama-server"), "--model", models.directory() / models.GGUF_F32]
     command += ["--port", str(port), "--ctx-size", "512", "--context-shift", "--parallel", "1"]
     command += ["--threads", "1", "--log-disable"]
     process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)

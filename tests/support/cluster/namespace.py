@@ -17,7 +17,7 @@ from tests.support.specs.rendering import endpoint, env
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SMOL = {
     "engine": "llamacpp",
-    "model": f"pvc://models/{models.GGUF}",
+    "model": f"pvc://models/{models.GGUF_F32}",
     "options": {"maxModelLen": 512},
     "args": ["--threads", "1"],
 }
