@@ -57,8 +57,9 @@ def demo_directory() -> Path:
 
 def directory() -> Path:
     """Return a folder that holds every model that this module names, downloading them at first use."""
-    inputs = (*_OTHER_REPOSITORIES.values(), *_OTHER_FILES, _CONVERSION, GGUF_F32, *PROGRAMS["llama-server"])
-    return cached(MODELS / content_key(demo_directory().name, *inputs), _fill_for_tests)
+    downloads = (*_OTHER_REPOSITORIES.values(), *_OTHER_FILES)
+    key = content_key(demo_directory().name, *downloads, _CONVERSION, GGUF_F32, *PROGRAMS["llama-server"])
+    return cached(MODELS / key, _fill_for_tests)
 
 
 def _download(repository: str, patterns: Sequence[str], folder: Path) -> None:
