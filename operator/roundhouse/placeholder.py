@@ -1,6 +1,7 @@
 """The program of placeholder pods (`hold PORT`) and of check pods (`check FILE`).
 
-One runs for each shared device, so it uses only the standard library and is no part of the command line.
+A placeholder runs for each shared device and must stay small. So this module uses only the standard library,
+and is not a command of `roundhouse`.
 """
 
 import hashlib
@@ -136,11 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def hold(port: int) -> None:
-    """Serve reports until the pod has been both told to stop and released, in either order.
+    """Serve reports until the pod has both received SIGTERM and been released, in either order.
 
-    While this process runs, no other pod gets its device. The operator releases it once the members on the
-    device have exited. It cannot shorten the grace period instead, which the kubelet ignores once a stop
-    has begun.
+    While this process runs, no other pod gets its device. The operator sends the release request once the
+    members on the device have exited. A shorter grace period could not replace that request, because the
+    kubelet ignores a new grace period once a stop has begun.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     server = _Server(os.environ[protocol.POD_IP_VARIABLE], port)

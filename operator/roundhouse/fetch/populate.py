@@ -67,9 +67,9 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
 
 
 def discard_unneeded_segments(origin: Origin, files: list[SourceFile]) -> None:
-    """Delete the interrupted downloads in segments of those `files` that are complete in a shared store.
+    """Delete the leftover sparse partial files of those `files` that are complete in a shared store.
 
-    An earlier release, or the engine's own hub client, may complete a file without knowing of its segments.
+    An earlier release, or the engine's own hub client, may complete a file and leave its partial file behind.
     """
     for file in files:
         shared = origin.shared_path(file)

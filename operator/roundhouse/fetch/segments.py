@@ -11,9 +11,10 @@ def plan_segments(start: int, end: int, *, one_round: bool = False) -> list[tupl
 
     Returns a single range if there are too few bytes for several connections.
 
-    The ranges come in rounds of one for each connection, and each round covers half of what is left. So
-    there are few requests, yet little remains to be hashed, or to wait for on a slow connection, at the end.
-    With `one_round`, all ranges can be requested at once.
+    The ranges come in rounds. A round has one range for each connection, and covers half of the bytes that
+    are left. Large early ranges keep the requests few. Small late ranges leave little to hash, or to wait for
+    on a slow connection, at the end. With `one_round`, there is only one range for each connection, so that
+    all requests start at once.
     """
     smallest_round = CONNECTIONS * MIN_SEGMENT_BYTES
     if end - start < smallest_round:

@@ -189,7 +189,11 @@ class _Download:
     # Several connections.
 
     def _split_if_large(self) -> None:
-        """Divide the missing bytes into segments, if there are enough and a change would be noticed."""
+        """Divide the missing bytes into segments, if there are enough bytes for several connections.
+
+        The file must have a known size, and a version or a digest. Without those, segments of two different
+        versions of the file could be joined unnoticed. A sparse file has been divided already.
+        """
         file, partial_file = self._file, self._partial_file
         if partial_file.is_sparse or file.size is None or not file.is_versioned:
             return
@@ -261,7 +265,7 @@ class _Download:
                 if len(chunk) > room:  # the server ignored the end of the range
                     return
 
-    # Either.
+    # Used with one connection and with several.
 
     @contextmanager
     def _open(self, start: int, end: int | None) -> Iterator[FileStream]:

@@ -111,6 +111,8 @@ def _command_words(service: Object, field: str) -> list[str]:
     if not isinstance(service.get(field), str):
         return [expect_type(word, str, f"each entry of {field}") for word in value_at(service, field, list)]
     try:
+        # A backslash at the end of a line can leave a word of only whitespace, which is dropped.
+        # An empty word comes from "", and is a real argument.
         return [word for word in shlex.split(service[field]) if word.strip() or not word]
     except ValueError:
         raise InputError(f"{field} has a quote that is never closed") from None

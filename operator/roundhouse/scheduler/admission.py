@@ -37,7 +37,7 @@ class Reservations:
     parts: Counter[str] = field(default_factory=Counter)
     """For each namespace, the parts of a device that are reserved under its quota's limit."""
     at_limit: dict[str, str] = field(default_factory=dict)
-    """For each namespace in which a waiter must preempt to fit the limit, that waiter. Nobody passes it."""
+    """By namespace, a waiter that must preempt to fit the limit. The namespace's later waiters must wait."""
 
     def unreserved(self, free: FreeRoom, member: Member) -> FreeRoom:
         """Return the part of `free` that no waiter has reserved, for this member."""
@@ -192,8 +192,8 @@ def _classify(
         each for each in options.candidates if each.preemptible_at <= now and reserved.isdisjoint(each.room)
     ]
     if placement := place_replica(snapshot, member, ahead.unreserved(options.free, member), preemptible_now):
-        is_held_up = has_pod_to_stop(snapshot, member)
-        return _FitsLater(placement, options.candidates) if is_held_up else _Admissible(placement)
+        waits_for_own_pod = has_pod_to_stop(snapshot, member)
+        return _FitsLater(placement, options.candidates) if waits_for_own_pod else _Admissible(placement)
     if placement := _future_placement(snapshot, waiter, options, ahead):
         return _FitsLater(placement, options.candidates)
     return _Blocked()
@@ -212,9 +212,11 @@ def ineligibility(snapshot: PoolSnapshot, member: Member) -> Ineligible | None:
 def _resume_or_move(snapshot: PoolSnapshot, waiter: Waiter, options: Options, ahead: Reservations) -> Options:
     """Narrow the options of a waiter on standby to its own devices, unless a cold start is better.
 
-    A cold start is better if the waiter can never have its own devices. It is also better if there is free
-    room elsewhere and the own devices are contested, since that ends the swaps for good. They are contested
-    if an earlier waiter has reserved them, or if a victim has requests or stays protected for long.
+    A cold start is better if the waiter can never have its own devices. It is also better if those devices
+    are contested and there is free room elsewhere, because the members then stop displacing each other.
+
+    The devices are contested if an earlier waiter has reserved them, or if a holder that would be preempted
+    has requests or stays protected beyond `STANDBY_PATIENCE_SECONDS`.
     """
     member = snapshot.members[waiter.member]
     own_devices = devices_of(snapshot.standby[member.name].seat)

@@ -50,7 +50,7 @@ class Rules:
     sharing: Sharing | None = None
     """None if the pool gives out only whole devices, which its members' pods request from Kubernetes."""
     yield_after_idle: float | None = None
-    """The seconds without a request after which a member of lower priority may preempt a member."""
+    """The seconds without a request after which a member may be preempted by one of lower priority."""
     quotas: Mapping[str, Quota] = field(default_factory=dict)
     """The quotas by namespace."""
 
@@ -159,6 +159,7 @@ class MemberPod:
     node: str | None = None
     """The node that the pod is bound to, or was tied to as its gate was lifted. None while it is gated."""
     is_bound: bool = False
+    """Whether Kubernetes' scheduler has bound the pod to its node."""
     is_terminating: bool = False
     """A terminating pod holds its devices until it is gone, however long its requests take."""
     ready_since: float | None = None
@@ -167,7 +168,7 @@ class MemberPod:
 
     # The other fields matter only for a pod that was made for a pool with sharing.
     is_bound_by_pool: bool = False
-    """Whether the pod requests no device from Kubernetes. `devices` is then how many the pool must name."""
+    """Whether the pool assigns the pod's devices by UUID, so that the pod requests none from Kubernetes."""
     share: int | None = None
     """The memory that the pod's own revision asks for. None if the pod takes whole devices."""
     device_ids: tuple[str, ...] = ()

@@ -32,7 +32,10 @@ def leave_faulty_hardware(snapshot: PoolSnapshot) -> None:
 
 
 def _leave_faulty_places(snapshot: PoolSnapshot, member: Member, holder_id: HolderId) -> None:
-    """Move one holder's empty seats off the places that its member avoids, or withdraw it so that it can."""
+    """Move one holder's empty seats off the places that its member avoids.
+
+    If only a preemption would make room elsewhere, the holder is withdrawn, so that its member queues again.
+    """
     holder = snapshot.holders[holder_id]
     faulty = snapshot.places.avoided_by(member)
     request_by_kind = {request.kind: request for request in member.pod_requests}
@@ -111,8 +114,8 @@ def _free_for_move(
 def _without_waits(snapshot: PoolSnapshot, holder: Holder, free: FreeRoom) -> FreeRoom:
     """Return `free` without the shared devices on which the holder would be stalled just as it is now.
 
-    Those are its own devices. If the pool's pods are on all the devices that its capacity allows, they are
-    also the devices without a pod.
+    The holder's own devices are always left out. Devices without a pod are left out too if taking them would
+    exceed the pool's capacity.
     """
     free = free.without(snapshot.places.room_of(holder.seats))
     if snapshot.rules.capacity is None:

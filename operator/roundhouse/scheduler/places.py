@@ -204,10 +204,11 @@ def _reported_memory(node: Node) -> int:
 
 
 def _usable_slots(node: Node, available: int) -> list[int]:
-    """Return the numbers of the node's slots that members can use, if `available` can have a placeholder.
+    """Return the numbers of the node's slots that members can use.
 
-    A ready placeholder has its device whatever the node offers. Slots with another placeholder come next, and
-    then the lowest unused numbers.
+    `available` is how many of the node's devices the pool can hold. Slots with a ready placeholder are always
+    included, because they already have their devices. Up to `available` in all, the slots with any other
+    placeholder are added, and then the lowest unused numbers.
     """
     ready = [slot.number for slot in node.slots if slot.state is SlotState.READY]
     numbers = dict.fromkeys([*ready, *sorted(slot.number for slot in node.slots), *range(node.devices)])

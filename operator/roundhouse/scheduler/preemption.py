@@ -139,7 +139,7 @@ def _yields_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float | None
 def preemptible_by(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> list[Candidate]:
     """Return the `ranked` candidates that the member may preempt without calling on a guarantee.
 
-    A higher priority protects a holder, and so does the guarantee of another namespace than the member's.
+    A higher priority protects a holder, and so does its guarantee if it is in another namespace.
     Neither protects a holder that has been idle for the pool's `yieldAfterIdle`.
     """
     protected = {each for each in guaranteed(snapshot, ranked) if each.member.namespace != member.namespace}
@@ -152,7 +152,7 @@ def preemptible_by(snapshot: PoolSnapshot, member: Member, ranked: list[Candidat
 
 
 def guaranteed(snapshot: PoolSnapshot, ranked: Sequence[Candidate]) -> set[Candidate]:
-    """Return the `ranked` candidates that fit within their namespaces' guarantees. The others borrow.
+    """Return the `ranked` candidates that fit within their namespaces' guarantees.
 
     A guarantee covers a namespace's pinned holders first, and then those that would be preempted last.
     """

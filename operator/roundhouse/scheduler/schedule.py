@@ -45,7 +45,7 @@ def _run_round(snapshot: PoolSnapshot) -> Decision:
     """Make one pass over the pool, and return the decision that results.
 
     A round updates the snapshot from the cluster, serves the queue, grants the room that is left, and decides
-    who stays on standby. It then lets the pods start, suspend and resume whose turn it is.
+    who stays on standby. It then decides which pods may start, suspend or resume now.
     """
     sync_with_cluster(snapshot)
     leave_faulty_hardware(snapshot)

@@ -139,6 +139,6 @@ def _withdraw_above_limit(snapshot: PoolSnapshot, namespace: str, pinned: bool) 
     """
     for holder_id, holder in reversed(list(snapshot.holders.items())):
         member = snapshot.members[holder.member]
-        is_meant = (member.namespace, member.pinned) == (namespace, pinned) and holder.empty_seats
-        if is_meant and quotas.left_under_limit(snapshot, namespace) < 0:
+        is_eligible = (member.namespace, member.pinned) == (namespace, pinned) and holder.empty_seats
+        if is_eligible and quotas.left_under_limit(snapshot, namespace) < 0:
             snapshot.withdraw_holder(holder_id)

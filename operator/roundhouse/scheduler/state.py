@@ -110,6 +110,7 @@ class Swap:
     member: str
     displaced: tuple[str, ...]
     wake: Wake
+    """Whether the member started cold, or resumed from standby."""
 
 
 @dataclass(frozen=True)

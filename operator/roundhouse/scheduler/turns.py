@@ -82,7 +82,7 @@ def plan_turns(snapshot: PoolSnapshot) -> Turns:
 
 
 class _Planner:
-    """Gives out turns one after another, and counts what each takes against the later ones."""
+    """Decides for one pod after another whether it may act now. Room given to one is lost to later ones."""
 
     def __init__(self, snapshot: PoolSnapshot) -> None:
         self.turns = Turns()
@@ -165,10 +165,11 @@ class _Planner:
             self._order(holder.member, seat, EngineAction.CANCEL_DRAIN)
 
     def _keep_waiting(self, holder_id: HolderId, seats: Sequence[Seat], stall: Stall) -> None:
-        """Record a stalled holder, and keep younger holders from the shared room and the limit that it needs.
+        """Record that the holder is stalled, and reserve what its `seats` need against younger holders.
 
-        Otherwise two members that swap quickly could leave one of them draining there for ever. Whole devices
-        on a node are not kept: those that are free go to the oldest holder for which they are enough.
+        The reservation covers the namespace's limit and, with sharing, the room on the devices. Otherwise two
+        members that swap quickly could leave one of them draining for ever. Whole devices on a node are not
+        reserved: those that are free go to the oldest holder for which they are enough.
         """
         self.turns.stalled[holder_id] = stall
         holder = self._snapshot.holders[holder_id]
@@ -206,7 +207,7 @@ class _Planner:
     def _stall_for_suspend(self, seats: Sequence[Seat]) -> Stall | None:
         """Return a stall if a pod has yet to suspend on one of the seats' devices.
 
-        A cold start there would leave that pod out of service, and its newcomer waiting, for minutes.
+        A cold start there would delay the suspend for minutes, and with it the member that needs the memory.
         """
         for seat in seats:
             for place in devices_of(seat):

@@ -45,9 +45,10 @@ def _release(snapshot: PoolSnapshot, member: str, pod: str, seat: Seat) -> Relea
     if not slots:
         return Release(member, pod, seat.node)
     check = snapshot.nodes[seat.node].check
-    of_node = check.device_memory if check else snapshot.places.device_memory(seat.node)
-    # An engine takes one fraction of all its devices, so the largest device decides what stays in the share.
-    device_memory = max(slot.device_memory or of_node for slot in slots)
+    node_device_memory = check.device_memory if check else snapshot.places.device_memory(seat.node)
+    # An engine uses the same fraction of each of its devices. That fraction is worked out from the largest
+    # device, so that the engine stays within its share on all of them.
+    device_memory = max(slot.device_memory or node_device_memory for slot in slots)
     device_ids = tuple(slot.uuid for slot in slots)
     return Release(member, pod, seat.node, seat.slots, device_ids, seat.memory, device_memory)
 
@@ -89,7 +90,8 @@ def _with_current_times(snapshot: PoolSnapshot, holder: Holder, is_stalled: bool
     if ready_since is None:
         if holder.loading_since is None and not is_stalled:
             return replace(holder, loading_since=round_timestamp(snapshot.now))
-        # On a shared device a neighbour can take the turn of a holder whose pod was not made in time.
+        # On a shared device, another member may begin to start while this holder still has no pod. The holder
+        # is then stalled again, and that wait must not count as loading.
         if is_stalled and snapshot.places.is_shared and not holder.filled_seats:
             return replace(holder, loading_since=None)
         return holder

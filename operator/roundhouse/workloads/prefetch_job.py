@@ -86,7 +86,8 @@ def prefetch_job(endpoint: Endpoint, revision: Revision, nodes: Collection[str])
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 5,
     }
-    # With such labels, the pod's anti-affinity keeps two pods off one device file. The Job uses no device.
+    # A pod that mounts device files has device labels, and an anti-affinity that keeps other pods off those
+    # files. The Job uses no device, so it keeps only the node affinity.
     if any(key.startswith(DEVICE_LABEL_PREFIX) for key in template["metadata"]["labels"]):
         spec["affinity"] = {"nodeAffinity": spec["affinity"]["nodeAffinity"]}
     if nodes:

@@ -17,7 +17,7 @@ _ROUNDING_BYTES = 4 * MIB  # two readings of one device's size may differ by thi
 
 
 def fingerprint(inputs: PoolPodInputs, observed: ObservedNode) -> str:
-    """Return a hash of what a check depends on. A node that has passed is checked again when it changes."""
+    """Return a hash of what a check depends on. If the hash changes, a passed node is checked again."""
     hardware = inputs.hardware
     return digest(
         repr((observed.uid, hardware.resource, hardware.runtime_class_name, _configured_memory(inputs)))
@@ -25,7 +25,7 @@ def fingerprint(inputs: PoolPodInputs, observed: ObservedNode) -> str:
 
 
 def _failure_fingerprint(inputs: PoolPodInputs, observed: ObservedNode) -> str:
-    """Return `fingerprint`, followed by a hash of all else that an admin may change to mend a failure."""
+    """Return `fingerprint`, followed by a hash of the other settings that could fix a failure."""
     config = inputs.config
     settings = (
         inputs.pool.metadata.generation,
@@ -59,9 +59,10 @@ def current_check_pod(inputs: PoolPodInputs, observed: ObservedNode) -> Pod | No
 
 
 def next_check(inputs: PoolPodInputs, observed: ObservedNode, now: float) -> NodeCheck | None:
-    """Return the node's result: the stored one, unless its pods have shown something new.
+    """Return the check result to store for the node, or None if its first check has not finished.
 
-    The stored result holds while the node is checked again, so that a new check stops no member.
+    That is the stored result, updated with what the node's check pod and placeholders show now. The stored
+    result holds while the node is checked again, so that a new check stops no member.
     """
     check = observed.node.check
     if is_due(inputs, observed, now):
@@ -105,6 +106,7 @@ def retry_time(failed: NodeCheck) -> float:
 
 
 def _is_retry_due(inputs: PoolPodInputs, observed: ObservedNode, failed: NodeCheck, now: float) -> bool:
+    """Return whether to retry after a failure: the settings have changed, or the retry time has come."""
     has_changed = failed.fingerprint != _failure_fingerprint(inputs, observed)
     return has_changed or now >= retry_time(failed)
 

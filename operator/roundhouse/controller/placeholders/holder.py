@@ -75,8 +75,8 @@ class PlaceholderHolder:
         self._tasks = asyncio.TaskGroup()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._refusals: dict[str, dict[str, str]] = {}
-        """By pool and node, why the last plan's pod was refused. The next plan comes after it is stored."""
-        # These three are by the placeholder's UID.
+        """By pool and node, why the API server refused a pod. Kept until the pool's status has stored it."""
+        # The next three are keyed by the placeholder's UID.
         self._readings: dict[str, Reading | DeviceError] = {}
         self._being_read: set[str] = set()
         self._being_released: set[str] = set()
@@ -147,7 +147,11 @@ class PlaceholderHolder:
         raise DeviceError("the device's placeholder pod is gone")
 
     async def _read_free_memory(self, pod: Pod, uuid: str) -> int | None:
-        """Ask a placeholder for its device's free memory. It is stopped if its device is not `uuid`."""
+        """Return the free bytes of a placeholder's device, or None if the device does not report them.
+
+        Raises a DeviceError if the placeholder cannot be read, or if its device is no longer `uuid`. In the
+        second case the placeholder is also deleted.
+        """
         try:
             reading = await self._client.read(pod)
         except DeviceError as error:
@@ -185,7 +189,7 @@ class PlaceholderHolder:
         ]
 
     async def _change_pods(self, pool_name: str, plan: Plan) -> None:
-        """Carry out all of the plan but its new pods. Requests to placeholders go on in the background."""
+        """Carry out the plan, except for creating pods. Requests to placeholders go on in the background."""
         self._set_timer(pool_name, plan.recheck_at)
         for placeholder in plan.to_read:
             self._start_once(self._being_read, placeholder.pod, self._read_device)
@@ -238,7 +242,7 @@ class PlaceholderHolder:
     def _start_once(
         self, started: set[str], pod: Pod, job: Callable[[Pod], Coroutine[None, None, None]]
     ) -> None:
-        """Run a job for the pod in the background. `started` holds the UIDs of pods that have had one."""
+        """Run `job` for the pod in the background and add its UID to `started`, unless it is there."""
         if pod.uid not in started:
             started.add(pod.uid)
             self._tasks.create_task(job(pod))

@@ -13,7 +13,7 @@ class DeviceError(RoundhouseError):
 
 
 class DeviceHolder(Protocol):
-    """Keeps devices from Kubernetes' other pods. It queues a pool whenever `observe` has news for it."""
+    """Reserves devices for pools. It queues a pool whenever the result of `observe` may have changed."""
 
     def observe(self, pool: Pool, nodes: Sequence[Node]) -> list[Node]:
         """Return the pool's nodes, each with the result of its check and the state of its slots."""

@@ -23,7 +23,7 @@ from roundhouse.workloads.placeholders.pods import COMPONENT_LABEL, NODE_ANNOTAT
 
 @dataclass(frozen=True)
 class Placeholder:
-    """A placeholder pod. The operator records its device in its annotations, once it has reported it."""
+    """A placeholder pod. Once the pod has reported its device, the operator records that in annotations."""
 
     pod: Pod
     is_in_use: bool = False
@@ -208,4 +208,5 @@ def _place_of(pod: Pod) -> tuple[str, str]:
 
 
 def _precedence(placeholder: Placeholder) -> tuple[bool, bool, tuple[str, str]]:
+    """Return a sort key that puts placeholders in use first, then ready ones, then the oldest."""
     return not placeholder.is_in_use, not placeholder.is_ready, creation_order(placeholder.pod)

@@ -26,9 +26,9 @@ class Plan:
     to_read: list[Placeholder] = field(default_factory=list)
     """The placeholders that run, and have not reported their device yet."""
     to_record: list[Placeholder] = field(default_factory=list)
-    """The placeholders whose reported device becomes usable, once it is in their annotations."""
+    """The placeholders to annotate with the device that they reported. Members can then use that device."""
     to_stop: list[Placeholder] = field(default_factory=list)
-    """The placeholders that must go although members use them. They stay until those have exited."""
+    """The placeholders to delete although members use them. Each runs until its members have exited."""
     to_remove: list[Placeholder] = field(default_factory=list)
     """The placeholders that go at once, because no member uses them."""
     check_pods_to_delete: list[Pod] = field(default_factory=list)
@@ -127,7 +127,7 @@ def _slot_for_check(observed: ObservedNode) -> int:
 
 
 def _wanted_slots(observed: ObservedNode, asked_for: set[int]) -> set[int]:
-    """Return those of the slots that the pool has asked for which the node's check allows."""
+    """Return the slots in `asked_for` that may have a placeholder, given the result of the node's check."""
     check = observed.node.check
     if check is None or check.problem:
         return set()
@@ -146,8 +146,8 @@ def _plan_placeholders(
         (observed, slot) for slot in missing[: max(observed.unclaimed_devices, 0)]
     ]
 
-    # A slot that the pool gives up for another keeps its device until then. Otherwise the device plugin may
-    # hand the same device back, although the pool left it for a fault.
+    # An unwanted placeholder is kept until the new ones have their devices. Otherwise the device plugin may
+    # give its device to a new placeholder, although the pool is leaving that device because of a fault.
     is_growing = bool(missing) or any(each.slot in wanted for each in observed.starting)
     keeps_spares = is_growing and len(missing) <= observed.unclaimed_devices
 

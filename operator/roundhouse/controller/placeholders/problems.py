@@ -9,7 +9,7 @@ from roundhouse.diagnosis.findings import sanitize_message
 from roundhouse.workloads.placeholders.pods import PoolPodInputs
 
 UNSCHEDULED_SECONDS = 30
-PLACEHOLDER_START_SECONDS = 300  # its image may have to be pulled, after an engine's
+PLACEHOLDER_START_SECONDS = 300  # its image pull may have to wait for the pull of an engine's image
 CHECK_SECONDS = 90
 
 _IMAGE_FAILURES = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")

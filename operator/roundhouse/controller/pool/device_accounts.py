@@ -55,7 +55,7 @@ def unaccounted_memory(device: HeldDevice, pods: Sequence[Pod], free: int) -> in
 
 
 def _accounted_memory(pod: Pod) -> int:
-    """Return the bytes that the pod counts with on each device: its share, or its remainder if suspended."""
+    """Return the bytes charged to the pod on each device: its share, or its remainder if suspended."""
     standby = standby_of(pod.raw)
     if standby and is_suspended(pod):
         return standby.remainder(len(pod.device_ids))

@@ -1,8 +1,9 @@
 """Reads a shared device's real free memory before a pod starts or resumes there.
 
-If the memory stays short, the first suspects are the pods that were suspended on the device since it was last
-found in order. They lose their standby. If that does not help, the missing memory is reported to the
-scheduler as foreign, so that no further member is displaced for it, and the device is watched until it frees.
+A device is *short* if it has less free memory than the pod needs. If it stays short, the first suspects are
+the pods that were suspended there since its memory last added up. They lose their standby. If that does not
+help, the missing memory is reported to the scheduler as *foreign*, which means taken by no member. No further
+member is then evicted for that memory, and the device is polled until the memory is free again.
 """
 
 import asyncio
@@ -91,7 +92,7 @@ class FreeMemory:
     def short_slots(self, pool: str) -> set[tuple[str, int]]:
         """Return the node and slot of each of the pool's devices that is too full.
 
-        The pool must keep those devices, or it would be given them again as if they were others.
+        The pool must keep holding them. Otherwise the device plugin could hand them out again in new slots.
         """
         devices = (shortage.device for shortage in self._shortages.values())
         return {(device.node, device.slot) for device in devices if device.pool == pool}
@@ -160,7 +161,10 @@ class FreeMemory:
             pause = min(pause * 2, _MAX_PAUSE_SECONDS)
 
     async def _read(self, device: HeldDevice) -> int | DeviceError:
-        """Return the device's free bytes, or why they could not be read. A device that cannot say is free."""
+        """Return the device's free bytes, or the error that prevented reading them.
+
+        A device that does not report its free memory counts as completely free.
+        """
         try:
             free = await self._holder.free_memory(device.node, device.uuid)
         except DeviceError as error:
@@ -168,13 +172,22 @@ class FreeMemory:
         return device.memory if free is None else free
 
     def _trust_suspended_pods(self, device: HeldDevice, free: int, needed: int) -> None:
-        """Note that the device's suspended pods have freed their memory, if the accounts explain `free`."""
+        """Record that the device's suspended pods have freed their memory, so that they are never blamed.
+
+        Nothing is recorded unless the pods' shares and remainders explain all the memory that is not `free`,
+        within the tolerance for a pod that needs `needed` bytes.
+        """
         pods = self._pods_on([device.uuid])
         if unaccounted_memory(device, pods, free) <= tolerance(needed):
             self._trusted[device] = {_suspension_id(pod) for pod in pods if is_suspended(pod)}
 
     def _act_on_shortage(self, device: HeldDevice, reading: int | DeviceError, needed: int) -> None:
-        """Blame the suspended pods that are not trusted yet. If there are none, report the device."""
+        """Find the cause for a device that has stayed short of `needed` bytes.
+
+        `reading` is the device's free bytes, or the error from reading them. The suspended pods that are not
+        known to have freed their memory are blamed. If there are none, or the device cannot be read, the
+        missing memory is reported to the scheduler.
+        """
         pods = self._pods_on([device.uuid])
         if isinstance(reading, DeviceError):
             warning = (
@@ -204,8 +217,9 @@ class FreeMemory:
     async def _watch(self, device: HeldDevice, first_pods: set[str], tolerated: int) -> None:
         """Keep the device's missing memory up to date, until no more than `tolerated` bytes are missing.
 
-        A pod that leaves some of its share unused masks as much of the shortage. So for a while, a reading
-        counts only if no pod is awake but `first_pods`, which were awake when the shortage was found.
+        `first_pods` are the UIDs of the pods that were awake when the shortage was found. A pod that wakes
+        later may leave part of its share unused, which hides that much of the shortage. So for
+        `_MASKED_SECONDS`, readings are ignored while such a pod is awake.
         """
         loop = asyncio.get_running_loop()
         masked_until = loop.time() + _MASKED_SECONDS
@@ -232,5 +246,5 @@ def _suspension_id(pod: Pod) -> str:
 
 
 def _uids_of_awake(pods: Sequence[Pod]) -> set[str]:
-    """Return the UIDs of the pods that count with their whole share."""
+    """Return the UIDs of the pods that are not suspended, and so are charged their whole share."""
     return {pod.uid for pod in pods if not is_suspended(pod)}

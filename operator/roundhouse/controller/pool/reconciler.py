@@ -84,7 +84,7 @@ class PoolReconciler:
         )
         self._pod_changes = PodChanges(writer, self._standby, self._free_memory)
         self._notified_grants: dict[str, dict[Key, tuple[int, str | None]]] = {}
-        """By pool and member, the holders and the pod on standby that the member was last told to read of."""
+        """By pool and member, the number of holders and the standby pod's name at the last reconcile."""
 
     async def reconcile(self, name: str) -> bool:
         """Schedule the pool's devices, store the decision in the pool's status, and carry the decision out.

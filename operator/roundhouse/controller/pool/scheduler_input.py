@@ -58,8 +58,8 @@ class MemberInput:
 def former_members(bound_pods: Sequence[Pod], members: Sequence[MemberInput]) -> list[MemberInput]:
     """Return an input for each endpoint that is not among `members`, but has some of `bound_pods`.
 
-    Those are the pods on the pool's shared devices. They request no device, so unless the pool counted them
-    until they are gone, nothing would.
+    `bound_pods` are the pods on the pool's shared devices. They request no device from Kubernetes, so the
+    pool itself must count them until they are gone.
     """
     known = {(member.namespace, label_value(member.name)) for member in members}
     pods_by_endpoint: dict[tuple[str, str], list[Pod]] = {}

@@ -31,7 +31,7 @@ class Progress:
 
 
 def has_been_suspended(pod: Pod) -> bool:
-    """Return whether the present run of the pod's engine is suspended, or has been before."""
+    """Return whether a suspend of the pod's engine has begun since the engine last started."""
     return pod.annotations.get(SUSPENDED_RUN_ANNOTATION) == str(pod.engine_restarts)
 
 

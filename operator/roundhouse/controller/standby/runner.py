@@ -131,7 +131,7 @@ class StandbyRunner:
             self._start(order)
 
     def _start(self, order: PodOrder) -> None:
-        """Start the order's task, unless the pod has one, has failed, or is already drained as ordered."""
+        """Start the order's task, unless the pod is busy, has failed, or is already drained as ordered."""
         latest = self._states.current(order.pod)
         if latest is None or latest.engine_state is not order.pod.engine_state:
             return  # The pod has moved on while the decision was being stored, so the pool decides again.

@@ -40,10 +40,13 @@ class StateWriter:
         after: Collection[EngineState],
         annotations: Mapping[str, str] | None = None,
     ) -> None:
-        """Give the pod this state and these annotations, if it is in `state` or in one of the states `after`.
+        """Label the pod with the engine state `state`, and add these annotations.
 
-        The write is made even if it changes nothing, because it proves that the informer is up to date.
-        Raises PodChangedError if the pod is in no such state, and a StandbyError if the write keeps failing.
+        `after` lists the states that the pod may come from. A pod that is already in `state` is written too,
+        because a successful write proves that the informer is up to date.
+
+        Raises PodChangedError if the pod is in any other state, has crashed or has gone. Raises a
+        StandbyError if the write keeps failing.
         """
         patch = {"labels": {ENGINE_STATE_LABEL: str(state)}, "annotations": dict(annotations or {})}
         refusal = None

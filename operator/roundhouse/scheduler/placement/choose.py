@@ -59,6 +59,7 @@ class _Cost(NamedTuple):
     """How many members on standby can resume without a swap now, and could not afterwards."""
     waits_for_drain: bool
     nodes: int
+    """How many nodes the replica is spread over."""
     free_room: int
     """Choosing the tightest fit leaves whole nodes and whole devices for large models."""
     missing_placeholders: int
@@ -122,11 +123,11 @@ class _Search:
         return placements[0] if len(placements) == 1 else min(placements, key=self._cost, default=None)
 
     def _promising_places(self) -> Collection[Place]:
-        """Return the places among which the best placement is.
+        """Return the places that are worth trying. The best placement is always among them.
 
-        This is a shortcut for a replica that needs one place and nothing else. A place with enough free room
-        beats every place that needs a victim. Failing that, the first candidate that makes enough room alone
-        beats all others, except perhaps extra replicas.
+        In general that is every place. For a replica that needs only one place, the search is narrowed. If
+        some places have enough free room, only those are tried. Otherwise the search tries the places where
+        the first sufficient candidate makes room alone, and the places that have extra replicas.
         """
         free = self._free.by_place
         if not self._needs_only_one_place():
@@ -193,12 +194,12 @@ class _Search:
     def _arrange(self, devices_by_node: dict[str, int]) -> Iterator[tuple[Seat, ...]]:
         """Yield the first ways to put the pods on nodes that can give these numbers of devices."""
 
-        def promise(node: str) -> tuple[int, int]:
+        def node_order(node: str) -> tuple[int, int]:
             """Put the nodes without a scheduling failure first, and then those with the most free room."""
             free = sum(self._free.by_place.get(place, 0) for place in self._places.on_node[node])
             return self._failure_recency(node), -free
 
-        ordered = {node: devices_by_node[node] for node in sorted(devices_by_node, key=promise)}
+        ordered = {node: devices_by_node[node] for node in sorted(devices_by_node, key=node_order)}
         return islice(arrangements(self._requests, ordered), max(_MAX_COMPARED_ARRANGEMENTS, len(ordered)))
 
     def _on_devices(self, places: Iterable[Place]) -> list[Placement]:
@@ -339,7 +340,11 @@ class _Search:
         return {*self._snapshot.granted_room, *ungranted}
 
     def _harm_to_standby(self, placement: Placement) -> tuple[int, int]:
-        """Return the `ended_standbys` and the `future_swaps` of the placement's cost."""
+        """Return how the placement harms other members' standby pods on its devices, as two counts.
+
+        The first counts the devices on which the pods' remainders would no longer fit. The second counts the
+        pods that can resume without a preemption now, and could not afterwards.
+        """
         ended = swaps = 0
         for place, need in placement.room.items():
             others = [each for each in self._snapshot.standby_on(place) if each.member != self._member.name]

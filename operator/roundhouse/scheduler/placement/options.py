@@ -28,9 +28,9 @@ class Options(NamedTuple):
 def options_of(snapshot: PoolSnapshot, member: Member, ranked: list[Candidate]) -> Options:
     """Return the free room and the `ranked` candidates that the member's priority, quota and back-off allow.
 
-    The member avoids faulty hardware if it fits elsewhere. It is in back-off after Kubernetes failed to
-    schedule its pod, and then avoids the nodes where that happened likewise. If it fits only those nodes, it
-    may use them, but preempts nobody until the back-off's `evict_at`.
+    The member avoids faulty hardware if it fits elsewhere. A member in back-off likewise avoids the nodes on
+    which Kubernetes failed to schedule its pod. If it fits only those nodes, it may use them, but preempts
+    nobody until the back-off's `evict_at`.
     """
     free = snapshot.free_after_drains().under_limit(quotas.left_under_limit(snapshot, member.namespace))
     candidates = preemptible_by(snapshot, member, ranked)
@@ -59,11 +59,12 @@ def _call_on_guarantee(
 ) -> tuple[FreeRoom, list[Candidate]] | None:
     """Return the room and the candidates that its guarantee gives a member, or None if that would not help.
 
-    The member takes back what other namespaces have borrowed, whatever their priority. If that would not make
-    room, because their guaranteed shares are scattered over the devices, it may preempt those too. Their own
-    guarantees then give them room elsewhere.
+    The member may preempt the holders that exceed their own namespaces' guarantees, whatever their priority.
+    That may free too little, if guaranteed shares are scattered over the devices. The member may then preempt
+    guaranteed holders too, whose own guarantees give them room elsewhere.
 
-    The guarantee does not apply to devices so small that the member's share would exceed it there.
+    A share is a larger fraction of a smaller device, so the result leaves out the devices on which the member
+    would exceed its guarantee. If only those devices have enough free room, the result is None.
     """
     too_small = quotas.places_beyond_guarantee(snapshot, member)
     covered_room = free.without(too_small)

@@ -83,10 +83,11 @@ def earliest_victims(candidates: Sequence[Candidate], shortfall: Shortfall) -> l
 def clearable_devices(
     candidates: Sequence[Candidate], granted: Mapping[Place, int], kept: Collection[Place] = ()
 ) -> list[Place]:
-    """Return the shared devices on which every holder is a candidate, other than the `kept` devices.
+    """Return the shared devices that preempting candidates can empty, other than the `kept` devices.
 
-    `granted` is the room that all holders have on each device. A device comes as early as the last of its
-    holders comes in `candidates`. Only an empty device stops counting under the pool's capacity.
+    `granted` is the room that all holders have on each device. The devices are in the order in which they
+    would become empty if the candidates were preempted one by one. Only an empty device stops counting under
+    the pool's capacity.
     """
     left = dict(granted)
     clearable = []

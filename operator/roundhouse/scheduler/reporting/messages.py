@@ -205,7 +205,7 @@ def queued(
 
 
 def behind_at_limit(earlier: str) -> WaitReason:
-    """Return the reason for a queued member whose namespace's limit has room for the `earlier` one first."""
+    """Return the reason for a member that waits behind `earlier` for room under their namespace's limit."""
     return WaitReason(f"waiting in the queue behind {earlier}, as their namespace is at its limit in quotas")
 
 

@@ -42,7 +42,7 @@ class DeviceUse:
                 self._add(each.member, pod, each.seat)
 
     def _add(self, member: str, pod: MemberPod, seat: Seat) -> None:
-        """Count what a member's pod takes in its seat, and mark the devices busy while it changes that."""
+        """Count the memory that a member's pod takes. Its devices are busy while it suspends or resumes."""
         self.take_memory(seat, _memory_of(pod, seat))
         if _takes_host_memory(pod):
             self._host_memory[seat.node] += pod.host_memory
@@ -50,9 +50,9 @@ class DeviceUse:
             self.mark_busy(member, seat)
 
     def _is_starting(self, holder: Holder, pod: MemberPod) -> bool:
-        """Return whether the neighbours of a holder's pod that is not ready must wait for it.
+        """Return whether a pod that is not ready is still starting, so that others on its device must wait.
 
-        They do not wait for a start that has failed, or has outlasted the member's wake timeout or a limit.
+        A start no longer counts once it has failed, or outlasted the wake timeout or `_MAX_START_SECONDS`.
         """
         if pod.is_stuck or not pod.is_awake:
             return False
@@ -95,7 +95,10 @@ class DeviceUse:
 
 
 def memory_to_wake(pod: MemberPod | None, seat: Seat) -> int:
-    """Return how many more bytes of each device the seat takes once its pod is awake. None is no pod yet."""
+    """Return how many more bytes of each device the seat takes once its pod is awake.
+
+    `pod` is None for an empty seat, which needs its whole memory.
+    """
     return seat.memory - (_memory_of(pod, seat) if pod else 0)
 
 

@@ -10,8 +10,9 @@ from roundhouse.scheduler.snapshot import PoolSnapshot
 def devices_to_hold(snapshot: PoolSnapshot) -> set[Place]:
     """Return the devices that need a placeholder.
 
-    A device with a member's pod on it always does. Under the pool's capacity, the devices of holders that
-    have no pod yet follow, the oldest holder first, and then the faulty devices that members are leaving.
+    A device with a member's pod on it is always included. More are added as far as the pool's capacity
+    allows: first the devices of holders that still lack a pod, the oldest holder first, and then the faulty
+    devices that members are leaving.
     """
     seats = [*snapshot.filled_seats(), *(each.seat for each in snapshot.ungranted_pods())]
     held = {place for seat in seats for place in devices_of(seat)}

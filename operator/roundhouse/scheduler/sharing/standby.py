@@ -49,7 +49,7 @@ def enforce_standby_limits(snapshot: PoolSnapshot) -> None:
 
 
 def host_memory_of_holders(snapshot: PoolSnapshot) -> Counter[str]:
-    """Return, by node, the host memory of the holders' pods that are resuming or have kept it since."""
+    """Return, by node, the host memory that holders' pods take while resuming, or keep after a standby."""
     memory: Counter[str] = Counter()
     for holder in snapshot.holders.values():
         pod = snapshot.pod_in(holder.member, holder.seats[0]) if holder.seats else None
@@ -65,7 +65,7 @@ def host_memory_of(snapshot: PoolSnapshot, standby: StandbyPod) -> int:
 
 
 def _enforce_capacity(snapshot: PoolSnapshot) -> None:
-    """End the standbys on devices without a holder, as far as the pool needs their part of its capacity."""
+    """End standbys on devices without a holder, the oldest first, if the pool would exceed its capacity."""
     if snapshot.rules.capacity is None:
         return
     kept = set(snapshot.granted_room)
@@ -107,10 +107,11 @@ def _enforce_host_memory(snapshot: PoolSnapshot) -> None:
 
 
 def _overflow(sizes: Mapping[str, int], room: int) -> list[str]:
-    """Return the members that must go for the sizes of the others to fit `room`.
+    """Return the members that must lose their standby, so that the `sizes` of the others fit in `room`.
 
-    `sizes` has the member that has been on standby longest first. A member that would not fit even alone goes
-    before all others, so that nobody goes for it in vain. A member that takes nothing stays.
+    `sizes` has the member that has been on standby longest first, and members are dropped in that order. A
+    member that would not fit even alone is dropped before all others, since dropping them could not save it.
+    A member that takes no memory stays.
     """
     excess = sum(sizes.values()) - room
     going = []

@@ -40,7 +40,7 @@ def proxy_config(routes: GuardRoutes) -> str:
 def _acl_line(name: str, route: str) -> str:
     """Return the line that adds a route, such as `POST /sleep`, to HAProxy's list (ACL) of this name.
 
-    A request must spell the path exactly so. Nothing is decoded, so no other spelling is admitted.
+    A request's path must match as written. It is not percent-decoded, so no other spelling is admitted.
     """
     if not _ROUTE.fullmatch(route):
         raise ValueError(f"{route!r} is not a method and a plain path")
@@ -51,7 +51,7 @@ def _acl_line(name: str, route: str) -> str:
 
 
 def _fixed_query_line(open_path: OpenPath) -> str:
-    """Return the line that gives the requests for an open path that path's fixed query."""
+    """Return the HAProxy line that replaces a request's query with the fixed query of its open path."""
     if not _QUERY.fullmatch(open_path.query):
         raise ValueError(f"the query {open_path.query!r} is not percent-encoded")
     uri = f"{open_path.path}?{open_path.query}".replace("%", "%%")

@@ -38,9 +38,9 @@ class GuardRoutes:
 
     open: tuple[OpenPath, ...]
     inference: tuple[str, ...]
-    """The routes that either token opens. The caller's query is dropped."""
+    """The routes that need the inference token or the control token. The caller's query is dropped."""
     control: tuple[str, ...]
-    """The routes that only the control token opens. The caller's query is kept."""
+    """The routes that need the control token. The caller's query is kept."""
 
 
 def guard_routes(engine: Engine, command: Command) -> GuardRoutes:

@@ -42,7 +42,8 @@ _TOOL_ENV = (
     {"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "utility"},  # makes NVIDIA's runtime add nvidia-smi
     {"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"},  # where GKE mounts the driver
 )
-# A placeholder must outlast its members, so no taint evicts it. It goes once the taint has evicted them.
+# A placeholder must outlast the members' pods on its device, so no taint may evict the placeholder.
+# The operator removes it once those pods are gone.
 _NEVER_EVICTED = {"operator": "Exists", "effect": "NoExecute"}
 
 
@@ -76,9 +77,10 @@ def is_placeholder_of(pod: Object, pool: Pool, system_namespace: str) -> bool:
 def placeholder_pod(
     inputs: PoolPodInputs, name: str, node: str, slot: int, taints: Sequence[Object], token: str
 ) -> Object:
-    """Return a pod that requests one device of the node, and reports on it.
+    """Return a pod that holds one device of the node for the pool, and reports on that device.
 
-    The pod tolerates `taints`, and `token` releases it. It gets only the token's hash.
+    The pod tolerates `taints`. `token` is the secret with which the operator later lets the pod exit. The
+    pod's spec holds only the token's hash.
     """
     settings = inputs.config.placeholders
     pod = _pod(inputs, PLACEHOLDER, name, node, taints, inputs.placeholder_runtime_class)
@@ -103,10 +105,11 @@ def check_pod(
 ) -> Object:
     """Return a pod that is bound to the device `uuid` as a member would be, and reports what it sees.
 
-    The pod tolerates `taints`. Its report is its termination message.
+    The pod tolerates `taints`, and its report is its termination message. `fingerprint` is a hash of the
+    settings that are being checked. It is stored on the pod, so that an outdated check can be recognized.
     """
     pod = _pod(inputs, NODE_CHECK, name, node, taints, inputs.hardware.runtime_class_name)
-    binding = Binding((uuid,), device_memory=0, share=0)
+    binding = Binding((uuid,), device_memory=0, share=0)  # the check needs only the UUID, and no memory
     pod["metadata"]["annotations"] |= binding_annotations(binding) | {FINGERPRINT_ANNOTATION: fingerprint}
     pod["spec"] |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1}
     (container,) = pod["spec"]["containers"]

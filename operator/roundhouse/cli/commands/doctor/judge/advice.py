@@ -148,8 +148,8 @@ def _compute_advice(setup: EndpointSetup) -> Iterator[str]:
     else:
         if setup.value("options.gpuLayers") is not None:
             yield f"remove {setup.mention('options.gpuLayers')}, if that leaves layers on the CPU"
-        # If the engine's flag for tensorParallel lacks the number, the engine cannot split a layer. It only
-        # spreads whole layers over the devices, which is no faster.
+        # To learn whether the engine can split a layer, translate `tensorParallel: 2` and look for the 2 in
+        # the flag. An engine whose flag lacks it only spreads whole layers over devices, which is no faster.
         if not setup.value("accelerator.memory") and "2" in setup.translate_option("tensorParallel", 2):
             yield f"raise {setup.mention('accelerator.count')}, to split each layer over more devices"
     yield "name smaller or quantized weights in model"
