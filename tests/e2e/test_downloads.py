@@ -104,6 +104,26 @@ def test_a_tarball_of_a_split_model_over_http_into_the_users_claim(space, client
     assert PARTS[1] in cluster.run_inside("find", folder)
 
 
+@pytest.mark.slow
+def test_an_edit_during_sleep_fills_the_cache_and_pulls_the_image(space, client, disk):
+    def completed_jobs():
+        return [job for job in space.get("jobs")["items"] if job["status"].get("succeeded")]
+
+    start_web(space, models.directory())
+    disk("smol-cache")
+    space.serve("smol", scaling={"idleTimeout": "2s"})
+    space.wait_for("smol", "Ready", True, "Sleeping")
+    cache = {"size": "1Gi", "storageClassName": "by-hand"}
+    change = {"model": f"{WEB}/{models.GGUF}", "cache": cache, "scaling": {"idleTimeout": "1h"}}
+    space.patch("ie", "smol", {"spec": change})
+    wait_until(lambda: len(completed_jobs()) == 2, "the prefetch and the pull", 120)
+    assert space.pods("smol") == []
+
+    space.kubectl("delete", "pod", "web", "--grace-period=1")
+    assert "Paris" in space.ask(client, "smol")
+    assert "is in the cache" in fetch_log(space, "smol")
+
+
 def test_each_failure_has_its_condition(space, split):
     start_web(space, split)
     in_memory = {"name": "cache", "emptyDir": {"medium": "Memory", "sizeLimit": "16Mi"}}
