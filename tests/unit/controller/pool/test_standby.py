@@ -142,7 +142,7 @@ def test_a_gateway_that_starts_during_a_drain_is_asked_too(cluster):
     assert second.engine_states == ["suspended"]
 
 
-@pytest.mark.parametrize("case", ["starting", *map(slow, ["deleted", "pulling", "on a dead node"])])
+@pytest.mark.parametrize("case", ["starting", *map(slow, ["deleted", "pulling"])])
 def test_a_gateway_that_can_have_no_client_is_not_waited_for(cluster, case):
     _, first, second = standby_pair(cluster)
     other_gateway = cluster.add_gateway()
@@ -151,14 +151,23 @@ def test_a_gateway_that_can_have_no_client_is_not_waited_for(cluster, case):
     cluster.wait(2)
     if case == "deleted":
         cluster.server.delete(other_gateway.pod)
-    elif case == "on a dead node":
-        cluster.server.patch(other_gateway.pod, {"metadata": {"deletionTimestamp": "2000-01-01T00:00:00Z"}})
     else:
         state = {"running": {}} if case == "starting" else {"waiting": {"reason": "ContainerCreating"}}
         status = container(state=state, started=False) | {"podIP": other_gateway.address}
         cluster.server.set_status(other_gateway.pod, status)
     cluster.wait()
     assert (request.state, second.engine_states) == ("served", ["suspended"])
+
+
+def test_a_gateway_that_remains_on_a_dead_node_is_not_waited_for(cluster):
+    _, first, second = standby_pair(cluster)
+    dead = cluster.add_gateway()
+    dead.disconnect()
+    cluster.server.delay_deletion(dead.pod)
+    cluster.server.delete(dead.pod)
+    cluster.wait(70)
+    ask(cluster, first)
+    assert second.engine_states == ["suspended"]
 
 
 def test_a_drain_is_called_off_when_its_member_gets_the_device_back(cluster):
