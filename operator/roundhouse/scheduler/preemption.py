@@ -19,7 +19,7 @@ from roundhouse.scheduler.snapshot import HolderId, PoolSnapshot
 from roundhouse.scheduler.state import Holder, Preemption, round_timestamp
 
 SERVING_GRACE_SECONDS = 30
-"""How long a ready holder is kept for held requests that have not reached it yet."""
+"""How long a holder is kept while the gateways and Kubernetes disagree about whether it serves."""
 
 
 class _Rank(NamedTuple):
@@ -114,14 +114,27 @@ def _preemptible_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float |
     member = snapshot.members[holder.member]
     load_deadline = inf if holder.loading_since is None else holder.loading_since + member.wake_timeout
     if ready_since is None:
-        is_needed = member.has_held_requests or member.in_flight
-        return load_deadline if is_needed else -inf
+        if member.has_held_requests or member.in_flight:
+            return load_deadline
+        return min(load_deadline, _readiness_awaited_until(snapshot, holder))
 
     first_ready = ready_since if holder.ready_at is None else holder.ready_at
     residency_end = first_ready + snapshot.rules.min_residency
     if not member.has_held_requests:
         return residency_end
     return max(residency_end, min(ready_since, load_deadline) + SERVING_GRACE_SECONDS)
+
+
+def _readiness_awaited_until(snapshot: PoolSnapshot, holder: Holder) -> float:
+    """Return until when to wait for a replica that has served a request to be reported ready, or `-inf`.
+
+    Gateways reach a starting pod before Kubernetes reports it ready. Only a ready pod can go on standby, so
+    preempting it in between would throw away the start that has just ended.
+    """
+    last_used = snapshot.members[holder.member].last_used
+    if snapshot.standby_memory is None or last_used is None or holder.loading_since is None:
+        return -inf
+    return last_used + SERVING_GRACE_SECONDS if last_used > holder.loading_since else -inf
 
 
 def _yields_at(snapshot: PoolSnapshot, holder: Holder, ready_since: float | None) -> float:

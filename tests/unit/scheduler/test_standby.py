@@ -66,6 +66,17 @@ def test_min_residency_counts_from_the_resume():
     assert lab.victims(x, y, now=NOW + 30) == ["x"]
 
 
+def test_a_member_that_has_served_before_it_is_reported_ready_still_goes_on_standby():
+    lab, new = SharedLab(a=1), requested(suspended("new", 20))
+    loading = with_pod(awake("old", 20), ready_since=None)
+    assert lab.victims(requested(loading), new) == []
+    served = replace(loading, last_used=NOW + 60)
+    assert lab.victims(served, new, now=NOW + 61) == []
+    assert lab.decision.recheck_at == NOW + 90
+    assert lab.victims(with_pod(served, ready_since=NOW + 62), new, now=NOW + 92) == ["old"]
+    assert lab.on_standby == ["old"]
+
+
 def test_a_cold_start_waits_until_the_victim_is_suspended():
     lab, old, new = SharedLab(a=1), awake("old"), requested(asleep("new", 8))
     lab.decide(old, new)
