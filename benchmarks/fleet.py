@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from benchmarks import dev_cluster
 from benchmarks.harness import Figure, Report
-from benchmarks.standby import MORE_THAN_HALF
+from benchmarks.standby import MORE_THAN_HALF, SPECS
 from benchmarks.testbed import new_testbed
 from hack import pretend_devices
 from hack.process import step
@@ -48,7 +48,9 @@ async def _percentiles(client: Client, sharing: Object, requests: Sequence[str])
         with testbed.pool(accelerator=accelerator, capacity=_DEVICES, sharing=sharing) as pool:
             with step(f"Starting {len(_MODELS)} models"):
                 for name in reversed(_MODELS):
-                    await testbed.serve(name, accelerator=MORE_THAN_HALF, pool={"name": pool})
+                    await testbed.serve(
+                        name, **SPECS["llamacpp"], accelerator=MORE_THAN_HALF, pool={"name": pool}
+                    )
             with step(f"Sending {len(requests)} requests"):
                 seconds = [await testbed.request_token(name) for name in requests]
     twentieths = statistics.quantiles(seconds, n=20, method="inclusive")

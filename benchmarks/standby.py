@@ -10,7 +10,7 @@ import aiohttp
 from benchmarks import dev_cluster
 from benchmarks.harness import Report, Sample, interleaved, ratio
 from benchmarks.testbed import ONE_TOKEN, Testbed, new_testbed
-from hack import pretend_devices
+from hack import models, pretend_devices
 from hack.process import HackError, say
 from hack.settings import NAMESPACE
 from roundhouse.api import guard
@@ -25,7 +25,7 @@ from roundhouse.kube import kinds
 _EAGER = dev_cluster.SMALL_VLLM["options"] | {"cudaGraphs": False}
 SPECS: dict[str, Object] = {
     "vllm": dev_cluster.SMALL_VLLM | {"options": _EAGER},
-    "llamacpp": {},
+    "llamacpp": {"model": f"pvc://models/{models.GGUF_F32}"},
     "ollama": {"engine": "ollama", "args": []},
 }
 """For each engine, its changes to the spec of the small model."""
