@@ -265,7 +265,8 @@ async def test_a_wait_behind_another_request_is_queueing(cluster, gateway, model
         async with asyncio.timeout(200):
             while not doctor_task.done() and await gateway.metric("requests_in_flight") < 2:  # noqa: ASYNC110
                 await asyncio.sleep(0.2)
-        await asyncio.sleep(1 + 3 * unqueued_seconds)  # so that the wait is the longest stage
+        # The wait must be the longest stage, even if the machine has become much busier since the sample.
+        await asyncio.sleep(10 + 3 * unqueued_seconds)
     (request,) = (await doctor_task)["request"]
     assert request["data"]["cause"] == "queueing", request
     assert f"{field} (now 1)" in request["advice"][0]
