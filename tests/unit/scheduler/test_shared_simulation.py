@@ -30,11 +30,11 @@ def test_promises_hold_in_random_histories():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [12, 256])
+@pytest.mark.parametrize("first", [12, 312])
 def test_promises_hold_in_hundreds_more(first):
-    tally = run(range(first, first + 244))
-    assert min(tally[each] for each in _COMMON) > 200
-    assert min(tally[each] for each in _RARE) > 3
+    tally = run(range(first, first + 300))
+    assert min(tally[each] for each in _COMMON) > 300
+    assert min(tally[each] for each in _RARE) > 5
 
 
 def forget_remainders(patch):
