@@ -76,6 +76,7 @@ gateway:
   maxBodyBytes: 67108864  # 64 MiB, for one request
   bodyBudgetBytes: 536870912  # 512 MiB, for all requests in one pod
   maxHeldRequests: 10000  # waiting for a model to start, in one pod
+  maxConnections: 20000  # from clients, to one pod
   drainTimeoutSeconds: 600  # how long a stopping pod may finish its requests
   clientTimeoutSeconds: 60  # how long a client may stall, sending or reading
   accessLog: true
@@ -99,7 +100,7 @@ gateway:
     parentRefs: []
     hostnames: []
     annotations: {}
-  # A memory limit must leave room for bodyBudgetBytes.
+  # A memory limit must leave room for bodyBudgetBytes, and for 30 KB times maxConnections.
   resources:
     requests: {cpu: 50m, memory: 192Mi}
   nodeSelector: {}

@@ -275,6 +275,7 @@ def test_default_command_lines(defaults):
     assert " ".join(container_of(defaults, "gateway")["args"]) == (
         "gateway --listen 0.0.0.0:8080 --ops-listen 0.0.0.0:9090 --namespace roundhouse-system"
         " --max-body-bytes 67108864 --body-budget-bytes 536870912 --max-held-requests 10000"
+        " --max-connections 20000"
         " --peers roundhouse-gateway-ops.roundhouse-system.svc:9090 --drain-timeout 600"
         " --client-timeout 60"
     )
@@ -290,6 +291,7 @@ def test_gateway_values_become_flags_and_the_pod_outlasts_its_drain():
     assert " ".join(container_of(objects, "gateway")["args"]).endswith(
         " --watch-namespace no --watch-namespace 123 --no-auth --open-model a@no --open-model org/b:1@123"
         " --max-body-bytes 67108864 --body-budget-bytes 8589934592 --max-held-requests 10000"
+        " --max-connections 20000"
         " --peers roundhouse-gateway-ops.roundhouse-system.svc:9090 --drain-timeout 3600"
         " --client-timeout 60"
     )

@@ -66,6 +66,10 @@ spec:
             - --max-held-requests
             - {{ quote (int64 .) }}
             {{- end }}
+            {{- with $gateway.maxConnections }}
+            - --max-connections
+            - {{ quote (int64 .) }}
+            {{- end }}
             - --peers
             - roundhouse-gateway-ops.{{ .Release.Namespace }}.svc:9090
             - --drain-timeout

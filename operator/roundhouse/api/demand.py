@@ -62,6 +62,10 @@ class EndpointDemand(msgspec.Struct, frozen=True, rename="camel", omit_defaults=
     """Whether an `/unload` call, which asks to put the endpoint to sleep, is pending."""
     token_refused: bool = False
     """Whether requests are held because the guard of a ready pod refuses the gateway's token."""
+    silent_pods: tuple[str, ...] = ()
+    """The UIDs of the ready pods that answer neither requests nor health checks."""
+    stalled_pods: tuple[str, ...] = ()
+    """The UIDs of the ready pods that have finished nothing while several clients gave up on them."""
 
 
 DemandReport = dict[str, EndpointDemand]

@@ -2,6 +2,8 @@
 
 import random
 import re
+import socket
+import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ _EVENT_STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Without this, an nginx in front of the gateway buffers the events.
 }
+_NO_LINGER = struct.pack("ii", 1, 0)
 _VALID_REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _TRACE_PARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
@@ -68,7 +71,8 @@ class RequestContext:
 
     async def start_response(self, response: web.StreamResponse) -> None:
         """Send the status line and the headers of a response whose body will be streamed."""
-        if self.closes_connection:
+        # For HTTP/1.0, only the connection's end can mark the end of a body that has no length.
+        if self.closes_connection or not (self.uses_chunked_encoding or response.content_length is not None):
             response.force_close()
         response.headers.update(self.response_headers)
         await response.prepare(self.http_request)
@@ -108,6 +112,21 @@ class RequestContext:
     async def drain(self) -> None:
         """Wait until the client has read enough for its write buffer to have room."""
         await self.http_request.writer.drain()
+
+    def break_connection(self) -> None:
+        """End the connection so that the client sees that the response is incomplete."""
+        transport = self.http_request.transport
+        if transport is None:
+            return
+        if self.uses_chunked_encoding:
+            transport.close()
+        else:  # An orderly close would look like the body's end, so this sends a reset.
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+            transport.abort()
+
+    @property
+    def connection(self) -> web.RequestHandler:
+        return self.http_request.protocol
 
     @property
     def uses_chunked_encoding(self) -> bool:

@@ -18,6 +18,10 @@ class OpenRequest(Protocol):
     def endpoint_name(self) -> str:
         """The full name of the endpoint that the request is forwarded to, or "" if there is none."""
 
+    @property
+    def connection(self) -> object:
+        """The client's connection, which carries the request."""
+
 
 class InFlight:
     """Tracks the open requests, and counts the slots in use on each backend and each endpoint.
@@ -27,25 +31,25 @@ class InFlight:
     """
 
     def __init__(self) -> None:
-        self._open_requests: set[OpenRequest] = set()
+        self.open_requests: set[OpenRequest] = set()
         self._slots_by_backend: dict[str, int] = {}
         self._slots_by_endpoint: dict[str, int] = {}
         self._release_callbacks: dict[str, list[Callable[[], None]]] = {}
 
     def open_request(self, request: OpenRequest) -> None:
         """Record that a request's headers have arrived. The request counts until `close_request`."""
-        self._open_requests.add(request)
+        self.open_requests.add(request)
 
     def close_request(self, request: OpenRequest) -> None:
-        self._open_requests.remove(request)
+        self.open_requests.remove(request)
 
     @property
     def open_request_count(self) -> int:
-        return len(self._open_requests)
+        return len(self.open_requests)
 
     def open_requests_by_endpoint(self) -> Counter[str]:
         """Count the requests that are forwarded to each endpoint or wait in its queue, by full name."""
-        return Counter(request.endpoint_name for request in self._open_requests if request.endpoint_name)
+        return Counter(request.endpoint_name for request in self.open_requests if request.endpoint_name)
 
     def take_slot(self, endpoint_name: str, backend_id: str) -> None:
         """Count one more request as running on this backend and its endpoint. No limit is checked here."""

@@ -166,14 +166,14 @@ def parse_path(raw_path: str, method: str = "GET") -> RouteMatch | None:
 def match_bare_base_url(raw_path: str, method: str) -> RouteMatch | None:
     """Match `/models/{name}` with nothing after the name, or return None for any other path.
 
-    GET is TGI's health check for that model, and any other method is TGI's generation route `/`. A name may
-    have slashes, so an unknown path under a base URL matches too. The caller must check that a name with
-    slashes exists.
+    GET or HEAD is TGI's health check for that model, and any other method is TGI's generation route `/`. A
+    name may have slashes, so an unknown path under a base URL matches too. The caller must check that a name
+    with slashes exists.
     """
     before, _, name = _normalize_path(raw_path).partition("/models/")
     if before or not name:
         return None
-    return RouteMatch(TGI_HEALTH if method == "GET" else TGI_ROOT, name)
+    return RouteMatch(TGI_HEALTH if method in ("GET", "HEAD") else TGI_ROOT, name)
 
 
 def _match_triton_route(base: str, triton_model: str | None, tail: str) -> RouteMatch | None:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from roundhouse.gateway.balancing.health_check import SILENCE_CHECK_AGENT
+
 DONE = b"data: [DONE]\n\n"
 
 
@@ -92,11 +94,25 @@ async def never_answer(call):
 
 
 class ScriptedEngine:
-    """Runs `script(call)` for each request, whatever its path."""
+    """Runs `script(call)` for each request, whatever its path.
+
+    The health checks with which the gateway looks for a silent engine are kept apart. They pass, unless the
+    engine is frozen. Then they wait until it thaws.
+    """
 
     def __init__(self):
         self.script = answer_well
         self.calls = []
+        self.silence_checks = 0
+        self._is_running = asyncio.Event()
+        self._is_running.set()
+
+    def freeze(self):
+        """Accept requests and respond to none, health checks included. Scripts under way go on."""
+        self._is_running.clear()
+
+    def thaw(self):
+        self._is_running.set()
 
     @asynccontextmanager
     async def serving(self, listener):
@@ -111,9 +127,14 @@ class ScriptedEngine:
             await runner.cleanup()
 
     async def _handle(self, request):
+        if request.headers.get("User-Agent") == SILENCE_CHECK_AGENT:
+            self.silence_checks += 1
+            await self._is_running.wait()
+            return web.Response()
         call = Call(request, await request.content.read())
         self.calls.append(call)
         try:
+            await self._is_running.wait()
             await self.script(call)
         except (asyncio.CancelledError, ConnectionError):
             call.abandoned.set()

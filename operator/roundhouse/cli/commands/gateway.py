@@ -16,6 +16,7 @@ from roundhouse.cli.options import parse_host_and_port
 DEFAULT_MAX_BODY_BYTES = 64 * 2**20
 DEFAULT_BODY_BUDGET_BYTES = 512 * 2**20
 DEFAULT_MAX_HELD_REQUESTS = 10_000
+DEFAULT_MAX_CONNECTIONS = 20_000
 
 
 def gateway(
@@ -48,6 +49,9 @@ def gateway(
     max_held_requests: Annotated[
         int, typer.Option(metavar="N", min=1, help="The most requests that wait for a replica at once.")
     ] = DEFAULT_MAX_HELD_REQUESTS,
+    max_connections: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most client connections at once.")
+    ] = DEFAULT_MAX_CONNECTIONS,
     peers: Annotated[
         str | None,
         typer.Option(
@@ -95,6 +99,7 @@ def gateway(
         max_body_bytes=max_body_bytes,
         body_budget_bytes=body_budget_bytes,
         max_held_requests=max_held_requests,
+        max_connections=max_connections,
         drain_seconds=drain_timeout,
         peers=None if peers is None else Address(*parse_host_and_port("--peers", peers)),
         policy=AccessPolicy(

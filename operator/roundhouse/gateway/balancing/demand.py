@@ -33,6 +33,9 @@ class _DemandState:
     pending_unloads: int = 0
     # The ids of the backends that refuse the gateway's token while requests wait for them.
     refusing_backends: set[str] = field(default_factory=set)
+    # The ids of the backends that have stopped answering, as `api.demand` describes them.
+    silent_backends: set[str] = field(default_factory=set)
+    stalled_backends: set[str] = field(default_factory=set)
 
     @property
     def has_pending_work(self) -> bool:
@@ -54,6 +57,8 @@ class _DemandState:
             load_seconds=round(now - loads[-1], 3) if loads else None,
             unload=bool(self.pending_unloads),
             token_refused=bool(self.refusing_backends),
+            silent_pods=tuple(sorted(self.silent_backends)),
+            stalled_pods=tuple(sorted(self.stalled_backends)),
         )
 
 
@@ -77,13 +82,15 @@ class DemandReporter:
         self._last_report_at = 0.0
 
     def on_slot_taken(self, endpoint_name: str) -> None:
-        """Record that a request has started on a backend, and schedule a report.
+        """Record that a request has started on a backend, and schedule a report if that is a new peak.
 
         Reports give the peak number of running requests, so even a request between two reports is seen.
         """
         demand = self._by_endpoint[endpoint_name]
-        demand.peak_slots = max(demand.peak_slots, self._in_flight.slots_on_endpoint(endpoint_name))
-        self._schedule_report(endpoint_name)
+        slots = self._in_flight.slots_on_endpoint(endpoint_name)
+        if slots > demand.peak_slots:
+            demand.peak_slots = slots
+            self._schedule_report(endpoint_name)
 
     def on_slot_released(self, endpoint_name: str, *, reached_engine: bool) -> None:
         """Record that a request has left its backend, and schedule a report.
@@ -112,10 +119,34 @@ class DemandReporter:
             demand.refusing_backends ^= {backend_id}
             self._schedule_report(endpoint_name)
 
+    def on_silence(self, endpoint_name: str, backend_id: str, *, is_silent: bool) -> None:
+        """Record whether a backend answers neither requests nor health checks, and report a change."""
+        demand = self._by_endpoint.get(endpoint_name)
+        if demand and is_silent != (backend_id in demand.silent_backends):
+            demand.silent_backends ^= {backend_id}
+            self._schedule_report(endpoint_name)
+
+    def on_stall(self, endpoint_name: str, backend_id: str, *, is_stalled: bool) -> None:
+        """Record whether clients keep giving up on a backend that finishes nothing, and report a change."""
+        demand = self._by_endpoint.get(endpoint_name)
+        if demand and is_stalled != (backend_id in demand.stalled_backends):
+            demand.stalled_backends ^= {backend_id}
+            self._schedule_report(endpoint_name)
+
     def on_endpoint_change(self, endpoint_name: str) -> None:
-        """Forget when a deleted endpoint was last used, because a new endpoint may take its name."""
-        if endpoint_name in self._by_endpoint and not self._source.get(endpoint_name):
-            self._by_endpoint[endpoint_name].last_used_at = None
+        """Forget the stalls of backends that have gone, and when a deleted endpoint was last used.
+
+        An engine may restart in the same pod, and a new endpoint may take a deleted one's name.
+        """
+        demand = self._by_endpoint.get(endpoint_name)
+        if demand is None:
+            return
+        endpoint = self._source.get(endpoint_name)
+        backend_ids = {backend.id for backend in endpoint.backends} if endpoint else set()
+        for backend_id in demand.stalled_backends - backend_ids:
+            self.on_stall(endpoint_name, backend_id, is_stalled=False)
+        if endpoint is None:
+            demand.last_used_at = None
             self._schedule_report(endpoint_name)
 
     @contextmanager

@@ -10,12 +10,14 @@ import aiohttp
 
 from roundhouse.api.durations import format_duration
 from roundhouse.gateway.balancing import health_check
+from roundhouse.gateway.balancing.attempt import Attempt
+from roundhouse.gateway.balancing.backend_health import BackendHealth
 from roundhouse.gateway.balancing.demand import DemandReporter
+from roundhouse.gateway.balancing.fallback import Step
 from roundhouse.gateway.balancing.health_check import Health
 from roundhouse.gateway.balancing.load_balancer import LoadBalancer
-from roundhouse.gateway.balancing.outlier_detection import OutlierDetector
 from roundhouse.gateway.balancing.queue import EndpointQueue, QueuedRequest, Queues, should_shed
-from roundhouse.gateway.balancing.retry import AttemptFailure, RetryState, unavailable_error
+from roundhouse.gateway.balancing.retry import RetryState, unavailable_error
 from roundhouse.gateway.context import ProxiedRequest
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import Backend, EndpointView
@@ -51,7 +53,7 @@ class _CheckKind(Enum):
 
 
 class Dispatcher:
-    """Assigns requests to backends, queues those that must wait, and tracks the backends' failures.
+    """Assigns requests to backends, and queues those that must wait.
 
     A *slot* is one request's place on a backend. A backend that keeps failing is *ejected*: it gets no
     requests for a while. A *suspect* is a backend that one request avoids because the backend has failed that
@@ -78,7 +80,7 @@ class Dispatcher:
         self._demand = demand
         self._metrics = metrics
         self._load_balancer = LoadBalancer(in_flight)
-        self._outliers = OutlierDetector()
+        self.health = BackendHealth(demand, metrics, on_return=self.dispatch_queued)
         # A request is in here for exactly as long as it is in a queue.
         self._results: dict[QueuedRequest, _WaitResult] = {}
         # The running health checks of each endpoint that has a queue, by kind and backend. A backend whose
@@ -89,8 +91,17 @@ class Dispatcher:
     # Slots
 
     def has_free_slot(self, endpoint: EndpointView) -> bool:
-        """Return whether a backend of the endpoint that is not ejected could take one more request."""
-        return bool(self._with_free_slots(endpoint.backends))
+        """Return whether a backend of the endpoint that is in good health could take one more request."""
+        return bool(self._with_free_slots(self.health.answering(endpoint.backends)))
+
+    def fallback_has_room(self, later_steps: Sequence[Step]) -> bool:
+        """Return whether one of a request's remaining fallbacks has a free slot."""
+        return any(self.has_free_slot(latest_view(self._source, step.endpoint)) for step in later_steps)
+
+    def prefers_fallback(self, endpoint: EndpointView, later_steps: Sequence[Step]) -> bool:
+        """Return whether a fallback has room, and clients keep giving up on every backend here."""
+        all_stalled = self.health.outliers.are_all_stalled(self.health.answering(endpoint.backends))
+        return all_stalled and self.fallback_has_room(later_steps)
 
     def try_acquire_slot(self, endpoint: EndpointView, route: Route, retry: RetryState) -> Backend | None:
         """Take a slot on one of the backends that the request may try, and return that backend.
@@ -98,13 +109,16 @@ class Dispatcher:
         The caller must release the slot. Returns None if no slot is free, and raises if the retry policy
         says that the request has failed.
         """
-        backends = self._with_free_slots(retry.candidates(endpoint, route))
+        health = self.health
+        backends = self._with_free_slots(retry.candidates(endpoint, route, health.silent_ids))
         if not backends:
             return None
         backend = self._load_balancer.choose(backends, retry.conversation)
         endpoint_name = endpoint.full_name
         self._in_flight.take_slot(endpoint_name, backend.id)
         self._demand.on_slot_taken(endpoint_name)
+        if health.outliers.has_failures:
+            health.record_choice(endpoint_name, backend)
         return backend
 
     def release_slot(self, endpoint_name: str, backend: Backend, *, reached_engine: bool) -> None:
@@ -123,45 +137,37 @@ class Dispatcher:
 
         Such a request takes no slot, so a busy endpoint is still healthy.
         """
-        return self._load_balancer.choose(retry.candidates(endpoint, route))
+        return self._load_balancer.choose(retry.candidates(endpoint, route, self.health.silent_ids))
 
     def _with_free_slots(self, backends: Sequence[Backend]) -> list[Backend]:
         """Return the backends that are not ejected and are below their limit of concurrent requests."""
-        return self._load_balancer.with_free_slots(self._outliers.without_ejected(backends))
+        return self._load_balancer.with_free_slots(self.health.outliers.without_ejected(backends))
 
-    # The results of attempts
+    # Silent backends. These methods make the dispatcher a `SilenceListener`.
 
-    def record_success(self, backend: Backend) -> None:
-        """Forget the backend's earlier failures, which also ends its ejection."""
-        self._outliers.record_success(backend)
+    def is_routed_to(self, endpoint_name: str, backend: Backend) -> bool:
+        """Return whether the backend is still one of the endpoint's."""
+        endpoint = self._source.get(endpoint_name)
+        return endpoint is not None and any(each.id == backend.id for each in endpoint.backends)
 
-    def record_server_error(self, endpoint_name: str, backend: Backend) -> None:
-        """Count a 5xx response towards the backend's ejection."""
-        self._count_towards_ejection(endpoint_name, backend, has_responded=True)
+    def can_move(self, attempt: Attempt) -> bool:
+        """Return whether a request at a silent backend has another backend or a fallback to go to."""
+        if not attempt.route.is_inference:
+            return True  # A request for health or metadata is better refused than left hanging.
+        if attempt.retry.deliveries_left < 2:
+            return False
+        endpoint = latest_view(self._source, attempt.endpoint)
+        # Once Kubernetes has taken the pod out, the request still stays until another pod is ready.
+        others = self.health.answering(endpoint.backends)
+        has_other_backend = any(backend.id not in attempt.retry.suspects for backend in others)
+        return has_other_backend or self.fallback_has_room(attempt.later_steps)
 
-    def record_failure(
-        self, endpoint_name: str, backend: Backend, failure: AttemptFailure, retry: RetryState
-    ) -> None:
-        """Record a failed attempt in the request's retry state, the metrics and the outlier detection."""
-        retry.record_failure(backend, failure, time.monotonic())
-        self._metrics.backend_failures.labels(endpoint_name, failure).inc()
-        if failure is not AttemptFailure.BUSY:
-            log.warning("%s at %s: %s", endpoint_name, backend.url, failure)
-            has_responded = failure is AttemptFailure.BROKEN_RESPONSE
-            self._count_towards_ejection(endpoint_name, backend, has_responded=has_responded)
-
-    def _count_towards_ejection(self, endpoint_name: str, backend: Backend, *, has_responded: bool) -> None:
-        """Count a backend's failure. If that ejects the backend, dispatch the queue when the ejection ends.
-
-        `has_responded` is True if the backend sent an error or a broken response, and False if it sent
-        nothing.
-        """
-        if ejection_seconds := self._outliers.record_failure(backend, has_responded=has_responded):
-            # The backend's return frees slots, and no other event would tell the queue.
-            # The extra 0.1 s makes sure that the ejection has ended when the timer fires.
-            asyncio.get_running_loop().call_later(ejection_seconds + 0.1, self.dispatch_queued, endpoint_name)
-            self._metrics.ejections.labels(endpoint_name).inc()
-            log.warning("%s at %s keeps failing, and is passed over for now", endpoint_name, backend.url)
+    def set_silent(self, endpoint_name: str, backend: Backend, *, is_silent: bool) -> None:
+        """Record that a backend has fallen silent, or offer it to the queues if it is silent no longer."""
+        self.health.set_silent(endpoint_name, backend, is_silent=is_silent)
+        if not is_silent:
+            for name in list(self._queues.by_endpoint):  # In a routes file, endpoints may share a backend.
+                self.dispatch_queued(name)
 
     # The queues
 
@@ -238,9 +244,9 @@ class Dispatcher:
             raise _gateway_stopping_error()
         queued_while_busy = False
         if retry.first_queued_at is None:
-            # After an engine has died under the request, it waits as it would for a replica to start.
-            awaits_recovery = bool(retry.lost_deliveries) and endpoint.is_managed
-            queued_while_busy = bool(retry.candidates(endpoint, request.route)) and not awaits_recovery
+            # After an engine has failed under the request, it waits as it would for a replica to start.
+            candidates = retry.candidates(endpoint, request.route, self.health.silent_ids)
+            queued_while_busy = bool(candidates) and not retry.lost_deliveries
             if queued_while_busy and should_shed(endpoint, self._queues.by_endpoint.get(endpoint.full_name)):
                 raise _overloaded_error(endpoint)
             self._make_room(request, endpoint)
@@ -279,11 +285,14 @@ class Dispatcher:
         """Fail a request that has waited as long as its endpoint allows, if it is still queued."""
         if queued in self._results:
             waited = format_duration(time.monotonic() - queued.queued_at)
-            wanted = (
-                "that accepted the gateway's token" if queued.retry.is_token_refused else "for this request"
-            )
+            endpoint = latest_view(self._source, queued.endpoint)
+            wanted = "for this request"
+            if queued.retry.is_token_refused:
+                wanted = "that accepted the gateway's token"
+            elif endpoint.backends and not self.health.answering(endpoint.backends):
+                wanted = "that answered"
             problem = f"had no replica {wanted} within its scaling.wakeTimeout of {waited}"
-            error = unavailable_error(latest_view(self._source, queued.endpoint), problem)
+            error = unavailable_error(endpoint, problem)
             self._end_wait(queued, error, WaitOutcome.TIMEOUT)
 
     def _end_wait(self, queued: QueuedRequest, result: Backend | GatewayError, outcome: WaitOutcome) -> None:
@@ -333,6 +342,7 @@ class Dispatcher:
                 checks[key] = asyncio.create_task(self._check_startup(backend))
             else:
                 checks[key] = asyncio.create_task(self._check_suspect(queue, endpoint.full_name, backend))
+            checks[key].add_done_callback(_log_failure)
 
     async def _check_startup(self, backend: Backend) -> None:
         """Probe a starting pod until it responds, and route to it without waiting for the kubelet."""
@@ -361,6 +371,12 @@ class Dispatcher:
             queue.suspects.discard(backend.id)
         finally:
             self._demand.on_token_check(endpoint_name, backend.id, is_refused=False)
+
+
+def _log_failure(check: asyncio.Task[None]) -> None:
+    """Log a health check that raised. It concerns one pod, and starts again when its queue next changes."""
+    if not check.cancelled() and (error := check.exception()):
+        log.error("A health check failed", exc_info=error)
 
 
 async def _wait_with_keep_alive(result: _WaitResult, request: ProxiedRequest) -> None:

@@ -1,4 +1,4 @@
-"""Asks a pod whether it responds. The dispatcher does this only while requests wait for the pod."""
+"""Asks a pod whether it responds. The gateway does this only while requests wait for the pod or at it."""
 
 import asyncio
 from enum import Enum, auto
@@ -9,7 +9,7 @@ from yarl import URL
 from roundhouse.api.guard import ERROR_HEADER, GuardError
 from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.discovery.table import Backend
-from roundhouse.gateway.proxy.http_client import CONNECT_TIMEOUT_SECONDS, MAX_IDLE_SECONDS
+from roundhouse.gateway.proxy.connection_pool import CONNECT_TIMEOUT_SECONDS, MAX_IDLE_SECONDS
 
 STARTUP_INTERVAL_SECONDS = 0.03
 SUSPECT_INTERVAL_SECONDS = 0.25
@@ -17,6 +17,9 @@ SUSPECT_INTERVAL_SECONDS = 0.25
 # after 1 s, so it is quicker to give the connection up and start another.
 _STARTUP_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=0.25)
 _SUSPECT_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=CONNECT_TIMEOUT_SECONDS)
+# Shorter than the 10 s that a guard waits for a connection. So a guard's error always means a refusal.
+_SILENCE_TIMEOUT = aiohttp.ClientTimeout(total=8)
+SILENCE_CHECK_AGENT = "roundhouse-silence-check"
 
 
 class Health(Enum):
@@ -53,6 +56,25 @@ async def check(session: aiohttp.ClientSession, backend: Backend) -> Health:
     else:
         passes = await _accepts_connections(URL(backend.url))
     return Health.HEALTHY if passes else Health.UNHEALTHY
+
+
+async def responds(session: aiohttp.ClientSession, backend: Backend) -> bool:
+    """Ask for the engine's health once, and return whether there was any response in time.
+
+    An error or a refused connection counts as a response. Neither comes from a frozen engine, and an engine
+    that shuts down refuses connections while it finishes its requests.
+    """
+    url = backend.url + traits_of(backend.engine).health_path
+    headers = {"User-Agent": SILENCE_CHECK_AGENT}
+    try:
+        async with session.get(url, headers=headers, timeout=_SILENCE_TIMEOUT, allow_redirects=False):
+            return True
+    except TimeoutError:
+        return False
+    except aiohttp.ClientConnectorError as error:
+        return isinstance(error.os_error, ConnectionRefusedError)  # A dead node gives "no route to host".
+    except aiohttp.ClientError:
+        return True
 
 
 async def _check_through_guard(session: aiohttp.ClientSession, backend: Backend) -> Health:

@@ -1,5 +1,6 @@
 """The retry policy: which backends a request may try next, given the ones that have failed it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -10,8 +11,8 @@ from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import DO_NOT_RETRY, GatewayError, retry_later_error
 from roundhouse.gateway.routes import Route
 
-# How often engines may receive one request. It is low so that a request that crashes engines cannot crash
-# them all.
+# How often engines may receive one request, those of its fallbacks included. It is low so that a request that
+# crashes engines cannot crash them all.
 MAX_DELIVERIES = 2
 RETRY_AFTER_SECONDS = 5
 
@@ -23,6 +24,12 @@ class AttemptFailure(StrEnum):
     UNREACHABLE = "unreachable"
     # The connection ended before the first byte of a body. The engine may have received the request.
     NO_RESPONSE = "no_answer"
+    # The engine sent something that is not an HTTP response.
+    INVALID_RESPONSE = "invalid_answer"
+    # The engine stopped answering, health checks included, before the first byte of a body.
+    SILENT = "silent"
+    # The client gave up while the engine was sending nothing.
+    ABANDONED = "abandoned"
     # The response broke off after it had begun. Such a request is not retried.
     BROKEN_RESPONSE = "broken_answer"
     # The engine responded with 429 to a request that had waited in the queue.
@@ -33,6 +40,12 @@ class AttemptFailure(StrEnum):
 
 # The failures after which the engine has certainly not seen the request.
 UNDELIVERED = (AttemptFailure.UNREACHABLE, AttemptFailure.TOKEN_REFUSED)
+# The failures in which the engine may have received the request and gave no response, with what it did.
+_LOSSES = {
+    AttemptFailure.NO_RESPONSE: "closed the connection without answering",
+    AttemptFailure.INVALID_RESPONSE: "sent something that is not a valid HTTP response",
+    AttemptFailure.SILENT: "stopped answering",
+}
 # What each error of a pod's guard, the proxy in front of the engine, means for an attempt. A route that the
 # guard refuses is missing here: that error goes to the client, as an engine's would.
 FAILURES_BY_GUARD_ERROR: dict[str, AttemptFailure] = {
@@ -47,18 +60,32 @@ class _LastFailure(NamedTuple):
     at: float
 
 
+class LostDelivery(NamedTuple):
+    """One time that a request was sent to a backend and got no response."""
+
+    backend_id: str
+    failure: AttemptFailure
+
+
 @dataclass(slots=True)
 class RetryState:
     """What has happened to one request at one endpoint. Only the dispatcher changes this state."""
 
     # The hash of the request's conversation, for the load balancer.
     conversation: int | None = None
+    # The request's lost deliveries, here and at the endpoints that it tried before.
+    lost_deliveries: tuple[LostDelivery, ...] = ()
+    # Whether the request has a fallback left to try.
+    has_fallback: bool = False
     # The backends that have failed this request, by id. Each is avoided until a later health check passes.
     suspects: dict[str, _LastFailure] = field(default_factory=dict)
-    # The backend's id for each time that the request was sent and got no response.
-    lost_deliveries: tuple[str, ...] = ()
     # When the request first joined the queue. Its place there and its timeout count from then.
     first_queued_at: float | None = None
+
+    @property
+    def deliveries_left(self) -> int:
+        """How many more times the request may be sent to an engine, counting an attempt that is under way."""
+        return MAX_DELIVERIES - len(self.lost_deliveries)
 
     @property
     def is_token_refused(self) -> bool:
@@ -68,8 +95,8 @@ class RetryState:
     def record_failure(self, backend: Backend, failure: AttemptFailure, now: float) -> None:
         """Make the request avoid a backend that has failed it, and count a delivery that got no response."""
         self.suspects[backend.id] = _LastFailure(failure, now)
-        if failure is AttemptFailure.NO_RESPONSE:
-            self.lost_deliveries += (backend.id,)
+        if failure in _LOSSES:
+            self.lost_deliveries += (LostDelivery(backend.id, failure),)
 
     def clear_suspect(self, backend_id: str, checked_at: float) -> None:
         """Let the request use a backend again, after the backend has passed a health check.
@@ -79,32 +106,47 @@ class RetryState:
         if backend_id in self.suspects and self.suspects[backend_id].at < checked_at:
             del self.suspects[backend_id]
 
-    def candidates(self, endpoint: EndpointView, route: Route) -> list[Backend]:
+    def candidates(
+        self, endpoint: EndpointView, route: Route, silent_ids: Collection[str] = ()
+    ) -> list[Backend]:
         """Return the backends that the request may try next, preferring those that have not failed it.
 
-        An empty list means that the request should wait for a backend. Raises a GatewayError if engines have
-        dropped the request too often, or if there is no backend and waiting would not bring one.
+        `silent_ids` are the backends that have stopped answering. An empty result means that the request
+        should wait for a backend. Raises a GatewayError if engines have dropped the request too often, or if
+        there is no backend and waiting would not bring one.
         """
         capable = capable_backends(endpoint, route)
-        if capable and not (self.suspects or self.lost_deliveries):
+        if capable and not (self.suspects or self.lost_deliveries or silent_ids):
             return capable
-        if len(self.lost_deliveries) >= MAX_DELIVERIES:
-            raise _disconnected_error(endpoint)
+        if not self.deliveries_left:
+            raise self._lost_error(endpoint)
 
-        if trusted := [backend for backend in capable if backend.id not in self.suspects]:
-            return [backend for backend in trusted if backend.id not in self.lost_deliveries] or trusted
-        if endpoint.is_managed and route.is_inference and not endpoint.is_stuck:
-            return []  # The operator will bring a backend, or a suspect will recover.
+        answering = [backend for backend in capable if backend.id not in silent_ids]
+        if trusted := [backend for backend in answering if backend.id not in self.suspects]:
+            lost_at = [delivery.backend_id for delivery in self.lost_deliveries]
+            return [backend for backend in trusted if backend.id not in lost_at] or trusted
+        has_silent_backend = len(answering) < len(capable)
+        if route.is_inference and (has_silent_backend or (endpoint.is_managed and not endpoint.is_stuck)):
+            return []  # The operator will bring a backend, or one will recover.
 
-        # With nothing to wait for, the same backend will do: the connection may only have been stale.
-        silent = [each for each in capable if self.suspects[each.id].kind is AttemptFailure.NO_RESPONSE]
-        if silent:
-            return silent
+        # With nothing to wait for, the same address will do, as another engine may be behind it.
+        dropped = [each for each in answering if self.suspects[each.id].kind is AttemptFailure.NO_RESPONSE]
+        if dropped and not self.has_fallback:
+            return dropped
         if self.lost_deliveries:
-            raise _disconnected_error(endpoint)
+            raise self._lost_error(endpoint)
+        if not capable:
+            raise unavailable_error(endpoint, "has no ready replica")
+        if not answering:
+            raise unavailable_error(endpoint, "has stopped answering")
         accepted = "the gateway's token" if self.is_token_refused else "connections"
-        problem = f"has no replica that accepts {accepted}" if capable else "has no ready replica"
-        raise unavailable_error(endpoint, problem)
+        raise unavailable_error(endpoint, f"has no replica that accepts {accepted}")
+
+    def _lost_error(self, endpoint: EndpointView) -> GatewayError:
+        """Return the 502 for a request that got no response. The client is told not to retry."""
+        problem = f"The engine of {endpoint.display_name} {_LOSSES[self.lost_deliveries[-1].failure]}."
+        message = f"{problem} {endpoint.diagnosis}".rstrip()
+        return GatewayError(502, "engine_disconnected", message, headers=DO_NOT_RETRY)
 
 
 def unavailable_error(endpoint: EndpointView, problem: str) -> GatewayError:
@@ -116,10 +158,3 @@ def unavailable_error(endpoint: EndpointView, problem: str) -> GatewayError:
     if endpoint.is_stuck:
         return GatewayError(503, "model_unavailable", message, headers=DO_NOT_RETRY)
     return retry_later_error(503, "model_unavailable", message, seconds=RETRY_AFTER_SECONDS)
-
-
-def _disconnected_error(endpoint: EndpointView) -> GatewayError:
-    """Return the 502 for a request whose engine hung up. The client is told not to retry."""
-    problem = f"The engine of {endpoint.display_name} closed the connection without answering."
-    message = f"{problem} {endpoint.diagnosis}".rstrip()
-    return GatewayError(502, "engine_disconnected", message, headers=DO_NOT_RETRY)

@@ -89,7 +89,7 @@ class PublicApi:
 
     async def handle(self, http_request: web.BaseRequest) -> web.StreamResponse:
         """Serve one request. This is the function that aiohttp calls."""
-        self._reaper.connections_with_requests.add(http_request.protocol)
+        self._reaper.recently_used.add(http_request.protocol)
         request_id = request_id_of(http_request)
         headers = {REQUEST_ID_HEADER: request_id}
         if origins := self._policy.origins:
@@ -144,7 +144,7 @@ class PublicApi:
         caller = self._authenticate(context)
         match = match or self._match_name_with_slashes(http_request, caller)
         route = context.route = match.route
-        if http_request.method != route.method:
+        if http_request.method != route.method and (http_request.method, route.method) != ("HEAD", "GET"):
             message = f"{route.path} takes {route.method} only."
             raise GatewayError(405, "method_not_allowed", message, headers={"Allow": route.method})
 

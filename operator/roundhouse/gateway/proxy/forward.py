@@ -4,22 +4,26 @@ There are three levels. `forward` goes down the list of endpoints to try. `_try_
 backend of an endpoint to the next, and waits in the queue if need be. `_try_backend` makes one attempt.
 """
 
+import asyncio
+
 from aiohttp import web
 
 from roundhouse.gateway.balancing.affinity import conversation_hash
+from roundhouse.gateway.balancing.attempt import Attempt
 from roundhouse.gateway.balancing.capabilities import capable_backends, traits_of
 from roundhouse.gateway.balancing.dispatcher import Dispatcher
 from roundhouse.gateway.balancing.fallback import Step, should_wait, steps_after_no_room
-from roundhouse.gateway.balancing.retry import UNDELIVERED, AttemptFailure, RetryState
+from roundhouse.gateway.balancing.retry import UNDELIVERED, AttemptFailure, LostDelivery, RetryState
+from roundhouse.gateway.balancing.silence import SilenceDetector
 from roundhouse.gateway.body.json_body import JsonBody
-from roundhouse.gateway.context import ProxiedRequest
+from roundhouse.gateway.context import ProxiedRequest, RequestContext
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
-from roundhouse.gateway.discovery.table import Backend, EndpointView
+from roundhouse.gateway.discovery.table import EndpointView
 from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError
 from roundhouse.gateway.protocols.tgi.limits import info_response
 from roundhouse.gateway.protocols.usage import estimate_tokens
 from roundhouse.gateway.proxy import upstream
-from roundhouse.gateway.proxy.http_client import Connection, ConnectionPool
+from roundhouse.gateway.proxy.connection_pool import ConnectionPool
 from roundhouse.gateway.proxy.translate import Relay, is_translated, translate_error, translate_request
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.routes import HEALTH_ROUTES, TGI_INFO
@@ -37,13 +41,20 @@ class Proxy:
     """Forwards requests for the whole gateway. The dispatcher decides which backend a request gets."""
 
     def __init__(
-        self, pool: ConnectionPool, source: DiscoverySource, dispatcher: Dispatcher, metrics: GatewayMetrics
+        self,
+        *,
+        pool: ConnectionPool,
+        source: DiscoverySource,
+        dispatcher: Dispatcher,
+        silence: SilenceDetector,
+        metrics: GatewayMetrics,
     ) -> None:
         self._pool = pool
         self._source = source
         self._dispatcher = dispatcher
+        self._health = dispatcher.health
+        self._silence = silence
         self._metrics = metrics
-        self._relaying_connections: set[Connection] = set()
 
     async def forward(self, request: ProxiedRequest, steps: list[Step]) -> web.StreamResponse:
         """Try the endpoints of `steps` in order, and return the response of the first that serves.
@@ -53,32 +64,36 @@ class Proxy:
         cancels this coroutine when the client disconnects, which closes the connection to the engine.
         """
         errors: list[GatewayError] = []
+        lost_deliveries: tuple[LostDelivery, ...] = ()
         while True:
             step, later_steps = steps[0], steps[1:]
+            retry = RetryState(_conversation_of(request, step.endpoint), lost_deliveries, bool(later_steps))
             try:
-                return await self._try_endpoint(request, step, later_steps)
+                return await self._try_endpoint(request, step, later_steps, retry)
             except _NoRoomError:
                 # The request comes back to wait where it found no room, and that error is the one to report.
                 errors.clear()
                 steps = steps_after_no_room(step, later_steps)
             except GatewayError as error:
                 has_engine_responded = request.context.first_byte_seconds is not None
-                if has_engine_responded or error.code not in NO_BACKEND_CODES:
+                if has_engine_responded or error.code not in NO_BACKEND_CODES or not retry.deliveries_left:
                     raise
                 if step.may_wait:
                     errors.append(error)
                 steps = later_steps
             if not steps:
                 raise errors.pop(0)
+            lost_deliveries = retry.lost_deliveries
             self._metrics.fallbacks.labels(step.endpoint.full_name).inc()
 
     def abort_responses(self) -> None:
         """End each response under way as if its engine had gone, so that streams get an error event."""
-        for connection in list(self._relaying_connections):
-            connection.close()
+        for attempt in self._silence.attempts:
+            if attempt.has_begun and attempt.connection:
+                attempt.connection.close()
 
     async def _try_endpoint(
-        self, request: ProxiedRequest, step: Step, later_steps: list[Step]
+        self, request: ProxiedRequest, step: Step, later_steps: list[Step], retry: RetryState
     ) -> web.StreamResponse:
         """Serve the request from the step's endpoint, trying other backends while the retry policy allows.
 
@@ -86,48 +101,58 @@ class Proxy:
         forbids waiting, or if a fallback in `later_steps` is the better choice.
         """
         context, route, dispatcher = request.context, request.route, self._dispatcher
+        takes_slot = route.is_inference
         endpoint = latest_view(self._source, step.endpoint)
-        context.endpoint_name = context.response_headers[ENDPOINT_HEADER] = endpoint.full_name
-        self._metrics.register_endpoint(context.endpoint_name)
-        retry = RetryState(_conversation_of(request, endpoint))
+        endpoint_name = context.endpoint_name = context.response_headers[ENDPOINT_HEADER] = endpoint.full_name
+        self._metrics.register_endpoint(endpoint_name)
         while True:
-            result: web.StreamResponse | AttemptFailure | None = None
-            if route.is_inference:
+            if takes_slot:
+                if later_steps and dispatcher.prefers_fallback(endpoint, later_steps):
+                    raise _NoRoomError
                 backend = dispatcher.try_acquire_slot(endpoint, route, retry)
                 if backend is None:
-                    if not (step.may_wait and self._should_wait(endpoint, later_steps)):
-                        raise _NoRoomError
+                    self._check_may_wait(endpoint, step, later_steps)
                     backend = await dispatcher.wait_for_slot(request, endpoint, retry)
-                try:
-                    result = await self._try_backend(request, endpoint, backend, retry)
-                finally:
-                    reached_engine = result not in UNDELIVERED
-                    dispatcher.release_slot(context.endpoint_name, backend, reached_engine=reached_engine)
             elif route in HEALTH_ROUTES and endpoint.is_available and not capable_backends(endpoint, route):
                 # A sleeping endpoint is healthy. Otherwise a client that checks first would never wake it.
                 return web.Response()
             else:
                 backend = dispatcher.choose_without_slot(endpoint, route, retry)
-                result = await self._try_backend(request, endpoint, backend, retry)
 
-            if not isinstance(result, AttemptFailure):
-                return result
-            dispatcher.record_failure(context.endpoint_name, backend, result, retry)
+            attempt = Attempt(endpoint, backend, route, retry, later_steps)
+            self._silence.attempts.add(attempt)
+            reached_engine = True
+            try:
+                result = await self._try_backend(request, attempt)
+                if isinstance(result, web.StreamResponse):
+                    return result
+                reached_engine = result not in UNDELIVERED
+            except (asyncio.CancelledError, ConnectionError):
+                if takes_slot and not context.stream_outcome:
+                    self._health.record_client_left(attempt)
+                raise
+            finally:
+                self._silence.finish(attempt)
+                if takes_slot:
+                    dispatcher.release_slot(endpoint_name, backend, reached_engine=reached_engine)
+            self._health.record_failure(attempt, result)
             endpoint = latest_view(self._source, endpoint)
 
-    def _should_wait(self, endpoint: EndpointView, later_steps: list[Step]) -> bool:
-        """Return whether to wait in the endpoint's queue, and not move on to a fallback in `later_steps`."""
-        fallbacks = (latest_view(self._source, step.endpoint) for step in later_steps)
-        return should_wait(endpoint, fallback_has_room=any(map(self._dispatcher.has_free_slot, fallbacks)))
+    def _check_may_wait(self, endpoint: EndpointView, step: Step, later_steps: list[Step]) -> None:
+        """Raise `_NoRoomError` if the step forbids waiting, or a fallback in `later_steps` is better."""
+        fallback_has_room = self._dispatcher.fallback_has_room(later_steps)
+        if not (step.may_wait and should_wait(endpoint, fallback_has_room=fallback_has_room)):
+            raise _NoRoomError
 
     async def _try_backend(
-        self, request: ProxiedRequest, endpoint: EndpointView, backend: Backend, retry: RetryState
+        self, request: ProxiedRequest, attempt: Attempt
     ) -> web.StreamResponse | AttemptFailure:
         """Send the request to one backend and relay the response, or return a failure that allows a retry.
 
         The translated body lives only in this function, so a request that then waits holds just one copy.
         """
         context, route = request.context, request.route
+        endpoint, backend = attempt.endpoint, attempt.backend
         if route is TGI_INFO and is_translated(route, backend):
             return web.json_response(info_response(endpoint, backend, traits_of(backend.engine).completions))
 
@@ -137,9 +162,7 @@ class Proxy:
         context.meter.estimated_prompt_tokens = (
             estimate_tokens(request.upload.size) if route.estimates_tokens else 0
         )
-        response = await upstream.send(
-            self._pool, upstream_request, context.request_id, backend.guard_headers
-        )
+        response = await upstream.send(self._pool, upstream_request, context.request_id, attempt)
         del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
 
         if isinstance(response, AttemptFailure):
@@ -147,49 +170,40 @@ class Proxy:
             return response
         if response.status != 200:
             context.meter.estimated_prompt_tokens = 0
-        if response.status == 429 and retry.first_queued_at is not None:
+        if response.status == 429 and attempt.retry.first_queued_at is not None:
             # After a wake, all gateways send their queues at once, which can exceed the engine's own limit.
             response.connection.close()
             return AttemptFailure.BUSY
 
         request.upload.release()  # The body will not be sent again.
         try:
-            return await self._relay_response(request, backend, response, relay, retry=retry)
+            return await self._relay_response(context, attempt, response, relay)
         except GatewayError as error:
             raise translate_error(error, endpoint, route, backend) from None
 
     async def _relay_response(
-        self,
-        request: ProxiedRequest,
-        backend: Backend,
-        response: UpstreamResponse,
-        relay: Relay,
-        *,
-        retry: RetryState,
+        self, context: RequestContext, attempt: Attempt, response: UpstreamResponse, relay: Relay
     ) -> web.StreamResponse:
         """Relay a backend's response to the client, and record the backend's success or failure."""
-        context, is_inference = request.context, request.route.is_inference
+        is_inference = attempt.route.is_inference
+        attempt.has_begun = True
         context.first_byte_seconds = context.elapsed_seconds
         self._metrics.record_first_byte(context.endpoint_name, context.first_byte_seconds)
         if is_inference and response.status in _SERVER_ERROR_STATUSES:
-            self._dispatcher.record_server_error(context.endpoint_name, backend)
+            self._health.record_server_error(attempt)
 
-        self._relaying_connections.add(response.connection)
         has_succeeded = False
         try:
             client_response, is_complete = await relay.run(context, response)
             has_succeeded = client_response.status == 200
         finally:
-            self._relaying_connections.discard(response.connection)
             self._pool.release(response.connection)
             if context.stream_outcome:  # This is known even if the client hung up at the stream's end.
                 has_succeeded = context.stream_outcome.status == 200
             if is_inference and has_succeeded:
-                self._dispatcher.record_success(backend)
+                self._health.record_success(attempt)
         if not is_complete:
-            self._dispatcher.record_failure(
-                context.endpoint_name, backend, AttemptFailure.BROKEN_RESPONSE, retry
-            )
+            self._health.record_failure(attempt, AttemptFailure.BROKEN_RESPONSE)
         return client_response
 
 

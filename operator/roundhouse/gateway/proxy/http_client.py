@@ -1,4 +1,4 @@
-"""A small HTTP/1.1 client with a connection pool, for requests to engines.
+"""A small HTTP/1.1 client, for requests to engines. `connection_pool` opens its connections.
 
 It is an `asyncio.Protocol`, so a streamed chunk can go from the engine's socket to the client's in one
 callback, without waking a task.
@@ -7,23 +7,20 @@ callback, without waking a task.
 import asyncio
 import os
 import socket
-import ssl
-import time
-from collections import defaultdict, deque
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cache
 from typing import NamedTuple, cast
 
 import httptools
 
-# Long enough for two lost SYNs, which a busy engine's full backlog causes.
-CONNECT_TIMEOUT_SECONDS = 4
-# Shorter than engines keep an idle connection (5 s), so that no request is sent into one as it closes.
-MAX_IDLE_SECONDS = 2
 _WRITE_SLICE_BYTES = 256 * 1024
 _MAX_UNREAD_BYTES = 64 * 1024
+_MAX_DECOMPRESSED_BYTES = 256 * 1024
+# With this window size, zlib reads both gzip and the zlib format, which HTTP calls deflate.
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_COMPRESSIONS = (b"gzip", b"x-gzip", b"deflate")
 # The most that may arrive without a byte of body, as endless headers would.
 _MAX_HEAD_BYTES = 64 * 1024
 # A response may take hours, so only TCP keep-alive can tell that a node has vanished: in about a minute.
@@ -41,6 +38,13 @@ class HttpOrigin(NamedTuple):
 
 class BrokenResponseError(Exception):
     """The connection ended, or stopped being valid HTTP, before the response was complete."""
+
+
+class CloseCause(Enum):
+    """What an engine did that made the gateway close its connection."""
+
+    INVALID_RESPONSE = auto()
+    SILENCE = auto()
 
 
 class _SocketState(Enum):
@@ -95,6 +99,10 @@ class Connection(asyncio.Protocol):
         # During `pipe_body`, this is offered each read that begins with a new HTTP chunk. If it returns
         # True, it has dealt with the read, and the parser never sees those bytes.
         self.fast_path: Callable[[bytes], bool] | None = None
+        # Set whenever bytes arrive. The `SilenceDetector` clears it.
+        self.has_new_bytes = False
+        # Why the gateway has closed the connection, if the engine is to blame.
+        self.close_cause: CloseCause | None = None
 
         self._socket_state = _KEEP_ALIVE
         self._request_state = _SENDING
@@ -106,6 +114,8 @@ class Connection(asyncio.Protocol):
 
         self._unread: list[bytes] = []
         self._bytes_without_body = 0
+        # Set for a compressed body. `_unread` then holds compressed bytes.
+        self._decompressor: zlib._Decompress | None = None
         self.on_body = self._unread.append  # As the parser's callback, this costs no Python frame.
         self._parser = httptools.HttpResponseParser(self)
         self._sink: BodySink | None = None
@@ -117,9 +127,28 @@ class Connection(asyncio.Protocol):
         return self._socket_state is _CLOSED
 
     @property
+    def has_unread_body(self) -> bool:
+        """Whether a part of the body has arrived and waits to be read."""
+        return bool(self._unread)
+
+    @property
+    def has_received_nothing(self) -> bool:
+        """Whether no byte of a response to the current request has arrived."""
+        return not (self.status or self._bytes_without_body)
+
+    @property
+    def body_length(self) -> int | None:
+        """How many bytes `read` gives for the whole body, or None if the headers do not tell."""
+        length = self.headers.get(b"content-length")
+        return int(length) if length and not self._decompressor else None
+
+    @property
     def is_fully_read(self) -> bool:
         """Whether the response is complete, and all of its body has been read."""
-        return self._response_state is _COMPLETE and not self._unread
+        decompressor = self._decompressor
+        return (
+            self._response_state is _COMPLETE and not self._unread and (not decompressor or decompressor.eof)
+        )
 
     @property
     def is_reusable(self) -> bool:
@@ -152,18 +181,33 @@ class Connection(asyncio.Protocol):
         """Return the unread part of the response's body, waiting for some if there is none.
 
         Returns b"" at the end of the body. Raises BrokenResponseError if the connection closes before that.
+        A compressed body is decompressed.
         """
-        while not self._unread and self._response_state is not _COMPLETE:
-            if self._socket_state is _CLOSED:
+        while True:
+            if self._decompressor:
+                if piece := self._decompress(self._decompressor):
+                    return piece
+                if self._unread:
+                    continue
+            elif self._unread:
+                return self._take_unread()
+            if self.is_fully_read:
+                return b""
+            if self._socket_state is _CLOSED or self._response_state is _COMPLETE:
                 raise BrokenResponseError
             await self._next_event()
-        return self._take_unread()
 
     async def pipe_body(self, sink: BodySink) -> None:
         """Give `sink` each piece of the body as it arrives, until the body ends or the sink returns False.
 
         Raises what the sink raises, and BrokenResponseError if the body breaks off.
         """
+        if self._decompressor:
+            while piece := await self.read():
+                if not sink(piece):
+                    break
+                await asyncio.sleep(0)  # One read may expand a thousandfold, and must not hold up the loop.
+            return
         if self._unread and not sink(self._take_unread()):
             return
         self._sink = sink
@@ -178,8 +222,9 @@ class Connection(asyncio.Protocol):
         finally:
             self._sink = None
 
-    def close(self) -> None:
+    def close(self, cause: CloseCause | None = None) -> None:
         """Drop the connection at once, which makes an engine stop working on the request."""
+        self.close_cause = self.close_cause or cause
         self._socket_state = _CLOSED
         self._transport.abort()
         self._wake()
@@ -201,6 +246,7 @@ class Connection(asyncio.Protocol):
         Bytes that begin a new HTTP chunk are first offered to `fast_path`, which may forward them unparsed.
         This runs for every token of every stream, so it calls as few functions as it can.
         """
+        self.has_new_bytes = True
         if (
             self._chunk_state is _AT_BOUNDARY
             and self._sink is not None
@@ -211,7 +257,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.close()
+            self.close(CloseCause.INVALID_RESPONSE)
         if self._chunk_state is not _INSIDE_CHUNK:
             # A final CRLF must be the end of the last chunk. Had it ended the next chunk's size line,
             # the parser would have set the state to _INSIDE_CHUNK.
@@ -263,13 +309,20 @@ class Connection(asyncio.Protocol):
             raise BrokenResponseError  # A second response to one request would reach the next client.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
+        """Record a header. The parser gives trailers in the same way, and those are dropped."""
+        if not self.status:
+            self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         """Record the response's status, and whether the engine will keep the connection open."""
         status = self._parser.get_status_code()
         if status < 200:
-            return  # An interim response. The real one follows.
+            self.headers = {}  # An interim response. The real one follows.
+            return
+        encoding = self.headers.get(b"content-encoding")
+        if encoding and encoding.strip().lower() in _COMPRESSIONS:  # Requests ask for none, but not all obey.
+            self._decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
+            del self.headers[b"content-encoding"]
         self.status = status
         self._response_state = _RECEIVING_BODY
         if self._socket_state is _KEEP_ALIVE and not self._parser.should_keep_alive():
@@ -296,6 +349,8 @@ class Connection(asyncio.Protocol):
         self.headers = {}
         self.idle_since = None
         self.fast_path = None
+        self.has_new_bytes = False
+        self._decompressor = None
         self._request_state = _SENDING
         self._response_state = _AWAITING_HEADERS
         self._chunk_state = _INSIDE_CHUNK
@@ -329,7 +384,7 @@ class Connection(asyncio.Protocol):
         """
         self._bytes_without_body += count
         if self._bytes_without_body > _MAX_HEAD_BYTES or self.idle_since:
-            self.close()
+            self.close(CloseCause.INVALID_RESPONSE)
 
     def _keep_for_reader(self) -> None:
         """Wake the task in `read`, and stop reading from the socket while too much of the body is unread."""
@@ -348,6 +403,19 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
         return piece
 
+    def _decompress(self, decompressor: "zlib._Decompress") -> bytes:
+        """Return the next part of a compressed body, of limited size, or b"" if it needs more input."""
+        if decompressor.eof:
+            self._take_unread()  # Whatever follows the compressed data is dropped.
+            return b""
+        # The socket is read again only once the bytes taken from it have all been used.
+        compressed = decompressor.unconsumed_tail or self._take_unread()
+        try:
+            return decompressor.decompress(compressed, _MAX_DECOMPRESSED_BYTES)
+        except zlib.error:
+            self.close(CloseCause.INVALID_RESPONSE)
+            raise BrokenResponseError from None
+
     def _next_event(self) -> asyncio.Future[None]:
         """Return a future that the next `_wake` completes. Only one task waits on a connection."""
         self._wakeup = asyncio.get_running_loop().create_future()
@@ -357,72 +425,3 @@ class Connection(asyncio.Protocol):
         """Resume any task that awaits `_next_event`, so that it checks the connection's state again."""
         if self._wakeup and not self._wakeup.done():
             self._wakeup.set_result(None)
-
-
-class ConnectionPool:
-    """Keeps idle connections for reuse, and sets no limit on the number of connections."""
-
-    def __init__(self) -> None:
-        # For each origin, the connection that has been idle longest is first.
-        self._idle: defaultdict[HttpOrigin, deque[Connection]] = defaultdict(deque)
-        self._sweep_timer: asyncio.TimerHandle | None = None
-
-    def take_idle(self, origin: HttpOrigin) -> Connection | None:
-        """Remove and return an idle connection to the origin, or None if the pool has none.
-
-        The most recently used connection is taken, so that the others can expire.
-        """
-        idle = self._idle.get(origin)
-        while idle:
-            connection = idle.pop()
-            if not connection.is_closed:
-                return connection
-        return None
-
-    async def connect(self, origin: HttpOrigin) -> Connection:
-        """Open a new connection. Raises OSError if that fails or times out."""
-        tls = _tls_context() if origin.is_secure else None
-        async with asyncio.timeout(CONNECT_TIMEOUT_SECONDS):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(origin), origin.host, origin.port, ssl=tls
-            )
-        return connection
-
-    def release(self, connection: Connection) -> None:
-        """Keep a connection for the next request if it is reusable, or else close it."""
-        if not connection.is_reusable:
-            connection.close()
-            return
-        connection.idle_since = time.monotonic()
-        connection.fast_path = None
-        self._idle[connection.origin].append(connection)
-        if self._sweep_timer is None:
-            self._schedule_sweep()
-
-    def close(self) -> None:
-        """Close every idle connection."""
-        self._close_idle(min_idle_seconds=0)
-
-    def _close_idle(self, min_idle_seconds: float) -> None:
-        """Close the pooled connections that have been idle for at least `min_idle_seconds`."""
-        cutoff = time.monotonic() - min_idle_seconds
-        for origin, idle in list(self._idle.items()):
-            while idle and (idle[0].idle_since or 0) <= cutoff:
-                idle.popleft().close()
-            if not idle:
-                del self._idle[origin]
-
-    def _schedule_sweep(self) -> None:
-        self._sweep_timer = asyncio.get_running_loop().call_later(MAX_IDLE_SECONDS / 2, self._sweep)
-
-    def _sweep(self) -> None:
-        """Close the connections that would have been idle for too long by the next sweep."""
-        self._close_idle(min_idle_seconds=MAX_IDLE_SECONDS / 2)
-        self._sweep_timer = None
-        if self._idle:
-            self._schedule_sweep()
-
-
-@cache
-def _tls_context() -> ssl.SSLContext:
-    return ssl.create_default_context()

@@ -12,7 +12,7 @@ from roundhouse.gateway.protocols.normalize import NormalizedStream, Normalizer
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.usage_option import UsageHider
 from roundhouse.gateway.proxy.fast_path import make_fast_path
-from roundhouse.gateway.proxy.http_client import BrokenResponseError
+from roundhouse.gateway.proxy.http_client import BrokenResponseError, CloseCause
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.routes import Route
 
@@ -109,6 +109,9 @@ async def relay_events(
         while not (stream.failure or stream.stopped_early or connection.is_fully_read):
             await context.drain()
             await connection.pipe_body(forward_chunk)
+    if connection.close_cause is CloseCause.SILENCE and not stream.complete:
+        message = "The engine stopped answering before the answer was complete."
+        stream.failure = GatewayError(502, "stream_broken", message)
     last_events = stream.finish(cut=not connection.is_fully_read)
     if failure := stream.failure:
         context.stream_outcome = RequestOutcome(failure.status, failure.code)
@@ -132,6 +135,9 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
         return Relayed(web.Response(status=response.status, headers=headers, body=chunk), is_complete=True)
 
     client_response = web.StreamResponse(status=response.status, headers=headers)
+    client_response.content_length = connection.body_length
+    if context.http_request.method == "HEAD":
+        return Relayed(client_response, is_complete=True)
     await context.start_response(client_response)
     while chunk:
         await client_response.write(chunk)
@@ -140,8 +146,7 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
         except BrokenResponseError:
             context.stream_outcome = RequestOutcome(502)
             # The status line has been sent, so only an unfinished body can tell the client.
-            if transport := context.http_request.transport:
-                transport.close()
+            context.break_connection()
             return Relayed(client_response, is_complete=False)
         context.meter.read_body(chunk)
     context.stream_outcome = RequestOutcome(response.status)

@@ -1,16 +1,24 @@
 """Sends one request to one backend, and waits for the first byte of the response's body."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from yarl import URL
 
 from roundhouse.api.guard import ERROR_HEADER
+from roundhouse.gateway.balancing.attempt import Attempt
 from roundhouse.gateway.balancing.retry import FAILURES_BY_GUARD_ERROR, AttemptFailure
 from roundhouse.gateway.context import REQUEST_ID_HEADER
-from roundhouse.gateway.proxy.http_client import BrokenResponseError, Connection, ConnectionPool, HttpOrigin
+from roundhouse.gateway.proxy.connection_pool import ConnectionPool
+from roundhouse.gateway.proxy.http_client import BrokenResponseError, CloseCause, Connection, HttpOrigin
 from roundhouse.gateway.proxy.upstream_request import UpstreamRequest
+
+# A stale connection fails at once. After this long, the engine has had the request.
+_STALE_WITHIN_SECONDS = 2
+_FAILURES_BY_CLOSE_CAUSE: dict[CloseCause | None, AttemptFailure] = {
+    CloseCause.INVALID_RESPONSE: AttemptFailure.INVALID_RESPONSE,
+    CloseCause.SILENCE: AttemptFailure.SILENT,
+}
 
 
 @dataclass(slots=True)
@@ -35,43 +43,73 @@ class UpstreamResponse:
 
 
 async def send(
-    pool: ConnectionPool, request: UpstreamRequest, request_id: str, guard_headers: Mapping[str, str] | None
+    pool: ConnectionPool, request: UpstreamRequest, request_id: str, attempt: Attempt
 ) -> UpstreamResponse | AttemptFailure:
-    """Send the request, and return the response once its body has begun, or else how the attempt failed.
+    """Send the request to the attempt's backend. Return the response once its body has begun, or the failure.
 
-    Headers alone do not count as a response. An engine may send a stream's headers before it has
-    scheduled the request, and until the first byte of the body the request can still be retried.
-
-    `guard_headers` is None unless the backend has a guard, a proxy in front of its engine. A guard responds
-    with an error where the engine would have refused or dropped the connection, and that counts the same.
+    An engine may close an idle connection just as a request is sent into it. Such a request is sent again on
+    a new connection, and that is no failure.
     """
     origin, head_start = _origin_and_head_start(request.method, request.url)
     body_bytes = sum(map(len, request.body_pieces))
     headers = {"Content-Type": "application/json", **request.headers, REQUEST_ID_HEADER: request_id}
-    if guard_headers:
-        headers |= guard_headers
+    if attempt.backend.guard_headers:
+        headers |= attempt.backend.guard_headers
     header_lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
     head = f"{head_start}{header_lines}Content-Length: {body_bytes}\r\n\r\n".encode(errors="surrogateescape")
+
+    # A request that has been lost before gets a new connection, whose failure cannot be put down to its age.
+    reused = None if attempt.retry.lost_deliveries else pool.take_idle(origin)
+    if reused:
+        result = await _exchange(reused, head, request, body_bytes, attempt)
+        if not (result is AttemptFailure.NO_RESPONSE and _may_have_been_stale(reused, attempt)):
+            return result
+        pool.discard_idle(origin)
     try:
-        connection = pool.take_idle(origin) or await pool.connect(origin)
+        connection = await pool.connect(origin)
     except OSError:
-        return AttemptFailure.UNREACHABLE
+        result = AttemptFailure.UNREACHABLE
+    else:
+        result = await _exchange(connection, head, request, body_bytes, attempt)
+    if reused and result is AttemptFailure.UNREACHABLE:
+        return AttemptFailure.NO_RESPONSE  # The engine has gone, and the request may be what killed it.
+    return result
+
+
+async def _exchange(
+    connection: Connection, head: bytes, request: UpstreamRequest, body_bytes: int, attempt: Attempt
+) -> UpstreamResponse | AttemptFailure:
+    """Send the request on one connection, and wait for the first byte of the response's body.
+
+    Headers alone do not count as a response. An engine may send a stream's headers before it has scheduled
+    the request, and until the first byte of the body the request can still be retried.
+
+    A backend's guard, the proxy in front of its engine, responds with an error where the engine would have
+    refused or dropped the connection. That counts the same.
+    """
+    attempt.connection = connection
     failure: AttemptFailure | None = None
     try:
         await connection.send(head, request.body_pieces, body_bytes)
         response = UpstreamResponse(connection, await connection.read())
-        if guard_headers is not None:
+        if attempt.backend.guard_headers is not None:
             failure = FAILURES_BY_GUARD_ERROR.get(response.header(ERROR_HEADER))
         has_begun = response.first_chunk or connection.status != 200 or request.allows_empty_response
         if has_begun and failure is None:
             return response
     except BrokenResponseError:
-        pass
+        failure = _FAILURES_BY_CLOSE_CAUSE.get(connection.close_cause)
     except BaseException:
         connection.close()
         raise
     connection.close()
+    attempt.connection = None
     return failure or AttemptFailure.NO_RESPONSE
+
+
+def _may_have_been_stale(connection: Connection, attempt: Attempt) -> bool:
+    """Return whether a reused connection failed as one does that its engine had already closed."""
+    return connection.has_received_nothing and attempt.quiet_seconds <= _STALE_WITHIN_SECONDS
 
 
 @lru_cache(maxsize=4096)

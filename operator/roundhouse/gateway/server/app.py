@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -18,16 +19,18 @@ from roundhouse.gateway.auth.peers import Peers
 from roundhouse.gateway.auth.ratelimit import RateLimiter
 from roundhouse.gateway.balancing.demand import DemandReporter
 from roundhouse.gateway.balancing.dispatcher import Dispatcher
-from roundhouse.gateway.balancing.health_check import open_session
+from roundhouse.gateway.balancing.health_check import open_session, responds
 from roundhouse.gateway.balancing.queue import Queues
+from roundhouse.gateway.balancing.silence import SilenceDetector
 from roundhouse.gateway.body.buffer import BodyBudget
 from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.handlers.admin import AdminApi
 from roundhouse.gateway.handlers.inference import PublicApi
 from roundhouse.gateway.handlers.ops import OpsApi
 from roundhouse.gateway.in_flight import InFlight
+from roundhouse.gateway.proxy.connection_pool import ConnectionPool
 from roundhouse.gateway.proxy.forward import Proxy
-from roundhouse.gateway.proxy.http_client import ConnectionPool
+from roundhouse.gateway.server.connection_limit import LimitedServer
 from roundhouse.gateway.server.idle_connections import ConnectionReaper
 from roundhouse.gateway.server.tls import ReloadingCertificate, TlsOptions
 from roundhouse.gateway.telemetry.access_log import AccessLog, open_access_log
@@ -67,6 +70,7 @@ class GatewayOptions:
     max_body_bytes: int
     body_budget_bytes: int
     max_held_requests: int
+    max_connections: int
     drain_seconds: float
     # An address whose host name resolves to the operations ports of all gateways, this one's included.
     peers: Address | None = None
@@ -108,10 +112,13 @@ class _Components:
         )
         source.subscribe(self.dispatcher.dispatch_queued)
         source.subscribe(self.demand.on_endpoint_change)
-        self.proxy = Proxy(pool, source, self.dispatcher, self.metrics)
+        self.silence = SilenceDetector(self.dispatcher, partial(responds, session))
+        self.proxy = Proxy(
+            pool=pool, source=source, dispatcher=self.dispatcher, silence=self.silence, metrics=self.metrics
+        )
         self.peers = Peers(session, gateway_id, options.peers)
         self.accounting = Accounting(rate_limiter, self.metrics, access_log)
-        self.reaper = ConnectionReaper(options.client_seconds)
+        self.reaper = ConnectionReaper(options.client_seconds, self.in_flight)
         self.public_api = PublicApi(
             source=source,
             policy=options.policy,
@@ -157,15 +164,19 @@ async def serve(source: DiscoverySource, options: GatewayOptions) -> AsyncIterat
 
         ops_address = await listen(stack, _ops_runner(gateway), options.ops_listen)
         stack.callback(gateway.demand.close)
-        server = _public_server(gateway.public_api)
+        server = _public_server(gateway, options.max_connections)
         public_runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS)
         public_address = await listen(stack, public_runner, options.listen)
         if options.tls and certificate:
             tls_address = await add_site(public_runner, options.tls.listen, certificate.context)
             log.info("Serving TLS on https://%s", tls_address)
-            stack.callback(asyncio.create_task(certificate.watch_files()).cancel)
-        stack.callback(asyncio.create_task(gateway.reaper.run(server)).cancel)
-        stack.callback(asyncio.create_task(gateway.accounting.sync_with_peers(gateway.peers, source)).cancel)
+        # In a task group, a task that fails stops the gateway, which would otherwise run on without it.
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        stack.callback(tasks.create_task(gateway.reaper.run(server)).cancel)
+        stack.callback(tasks.create_task(gateway.silence.run()).cancel)
+        stack.callback(tasks.create_task(gateway.accounting.sync_with_peers(gateway.peers, source)).cancel)
+        if certificate:
+            stack.callback(tasks.create_task(certificate.watch_files()).cancel)
         stack.callback(gateway.proxy.abort_responses)
         stack.callback(gateway.dispatcher.close)
         log.info("Serving on http://%s, operations on http://%s", public_address, ops_address)
@@ -188,10 +199,12 @@ def _ops_runner(gateway: _Components) -> web.AppRunner:
     )
 
 
-def _public_server(api: PublicApi) -> web.Server:
+def _public_server(gateway: _Components, max_connections: int) -> LimitedServer:
     """Return the server for the public port. It has no router, and cancels a handler whose client leaves."""
-    return web.Server(
-        api.handle,
+    return LimitedServer(
+        gateway.public_api.handle,
+        max_connections,
+        on_refusal=gateway.metrics.refused_connections.inc,
         handler_cancellation=True,
         access_log=None,
         logger=_http_log,

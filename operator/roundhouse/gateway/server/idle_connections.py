@@ -1,4 +1,4 @@
-"""Drops client connections that never send a request, or that have stopped reading a response."""
+"""Drops the client connections that have stalled, and the idle ones when the connection limit is near."""
 
 import asyncio
 import fcntl
@@ -9,6 +9,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from aiohttp import web
+
+from roundhouse.gateway.in_flight import InFlight
+from roundhouse.gateway.server.connection_limit import LimitedServer
 
 
 class _Stall(NamedTuple):
@@ -21,32 +24,46 @@ class _Stall(NamedTuple):
 class ConnectionReaper:
     """Aborts stalled connections. It checks all of them at intervals, so that no request needs a timer."""
 
-    def __init__(self, stall_seconds: float) -> None:
-        # The connections that have sent at least one request. The request handler adds to this.
-        self.connections_with_requests: set[web.RequestHandler] = set()
+    def __init__(self, stall_seconds: float, in_flight: InFlight) -> None:
+        # The connections on which a request has begun since the last sweep. The request handler adds to this.
+        self.recently_used: set[web.RequestHandler] = set()
+        self._ever_used: set[web.RequestHandler] = set()
+        self._in_flight = in_flight
         self._stall_seconds = stall_seconds
         self._stalls: dict[web.RequestHandler, _Stall] = {}
 
-    async def run(self, server: web.Server) -> None:
+    async def run(self, server: LimitedServer) -> None:
         """Watch the server's connections until cancelled."""
         while True:
             await asyncio.sleep(min(self._stall_seconds / 4, 1))
-            self._sweep(server.connections, time.monotonic())
+            connections = server.connections
+            self._ever_used |= self.recently_used
+            self._ever_used.intersection_update(connections)
+            self._abort_stalled(connections, time.monotonic())
+            if server.is_crowded:
+                self._close_idle()
+            self.recently_used.clear()
 
-    def _sweep(self, connections: list[web.RequestHandler], now: float) -> None:
+    def _close_idle(self) -> None:
+        """Close the kept-alive connections that have had no request since the last sweep."""
+        busy = {request.connection for request in self._in_flight.open_requests}
+        for connection in self._ever_used - self.recently_used - busy:
+            if connection.transport and not connection.transport.get_write_buffer_size():
+                connection.force_close()
+
+    def _abort_stalled(self, connections: list[web.RequestHandler], now: float) -> None:
         """Abort each connection that has been stalled for `stall_seconds`.
 
         A connection is stalled if it has never sent a request, or if its count of unsent bytes is above zero
         and does not change.
         """
-        self.connections_with_requests.intersection_update(connections)
         previous_stalls = self._stalls
         self._stalls = {}
         for connection in connections:
             if not (transport := connection.transport):
                 continue
             unsent_bytes = _unsent_bytes(transport)
-            if not unsent_bytes and connection in self.connections_with_requests:
+            if not unsent_bytes and connection in self._ever_used:
                 continue
             stall = previous_stalls.get(connection)
             if stall is None or stall.unsent_bytes != unsent_bytes:

@@ -57,7 +57,7 @@ class ReloadingCertificate:
 
     def _modification_times(self) -> list[int]:
         """Return the modification times of the certificate and key files, with 0 for a missing file."""
-        return [path.stat().st_mtime_ns if path.exists() else 0 for path in self._files]
+        return [_modification_time(path) for path in self._files]
 
     def _load_context(self) -> ssl.SSLContext:
         """Return a new context with the certificate that is on disk. Raises InputError if that is bad."""
@@ -70,3 +70,10 @@ class ReloadingCertificate:
             message = f"{certificate} and {key} must be a PEM certificate and its unencrypted key"
             raise InputError(f"{message}: {error.strerror}") from None
         return context
+
+
+def _modification_time(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:  # The file may vanish for a moment while it is replaced.
+        return 0

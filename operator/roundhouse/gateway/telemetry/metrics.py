@@ -128,6 +128,9 @@ class GatewayMetrics:
             ["model"],
             registry=registry,
         )
+        self.refused_connections = Counter(
+            f"{_PREFIX}_refused_connections", "Connections past the gateway's limit.", registry=registry
+        )
         self.fallbacks = Counter(
             f"{_PREFIX}_fallbacks",
             "Requests that a model left to its fallback.",
