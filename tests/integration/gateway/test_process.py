@@ -125,3 +125,14 @@ async def test_requests_that_outlast_the_drain_get_an_error(start_gateway, engin
             await unanswered
     assert await gateway.exit_code() == 0
     await until(lambda: all(call.abandoned.is_set() for call in engine.calls))
+
+
+@pytest.mark.parametrize("constant", ["balancing.silence.SWEEP_SECONDS", "auth.accounting.PEER_SYNC_SECONDS"])
+async def test_a_background_task_that_fails_ends_the_process_and_says_why(routes_file, tmp_path, constant):
+    broken = {f"roundhouse.gateway.{constant}": "not a number"}
+    with (
+        pytest.raises(AssertionError, match="TypeError"),  # The log must have the traceback.
+        running_gateway(tmp_path, "--routes", routes_file, constants=broken) as gateway,
+    ):
+        exit_code = await gateway.exit_code()
+    assert exit_code == 1

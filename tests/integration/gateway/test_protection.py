@@ -255,3 +255,30 @@ async def test_an_engines_odd_http_reaches_no_other_request(tmp_path, raw_respon
             async with gateway.http() as http:
                 responses = [await http.post("/v1/completions", json={"model": "m"}) for _ in range(3)]
     assert {(each.status_code, each.content == b"{}") for each in responses} == {(status, status == 200)}
+
+
+async def test_slow_uploads_past_the_connection_limit_are_refused_and_idle_connections_make_room(
+    start_gateway, engine
+):
+    gateway = start_gateway("--max-connections", 10)
+    body = b'{"model":"chat"}'
+    head = request_head(f"Content-Length: {len(body)}")
+    async with contextlib.AsyncExitStack() as stack:
+        uploads = []
+        for number in range(1, 11):
+            uploads.append(await stack.enter_async_context(gateway.connection()))
+            uploads[-1][1].write(head + body[:1])
+            await gateway.metric_reaches(number, "body_bytes")
+
+        async with gateway.http(KEY) as http:
+            for _ in range(5):
+                refused = await http.post("/v1/completions", content=b" " * MEGABYTE)
+                assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+                assert "limit of 10 connections" in refused.json()["error"]["message"]
+            assert await gateway.metric("refused_connections_total") == 5
+
+            reader, writer = uploads[0]
+            writer.write(body[1:])
+            assert b"Hello there" in await reader.read()  # This ends when the gateway closes.
+            assert (await http.post("/v1/completions", content=body)).status_code == 200
+        assert await gateway.metric("body_bytes") == 9

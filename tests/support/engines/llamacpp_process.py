@@ -1,0 +1,37 @@
+"""Runs real llama.cpp with one slot, outside a cluster."""
+
+import asyncio
+import subprocess
+from contextlib import asynccontextmanager
+
+import httpx
+
+from hack import models
+from hack.process import free_port
+from hack.tools import tool
+from tests.support.gateway.process import until
+
+
+@asynccontextmanager
+async def running_llamacpp():
+    """Yield the engine's process and an HTTP client for it, once its model is loaded."""
+    port = free_port()
+    command = [tool("llama-server"), "--model", models.directory() / models.GGUF_F32]
+    command += ["--port", str(port), "--ctx-size", "512", "--context-shift", "--parallel", "1"]
+    command += ["--threads", "1", "--log-disable"]
+    process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
+    try:
+        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
+            await until(lambda: _is_healthy(http))
+            yield process, http
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+async def _is_healthy(http):
+    try:
+        return (await http.get("/health")).is_success
+    except httpx.ConnectError:
+        return False
