@@ -8,7 +8,8 @@ import re
 import zlib
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
+from msgspec.structs import astuple
 
 from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
@@ -21,9 +22,10 @@ _ASSISTANT_TURN = re.compile(
     rb"|\\n(?:### )?(?:Assistant|ASSISTANT|Response):"
 )
 _ABSENT = Raw(b"")
+_QUOTE, _BRACKET = b'"['
 
 
-class _Item(Struct):
+class _Item(Struct, gc=False):
     """A message, or one block of a message's content."""
 
     role: str = ""
@@ -31,7 +33,7 @@ class _Item(Struct):
     text: Raw = _ABSENT
 
 
-class _FirstItems(Struct, array_like=True):
+class _FirstItems(Struct, array_like=True, gc=False):
     """The first four items of a JSON array. The decoder skips the rest without building anything."""
 
     first: _Item | None = None
@@ -49,23 +51,29 @@ def conversation_hash(body: JsonBody) -> int | None:
     A string in `prompt_cache_key` takes the place of the conversation's start. Returns None if the body
     has no prompt or messages, or if they cannot be read.
     """
+    if body.conversation is not UNSET:
+        return body.conversation
     cache_key = body.view("prompt_cache_key")
-    if cache_key and cache_key[0] == ord('"'):
-        return _hash_texts([cache_key])
-    turns = body.view("messages") or body.view("input") or body.view("prompt") or body.view("inputs")
+    if cache_key and cache_key[0] == _QUOTE:
+        return _add_text(0, cache_key)
+    turns = body.view("messages", "input", "prompt", "inputs")
     if not turns:
         return None
     try:
-        texts = _texts_of(body.view("system") or body.view("instructions"))
-        if turns[0] != ord("["):
-            return _hash_texts([*texts, _start_of_prompt(turns)])
-        for message in _first_items(turns):
-            texts += _texts_of(memoryview(message.content))
+        system = body.view("system", "instructions")
+        digest = _add_content(0, system) if system else 0
+        if turns[0] != _BRACKET:
+            return _add_text(digest, _start_of_prompt(turns))
+        for message in astuple(_FIRST_ITEMS_DECODER.decode(turns)):
+            if message is None:
+                continue
+            if message.content:
+                digest = _add_content(digest, memoryview(message.content))
             if message.role == "user":
                 break
     except DECODE_ERRORS:
         return None  # If the body is really invalid, the engine will say why.
-    return _hash_texts(texts)
+    return digest
 
 
 def _start_of_prompt(prompt_json: memoryview) -> memoryview:
@@ -79,29 +87,26 @@ def _start_of_prompt(prompt_json: memoryview) -> memoryview:
     return prompt_json[: min(len(prompt_json) - 1, _SAMPLE_BYTES)]
 
 
-def _first_items(array_json: memoryview) -> list[_Item]:
-    """Decode and return at most the first four items of a JSON array of messages or content blocks."""
-    return [item for item in msgspec.structs.astuple(_FIRST_ITEMS_DECODER.decode(array_json)) if item]
-
-
-def _texts_of(content_json: memoryview | None) -> list[memoryview]:
-    """Return the texts in a message's content, as JSON strings without their closing quotes.
+def _add_content(digest: int, content_json: memoryview) -> int:
+    """Return `digest` with the texts of a message's content added, without their closing quotes.
 
     A string and a list of one text block give the same result, because clients rewrite a string as such a
     list to mark the text for caching.
     """
-    if content_json and content_json[0] == ord("["):
-        return [memoryview(block.text)[:-1] for block in _first_items(content_json)]
-    return [content_json[:-1]] if content_json else []
+    if content_json[0] != _BRACKET:
+        return _add_text(digest, content_json[:-1])
+    for block in astuple(_FIRST_ITEMS_DECODER.decode(content_json)):
+        if block is not None:
+            digest = _add_text(digest, memoryview(block.text)[:-1])
+    return digest
 
 
-def _hash_texts(texts: list[memoryview]) -> int:
-    """Return one hash of all the texts, made from each text's length and its first and last bytes.
+def _add_text(digest: int, text: memoryview) -> int:
+    """Return `digest` with a text's length and its first and last bytes added.
 
     Hashing whole prompts would be slow. A collision only sends two conversations to the same backend.
     """
-    digest = 0
-    for text in texts:
-        digest = zlib.crc32(text[:_SAMPLE_BYTES], digest ^ len(text))
-        digest = zlib.crc32(text[-_SAMPLE_BYTES:], digest)
-    return digest
+    length = len(text)
+    if length <= _SAMPLE_BYTES:  # The result is the same, and slicing costs as much as hashing.
+        return zlib.crc32(text, zlib.crc32(text, digest ^ length))
+    return zlib.crc32(text[-_SAMPLE_BYTES:], zlib.crc32(text[:_SAMPLE_BYTES], digest ^ length))
