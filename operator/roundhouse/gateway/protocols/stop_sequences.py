@@ -1,5 +1,6 @@
 """Removes the stop sequence from generated text, for engines that leave it in although OpenAI does not."""
 
+from bisect import bisect_right
 from typing import Any
 
 import msgspec
@@ -37,7 +38,13 @@ class StopTrimmer:
     """
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+        # Sorted, and without any that begins with another, because the shorter one always matches first.
+        self._stops: list[str] = []
+        for stop in sorted(stops):
+            if not (self._stops and stop.startswith(self._stops[-1])):
+                self._stops.append(stop)
+        self._first_characters = {stop[0] for stop in stops}
+        self._max_length = max(map(len, stops))
         self._held_text_by_choice: dict[str, str] = {}
         self._stopped_choices: set[str] = set()
 
@@ -77,15 +84,19 @@ class StopTrimmer:
         if choice_index in self._stopped_choices:
             return ""
         text = self._held_text_by_choice.pop(choice_index, "") + new_text
-        stop_positions = [position for stop in self._stops if (position := text.find(stop)) >= 0]
-        if stop_positions:
-            self._stopped_choices.add(choice_index)
-            return text[: min(stop_positions)]
-        if is_last:
-            return text
-        # Hold back the longest suffix with which a stop sequence begins.
-        for start in range(max(0, len(text) - MAX_STOP_BYTES), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
+        stops = self._stops
+        # Each position costs one binary search, however many stop sequences there are. Held text is searched
+        # again, but every position of it that is passed is released for good.
+        for start, character in enumerate(text):
+            if character not in self._first_characters:
+                continue
+            rest = text[start : start + self._max_length]
+            # Only the stop sequence sorted before `rest` can begin it, and the next one can continue it.
+            after = bisect_right(stops, rest)
+            if after and rest.startswith(stops[after - 1]):
+                self._stopped_choices.add(choice_index)
+                return text[:start]
+            if not is_last and after < len(stops) and stops[after].startswith(rest):
                 self._held_text_by_choice[choice_index] = text[start:]
                 return text[:start]
         return text
