@@ -90,3 +90,19 @@ async def test_a_compressed_body_is_unpacked_and_a_corrupt_one_refused(http, eng
     assert engine.calls[0].json == {"model": "served"}
     refused = await http.post("/v1/completions", content=b"not gzip at all", headers=headers)
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "invalid_body")
+
+
+async def test_a_large_body_is_refused_for_the_same_causes_as_a_small_one(http, engine):
+    refused = await http.post("/v1/completions", content=b'{"model":"chat","Model":"a"}'.ljust(300_000))
+    error = refused.json()["error"]
+    assert (refused.status_code, error["code"], error["param"]) == (400, "invalid_body", "model")
+    assert not engine.calls
+
+
+async def test_a_refused_body_is_not_unpacked(gateway):
+    # Had the server begun to unpack this body, it would have found it corrupt and closed the connection.
+    head = request_head("Content-Encoding: gzip", "Content-Length: 8", path="/nowhere")
+    async with gateway.connection() as (reader, writer):
+        writer.write(head + b"not gzip" + request_head("Content-Length: 20") + body_of(20))
+        assert b" 404 " in await reader.readline()
+        await reader.readuntil(b"HTTP/1.1 200 ")

@@ -8,14 +8,18 @@ from dataclasses import dataclass, field
 
 from aiohttp import HttpVersion11, web
 
+from roundhouse.gateway.body.compression import decompressor_for
 from roundhouse.gateway.body.json_body import parse_body
 from roundhouse.gateway.body.multipart import parse_form
+from roundhouse.gateway.body.parse import MAX_INLINE_BYTES, parse_large_form, parse_large_json
 from roundhouse.gateway.body.types import Body, OpaqueBody
 from roundhouse.gateway.errors import GatewayError, retry_later_error
 from roundhouse.gateway.routes import BodyEncoding
 
 # A whole body may take this many times the longest pause. That stops a client that sends a trickle.
 _TOTAL_TIMEOUT_FACTOR = 10
+# Looking a member up on its Enum is slow in Python 3.11.
+_JSON = BodyEncoding.JSON
 
 
 @dataclass(slots=True)
@@ -56,28 +60,24 @@ class Upload:
 
     async def read(self, request: web.BaseRequest, encoding: BodyEncoding = BodyEncoding.JSON) -> None:
         """Receive and parse the whole body. The caller must call `release` later, even if this raises."""
-        # A Content-Length that cannot fit is refused early, but only bytes that have arrived are charged:
-        # declaring a length costs a client nothing, so a few idle requests could otherwise fill the budget.
-        self._check_room(request.content_length or 0)
-        if request.version >= HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0  # otherwise aiohttp takes the real response to have begun
-
-        received = io.BytesIO()
-        deadline = time.monotonic() + self._budget.stall_seconds * _TOTAL_TIMEOUT_FACTOR
-        while chunk := await self._next_chunk(request, deadline):
-            self._check_room(len(chunk))
-            self._size += len(chunk)
-            self._budget.used_bytes += len(chunk)
-            self._budget.used_bytes_by_key[self._key_name] += len(chunk)
-            received.write(chunk)
-            del chunk  # otherwise an upload would hold its last chunk twice while it waits for the next
-        if encoding is BodyEncoding.JSON:
-            self._body = parse_body(received.getvalue())
-        elif encoding is BodyEncoding.FORM:
-            self._body = parse_form(received.getvalue(), request.headers.get("Content-Type", ""))
+        content = request.content
+        if content.is_eof() and "Content-Encoding" not in request.headers:
+            # A small body arrives with its headers.
+            data = content.read_nowait()
+            self._charge(len(data))
         else:
-            self._body = OpaqueBody(received.getvalue())
+            data = await self._receive(request)
+
+        is_large = len(data) > MAX_INLINE_BYTES
+        if encoding is _JSON:
+            self._body = await parse_large_json(data) if is_large else parse_body(data)
+        elif encoding is BodyEncoding.FORM:
+            content_type = request.headers.get("Content-Type", "")
+            self._body = (
+                await parse_large_form(data, content_type) if is_large else parse_form(data, content_type)
+            )
+        else:
+            self._body = OpaqueBody(data)
 
     def release(self) -> None:
         """Drop the body and return its bytes to the budget. A second call does nothing."""
@@ -86,6 +86,34 @@ class Upload:
             self._budget.used_bytes_by_key[self._key_name] -= self._size
         self._size = 0
         self._body = None
+
+    async def _receive(self, request: web.BaseRequest) -> bytes:
+        """Return the whole body, unpacked. Other requests get a turn after each slice of it."""
+        # A Content-Length that cannot fit is refused early, but only bytes that have arrived are charged:
+        # declaring a length costs a client nothing, so a few idle requests could otherwise fill the budget.
+        self._check_room(request.content_length or 0)
+        decompressor = decompressor_for(request.headers.get("Content-Encoding", ""))
+        if request.version >= HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0  # otherwise aiohttp takes the real response to have begun
+
+        # BytesIO grows in place and hands over its memory, where joining a list would copy the whole body.
+        received = io.BytesIO()
+        deadline = time.monotonic() + self._budget.stall_seconds * _TOTAL_TIMEOUT_FACTOR
+        while chunk := await self._next_chunk(request, deadline):
+            for piece in decompressor.unpack(chunk) if decompressor else (chunk,):
+                self._charge(len(piece))
+                received.write(piece)
+                # Reading does not yield while aiohttp has more bytes at hand.
+                if decompressor or not request.content.at_eof():
+                    await asyncio.sleep(0)
+            del (
+                chunk,
+                piece,
+            )  # otherwise an upload would hold its last chunk twice while it waits for the next
+        if decompressor:
+            decompressor.finish()
+        return received.getvalue()
 
     async def _next_chunk(self, request: web.BaseRequest, deadline: float) -> bytes:
         """Return the body's next bytes, or b"" at its end. Raise a 408 after a stall or at `deadline`."""
@@ -101,8 +129,15 @@ class Upload:
             message = f"The body may pause for {stall:g} seconds, and take {total:g} in all."
             raise GatewayError(408, "body_timeout", message) from None
         except web.RequestPayloadError:
-            message = "The body does not match its Content-Encoding or Transfer-Encoding."
+            message = "The body does not match its Transfer-Encoding."
             raise GatewayError(400, "invalid_body", message) from None
+
+    def _charge(self, more_bytes: int) -> None:
+        """Count received bytes against the budget, or raise if they do not fit."""
+        self._check_room(more_bytes)
+        self._size += more_bytes
+        self._budget.used_bytes += more_bytes
+        self._budget.used_bytes_by_key[self._key_name] += more_bytes
 
     def _check_room(self, more_bytes: int) -> None:
         """Raise a 413 if `more_bytes` would make the body too large, or a 429 if the budget lacks room."""

@@ -47,6 +47,12 @@ class Normalizer:
         """Whether the response's JSON changes, and not only the framing of a stream."""
         return bool(self.model_name or self.finish_reasons or self.stop_trimmer)
 
+    @property
+    def max_inline_bytes(self) -> int:
+        """The longest whole response that the event loop may rewrite. A longer one needs a worker process."""
+        # Stop sequences are searched for in Python, character by character.
+        return 16 * 1024 if self.stop_trimmer else 256 * 1024
+
     def rewrite(self, data: bytes) -> bytes:
         """Return a whole response, or one event's data, normalized. Only a JSON object is changed."""
         if self.stop_trimmer:
@@ -128,6 +134,9 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] = []
 
 
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
 class NormalizedStream(EventStream):
     """An event stream that normalizes each event. With `json_lines`, it is fed lines of JSON, not events."""
 
@@ -186,7 +195,7 @@ class NormalizedStream(EventStream):
     def _track_choices(self, data: bytes) -> None:
         """Record which choices an event begins or finishes."""
         try:
-            choices = msgspec.json.decode(data, type=_Chunk).choices
+            choices = _CHUNK.decode(data).choices
         except DECODE_ERRORS:
             return
         for choice in choices:
