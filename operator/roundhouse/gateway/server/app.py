@@ -196,6 +196,7 @@ def _ops_runner(gateway: _Components) -> web.AppRunner:
         shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS,
         access_log=None,
         logger=_http_log,
+        auto_decompress=False,
     )
 
 
@@ -210,6 +211,7 @@ def _public_server(gateway: _Components, max_connections: int) -> LimitedServer:
         logger=_http_log,
         keepalive_timeout=_KEEP_ALIVE_SECONDS,
         read_bufsize=_READ_BUFFER_BYTES,
+        auto_decompress=False,  # `body.compression` does that.
         max_headers=_MAX_HEADERS,
         max_line_size=_MAX_HEADER_BYTES,
         max_field_size=_MAX_HEADER_BYTES,
