@@ -1,8 +1,8 @@
 """The operations port of the operator and of the gateway: probes and metrics."""
 
 import os
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, suppress
 from ssl import SSLContext
 from typing import NamedTuple
 
@@ -23,12 +23,12 @@ class Address(NamedTuple):
 
 
 def operations_app(
-    metrics: Callable[[], bytes], not_ready_reason: Callable[[], str | None]
+    metrics: Callable[[], AsyncIterator[bytes]], not_ready_reason: Callable[[], str | None]
 ) -> web.Application:
     """Return an app that serves `/healthz`, `/readyz` and `/metrics`.
 
-    `metrics` renders the body of `/metrics`. `not_ready_reason` returns the text with which `/readyz`
-    fails, or None if the process is ready.
+    `metrics` yields the body of `/metrics` in pieces, each of which is sent before the next is asked for.
+    `not_ready_reason` returns the text with which `/readyz` fails, or None if the process is ready.
     """
 
     async def health(_: web.Request) -> web.Response:
@@ -38,8 +38,14 @@ def operations_app(
         reason = not_ready_reason()
         return web.Response(status=503 if reason else 200, text=f"{reason or 'ok'}\n")
 
-    async def scrape(_: web.Request) -> web.Response:
-        return web.Response(body=metrics(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    async def scrape(request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            if request.method != "HEAD":
+                async for piece in metrics():
+                    await response.write(piece)
+        return response
 
     app = web.Application()
     app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", scrape)])

@@ -205,7 +205,7 @@ def _public_server(gateway: _Components, max_connections: int) -> LimitedServer:
     return LimitedServer(
         gateway.public_api.handle,
         max_connections,
-        on_refusal=gateway.metrics.refused_connections.inc,
+        on_refusal=gateway.metrics.record_refused_connection,
         handler_cancellation=True,
         access_log=None,
         logger=_http_log,

@@ -13,6 +13,29 @@ from roundhouse.gateway.context import RequestContext, RequestOutcome
 _FLUSH_SECONDS = 0.2
 _MAX_BUFFERED_LINES = 20_000
 _MAX_USER_CHARACTERS = 128
+_encode = msgspec.json.Encoder().encode
+
+
+class _Line(msgspec.Struct, rename="camel", gc=False):
+    """The fields of a line, in their order."""
+
+    time: datetime
+    request_id: str
+    trace_id: str | None
+    client: str | None
+    key: str | None
+    user: str | None
+    # The route and not the path, because a client may have put anything into the path.
+    route: str | None
+    model: str | None
+    replica: str | None
+    status: int
+    error: str | None
+    seconds: float
+    first_byte_seconds: float | None
+    prompt_tokens: int
+    completion_tokens: int
+    estimated: bool
 
 
 class AccessLog:
@@ -38,26 +61,27 @@ class AccessLog:
             self.dropped_lines += 1
             return
         prompt_tokens, completion_tokens, is_estimate = tokens
-        entry = {
-            "time": datetime.now(UTC),
-            "requestId": context.request_id,
-            "traceId": context.trace_id,
-            "client": context.http_request.remote,
-            "key": context.key_name or None,
-            "user": context.user[:_MAX_USER_CHARACTERS].encode(errors="replace").decode() or None,
-            # The route and not the path, because a client may have put anything into the path.
-            "route": context.route.path if context.route else None,
-            "model": context.endpoint_name or None,
-            "replica": context.backend_url,
-            "status": outcome.status,
-            "error": outcome.error_code,
-            "seconds": round(seconds, 4),
-            "firstByteSeconds": context.first_byte_seconds and round(context.first_byte_seconds, 4),
-            "promptTokens": prompt_tokens,
-            "completionTokens": completion_tokens,
-            "estimated": is_estimate,
-        }
-        self._lines.append(msgspec.json.encode(entry) + b"\n")
+        user, first_byte_seconds = context.user, context.first_byte_seconds
+        # This runs for every request. Keywords and `round(seconds, 4)` are too slow for that.
+        line = _Line(
+            datetime.now(UTC),
+            context.request_id,
+            context.trace_id,
+            context.http_request.remote,
+            context.key_name or None,
+            user[:_MAX_USER_CHARACTERS].encode(errors="replace").decode() if user else None,
+            context.route.path if context.route else None,
+            context.endpoint_name or None,
+            context.backend_url,
+            outcome.status,
+            outcome.error_code,
+            (seconds * 1e4 + 0.5) // 1 / 1e4,
+            first_byte_seconds and (first_byte_seconds * 1e4 + 0.5) // 1 / 1e4,
+            prompt_tokens,
+            completion_tokens,
+            is_estimate,
+        )
+        self._lines.append(_encode(line) + b"\n")
 
     def flush_until(self, stop: threading.Event) -> None:
         """Write the buffered lines at intervals, and once more when `stop` is set. Runs in a thread.

@@ -4,23 +4,26 @@ The label `model` is an endpoint's full name. Every label value comes from the e
 or the list of routes, and never from a client's text.
 """
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from roundhouse.gateway.auth.keys import Keyring
 from roundhouse.gateway.body.buffer import BodyBudget
 from roundhouse.gateway.context import CLIENT_LEFT, RequestContext
 from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.in_flight import InFlight
 from roundhouse.gateway.protocols.dialects import OPENAI_RESPONSES
 from roundhouse.gateway.telemetry.access_log import AccessLog
+from roundhouse.gateway.telemetry.series import Buckets, Counter, Gauge, Histogram, header, sample
 
-_PREFIX = "roundhouse_gateway"
+SLICE_CHARACTERS = 16 * 1024
+"""A scrape yields to the event loop each time that it has written this much."""
+
+_ENDPOINTS_FORGOTTEN_PER_TURN = 100
 _SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS_BUCKETS = (
     0.0025,
@@ -41,13 +44,29 @@ _TOKEN_SECONDS_BUCKETS = (
 )
 
 
-class _EndpointHistograms(NamedTuple):
-    """One endpoint's histograms. They are kept, because a lookup by label is too slow for each request."""
+class _RequestCounts:
+    """One endpoint's finished requests and their tokens."""
 
-    first_byte: Histogram
-    duration: Histogram
-    first_token: Histogram
-    between_tokens: Histogram
+    __slots__ = ("by_key", "by_route", "tokens")
+
+    def __init__(self) -> None:
+        # By route and status.
+        self.by_route: defaultdict[tuple[str, int], int] = defaultdict(int)
+        # By key and status.
+        self.by_key: defaultdict[tuple[str, int | str], int] = defaultdict(int)
+        # By key and kind of token.
+        self.tokens: defaultdict[tuple[str, int | str], int] = defaultdict(int)
+
+
+@dataclass(frozen=True, slots=True)
+class _EndpointSeries:
+    """The series that each request to one endpoint updates. A lookup by label would be slower."""
+
+    counts: _RequestCounts
+    first_byte: Buckets
+    duration: Buckets
+    first_token: Buckets
+    between_tokens: Buckets
 
 
 class GatewayMetrics:
@@ -58,91 +77,79 @@ class GatewayMetrics:
     ) -> None:
         self._source = source
         self._in_flight = in_flight
+        self._budget = budget
+        self._access_log = access_log
+        self._refused_connections = 0
         # By full name, for each endpoint that a request has been forwarded to.
-        self._histograms: dict[str, _EndpointHistograms] = {}
-        self._request_counts = _RequestCounts()
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(self._request_counts)
-        registry.register(_CurrentState(source, in_flight, self._histograms.keys(), budget, access_log))
+        self._endpoints: dict[str, _EndpointSeries] = {}
+        # Of the requests that were not routed to an endpoint.
+        self._unrouted_counts = _RequestCounts()
+        # The names in the source's keyring, which is replaced whenever a key changes.
+        self._keyring: Keyring = {}
+        self._key_names: set[str] = set()
+        self._process_registry = CollectorRegistry()
+        ProcessCollector(registry=self._process_registry)
 
         self._duration = Histogram(
-            f"{_PREFIX}_request_duration_seconds",
+            "request_duration_seconds",
             "From a forwarded request's headers to the end of its answer.",
-            ["model"],
-            buckets=_SECONDS_BUCKETS,
-            registry=registry,
+            _SECONDS_BUCKETS,
         )
         self._first_byte = Histogram(
-            f"{_PREFIX}_time_to_first_byte_seconds",
+            "time_to_first_byte_seconds",
             "From a forwarded request's headers to the first byte of the engine's answer.",
-            ["model"],
-            buckets=_SECONDS_BUCKETS,
-            registry=registry,
+            _SECONDS_BUCKETS,
         )
         self._first_token = Histogram(
-            f"{_PREFIX}_time_to_first_token_seconds",
+            "time_to_first_token_seconds",
             "From a streamed request's headers to the engine's first event, with any wait for a replica.",
-            ["model"],
-            buckets=_SECONDS_BUCKETS,
-            registry=registry,
+            _SECONDS_BUCKETS,
         )
         self._between_tokens = Histogram(
-            f"{_PREFIX}_time_between_tokens_seconds",
+            "time_between_tokens_seconds",
             "The mean time from one token to the next, for each streamed answer.",
-            ["model"],
-            buckets=_TOKEN_SECONDS_BUCKETS,
-            registry=registry,
+            _TOKEN_SECONDS_BUCKETS,
         )
         self._errors = Counter(
-            f"{_PREFIX}_errors",
-            "Requests that failed with a status of 500 or above, or whose answer broke off.",
-            ["model"],
-            registry=registry,
+            "errors", "Requests that failed with a status of 500 or above, or whose answer broke off."
         )
         self.backend_failures = Counter(
-            f"{_PREFIX}_backend_failures",
-            "Attempts that a replica failed: unreachable, no_answer, broken_answer, busy or token_refused.",
-            ["model", "reason"],
-            registry=registry,
+            "backend_failures",
+            "Attempts that a replica failed: unreachable, no_answer, invalid_answer, broken_answer, silent, "
+            "abandoned, busy or token_refused.",
+            ["reason"],
         )
-        self.requests_held = Gauge(
-            f"{_PREFIX}_requests_held", "Requests waiting for a replica.", ["model"], registry=registry
-        )
+        self.requests_held = Gauge("requests_held", "Requests waiting for a replica.")
         self.holds = Counter(
-            f"{_PREFIX}_holds",
+            "holds",
             "Waits for a replica: released, client_left, timeout, failed, queue_full or gateway_stopped.",
-            ["model", "outcome"],
-            registry=registry,
+            ["outcome"],
         )
         self.hold_duration = Histogram(
-            f"{_PREFIX}_hold_duration_seconds",
-            "How long each wait for a replica lasted.",
-            ["model"],
-            buckets=_SECONDS_BUCKETS,
-            registry=registry,
+            "hold_duration_seconds", "How long each wait for a replica lasted.", _SECONDS_BUCKETS
         )
-        self.ejections = Counter(
-            f"{_PREFIX}_ejections",
-            "Times that a failing replica was passed over.",
-            ["model"],
-            registry=registry,
-        )
-        self.refused_connections = Counter(
-            f"{_PREFIX}_refused_connections", "Connections past the gateway's limit.", registry=registry
-        )
-        self.fallbacks = Counter(
-            f"{_PREFIX}_fallbacks",
-            "Requests that a model left to its fallback.",
-            ["model"],
-            registry=registry,
+        self.ejections = Counter("ejections", "Times that a failing replica was passed over.")
+        self.fallbacks = Counter("fallbacks", "Requests that a model left to its fallback.")
+        self._labelled_metrics = (
+            self._duration,
+            self._first_byte,
+            self._first_token,
+            self._between_tokens,
+            self._errors,
+            self.backend_failures,
+            self.requests_held,
+            self.holds,
+            self.hold_duration,
+            self.ejections,
+            self.fallbacks,
         )
 
     def register_endpoint(self, endpoint_name: str) -> None:
         """Create an endpoint's series if they do not exist. Call this before recording a request for it."""
-        if endpoint_name in self._histograms:
+        if endpoint_name in self._endpoints:
             return
-        self._histograms[endpoint_name] = _EndpointHistograms(
+        self._endpoints[endpoint_name] = _EndpointSeries(
+            counts=_RequestCounts(),
             first_byte=self._first_byte.labels(endpoint_name),
             duration=self._duration.labels(endpoint_name),
             first_token=self._first_token.labels(endpoint_name),
@@ -152,9 +159,12 @@ class GatewayMetrics:
         for metric in (self._errors, self.requests_held, self.hold_duration):
             metric.labels(endpoint_name)
 
+    def record_refused_connection(self) -> None:
+        self._refused_connections += 1
+
     def record_first_byte(self, endpoint_name: str, seconds: float) -> None:
         """Record the time from a request's arrival to the first byte of the engine's response body."""
-        self._histograms[endpoint_name].first_byte.observe(seconds)
+        self._endpoints[endpoint_name].first_byte.observe(seconds)
 
     def record_request(
         self,
@@ -167,50 +177,116 @@ class GatewayMetrics:
     ) -> None:
         """Count a finished request. Tokens and times are recorded only if the request was forwarded."""
         endpoint_name, key_name = context.endpoint_name, context.key_name
-        counts = self._request_counts
-        counts.by_route[endpoint_name, context.route.path if context.route else "", status] += 1
-        counts.by_key[endpoint_name, key_name, status] += 1
-        if not endpoint_name:
+        series = self._endpoints[endpoint_name] if endpoint_name else None
+        counts = series.counts if series else self._unrouted_counts
+        counts.by_route[context.route.path if context.route else "", status] += 1
+        counts.by_key[key_name, status] += 1
+        if not series:
             return
-        counts.tokens[endpoint_name, key_name, "prompt"] += prompt_tokens
-        counts.tokens[endpoint_name, key_name, "completion"] += completion_tokens
-        histograms = self._histograms[endpoint_name]
-        histograms.duration.observe(seconds)
+        counts.tokens[key_name, "prompt"] += prompt_tokens
+        counts.tokens[key_name, "completion"] += completion_tokens
+        series.duration.observe(seconds)
         if status >= 500:
             self._errors.labels(endpoint_name).inc()
         elif (first_token_seconds := _time_to_first_token(context, status)) is not None:
-            histograms.first_token.observe(first_token_seconds)
+            series.first_token.observe(first_token_seconds)
             if completion_tokens > 1:
-                histograms.between_tokens.observe((seconds - first_token_seconds) / (completion_tokens - 1))
+                series.between_tokens.observe((seconds - first_token_seconds) / (completion_tokens - 1))
 
-    def render(self) -> bytes:
-        """Return all metrics in Prometheus's text format, then drop those of deleted endpoints and keys."""
-        text = generate_latest(self._registry)
-        self._forget_deleted()  # This comes after the scrape, so that the last counts are seen once.
-        return text
+    async def render(self) -> AsyncIterator[bytes]:
+        """Yield all metrics in Prometheus's text format, then drop those of deleted endpoints.
 
-    def _forget_deleted(self) -> None:
-        """Remove the series of deleted API keys, and of deleted endpoints that have no request left."""
-        in_use = self._source.table.endpoints.keys() | self._in_flight.open_requests_by_endpoint().keys()
-        deleted_endpoints = self._histograms.keys() - in_use
-        for endpoint_name in deleted_endpoints:
-            del self._histograms[endpoint_name]
-            for metric in (
-                self._duration,
-                self._first_byte,
-                self._first_token,
-                self._between_tokens,
-                self._errors,
-                self.backend_failures,
-                self.requests_held,
-                self.holds,
-                self.hold_duration,
-                self.ejections,
-                self.fallbacks,
-            ):
-                metric.remove_by_labels({"model": endpoint_name})
-        key_names = {"", *(key.name for key in self._source.keys.values())}
-        self._request_counts.forget(deleted_endpoints, key_names)
+        The text comes in slices, and requests are served between them.
+        """
+        # Only these are dropped afterwards, so that an endpoint's last counts are seen once.
+        unused_endpoints = self._unused(list(self._endpoints))
+        yield generate_latest(self._process_registry)
+        texts: list[str] = []
+        length = 0
+        for text in self._texts():
+            texts.append(text)
+            length += len(text)
+            if length >= SLICE_CHARACTERS:
+                yield "".join(texts).encode()
+                texts.clear()
+                length = 0
+                await asyncio.sleep(0)
+        yield "".join(texts).encode()
+        await self._forget(unused_endpoints)
+
+    def _texts(self) -> Iterator[str]:
+        """Yield the gateway's own metrics, a few lines at a time. Requests may finish between two steps."""
+        yield header("requests_total", "counter", "Finished requests. 499 means that the client left.")
+        for model, counts in self._request_counts():
+            for (route, status), count in list(counts.by_route.items()):
+                yield sample("requests_total", count, model=model, route=route, code=status)
+
+        yield header("key_requests_total", "counter", "Finished requests, by the name of their key.")
+        for model, counts in self._request_counts():
+            for key_name, code, count in self._read_counts(counts.by_key):
+                yield sample("key_requests_total", count, model=model, key=key_name, code=code)
+        yield header("tokens_total", "counter", "Tokens of prompts and of completions.")
+        for model, counts in self._request_counts():
+            for key_name, kind, count in self._read_counts(counts.tokens):
+                yield sample("tokens_total", count, model=model, key=key_name, kind=kind)
+
+        yield from self._current_state()
+        for metric in self._labelled_metrics:
+            yield from metric.lines()
+
+    def _request_counts(self) -> Iterator[tuple[str, _RequestCounts]]:
+        """Yield each value of the label `model` with its counts."""
+        yield "", self._unrouted_counts
+        for endpoint_name in list(self._endpoints):
+            if series := self._endpoints.get(endpoint_name):
+                yield endpoint_name, series.counts
+
+    def _read_counts(self, counts: dict[tuple[str, int | str], int]) -> Iterator[tuple[str, int | str, int]]:
+        """Yield each count's key name, other label and value. A deleted key's count is then removed."""
+        for labels in list(counts):
+            count = counts.get(labels) if self._is_current_key(labels[0]) else counts.pop(labels, None)
+            if count is not None:
+                yield *labels, count
+
+    def _is_current_key(self, key_name: str) -> bool:
+        """Return whether an API key has this name. "" stands for no key, and is always current."""
+        if self._source.keys is not self._keyring:
+            self._keyring = self._source.keys
+            self._key_names = {key.name for key in self._keyring.values()}
+        return not key_name or key_name in self._key_names
+
+    def _current_state(self) -> Iterator[str]:
+        """Yield the lines of the metrics that are read from other parts of the gateway."""
+        yield header("requests_in_flight", "gauge", "Requests being forwarded or held.")
+        open_requests = self._in_flight.open_requests_by_endpoint()
+        for endpoint_name in list(self._endpoints):
+            yield sample("requests_in_flight", open_requests[endpoint_name], model=endpoint_name)
+        yield header("backends", "gauge", "Replicas routed to.")
+        for endpoint_name, endpoint in self._source.table.endpoints.items():
+            yield sample("backends", len(endpoint.backends), model=endpoint_name)
+        yield header("body_bytes", "gauge", "Request bytes held.")
+        yield sample("body_bytes", self._budget.used_bytes)
+        yield header("body_budget_bytes", "gauge", "Most request bytes held at once.")
+        yield sample("body_budget_bytes", self._budget.total_bytes)
+        yield header("refused_connections_total", "counter", "Connections past the gateway's limit.")
+        yield sample("refused_connections_total", self._refused_connections)
+        yield header("access_log_dropped_total", "counter", "Lines that nobody read in time.")
+        yield sample("access_log_dropped_total", self._access_log.dropped_lines if self._access_log else 0)
+
+    def _unused(self, endpoint_names: list[str]) -> list[str]:
+        """Return those of the endpoints that are deleted and have no request left."""
+        existing = self._source.table.endpoints
+        open_requests = self._in_flight.open_requests_by_endpoint()
+        return [name for name in endpoint_names if name not in existing and name not in open_requests]
+
+    async def _forget(self, endpoint_names: list[str]) -> None:
+        """Remove the series of those of the endpoints that are still unused."""
+        for start in range(0, len(endpoint_names), _ENDPOINTS_FORGOTTEN_PER_TURN):
+            for endpoint_name in self._unused(endpoint_names[start : start + _ENDPOINTS_FORGOTTEN_PER_TURN]):
+                self._endpoints.pop(endpoint_name, None)
+                for metric in self._labelled_metrics:
+                    metric.forget(endpoint_name)
+            await asyncio.sleep(0)
 
 
 def _time_to_first_token(context: RequestContext, status: int) -> float | None:
@@ -227,84 +303,3 @@ def _time_to_first_token(context: RequestContext, status: int) -> float | None:
     if route.task != "generate" or route.dialect is OPENAI_RESPONSES:
         return None
     return context.first_byte_seconds
-
-
-_CountsByLabels = defaultdict[tuple[str, str, int | str], int]
-
-
-class _RequestCounts(Collector):
-    """Counts finished requests and their tokens in plain dicts, as the library's counters take a lock."""
-
-    def __init__(self) -> None:
-        # By endpoint, route and status.
-        self.by_route: _CountsByLabels = defaultdict(int)
-        # By endpoint, key and status.
-        self.by_key: _CountsByLabels = defaultdict(int)
-        # By endpoint, key and kind of token.
-        self.tokens: _CountsByLabels = defaultdict(int)
-
-    def forget(self, deleted_endpoints: Collection[str], existing_keys: Collection[str]) -> None:
-        """Remove the counts of the deleted endpoints, and of every API key but the existing ones."""
-        for labels in list(self.by_route):
-            if labels[0] in deleted_endpoints:
-                del self.by_route[labels]
-        for counts in (self.by_key, self.tokens):
-            for labels in list(counts):
-                endpoint_name, key_name, _ = labels
-                if endpoint_name in deleted_endpoints or key_name not in existing_keys:
-                    del counts[labels]
-
-    def collect(self) -> Iterator[Metric]:
-        """Yield the counters of requests and tokens. prometheus_client calls this at each scrape."""
-        yield _counter(
-            "requests", "Finished requests. 499 means that the client left.", ("route", "code"), self.by_route
-        )
-        yield _counter(
-            "key_requests", "Finished requests, by the name of their key.", ("key", "code"), self.by_key
-        )
-        yield _counter("tokens", "Tokens of prompts and of completions.", ("key", "kind"), self.tokens)
-
-
-@dataclass(eq=False)
-class _CurrentState(Collector):
-    """The metrics that are read from other parts of the gateway at each scrape."""
-
-    source: DiscoverySource
-    in_flight: InFlight
-    # A live view of the full names of the endpoints that have series.
-    registered_endpoints: Collection[str]
-    budget: BodyBudget
-    access_log: AccessLog | None
-
-    def collect(self) -> Iterator[Metric]:
-        """Yield the current requests, backends, buffered body bytes and dropped log lines, for one scrape."""
-        open_requests = self.in_flight.open_requests_by_endpoint()
-        in_flight = {name: open_requests[name] for name in self.registered_endpoints}
-        yield _gauge_by_endpoint("requests_in_flight", "Requests being forwarded or held.", in_flight)
-        backends = {name: len(endpoint.backends) for name, endpoint in self.source.table.endpoints.items()}
-        yield _gauge_by_endpoint("backends", "Replicas routed to.", backends)
-        yield GaugeMetricFamily(f"{_PREFIX}_body_bytes", "Request bytes held.", self.budget.used_bytes)
-        yield GaugeMetricFamily(
-            f"{_PREFIX}_body_budget_bytes", "Most request bytes held at once.", self.budget.total_bytes
-        )
-        dropped = self.access_log.dropped_lines if self.access_log else 0
-        yield CounterMetricFamily(f"{_PREFIX}_access_log_dropped", "Lines that nobody read in time.", dropped)
-
-
-def _counter(name: str, description: str, other_labels: tuple[str, str], counts: _CountsByLabels) -> Metric:
-    """Return a counter with a series for each entry of `counts`.
-
-    Each key of `counts` holds three label values: that of `model`, and then those of `other_labels`.
-    """
-    counter = CounterMetricFamily(f"{_PREFIX}_{name}", description, labels=["model", *other_labels])
-    for label_values, count in counts.items():
-        counter.add_metric(list(map(str, label_values)), count)
-    return counter
-
-
-def _gauge_by_endpoint(name: str, description: str, values: dict[str, int]) -> Metric:
-    """Return a gauge with a series for each endpoint in `values`, whose full name is the label `model`."""
-    gauge = GaugeMetricFamily(f"{_PREFIX}_{name}", description, labels=["model"])
-    for endpoint_name, value in values.items():
-        gauge.add_metric([endpoint_name], value)
-    return gauge
