@@ -124,8 +124,8 @@ def metrics():
     return metrics
 
 
-def test_the_operators_metrics_pass_promtool(metrics):
-    promtool("check", "metrics", stdin=metrics.render().decode())
+async def test_the_operators_metrics_pass_promtool(metrics):
+    promtool("check", "metrics", stdin=b"".join([piece async for piece in metrics.render()]).decode())
 
 
 def test_the_operator_gives_each_models_state_and_pods(metrics):

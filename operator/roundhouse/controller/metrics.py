@@ -1,12 +1,14 @@
 """The operator's Prometheus metrics."""
 
+import asyncio
 import collections
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from roundhouse.api.names import ENDPOINT_LABEL, FullName, Object, label_value
@@ -79,9 +81,23 @@ class OperatorMetrics:
                 with suppress(KeyError):
                     metric.remove(*endpoint, kind)
 
-    def render(self) -> bytes:
-        """Return all metrics in Prometheus' text format."""
-        return generate_latest(self.registry)
+    async def render(self) -> AsyncIterator[bytes]:
+        """Yield all metrics in Prometheus' text format, one metric at a time.
+
+        The informers must be read in the event loop. Formatting takes far longer, so a thread does that.
+        """
+        for metric in self.registry.collect():
+            yield await asyncio.to_thread(generate_latest, _Collected(metric))
+
+
+@dataclass
+class _Collected(Collector):
+    """One metric whose series have already been read."""
+
+    metric: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.metric]
 
 
 class EndpointStates(Collector):
