@@ -175,6 +175,7 @@ class Connection(asyncio.Protocol):
                 if not await self._wait_until_writable():
                     return
                 self._transport.write(bytes(piece[start : start + _WRITE_SLICE_BYTES]))
+                await asyncio.sleep(0)  # An engine that reads fast never fills the write buffer.
         self._request_state = _SENT
 
     async def read(self) -> bytes:

@@ -1,16 +1,19 @@
 """Passes an engine's response to the client as it arrives. A client that reads slowly slows the engine."""
 
+import io
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from aiohttp import web
 
+from roundhouse.gateway.body.workers import run_in_worker
 from roundhouse.gateway.context import RequestContext, RequestOutcome
 from roundhouse.gateway.errors import GatewayError, parse_engine_error
 from roundhouse.gateway.protocols.normalize import NormalizedStream, Normalizer
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.usage_option import UsageHider
+from roundhouse.gateway.proxy.bursts import feed_stream
 from roundhouse.gateway.proxy.fast_path import make_fast_path
 from roundhouse.gateway.proxy.http_client import BrokenResponseError, CloseCause
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
@@ -62,7 +65,8 @@ class PassThroughRelay:
         if normalizer and normalizer.rewrites_json:
             body = await _read_body(response, MAX_REWRITTEN_BYTES)
             if response.connection.is_fully_read:
-                body = normalizer.rewrite(body)
+                is_large = len(body) > normalizer.max_inline_bytes
+                body = await run_in_worker(normalizer.rewrite, body) if is_large else normalizer.rewrite(body)
             response = UpstreamResponse(response.connection, first_chunk=body)
         return await _relay_bytes(context, response)
 
@@ -105,10 +109,7 @@ async def relay_events(
         return has_room and not (stream.failure or stream.stopped_early)
 
     with suppress(BrokenResponseError):  # `stream.finish` turns a break into an error event.
-        forward_chunk(response.first_chunk)
-        while not (stream.failure or stream.stopped_early or connection.is_fully_read):
-            await context.drain()
-            await connection.pipe_body(forward_chunk)
+        await feed_stream(response, stream, forward_chunk, context.drain)
     if connection.close_cause is CloseCause.SILENCE and not stream.complete:
         message = "The engine stopped answering before the answer was complete."
         stream.failure = GatewayError(502, "stream_broken", message)
@@ -156,8 +157,9 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
 
 async def _read_body(response: UpstreamResponse, max_bytes: int) -> bytes:
     """Read the body until it ends, breaks off, or has passed `max_bytes` by at most one read."""
-    body = bytearray(response.first_chunk)
+    body = io.BytesIO()  # It hands over its memory without a copy.
+    body.write(response.first_chunk)
     with suppress(BrokenResponseError):
-        while len(body) < max_bytes and (chunk := await response.connection.read()):
-            body += chunk
-    return bytes(body)
+        while body.tell() < max_bytes and (chunk := await response.connection.read()):
+            body.write(chunk)
+    return body.getvalue()

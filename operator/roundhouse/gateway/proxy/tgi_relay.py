@@ -12,6 +12,7 @@ from roundhouse.gateway.protocols.dialects import TGI
 from roundhouse.gateway.protocols.sse import EventStream
 from roundhouse.gateway.protocols.tgi.requests import ResponseOptions
 from roundhouse.gateway.protocols.tgi.responses import TgiResponseStream
+from roundhouse.gateway.proxy.bursts import feed_stream
 from roundhouse.gateway.proxy.http_client import BrokenResponseError
 from roundhouse.gateway.proxy.relay import Relayed, raise_for_status, relay_events
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
@@ -69,6 +70,5 @@ async def _consume_stream(response: UpstreamResponse, stream: EventStream) -> No
         return not (stream.failure or stream.stopped_early)
 
     with suppress(BrokenResponseError):
-        if feed(response.first_chunk):
-            await response.connection.pipe_body(feed)
+        await feed_stream(response, stream, feed)
     stream.finish(cut=not response.connection.is_fully_read)
