@@ -223,7 +223,7 @@ def _choose_endpoint(
         name = match.base_url_name or caller.model_name_from_host(http_request.headers.get("Host", ""), table)
         endpoint = caller.resolve(name, table)
         if isinstance(body, JsonBody):
-            endpoint = select_adapter(endpoint, body.data)
+            endpoint = select_adapter(endpoint, body)
     elif match.base_url_name:
         name = match.base_url_name
         endpoint = caller.resolve(name, table)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from roundhouse.api.limits import Limits
+from roundhouse.gateway.body.json_body import JsonBody
 from roundhouse.gateway.discovery.table import EndpointView
 from roundhouse.gateway.errors import GatewayError, join_names, quote_client_text
 from roundhouse.gateway.protocols.lenient_json import DECODE_ERRORS
@@ -15,6 +16,10 @@ from roundhouse.gateway.protocols.tgi.limits import limit_or_default
 DEFAULT_MAX_NEW_TOKENS = 1024
 """The length of a response if nothing else decides it. TGI also requires only this many of a larger
 `max_new_tokens` to fit the context."""
+
+# The event loop decodes these parts of a request, so their size is limited.
+MAX_PARAMETERS_BYTES = 512 * 1024
+MAX_RETURNED_PROMPT_BYTES = 4 * 2**20
 
 _MAX_QUOTED_ERROR_LENGTH = 200
 
@@ -112,13 +117,39 @@ def decode_or_refuse(data: bytes | Raw, expected_type: type[_T], field: str = ""
         raise validation_error(f"`{field}`: {problem}" if field else problem) from None
 
 
-def select_adapter(endpoint: EndpointView, data: bytes) -> EndpointView:
-    """Return `endpoint` with the LoRA adapter selected that the request body `data` names in `adapter_id`.
+def field_json(body: JsonBody, name: str) -> bytes:
+    """Return the JSON of a field other than the prompt, or null. Raise a 422 if it is too large."""
+    value = body.view(name) or b"null"
+    if len(value) > MAX_PARAMETERS_BYTES:
+        raise validation_error(f"`{name}` may have at most {MAX_PARAMETERS_BYTES} bytes")
+    return bytes(value)
+
+
+def decode_request(body: JsonBody) -> GenerateRequest:
+    """Decode a request, or raise a 422. The prompt and unknown fields, which may be large, are not read."""
+    fields = (field_json(body, "parameters"), field_json(body, "stream"))
+    request = decode_or_refuse(b'{"inputs":null,"parameters":%b,"stream":%b}' % fields, GenerateRequest)
+    request.inputs = Raw(body.view("inputs") or b"null")
+    return request
+
+
+def decode_returned_prompt(inputs: Raw) -> str:
+    """Decode the prompt for `return_full_text`. Raise a 422 if it is too large."""
+    if len(inputs) > MAX_RETURNED_PROMPT_BYTES:
+        raise validation_error(
+            f"`inputs` of more than {MAX_RETURNED_PROMPT_BYTES} bytes need `return_full_text` false"
+        )
+    return decode_or_refuse(inputs, str, "inputs")
+
+
+def select_adapter(endpoint: EndpointView, body: JsonBody) -> EndpointView:
+    """Return `endpoint` with the LoRA adapter selected that the request's body names in `adapter_id`.
 
     If the body names none of the endpoint's adapters, `endpoint` is returned unchanged.
     """
     if not endpoint.adapters:
         return endpoint
+    data = b'{"parameters":%b}' % field_json(body, "parameters")
     parameters = decode_or_refuse(data, _AdapterRequest).parameters
     return endpoint.adapter_named(parameters.adapter_id if parameters else None) or endpoint
 

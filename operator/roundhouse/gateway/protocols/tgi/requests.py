@@ -15,13 +15,15 @@ from roundhouse.gateway.body.json_body import JsonBody, Pieces
 from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.protocols.tgi.parameters import (
     DEFAULT_MAX_NEW_TOKENS,
-    GenerateRequest,
     Grammar,
     Parameters,
     check_adapter,
     check_allowed,
     check_limits,
     decode_or_refuse,
+    decode_request,
+    decode_returned_prompt,
+    field_json,
     validation_error,
 )
 from roundhouse.gateway.routes import TGI_ROOT, TGI_STREAM, Route
@@ -85,7 +87,7 @@ def as_completion(
     `support` says what the backend's engine can do. `spare_seed` is used if the request samples without a
     seed, because TGI's responses always report a seed. Raises a 422 if the request is invalid or unsupported.
     """
-    request = decode_or_refuse(body.data, GenerateRequest)
+    request = decode_request(body)
     parameters = request.parameters or Parameters()
     prompt = memoryview(request.inputs)
     if _first_byte(request.inputs) != b'"' or len(prompt) == len('""'):
@@ -106,7 +108,7 @@ def as_completion(
         in_list=route is TGI_ROOT,
         details=bool(parameters.details or parameters.decoder_input_details),
         prefill=bool(parameters.decoder_input_details),
-        prefix=decode_or_refuse(request.inputs, str, "inputs") if returns_prompt else "",
+        prefix=decode_returned_prompt(request.inputs) if returns_prompt else "",
         stops=tuple(filter(None, parameters.stop_sequences())),
         seed=seed if parameters.uses_sampling else None,
         top_n_tokens=parameters.top_n_tokens or 0,
@@ -139,8 +141,8 @@ def with_adapter_id(body: JsonBody, endpoint: EndpointView) -> Pieces:
     """
     if not endpoint.adapter:
         return [body.data]
-    given = body.values("parameters") - {b"null"}
-    parameters = decode_or_refuse(given.pop(), dict[str, Raw], "parameters") if given else {}
+    given = field_json(body, "parameters")
+    parameters = {} if given == b"null" else decode_or_refuse(given, dict[str, Raw], "parameters")
     adapter_id = parameters.get("adapter_id", Raw(b"null"))
     if bytes(adapter_id) != b"null":
         check_adapter(decode_or_refuse(adapter_id, str, "adapter_id"), endpoint)

@@ -12,7 +12,12 @@ from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.body.json_body import parse_body
 from roundhouse.gateway.discovery.table import Backend, EndpointView
 from roundhouse.gateway.errors import GatewayError
-from roundhouse.gateway.protocols.tgi.parameters import Parameters, select_adapter
+from roundhouse.gateway.protocols.tgi.parameters import (
+    MAX_PARAMETERS_BYTES,
+    MAX_RETURNED_PROMPT_BYTES,
+    Parameters,
+    select_adapter,
+)
 from roundhouse.gateway.protocols.tgi.requests import SEED_MODULUS, as_completion, with_adapter_id
 from roundhouse.gateway.routes import TGI_ROUTES, parse_path
 
@@ -42,7 +47,7 @@ def translate(parameters, engine="vllm", path="/generate", inputs="Hi", selector
     """Return the body that the engine is sent for a TGI request, and the options for its response."""
     body = parse_body(json.dumps({"inputs": inputs, "parameters": parameters}).encode())
     backend = Backend("a", "http://a", engine, "served", selectors or {}, Limits(**limits))
-    endpoint = select_adapter(ENDPOINT, body.data)
+    endpoint = select_adapter(ENDPOINT, body)
     support = traits_of(engine).completions
     pieces, options = as_completion(TGI_ROUTES[path], body, endpoint, backend, support, spare_seed=77)
     return json.loads(b"".join(pieces)), options
@@ -157,6 +162,13 @@ def test_the_length_is_always_stated(engine, asked, total, sent):
 def test_a_schema_in_each_of_its_forms(grammar):
     assert translate({"grammar": grammar})[0]["structured_outputs"] == {"json": {"type": "object"}}
     assert translate({"grammar": grammar}, "llamacpp")[0]["json_schema"] == {"type": "object"}
+
+
+def test_only_a_bounded_part_of_a_request_is_decoded():
+    prompt = "a" * MAX_RETURNED_PROMPT_BYTES
+    assert translate({}, inputs=prompt)[0]["prompt"] == prompt
+    assert "`return_full_text` false" in refusal_message({"return_full_text": True}, inputs=prompt)
+    assert "`parameters` may have at most" in refusal_message({"unknown": "a" * MAX_PARAMETERS_BYTES})
 
 
 def test_adapter_id_selects_an_adapter():
