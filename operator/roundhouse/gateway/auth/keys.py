@@ -16,6 +16,8 @@ Keyring = Mapping[str, ApiKey]
 """API keys by the SHA-256 digest of their value."""
 
 _KEY_REQUIRED = "An API key is required. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+# A 404 lists the choices only up to this many names, or about 500 models. More would hold up other requests.
+_MAX_NAMES_SEARCHED = 1000
 # An endpoint's NAME@NAMESPACE.
 _FULL_NAME = re.compile(r"[a-z0-9][-a-z0-9.]*@[a-z0-9](?:[-a-z0-9]*[a-z0-9])?")
 
@@ -89,8 +91,12 @@ class Caller:
             return endpoint
         if self.auth_error and not any(scope.lists_model(name) for scope in self.scopes):
             raise _unauthorized(self.auth_error)
-        names = table.names(self.scopes)
-        choices = f"Available models: {join_names(names)}." if names else "No models are available to you."
+        if table.name_count > _MAX_NAMES_SEARCHED:
+            choices = "/v1/models lists the models that you may use."
+        elif names := table.names(self.scopes):
+            choices = f"Available models: {join_names(names)}."
+        else:
+            choices = "No models are available to you."
         message = f"The model {quote_client_text(name)} does not exist, or you may not use it. {choices}"
         raise GatewayError(404, "model_not_found", message, param="model")
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from roundhouse.api.keys import Scope
@@ -203,6 +204,7 @@ class EndpointTable:
             self._by_name.setdefault(name, []).extend(meanings)
             self._by_name.setdefault(f"{name}@{namespace}", []).extend(meanings)
         self.has_splits = bool(self._splits)
+        self.name_count = len(self._by_name)
 
     def find(self, name: str, scopes: Sequence[Scope]) -> EndpointView | None:
         """Return the endpoint that `name` means to the caller, or None. Raises a 400 if it is ambiguous.
@@ -232,16 +234,21 @@ class EndpointTable:
 
         A name has its `@namespace` only where the bare name would not mean the same endpoint.
         """
-        usable = {
-            name: candidates[0]
-            for name in sorted(self._by_name)
-            if len(candidates := self._candidates(name, scopes)) == 1
-        }
-        return {
-            name: endpoint
-            for name, endpoint in usable.items()
-            if "@" not in name or usable.get(FullName.parse(name).name) is not endpoint
-        }
+        return {name: endpoint for name in self.all_names if (endpoint := self.listed_as(name, scopes))}
+
+    @cached_property
+    def all_names(self) -> list[str]:
+        """Every name that means something to any caller, with and without `@namespace`, in order."""
+        return sorted(self._by_name)
+
+    def listed_as(self, name: str, scopes: Sequence[Scope]) -> EndpointView | None:
+        """Return the endpoint that `names` has under this name, or None if it leaves the name out."""
+        candidates = self._candidates(name, scopes)
+        if len(candidates) != 1:
+            return None
+        if "@" in name and self._candidates(FullName.parse(name).name, scopes) == candidates:
+            return None
+        return candidates[0]
 
     def _candidates(self, name: str, scopes: Sequence[Scope]) -> list[EndpointView]:
         """Return the endpoints that `name` may mean in the first of the scopes that allows any."""

@@ -19,6 +19,7 @@ from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, unavailable_
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import EndpointView
 from roundhouse.gateway.errors import GatewayError, retry_later_error
+from roundhouse.gateway.handlers.long_lists import encode_list
 from roundhouse.gateway.handlers.models import overview_entry
 from roundhouse.gateway.routes import LOAD, OVERVIEW, RouteMatch
 
@@ -73,7 +74,9 @@ class AdminApi:
             "object": "list",
             "complete": is_complete,
             "key": caller.key.name if caller.key else None,
-            "data": [self._entry(each, reports, caller) for each in endpoints if caller.may_use(each)],
+            "data": await encode_list(
+                endpoints, lambda each: self._entry(each, reports, caller) if caller.may_use(each) else None
+            ),
         }
 
     def _entry(self, endpoint: EndpointView, reports: list[DemandReport], caller: Caller) -> dict[str, Any]:

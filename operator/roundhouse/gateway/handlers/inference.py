@@ -150,7 +150,7 @@ class PublicApi:
 
         try:
             if route is MODELS:
-                return _json_response(describe_models(match, caller, self._source.table))
+                return _json_response(await describe_models(match, caller, self._source.table))
             if route.path.startswith(OVERVIEW.path):
                 return _json_response(await self._admin.handle(match, caller))
             return await self._forward(context, match, caller)

@@ -1,22 +1,25 @@
 """Builds the responses of /v1/models, and the entries of /roundhouse/v1/models."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from roundhouse.api.demand import DemandReport
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.discovery.table import EndpointTable, EndpointView, PodSummary
+from roundhouse.gateway.handlers.long_lists import encode_list
 from roundhouse.gateway.routes import RouteMatch
 
 
-def describe_models(match: RouteMatch, caller: Caller, table: EndpointTable) -> dict[str, Any]:
+async def describe_models(match: RouteMatch, caller: Caller, table: EndpointTable) -> dict[str, Any]:
     """Return the body for `/v1/models`, which lists the caller's models, or for `/v1/models/{name}`.
 
     Either path may follow a base URL, `/models/{name}`. The list then has only that model and its adapters.
     """
     name = match.base_url_name or match.item_name
     if not name:
-        return _model_list(table.names(caller.scopes))
+        entries = await encode_list(table.all_names, partial(_listed_entry, caller, table))
+        return {"object": "list", "data": entries}
     endpoint = caller.resolve(name, table)
     if match.item_name:
         with_adapter = endpoint.adapter_named(match.item_name)
@@ -68,6 +71,12 @@ def _pod_entry(pod: PodSummary) -> dict[str, Any]:
         "engineState": pod.engine_state.value,
         "shareBytes": pod.share_bytes,
     }
+
+
+def _listed_entry(caller: Caller, table: EndpointTable, name: str) -> dict[str, Any] | None:
+    """Return a name's entry in the caller's list of models, or None if the list leaves the name out."""
+    endpoint = table.listed_as(name, caller.scopes)
+    return _model_entry(name, endpoint) if endpoint else None
 
 
 def _model_list(endpoints_by_name: dict[str, EndpointView]) -> dict[str, Any]:
