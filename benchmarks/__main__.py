@@ -19,6 +19,7 @@ from benchmarks import (
     latency,
     scheduling,
     settle,
+    stalls,
     standby,
     streams,
 )
@@ -103,6 +104,16 @@ def run_streams(
 ) -> None:
     """The gateway's errors and memory with many open streams, against a tenth of them."""
     _measure(streams.run(count, rounds, Contenders(profile=profile)))
+
+
+@app.command("stalls")
+def run_stalls(
+    models: Annotated[int, typer.Option(min=1, help="Models that have been used.")] = 1000,
+    megabytes: Annotated[int, typer.Option(min=1, max=64, help="A large body's size, unpacked.")] = 60,
+    rounds: Rounds = 5,
+) -> None:
+    """A small request's longest wait beside a scrape or a costly request, against its wait alone."""
+    _measure(stalls.run(models, megabytes, rounds))
 
 
 @app.command("wake")
