@@ -23,15 +23,16 @@ WORD, LAST = ({"choices": [{"text": "a", "finish_reason": reason}]} for reason i
 FINGERPRINT = {"system_fingerprint": "v1"}
 
 
-@given(st.lists(st.integers(0, 400), max_size=6))
-def test_the_client_gets_what_it_would_without_the_counts(cuts):
+@given(st.lists(st.integers(0, 400), max_size=6), st.sampled_from([b"\n", b"\r\n"]))
+def test_the_client_gets_what_it_would_without_the_counts(cuts, newline):
     sent = events(
         WORD, WORD, LAST, {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}} | FINGERPRINT
-    )
+    ).replace(b"\n", newline)
     meter, hider = TokenMeter(), UsageHider()
     stream, edges = EventStream(OPENAI, meter), [0, *sorted(cuts), len(sent)]
     shown = [hider.without_usage(stream.feed(sent[start:end])) for start, end in itertools.pairwise(edges)]
-    assert b"".join(shown) + hider.finish(stream.finish(cut=False)) == events(WORD, WORD, LAST | FINGERPRINT)
+    wanted = events(WORD, WORD, LAST | FINGERPRINT).replace(b"\n", newline)
+    assert b"".join(shown) + hider.finish(stream.finish(cut=False)) == wanted
     assert meter.tokens() == (7, 3, False)
 
 
