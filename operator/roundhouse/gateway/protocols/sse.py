@@ -6,12 +6,13 @@ from roundhouse.gateway.body.types import Body
 from roundhouse.gateway.errors import GatewayError, parse_engine_error
 from roundhouse.gateway.protocols.dialects import DONE, Dialect
 from roundhouse.gateway.protocols.lenient_json import decode_object
-from roundhouse.gateway.protocols.usage import COUNT_HINTS, TokenMeter
+from roundhouse.gateway.protocols.usage import TokenMeter
 from roundhouse.gateway.routes import TGI_ROOT, TGI_STREAM, Route
 
 MAX_EVENT_BYTES = 16 * 2**20
 # A blank line ends an event.
 _BLANK_LINES = (b"\n\n", b"\n\r\n")
+_DONE_EVENTS = (DONE, DONE.replace(b"\n", b"\r\n"))
 _PATHS_WITH_STREAM_FIELD = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, TGI_ROOT.path)
 
 
@@ -66,10 +67,8 @@ class EventStream:
             chunk = self._take_whole_events(chunk)
         if self.complete:
             return chunk
-        self._meter.events += chunk.count(b"data:")
-        if max(map(chunk.find, COUNT_HINTS)) >= 0:
-            self._meter.read_events(chunk)
-        if chunk.endswith(DONE):  # this event stands for no token
+        self._meter.read_events(chunk)
+        if chunk.endswith(_DONE_EVENTS):  # this event stands for no token
             self._meter.events -= 1
         end_marker = self._dialect.stream_end
         end = end_marker.find(chunk) if end_marker else None
@@ -79,7 +78,7 @@ class EventStream:
             self.failure = parse_engine_error(500, error[1])
             chunk = chunk[: _end_of_last_event(chunk, 0, error.start())]
         else:
-            self.complete = end is not None
+            self.complete = self._meter.is_stream_complete = end is not None
         self._latest_events = chunk or self._latest_events
         return chunk
 
@@ -96,7 +95,7 @@ class EventStream:
         if self.failure is None and not self.complete:
             ending = None if cut or self._pending.strip() else self._implicit_ending()
             if ending is not None:
-                self.complete = True
+                self.complete = self._meter.is_stream_complete = True
                 return events + ending
             self.failure = GatewayError(
                 502, "stream_broken", "The stream ended before the answer was complete."
