@@ -87,8 +87,30 @@ The entry "" holds the totals of the key as a whole.
 """
 
 
+class BucketReport(msgspec.Struct, frozen=True, array_like=True):
+    """What one API key or end user has spent and reserved through one gateway."""
+
+    serial: int
+    """Changes when the gateway forgets the totals and starts them again at 0."""
+    requests: int
+    tokens: int
+    recent_requests: float = 0
+    recent_tokens: float = 0
+    """The parts of the two running totals that still count against the limits."""
+    reserved_prompt_tokens: int = 0
+    reserved_completion_tokens: int = 0
+    largest_reservation: int = 0
+    """The most completion tokens that one running request has reserved."""
+
+
+BucketReports = dict[str, dict[str, BucketReport]]
+"""By API key name and then by the hash of an end user's name, as `Spending` is."""
+
+
 class SpendingReport(msgspec.Struct, frozen=True):
     """What each API key has used at one gateway, as `GET /spent` gives it."""
 
     gateway: str
     keys: Spending
+    buckets: BucketReports | None = None
+    """Supersedes `keys`. During an upgrade, gateways of an earlier version send and read only `keys`."""

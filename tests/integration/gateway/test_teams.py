@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import re
 
 import pytest
 import yaml
@@ -28,6 +29,7 @@ def routes_file(sockets, tmp_path_factory):
         route("gone", "dead"),
         route("broken", "dead", routing={"fallback": "spare"}),
         route("spare", "second"),
+        route("timed", "second"),
         route("mine", "dead", routing={"fallback": "secret"}),
         route("secret", "third", aliases=["mine", "hidden"], routing={"weight": 90}),
         route("secret", "third", namespace="other", engine="triton", aliases=["mine"]),
@@ -38,6 +40,7 @@ def routes_file(sockets, tmp_path_factory):
         {"name": "quiet", "key": "quiet"},
         {"name": "scoped", "key": "scoped", "namespaces": ["default"], "models": ["mine"], "admin": True},
         {"name": "metered", "sha256": hashlib.sha256(b"metered").hexdigest(), "tokensPerMinute": 50},
+        {"name": "burst", "key": "burst", "tokensPerMinute": 10_000},
         {"name": "front", "key": "front", **user},
         {"name": "old", "key": "old", "expires": "2020-01-01"},
     ]
@@ -156,6 +159,77 @@ async def test_tokens_of_a_stream_are_counted_unseen_and_limit_the_key(gateway, 
     refused = await ask(http, "spare", "metered")
     assert (refused.status_code, refused.json()["error"]["code"]) == (429, "rate_limit_exceeded")
     assert int(refused.headers["Retry-After"]) > 600
+
+
+async def logged_tokens(gateway, request_id):
+    """Wait for a request's line in the access log. Return its counts, and whether they are estimates."""
+    line = await until(lambda: re.search(rf'.*"requestId":"{request_id}".*}}', gateway.log))
+    entry = json.loads(line[0])
+    return entry["promptTokens"], entry["completionTokens"], entry["estimated"]
+
+
+async def test_a_burst_of_long_requests_overruns_a_token_limit_by_one_request(gateway, http, engines):
+    may_answer = asyncio.Event()
+
+    async def answer_at_full_length(call):
+        await may_answer.wait()
+        await call.reply({"usage": {"prompt_tokens": 10, "completion_tokens": call.json["max_tokens"]}})
+
+    engines[1].script = answer_at_full_length
+    burst = [ask(http, "spare", "burst", body={"max_tokens": 4096}) for _ in range(20)]
+    await until(lambda: sum(each.done() for each in burst) + len(engines[1].calls) == 20)
+    may_answer.set()
+    waits = [response.headers.get("Retry-After") for response in await asyncio.gather(*burst)]
+    assert (waits.count(None), waits.count("1")) == (3, 17)
+
+
+async def test_counts_at_the_start_of_a_long_answer_are_read(gateway, http, engines):
+    answer = {"usage": {"prompt_tokens": 256_000}, "data": [{"embedding": [-0.0123456789] * 768}] * 100}
+    engines[1].script = lambda call: call.reply(answer)
+    await ask(http, "spare", headers={"X-Request-Id": "long"})
+    assert await logged_tokens(gateway, "long") == (256_000, 0, False)
+
+
+async def test_a_client_that_leaves_a_stream_pays_for_its_prompt_and_what_it_got(gateway, http, engines):
+    next_event = asyncio.Semaphore(1)
+
+    async def eight_tokens_an_event(call):
+        for _ in range(30):
+            await next_event.acquire()  # One event at a time, so that the events take the fast path.
+            await call.send(token("data: a " * 4))
+        await never_answer(call)
+
+    engines[1].script = eight_tokens_an_event
+    body = {"model": "spare", "messages": [{"role": "user", "content": "abc " * 120_000}], "stream": True}
+    async with http.stream("POST", CHAT, json=body, headers={"X-Request-Id": "left"}) as response:
+        lines = response.aiter_lines()
+        for _ in range(30):
+            assert "data: a" in await anext(lines) + await anext(lines)
+            next_event.release()
+    assert await logged_tokens(gateway, "left") == (pytest.approx(120_000, abs=50), 240, True)
+
+
+async def test_an_abandoned_whole_answer_costs_its_time_up_to_its_length(gateway, http, engines):
+    async def very_fast(call):
+        await asyncio.sleep(0.15)
+        await call.reply({"usage": {"prompt_tokens": 1, "completion_tokens": 10**9}})
+
+    engines[1].script = very_fast
+    await ask(http, "timed")
+    engines[1].script = never_answer
+    request = ask(http, "timed", body={"n": 2, "max_tokens": 4000}, headers={"X-Request-Id": "abandoned"})
+    await until(lambda: len(engines[1].calls) == 2)
+    await asyncio.sleep(0.01)
+    request.cancel()
+    assert (await logged_tokens(gateway, "abandoned"))[1:] == (8000, True)
+    await engines[1].calls[1].abandoned.wait()
+
+
+async def test_deeply_nested_stream_options_are_refused(http, engines):
+    options = json.loads('{"a":' * 300 + "1" + "}" * 300)
+    response = await ask(http, "spare", body={"stream": True, "stream_options": options})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "stream_options")
+    assert engines[1].calls == []
 
 
 async def test_users_of_one_key_are_limited_apart_and_an_old_key_says_so(http):

@@ -5,15 +5,25 @@ import asyncio
 from roundhouse.api.keys import ApiKey
 from roundhouse.engines.traits import COUNT_TOKENS
 from roundhouse.gateway.auth.peers import Peers
-from roundhouse.gateway.auth.ratelimit import RateLimiter
-from roundhouse.gateway.context import RequestContext, RequestOutcome
+from roundhouse.gateway.auth.ratelimit import Charge, RateLimiter
+from roundhouse.gateway.body.types import Body
+from roundhouse.gateway.context import CLIENT_LEFT, RequestContext, RequestOutcome
 from roundhouse.gateway.discovery.source import DiscoverySource
-from roundhouse.gateway.protocols.usage import estimate_tokens
+from roundhouse.gateway.protocols.sse import expects_event_stream
+from roundhouse.gateway.protocols.token_budget import TokenBudget, is_generation, token_budget
+from roundhouse.gateway.protocols.token_estimates import BYTES_PER_TOKEN, GenerationSpeeds
 from roundhouse.gateway.routes import Route
 from roundhouse.gateway.telemetry.access_log import AccessLog
 from roundhouse.gateway.telemetry.metrics import GatewayMetrics
 
 PEER_SYNC_SECONDS = 1
+# A quicker request says little about its model's speed, and is spared the cost of being measured.
+_MIN_MEASURED_SECONDS = 0.1
+# An engine generates about this many answers side by side, and the rest wait for their turn.
+_MAX_ANSWERS_AT_ONCE = 256
+
+_Tokens = tuple[int, int, bool]
+"""The prompt's tokens, the completion's tokens, and whether either count is an estimate."""
 
 
 class Accounting:
@@ -25,31 +35,33 @@ class Accounting:
         self._rate_limiter = rate_limiter
         self._metrics = metrics
         self._access_log = access_log
+        self._speeds = GenerationSpeeds()
 
-    def admit(self, context: RequestContext, key: ApiKey, route: Route) -> None:
-        """Charge the request and its estimated tokens to the API key, or raise a 429 if over a limit.
+    def admit(self, context: RequestContext, key: ApiKey) -> None:
+        """Charge the request to the API key, or raise a 429 if the key is over a limit.
 
-        This runs before the body is read, so that a refusal costs nothing. The estimate comes from
-        Content-Length. The charge is kept in `context.charge`, which stays None for a key without limits.
+        This runs before the body is read, so that most refusals cost nothing. The charge is kept in
+        `context.charge`, which stays None for a key without limits.
         """
         if key.rates or key.user_rates:
-            body_bytes = context.http_request.content_length if route.estimates_tokens else 0
-            context.charge = self._rate_limiter.admit(key, context.user, estimate_tokens(body_bytes or 0))
+            context.charge = self._rate_limiter.admit(key, context.user)
 
-    def charge_for_body(self, context: RequestContext, key: ApiKey, route: Route, body_bytes: int) -> None:
-        """Charge more tokens in advance if the body has turned out larger than its headers said.
-
-        That happens with a chunked or compressed body. Raises a 429 if the token limit is used up by now.
-        """
-        if context.charge and route.estimates_tokens and estimate_tokens(body_bytes) > context.charge.advance:
-            self._rate_limiter.increase_advance(key, context.charge, estimate_tokens(body_bytes))
+    def reserve(self, charge: Charge, route: Route, body: Body) -> None:
+        """Reserve the tokens that an admitted request may use, or raise a 429 if they do not fit."""
+        if charge.limits_tokens:
+            self._rate_limiter.reserve(charge, token_budget(route, body))
 
     def finish(self, context: RequestContext, outcome: RequestOutcome) -> None:
-        """Replace the estimate with the real token counts, and record the request in metrics and the log."""
+        """Charge the tokens that the request has used, and record the request in the metrics and the log."""
         seconds = context.elapsed_seconds
-        uses_tokens = context.route and context.route.path != COUNT_TOKENS
-        # The prompt's tokens, the completion's tokens, and whether either count is an estimate.
-        tokens = context.meter.tokens() if uses_tokens else (0, 0, False)
+        route, meter = context.route, context.meter
+        tokens = (0, 0, False)
+        if route and route.path != COUNT_TOKENS:
+            tokens = meter.tokens()
+            if outcome.status == CLIENT_LEFT.status:
+                tokens = self._tokens_of_abandoned(context, route, tokens)
+            elif seconds >= _MIN_MEASURED_SECONDS and outcome.status == 200:
+                self._speeds.record(context.endpoint_name, tokens[1], _seconds_at_engine(context))
         prompt_tokens, completion_tokens, _ = tokens
         if context.charge:
             self._rate_limiter.settle(context.charge, prompt_tokens + completion_tokens)
@@ -67,6 +79,34 @@ class Accounting:
         while True:
             await asyncio.sleep(PEER_SYNC_SECONDS)
             self._rate_limiter.forget_idle()
+            self._speeds.keep_only(source.table.endpoints)
             limited_keys = {key.name: key for key in source.keys.values() if key.rates or key.user_rates}
-            spending = await peers.spending(source.ops_token) if limited_keys else {}
-            self._rate_limiter.merge_peer_spending(spending, limited_keys)
+            reports = await peers.spending(source.ops_token) if limited_keys else []
+            self._rate_limiter.merge_peer_spending(reports, limited_keys)
+
+    def _tokens_of_abandoned(self, context: RequestContext, route: Route, metered: _Tokens) -> _Tokens:
+        """Return the tokens of a request whose client has left. `metered` is what the meter has seen."""
+        meter = context.meter
+        prompt_tokens, completion_tokens, is_estimate = metered
+        budget = context.charge.budget if context.charge else None
+        if body := meter.unanswered_body:
+            budget = budget or token_budget(route, body)
+            prompt_tokens = budget.prompt_tokens
+            if not expects_event_stream(route, body):  # A stream would have shown its first token.
+                speed = self._speeds.tokens_per_second(context.endpoint_name)
+                per_answer = speed * _seconds_at_engine(context)
+                completion_tokens = min(budget.answers, _MAX_ANSWERS_AT_ONCE) * round(per_answer)
+        elif meter.response_bytes and not completion_tokens and is_generation(route):
+            # The client has left in the middle of a whole answer, before the counts at its end.
+            completion_tokens = meter.response_bytes // BYTES_PER_TOKEN
+            budget = budget or TokenBudget(answers=1)
+        elif not is_estimate:
+            return metered
+        if budget and budget.answers:
+            completion_tokens = min(completion_tokens, budget.max_estimated_tokens)
+        return prompt_tokens, completion_tokens, bool(prompt_tokens or completion_tokens)
+
+
+def _seconds_at_engine(context: RequestContext) -> float:
+    """Return the time since the request was sent, which leaves out any wait in the gateway's queue."""
+    return context.elapsed_seconds - (context.meter.sent_at - context.started_at)

@@ -12,7 +12,6 @@ from roundhouse.api.demand import (
     USAGE_PATH,
     DemandReport,
     DemandSnapshot,
-    Spending,
     SpendingReport,
 )
 from roundhouse.ops_server import Address
@@ -44,13 +43,13 @@ class Peers:
         snapshots, is_complete = await self._get_from_all(USAGE_PATH, DemandSnapshot, token)
         return [snapshot.models for snapshot in snapshots], is_complete
 
-    async def spending(self, token: str) -> dict[str, Spending]:
-        """Return the requests and tokens that each API key has used at each other gateway, by gateway id.
+    async def spending(self, token: str) -> list[SpendingReport]:
+        """Return the requests and tokens that each API key has used at each other gateway.
 
         The numbers are running totals. A gateway that does not respond in time is left out.
         """
         responses, _ = await self._get_from_all(SPENT_PATH, SpendingReport, token)
-        return {response.gateway: response.keys for response in responses}
+        return responses
 
     async def _get_from_all(
         self, path: str, response_type: type[_Response], token: str

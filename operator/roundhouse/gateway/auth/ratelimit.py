@@ -1,19 +1,23 @@
 """Limits the requests and tokens per minute of each API key, and of each end user of a key.
 
-A request's tokens are known only when it ends. So it is charged an estimate when it is admitted (the
-*advance*), and the difference is *settled* afterwards. Gateways share no store: each polls the others'
-running totals and adds their growth to its own buckets. The rate limit libraries can do neither.
+A request's tokens are known only when it ends. So it *reserves* what it may use once its body is read, and is
+*settled* with what it did use. Gateways share no store: each polls the others' running totals and
+reservations, and adds them to its own buckets. The rate limit libraries can do neither.
 """
 
 import hashlib
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
-from roundhouse.api.demand import Spending
-from roundhouse.api.keys import ApiKey, Rates
-from roundhouse.gateway.errors import GatewayError
+from roundhouse.api.demand import BucketReports, Spending, SpendingReport
+from roundhouse.api.keys import ApiKey
+from roundhouse.gateway.auth.bucket import LeakyBucket
+from roundhouse.gateway.auth.peer_ledger import MAX_GAP_SECONDS, PeerLedger
+from roundhouse.gateway.errors import GatewayError, retry_later_error
+from roundhouse.gateway.protocols.token_budget import TokenBudget
 
 MAX_USERS_PER_KEY = 10_000
 """The most buckets that one key has at a time. Further users share one bucket."""
@@ -22,73 +26,20 @@ MAX_USERS_PER_KEY = 10_000
 _KEY_ITSELF = ""
 _FURTHER_USERS = "others"
 
-_SECONDS_PER_MINUTE = 60
-_MAX_DEBT_MINUTES = 60
-# An empty bucket is kept this long, so that other gateways read its last totals before it disappears.
-_IDLE_SECONDS = 10
-
-
-@dataclass(slots=True)
-class LeakyBucket:
-    """The recent spending of one key or end user. A whole minute's limit may be spent in one burst."""
-
-    # The limits per minute, which are also how fast the levels fall. 0 means no limit.
-    rates: Rates
-    leaked_at: float
-    # The levels: what has been spent through any gateway and has not leaked away yet.
-    requests: float = 0
-    tokens: float = 0
-    # The totals that were spent through this gateway since the bucket was created.
-    local_requests: int = 0
-    local_tokens: int = 0
-    # Requests that are admitted and not settled yet.
-    in_flight: int = 0
-    # When this gateway last charged the bucket; 0 if only other gateways have.
-    charged_at: float = 0
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether all spending has leaked away, and no admitted request is still running."""
-        return not (self.requests or self.tokens or self.in_flight)
-
-    def leak(self, now: float) -> None:
-        """Lower `requests` and `tokens` by what the limits allow for the time since the last call.
-
-        `tokens` is first capped at an hour's limit, so that no request locks its key out for longer.
-        """
-        minutes = (now - self.leaked_at) / _SECONDS_PER_MINUTE
-        self.leaked_at = now
-        self.requests = max(0, self.requests - minutes * self.rates.requests) if self.rates.requests else 0
-        debt = min(self.tokens, self.rates.tokens * _MAX_DEBT_MINUTES)
-        self.tokens = max(0, debt - minutes * self.rates.tokens)
-
-    def spend(self, requests: int, tokens: int, now: float) -> None:
-        """Record spending through this gateway. Negative `tokens` refund part of an advance."""
-        self.requests += requests
-        self.tokens = max(0, self.tokens + tokens)
-        self.local_requests += requests
-        self.local_tokens += tokens
-        self.charged_at = now
-
-    def time_until_room(self) -> tuple[float, str]:
-        """Return the seconds until one more request fits, and which limit decides: "requests" or "tokens".
-
-        The seconds are 0 or less if a request fits at once.
-        """
-        rates = self.rates
-        request_minutes = (self.requests + 1 - rates.requests) / rates.requests if rates.requests else 0
-        token_minutes = (self.tokens + 1 - rates.tokens) / rates.tokens if rates.tokens else 0
-        if request_minutes > token_minutes:
-            return request_minutes * _SECONDS_PER_MINUTE, "requests"
-        return token_minutes * _SECONDS_PER_MINUTE, "tokens"
-
 
 @dataclass(slots=True)
 class Charge:
-    """The buckets that a running request was charged to, and the tokens that it was charged in advance."""
+    """The buckets that a running request was charged to, and the tokens that it has reserved there."""
 
-    buckets: list[LeakyBucket]
-    advance: int
+    key: ApiKey
+    # By owner.
+    buckets: dict[str, LeakyBucket]
+    budget: TokenBudget | None = None
+
+    @property
+    def limits_tokens(self) -> bool:
+        """Whether the request counts against a limit on tokens, and not only against one on requests."""
+        return any(bucket.rates.tokens for bucket in self.buckets.values())
 
 
 class RateLimiter:
@@ -98,88 +49,99 @@ class RateLimiter:
         self._clock = clock
         # By the key's name, and then by owner.
         self._buckets: dict[str, dict[str, LeakyBucket]] = {}
-        # The totals that each other gateway reported last, by gateway id.
-        self._peer_totals: dict[str, Spending] = {}
+        self._serials = itertools.count(1)
+        self._peers = PeerLedger()
 
-    def admit(self, key: ApiKey, user: str, estimated_tokens: int) -> Charge:
-        """Charge one request and its estimated tokens to the API key and its end user, or raise a 429.
+    def admit(self, key: ApiKey, user: str) -> Charge:
+        """Charge one request to the API key and its end user, or raise a 429.
 
-        Pass the result to `settle` when the request ends. The tokens are charged in advance, because many
-        simultaneous requests would otherwise all find the token limit unspent.
+        Pass the result to `reserve` once the request's body is read, and to `settle` when the request ends.
         """
         now = self._clock()
         owners = (_KEY_ITSELF, _digest(user)) if key.user_rates else (_KEY_ITSELF,)
-        buckets = []
+        buckets = {}
         for owner in owners:
             if bucket := self._current_bucket(key, owner, now):
-                seconds, unit = bucket.time_until_room()
-                if seconds > 0:
-                    raise _limit_exceeded(key, bucket, unit, seconds, is_user=owner != _KEY_ITSELF)
-                buckets.append(bucket)
-        for bucket in buckets:
-            bucket.spend(1, estimated_tokens, now)
+                request_seconds = bucket.requests.seconds_until_room(bucket.rates.requests)
+                if request_seconds > max(0, bucket.tokens.seconds_until_room(bucket.rates.tokens)):
+                    raise _limit_reached(key, owner, f"{bucket.rates.requests} requests", request_seconds)
+                if refusal := _token_refusal(key, owner, bucket, completion_tokens=0):
+                    raise refusal
+                buckets[owner] = bucket
+        for bucket in buckets.values():
+            bucket.requests.spend(1)
+            bucket.admitted += 1
             bucket.in_flight += 1
-        return Charge(buckets, estimated_tokens)
+            bucket.charged_at = now
+        return Charge(key, buckets)
 
-    def increase_advance(self, key: ApiKey, charge: Charge, estimated_tokens: int) -> None:
-        """Charge more tokens in advance for a request whose size was unknown when it was admitted.
+    def reserve(self, charge: Charge, budget: TokenBudget) -> None:
+        """Reserve the tokens that an admitted request may use, or refund the request and raise a 429.
 
-        Raises a 429 if other requests have used up the token limit in the meantime.
+        Without reservations, any number of simultaneous requests would find the token limit unspent.
         """
         now = self._clock()
-        for bucket in charge.buckets:
+        for owner, bucket in charge.buckets.items():
             bucket.leak(now)
-            others_tokens_only = replace(bucket, requests=0, tokens=bucket.tokens - charge.advance)
-            seconds, _ = others_tokens_only.time_until_room()
-            if seconds > 0:
-                raise _limit_exceeded(key, bucket, "tokens", seconds, is_user=bucket.rates is key.user_rates)
-        for bucket in charge.buckets:
-            bucket.spend(0, estimated_tokens - charge.advance, now)
-        charge.advance = estimated_tokens
+            if refusal := _token_refusal(charge.key, owner, bucket, budget.completion_tokens):
+                for charged in charge.buckets.values():
+                    charged.requests.spend(-1)
+                raise refusal
+        for bucket in charge.buckets.values():
+            bucket.reservations.add(budget.prompt_tokens, budget.completion_tokens)
+        charge.budget = budget
 
     def settle(self, charge: Charge, tokens: int) -> None:
-        """Replace a finished request's advance with the tokens that the request really used."""
+        """Replace a finished request's reservation with the tokens that the request really used."""
         now = self._clock()
-        for bucket in charge.buckets:
+        for bucket in charge.buckets.values():
             bucket.leak(now)
-            bucket.spend(0, tokens - charge.advance, now)
+            if budget := charge.budget:
+                bucket.reservations.remove(budget.prompt_tokens, budget.completion_tokens)
+            bucket.tokens.spend(tokens)
             bucket.in_flight -= 1
+            bucket.charged_at = now
 
-    def spending(self) -> Spending:
-        """Return the running totals of what was spent through this gateway, for the other gateways."""
-        return {
-            key_name: {
-                owner: (bucket.local_requests, bucket.local_tokens)
-                for owner, bucket in buckets.items()
-                if bucket.charged_at
-            }
-            for key_name, buckets in self._buckets.items()
-        }
+    def spending(self) -> tuple[Spending, BucketReports]:
+        """Return what was spent through this gateway, as the `keys` and `buckets` of a `SpendingReport`."""
+        totals: Spending = {}
+        reports: BucketReports = {}
+        for key_name, buckets in self._buckets.items():
+            charged = [(owner, bucket) for owner, bucket in buckets.items() if bucket.charged_at]
+            # A reader of the totals takes a falling count of requests for a new bucket, so it has no refunds.
+            totals[key_name] = {owner: (each.admitted, each.tokens.local_total) for owner, each in charged}
+            reports[key_name] = {owner: each.report() for owner, each in charged}
+        return totals, reports
 
-    def merge_peer_spending(self, reports: Mapping[str, Spending], keys: Mapping[str, ApiKey]) -> None:
-        """Add what other gateways have spent since their previous reports.
+    def merge_peer_spending(self, reports: Iterable[SpendingReport], keys: Mapping[str, ApiKey]) -> None:
+        """Add what other gateways have spent since their previous reports, and note their reservations.
 
-        `reports` are running totals by gateway id, and `keys` are by name. A gateway's first report only sets
-        the baseline.
+        `reports` are from the gateways that have answered a poll, and `keys` are the limited keys by name.
         """
         now = self._clock()
-        for gateway in reports.keys() & self._peer_totals.keys():
-            for key_name in reports[gateway].keys() & keys.keys():
-                previous = self._peer_totals[gateway].get(key_name, {})
-                for owner, totals in reports[gateway][key_name].items():
-                    requests, tokens = _growth(previous.get(owner, (0, 0)), totals)
-                    if (requests or tokens) and (bucket := self._current_bucket(keys[key_name], owner, now)):
-                        bucket.requests += requests
-                        bucket.tokens = max(0, bucket.tokens + tokens)
-        self._peer_totals = dict(reports)
+        for report in reports:
+            for spent in self._peers.record(report, keys, now):
+                if bucket := self._current_bucket(keys[spent.key_name], spent.owner, now):
+                    bucket.requests.add_from_peer(spent.requests)
+                    bucket.tokens.add_from_peer(spent.tokens)
+        for buckets in self._buckets.values():
+            for bucket in buckets.values():
+                bucket.peer_reservations.clear()
+        for key_name, owner, reservation in self._peers.reservations(now):
+            if key_name in keys and (bucket := self._current_bucket(keys[key_name], owner, now)):
+                bucket.peer_reservations.append(reservation)
 
     def forget_idle(self) -> None:
-        """Delete the buckets that are empty and have not been charged lately."""
+        """Delete the buckets that are empty and have not been charged lately.
+
+        An empty bucket is kept for a while, so that a gateway which misses polls still reads its last totals.
+        """
         now = self._clock()
+        self._peers.forget_departed(now)
         for key_name, buckets in list(self._buckets.items()):
             for owner, bucket in list(buckets.items()):
                 bucket.leak(now)
-                if bucket.is_empty and now - bucket.charged_at > _IDLE_SECONDS:
+                if bucket.is_empty and now - bucket.charged_at > MAX_GAP_SECONDS:
                     del buckets[owner]
             if not buckets:
                 del self._buckets[key_name]
@@ -196,20 +158,11 @@ class RateLimiter:
         if owner != _KEY_ITSELF and owner not in buckets and len(buckets) >= MAX_USERS_PER_KEY:
             owner = _FURTHER_USERS
         if owner not in buckets:
-            buckets[owner] = LeakyBucket(rates, leaked_at=now)
+            buckets[owner] = LeakyBucket(rates, leaked_at=now, serial=next(self._serials))
         bucket = buckets[owner]
         bucket.rates = rates  # the key's limits may have been edited
         bucket.leak(now)
         return bucket
-
-
-def _growth(previous: tuple[int, int], current: tuple[int, int]) -> tuple[int, int]:
-    """Return the (requests, tokens) that another gateway spent between two reports of a bucket's totals."""
-    previous_requests, previous_tokens = previous
-    requests, tokens = current
-    if requests < previous_requests:  # the bucket was deleted and created again, so its totals began at 0
-        return current
-    return requests - previous_requests, tokens - previous_tokens
 
 
 def _digest(user: str) -> str:
@@ -217,15 +170,30 @@ def _digest(user: str) -> str:
     return hashlib.blake2s(user.encode(errors="surrogateescape"), digest_size=8).hexdigest()
 
 
-def _limit_exceeded(
-    key: ApiKey, bucket: LeakyBucket, unit: str, seconds: float, *, is_user: bool
-) -> GatewayError:
-    """Return the 429 for a full bucket, which is an end user's if `is_user` and else the key's own.
+def _token_refusal(
+    key: ApiKey, owner: str, bucket: LeakyBucket, completion_tokens: int
+) -> GatewayError | None:
+    """Return the 429 for a request that may generate this many tokens, or None if the bucket has room."""
+    limit = bucket.rates.tokens
+    if (seconds := bucket.tokens.seconds_until_room(limit)) > 0:
+        return _limit_reached(key, owner, f"{limit} tokens", seconds)
+    if bucket.can_reserve(completion_tokens):
+        return None
+    # There is room again as soon as a request ends short of its length, which most do.
+    message = (
+        f"{_describe(key, owner)} has reserved its limit of {limit} tokens a minute for running requests. "
+        "Try again shortly, or set a lower maximum length so that more requests can run at once."
+    )
+    return retry_later_error(429, "rate_limit_exceeded", message, seconds=1)
 
-    `unit` is the limit that was reached, "requests" or "tokens". `seconds` is the time until there is room.
-    """
-    who = f"This user of the key {key.name}" if is_user else f"The key {key.name}"
-    limit = getattr(bucket.rates, unit)
-    retry_after = math.ceil(seconds)
-    message = f"{who} has reached its limit of {limit} {unit} a minute. Try again in {retry_after} s."
-    return GatewayError(429, "rate_limit_exceeded", message, headers={"Retry-After": str(retry_after)})
+
+def _limit_reached(key: ApiKey, owner: str, limit: str, seconds: float) -> GatewayError:
+    """Return the 429 for a full bucket. `limit` is such as "60 requests", and `seconds` the time to wait."""
+    wait = math.ceil(seconds)
+    message = f"{_describe(key, owner)} has reached its limit of {limit} a minute. Try again in {wait} s."
+    return GatewayError(429, "rate_limit_exceeded", message, headers={"Retry-After": str(wait)})
+
+
+def _describe(key: ApiKey, owner: str) -> str:
+    """Return the owner of a bucket as the subject of an error message."""
+    return f"The key {key.name}" if owner == _KEY_ITSELF else f"This user of the key {key.name}"
