@@ -186,12 +186,12 @@ class PublicApi:
         """Apply the key's rate limits, read the body, plan which endpoints to try, and call the proxy."""
         route = match.route
         if caller.key and route.is_inference:
-            self._accounting.admit(context, caller.key, route)
+            self._accounting.admit(context, caller.key)
         upload = Upload(self._budget, context.key_name)
         try:
             await upload.read(context.http_request, route.encoding)
-            if caller.key:
-                self._accounting.charge_for_body(context, caller.key, route, upload.size)
+            if context.charge:
+                self._accounting.reserve(context.charge, route, upload.body)
             steps = self._plan(context.http_request, match, upload.body, caller)
             return await self._proxy.forward(ProxiedRequest(context, route, match.path, upload), steps)
         finally:

@@ -35,6 +35,7 @@ def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMete
     write = client.write
     is_closing = client.is_closing
     unsent_bytes = client.get_write_buffer_size
+    add_to_sample = meter.chunk_sample().append
     size_lines_for = _SIZE_LINES_BY_LENGTH.get
 
     def forward(data: bytes) -> bool:
@@ -51,7 +52,8 @@ def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMete
             and not (is_closing() or unsent_bytes() > _MAX_UNSENT_BYTES)
         ):
             write(data)
-            meter.events += text.count("data:")
+            meter.events += text.count("\ndata:")  # The size line ends in a line break too.
+            add_to_sample(data)
             return True
         return False
 

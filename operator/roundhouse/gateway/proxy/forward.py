@@ -21,7 +21,6 @@ from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import EndpointView
 from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError
 from roundhouse.gateway.protocols.tgi.limits import info_response
-from roundhouse.gateway.protocols.usage import estimate_tokens
 from roundhouse.gateway.proxy import upstream
 from roundhouse.gateway.proxy.connection_pool import ConnectionPool
 from roundhouse.gateway.proxy.translate import Relay, is_translated, translate_error, translate_request
@@ -158,18 +157,14 @@ class Proxy:
 
         upstream_request, relay = translate_request(request, endpoint, backend)
         context.backend_url = backend.url
-        # This is set before sending, so that a client who leaves before the response pays for its prompt.
-        context.meter.estimated_prompt_tokens = (
-            estimate_tokens(request.upload.size) if route.estimates_tokens else 0
-        )
+        context.meter.record_sent(route, request.upload.body)
         response = await upstream.send(self._pool, upstream_request, context.request_id, attempt)
         del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
 
         if isinstance(response, AttemptFailure):
-            context.meter.estimated_prompt_tokens = 0
+            context.meter.record_attempt_result(is_accepted=False)
             return response
-        if response.status != 200:
-            context.meter.estimated_prompt_tokens = 0
+        context.meter.record_attempt_result(is_accepted=response.status == 200)
         if response.status == 429 and attempt.retry.first_queued_at is not None:
             # After a wake, all gateways send their queues at once, which can exceed the engine's own limit.
             response.connection.close()
