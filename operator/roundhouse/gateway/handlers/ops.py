@@ -96,7 +96,7 @@ class OpsApi:
         """Respond with what each API key has spent here, which another gateway needs for its rate limits."""
         if not self._is_authorized(request):
             return _unauthorized()
-        spent = SpendingReport(self._gateway_id, self._rate_limiter.spending())
+        spent = SpendingReport(self._gateway_id, *self._rate_limiter.spending())
         return web.Response(body=msgspec.json.encode(spent), content_type="application/json")
 
     async def _wait_until_drained(self, request: web.Request) -> web.Response:
