@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.redaction import shorten
+from roundhouse.fetch.headers import Tensor
 from roundhouse.sizing.configs import TransformersConfig
 from roundhouse.sizing.model import (
     ModelMetadata,
     StoredWeights,
-    Tensor,
     WeightSize,
     check_whole_number,
     main_tensor_type,

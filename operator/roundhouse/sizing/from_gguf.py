@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from roundhouse.api.errors import InputError
 from roundhouse.api.redaction import shorten
+from roundhouse.fetch.headers import Tensor
 from roundhouse.sizing.model import (
     MAX_LAYERS,
     LayerCache,
@@ -13,7 +14,6 @@ from roundhouse.sizing.model import (
     ModelShape,
     PoolingTask,
     StoredWeights,
-    Tensor,
     WeightSize,
     check_whole_number,
     main_tensor_type,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from roundhouse.api.errors import InputError
+from roundhouse.fetch.headers import Tensor
 
 MIB = 2**20
 GIB = 2**30
@@ -13,18 +14,6 @@ MAX_LAYERS = 1024
 MAX_NUMBER = 2**31 - 1
 
 PoolingTask = Literal["embed", "rerank"]
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """One tensor, as the header of a weights file describes it."""
-
-    name: str
-    elements: int
-    size: int
-    """In bytes."""
-    kind: str
-    """The format's name for its type, such as BF16 or Q4_K."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -14,9 +15,10 @@ from safetensors.numpy import save
 
 from hack import models
 from roundhouse.api.errors import InputError, RoundhouseError
+from roundhouse.fetch import headers
 from roundhouse.fetch.hub import TOKEN_VARIABLES
 from roundhouse.sizing.from_gguf import model_from_gguf
-from roundhouse.sizing.readers import headers
+from roundhouse.sizing.readers import metadata
 from tests.support.models.faulty_server import FaultyServer, Settings
 from tests.support.models.files import under, write
 from tests.support.models.sizing import LLAMA_8B, planned, printed, write_gguf
@@ -247,6 +249,31 @@ def test_a_header_that_goes_on_is_given_up(beginning, rest, words):
 
     with pytest.raises(InputError, match=words):
         headers.read_gguf(headers.RangeFile("m.gguf", 2**40, read))
+
+
+@pytest.mark.parametrize("value", [b'{"a":[]},', b"[[[[[[[[]]]]]]]],"])
+def test_a_header_of_too_many_values_is_refused_before_it_is_parsed(tmp_path, value):
+    header = b'{"__metadata__":[' + value * (2**22 // len(value)) + b"[]]}"
+    write(tmp_path, safetensors(header))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"model\.safetensors: .* limit of 1,048,576 values"):
+            metadata.read_model(str(tmp_path), None, None)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * len(header)
+
+
+def test_the_tensors_of_all_files_share_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(metadata, "MAX_CHECKPOINT_TENSORS", 2)
+    monkeypatch.setattr(metadata, "MAX_TENSORS", 2)
+    shards = {f"{name}.safetensors": save({name: np.zeros(1)}) for name in "abc"}
+    write(tmp_path / "checkpoint", shards | {"config.json": CONFIG})
+    write_gguf(tmp_path / "m.gguf", layers=2, split_max_tensors=2)
+    for name in ("checkpoint", "m-00001-of-00002.gguf"):
+        with pytest.raises(InputError, match="limit of 2 tensors"):
+            planned(tmp_path / name)
 
 
 def test_any_damage_to_a_gguf_gives_a_model_or_a_message(tmp_path):

@@ -10,12 +10,13 @@ from pydantic.alias_generators import to_camel
 from roundhouse.api.endpoint import Options
 from roundhouse.api.errors import InputError
 from roundhouse.api.sources import Hub
+from roundhouse.fetch.headers import Tensor
 from roundhouse.sizing.advice import advise
 from roundhouse.sizing.endpoint import build_endpoint
 from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.from_gguf import model_from_gguf
 from roundhouse.sizing.machines import machines_in_cluster, parse_machines
-from roundhouse.sizing.model import GIB, MIB, Tensor
+from roundhouse.sizing.model import GIB, MIB
 from roundhouse.sizing.search import plan
 from tests.support.models.sizing import DEEPSEEK, LLAMA_8B, LLAMA_70B, MIXTRAL, plan_inputs, report
 from tests.support.specs.rendering import Built

@@ -26,16 +26,26 @@ from roundhouse.api.sources import (
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, one_line
 from roundhouse.fetch.gguf import choose_gguf, is_gguf
+from roundhouse.fetch.headers import (
+    MAX_TENSORS,
+    RangeFile,
+    Tensor,
+    TruncatedFileError,
+    parse_json,
+    parse_safetensors,
+    read_gguf,
+    read_safetensors_header,
+)
 from roundhouse.fetch.selection import is_junk, select_files
 from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.from_gguf import model_from_gguf
-from roundhouse.sizing.model import ModelMetadata, Tensor
-from roundhouse.sizing.readers.headers import MAX_TENSORS, RangeFile, parse_json, read_gguf, read_safetensors
+from roundhouse.sizing.model import ModelMetadata
 from roundhouse.sizing.readers.ranges import files_on_disk, files_on_hub, files_on_web
 
 MAX_PARTS = 1024
 MAX_ALL_HEADERS = 128 * 2**20
 """The most bytes that the headers of all of a model's files may have together."""
+MAX_CHECKPOINT_TENSORS = 2**20
 
 _THREADS = 8
 _PATH_LIKE = re.compile(r"[./~].*|.*\.(gguf|json|safetensors)", re.I)
@@ -78,7 +88,7 @@ def read_model(text: str, wants_gguf: bool | None, quantization: str | None) -> 
     if isinstance(location, Path) and not (location.is_dir() or location.is_file()):  # a pipe
         content = read_text(location)
         with _as_user_error(shown):
-            return FoundModel(model_from_checkpoint(parse_json(content)), shown, None)
+            return FoundModel(model_from_checkpoint(parse_json(content.encode())), shown, None)
     with _as_user_error(shown):
         source = OnHost(str(location.absolute())) if isinstance(location, Path) else location
         is_one_file = not location.is_dir() if isinstance(location, Path) else _is_one_file(location)
@@ -202,15 +212,18 @@ def _read_chosen_gguf(
 def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
     """Read the headers of all parts of one GGUF model, and check that the parts belong together."""
     spend = _header_budget()
+    count_tensors = _tensor_budget(MAX_TENSORS)
 
     def header(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
-        """Return one part's metadata and tensors, counting the bytes read against the shared limit."""
+        """Return one part's tensors, and the first part's metadata. All parts share the limits."""
 
         def read(offset: int, length: int) -> bytes:
             spend(length)
             return file.read(offset, length)
 
-        return read_gguf(replace(file, read=read))
+        metadata, tensors = read_gguf(replace(file, read=read))
+        count_tensors(len(tensors))
+        return (metadata if file is parts[0] else {}), tensors
 
     headers = _read_in_parallel(header, parts)
     metadata = headers[0][0]
@@ -220,7 +233,7 @@ def _read_gguf_parts(parts: Sequence[RangeFile]) -> ModelMetadata:
             "keep their names, which end as in -00001-of-00003.gguf"
         )
     tensors = [tensor for _, each in headers for tensor in each]
-    if len(tensors) > MAX_TENSORS or metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+    if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise InputError("its parts do not belong together: the number of tensors is not the header's")
     return model_from_gguf(metadata, tensors)
 
@@ -244,11 +257,22 @@ def _read_checkpoint(files: dict[str, RangeFile], shown: str, source: Source) ->
     counts = [int(found[1]) for file in shards if (found := _SHARD.search(file.name))]
     if counts and len(counts) < min(counts):
         raise InputError(f"it has {len(counts)} of its {min(counts)} safetensors files; download the rest")
+    return FoundModel(model_from_checkpoint(values, _read_safetensors(shards)), shown, source)
+
+
+def _read_safetensors(shards: Sequence[RangeFile]) -> list[Tensor]:
+    """Return the tensors of all of a checkpoint's safetensors files."""
     spend = _header_budget()
-    headers = _read_in_parallel(lambda file: read_safetensors(file, spend), shards)
-    return FoundModel(
-        model_from_checkpoint(values, [tensor for each in headers for tensor in each]), shown, source
-    )
+    count_tensors = _tensor_budget(MAX_CHECKPOINT_TENSORS)
+    texts = _read_in_parallel(lambda file: read_safetensors_header(file, spend), shards)
+    tensors = []
+    # The headers are parsed one at a time, because parsing takes far more memory than the text does.
+    for file, text in zip(shards, texts, strict=True):
+        with _blaming_file(file):
+            found = parse_safetensors(text, file.size)
+        count_tensors(len(found))
+        tensors += found
+    return tensors
 
 
 def _read_config(file: RangeFile) -> object:
@@ -278,17 +302,27 @@ def _read_in_parallel(read: Callable[[RangeFile], T], files: Sequence[RangeFile]
 
 
 def _header_budget() -> Callable[[int], None]:
-    """Return a thread-safe function that counts bytes of headers, and raises InputError over the limit."""
+    """Return a function that counts the bytes of all of a model's headers against their limit."""
+    message = f"the headers are over the limit of {MAX_ALL_HEADERS // 2**20} MiB together"
+    return _budget(MAX_ALL_HEADERS, message)
+
+
+def _tensor_budget(limit: int) -> Callable[[int], None]:
+    """Return a function that counts the tensors in all of a model's files against `limit`."""
+    return _budget(limit, f"the model has more than the limit of {limit:,} tensors")
+
+
+def _budget(limit: int, message: str) -> Callable[[int], None]:
+    """Return a thread-safe function that adds up amounts, and raises InputError once they pass `limit`."""
     lock = threading.Lock()
     spent = 0
 
-    def spend(length: int) -> None:
-        """Count `length` bytes against the limit for all headers together, and raise once it is exceeded."""
+    def spend(amount: int) -> None:
         nonlocal spent
         with lock:
-            spent += length
-            if spent > MAX_ALL_HEADERS:
-                raise InputError(f"the headers are over the limit of {MAX_ALL_HEADERS // 2**20} MiB together")
+            spent += amount
+            if spent > limit:
+                raise InputError(message)
 
     return spend
 
@@ -306,6 +340,8 @@ def _blaming_file(file: RangeFile) -> Iterator[None]:
     """Attach the name of `file` to any InputError that is raised inside."""
     try:
         yield
+    except TruncatedFileError as error:
+        raise _InFileError(file.name, f"{error}; download it again") from None
     except InputError as error:
         raise _InFileError(file.name, str(error)) from None
 

@@ -14,12 +14,12 @@ from roundhouse.api.sources import Hub, Remote
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, TransientError
 from roundhouse.fetch.gguf import is_gguf, named_parts
+from roundhouse.fetch.headers import RangeFile
 from roundhouse.fetch.http import HttpClient, start_and_size
 from roundhouse.fetch.hub import HubRepository
 from roundhouse.fetch.origin import SourceFile
 from roundhouse.fetch.retries import with_retries
 from roundhouse.fetch.web import WebOrigin
-from roundhouse.sizing.readers.headers import RangeFile
 
 MAX_FILES = 20_000
 SILENCE_SECONDS = 20

@@ -1,4 +1,8 @@
-"""Reads the headers of GGUF and safetensors files, without one byte of the tensors behind them."""
+"""Reads the headers of GGUF and safetensors files, without one byte of the tensors behind them.
+
+A DamagedFileError means that no engine could load the file. Any other InputError means only that this module
+cannot read the file, which may be newer than the module or over one of its limits.
+"""
 
 import json
 import math
@@ -7,18 +11,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from roundhouse.api.errors import InputError
-from roundhouse.sizing.model import MAX_LAYERS, Tensor
 
 MAX_HEADER_BYTES = 64 * 2**20
 MAX_READS = 256
 MAX_KEYS = 4096
 MAX_TENSORS = 2**16
 MAX_STRINGS = 2**21
+MAX_JSON_VALUES = 2**20
+
+LFS_POINTER_START = b"version https://git-lfs"
 
 # GGUF's value types by number, as formats of `struct`.
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_NAME_LENGTH = 1024
+_MAX_ARRAY_LENGTH = 1024  # enough for a number for each layer
 # The fewest bytes that an entry can take.
 _MIN_KEY_BYTES, _MIN_TENSOR_BYTES, _MIN_STRING_BYTES = 13, 24, 8
 # ggml's tensor types by number. Each has a name, the number of values in a block, and a block's bytes.
@@ -58,6 +65,26 @@ GGML_TYPES = {
 }
 
 
+class DamagedFileError(InputError):
+    """A file is certainly not a whole file of its format."""
+
+
+class TruncatedFileError(DamagedFileError):
+    """A file is shorter than its own header says."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One tensor, as the header of a weights file describes it."""
+
+    name: str
+    elements: int
+    size: int
+    """In bytes."""
+    kind: str
+    """The format's name for its type, such as BF16 or Q4_K."""
+
+
 @dataclass(frozen=True)
 class RangeFile:
     """A file of which any range of bytes can be read, wherever the file is."""
@@ -68,12 +95,15 @@ class RangeFile:
     """Takes an offset and a length, and returns exactly those bytes."""
 
 
-def read_gguf(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
+def read_gguf(file: RangeFile, *, allow_big_endian: bool = False) -> tuple[dict[str, object], list[Tensor]]:
     """Return a GGUF file's metadata, without its long texts and long arrays, and the file's tensors."""
     cursor = _Cursor(file)
     if (magic := cursor.take(4, ahead=20)) != b"GGUF":
         raise _wrong_format_error("GGUF", magic)
-    if (version := cursor.number("I")) not in (2, 3):
+    version_bytes = cursor.take(4)
+    if allow_big_endian and int.from_bytes(version_bytes, "big") in (2, 3):
+        cursor.byte_order = ">"
+    elif (version := int.from_bytes(version_bytes, "little")) not in (2, 3):
         raise InputError(f"GGUF version {version} cannot be read, only little-endian versions 2 and 3")
     tensors = _check_limit(cursor.number("Q"), MAX_TENSORS, "tensors")
     keys = _check_limit(cursor.number("Q"), MAX_KEYS, "keys")
@@ -95,11 +125,11 @@ def read_gguf(file: RangeFile) -> tuple[dict[str, object], list[Tensor]]:
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise InputError("the header is corrupt: general.alignment is not a power of two")
     padding = -cursor.offset % alignment
-    return metadata, _gguf_tensors(sorted(entries), file.size - cursor.offset - padding)
+    return metadata, _gguf_tensors(sorted(entries), max(0, file.size - cursor.offset - padding))
 
 
-def read_safetensors(file: RangeFile, spend: Callable[[int], None]) -> list[Tensor]:
-    """Return the tensors of a safetensors file.
+def read_safetensors_header(file: RangeFile, spend: Callable[[int], None] = lambda length: None) -> bytes:
+    """Return the JSON text of a safetensors file's header, for `parse_safetensors`.
 
     `spend` is called with the header's length before the header is read, and may raise to refuse it.
     """
@@ -110,39 +140,54 @@ def read_safetensors(file: RangeFile, spend: Callable[[int], None]) -> list[Tens
         raise _wrong_format_error("safetensors", start)
     cursor.check(length)
     spend(length)
-    header = parse_json(cursor.take(length))
+    return cursor.take(length)
+
+
+def parse_safetensors(text: bytes, file_size: int) -> list[Tensor]:
+    """Return the tensors of a safetensors file that has the header `text` and `file_size` bytes in all."""
+    header = parse_json(text)
     if not isinstance(header, dict):
-        raise InputError("the header is corrupt: it is not a JSON object")
+        raise DamagedFileError("the header is corrupt: it is not a JSON object")
     header.pop("__metadata__", None)
-    tensors = []
-    stored = file.size - cursor.offset
-    for name, entry in header.items():
+    stored = file_size - 8 - len(text)
+    # The offsets are checked first, because they show a cut even if a tensor's type is not understood.
+    for entry in header.values():
         match entry:
-            case {"dtype": str(kind), "shape": [*sizes], "data_offsets": [int(first), int(end)]} if (
-                0 <= first <= end
-                and len(sizes) <= 8
-                and all(type(size) is int and 0 <= size < 2**48 for size in sizes)
-                and math.prod(sizes) <= 2 * (end - first)
-            ):
+            case {"data_offsets": [_, int(end)]}:
                 _check_stored(end, stored)
-                tensors.append(Tensor(name[:_MAX_NAME_LENGTH], math.prod(sizes), end - first, kind[:16]))
-            case _:
-                raise InputError("the header is corrupt: a tensor's type, shape or offsets are wrong")
+    tensors = [_safetensors_tensor(name, entry) for name, entry in header.items()]
     if sum(tensor.size for tensor in tensors) > stored:
         raise InputError("the header is corrupt: tensors overlap")
     return tensors
 
 
-def parse_json(content: bytes | str) -> object:
+def parse_json(content: bytes) -> object:
     """Return the value of a JSON text. Raise an InputError that says what is wrong if the text is invalid."""
+    # A parsed value takes up to 30 times the memory of its text, so the values are counted beforehand. Each
+    # of them but the outermost follows one of these characters.
+    if sum(map(content.count, b",[{")) > MAX_JSON_VALUES:
+        raise InputError(f"its JSON has more than the limit of {MAX_JSON_VALUES:,} values")
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON at line {error.lineno}: {error.msg}") from None
+        raise DamagedFileError(f"not valid JSON at line {error.lineno}: {error.msg}") from None
     except (ValueError, RecursionError):
-        raise InputError(
+        raise DamagedFileError(
             "not valid JSON: it is not text, is nested too deeply, or has too long a number"
         ) from None
+
+
+def _safetensors_tensor(name: str, entry: object) -> Tensor:
+    """Return the tensor that one entry of a safetensors header describes."""
+    match entry:
+        case {"dtype": str(kind), "shape": [*sizes], "data_offsets": [int(first), int(end)]} if (
+            0 <= first <= end
+            and len(sizes) <= 8
+            and all(type(size) is int and 0 <= size < 2**48 for size in sizes)
+            and math.prod(sizes) <= 2 * (end - first)
+        ):
+            return Tensor(name[:_MAX_NAME_LENGTH], math.prod(sizes), end - first, kind[:16])
+    raise InputError("the header is corrupt: a tensor's type, shape or offsets are wrong")
 
 
 def _gguf_tensors(entries: list[tuple[int, str, int, int]], stored: int) -> list[Tensor]:
@@ -150,25 +195,30 @@ def _gguf_tensors(entries: list[tuple[int, str, int, int]], stored: int) -> list
 
     Each entry is an offset, a name, the number of elements and ggml's type number. They are sorted by offset.
     """
+    for offset, _, elements, _ in entries:
+        _check_stored(offset + min(elements, 1), stored)  # this holds whatever the tensor's type
     tensors = []
-    ends = [*(entry[0] for entry in entries[1:]), stored]
-    for (offset, name, elements, number), end in zip(entries, ends, strict=False):
+    for index, (offset, name, elements, number) in enumerate(entries):
+        is_last = index == len(entries) - 1
+        room = (stored if is_last else entries[index + 1][0]) - offset
         if number in GGML_TYPES:
             kind, values, block = GGML_TYPES[number]
             size = elements // values * block
-        else:  # a type that is newer than the table is taken to fill the room before the next tensor
-            kind, size = f"ggml type {number}", max(end - offset, elements // 8)
-        _check_stored(offset + size, stored)
-        if offset + size > end:
-            raise InputError("the header is corrupt: tensors overlap")
+            if is_last:
+                _check_stored(offset + size, stored)
+        else:  # a type that is newer than the table is taken to fill its room, with a bit or more for a value
+            kind, size = f"ggml type {number}", max(room, elements // 8)
+        if size > room:
+            # The file may still be whole: forks of ggml give some type numbers another meaning.
+            raise InputError("it is cut short or corrupt: a tensor is larger than its place in the file")
         tensors.append(Tensor(name, elements, size, kind))
     return tensors
 
 
 def _check_stored(end: int, stored: int) -> None:
-    """Raise InputError if a tensor ends beyond the `stored` bytes that follow the header."""
+    """Raise TruncatedFileError if a tensor ends beyond the `stored` bytes that follow the header."""
     if end > stored:
-        raise InputError("it is cut short or corrupt: a tensor ends after the file does; download it again")
+        raise TruncatedFileError("it is cut short or corrupt: a tensor ends after the file does")
 
 
 def _check_limit(count: int, limit: int, what: str) -> int:
@@ -178,11 +228,12 @@ def _check_limit(count: int, limit: int, what: str) -> int:
     return count
 
 
-def _wrong_format_error(kind: str, start: bytes) -> InputError:
+def _wrong_format_error(kind: str, start: bytes) -> DamagedFileError:
     """Return the error for a file that is not of the format `kind`, with a guess from its first bytes."""
-    if b"version ".startswith(start):
-        return InputError("it is a Git LFS pointer, not the file; run `git lfs pull`")
-    return InputError(f"it is not a {kind} file{'; it looks like a web page' if start[:1] == b'<' else ''}")
+    if LFS_POINTER_START.startswith(start):
+        return DamagedFileError("it is a Git LFS pointer, not the file; run `git lfs pull`")
+    guess = "; it looks like a web page" if start[:1] == b"<" else ""
+    return DamagedFileError(f"it is not a {kind} file{guess}")
 
 
 class _Cursor:
@@ -193,6 +244,8 @@ class _Cursor:
 
     def __init__(self, file: RangeFile) -> None:
         self.offset = 0
+        self.byte_order = "<"
+        """As `struct` writes it: "<" for little-endian, and ">" for big-endian."""
         self.min_bytes_after = 0
         """The fewest bytes of header that can follow the current entry, and so are safe to read ahead."""
         self._file = file
@@ -204,9 +257,7 @@ class _Cursor:
     def check(self, length: int) -> None:
         """Raise InputError if `length` more bytes would pass the file's end or the limit on headers."""
         if self.offset + length > self._file.size:
-            raise InputError(
-                "it is cut short or corrupt: the header ends after the file does; download it again"
-            )
+            raise TruncatedFileError("it is cut short or corrupt: the header ends after the file does")
         _check_limit(self.offset + length, MAX_HEADER_BYTES, "bytes")
 
     def take(self, length: int, ahead: int = 0) -> bytes:
@@ -234,11 +285,12 @@ class _Cursor:
         self.offset += length
 
     def numbers(self, struct_format: str) -> tuple[int, ...]:
-        """Read little-endian numbers in the given format of `struct`."""
-        return struct.unpack(f"<{struct_format}", self.take(struct.calcsize(f"<{struct_format}")))
+        """Read numbers in the given format of `struct`."""
+        layout = self.byte_order + struct_format
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def number(self, struct_format: str) -> int:
-        """Read one little-endian number in a format of `struct`, such as "I" for 32 bits or "Q" for 64."""
+        """Read one number in a format of `struct`, such as "I" for 32 bits or "Q" for 64."""
         return self.numbers(struct_format)[0]
 
     def text(self) -> str | None:
@@ -260,15 +312,31 @@ class _Cursor:
         kind, count = self.numbers("IQ")
         if kind == _STRING:
             self._strings = _check_limit(self._strings + count, MAX_STRINGS, "strings")
-            for left in reversed(range(count)):
-                length = int.from_bytes(self.take(8, ahead=left * _MIN_STRING_BYTES), "little")
-                self.offset += length
-            self.check(0)
-        elif count <= MAX_LAYERS:
+            self._skip_strings(count)
+        elif count <= _MAX_ARRAY_LENGTH:
             return list(self.numbers(f"{count}{self._struct_format(kind)}"))
         else:
             self.skip(count * struct.calcsize(f"<{self._struct_format(kind)}"))
         return None
+
+    def _skip_strings(self, count: int) -> None:
+        """Move past `count` GGUF strings.
+
+        A tokenizer has several hundred thousand strings, and each start of a pod reads them. So the inner
+        loop works on the buffer directly.
+        """
+        unpack_length = struct.Struct(f"{self.byte_order}Q").unpack_from
+        while count:
+            count -= 1
+            (length,) = unpack_length(self.take(8, ahead=count * _MIN_STRING_BYTES))
+            buffer = self._buffer
+            position = self.offset + length - self._buffer_offset
+            last_position = len(buffer) - 8
+            while count and position <= last_position:
+                position += 8 + unpack_length(buffer, position)[0]
+                count -= 1
+            self.offset = self._buffer_offset + position
+        self.check(0)
 
     def _struct_format(self, kind: int) -> str:
         """Return the format of `struct` for the GGUF value type `kind`."""
