@@ -11,15 +11,27 @@ import posixpath
 import shutil
 import tarfile
 import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from roundhouse.fetch.errors import FetchError, wrong_format
+from roundhouse.fetch.errors import CutShortError, FetchError, wrong_format
+from roundhouse.fetch.paths import check_path
 from roundhouse.fetch.selection import is_junk
 
 # In an image layer, the file .wh.NAME deletes NAME, and the opaque whiteout empties its whole folder.
 _WHITEOUT_PREFIX = ".wh."
 _OPAQUE_WHITEOUT = ".wh..wh..opq"
-_CORRUPT_ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+# tarfile reads each extended header of a member by recursion.
+_CORRUPT_ARCHIVE_ERRORS = (
+    tarfile.TarError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    gzip.BadGzipFile,
+    RecursionError,
+)
 _BUFFER_BYTES = 2**20
 
 
@@ -30,6 +42,8 @@ class Unpacker:
         self._root = root
         # The target of each symbolic link that is still to be created. Both are relative to the root.
         self._symlinks: dict[PurePosixPath, PurePosixPath] = {}
+        # The links that were ever recorded below each folder, so that deleting it need not search all links.
+        self._symlinks_below: dict[PurePosixPath, set[PurePosixPath]] = defaultdict(set)
 
     def unpack(self, archive: Path, is_layer: bool = False) -> None:
         """Extract a tarball's files and folders over those already unpacked. Devices and pipes are skipped.
@@ -37,25 +51,20 @@ class Unpacker:
         With `is_layer`, the tarball is an image layer, which can also delete what earlier layers hold.
         """
         try:
-            with tarfile.open(archive) as tar:
+            with _reporting_conflicts(archive.name), tarfile.open(archive) as tar:
                 if is_layer:  # whiteouts come first, since a layer never deletes its own files
                     for member in tar:
                         self._apply_whiteout(_safe_path(member.name))
                 for member in tar:
                     self._extract(tar, member, is_layer)
                 _check_complete(tar)
-        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-            name = Path(error.filename2 or error.filename).name
-            raise wrong_format(
-                f"{archive.name} has both a file and a folder at {name}; pack it again"
-            ) from None
         except (*_CORRUPT_ARCHIVE_ERRORS, OSError) as error:
             # An OSError with a number is the disk's fault. bz2 reports corrupt data as one without a number.
             if isinstance(error, OSError) and error.errno:
                 raise
-            raise wrong_format(
-                f"{archive.name} is not a whole tarball (plain, gzip, xz or bzip2); check the address, "
-                "or pack and upload it again"
+            raise CutShortError(
+                f"{archive.name} is not a whole tarball (plain, gzip, xz or bzip2)",
+                "check the address, or pack and upload it again",
             ) from None
 
     def create_symlinks(self) -> None:
@@ -64,7 +73,8 @@ class Unpacker:
             if any(parent in self._symlinks for parent in name.parents):
                 continue
             path = self._root / name
-            path.parent.mkdir(parents=True, exist_ok=True)
+            with _reporting_conflicts("it"):
+                path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
                 # The link's parents are real folders, and a relative path has `..` only at its start.
                 # So the link leads where its text says, which is inside the root.
@@ -89,7 +99,7 @@ class Unpacker:
         if member.isdir():
             path.mkdir(parents=True, exist_ok=True)
         elif member.issym():
-            self._record_symlink(name, member.linkname, is_layer)
+            self._record_symlink(name, _link_target(name, member.linkname, is_layer))
         elif member.islnk():
             self._create_hard_link(name, _safe_path(member.linkname))
         elif member.isfile() and (content := tar.extractfile(member)):
@@ -101,26 +111,18 @@ class Unpacker:
             if member.mode & 0o111:  # executable
                 path.chmod(0o775)
 
-    def _record_symlink(self, name: PurePosixPath, link_text: str, is_layer: bool) -> None:
-        """Remember that `create_symlinks` must create the link `name`, which points to `link_text`.
-
-        Raises a FetchError if the link points outside the archive. In an image layer (`is_layer`), the target
-        is resolved against the image's root instead.
-        """
-        if is_layer:  # in an image, / is the image's own root, and nothing lies above it
-            self._symlinks[name] = _safe_path(posixpath.normpath(f"/{name.parent / link_text}"))
-            return
-        target = PurePosixPath(posixpath.normpath(name.parent / link_text))
-        if target.is_absolute() or ".." in target.parts:
-            raise _points_outside(f"the link {name}")
+    def _record_symlink(self, name: PurePosixPath, target: PurePosixPath) -> None:
+        """Remember that `create_symlinks` must create the link `name`, which leads to `target`."""
         self._symlinks[name] = target
+        for folder in name.parents:
+            self._symlinks_below[folder].add(name)
 
     def _create_hard_link(self, name: PurePosixPath, target: PurePosixPath) -> None:
         """Make `name` a second name for `target`, if that is an unpacked file or a recorded symbolic link."""
         if (self._root / target).is_file():
             link_or_copy(self._root / target, self._root / name)
         elif target in self._symlinks:
-            self._symlinks[name] = self._symlinks[target]
+            self._record_symlink(name, self._symlinks[target])
 
     def _apply_whiteout(self, name: PurePosixPath) -> None:
         """If `name` is a whiteout, an image layer's deletion marker, delete the marked file or folder."""
@@ -131,9 +133,8 @@ class Unpacker:
 
     def _remove(self, name: PurePosixPath) -> None:
         """Delete an unpacked file or folder, and forget the symbolic links recorded at or below it."""
-        self._symlinks = {
-            link: target for link, target in self._symlinks.items() if not link.is_relative_to(name)
-        }
+        for link in (name, *self._symlinks_below.pop(name, ())):
+            self._symlinks.pop(link, None)
         path = self._root / name
         if path.is_dir():
             shutil.rmtree(path)
@@ -148,6 +149,31 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
         os.link(Path(source).resolve(), target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+@contextmanager
+def _reporting_conflicts(archive_name: str) -> Iterator[None]:
+    """Turn the error for a path that is both a file and a folder into a FetchError."""
+    try:
+        yield
+    except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+        name = Path(error.filename2 or error.filename).name
+        raise wrong_format(f"{archive_name} has both a file and a folder at {name}; pack it again") from None
+
+
+def _link_target(name: PurePosixPath, link_text: str, is_layer: bool) -> PurePosixPath:
+    """Return the path, relative to the root, that the symbolic link `name` with the text `link_text` names.
+
+    Raises a FetchError if the link points outside the archive. In an image layer (`is_layer`), the target is
+    resolved against the image's root instead.
+    """
+    check_path(link_text)
+    if is_layer:  # in an image, / is the image's own root, and nothing lies above it
+        return _safe_path(posixpath.normpath(f"/{name.parent / link_text}"))
+    target = PurePosixPath(posixpath.normpath(name.parent / link_text))
+    if target.is_absolute() or ".." in target.parts:
+        raise _points_outside(f"the link {name}")
+    return target
 
 
 def _check_complete(tar: tarfile.TarFile) -> None:
@@ -165,7 +191,8 @@ def _check_complete(tar: tarfile.TarFile) -> None:
 
 
 def _safe_path(name: str) -> PurePosixPath:
-    """Return a member's name as a path relative to the root. Raise if it contains `..`."""
+    """Return a member's name as a path relative to the root. Raise if it has `..`, or is too long."""
+    check_path(name)
     path = PurePosixPath(name.lstrip("/"))
     if ".." in path.parts:
         raise _points_outside(name)

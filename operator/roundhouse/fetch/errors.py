@@ -44,6 +44,14 @@ class SourceChangedError(FetchError):
         )
 
 
+class CutShortError(FetchError):
+    """A file's format shows that its end is missing. `fix` is the advice if the source's file is cut too."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(Reason.WRONG_FORMAT, f"{problem}; {fix}")
+        self.problem = problem
+
+
 def wrong_format(message: str) -> FetchError:
     """Return the error for a source whose files are not in a form that the engine can load."""
     return FetchError(Reason.WRONG_FORMAT, message)

@@ -23,11 +23,10 @@ def parts_of(name: str) -> list[str]:
 
     If `name` is not a part of a split model, the result is just `[name]`.
     """
-    part = _PART.fullmatch(name)
-    if not part or not 1 <= int(part["number"]) <= int(part["count"]):
+    part = _match_part(name)
+    if not part:
         return [name]
-    numbers = range(1, int(part["count"]) + 1)
-    return [f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers]
+    return [_part_name(part, number) for number in range(1, int(part["count"]) + 1)]
 
 
 def named_parts(name: str) -> list[str]:
@@ -48,11 +47,11 @@ def choose_gguf(names: Collection[str], quant: str | None) -> list[str]:
     if there are several. Raises a FetchError unless exactly one model matches and all its parts are present.
     `names` must include a GGUF file.
     """
-    models = sorted({parts_of(name)[0] for name in names if is_gguf(name) and not _is_companion(name, names)})
-    if not models:
+    first_parts = {_first_part(name) for name in names if is_gguf(name) and not _is_companion(name, names)}
+    if not first_parts:
         raise wrong_format("it holds only a projector (mmproj) or an importance matrix; name the model")
     # Some publishers offer one model both whole and split. The whole file is preferred.
-    models = [name for name in models if _unsplit_name(name) not in models]
+    models = sorted(name for name in first_parts if _unsplit_name(name) not in first_parts)
     quant = None if quant == "latest" else quant  # the tag :latest names no quantization
     matching = models if len(models) == 1 and not quant else _filter_by_quant(models, quant or DEFAULT_QUANT)
     if len(matching) != 1:
@@ -66,6 +65,23 @@ def choose_gguf(names: Collection[str], quant: str | None) -> list[str]:
     if missing := [name for name in parts if name not in names]:
         raise FetchError(Reason.MODEL_NOT_FOUND, f"{missing[0]} is missing; put all the parts in one folder")
     return parts
+
+
+def _match_part(name: str) -> re.Match[str] | None:
+    """Return the fields of the name of a split model's part, or None if `name` is no such name."""
+    part = _PART.fullmatch(name)
+    return part if part and 1 <= int(part["number"]) <= int(part["count"]) else None
+
+
+def _part_name(part: re.Match[str], number: int) -> str:
+    """Return the name of the part with this `number`, of the split model that `part` belongs to."""
+    return f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}"
+
+
+def _first_part(name: str) -> str:
+    """Return the name of the first part of the model that the file `name` belongs to, split or not."""
+    part = _match_part(name)
+    return _part_name(part, 1) if part else name
 
 
 def _unsplit_name(name: str) -> str | None:

@@ -59,7 +59,7 @@ class HubRepository(Origin):
         """List the repository's files, or only the file or folder that the source names."""
         commit, entries = self._list_commit(timeout)
         if file := self._source.file:
-            named = named_parts(file) if self._want == "gguf" else [file]
+            named = set(named_parts(file)) if self._want == "gguf" else {file}
             entries = [each for each in entries if each.path in named or each.path.startswith(f"{file}/")]
             if not entries:
                 raise FetchError(Reason.MODEL_NOT_FOUND, "the repository has no such file; correct its name")

@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import re
+from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import partial
@@ -97,7 +98,11 @@ class OciRegistry(Origin):
         if manifest.manifests:
             manifest = self._get_manifest(min(manifest.manifests, key=_platform_preference).digest, timeout)
         layers = manifest.layers
-        files = [file for index in range(len(layers)) if (file := self._layer_as_file(layers, index))]
+        gguf_names = _gguf_layer_names(layers)
+        candidates = (
+            self._layer_as_file(layer, index, gguf_names[index]) for index, layer in enumerate(layers)
+        )
+        files = [file for file in candidates if file]
         return Listing(list({file.name: file for file in files}.values()))
 
     def _get_manifest(self, version: str, timeout: float) -> Manifest:
@@ -119,16 +124,18 @@ class OciRegistry(Origin):
         except ValidationError:
             raise wrong_format("the answer is not an OCI manifest; check the registry's address") from None
 
-    def _layer_as_file(self, layers: list[Descriptor], index: int) -> SourceFile | None:
-        """Return the layer at `index` as a file to download, or None if it is neither named nor a tarball."""
-        layer = layers[index]
+    def _layer_as_file(self, layer: Descriptor, index: int, gguf_name: str | None) -> SourceFile | None:
+        """Return the layer at `index` as a file to download, or None if it is neither named nor a tarball.
+
+        `gguf_name` is the name to use if the layer is a GGUF file without a name of its own.
+        """
         annotations = layer.annotations
         is_tarball = bool(re.search(r"[.+]tar\b", layer.media_type))
         if is_tarball and "zstd" in layer.media_type:
             raise wrong_format("its layers are compressed with zstd; push it with gzip or no compression")
         name = annotations.get("org.cncf.model.filepath") or annotations.get("org.opencontainers.image.title")
         if not name and not is_tarball:
-            name = _gguf_layer_name(layers, index)
+            name = gguf_name
 
         # ORAS gives a tarball's media type to plain files too, and marks the folders that it really packed.
         is_oras_folder = annotations.get("io.deis.oras.content.unpack") == "true"
@@ -151,18 +158,24 @@ class OciRegistry(Origin):
         return SourceFile(name, layer.size, opener, digest=layer.digest, packing=packing)
 
 
-def _gguf_layer_name(layers: list[Descriptor], index: int) -> str | None:
-    """Make up a file name for the layer at `index` if its media type says GGUF, or else return None.
+def _gguf_layer_names(layers: list[Descriptor]) -> list[str | None]:
+    """Make up a file name for each layer whose media type says GGUF. The other layers get None.
 
-    Several layers of that type are the parts of a split model.
+    Several layers of one such type are the parts of a split model.
     """
-    media_type = layers[index].media_type
-    if not re.search(r"gguf|ollama\.image\.model", media_type):
-        return None
-    parts = [position for position, layer in enumerate(layers) if layer.media_type == media_type]
-    if len(parts) == 1:
-        return "model.gguf"
-    return f"model-{parts.index(index) + 1:05}-of-{len(parts):05}.gguf"
+    counts = Counter(layer.media_type for layer in layers)
+    numbers: Counter[str] = Counter()
+    names: list[str | None] = []
+    for layer in layers:
+        kind = layer.media_type
+        numbers[kind] += 1
+        if not re.search(r"gguf|ollama\.image\.model", kind):
+            names.append(None)
+        elif counts[kind] == 1:
+            names.append("model.gguf")
+        else:
+            names.append(f"model-{numbers[kind]:05}-of-{counts[kind]:05}.gguf")
+    return names
 
 
 def _platform_preference(image: Descriptor) -> tuple[bool, bool]:

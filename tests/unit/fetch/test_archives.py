@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from roundhouse.fetch.archives import Unpacker
 from roundhouse.fetch.errors import FetchError
 from tests.support.models.files import gguf, read, tarball, write
+from tests.support.models.work import count_lines
 
 
 def unpack(folder, *archives, is_layer=False):
@@ -100,3 +101,37 @@ def test_layers_replace_and_delete_what_lies_below(tmp_path):
     upper = {"d/new": b"2", "d/.wh..wh..opq": b"", ".wh.gone": b"", "same": b"2"}
     root = unpack(tmp_path, tarball(lower), tarball(upper), is_layer=True)
     assert read(root) == {"d/new": b"2", "same": b"2", "twin": b"1", "link": b"2"}
+
+
+@pytest.mark.parametrize(
+    ("members", "words"),
+    [
+        ({"d/" * 1200 + "f": b""}, "limit of 128 levels"),
+        ({"x" * 300: b""}, "limit of 255 bytes"),
+        ({"/".join(["x" * 200] * 30): b""}, "limit of 2,048 bytes"),
+        ({"link": (SYMTYPE, "x" * 5000)}, "limit of 2,048 bytes"),
+        ({"é\0x": b""}, "null character"),
+        ({"a": b"", "a/link": (SYMTYPE, "b")}, "both a file and a folder"),
+    ],
+)
+def test_a_path_that_cannot_be_stored_is_refused_briefly(tmp_path, members, words):
+    with pytest.raises(FetchError, match=f"^WrongFormat: .*{words}") as caught:
+        unpack(tmp_path, tarball(members))
+    assert len(str(caught.value)) < 200
+
+
+def test_a_layer_deletes_the_links_below_a_folder_and_no_others(tmp_path):
+    links = dict.fromkeys(["d/e/link", "dd/link", "gone"], (SYMTYPE, "/file"))
+    lower = {"file": b"1"} | links | {"d/twin": (LNKTYPE, "dd/link")}
+    root = unpack(tmp_path, tarball(lower), tarball({".wh.d": b"", ".wh.gone": b""}), is_layer=True)
+    assert read(root) == {"file": b"1", "dd/link": b"1"}
+
+
+def test_the_work_for_links_and_repeated_names_is_linear(tmp_path):
+    def lines(count):
+        links = [(f"link{number}", (SYMTYPE, "same")) for number in range(count)]
+        archive = tarball(links + [("same", b"")] * count, "")
+        (folder := tmp_path / str(count)).mkdir()
+        return count_lines(lambda: unpack(folder, archive))
+
+    assert lines(80) < 2.2 * lines(40)

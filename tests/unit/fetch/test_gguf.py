@@ -2,6 +2,7 @@ import pytest
 
 from roundhouse.fetch.errors import FetchError
 from roundhouse.fetch.gguf import choose_gguf
+from tests.support.models.work import count_lines
 
 
 @pytest.mark.parametrize(
@@ -42,3 +43,11 @@ def test_which_gguf(names, quant, chosen):
 def test_a_gguf_is_not_guessed(names, quant, message):
     with pytest.raises(FetchError, match=message):
         choose_gguf([f"{name}.gguf" for name in names.split()], quant)
+
+
+def test_the_work_for_a_model_of_many_parts_is_linear():
+    def lines(count):
+        names = {f"m-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)}
+        return count_lines(lambda: choose_gguf(names, None))
+
+    assert lines(200) < 2.2 * lines(100)
