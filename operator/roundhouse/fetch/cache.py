@@ -37,13 +37,14 @@ class CacheEntry:
     def version_folder(self, listing: Listing) -> Path:
         """Return the folder that holds, or will hold, exactly the files in this listing.
 
-        The folder appears only when its download is complete, and never changes afterwards.
+        The folder appears only when its download is complete. It never changes afterwards, unless it
+        turns out to be damaged and is replaced as a whole.
         """
         files = sorted([file.name, file.size, file.version, file.digest] for file in listing.files)
         return self.folder / short_hash([listing.revision, files])
 
     def current(self) -> Path | None:
-        """Return the folder of the version that was used last, or None if there is no such intact version."""
+        """Return the folder of the version that was used last, or None if there is no such folder."""
         link = self.folder / "current"
         return self.folder / link.readlink() if (link / MODEL_LINK).is_dir() else None
 
@@ -62,20 +63,37 @@ def short_hash(value: object) -> str:
 
 
 @contextmanager
-def locked(path: Path, what: str) -> Iterator[None]:
+def locked(path: Path, what: str, *, delete: bool = False) -> Iterator[None]:
     """Hold an exclusive lock on the file `path`, waiting if another process holds the lock.
 
     `what` names the download in the log line about the wait. The kernel releases the lock when its holder
-    dies. The file is never deleted, so that all processes lock the same file.
+    dies. With `delete`, the file is deleted afterwards. A cache's locks must never be deleted, because
+    earlier releases would not notice that they had locked a deleted file.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log(f"waiting for another download of {what}")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log(f"waiting for another download of {what}")
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if delete and not _is_file_at(file.fileno(), path):
+                continue  # the previous holder deleted the file, so this lock keeps nobody out
+            try:
+                yield
+            finally:
+                if delete:
+                    path.unlink(missing_ok=True)
+            return
+
+
+def _is_file_at(descriptor: int, path: Path) -> bool:
+    """Return whether the open file `descriptor` is still the file at `path`."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def replace_link(link: Path, target: Path) -> None:

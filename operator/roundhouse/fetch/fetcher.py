@@ -6,7 +6,8 @@ from pathlib import Path
 from roundhouse.api.downloads import Want
 from roundhouse.api.sources import Hub, InImage, Remote, Source, is_archive
 from roundhouse.fetch.cache import MODEL_LINK, CacheEntry, locked, replace_text
-from roundhouse.fetch.errors import FetchError, RequestError, SourceChangedError
+from roundhouse.fetch.completeness import check_model
+from roundhouse.fetch.errors import CutShortError, FetchError, RequestError, SourceChangedError
 from roundhouse.fetch.local import LocalArchive, check_readable, find_in_folder
 from roundhouse.fetch.origin import CHECK_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Listing, Origin
 from roundhouse.fetch.populate import discard_unneeded_segments, populate_version
@@ -26,8 +27,10 @@ def fetch(source: Source, want: Want, cache: Path) -> Path:
     """
     if isinstance(source, InImage):
         check_readable(Path(source.path))
-        if not (is_archive(source) and Path(source.path).is_file()):
-            return find_in_folder(Path(source.path), want)
+        if is_local_folder(source):
+            folder = find_in_folder(Path(source.path), want)
+            check_model(folder, want)
+            return folder
     origin = _origin_for(source, want, cache)
     entry = CacheEntry.of(cache, origin, want)
     for _ in range(_MAX_RESTARTS):
@@ -36,6 +39,11 @@ def fetch(source: Source, want: Want, cache: Path) -> Path:
         except SourceChangedError:
             log(f"{origin.display_name} changed at its source; starting again")
     return _ensure_version(entry, origin, want) / MODEL_LINK
+
+
+def is_local_folder(source: Source) -> bool:
+    """Return whether the source is a path on this machine that is used in place, as all but tarballs are."""
+    return isinstance(source, InImage) and not (is_archive(source) and Path(source.path).is_file())
 
 
 def _origin_for(source: Source, want: Want, cache: Path) -> Origin:
@@ -66,19 +74,26 @@ def _origin_for(source: Source, want: Want, cache: Path) -> Origin:
 def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
     """Return the folder of the source's current version, and download that version unless it is cached.
 
-    If the source cannot be reached, the last cached version is used. A cached version is found without a
-    lock or a write, so a cache on a full volume still serves.
+    A cached version that is not whole is downloaded again. If the source cannot be reached, the last cached
+    version is used, provided that it is whole. A cached version is found without a lock or a write, so a
+    cache on a full volume still serves.
     """
-    cached = entry.current()
+    current = entry.current()
+    damage = _find_damage(current, want) if current else None
+    cached = None if damage else current
     if cached and origin.is_pinned:
         log(f"{origin.display_name} is in the cache")
         return cached
+    if damage:
+        log(f"{origin.display_name} is damaged in the cache, and is fetched again: {damage}")
     try:
         if cached:  # one quick try is enough, since there is a version to fall back on
             full_listing = origin.listing(CHECK_TIMEOUT_SECONDS)
         else:
             full_listing = with_retries(lambda: origin.listing(TIMEOUT_SECONDS))
     except FetchError as error:
+        if damage:
+            error.message += f". The copy in the cache is damaged, and cannot be used: {damage}"
         if not cached:
             raise
         log(f"{origin.display_name} is in the cache, and cannot be checked for changes: {error.message}")
@@ -87,9 +102,9 @@ def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
     listing = _select_downloads(full_listing, want, origin.quant)
     version = entry.version_folder(listing)
     outcome = "is in the cache"
-    if not (version / MODEL_LINK).is_dir():
+    if version != cached and not _is_whole(version, want):
         with locked(entry.folder / "lock", origin.display_name):
-            if not (version / MODEL_LINK).is_dir():  # the lock's previous holder may have fetched it
+            if not _is_whole(version, want):  # the lock's previous holder may have fetched it
                 replace_text(entry.folder / "source", f"{origin.display_name} {want}\n")
                 populate_version(version, origin, listing.files, want)
                 outcome = "is fetched"
@@ -98,6 +113,24 @@ def _ensure_version(entry: CacheEntry, origin: Origin, want: Want) -> Path:
     entry.set_current(version)
     log(f"{origin.display_name} {outcome}")
     return version
+
+
+def _is_whole(version: Path, want: Want) -> bool:
+    """Return whether the folder `version` exists, and holds a whole model."""
+    return (version / MODEL_LINK).is_dir() and not _find_damage(version, want)
+
+
+def _find_damage(version: Path, want: Want) -> str | None:
+    """Return what is wrong with the model in the folder `version`, or None if the model is whole."""
+    try:
+        check_model(version / MODEL_LINK, want)
+    except CutShortError as error:
+        return error.problem
+    except FetchError as error:
+        return error.message
+    except FileNotFoundError as error:  # it was deleted, or another fetch is replacing the folder
+        return f"{Path(error.filename).name} is missing"
+    return None
 
 
 def _select_downloads(listing: Listing, want: Want, quant: str | None) -> Listing:

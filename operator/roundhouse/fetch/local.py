@@ -6,9 +6,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from roundhouse.api.downloads import Want
+from roundhouse.api.errors import InputError
 from roundhouse.api.status import Reason
 from roundhouse.fetch.errors import FetchError, wrong_format
+from roundhouse.fetch.headers import RangeFile
 from roundhouse.fetch.origin import FileStream, Listing, Origin, SourceFile
+from roundhouse.fetch.paths import check_path
 from roundhouse.fetch.selection import select_files
 
 _SAMPLE_BYTES = 2**16
@@ -62,5 +65,23 @@ def find_in_folder(folder: Path, want: Want) -> Path:
 
 def list_files(root: Path) -> list[str]:
     """Return the relative paths of all files under `root`, including links that lead to a file."""
-    paths = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    return [str(path.relative_to(root)) for path in paths if path.is_file()]
+    files = []
+    for parent, _, names in os.walk(root):
+        folder = Path(parent).relative_to(root)
+        check_path(str(folder))  # os.walk is recursive
+        files += [str(folder / name) for name in names if Path(parent, name).is_file()]
+    return files
+
+
+def local_range_file(path: Path, name: str) -> RangeFile:
+    """Return the file at `path`, to be read in ranges, under the name that it has within the model."""
+
+    def read(offset: int, length: int) -> bytes:
+        with path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            content = file.read(length)
+        if len(content) != length:
+            raise InputError("it changed while it was read; try again")
+        return content
+
+    return RangeFile(name, path.stat().st_size, read)

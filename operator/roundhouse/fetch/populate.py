@@ -1,5 +1,6 @@
 """Builds one version of a cache entry: downloads its files, unpacks them, and finds the model's folder."""
 
+import secrets
 import shutil
 import tarfile
 import threading
@@ -10,11 +11,13 @@ from roundhouse.api.downloads import FIRST_GGUF, Want
 from roundhouse.api.status import Reason
 from roundhouse.fetch.archives import Unpacker, link_or_copy
 from roundhouse.fetch.cache import MODEL_LINK, locked, relative_target, replace_link, short_hash
-from roundhouse.fetch.errors import DISK_FULL_ADVICE, FetchError, wrong_format
+from roundhouse.fetch.completeness import check_model
+from roundhouse.fetch.errors import DISK_FULL_ADVICE, CutShortError, FetchError
 from roundhouse.fetch.gguf import is_gguf
 from roundhouse.fetch.local import LocalArchive, list_files
 from roundhouse.fetch.origin import Origin, SourceFile
 from roundhouse.fetch.partial_file import discard_sparse_form, stored_bytes
+from roundhouse.fetch.paths import check_path
 from roundhouse.fetch.progress import Progress, format_size, log
 from roundhouse.fetch.selection import is_archive_name, select_files
 from roundhouse.fetch.transfer import download_file
@@ -32,19 +35,57 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
     `want` is the kind of files that the engine needs. The link `model` in `version` will point to the folder
     that holds those files. The caller must hold the lock on this source's cache folder.
 
-    The work is done in a staging folder, which is renamed at the end. After a failure or a kill, the next
-    call resumes the downloads in that folder.
+    The work is done in a staging folder, which is renamed once the model has been checked. After a failure or
+    a kill, the next call resumes the downloads in that folder. If `version` exists, it is damaged, and stays
+    in place until then.
     """
+    for file in files:
+        check_path(file.name)
     staging = version.with_name(version.name + _STAGING_SUFFIX)
+    for abandoned in version.parent.glob(f"*{_STAGING_SUFFIX}"):  # other versions are out of date
+        if abandoned != staging:
+            # On a network volume, a file cannot be deleted while another pod has it open.
+            shutil.rmtree(abandoned, ignore_errors=True)
+    staging.mkdir(exist_ok=True)
+    # A server that gives no size ends a file by closing the connection, so a broken connection looks like the
+    # file's end. Only the file's format shows such a cut.
+    may_be_cut = not isinstance(origin, LocalArchive) and any(
+        file.size is None and not file.digest for file in files
+    )
+    try:
+        _fill_staging_folder(staging, origin, files, want)
+    except CutShortError as error:
+        if not may_be_cut:
+            raise
+        _fill_again(staging, origin, files, want, error)
+    _replace_folder(version, staging)
+
+
+def _fill_again(
+    staging: Path, origin: Origin, files: list[SourceFile], want: Want, cut: CutShortError
+) -> None:
+    """Fill the folder `staging` once more, after the error `cut` showed that a download may have broken off.
+
+    If the model is cut again, the fetch fails as it does for a broken connection, and the kubelet repeats it.
+    """
+    log(f"trying again: {cut.problem}")
+    try:
+        _fill_staging_folder(staging, origin, files, want)
+    except CutShortError as error:
+        raise FetchError(
+            Reason.DOWNLOAD_FAILED,
+            f"{error.problem}. The server gives no size, so either the connection broke or the file is cut "
+            "at its source; make the server send Content-Length, or upload the whole file again",
+        ) from None
+
+
+def _fill_staging_folder(staging: Path, origin: Origin, files: list[SourceFile], want: Want) -> None:
+    """Download and unpack `files` in the folder `staging`, check the model, and link `model` to it."""
     downloaded = staging / "files"
     unpacked = staging / "unpacked"
     partial_files = staging / "parts"
-    # Other versions' staging folders are out of date, and unpacking cannot be resumed.
-    for abandoned in [*version.parent.glob(f"*{_STAGING_SUFFIX}"), unpacked]:
-        if abandoned != staging and abandoned.exists():
-            shutil.rmtree(abandoned)
-    staging.mkdir(exist_ok=True)
-
+    if unpacked.exists():  # unpacking cannot be resumed
+        shutil.rmtree(unpacked)
     if isinstance(origin, LocalArchive):
         paths = [origin.path]
     else:
@@ -54,6 +95,7 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
     try:
         root = _unpack_all(files, paths, unpacked) if is_packed else downloaded
         model_folder = _prepare_model_folder(root, want, origin.quant)
+        check_model(model_folder, want)
     except (FetchError, OSError):
         shutil.rmtree(unpacked, ignore_errors=True)  # the downloaded files are kept for the next try
         raise
@@ -62,8 +104,18 @@ def populate_version(version: Path, origin: Origin, files: list[SourceFile], wan
     shutil.rmtree(partial_files, ignore_errors=True)
     if is_packed:
         shutil.rmtree(downloaded, ignore_errors=True)
-    shutil.rmtree(version, ignore_errors=True)  # it exists only if someone deleted a part of it
-    staging.rename(version)
+
+
+def _replace_folder(folder: Path, replacement: Path) -> None:
+    """Rename `replacement` to `folder`, which may exist.
+
+    The old folder is renamed before it is deleted, so that another pod never finds a part of it.
+    """
+    replaced = folder.with_name(f"{secrets.token_hex(8)}{_STAGING_SUFFIX}")
+    if folder.exists():
+        folder.rename(replaced)
+    replacement.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def discard_unneeded_segments(origin: Origin, files: list[SourceFile]) -> None:
@@ -102,10 +154,10 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
         target, partial_file = paths_of(file)
         if origin.shared_path(file):
             with locked(origin.lock_path(file), file.name):
-                if not target.exists():
+                if not _is_downloaded(file, target):
                     download_file(file, target, partial_file, progress, stop)
             _link_shared_file(target, folder / file.name)
-        elif not (target.exists() and file.is_versioned):
+        elif not _is_downloaded(file, target):
             download_file(file, target, partial_file, progress, stop)
 
     bytes_by_file = {
@@ -122,6 +174,13 @@ def _download_all(origin: Origin, files: list[SourceFile], folder: Path, partial
         finally:
             stop.set()
             threads.shutdown(cancel_futures=True)
+
+
+def _is_downloaded(file: SourceFile, path: Path) -> bool:
+    """Return whether `path` holds the whole of the listed version of `file`, from an earlier try."""
+    if not (path.exists() and file.is_versioned):
+        return False
+    return bool(file.digest) if file.size is None else path.stat().st_size == file.size
 
 
 def _link_shared_file(shared: Path, link: Path) -> None:
@@ -183,28 +242,11 @@ def _unpack_all(files: list[SourceFile], paths: list[Path], root: Path) -> Path:
 def _prepare_model_folder(root: Path, want: Want, quant: str | None) -> Path:
     """Find the folder under `root` that holds the wanted files, and return it for the engine to load.
 
-    `quant` picks among several GGUF models, such as Q4_K_M. The chosen GGUF files are checked, and the first
-    gets a link with a fixed name, because the pod's command is built before the file's name is known.
+    `quant` picks among several GGUF models, such as Q4_K_M. The first file of a GGUF model gets a link with
+    a fixed name, because the pod's command is built before the file's name is known.
     """
     selection = select_files(list_files(root), want, quant)
     folder = root / selection.folder
     if want == "gguf":
-        for name in selection.names:
-            _check_gguf(root / name)
         replace_link(folder / FIRST_GGUF, Path(Path(selection.names[0]).name))
     return folder
-
-
-def _check_gguf(path: Path) -> None:
-    """Raise a FetchError unless the file begins with the GGUF signature.
-
-    A web page or a Git LFS pointer, which users often name by mistake, gets a message of its own.
-    """
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.lstrip().startswith(b"<"):
-        raise wrong_format(f"{path.name} is a web page; model must be the address of the file itself")
-    if start.startswith(b"version https://git-lfs"):
-        raise wrong_format(f"{path.name} is a Git LFS pointer; upload the file that `git lfs pull` gives")
-    if not start.startswith(b"GGUF"):
-        raise wrong_format(f"{path.name} is not a GGUF file; name one in model, or choose another engine")

@@ -40,7 +40,6 @@ _UNUSED_FILE = re.compile(
     re.I,
 )
 _UNUSED_FOLDER = re.compile(r"original|onnx|openvino|coreml|metal|runs|checkpoint-\d+|global_step\d+|\..*")
-# The folder of a sentence-transformers module, such as 2_Dense.
 _MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
 
 
@@ -102,6 +101,22 @@ def choose_downloads(names: Collection[str], want: Want, quant: str | None) -> l
         return archives
 
 
+def transformers_weights(names: Collection[str]) -> list[str]:
+    """Return the weight files that are fetched, out of the file `names` in a Transformers model's folder."""
+    paths = _transformers_files([PurePosixPath(name) for name in names], "weights")
+    return [str(path) for path in paths if _is_weights(path.name)]
+
+
+def is_unused_folder(folder: PurePosixPath) -> bool:
+    """Return whether a folder of a model holds what no engine loads, such as another runtime's format."""
+    return any(map(_UNUSED_FOLDER.fullmatch, folder.parts))
+
+
+def is_module_folder(folder: PurePosixPath) -> bool:
+    """Return whether a folder of a model holds a sentence-transformers module, such as 2_Dense."""
+    return bool(_MODULE_FOLDER.fullmatch(folder.name))
+
+
 def is_archive_name(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_SUFFIXES)
 
@@ -161,16 +176,12 @@ def _transformers_files(
     """
     folders: dict[PurePosixPath, list[str]] = defaultdict(list)
     for path in paths:
-        if not _UNUSED_FILE.fullmatch(path.name) and not any(
-            map(_UNUSED_FOLDER.fullmatch, path.parent.parts)
-        ):
+        if not _UNUSED_FILE.fullmatch(path.name) and not is_unused_folder(path.parent):
             folders[path.parent].append(path.name)
     kept = []
     for folder, names in folders.items():
-        is_another_model = (
-            folder != _ROOT and "config.json" in names and not _MODULE_FOLDER.fullmatch(folder.name)
-        )
-        weights = _weights_in_best_format(names) if want == "weights" and not is_another_model else set()
+        is_another_model = folder != _ROOT and "config.json" in names and not is_module_folder(folder)
+        weights = weights_in_best_format(names) if want == "weights" and not is_another_model else set()
         kept += [folder / name for name in names if name in weights or not _is_weights(name)]
     return kept
 
@@ -180,7 +191,7 @@ def _is_weights(name: str) -> bool:
     return any(re.fullmatch(pattern, name) for pattern in _WEIGHT_FORMATS)
 
 
-def _weights_in_best_format(names: list[str]) -> set[str]:
+def weights_in_best_format(names: list[str]) -> set[str]:
     """Return the weight files to keep, given the file `names` of one folder.
 
     These are the files of the first format in _WEIGHT_FORMATS that the folder has, and any extra heads and

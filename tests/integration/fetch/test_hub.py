@@ -12,10 +12,10 @@ from hack.process import wait_until
 from roundhouse.api.downloads import FIRST_GGUF, HUB_CACHE
 from roundhouse.fetch.hub import TOKEN_VARIABLES
 from tests.support.models.faulty_server import FaultyServer, Settings
-from tests.support.models.files import WEIGHTS, gguf, read, sha256, tarball, under, write
+from tests.support.models.files import WEIGHTS, gguf, read, safetensors, sha256, tarball, under, write
 
 REAL = "sentence-transformers/all-MiniLM-L6-v2"
-LARGE = WEIGHTS | {"model.safetensors": gguf()}
+LARGE = WEIGHTS | {"model.safetensors": safetensors(1_000_000)}
 TOKEN = "opensesame"
 
 
@@ -148,6 +148,23 @@ def test_each_file_is_checked_against_the_listing(fetch, served, publish, name):
     commit = publish(LARGE)
     write(served, {f"org/repo/resolve/{commit}/{name}": LARGE[name][::-1]})
     assert re.match(f"ChecksumMismatch: org/repo: {name} has", fetch.failure("org/repo", "weights"))
+
+
+def test_a_cut_blob_is_downloaded_again_for_every_name_of_the_model(fetch, web, publish):
+    sources = ["org/repo", f"org/repo@{publish(LARGE)}"]
+    for source in sources:
+        fetch(source, "weights")
+    os.truncate(fetch.into / "model.safetensors", 1000)
+    for source in sources:
+        assert read(fetch(source, "weights")) == snapshot(fetch) == LARGE
+    assert (web.transfers("model.safetensors"), web.transfers("config.json")) == ([0, 0], [0])
+
+
+def test_a_repository_that_lacks_a_shard_is_never_seen_by_the_hub_client(fetch, publish):
+    publish({"config.json": b"{}", "model-00001-of-00003.safetensors": safetensors()})
+    assert re.match("WrongFormat: .*1 of the 3 shards", fetch.failure("org/repo", "weights"))
+    with pytest.raises(huggingface_hub.errors.LocalEntryNotFoundError):
+        snapshot(fetch)
 
 
 def test_gguf_by_default_by_quant_and_by_file(fetch, publish):

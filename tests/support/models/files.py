@@ -2,15 +2,28 @@
 
 import hashlib
 import io
+import json
 import random
+import struct
 import tarfile
 
-WEIGHTS = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": b"weights"}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
-def gguf(seed=0, size=1_000_000):
-    """Return `size` bytes that begin like a GGUF file. The rest is random, and depends on `seed`."""
-    return b"GGUF" + random.Random(seed).randbytes(size - 4)
+def gguf(seed=0, size=1_000_000, tensor_type=24):
+    """Return a GGUF file of `size` bytes. Its one tensor, by default of type I8, depends on `seed`."""
+    header = struct.pack("<4sIQQQ1sIQIQ7x", b"GGUF", 3, 1, 0, 1, b"t", 1, size - 64, tensor_type, 0)
+    return header + random.Random(seed).randbytes(size - len(header))
+
+
+def safetensors(size=4, dtype="U8", elements=None):
+    """Return a safetensors file whose one tensor has `size` random bytes."""
+    tensor = {"dtype": dtype, "shape": [elements or size], "data_offsets": [0, size]}
+    header = json.dumps({"t": tensor}).encode()
+    return struct.pack("<Q", len(header)) + header + random.Random(0).randbytes(size)
+
+
+WEIGHTS = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": safetensors()}
 
 
 def sha256(content):

@@ -17,7 +17,9 @@ from roundhouse.fetch.gguf import is_gguf, named_parts
 from roundhouse.fetch.headers import RangeFile
 from roundhouse.fetch.http import HttpClient, start_and_size
 from roundhouse.fetch.hub import HubRepository
+from roundhouse.fetch.local import local_range_file
 from roundhouse.fetch.origin import SourceFile
+from roundhouse.fetch.paths import check_path
 from roundhouse.fetch.retries import with_retries
 from roundhouse.fetch.web import WebOrigin
 
@@ -34,10 +36,11 @@ def files_on_disk(path: Path) -> list[RangeFile]:
         names = named_parts(path.name) if is_gguf(path.name) else [path.name]
         if missing := [name for name in names if not path.with_name(name).is_file()]:
             raise InputError(f"{missing[0]} is missing; put all the parts in one folder")
-        return [_local_file(path.with_name(name), name) for name in names]
+        return [local_range_file(path.with_name(name), name) for name in names]
     files: list[RangeFile] = []
     visited = 0
     for parent, folders, names in os.walk(path):
+        check_path(str(Path(parent).relative_to(path)))  # os.walk is recursive
         folders[:] = [name for name in folders if not name.startswith(".")]
         visited += 1 + len(names)
         if visited > MAX_FILES:
@@ -45,7 +48,9 @@ def files_on_disk(path: Path) -> list[RangeFile]:
                 f"it has more than the limit of {MAX_FILES:,} files; name the model's own folder"
             )
         paths = (Path(parent, name) for name in names)
-        files += [_local_file(each, each.relative_to(path).as_posix()) for each in paths if each.is_file()]
+        files += [
+            local_range_file(each, each.relative_to(path).as_posix()) for each in paths if each.is_file()
+        ]
     return files
 
 
@@ -60,20 +65,6 @@ def files_on_hub(source: Hub, want: Want) -> list[RangeFile]:
 def files_on_web(source: Remote, want: Want) -> list[RangeFile]:
     """Return the file at a URL. If it is a split GGUF and `want` is "gguf", its other parts are included."""
     return _WebFiles(source, want).range_files()
-
-
-def _local_file(path: Path, name: str) -> RangeFile:
-    """Return the file at `path`, under the name that it has within the model."""
-
-    def read(offset: int, length: int) -> bytes:
-        with path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            content = file.read(length)
-        if len(content) != length:
-            raise InputError("it changed while it was read; try again")
-        return content
-
-    return RangeFile(name, path.stat().st_size, read)
 
 
 class _HubFiles(HubRepository):
