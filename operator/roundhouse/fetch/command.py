@@ -1,7 +1,6 @@
 """The work of `roundhouse fetch`: puts each source at the requested folder, or reports why it cannot."""
 
 import os
-import shutil
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from roundhouse.api.downloads import (
     COMPILE_CACHE_VARIABLE,
-    FIRST_GGUF,
     REQUEST_VARIABLE,
     CompileCache,
     Download,
@@ -26,13 +24,10 @@ from roundhouse.api.sources import (
     parse_source,
 )
 from roundhouse.api.status import Reason
-from roundhouse.fetch.archives import link_or_copy
-from roundhouse.fetch.cache import replace_link
 from roundhouse.fetch.compile_cache import link_compile_cache
 from roundhouse.fetch.errors import FetchError, RequestError, disk_error
-from roundhouse.fetch.fetcher import fetch
+from roundhouse.fetch.folders import fetch_and_link, fetch_into
 
-_SCRATCH_FOLDER = ".roundhouse-partial"
 _CREDENTIAL_PREFIXES = ("AWS_", "GOOGLE_", "OCI_", "HF_", "HUGGING")
 
 
@@ -52,7 +47,8 @@ def fetch_requested(cache: Path) -> None:
     sources = [_parse_source(download.source) for download in downloads]
     _prepare_process()
     for source, download in zip(sources, downloads, strict=True):
-        _fetch_and_link(source, download.want, Path(download.folder), cache)
+        with _translate_errors(source, cache):
+            fetch_and_link(source, download.want, Path(download.folder), cache)
     if text := os.environ.get(COMPILE_CACHE_VARIABLE):
         compile_cache = CompileCache.model_validate_json(text)
         link_compile_cache(Path(compile_cache.folder), Path(compile_cache.link))
@@ -67,74 +63,11 @@ def fetch_one(text: str, folder: Path, want: str | None, cache: Path | None) -> 
     source = _parse_source(text)
     parsed_want = _parse_want(want, source)
     _prepare_process()
-    if cache:
-        _fetch_and_link(source, parsed_want, folder, cache)
-    else:
-        _fetch_into(source, parsed_want, folder.absolute())
-
-
-def _fetch_and_link(source: Source, want: Want, folder: Path, cache: Path) -> None:
-    """Fetch a source into the cache, and make `folder` a link to the model's folder there."""
-    with _translate_errors(source, cache):
-        if not folder.is_symlink():
-            _check_empty(folder)
-        _replace_with_link(folder, fetch(source, want, cache.absolute()).resolve())
-
-
-def _fetch_into(source: Source, want: Want, folder: Path) -> None:
-    """Fetch a source without a cache, so that `folder` gets the files themselves.
-
-    The temporary cache lies inside `folder`, because `folder` may be the root of a volume.
-    """
-    scratch = folder / _SCRATCH_FOLDER
-    with _translate_errors(source, folder):
-        # If this marker exists, the files in `folder` come from an interrupted run and may be overwritten.
-        copying_marker = scratch / "copying"
-        if not copying_marker.exists():
-            _check_empty(folder)
-        found = fetch(source, want, scratch).resolve()
-        if not scratch.exists():  # the source is a local folder, which is never copied
-            _replace_with_link(folder, found)
-            return
-        copying_marker.touch()
-        _copy_tree(found, folder)
-        shutil.rmtree(scratch)
-
-
-def _replace_with_link(folder: Path, target: Path) -> None:
-    """Make `folder` a symbolic link to `target`. `folder` may be absent, empty, or already a link."""
-    if folder.is_dir() and not folder.is_symlink():
-        folder.rmdir()
-    replace_link(folder, target)
-
-
-def _copy_tree(source: Path, destination: Path) -> None:
-    """Hard-link or copy every file under `source` to the same place under `destination`.
-
-    Symbolic links to files are replaced by the files, except for the link to a GGUF model's first part.
-    """
-    for parent, _, names in os.walk(source):
-        (destination / Path(parent).relative_to(source)).mkdir(exist_ok=True)
-        for name in names:
-            path = Path(parent, name)
-            target = destination / path.relative_to(source)
-            if name == FIRST_GGUF and path.is_symlink():
-                replace_link(target, path.readlink())
-            elif path.is_file():
-                target.unlink(missing_ok=True)
-                link_or_copy(path, target)
-
-
-def _check_empty(folder: Path) -> None:
-    """Raise a RequestError unless `folder` is absent or empty.
-
-    lost+found and the scratch folder of an earlier fetch do not count as content.
-    """
-    ignored = ("lost+found", _SCRATCH_FOLDER)
-    if folder.exists() and (
-        not folder.is_dir() or any(path.name not in ignored for path in folder.iterdir())
-    ):
-        raise RequestError(f"{folder} already holds something; name a new or empty folder")
+    with _translate_errors(source, cache or folder.absolute()):
+        if cache:
+            fetch_and_link(source, parsed_want, folder, cache)
+        else:
+            fetch_into(source, parsed_want, folder.absolute())
 
 
 def _parse_source(text: str) -> Source:

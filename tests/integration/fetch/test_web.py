@@ -331,7 +331,8 @@ def test_without_a_cache_the_folder_gets_the_files_themselves(fetch, url, tmp_pa
         (["--cache", "x"], '[{"source": "opensesame"}]', "check 0.want, 0.folder"),
     ],
 )
-def test_bad_input(fetch, arguments, request_text, words):
+def test_bad_input(fetch, arguments, request_text, words, tmp_path):
+    arguments = [tmp_path / each if each == "x" else each for each in arguments]
     done = roundhouse(*arguments, **{REQUEST_VARIABLE: request_text})
     assert done.returncode == 2
     assert words in parse_failure(done.stderr)[1]

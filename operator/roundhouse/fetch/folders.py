@@ -1,0 +1,106 @@
+"""Puts a fetched model at the folder that was asked for: as a link into a cache, or as the files."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from roundhouse.api.downloads import FIRST_GGUF, Want
+from roundhouse.api.sources import Source
+from roundhouse.fetch.archives import link_or_copy
+from roundhouse.fetch.cache import locked, relative_target, replace_link
+from roundhouse.fetch.errors import RequestError
+from roundhouse.fetch.fetcher import fetch, is_local_folder
+
+_SCRATCH_FOLDER = ".roundhouse-partial"
+_LOCK_FILE = ".roundhouse-lock"
+
+
+def fetch_and_link(source: Source, want: Want, folder: Path, cache: Path) -> None:
+    """Fetch a source into the cache, and make `folder` a link to the model's folder there."""
+    if not folder.is_symlink():
+        _check_empty(folder)
+    _replace_with_link(folder, fetch(source, want, cache.absolute()).resolve())
+
+
+def fetch_into(source: Source, want: Want, folder: Path) -> None:
+    """Fetch a source without a cache, so that `folder` gets the files themselves.
+
+    The temporary cache and the lock lie inside `folder`, because `folder` may be the root of a volume. A
+    second fetch waits for the lock. It then carries on if the first failed, and is otherwise refused.
+    """
+    scratch = folder / _SCRATCH_FOLDER
+    if is_local_folder(source):  # it is never copied
+        _check_empty(folder)
+        _replace_with_link(folder, fetch(source, want, scratch).resolve())
+        return
+    # If this marker exists, the files in `folder` come from an interrupted run and may be overwritten.
+    copying_marker = scratch / "copying"
+    if not scratch.exists():  # a folder of other files is refused without a write to it
+        _check_empty(folder)
+    with locked(folder / _LOCK_FILE, str(folder), delete=True):
+        if not copying_marker.exists():
+            _check_empty(folder)
+        found = fetch(source, want, scratch).resolve()
+        copying_marker.touch()
+        _copy_tree(found, folder)
+        shutil.rmtree(scratch)
+
+
+def _replace_with_link(folder: Path, target: Path) -> None:
+    """Make `folder` a symbolic link to `target`. `folder` may be absent, empty, or already a link."""
+    if folder.is_dir():
+        with suppress(FileNotFoundError, NotADirectoryError):  # it is a link, perhaps from another fetch
+            folder.rmdir()
+    replace_link(folder, target)
+
+
+def _copy_tree(source: Path, destination: Path) -> None:
+    """Hard-link or copy every file under the real folder `source` to the same place under `destination`.
+
+    Symbolic links to files are replaced by the files, except for the link to a GGUF model's first part. A
+    link to a folder stays a link if that folder is copied too, and is otherwise replaced by the folder.
+    """
+    copy_by_folder = {source: destination}
+    pending = [source]
+    while pending:
+        folder = pending.pop()
+        for link, target in _copy_files(folder, copy_by_folder[folder]):
+            real = link.resolve()
+            copied = next((each for each in (real, *real.parents) if each in copy_by_folder), None)
+            if copied:
+                copy = copy_by_folder[copied] / real.relative_to(copied)
+                replace_link(target, relative_target(copy, target))
+            else:
+                copy_by_folder[real] = target
+                pending.append(real)
+
+
+def _copy_files(source: Path, destination: Path) -> list[tuple[Path, Path]]:
+    """Copy the files and real folders under `source`. Return each link to a folder, and where it belongs."""
+    folder_links = []
+    for parent, folders, names in os.walk(source):
+        target_folder = destination / Path(parent).relative_to(source)
+        target_folder.mkdir(exist_ok=True)
+        for name in [*folders, *names]:
+            path, target = Path(parent, name), target_folder / name
+            if name == FIRST_GGUF and path.is_symlink():
+                replace_link(target, path.readlink())
+            elif path.is_file():
+                target.unlink(missing_ok=True)
+                link_or_copy(path, target)
+            elif path.is_dir() and path.is_symlink():
+                folder_links.append((path, target))
+    return folder_links
+
+
+def _check_empty(folder: Path) -> None:
+    """Raise a RequestError unless `folder` is absent or empty.
+
+    lost+found, and the scratch folder and the lock of another fetch, do not count as content.
+    """
+    ignored = ("lost+found", _SCRATCH_FOLDER, _LOCK_FILE)
+    if folder.exists() and (
+        not folder.is_dir() or any(path.name not in ignored for path in folder.iterdir())
+    ):
+        raise RequestError(f"{folder} already holds something; name a new or empty folder")
