@@ -69,6 +69,7 @@ def cel_rules(*checks: tuple[str, str]) -> ConfigDict:
 DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 DNS_NAME = rf"{DNS_LABEL}(\.{DNS_LABEL})*"
 _QUANTITY = r"^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$"
+_MAX_QUANTITY_LENGTH = 100
 
 DnsLabel = Annotated[str, StringConstraints(pattern=f"^{DNS_LABEL}$", max_length=63)]
 ObjectName = Annotated[str, StringConstraints(pattern=f"^{DNS_NAME}$", max_length=253)]
@@ -78,6 +79,8 @@ Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 def _validate_quantity(value: Any) -> int | str:
     """Return the value if it is a Kubernetes quantity such as 2, 500m or 8Gi, or raise a ValueError."""
+    if isinstance(value, str) and len(value) > _MAX_QUANTITY_LENGTH:
+        raise ValueError(f"must be a quantity of at most {_MAX_QUANTITY_LENGTH} characters, such as 8Gi")
     if type(value) in (int, str) and re.fullmatch(_QUANTITY, str(value)):
         return cast(int | str, value)
     raise ValueError('must be a quantity such as 2, 500m or 8Gi; a fraction such as "0.5" needs quotes')

@@ -1,5 +1,6 @@
 """Reads users' YAML within stated limits, and says in plain words what is wrong with it."""
 
+import math
 import re
 import sys
 from collections.abc import Hashable, Iterable
@@ -13,10 +14,16 @@ from pydantic import BaseModel, ValidationError
 
 from roundhouse.api.base import did_you_mean
 from roundhouse.api.errors import InputError
+from roundhouse.api.redaction import shorten
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
+MAX_NUMBER_LENGTH = 100
+MAX_PROBLEMS = 10
+"""The most problems that one message lists."""
+MAX_QUOTE_LENGTH = 100
+"""The most characters of a name from the file that a message repeats."""
 
 
 def display_name(path: str | Path) -> str:
@@ -77,19 +84,26 @@ def dump_documents(documents: Iterable[Any]) -> str:
 
 
 def describe_validation_error(error: ValidationError, model: type[BaseModel] | None = None) -> str:
-    """Return one message that lists each of pydantic's problems with the path of its field.
+    """Return one message that lists pydantic's first problems, each with the path of its field.
 
     Values are left out, because they may be secrets. If `model` is given, an unknown field that looks
     misspelt gets a suggestion from the model's fields.
     """
     problems = []
-    for problem in error.errors():
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    for problem in error.errors()[:MAX_PROBLEMS]:
+        path = "".join(map(_path_step, problem["loc"]))
         message = _PLAIN_MESSAGES.get(problem["type"], problem["msg"].removeprefix("Value error, "))
         if model and problem["type"] == "extra_forbidden":
             message += did_you_mean(str(problem["loc"][-1]), _fields_at(model, problem["loc"][:-1]))
         problems.append(f"{path.lstrip('.')}: {message}" if path else message)
+    if (more := error.error_count() - MAX_PROBLEMS) > 0:
+        problems.append(f"and {more:,} more")
     return "; ".join(problems)
+
+
+def _path_step(step: int | str) -> str:
+    """Return one step of a field's path as it is written: `[0]` for an index, or `.name` for a key."""
+    return f"[{step}]" if isinstance(step, int) else f".{shorten(step, MAX_QUOTE_LENGTH)}"
 
 
 def _fields_at(annotation: Any, path: tuple[int | str, ...]) -> list[str]:
@@ -122,13 +136,29 @@ class _Loader(yaml.CSafeLoader):
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in keys:
                     raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} appears twice", problem_mark=key.start_mark
+                        problem=f"{shorten(key.value, MAX_QUOTE_LENGTH)} appears twice",
+                        problem_mark=key.start_mark,
                     )
                 keys.add(key.value)
         return super().construct_mapping(node, deep)
 
 
+def _construct_number(loader: _Loader, node: yaml.ScalarNode) -> int | float:
+    """Build a number, and refuse one that JSON cannot hold, or that is too long to convert in linear time."""
+    if len(node.value) > MAX_NUMBER_LENGTH:
+        problem = f"a number is longer than the limit of {MAX_NUMBER_LENGTH} characters"
+    elif node.tag.endswith(":int"):
+        return loader.construct_yaml_int(node)
+    elif math.isfinite(number := loader.construct_yaml_float(node)):
+        return number
+    else:
+        problem = "a number is not finite"
+    raise yaml.MarkedYAMLError(problem=f"{problem}; if it is text, quote it", problem_mark=node.start_mark)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _construct_number)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -200,7 +230,8 @@ class _ExpandedSize:
             self._finish_item(closed.anchor, self.values - closed.values_before, closed.inner_depth + 1)
         elif isinstance(event, yaml.AliasEvent):
             if any(each.anchor == event.anchor for each in self._open):
-                raise InputError(f"{self._name}: the alias *{event.anchor} contains itself")
+                alias = shorten(str(event.anchor), MAX_QUOTE_LENGTH)
+                raise InputError(f"{self._name}: the alias *{alias} contains itself")
             values, depth = self._values_and_depth_by_anchor.get(event.anchor or "", (1, 0))
             self.values += values
             self._finish_item(None, values, depth)

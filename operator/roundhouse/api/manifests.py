@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, ValidationError
 
 from roundhouse.api.base import ApiModel, did_you_mean
-from roundhouse.api.documents import describe_validation_error, display_name, read_documents
+from roundhouse.api.documents import MAX_QUOTE_LENGTH, describe_validation_error, display_name, read_documents
 from roundhouse.api.endpoint import Endpoint, Metadata
 from roundhouse.api.errors import InputError
 from roundhouse.api.names import ENDPOINT_KIND, GROUP, POOL_KIND, Object
 from roundhouse.api.pool import Pool
+from roundhouse.api.redaction import shorten
 
 _M = TypeVar("_M", bound=ApiModel)
 
@@ -53,7 +54,8 @@ def read_manifests(path: str, default_namespace: str) -> list[EndpointManifest]:
         if isinstance(metadata, dict):
             namespace = metadata.get("namespace") or default_namespace
             document = document | {"metadata": metadata | {"namespace": namespace}}
-            place = f"{file}: {metadata['name']}" if metadata.get("name") else place
+            name = metadata.get("name")
+            place = f"{file}: {shorten(str(name), MAX_QUOTE_LENGTH)}" if name else place
         if kind == "ConfigMap":
             config_map = _parse(_ConfigMap, document, place)
             data = {key: value or "" for key, value in config_map.data.items()}

@@ -68,6 +68,31 @@ def test_unusable_files_get_a_clear_refusal(read, content, words):
         read(content)
 
 
+LONG = "9" * 9000
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (f"{PLAIN}  podTemplate: {{spec: {{priority: 0x{LONG}}}}}", "line 8: .*limit of 100 characters"),
+        (f"{PLAIN}  podTemplate: {{spec: {{priority: {LONG}}}}}", "line 8: .*limit of 100 characters"),
+        (f"{PLAIN}  podTemplate: {{spec: {{priority: 1{':1' * 400}.5}}}}", "limit of 100 characters"),
+        (f"{PLAIN}  podTemplate: {{spec: {{priority: .inf}}}}", "not finite"),
+        (f"{PLAIN}  accelerator: {{memory: '{LONG}'}}", "accelerator.memory: .* at most 100 characters"),
+        (PLAIN + "".join(f"  engin{n}: 1\n" for n in range(2000)), "engin9: unknown .*; and 1,990 more$"),
+        (f"{PLAIN}  ? x{LONG}\n  : 1", "unknown field"),
+        (PLAIN + f"  ? x{LONG}\n  : 1\n" * 2, "appears twice"),
+        (PLAIN.replace("name: model", f"name: x{LONG}"), "metadata.name"),
+        (f"&{LONG} [*{LONG}]", "contains itself"),
+    ],
+    ids=lambda value: value[-12:],
+)
+def test_a_refusal_is_short_however_long_the_input(read, content, words):
+    with pytest.raises(InputError, match=words) as error:
+        read(content)
+    assert len(str(error.value)) < 1000
+
+
 def test_a_password_that_reads_as_a_tag_is_not_quoted(read):
     with pytest.raises(InputError, match="line 8: YAML tags") as error:
         read(PLAIN + "  image: !hunter2\n")
