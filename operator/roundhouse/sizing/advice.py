@@ -138,7 +138,7 @@ def _more_devices(
     Counts from `min_count` to `_FULL_MACHINE_DEVICES` are tried. Returns None if none of them is enough.
     """
     candidates = ([replace(machine, count=count)] for count in range(min_count, _FULL_MACHINE_DEVICES + 1))
-    layouts = _fitting_layouts(inputs, candidates)
+    layouts = _fitting_layouts(inputs, scenario, candidates)
     if scenario.memory.tensor_parallel:
         # Pipeline stages leave devices waiting for each other, so a layout without stages comes first.
         layouts = iter(sorted(layouts, key=lambda each: each.pipeline_parallel > 1))
@@ -157,14 +157,22 @@ def _more_workers(
     if not scenario.has_multi_node:
         return None
     candidates = (machines + [worker] * more for more in range(1, MAX_MACHINES - len(machines) + 1))
-    if layout := next(_fitting_layouts(inputs, candidates), None):
+    if layout := next(_fitting_layouts(inputs, scenario, candidates), None):
         return Advice("workers", f"With workers: {describe_layout(scenario, layout)}", _device_flags(layout))
     return None
 
 
-def _fitting_layouts(inputs: PlanInputs, candidates: Iterable[list[Machine]]) -> Iterator[DeviceLayout]:
-    """Plan for each list of machines in turn, and yield the layouts of the plans that fit."""
+def _fitting_layouts(
+    inputs: PlanInputs, scenario: Scenario, candidates: Iterable[list[Machine]]
+) -> Iterator[DeviceLayout]:
+    """Plan for each list of machines in turn, and yield the layouts of the plans that fit.
+
+    Machines that together have less memory than the layers of `scenario` take are skipped without a plan.
+    """
+    least_bytes = sum(scenario.weights.layers) + scenario.cache_totals()[-1]
     for machines in candidates:
+        if sum(machine.count * machine.memory for machine in machines) < least_bytes:
+            continue
         result = plan(replace(inputs, machines=tuple(machines), in_cluster=False))
         if result.placement and result.fits:
             yield result.placement.layout

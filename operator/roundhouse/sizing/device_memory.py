@@ -5,6 +5,7 @@ The head is the first machine of a replica, which takes the requests.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -58,6 +59,21 @@ class Scenario:
         block = self.memory.cache_block_tokens
         values = _divide_up(layer.kv_heads, tensor_parallel) * layer.width
         return int(self.requests * _divide_up(tokens, block) * block * values * self.cache_bits / 8)
+
+    def cache_totals(self, tensor_parallel: int = 1) -> list[int]:
+        """Return the bytes of KV cache on one device for the first 0, 1, 2 and so on layers, up to all.
+
+        A plan tries many layouts, so the totals are worked out once for each `tensor_parallel`.
+        """
+        known = self._cache_totals_by_size
+        if tensor_parallel not in known:
+            sizes = (self.cache_bytes(layer, tensor_parallel) for layer in self.shape.layers)
+            known[tensor_parallel] = list(accumulate(sizes, initial=0))
+        return known[tensor_parallel]
+
+    @cached_property
+    def _cache_totals_by_size(self) -> dict[int, list[int]]:
+        return {}
 
     def overhead_bytes(self, devices: int, *, on_cpu: bool = False) -> int:
         """Return what one device needs besides weights and cache: activations and the runtime.
@@ -166,7 +182,7 @@ def place(scenario: Scenario, layout: DeviceLayout) -> MemoryPlacement:
         machine=head.name,
         layers=len(scenario.shape.layers),
         weights=scenario.weights.total,
-        cache=sum(map(scenario.cache_bytes, scenario.shape.layers)),
+        cache=scenario.cache_totals()[-1],
         overhead=scenario.overhead_bytes(1, on_cpu=True),
         usable=head.memory,
     )
@@ -203,8 +219,9 @@ def _blocks(scenario: Scenario) -> list[_Block]:
     weights = scenario.weights
     tied = weights.embedding if scenario.shape.vocabulary else 0
     output = weights.rest + (tied if weights.output is None else weights.output)
-    layers = zip(weights.layers, scenario.shape.layers, strict=True)
-    return [*(_Block(1, size, scenario.cache_bytes(layer)) for size, layer in layers), _Block(0, output, 0)]
+    caches = (after - before for before, after in pairwise(scenario.cache_totals()))
+    layers = [_Block(1, size, cache) for size, cache in zip(weights.layers, caches, strict=True)]
+    return [*layers, _Block(0, output, 0)]
 
 
 def _fill_devices(
@@ -217,15 +234,17 @@ def _fill_devices(
     takes all that it has room for.
     """
     left = list(blocks)
+    left_bytes = sum(block.total for block in blocks)
     rooms = [max(0, device.memory - overhead) for device in devices]
     used = []
     for index, (device, room) in enumerate(zip(devices, rooms, strict=True)):
-        share = sum(block.total for block in left) * room / max(sum(rooms[index:]), 1)
+        share = left_bytes * room / max(sum(rooms[index:]), 1)
         taken: list[_Block] = []
         held = 0
         while left and held + left[-1].total <= room and not (in_proportion and held >= share):
             taken.append(left.pop())
             held += taken[-1].total
+        left_bytes -= held
         used.append(_sum_blocks(device.name, taken, overhead=overhead if taken else 0, usable=device.memory))
     return tuple(used), left
 
@@ -250,6 +269,7 @@ def _place_shards(scenario: Scenario, layout: DeviceLayout) -> MemoryPlacement:
     # Spare layers go to the stages just before the last, which has the output to hold.
     counts = [layers_each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
     overhead = scenario.overhead_bytes(len(devices))
+    cache_totals = scenario.cache_totals(shards)
     used = []
     for stage, (first, end) in enumerate(pairwise(accumulate(counts, initial=0))):
         held = sum(weights.layers[first:end])
@@ -258,13 +278,12 @@ def _place_shards(scenario: Scenario, layout: DeviceLayout) -> MemoryPlacement:
         if stage == stages - 1:
             # A tied output is the embedding, of which a last stage that is not the first needs a copy.
             held += weights.embedding if weights.output is None and stages > 1 else weights.output or 0
-        cache = sum(scenario.cache_bytes(layer, shards) for layer in scenario.shape.layers[first:end])
         used += [
             DeviceMemory(
                 machine=device.name,
                 layers=end - first,
                 weights=_divide_up(held, shards),
-                cache=cache,
+                cache=cache_totals[end] - cache_totals[first],
                 overhead=overhead,
                 usable=int(device.memory * scenario.memory_fraction),
             )

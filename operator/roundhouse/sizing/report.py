@@ -52,7 +52,7 @@ def build_report(plan: MemoryPlan) -> Object:
 def _cache_bytes(scenario: Scenario, placement: MemoryPlacement | None) -> int:
     """Return the size of the KV cache on all devices and the CPU together, copies included."""
     if not placement:
-        return sum(map(scenario.cache_bytes, scenario.shape.layers))
+        return scenario.cache_totals()[-1]
     return sum(device.cache for device in (*placement.devices, placement.cpu_overflow) if device)
 
 

@@ -1,7 +1,7 @@
 """Chooses a layout and a context for a model, and finds the largest context and batch that fit."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -132,16 +132,31 @@ def _choose_layout(inputs: PlanInputs, scenario: Scenario) -> MemoryPlan:
     layouts = (layouts_using_fewest if inputs.in_cluster else layouts_using_most)(scenario, inputs.machines)
     # In a cluster, the fewest machines that fit are used, even if more would allow a longer context.
     for _, tier in groupby(layouts, key=lambda layout: len(layout.machines) if inputs.in_cluster else 0):
-        if fitting := [layout for layout in tier if place(shortest, layout).fits]:
+        fitting = (layout for layout in tier if place(shortest, layout).fits)
+        if chosen := next(fitting, None):
             if not is_context_fixed:
-                longest = max(_max_context(scenario, layout) for layout in fitting)
+                chosen, longest = _layout_with_longest_context(scenario, chosen, fitting)
                 scenario = replace(scenario, context=longest)
-            placements = (place(scenario, layout) for layout in fitting)
-            return MemoryPlan(
-                inputs, scenario.weights, scenario, next(each for each in placements if each.fits)
-            )
+            return MemoryPlan(inputs, scenario.weights, scenario, place(scenario, chosen))
     nearest = min((place(shortest, layout) for layout in layouts), key=lambda each: each.missing)
     return MemoryPlan(inputs, scenario.weights, shortest, nearest)
+
+
+def _layout_with_longest_context(
+    scenario: Scenario, preferred: DeviceLayout, others: Iterator[DeviceLayout]
+) -> tuple[DeviceLayout, int]:
+    """Return the first layout that holds the longest context, of `preferred` and `others`, and that context.
+
+    There may be thousands of layouts, so a layout's context is searched for only if it beats the best so far.
+    """
+    best = preferred
+    while (longest := _max_context(scenario, best)) < scenario.shape.max_context:
+        longer = replace(scenario, context=min(longest + _CONTEXT_STEP, scenario.shape.max_context))
+        better = next((layout for layout in others if place(longer, layout).fits), None)
+        if better is None:
+            break
+        best = better
+    return best, longest
 
 
 def _check_machines(inputs: PlanInputs) -> None:

@@ -11,12 +11,14 @@ from roundhouse.api.endpoint import Options
 from roundhouse.api.errors import InputError
 from roundhouse.api.sources import Hub
 from roundhouse.fetch.headers import Tensor
+from roundhouse.sizing import search
 from roundhouse.sizing.advice import advise
+from roundhouse.sizing.device_memory import Scenario, place
 from roundhouse.sizing.endpoint import build_endpoint
 from roundhouse.sizing.from_checkpoint import model_from_checkpoint
 from roundhouse.sizing.from_gguf import model_from_gguf
 from roundhouse.sizing.machines import machines_in_cluster, parse_machines
-from roundhouse.sizing.model import GIB, MIB
+from roundhouse.sizing.model import GIB, MAX_LAYERS, MIB
 from roundhouse.sizing.search import plan
 from tests.support.models.sizing import DEEPSEEK, LLAMA_8B, LLAMA_70B, MIXTRAL, plan_inputs, report
 from tests.support.specs.rendering import Built
@@ -351,6 +353,24 @@ def test_tensor_parallel_sizes_divide_the_heads():
     assert [(each["tensorParallel"], each["pipelineParallel"]) for each in sizes] == [(1, 3), (4, 1), (2, 3)]
     without_stages = report(LLAMA_70B, "6xH200", engine="tgi")
     assert (without_stages["layout"]["tensorParallel"], without_stages["notes"][0][:5]) == (4, "2 of ")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
+def test_advice_for_the_most_layers_sizes_each_layer_only_a_few_times(engine, monkeypatch):
+    calls = []
+    cache_bytes = Scenario.cache_bytes
+    monkeypatch.setattr(Scenario, "cache_bytes", lambda *given: calls.append(1) or cache_bytes(*given))
+    report(LLAMA_70B | {"num_hidden_layers": MAX_LAYERS}, engine=engine)
+    assert len(calls) < 50 * MAX_LAYERS
+
+
+def test_no_other_layout_is_tried_if_the_preferred_one_holds_the_whole_context(monkeypatch):
+    tried = set()
+    monkeypatch.setattr(
+        search, "place", lambda scenario, layout: tried.add(layout) or place(scenario, layout)
+    )
+    result = plan(plan_inputs(LLAMA_70B, *["8xH100"] * 4))
+    assert (tried, result.scenario.context) == ({result.placement.layout}, 131072)
 
 
 @settings(max_examples=30)
