@@ -113,14 +113,19 @@ def _numbers(body: Body) -> Iterator[tuple[str, int | None]]:
     if not isinstance(body, JsonBody):
         yield from _numbers_in_object(memoryview(body.data), "")
         return
-    for name, start, end in body.spans:
-        # Go's parser ignores letter case. The length spares lowering a huge name.
-        if len(name) <= _MAX_NUMBER_BYTES and name.lower() in _NAMES:
-            value = memoryview(body.data)[start:end]
-            if name.lower() in _OBJECT_NAMES:
-                yield from _numbers_in_object(value, f"{name}.")
-            else:  # With another spelling the field gets a path that sets no limit.
-                yield (name if name.islower() else f".{name.lower()}"), _parse_number(value)
+    objects = []
+    for name in body.spans:
+        lower_name = name.lower()  # Go's parser ignores letter case.
+        if lower_name in _OBJECT_NAMES:
+            objects += [(f"{name}.", value) for value in _values_named(body, name)]
+        elif lower_name in _NAMES:
+            path = name if name == lower_name else f".{lower_name}"  # Another spelling sets no limit.
+            yield from ((path, _parse_number(value)) for value in _values_named(body, name))
+    if sum(len(value) for _, value in objects) > _MAX_READ_BYTES:
+        yield "parameters.max_tokens", _HUGE
+        return
+    for prefix, value in objects:
+        yield from _numbers_in_object(value, prefix)
 
 
 def _numbers_in_object(data: memoryview, prefix: str) -> Iterator[tuple[str, int | None]]:
@@ -154,8 +159,12 @@ def _lists_named(body: Body, field_name: str) -> list[memoryview]:
     """Return the value of each top-level field of this name that is a list."""
     if not isinstance(body, JsonBody):
         return []
-    values = [memoryview(body.data)[start:end] for name, start, end in body.spans if name == field_name]
-    return [value for value in values if bytes(value[:1]) == b"["]
+    return [value for value in _values_named(body, field_name) if bytes(value[:1]) == b"["]
+
+
+def _values_named(body: JsonBody, field_name: str) -> list[memoryview]:
+    """Return the undecoded value of each top-level field of this name."""
+    return [memoryview(body.data)[start:end] for start, end in body.spans.get(field_name, ())]
 
 
 def _count_texts(lists: list[memoryview]) -> int:
