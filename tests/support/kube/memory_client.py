@@ -34,7 +34,9 @@ class MemoryClient(Client):
     async def close(self):
         pass
 
-    async def call(self, method, path, body=None, *, query=None, content_type=_JSON, accept=_JSON):
+    async def call(
+        self, method, path, body=None, *, query=None, content_type=_JSON, accept=_JSON, max_bytes=None
+    ):
         request = Request.parse(self._user, method, path, query or {}, copy_of(body), content_type)
         response = await self._send(request)
         if request.verb == "list":
