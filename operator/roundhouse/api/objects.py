@@ -1,6 +1,7 @@
 """Typed, read-only views of the Kubernetes objects that Roundhouse reads.
 
-Call `parse` once, where an object comes in, and pass the result on. It tolerates missing and null fields.
+Call `parse` once, where an object comes in, and pass the result on. A field that is missing, null or
+malformed gets an empty value, so neither `parse` nor a view ever raises an exception.
 Objects that Roundhouse writes stay dicts.
 
 The types are msgspec Structs because those are several times cheaper to build than frozen dataclasses,
@@ -13,6 +14,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from roundhouse.api.json_fields import decimal_or_none, integer, mapping, mappings, text, text_mapping
 from roundhouse.api.names import (
     DEVICE_IDS_ANNOTATION,
     ENGINE_CONTAINER,
@@ -24,7 +26,7 @@ from roundhouse.api.names import (
     Object,
 )
 from roundhouse.api.standby import EngineState
-from roundhouse.api.timestamps import parse_timestamp
+from roundhouse.api.timestamps import EPOCH, parse_timestamp, timestamp_or
 
 _OVERDUE_AFTER = timedelta(minutes=1)
 
@@ -41,11 +43,11 @@ class ObjectCondition(Struct, frozen=True):
     @classmethod
     def parse(cls, raw: Object) -> Self:
         return cls(
-            type=raw.get("type") or "",
-            status=raw.get("status") or "",
-            reason=raw.get("reason") or "",
-            message=raw.get("message") or "",
-            last_transition_time=raw.get("lastTransitionTime") or "",
+            type=text(raw, "type"),
+            status=text(raw, "status"),
+            reason=text(raw, "reason"),
+            message=text(raw, "message"),
+            last_transition_time=timestamp_or(raw.get("lastTransitionTime"), ""),
         )
 
     @property
@@ -58,7 +60,7 @@ NO_CONDITION = ObjectCondition()
 
 def parse_conditions(status: Object) -> dict[str, ObjectCondition]:
     """Return the conditions in an object's `status`, by type."""
-    conditions = map(ObjectCondition.parse, status.get("conditions") or ())
+    conditions = map(ObjectCondition.parse, mappings(status, "conditions"))
     return {condition.type: condition for condition in conditions}
 
 
@@ -75,6 +77,7 @@ class KubeObject(Struct, frozen=True, kw_only=True):
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
     creation_timestamp: str
+    """The epoch, if the object has no readable time of creation."""
     deletion_timestamp: str | None
     """For a pod that is terminating, the end of its grace period."""
     conditions: Mapping[str, ObjectCondition]
@@ -82,21 +85,22 @@ class KubeObject(Struct, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, raw: Object) -> Self:
         """Build the view from the API server's JSON. A missing field gets an empty value."""
-        metadata = raw.get("metadata") or {}
-        status = raw.get("status") or {}
+        metadata = mapping(raw, "metadata")
+        status = mapping(raw, "status")
+        deleted_at = metadata.get("deletionTimestamp")
         return cls(
             raw=raw,
-            kind=raw.get("kind") or "",
-            name=metadata.get("name") or "",
-            namespace=metadata.get("namespace") or "",
-            uid=metadata.get("uid") or "",
-            generation=metadata.get("generation") or 0,
-            labels=metadata.get("labels") or {},
-            annotations=metadata.get("annotations") or {},
-            creation_timestamp=metadata.get("creationTimestamp") or "",
-            deletion_timestamp=metadata.get("deletionTimestamp"),
+            kind=text(raw, "kind"),
+            name=text(metadata, "name"),
+            namespace=text(metadata, "namespace"),
+            uid=text(metadata, "uid"),
+            generation=integer(metadata, "generation"),
+            labels=text_mapping(metadata, "labels"),
+            annotations=text_mapping(metadata, "annotations"),
+            creation_timestamp=timestamp_or(metadata.get("creationTimestamp"), EPOCH),
+            deletion_timestamp=timestamp_or(deleted_at, EPOCH) if deleted_at else None,
             conditions=parse_conditions(status),
-            **cls._own_fields(raw.get("spec") or {}, status),
+            **cls._own_fields(mapping(raw, "spec"), status),
         )
 
     @staticmethod
@@ -114,8 +118,7 @@ class KubeObject(Struct, frozen=True, kw_only=True):
 
     def int_label(self, key: str) -> int:
         """Return the label's value as a number, or 0 if the label is missing or is not a number."""
-        value = self.label(key)
-        return int(value) if value.isdecimal() else 0
+        return decimal_or_none(self.label(key)) or 0
 
     @property
     def revision(self) -> str:
@@ -149,13 +152,14 @@ def creation_order(item: KubeObject) -> tuple[str, str]:
 
 def is_owned_by(raw: Object, owner_uid: str | None) -> bool:
     """Return whether the unparsed object `raw` has an owner reference with this UID. None matches nothing."""
-    return any(owner["uid"] == owner_uid for owner in raw["metadata"].get("ownerReferences", ()))
+    owners = mappings(mapping(raw, "metadata"), "ownerReferences")
+    return any(text(owner, "uid") == owner_uid for owner in owners)
 
 
 def device_ids_of(raw_pod: Object) -> tuple[str, ...]:
     """Return the UUIDs of the devices that a pool with sharing has given the unparsed pod, if any."""
-    annotations = raw_pod["metadata"].get("annotations") or {}
-    return tuple(filter(None, annotations.get(DEVICE_IDS_ANNOTATION, "").split(",")))
+    annotations = mapping(mapping(raw_pod, "metadata"), "annotations")
+    return tuple(filter(None, text(annotations, DEVICE_IDS_ANNOTATION).split(",")))
 
 
 class Waiting(Struct, frozen=True):
@@ -166,7 +170,7 @@ class Waiting(Struct, frozen=True):
 
     @classmethod
     def parse(cls, raw: Object) -> Self:
-        return cls(reason=raw.get("reason") or "", message=raw.get("message") or "")
+        return cls(reason=text(raw, "reason"), message=text(raw, "message"))
 
 
 class Termination(Struct, frozen=True):
@@ -182,12 +186,12 @@ class Termination(Struct, frozen=True):
     @classmethod
     def parse(cls, raw: Object) -> Self:
         return cls(
-            container_id=raw.get("containerID") or "",
-            exit_code=raw.get("exitCode") or 0,
-            reason=raw.get("reason") or "",
-            message=raw.get("message") or "",
-            started_at=raw.get("startedAt") or "",
-            finished_at=raw.get("finishedAt") or "",
+            container_id=text(raw, "containerID"),
+            exit_code=integer(raw, "exitCode"),
+            reason=text(raw, "reason"),
+            message=text(raw, "message"),
+            started_at=timestamp_or(raw.get("startedAt"), ""),
+            finished_at=timestamp_or(raw.get("finishedAt"), ""),
         )
 
 
@@ -209,20 +213,20 @@ class ContainerStatus(Struct, frozen=True):
 
     @classmethod
     def parse(cls, raw: Object) -> Self:
-        state = raw.get("state") or {}
+        state = mapping(raw, "state")
         waiting = state.get("waiting")
         terminated = state.get("terminated")
-        previous = (raw.get("lastState") or {}).get("terminated")
+        previous = mapping(mapping(raw, "lastState"), "terminated")
         return cls(
-            name=raw.get("name") or "",
-            container_id=raw.get("containerID") or "",
-            image=raw.get("image") or "",
+            name=text(raw, "name"),
+            container_id=text(raw, "containerID"),
+            image=text(raw, "image"),
             is_ready=bool(raw.get("ready")),
             is_started=bool(raw.get("started")),
-            restart_count=raw.get("restartCount") or 0,
+            restart_count=integer(raw, "restartCount"),
             is_running="running" in state,
-            waiting=None if waiting is None else Waiting.parse(waiting),
-            terminated=None if terminated is None else Termination.parse(terminated),
+            waiting=Waiting.parse(waiting) if isinstance(waiting, dict) else None,
+            terminated=Termination.parse(terminated) if isinstance(terminated, dict) else None,
             previous_termination=Termination.parse(previous) if previous else None,
         )
 
@@ -250,16 +254,16 @@ class Pod(KubeObject, frozen=True, kw_only=True):
     @staticmethod
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
         """Return the constructor arguments for the fields that a Pod adds to KubeObject."""
-        init_containers = status.get("initContainerStatuses") or ()
-        containers = status.get("containerStatuses") or ()
+        init_containers = mappings(status, "initContainerStatuses")
+        containers = mappings(status, "containerStatuses")
         return {
             "spec": spec,
-            "node_name": spec.get("nodeName"),
-            "phase": status.get("phase") or "",
-            "reason": status.get("reason") or "",
-            "message": status.get("message") or "",
-            "ip": status.get("podIP"),
-            "start_time": status.get("startTime"),
+            "node_name": text(spec, "nodeName") or None,
+            "phase": text(status, "phase"),
+            "reason": text(status, "reason"),
+            "message": text(status, "message"),
+            "ip": text(status, "podIP") or None,
+            "start_time": timestamp_or(status.get("startTime"), "") or None,
             "init_container_statuses": tuple(map(ContainerStatus.parse, init_containers)),
             "container_statuses": tuple(map(ContainerStatus.parse, containers)),
         }
@@ -314,8 +318,7 @@ class Pod(KubeObject, frozen=True, kw_only=True):
     @property
     def share(self) -> int | None:
         """The bytes that a pool with sharing has given the pod on each device. None for any other pod."""
-        value = self.annotations.get(SHARE_ANNOTATION, "")
-        return int(value) if value.isdecimal() else None
+        return decimal_or_none(self.annotations.get(SHARE_ANNOTATION, ""))
 
     @property
     def ready_since(self) -> float | None:
@@ -354,22 +357,23 @@ class Pod(KubeObject, frozen=True, kw_only=True):
 
     def limits(self, container_name: str) -> Mapping[str, str]:
         """Return the resource limits of the container or init container with this name."""
-        for container in (*(self.spec.get("initContainers") or ()), *(self.spec.get("containers") or ())):
-            if container["name"] == container_name:
-                return container.get("resources", {}).get("limits") or {}
+        for container in mappings(self.spec, "initContainers") + mappings(self.spec, "containers"):
+            if text(container, "name") == container_name:
+                return mapping(mapping(container, "resources"), "limits")
         return {}
 
     def port_named(self, name: str) -> int | None:
         """Return the number of the port with this name, in any container or sidecar, or None."""
-        containers = (*(self.spec.get("containers") or ()), *(self.spec.get("initContainers") or ()))
-        ports = (port for container in containers for port in container.get("ports") or ())
-        return next((port["containerPort"] for port in ports if port.get("name") == name), None)
+        containers = mappings(self.spec, "containers") + mappings(self.spec, "initContainers")
+        ports = (port for container in containers for port in mappings(container, "ports"))
+        numbers = (integer(port, "containerPort") for port in ports if port.get("name") == name)
+        return next(numbers, 0) or None
 
     @property
     def host_paths(self) -> list[str]:
         """The paths on the node that the pod mounts."""
-        volumes = self.spec.get("volumes") or ()
-        return [volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume]
+        paths = (text(mapping(volume, "hostPath"), "path") for volume in mappings(self.spec, "volumes"))
+        return list(filter(None, paths))
 
 
 class Workload(KubeObject, frozen=True, kw_only=True):
@@ -386,11 +390,11 @@ class Workload(KubeObject, frozen=True, kw_only=True):
     def _own_fields(spec: Object, status: Object) -> dict[str, Any]:
         """Return the constructor arguments for the fields that a Workload adds to KubeObject."""
         return {
-            "replicas": spec.get("replicas") or 0,
-            "updated_replicas": status.get("updatedReplicas") or 0,
-            "observed_generation": status.get("observedGeneration") or 0,
+            "replicas": integer(spec, "replicas"),
+            "updated_replicas": integer(status, "updatedReplicas"),
+            "observed_generation": integer(status, "observedGeneration"),
             "is_paused": bool(spec.get("paused")),
-            "template": spec.get("template") or {},
+            "template": mapping(spec, "template"),
         }
 
     @property
@@ -415,8 +419,8 @@ class KubeEvent(Struct, frozen=True):
     @classmethod
     def parse(cls, raw: Object) -> Self:
         return cls(
-            reason=raw.get("reason") or "",
-            message=raw.get("message") or "",
-            last_timestamp=raw.get("lastTimestamp") or "",
-            resource_version=int((raw.get("metadata") or {}).get("resourceVersion") or 0),
+            reason=text(raw, "reason"),
+            message=text(raw, "message"),
+            last_timestamp=timestamp_or(raw.get("lastTimestamp"), ""),
+            resource_version=decimal_or_none(text(mapping(raw, "metadata"), "resourceVersion")) or 0,
         )

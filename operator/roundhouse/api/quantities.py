@@ -6,17 +6,27 @@ from decimal import Decimal
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+MAX_QUANTITY = 2**63 - 1
+_MAX_PLAIN_DIGITS = 18
 
 
 def quantity_value(quantity: int | str) -> int:
-    """Return a quantity such as `4Gi` or `1k` as a whole number, rounded up as Kubernetes does."""
-    if str(quantity).isdecimal():
-        return int(quantity)
+    """Return a quantity such as `4Gi` or `1k` as a whole number, rounded up as Kubernetes does.
+
+    The result is capped at `MAX_QUANTITY`, either side of zero. Raises a ValueError if it is no quantity.
+    """
+    text = str(quantity)
+    if text.isdecimal() and len(text) <= _MAX_PLAIN_DIGITS:
+        return int(text)
     # Importing the Kubernetes client takes a second, which most commands need not spend.
     from kubernetes.utils import parse_quantity
 
-    amount: Decimal = parse_quantity(quantity)
-    return math.ceil(amount)
+    amount: Decimal = parse_quantity(text)
+    if not amount.is_finite():
+        raise ValueError(f"{text} is not a quantity")
+    # Without the cap, writing out a number such as `1e999999999` would take hours.
+    cap = Decimal(MAX_QUANTITY)
+    return math.ceil(max(-cap, min(amount, cap)))
 
 
 def format_quantity(size: int) -> str:

@@ -1,10 +1,13 @@
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
+from hypothesis import given, settings
 
-from roundhouse.api.names import GROUP_LABEL, REVISION_LABEL
-from roundhouse.api.objects import KubeEvent, KubeObject, Pod, Workload, creation_order
+from roundhouse.api.names import GROUP_LABEL, REVISION_LABEL, SHARE_ANNOTATION
+from roundhouse.api.objects import KubeEvent, KubeObject, Pod, Workload, creation_order, is_owned_by
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
+from tests.support.kube.shapes import odd_objects
 
 NOON = "2026-01-31T12:00:00Z"
 READY = {"type": "Ready", "status": "True", "lastTransitionTime": NOON}
@@ -76,3 +79,35 @@ def test_objects_of_the_same_age_sort_by_name():
 
 def test_a_timestamp_survives_parsing_and_formatting():
     assert format_timestamp(datetime.fromtimestamp(parse_timestamp(NOON), UTC)) == NOON
+
+
+def properties_of(view):
+    """Return the value of every property of a view."""
+    names = (name for name in dir(view) if isinstance(getattr(type(view), name), property))
+    return {name: getattr(view, name) for name in names}
+
+
+@settings(max_examples=200)
+@given(odd_objects)
+def test_any_shape_gives_views_whose_fields_have_their_types_and_whose_methods_answer(raw):
+    pod, workload, event = Pod.parse(raw), Workload.parse(raw), KubeEvent.parse(raw)
+    for view in (pod, workload, event):
+        assert msgspec.convert(msgspec.to_builtins(view), type(view)) == view
+        for name, value in properties_of(view).items():
+            declared = getattr(type(view), name).fget.__annotations__["return"]
+            msgspec.convert(msgspec.to_builtins(value), declared)
+
+    now = datetime.fromisoformat(NOON)
+    assert pod.age_seconds(now) == pytest.approx(now.timestamp() - parse_timestamp(pod.creation_timestamp))
+    assert pod.is_terminating or not pod.is_overdue(now)
+    assert isinstance(pod.limits("engine"), dict)
+    assert isinstance(pod.port_named("engine"), int | None)
+    assert not is_owned_by(raw, None)
+
+
+def test_a_number_that_is_too_long_to_read_counts_as_missing():
+    digits = "9" * 5000
+    pod = Pod.parse(
+        {"metadata": {"labels": {GROUP_LABEL: digits}, "annotations": {SHARE_ANNOTATION: digits}}}
+    )
+    assert (pod.group, pod.share) == (0, None)
