@@ -1,6 +1,7 @@
 """The operator's process. kopf starts it, stops it at a signal, and watches Roundhouse's own resources.
 
-If a background task fails, the process exits and Kubernetes starts it again.
+If a background task fails, the failure is logged, `/readyz` fails, and the process exits. Kubernetes then
+starts it again.
 """
 
 import asyncio
@@ -17,13 +18,16 @@ from aiohttp import web
 from kopf._cogs.clients.errors import APITooManyRequestsError
 
 from roundhouse.api.config import ClusterConfig
+from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import GROUP, VERSION, Object
 from roundhouse.controller.manager import Manager
 from roundhouse.controller.watch_gaps import GapFiller
 from roundhouse.kube.client import CALL_TIMEOUT, ApiError, Client
-from roundhouse.kube.informer import MAX_WATCH_SECONDS, PAGE_SIZE
+from roundhouse.kube.informer import MAX_WATCH_SECONDS
 from roundhouse.kube.kinds import ENDPOINT, POOL
 from roundhouse.ops_server import Address, listen, operations_app
+
+log = logging.getLogger(__name__)
 
 
 def run(config: ClusterConfig, system_namespace: str, ops_address: tuple[str, int]) -> None:
@@ -113,18 +117,25 @@ class _Handlers:
         self._manager = Manager(self._client, self._config, self._system_namespace, self._identity)
         self._gap_filler = GapFiller(self._client.server, self._manager.observer.custom_resources)
 
-        app = operations_app(self._manager.metrics.render, self._manager.not_ready_reason)
+        app = operations_app(self._manager.metrics.render, self._not_ready_reason)
         await listen(stack, web.AppRunner(app, access_log=None), self._ops_address)
         for job in (self._gap_filler.run(), self._manager.run()):
             stack.push_async_callback(_cancel_and_wait, self._run_in_background(job))
+
+    def _not_ready_reason(self) -> str | None:
+        """Return why the readiness probe must fail, or None if the operator is ready."""
+        return "stopping after a failure" if self.failure else self._manager.not_ready_reason()
 
     def _run_in_background(self, job: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Run a job that should never end. If it ends, the operator stops."""
 
         def stop_operator(task: asyncio.Task[None]) -> None:
-            """Stop the operator with an error, unless the task was cancelled on purpose."""
-            if not task.cancelled():
-                self._fail(task.exception() or RuntimeError("a background task of the operator ended"))
+            """Log why the task ended and stop the operator, unless `cleanup` has cancelled the task."""
+            if task.cancelled() and self.stop_flag.is_set():
+                return
+            error = None if task.cancelled() else task.exception()
+            log.error("a background task has ended, so the operator stops", exc_info=error)
+            self._fail(RoundhouseError("a background task of the operator ended; the log above says why"))
 
         task = asyncio.create_task(job)
         task.add_done_callback(stop_operator)
@@ -157,7 +168,7 @@ def _settings() -> kopf.OperatorSettings:
     # kopf removes its finalizer from every object that has it. The default one may be another operator's.
     settings.persistence.finalizer = f"{GROUP}/never-added"
 
-    settings.watching.chunk_size = PAGE_SIZE
+    settings.watching.chunk_size = 1  # the gap filler passes on only the version of kopf's list
     settings.watching.server_timeout = MAX_WATCH_SECONDS
     settings.watching.connect_timeout = CALL_TIMEOUT.sock_connect
     # The gap filler sets the timeouts of requests, backs off, and retries discovery.

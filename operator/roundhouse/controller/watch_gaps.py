@@ -3,6 +3,9 @@
 After a gap, kopf lists the objects again and reports those that exist. It reports neither the objects that
 were deleted during the gap nor the list itself. So `GapFiller` sees each of kopf's HTTP requests, and makes
 the informer list again whenever kopf has listed.
+
+kopf exits at JSON that it cannot decode, and reopens an ended watch without a pause. So `GapFiller` also
+cleans what kopf reads, and paces its requests.
 """
 
 import asyncio
@@ -11,17 +14,21 @@ from contextlib import suppress
 from typing import Any, cast
 
 import aiohttp
+import msgspec
 from yarl import URL
 
-from roundhouse.api.names import API_VERSION, GROUP
+from roundhouse.api.names import API_VERSION, GROUP, Object
+from roundhouse.kube.backoff import Backoff
 from roundhouse.kube.client import (
     CALL_TIMEOUT,
     ApiError,
-    decode_watch_event,
+    check_list,
     raise_for_status,
+    read_watch_events,
     unreachable_as_api_error,
 )
-from roundhouse.kube.informer import MISSING_KIND_RETRY_SECONDS, Informer, log_watch_error, retry_delay
+from roundhouse.kube.decoding import clean_object, decode_json
+from roundhouse.kube.informer import MISSING_KIND_RETRY_SECONDS, Informer, log_watch_error
 from roundhouse.kube.kinds import ENDPOINT
 
 POLL_SECONDS = 2
@@ -75,7 +82,7 @@ class _Watch:
         self._scope = scope
         self._needs_relist = asyncio.Event()
         self._has_kopf_listed = False
-        self._failures = 0
+        self._backoff = Backoff()
 
     async def send_request(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -83,6 +90,8 @@ class _Watch:
         """Send kopf's list or watch request. A failure is logged, and raised after a back-off."""
         try:
             response = await _send(request, send)
+            if not _is_watch(request):
+                await _reduce_to_version(response)
         except ApiError as error:
             await self._back_off(error)
             raise
@@ -114,32 +123,31 @@ class _Watch:
 
         kopf lists again after that event. It would exit at any other ERROR event, or at a garbled line.
         """
+        self._backoff.watch_opened()
         try:
             with unreachable_as_api_error():
-                async for line in body:
-                    decode_watch_event(line)
-                    self._failures = 0
-                    yield line
-        except ApiError as error:
+                async for event in read_watch_events(body):
+                    yield _line_for_kopf(event)
+        except Exception as error:
             await self._back_off(error)
             yield _WATCH_EXPIRED_EVENT
+        else:
+            await self._backoff.after_watch()
 
-    async def _back_off(self, error: ApiError) -> None:
+    async def _back_off(self, error: Exception) -> None:
         """Log a failure of kopf's list or watch, and wait longer for each failure in a row."""
         log_watch_error(self._informer.kind, error)
-        self._failures += 1
-        await asyncio.sleep(retry_delay(self._failures - 1))
+        await self._backoff.after_failure()
 
     async def _relist(self) -> bool:
         """Make the informer list, and retry until that succeeds. Returns whether the kind is installed."""
-        failures = 0
+        backoff = Backoff()
         while True:
             try:
                 return await self._informer.relist(self._scope)
-            except ApiError as error:
+            except Exception as error:  # a restart would meet the same input again
                 log_watch_error(self._informer.kind, error)
-                await asyncio.sleep(retry_delay(failures))
-                failures += 1
+                await backoff.after_failure()
 
 
 class _WatchBody:
@@ -160,6 +168,29 @@ class _WatchBody:
         return getattr(self._body, name)
 
 
+def _line_for_kopf(event: Object) -> bytes:
+    """Return a watch event as a line that kopf is sure to decode and to deliver."""
+    item = event["object"]
+    clean_object(item)
+    item["metadata"].setdefault("uid", "")  # kopf would make one up from fields that may have any type
+    return msgspec.json.encode({"type": event["type"], "object": item}) + b"\n"
+
+
+async def _reduce_to_version(response: aiohttp.ClientResponse) -> None:
+    """Make the response to kopf's list read as an empty list with the same version.
+
+    kopf needs only the version, to watch from. The objects reach the informer through its own list.
+    """
+    with unreachable_as_api_error():
+        page = decode_json(await response.read())
+    check_list(page)
+
+    async def empty_list() -> Object:
+        return {"metadata": {"resourceVersion": page["metadata"]["resourceVersion"]}, "items": []}
+
+    cast(Any, response).json = empty_list
+
+
 async def _discover(
     path: str, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
@@ -169,7 +200,8 @@ async def _discover(
     here, since the informer's own list already warns of a missing CRD or an unreachable server.
     """
     while True:
-        with suppress(ApiError), unreachable_as_api_error():
+        # The other errors come from a response that is no discovery document.
+        with suppress(ApiError, ValueError, KeyError, TypeError), unreachable_as_api_error():
             response = await _send(request, send)
             if not await _lacks_endpoints(path, response):
                 return response

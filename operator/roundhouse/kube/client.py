@@ -1,9 +1,10 @@
 """Plain JSON calls through the `kubernetes` package's async client, which handles login and TLS."""
 
 import asyncio
+import logging
 import os
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -11,17 +12,21 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import msgspec
 import yaml
+from aiohttp.http import HttpProcessingError
 from kubernetes.aio import client as kubernetes_client
 from kubernetes.aio import config as kubernetes_config
 
 from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.names import Object
+from roundhouse.kube.decoding import decode_json, has_version
+
+log = logging.getLogger(__name__)
 
 JSON = "application/json"
 TEXT_TIMEOUT = aiohttp.ClientTimeout(total=3)
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 _WATCH_GRACE_SECONDS = 15
-_READ_BUFFER_BYTES = 2**21  # as in the `kubernetes` package; a watch event may be twice as long
+_EVENT_TYPES = ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")
 
 
 class ApiError(RoundhouseError):
@@ -30,6 +35,10 @@ class ApiError(RoundhouseError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ResponseTooLargeError(ApiError):
+    """A response was abandoned because it is longer than the caller allows."""
 
 
 class Client:
@@ -100,13 +109,17 @@ class Client:
         query: Mapping[str, str] | None = None,
         content_type: str = JSON,
         accept: str = JSON,
+        max_bytes: int | None = None,
     ) -> Object:
-        """Send a request with `body` as JSON, and return the decoded response."""
+        """Send a request with `body` as JSON, and return the decoded response.
+
+        Raises a `ResponseTooLargeError` as soon as the response is longer than `max_bytes`.
+        """
         with unreachable_as_api_error():
             headers = {"Content-Type": content_type, "Accept": accept}
-            response = await self._send(method, path, body, query or {}, headers, CALL_TIMEOUT)
-            decoded: Object = msgspec.json.decode(await response.read())
-            return decoded
+            async with await self._send(method, path, body, query or {}, headers, CALL_TIMEOUT) as response:
+                decoded: Object = decode_json(await _read_body(response.content, max_bytes))
+                return decoded
 
     async def text(self, path: str, query: Mapping[str, str]) -> str:
         """Get a plain-text response, such as a pod's log, with a short timeout."""
@@ -134,8 +147,8 @@ class Client:
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         with unreachable_as_api_error():
             async with await self._send("GET", path, None, query, {"Accept": accept}, timeout) as response:
-                async for line in response.content:
-                    yield decode_watch_event(line)
+                async for event in read_watch_events(response.content):
+                    yield event
 
     async def websocket(
         self, path: str, query: Mapping[str, str], protocol: str
@@ -194,18 +207,62 @@ async def raise_for_status(response: aiohttp.ClientResponse) -> None:
     """Raise an `ApiError` with the API server's own message if the response is a refusal."""
     if response.status < 400:
         return
-    message = await response.text()
-    if response.content_type == JSON:
-        message = msgspec.json.decode(message).get("message", message)
+    message = await response.text("utf-8", errors="replace")
+    with suppress(msgspec.DecodeError):  # a proxy's refusal need not be JSON
+        match decode_json(message.encode()):
+            case {"message": str(explanation)}:
+                message = explanation
     raise ApiError(response.status, message)
 
 
-def decode_watch_event(line: bytes) -> Object:
-    """Return the event on one line of a watch. An ERROR event is raised as an `ApiError`."""
-    event: Object = msgspec.json.decode(line)
-    if event["type"] == "ERROR":
-        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
-    return event
+def check_list(page: Any) -> None:
+    """Raise an `ApiError` unless `page` is a page of a list, with a version from which to watch."""
+    if not has_version(page) or "items" not in page or not isinstance(page["items"], list | None):
+        raise ApiError(0, "the API server's response is not a list")
+
+
+async def read_watch_events(body: aiohttp.StreamReader) -> AsyncIterator[Object]:
+    """Yield the events of a watch, each with an object that has a version. An ERROR raises an `ApiError`.
+
+    JSON that is no event is skipped. A line that is not JSON raises a `DecodeError`: it may be the remains
+    of an event, and only a new list can tell what was missed.
+    """
+    async for line in _read_lines(body):
+        if not line or line.isspace():
+            continue
+        event = decode_json(line)
+        match event:
+            case {"type": "ERROR", "object": {"code": int(code)} as status}:
+                raise ApiError(code, str(status.get("message", "")))
+            case {"type": "ERROR"}:
+                raise ApiError(500, "the watch ended with an error that has no code")
+            case {"type": event_type, "object": item} if event_type in _EVENT_TYPES and has_version(item):
+                yield event
+            case _:  # The line is not quoted, because it may hold a Secret.
+                log.warning("skipping a line of a watch that is not an event")
+
+
+async def _read_lines(body: aiohttp.StreamReader) -> AsyncIterator[bytearray]:
+    """Yield the body's lines, however long. aiohttp's own reader has a limit, which one pod can exceed."""
+    line = bytearray()
+    async for chunk in body.iter_any():
+        *line_ends, rest = chunk.split(b"\n")
+        for line_end in line_ends:
+            line += line_end
+            yield line
+            line = bytearray()
+        line += rest
+    yield line
+
+
+async def _read_body(body: aiohttp.StreamReader, max_bytes: int | None) -> bytearray:
+    """Return the whole body, or raise a `ResponseTooLargeError` once it is longer than `max_bytes`."""
+    data = bytearray()
+    async for chunk in body.iter_any():
+        data += chunk
+        if max_bytes is not None and len(data) > max_bytes:
+            raise ResponseTooLargeError(0, f"the API server's response is longer than {max_bytes} bytes")
+    return data
 
 
 @contextmanager
@@ -213,7 +270,7 @@ def unreachable_as_api_error() -> Iterator[None]:
     """Turn a failed connection, a timeout or a garbled response into an `ApiError` with status 0."""
     try:
         yield
-    except (aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError) as error:
         cause = str(error) or type(error).__name__
         raise ApiError(0, f"cannot reach the API server: {cause}") from error
 
@@ -226,7 +283,6 @@ def _new_session(api: Any, middlewares: Sequence[aiohttp.ClientMiddlewareType] =
         proxy=api.configuration.proxy or None,
         # Otherwise aiohttp reads the proxy variables and ~/.netrc for every request, each in a thread.
         trust_env=False,
-        read_bufsize=_READ_BUFFER_BYTES,
         middlewares=middlewares,
     )
 

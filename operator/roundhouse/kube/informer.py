@@ -6,11 +6,14 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from roundhouse.api.names import ENDPOINT_LABEL, Object
+from roundhouse.kube.backoff import Backoff
 from roundhouse.kube.client import JSON, ApiError, Client
+from roundhouse.kube.decoding import clean_object, has_version
 from roundhouse.kube.kinds import Kind
+from roundhouse.kube.paging import read_pages
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +23,13 @@ Key = tuple[str, str]
 OnChange = Callable[[Object | None, Object | None], None]
 """Called with the object before and after a change, once the informer holds the change.
 
-None means that the object did not exist before, or does not exist after.
+None means that the object did not exist before, or does not exist after. An exception is logged, and
+stops neither the informer nor the calls for other objects.
 """
 
 ALL_NAMESPACES = ""
-PAGE_SIZE = 500
 MIN_WATCH_SECONDS = 60
 MAX_WATCH_SECONDS = 120
-FIRST_RETRY_SECONDS = 0.2
-MAX_RETRY_SECONDS = 5
 MISSING_KIND_RETRY_SECONDS = 120
 _METADATA_ONLY = "application/json;as={};g=meta.k8s.io;v=v1"
 
@@ -38,16 +39,11 @@ def key_of(item: Object) -> Key:
     return item["metadata"].get("namespace", ""), item["metadata"]["name"]
 
 
-def retry_delay(failures: int) -> float:
-    """Return the seconds to wait before listing again, given the number of earlier failures in a row."""
-    delay = min(FIRST_RETRY_SECONDS * 2.0 ** min(failures, 10), MAX_RETRY_SECONDS)
-    return delay * random.uniform(0.5, 1)
-
-
-def log_watch_error(kind: Kind, error: ApiError) -> None:
-    """Warn of a failed list or watch, unless the watch merely expired or an optional kind is missing."""
-    has_expired = error.status == 410
-    if not has_expired and not _is_not_installed(kind, error):
+def log_watch_error(kind: Kind, error: Exception) -> None:
+    """Log a failed list or watch, unless the watch merely expired or an optional kind is missing."""
+    if not isinstance(error, ApiError):
+        log.error("watching %s failed unexpectedly; listing again", kind.plural, exc_info=error)
+    elif error.status != 410 and not _is_not_installed(kind, error):
         log.warning("watching %s: %s", kind.plural, error)
 
 
@@ -56,7 +52,7 @@ class _Change(NamedTuple):
 
     version: int
     item: Object | None
-    """None if the object was deleted."""
+    """None if the object was deleted, or cannot be read."""
 
 
 class Informer:
@@ -65,7 +61,7 @@ class Informer:
     With a `name`, it sees only the object of that name, so that its role needs no right to read others.
     `run` lists and watches. Where another library holds the watch, call `apply_event` and `relist` instead.
     `keep` cuts each object down to the fields that are needed. It must keep the name, the namespace and
-    the resourceVersion.
+    the resourceVersion. An object for which it raises an exception counts as absent until it changes.
     """
 
     def __init__(
@@ -115,6 +111,8 @@ class Informer:
 
     def store_written(self, written: Object) -> None:
         """Store the API server's response to a write, so that the next reconcile sees the write."""
+        if not self._admit(written):
+            return
         key = key_of(written)
         is_behind_watch = _version_of(written) <= self._latest_versions[self._scope_of(key)]
         if is_behind_watch and key not in self._items:
@@ -132,6 +130,8 @@ class Informer:
 
     def apply_event(self, item: Object, *, deleted: bool) -> None:
         """Store an object that a watch reported, or remove it. A late or repeated event changes nothing."""
+        if not self._admit(item):
+            return
         key = key_of(item)
         version = _version_of(item)
         scope = self._scope_of(key)
@@ -178,7 +178,7 @@ class Informer:
 
     async def _list_and_watch(self, scope: str) -> None:
         """List the objects in `scope`, and then watch them until cancelled. After a failure, list again."""
-        failures = 0
+        backoff = Backoff()
         while True:
             try:
                 if not await self.relist(scope):
@@ -186,25 +186,24 @@ class Informer:
                     continue
                 version = self._list_versions[scope]
                 while True:
+                    backoff.watch_opened()
                     version = await self._watch(scope, version)
-                    failures = 0
-            except ApiError as error:
+                    await backoff.after_watch()
+            except Exception as error:  # a restart would meet the same input again
                 log_watch_error(self.kind, error)
-                await asyncio.sleep(retry_delay(failures))
-                failures += 1
+                await backoff.after_failure()
 
     async def _list(self, scope: str) -> tuple[dict[Key, Object], int]:
         """Return the scope's objects, read page by page, and the resourceVersion of the list."""
         listed: dict[Key, Object] = {}
-        query = {**self._query, "limit": str(PAGE_SIZE)}
+        version = 0
         accept = self._accept_header("PartialObjectMetadataList")
-        while True:
-            page = await self._client.call("GET", self.kind.path(scope), query=query, accept=accept)
+        async for page in read_pages(self._client, self.kind.path(scope), self._query, accept):
+            version = _version_of(page)
             for item in page["items"] or ():
-                listed[key_of(item)] = self._trim(item)
-            if not page["metadata"].get("continue"):
-                return listed, _version_of(page)
-            query["continue"] = page["metadata"]["continue"]
+                if self._admit(item) and (trimmed := self._trim(item)):
+                    listed[key_of(item)] = trimmed
+        return listed, version
 
     async def _watch(self, scope: str, version: int) -> int:
         """Apply the events after `version` until the watch times out. Returns the version to resume from."""
@@ -267,15 +266,32 @@ class Informer:
             self._items[key] = after
             if endpoint := _endpoint_of(after):
                 self._by_endpoint[endpoint][name] = after
-        self._on_change(before, after)
+        try:
+            self._on_change(before, after)
+        except Exception:
+            log.exception("cannot handle a change of %s", self._describe(key))
 
-    def _trim(self, item: Object) -> Object:
-        """Return the object as it is stored: without bulky metadata, and cut down by `keep`."""
-        metadata = item["metadata"]
-        metadata.pop("managedFields", None)
-        metadata.get("annotations", {}).pop("kubectl.kubernetes.io/last-applied-configuration", None)
+    def _admit(self, item: Any) -> bool:
+        """Clean an incoming object in place. Returns False, with a warning, if it has no name or version."""
+        if has_version(item):
+            clean_object(item)
+            if item["metadata"].get("name"):
+                return True
+        log.warning("ignoring one of the %s, which has no name or no resourceVersion", self.kind.plural)
+        return False
+
+    def _trim(self, item: Object) -> Object | None:
+        """Return the object as it is stored, cut down by `keep`. Returns None if `keep` cannot read it."""
         type_fields = {"apiVersion": self.kind.api_version, "kind": self.kind.name}  # lists leave them out
-        return self._keep(item | type_fields)
+        try:
+            return self._keep(item | type_fields)
+        except Exception as error:
+            log.warning("ignoring %s, which cannot be read: %.200r", self._describe(key_of(item)), error)
+            return None
+
+    def _describe(self, key: Key) -> str:
+        """Return an object's kind and name for the log, such as `Pod team/web`."""
+        return f"{self.kind.name} {'/'.join(filter(None, key))}"
 
     def _scope_of(self, key: Key) -> str:
         """Return the scope whose watch covers this object: its own namespace, or all namespaces."""

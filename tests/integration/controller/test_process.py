@@ -3,11 +3,13 @@
 import signal
 import time
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, POOL_KIND, SYSTEM_NAMESPACE
 from roundhouse.kube import kinds
+from roundhouse.kube.backoff import FIRST_RETRY_SECONDS
 from roundhouse.kube.client import ApiError, Client
 
 CUSTOM_KINDS = (ENDPOINT_KIND, POOL_KIND)
@@ -122,9 +124,15 @@ async def test_deletions_during_a_dropped_watch_are_found(server, start_operator
     await until_reconciled(operator, server, create_endpoint(server, "next"))
 
 
+SHORT_BACKOFF = """
+from roundhouse.kube import backoff
+backoff.MAX_RETRY_SECONDS = 0.4
+"""
+
+
 async def test_the_operator_outlasts_refusals_and_a_restore_from_backup(server, start_operator):
     kept = create_endpoint(server, "kept")
-    operator = start_operator()
+    operator = start_operator(preamble=SHORT_BACKOFF)
     await until_reconciled(operator, server, kept)
     await operator.until(lambda: len(custom_watches(server)) == 2)
 
@@ -170,6 +178,41 @@ async def test_an_error_event_in_a_watch_is_logged_and_followed_by_a_list(server
     await until_reconciled(operator, server, create_endpoint(server, "next"), create_pool(server, "next"))
 
 
+async def test_kopf_outlasts_odd_endpoints_and_pauses_between_watches_that_end_at_once(
+    server, start_operator
+):
+    def create_odd(name, placeholder):
+        return create_endpoint(server, name, annotations={"example.com/odd": placeholder})
+
+    server.substitutions = {
+        b'"DEEP"': b"[" * 9000 + b"]" * 9000,
+        b'"ALMOST-TOO-DEEP"': b"[" * 950 + b"]" * 950,
+        b"BROKEN-TEXT": b"\xff\\ud800",
+        b"HUGE": b"\\u003c" * 1_000_000,
+    }
+    listed = create_odd("listed", "DEEP")
+    operator = start_operator()
+    await until_reconciled(operator, server, listed)
+    await operator.until(lambda: len(custom_watches(server)) == 2)
+    watched = [create_odd(each.lower(), each) for each in ("DEEP", "ALMOST-TOO-DEEP", "BROKEN-TEXT", "HUGE")]
+    await until_reconciled(operator, server, *watched, create_endpoint(server, "plain"))
+
+    def kopf_requests(verb, kind):
+        return [each for each in server.requests if (each.user, each.verb, each.kind) == ("kopf", verb, kind)]
+
+    def end_pool_watches():
+        for watch in server.watches:
+            if watch.request.kind == POOL_KIND:
+                watch.end(server.version)
+        return len(kopf_requests("watch", POOL_KIND)) >= 4
+
+    await operator.until(end_pool_watches)
+    times = [each.timestamp for each in kopf_requests("watch", POOL_KIND)]
+    assert min(later - earlier for earlier, later in pairwise(times[1:4])) >= FIRST_RETRY_SECONDS / 2
+    assert len(kopf_requests("list", ENDPOINT_KIND)) == 1
+    assert all(message.startswith("INFO") for message in messages(operator))
+
+
 SHORT_WAIT_FOR_MISSING_KINDS = """
 from roundhouse.controller import watch_gaps
 watch_gaps.MISSING_KIND_RETRY_SECONDS = 0.5
@@ -213,18 +256,33 @@ async def test_watch_namespaces_need_no_cluster_wide_request(server, start_opera
     assert "status" not in server.latest(ignored)
 
 
+# The operator does not begin to clean up until the file exists, so that the test can probe it meanwhile.
 FAILING_TASK = """
+import asyncio, os
+from roundhouse.controller.main import _Handlers
 from roundhouse.controller.manager import Manager
 async def fail(self):
     raise ValueError("broken on purpose")
 Manager._resync = fail
+cleanup = _Handlers.cleanup
+async def late_cleanup(self, **_):
+    while not os.path.exists({probed!r}):
+        await asyncio.sleep(0.01)
+    await cleanup(self)
+_Handlers.cleanup = late_cleanup
 """
 
 
-async def test_a_failed_background_task_ends_the_process_and_releases_the_lease(server, start_operator):
-    operator = start_operator(preamble=FAILING_TASK)
+async def test_a_failed_background_task_is_logged_fails_readiness_and_ends_the_process(
+    server, start_operator, tmp_path
+):
+    probed = tmp_path / "probed"
+    operator = start_operator(preamble=FAILING_TASK.format(probed=str(probed)))
+    await operator.until(lambda: "ValueError: broken on purpose" in operator.log)
+    response = await operator.get("/readyz")
+    assert (response.status_code, response.text) == (503, "stopping after a failure\n")
+    probed.touch()
     assert await operator.exit_code() == 1
-    assert "ValueError: broken on purpose" in operator.log
     assert lease_holder(server) == ""
 
 

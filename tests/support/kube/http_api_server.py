@@ -21,6 +21,8 @@ class HttpApiServer(ApiServer):
         """The custom kinds that are installed."""
         self.token = "first"
         """The only bearer token that is accepted."""
+        self.substitutions = {}
+        """Bytes to replace in responses, for JSON that the store cannot hold."""
         self.port = 0
         self._runner = None
 
@@ -55,12 +57,21 @@ class HttpApiServer(ApiServer):
             if document := self._discovery_documents().get(request.path):
                 return web.json_response(document)
             if "watch" in request.query:
-                return await _stream_events(client, request)
+                return await _stream_events(client, request, self._encode)
             body = json.loads(await request.read() or "null")
             options = {"query": dict(request.query), "content_type": request.content_type}
-            return web.json_response(await client.call(request.method, request.path, body, **options))
+            result = await client.call(request.method, request.path, body, **options)
+            if "limit" in request.query:
+                result = _page_of(result, request.query)
+            return web.Response(body=self._encode(result), content_type="application/json")
         except ApiError as error:
             return web.json_response(_status(error), status=error.status)
+
+    def _encode(self, document):
+        data = json.dumps(document).encode()
+        for old, new in self.substitutions.items():
+            data = data.replace(old, new)
+        return data
 
     def _check(self, request):
         if request.headers.get("Authorization") != f"Bearer {self.token}":
@@ -83,7 +94,15 @@ class HttpApiServer(ApiServer):
         }
 
 
-async def _stream_events(client, request):
+def _page_of(whole_list, query):
+    """Return the part of a list that `limit` and `continue` ask for. The token is an offset."""
+    start = int(query.get("continue", 0))
+    end = start + int(query["limit"])
+    token = {"continue": str(end)} if end < len(whole_list["items"]) else {}
+    return {"metadata": whole_list["metadata"] | token, "items": whole_list["items"][start:end]}
+
+
+async def _stream_events(client, request, encode):
     """Serve a watch. As from a real server, an expired version is an event, and other refusals a status."""
     response = web.StreamResponse()
     events = client.watch(request.path, dict(request.query), int(request.query["timeoutSeconds"]))
@@ -96,7 +115,7 @@ async def _stream_events(client, request):
             raise refusal
         await response.prepare(request)
         with suppress(ConnectionError):
-            await _write_events(response, first, events)
+            await _write_events(response, first, events, encode)
         return response
     finally:
         first.cancel()
@@ -104,11 +123,11 @@ async def _stream_events(client, request):
         await events.aclose()
 
 
-async def _write_events(response, first, rest):
+async def _write_events(response, first, rest, encode):
     try:
         event = await first
         while event:
-            await response.write(json.dumps(event).encode() + b"\n")
+            await response.write(encode(event) + b"\n")
             event = await anext(rest, None)
     except ApiError as error:
         await response.write(json.dumps({"type": "ERROR", "object": _status(error)}).encode() + b"\n")

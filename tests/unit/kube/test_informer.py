@@ -1,11 +1,13 @@
-"""The informer when lists, a foreign watch's events and the responses to writes arrive in any order."""
+"""The informer when lists, events and the responses to writes arrive in any order, and in any shape."""
 
 import asyncio
 
 import pytest
+from hypothesis import given, settings
 
 from roundhouse.kube import kinds
 from roundhouse.kube.informer import ALL_NAMESPACES, Informer
+from tests.support.kube.shapes import odd_objects
 
 
 class SlowLists:
@@ -19,12 +21,11 @@ class SlowLists:
 
 
 class Harness:
-    def __init__(self):
+    def __init__(self, **options):
         self._client = SlowLists()
         self.changes = []
-        self.informer = Informer(
-            self._client, kinds.ENDPOINT, on_change=lambda *pair: self.changes.append(pair)
-        )
+        options = {"on_change": lambda *pair: self.changes.append(pair)} | options
+        self.informer = Informer(self._client, kinds.ENDPOINT, **options)
 
     async def relist(self, version, items, meanwhile=lambda: None):
         listing = asyncio.create_task(self.informer.relist(ALL_NAMESPACES))
@@ -100,3 +101,41 @@ async def test_versions_may_go_backwards_after_a_restore(harness):
     await harness.relist(4, [item("a", 3)])
     harness.event(item("new", 5))
     assert harness.versions == {"a": 3, "new": 5}
+
+
+async def test_a_callback_that_fails_for_one_object_still_gets_the_others(caplog):
+    def on_change(before, after):
+        name = (after or before)["metadata"]["name"]
+        if name == "bad":
+            raise ValueError("broken on purpose")
+        delivered.append(name)
+
+    delivered = []
+    harness = Harness(on_change=on_change)
+    await harness.relist(10, [item("bad", 5), item("a", 6)])
+    harness.event(item("bad", 11), deleted=True)
+    harness.event(item("b", 12))
+    assert (delivered, harness.versions) == (["a", "b"], {"a": 6, "b": 12})
+    assert harness.informer.synced.is_set()
+    assert caplog.messages == ["cannot handle a change of InferenceEndpoint team/bad"] * 2
+
+
+async def test_an_object_that_cannot_be_cut_down_is_absent_until_it_can(caplog):
+    harness = Harness(keep=lambda each: each | {"size": int(each.get("size", 0))})
+    await harness.relist(10, [item("a", 5) | {"size": "large"}, item("b", 6)])
+    assert harness.versions == {"b": 6}
+    assert "ignoring InferenceEndpoint team/a, which cannot be read: ValueError" in caplog.text
+    harness.event(item("a", 11))
+    harness.event(item("b", 12) | {"size": None})
+    assert harness.versions == {"a": 11}
+
+
+@settings(max_examples=60)
+@given(odd_objects, odd_objects)
+async def test_objects_of_any_shape_leave_their_neighbours_alone(listed, watched):
+    harness = Harness()
+    await harness.relist(10, [item("a", 5), listed, None, item("b", 6)])
+    harness.event(watched)
+    harness.event(watched, deleted=True)
+    harness.event(item("c", 11))
+    assert harness.versions.items() >= {"a": 5, "b": 6, "c": 11}.items()
