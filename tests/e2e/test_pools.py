@@ -1,5 +1,6 @@
 """More models than devices, on the real scheduler."""
 
+import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 from hack import models
 from hack.clients import apply, get, kubectl
 from hack.process import HackError, wait_until
-from hack.settings import NODE
+from hack.settings import NAMESPACE, NODE
 from roundhouse.api.names import API_VERSION
 from roundhouse.kube import kinds
 from tests.support.cluster.api import read
@@ -93,6 +94,35 @@ def test_four_models_share_two_devices(space, pool, gpus, eviction):
     assert metric(leader(), "roundhouse_pool_devices_used", {"pool": pool.name}) == 2
     row = kubectl("get", "acceleratorpool", pool.name, "--no-headers")
     assert all(holder in row for holder in pool.listed("holders"))
+
+
+def test_a_huge_unrelated_pod_does_not_disturb_the_operator(space, pool, gpus):
+    """The API server writes each `<` as six bytes, so every event of this pod is a line of 6 MB."""
+
+    def operator_run():
+        name = leader()
+        return name, read(kinds.POD, NAMESPACE, name)["status"]["containerStatuses"][0]["restartCount"]
+
+    def wait_for_capacity(devices):
+        wait_until(lambda: pool.status.get("capacity") == devices, f"a capacity of {devices}", 30)
+
+    gpus(2)
+    pool.apply()
+    wait_for_capacity(2)
+    before = operator_run()
+
+    # The pod takes a device, so the pool's capacity shows that its events were read. It never starts.
+    env = [{"name": f"V{number}", "value": "<" * 100_000} for number in range(10)]
+    container = {"name": "huge", "image": "absent", "imagePullPolicy": "Never", "env": env}
+    spec = {"containers": [container | {"resources": {"limits": {GPU: "1"}}}]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "huge"}, "spec": spec}
+    space.enforce("baseline")
+    # Without --raw, kubectl would escape each `<` too, and the request would be too large.
+    kubectl("create", f"--raw={kinds.POD.path(space.name)}", "--filename=-", stdin=json.dumps(pod))
+    wait_for_capacity(1)
+    space.kubectl("delete", "pod", "huge", "--force", "--grace-period=0")
+    wait_for_capacity(2)
+    assert operator_run() == before
 
 
 @pytest.mark.heavy
