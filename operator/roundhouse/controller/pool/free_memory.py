@@ -128,7 +128,7 @@ class FreeMemory:
             return start.has_room
         if start:
             start.task.cancel()
-        task = self._background.start(self._check_start(pod.uid, devices, needed))
+        task = self._background.start_essential(self._check_start(pod.uid, devices, needed))
         self._starts[pod.uid] = _Start(devices[0].pool, tuple(devices), task)
         return False
 
@@ -211,7 +211,7 @@ class FreeMemory:
         """Record the device's missing memory for the scheduler, and watch the device."""
         if earlier := self._shortages.get(device.uuid):
             earlier.watch.cancel()
-        watch = self._background.start(self._watch(device, _uids_of_awake(pods), tolerance(needed)))
+        watch = self._background.start_essential(self._watch(device, _uids_of_awake(pods), tolerance(needed)))
         self._shortages[device.uuid] = _Shortage(device, unaccounted_memory(device, pods, free), watch)
 
     async def _watch(self, device: HeldDevice, first_pods: set[str], tolerated: int) -> None:
