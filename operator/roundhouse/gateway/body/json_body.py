@@ -106,6 +106,11 @@ class JsonBody(msgspec.Struct, frozen=True):
                 return memoryview(self.data)[start:end]
         return None
 
+    def last_view(self, field: str) -> memoryview | None:
+        """Like `view`, but return the last value of a repeated field, which is the one that engines read."""
+        spans = [(start, end) for name, start, end in self.spans if name == field]
+        return memoryview(self.data)[slice(*spans[-1])] if spans else None
+
 
 def parse_body(data: bytes) -> JsonBody:
     """Locate the top-level fields of a JSON request, and read its `model`. Raise a 400 if it is invalid."""
