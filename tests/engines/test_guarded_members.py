@@ -62,6 +62,9 @@ async def test_only_the_operator_makes_llamacpp_unload_or_load(guarded):
         await operate(pod, guard, pod.standby.resume)
         stream = await gateway.post("/v1/completions", json=request | {"stream": True})
         assert stream.text.endswith("data: [DONE]\n\n")
+        count = {"model": "model", "content": "Hi"}
+        assert len((await gateway.post("/tokenize", json=count)).json()["tokens"]) == 1
+        assert (await stranger.post("/tokenize", json=count)).status_code == 401
         assert "llamacpp:requests_processing" in (await stranger.get("/metrics")).text
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from roundhouse.engines.token_counters import TokenCounter
+
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
@@ -69,5 +71,8 @@ class Traits:
     speaks_tgi: bool = False
     """The engine serves TGI's routes itself. Otherwise the gateway translates them to /v1/completions."""
     completions: CompletionsSupport = field(default_factory=CompletionsSupport)
+    token_counters: Mapping[str, Mapping[str, TokenCounter]] = field(default_factory=dict)
+    """For each route whose prompts the engine can count, the body fields that hold them and how each is
+    counted. TGI's routes are counted as /v1/completions. `MAX_INPUT_TOKENS` is enforced on these routes."""
     health_path: str = "/health"
     """Answers 200 only while the model is loaded. `Command.health_path` can give one pod's probes another."""

@@ -19,6 +19,7 @@ from roundhouse.engines.llamacpp import rpc, sharing
 from roundhouse.engines.llamacpp.layers import parse_placement
 from roundhouse.engines.llamacpp.logs import LOG_PATTERNS
 from roundhouse.engines.llamacpp.standby import STANDBY
+from roundhouse.engines.llamacpp.token_counters import TOKEN_COUNTERS
 from roundhouse.engines.memory import GGML_MEMORY
 from roundhouse.engines.metrics import EngineMetrics
 from roundhouse.engines.scripts import load_script
@@ -254,6 +255,7 @@ ENGINE = Engine(
     port=8080,
     traits=Traits(
         routes=frozenset({CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK}),
+        token_counters=TOKEN_COUNTERS,
         completions=CompletionsSupport(
             parameters=OPENAI_PARAMETERS
             | {

@@ -30,6 +30,7 @@ from roundhouse.engines.vllm import arguments, multinode, qaic, sharing
 from roundhouse.engines.vllm.arguments import Argument
 from roundhouse.engines.vllm.logs import LOG_PATTERNS
 from roundhouse.engines.vllm.standby import STANDBY
+from roundhouse.engines.vllm.token_counters import TOKEN_COUNTERS
 from roundhouse.settings import parsing
 from roundhouse.settings.command import Command
 from roundhouse.settings.flags import FlagSyntax, compact_json
@@ -205,6 +206,7 @@ ENGINE = Engine(
             {CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS, RERANK, TRANSCRIPTIONS}
         ),
         usage_on_request=frozenset({CHAT, COMPLETIONS}),
+        token_counters=TOKEN_COUNTERS,
         completions=CompletionsSupport(
             parameters=OPENAI_PARAMETERS
             | {

@@ -62,4 +62,7 @@ def inference_routes(traits: Traits) -> tuple[str, ...]:
         routes += _KSERVE_ROUTES
     if traits.speaks_tgi:
         routes += _TGI_ROUTES
-    return tuple(routes)
+    for counters in traits.token_counters.values():
+        for counter in counters.values():
+            routes += [f"POST {path}" for path in counter.paths]
+    return tuple(dict.fromkeys(routes))

@@ -12,6 +12,11 @@ from roundhouse.settings.command import Command
 from roundhouse.workloads.guard.proxy_config import proxy_config
 from roundhouse.workloads.guard.routes import GuardRoutes, OpenPath, guard_routes
 
+COUNTING_ROUTES = {
+    "vllm": {"POST /tokenize"},
+    "llamacpp": {"POST /tokenize", "POST /apply-template", "POST /v1/responses/input_tokens"},
+}
+
 
 def routes_of(engine, **command):
     return guard_routes(engine, Command(engine.syntax, **command))
@@ -27,6 +32,7 @@ def test_the_inference_token_opens_exactly_what_the_gateway_calls(name):
     called = [route for route in (*FORWARDED, *TRITON_ROUTES.values()) if engine_serves(name, route)]
     called += TGI_ROUTES.values() if traits.speaks_tgi else ()
     expected = {f"{route.method} {traits.path_overrides.get(route.path, route.path)}" for route in called}
+    expected |= COUNTING_ROUTES.get(name, set())
     routes = routes_of(ENGINES[name])
     assert set(routes.inference) == expected - open_routes(routes)
     assert f"GET {traits.health_path}" in open_routes(routes)
