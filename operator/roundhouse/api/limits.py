@@ -16,7 +16,10 @@ class Limits(ApiModel):
     model_id: str | None = None
     max_total_tokens: int | None = None
     max_input_tokens: int | None = None
-    """Only reported, in `/info`: the gateway counts no tokens."""
+    """Reported in `/info`, and the largest `truncate`."""
+    enforce_max_input_tokens: bool | None = None
+    """Whether longer prompts are refused too. A revision that was stored without this does not refuse them,
+    so that an upgrade refuses no request that was served before."""
     max_concurrent_requests: int | None = None
     """Requests that one gateway sends to one pod at a time. More get 429."""
     max_best_of: int | None = None

@@ -20,7 +20,7 @@ REAL_CASES = [
         {"MODEL_ID": "/data", "NUM_SHARD": "4", "MAX_INPUT_LENGTH": "8000", "MAX_TOTAL_TOKENS": "8001"},
         None,
         {"--tensor-parallel-size": "4", "--max-model-len": "8001"},
-        ["MAX_INPUT_LENGTH"],
+        [],
     ),
     (
         {"MODEL_ID": "/srv/a", "LORA_ADAPTERS": "org/support@v2", "CUDA_MEMORY_FRACTION": "0.90"},

@@ -134,7 +134,7 @@ def configure(
         user_flags=user_flags,
         args=args,
         env=[*generated_env(command), *user_env(variables, variable_inputs, withheld)],
-        limits=gateway_limits(settings, model, engine_outcomes),
+        limits=gateway_limits(engine, settings, model, engine_outcomes),
         finishes_requests=has_finishing_flag or grace_period.engine_got_stop_seconds(engine_outcomes),
         report=status_settings(entries),
         warnings=report_warnings(entries)
@@ -226,7 +226,7 @@ def _report(
         **engine_outcomes,
         **shard_outcomes,
         **shares.memory_outcomes(spec, settings, engine_outcomes),
-        **gateway_outcomes(engine_outcomes),
+        **gateway_outcomes(ENGINES[spec.engine], settings, engine_outcomes),
         "revision": _hub_revision_outcome(settings, engine_outcomes),
         "stop_seconds": grace_period.stop_seconds_outcome(settings, engine_outcomes),
     }

@@ -3,6 +3,16 @@
 from collections.abc import Mapping
 
 from roundhouse.api.limits import Limits
+from roundhouse.engines.engine import Engine
+from roundhouse.engines.traits import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RERANK,
+    RESPONSES,
+    TRANSCRIPTIONS,
+)
 from roundhouse.settings.inputs import SettingOutcome, translated, unsupported
 from roundhouse.settings.values import Settings
 
@@ -17,12 +27,19 @@ _ENFORCED = {
     "disable_grammar_support": _ON_TGI_ROUTES,
 }
 _ONLY_REPORTED = {
-    "max_input_tokens": "shown in /info but not enforced: MAX_TOTAL_TOKENS limits prompt and answer together",
     "max_client_batch_size": "shown in /info but not enforced: the engine's own limit holds",
+}
+_ROUTES_BY_TASK = {
+    "generate": (CHAT, COMPLETIONS, MESSAGES, RESPONSES),
+    "embed": (EMBEDDINGS,),
+    "rerank": (RERANK,),
+    "transcribe": (TRANSCRIPTIONS,),
 }
 
 
-def gateway_limits(settings: Settings, model: str, engine_outcomes: Mapping[str, SettingOutcome]) -> Limits:
+def gateway_limits(
+    engine: Engine, settings: Settings, model: str, engine_outcomes: Mapping[str, SettingOutcome]
+) -> Limits:
     """Return the request limits that the gateway reads from the pod's annotation.
 
     `model` is the model id to show clients. The limits include the context length only if `engine_outcomes`
@@ -30,14 +47,21 @@ def gateway_limits(settings: Settings, model: str, engine_outcomes: Mapping[str,
     """
     context_length = engine_outcomes.get("max_model_len")
     is_applied = context_length is not None and context_length.kind == "translated"
+    is_input_limited = (
+        settings.max_input_tokens and _input_limit_outcome(engine, settings).kind == "translated"
+    )
     return Limits(
         model_id=model,
         max_total_tokens=settings.max_model_len if is_applied else None,
+        max_input_tokens=settings.max_input_tokens,
+        enforce_max_input_tokens=True if is_input_limited else None,
         **{key: getattr(settings, key) for key in (*_ENFORCED, *_ONLY_REPORTED)},
     )
 
 
-def gateway_outcomes(engine_outcomes: Mapping[str, SettingOutcome]) -> dict[str, SettingOutcome]:
+def gateway_outcomes(
+    engine: Engine, settings: Settings, engine_outcomes: Mapping[str, SettingOutcome]
+) -> dict[str, SettingOutcome]:
     """Return by key the outcomes of the settings that the gateway enforces, or only shows in /info.
 
     If the engine also got a flag or variable for an enforced setting, the outcome still shows it.
@@ -45,4 +69,20 @@ def gateway_outcomes(engine_outcomes: Mapping[str, SettingOutcome]) -> dict[str,
     outcomes = {key: unsupported(note) for key, note in _ONLY_REPORTED.items()}
     for key, note in _ENFORCED.items():
         outcomes[key] = translated(engine_outcomes.get(key, translated()).result, note)
+    outcomes["max_input_tokens"] = _input_limit_outcome(engine, settings)
     return outcomes
+
+
+def _input_limit_outcome(engine: Engine, settings: Settings) -> SettingOutcome:
+    """Return the outcome of `MAX_INPUT_TOKENS`, which names the task's routes where it is not enforced."""
+    routes = [route for route in _ROUTES_BY_TASK[settings.task] if route in engine.traits.routes]
+    uncounted = [route for route in routes if route not in engine.traits.token_counters]
+    if uncounted == routes:
+        where = f" for task: {settings.task}" if engine.traits.token_counters else ""
+        return unsupported(
+            f"shown in /info but not enforced: the engine cannot count a prompt's tokens{where}"
+        )
+    note = "the gateway has the engine count each prompt, and answers a longer one with 422"
+    if uncounted:
+        note += f"; not on {' or '.join(uncounted)}, where the engine cannot count"
+    return translated(note=note)

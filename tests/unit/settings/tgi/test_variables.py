@@ -182,6 +182,27 @@ def test_limits_go_to_the_gateway():
     assert "maxTotalTokens" not in limits(env=variables, args=["--max-model-len", "8k"])
 
 
+@pytest.mark.parametrize(
+    ("name", "spec", "outcome", "note_end"),
+    [
+        ("MAX_INPUT_TOKENS", {}, "translated", "not on /v1/responses, where the engine cannot count"),
+        ("MAX_INPUT_LENGTH", {"task": "embed"}, "translated", "with 422"),
+        ("MAX_INPUT_TOKENS", {"engine": "llamacpp"}, "translated", "with 422"),
+        ("MAX_INPUT_TOKENS", {"task": "rerank"}, "unsupported", "tokens for task: rerank"),
+        ("MAX_INPUT_TOKENS", {"task": "transcribe"}, "unsupported", "tokens for task: transcribe"),
+        ("MAX_INPUT_TOKENS", {"engine": "ollama"}, "unsupported", "cannot count a prompt's tokens"),
+        ("MAX_INPUT_TOKENS", {"engine": "tgi"}, "passed", ""),
+    ],
+)
+def test_the_input_limit_is_enforced_exactly_where_the_report_says(name, spec, outcome, note_end):
+    built = Built(env=env(**{name: "100"}), **spec)
+    assert built.settings[name].outcome == outcome
+    assert built.settings[name].note.endswith(note_end)
+    limits = json.loads(built.revision.pod["metadata"]["annotations"]["roundhouse.dev/limits"])
+    assert limits.get("maxInputTokens") == (None if outcome == "passed" else 100)
+    assert limits.get("enforceMaxInputTokens", False) == (outcome == "translated")
+
+
 def test_a_near_miss_is_a_warning():
     built = Built(env=env(MAX_TOTAL_TOKEN="1", num_shard="1", MAX_NEW_TOKENS="1", HOST="x"))
     assert built.revision.warnings == [
