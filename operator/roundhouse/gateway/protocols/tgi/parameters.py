@@ -102,7 +102,7 @@ def validation_error(problem: str) -> GatewayError:
     return GatewayError(422, "validation", f"Input validation error: {problem}")
 
 
-def decode_or_refuse(data: bytes | Raw, expected_type: type[_T], field: str = "") -> _T:
+def decode_or_refuse(data: bytes | memoryview | Raw, expected_type: type[_T], field: str = "") -> _T:
     """Decode JSON from a request, or raise a 422 that names the faulty field.
 
     `field` is the name of the field that `data` came from, if `data` is not the whole body.
