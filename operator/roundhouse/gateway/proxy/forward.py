@@ -23,6 +23,7 @@ from roundhouse.gateway.errors import NO_BACKEND_CODES, GatewayError
 from roundhouse.gateway.protocols.tgi.limits import info_response
 from roundhouse.gateway.proxy import upstream
 from roundhouse.gateway.proxy.connection_pool import ConnectionPool
+from roundhouse.gateway.proxy.input_check import check_input_tokens
 from roundhouse.gateway.proxy.translate import Relay, is_translated, translate_error, translate_request
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.routes import HEALTH_ROUTES, TGI_INFO
@@ -157,8 +158,12 @@ class Proxy:
 
         upstream_request, relay = translate_request(request, endpoint, backend)
         context.backend_url = backend.url
-        context.meter.record_sent(route, request.upload.body)
-        response = await upstream.send(self._pool, upstream_request, context.request_id, attempt)
+        response = None
+        if backend.limits.enforce_max_input_tokens:
+            response = await check_input_tokens(self._pool, request, attempt)
+        if response is None:
+            context.meter.record_sent(route, request.upload.body)
+            response = await upstream.send(self._pool, upstream_request, context.request_id, attempt)
         del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
 
         if isinstance(response, AttemptFailure):

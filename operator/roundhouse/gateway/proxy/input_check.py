@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from roundhouse.engines.token_counters import ChatCounter, TemplateCounter, TextCounter, TokenCounter
+from roundhouse.gateway.balancing.attempt import Attempt
 from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.balancing.retry import AttemptFailure
 from roundhouse.gateway.body.json_body import JsonBody, Pieces
 from roundhouse.gateway.context import ProxiedRequest
-from roundhouse.gateway.discovery.table import Backend
 from roundhouse.gateway.protocols import input_limit
 from roundhouse.gateway.protocols.prompts import split_prompts
 from roundhouse.gateway.proxy import upstream
-from roundhouse.gateway.proxy.http_client import BrokenResponseError, ConnectionPool
+from roundhouse.gateway.proxy.connection_pool import ConnectionPool
+from roundhouse.gateway.proxy.http_client import BrokenResponseError
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.proxy.upstream_request import UpstreamRequest
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 async def check_input_tokens(
-    pool: ConnectionPool, request: ProxiedRequest, backend: Backend
+    pool: ConnectionPool, request: ProxiedRequest, attempt: Attempt
 ) -> UpstreamResponse | AttemptFailure | None:
     """Raise a 422 if a prompt has more tokens than the backend's limit. Return None if it may be sent.
 
@@ -30,10 +31,11 @@ async def check_input_tokens(
     the result of sending the request itself. So a request that cannot be counted is not served. The one
     exception is an engine that is too old to have the counting route.
     """
+    backend = attempt.backend
     body, limit = request.upload.body, backend.limits.max_input_tokens
     if not limit or not isinstance(body, JsonBody):
         return None
-    check = _InputCheck(pool, backend, request.context.request_id, body, limit)
+    check = _InputCheck(pool, attempt, request.context.request_id, body, limit)
     fields = input_limit.fields_to_count(request.route, body, traits_of(backend.engine), limit)
     try:
         for field, value, counter in fields:
@@ -66,7 +68,7 @@ class _InputCheck:
     """Counts the prompts of one request on one backend."""
 
     pool: ConnectionPool
-    backend: Backend
+    attempt: Attempt
     request_id: str
     body: JsonBody
     limit: int
@@ -82,14 +84,16 @@ class _InputCheck:
                         self._check_count(prompt)
                     await asyncio.sleep(0)
             case ChatCounter():
-                pieces = input_limit.chat_request(self.body, self.backend.served_model, counter.fixed_fields)
+                pieces = input_limit.chat_request(
+                    self.body, self.attempt.backend.served_model, counter.fixed_fields
+                )
                 self._check_count(await self._count(counter, pieces))
             case TemplateCounter():
                 await self._check_text(await self._render(counter), counter.text_counter)
 
     async def _check_text(self, text: memoryview, counter: TextCounter) -> None:
         if not input_limit.certainly_fits(text, self.limit):
-            pieces = input_limit.text_request(counter, text, self.body, self.backend.served_model)
+            pieces = input_limit.text_request(counter, text, self.body, self.attempt.backend.served_model)
             self._check_count(await self._count(counter, pieces))
 
     def _check_count(self, count: int) -> None:
@@ -106,11 +110,11 @@ class _InputCheck:
                 count = reader.feed(await response.connection.read())
             return count
         finally:
-            self.pool.release(response.connection)
+            self._release(response)
 
     async def _render(self, counter: TemplateCounter) -> memoryview:
         """Return the request's prompt with the chat template applied, as a JSON string."""
-        pieces = input_limit.chat_request(self.body, self.backend.served_model, counter.fixed_fields)
+        pieces = input_limit.chat_request(self.body, self.attempt.backend.served_model, counter.fixed_fields)
         response = await self._send(counter.path, pieces)
         try:
             rendered = bytearray(response.first_chunk)
@@ -119,21 +123,26 @@ class _InputCheck:
                 if len(rendered) > input_limit.max_text_bytes(self.limit):
                     raise input_limit.too_long_error(self.limit, f"more than {self.limit}")
         finally:
-            self.pool.release(response.connection)
+            self._release(response)
         return input_limit.rendered_text(rendered, counter.result_field)
 
     async def _send(self, path: str, pieces: Pieces) -> UpstreamResponse:
         """POST a body to the backend, and return the response if it is a success."""
-        request = UpstreamRequest("POST", self.backend.url + path, {}, pieces)
-        response = await upstream.send(self.pool, request, self.request_id, self.backend.guard_headers)
+        request = UpstreamRequest("POST", self.attempt.backend.url + path, {}, pieces)
+        response = await upstream.send(self.pool, request, self.request_id, self.attempt)
         if isinstance(response, AttemptFailure):
             raise _CountFailedError(response)
         if response.status == 404:
-            self.pool.release(response.connection)
+            self._release(response)
             raise _NoCountingRouteError(path)
         if not 200 <= response.status < 300:
             raise _CountFailedError(response)
         return response
+
+    def _release(self, response: UpstreamResponse) -> None:
+        """Return a count's connection to the pool, where cutting this attempt can no longer close it."""
+        self.pool.release(response.connection)
+        self.attempt.connection = None
 
 
 @lru_cache(maxsize=4096)
