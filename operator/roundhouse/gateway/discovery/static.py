@@ -28,6 +28,7 @@ from roundhouse.api.limits import Limits
 from roundhouse.api.routing import FallbackLink, Routing, fallback_cycle
 from roundhouse.engines.registry import ENGINES
 from roundhouse.gateway.auth.keys import Keyring, keyring
+from roundhouse.gateway.balancing.capabilities import traits_of
 from roundhouse.gateway.discovery.table import Backend, EndpointTable, EndpointView, out_of_range_limits
 
 KEY_VARIABLE = "ROUNDHOUSE_API_KEY"
@@ -117,6 +118,16 @@ class _RouteEntry(base.ApiModel):
     backends: Annotated[list[Annotated[str, AfterValidator(_normalize_backend_url)]], Field(min_length=1)]
     limits: _Limits | None = None
     routing: Routing = Routing()
+
+    @model_validator(mode="after")
+    def _check_input_limit(self) -> Self:
+        """Refuse `enforceMaxInputTokens` where it would do nothing."""
+        if self.limits and self.limits.enforce_max_input_tokens:
+            if not self.limits.max_input_tokens:
+                raise ValueError("limits.enforceMaxInputTokens needs limits.maxInputTokens")
+            if not traits_of(self.engine).token_counters:
+                raise ValueError(f"limits.enforceMaxInputTokens: the gateway cannot count on {self.engine}")
+        return self
 
     @property
     def link(self) -> FallbackLink:

@@ -75,6 +75,16 @@ def test_a_bad_file_names_the_field_and_no_secret(load, text, cause):
     assert "s3cret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("engine", "limit", "problem"),
+    [("vllm", "", "needs limits.maxInputTokens"), ("ollama", "maxInputTokens: 9", "cannot count on ollama")],
+)
+def test_an_input_limit_that_cannot_be_enforced_is_refused(load, engine, limit, problem):
+    limits = f"{{enforceMaxInputTokens: true, {limit}}}"
+    with pytest.raises(InputError, match=problem):
+        load(f'routes: [{{name: a, engine: {engine}, backends: ["http://127.0.0.1:1"], limits: {limits}}}]')
+
+
 @pytest.mark.parametrize("field", ["maxConcurrentRequest: 1", "maxConcurrentRequests: 0"])
 def test_a_bad_limit_is_refused(load, field):
     with pytest.raises(InputError, match="maxConcurrentRequest"):
