@@ -13,6 +13,7 @@ import httpx
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from huggingface_hub.errors import ValidationError
 
 from hack import cluster, models
 from hack.clients import kubectl
@@ -25,6 +26,8 @@ from tests.support.specs.rendering import env
 
 FOLDER = f"pvc://models/{models.FOLDER}"
 GGUF = f"pvc://models/{models.GGUF_F32}"
+INPUT_LIMIT = 200
+TOO_LONG = f"Input validation error: `inputs` must have less than {INPUT_LIMIT} tokens. Given: "
 TGI_VARIABLES = {
     "vllm": {
         "MODEL_ID": FOLDER,
@@ -35,9 +38,13 @@ TGI_VARIABLES = {
     },
     "llamacpp": {"MODEL_ID": GGUF, "MAX_TOTAL_TOKENS": "768", "MAX_BATCH_SIZE": "4"},
 }
+INPUT_LIMIT_NAMES = {"vllm": "MAX_INPUT_TOKENS", "llamacpp": "MAX_INPUT_LENGTH"}
 SPECS = {
     **{
-        engine: {"env": env(**variables), "podTemplate": ONE_THREAD}
+        engine: {
+            "env": env(**variables, **{INPUT_LIMIT_NAMES[engine]: str(INPUT_LIMIT)}),
+            "podTemplate": ONE_THREAD,
+        }
         for engine, variables in TGI_VARIABLES.items()
     },
     "ollama": {
@@ -47,12 +54,17 @@ SPECS = {
     },
     "transformers": {"model": FOLDER, "options": {"dtype": "float32"}, "podTemplate": ONE_THREAD},
 }
-# Pods with more settings. Tests share these too, because a start of vLLM is the longest part of a test.
+# Pods with more settings, and with no limit on input tokens. Tests share these too, because a start of vLLM
+# is the longest part of a test.
 TUNED_SPECS = {
     "llamacpp-tuned": SPECS["llamacpp"]
-    | {"adapters": [{"name": "llamacpp-adapter", "model": f"pvc://models/{models.ADAPTER_GGUF}"}]},
+    | {
+        "env": env(**TGI_VARIABLES["llamacpp"]),
+        "adapters": [{"name": "llamacpp-adapter", "model": f"pvc://models/{models.ADAPTER_GGUF}"}],
+    },
     "vllm-tuned": SPECS["vllm"]
     | {
+        "env": env(**TGI_VARIABLES["vllm"]),
         "adapters": [{"name": "vllm-adapter", "model": f"pvc://models/{models.ADAPTER}"}],
         "options": {"toolParser": "hermes"},
     },
@@ -278,7 +290,47 @@ def test_tgi_variables_alone_configure_the_engine(served, tgi_url, admin_key):
     info = InferenceClient(tgi_url, token=admin_key, provider="hf-inference").get_endpoint_info()
     assert context == info["max_total_tokens"] == 768
     outcomes = {each["name"]: each["outcome"] for each in served.space.status(served.name)["settings"]}
-    assert outcomes == dict.fromkeys(TGI_VARIABLES[engine], "translated")
+    assert outcomes == dict.fromkeys([*TGI_VARIABLES[engine], INPUT_LIMIT_NAMES[engine]], "translated")
+    assert info["max_input_tokens"] == INPUT_LIMIT
+
+
+@only("vllm", "llamacpp")
+def test_the_input_limit_holds_to_the_token(served, client, claude, tgi_url, admin_key):
+    asked = {"model": served.model, "max_tokens": 1}
+    greeting = client.chat.completions.create(**asked, messages=[{"role": "user", "content": "Hi"}])
+    generate = partial(InferenceClient(tgi_url, token=admin_key).text_generation, max_new_tokens=1)
+
+    def calls(tokens):
+        """Return a call, and its client's error, for each way of sending a prompt of this many tokens."""
+        text = " word" * tokens
+        messages = [{"role": "user", "content": "Hi" + " word" * (tokens - greeting.usage.prompt_tokens)}]
+        refusal = openai.UnprocessableEntityError
+        return [
+            (partial(generate, text), ValidationError),
+            (partial(client.completions.create, **asked, prompt=["Hi", text]), refusal),
+            (partial(client.completions.create, **asked, prompt=[28] * tokens), refusal),
+            (partial(client.chat.completions.create, **asked, messages=messages), refusal),
+            (partial(claude.messages.create, **asked, messages=messages), anthropic.UnprocessableEntityError),
+        ]
+
+    for call, _ in calls(INPUT_LIMIT):
+        call()
+    for call, error in calls(INPUT_LIMIT + 1):
+        with pytest.raises(error, match=f"{TOO_LONG}{INPUT_LIMIT + 1}"):
+            call()
+
+
+@only("llamacpp-tuned", pytest.param("vllm-tuned", marks=pytest.mark.heavy))
+def test_without_an_input_limit_the_engine_refuses_what_its_context_cannot_hold(
+    served, claude, tgi_url, admin_key
+):
+    with pytest.raises(ValidationError, match="context"):
+        InferenceClient(tgi_url, token=admin_key).text_generation("word " * 900, max_new_tokens=1)
+    if "vllm" in served.name:  # With adapters, llama.cpp does not serve this route.
+        messages = [{"role": "user", "content": "word " * 900}]
+        with pytest.raises(anthropic.BadRequestError, match="context") as raised:
+            claude.messages.create(model=served.model, messages=messages, max_tokens=16)
+        assert raised.value.body["error"]["type"] == "invalid_request_error"
 
 
 @only("vllm", "llamacpp")
@@ -288,7 +340,7 @@ def test_tgis_own_client(tgi_url, admin_key):
 
 @only("vllm", "llamacpp")
 def test_the_hubs_inference_client(tgi_url, admin_key):
-    check_inference_client(tgi_url, admin_key)
+    check_inference_client(tgi_url, admin_key, too_long=TOO_LONG)
 
 
 @only("vllm")
@@ -296,7 +348,8 @@ def test_tgi_parameters_that_only_vllm_honours(tgi_url, admin_key):
     generate = partial(
         InferenceClient(tgi_url, token=admin_key).text_generation, max_new_tokens=2, details=True
     )
-    prefill = generate(f"Forget this. {COUNTING}", decoder_input_details=True, truncate=6).details.prefill
+    too_long = "Forget this. " * INPUT_LIMIT + COUNTING
+    prefill = generate(too_long, decoder_input_details=True, truncate=6).details.prefill
     assert "".join(token.text for token in prefill).strip() == COUNTING
     assert prefill[0].logprob is None
     assert prefill[1].logprob < 0
@@ -358,7 +411,7 @@ def test_the_anthropic_client(served, claude):
     assert (streamed.content[0].text, streamed.stop_reason) == (whole.content[0].text, "end_turn")
     assert claude.messages.count_tokens(model=served.model, messages=QUESTION).input_tokens > 6
 
-    with pytest.raises(anthropic.BadRequestError, match="context") as raised:
+    with pytest.raises(anthropic.UnprocessableEntityError, match=TOO_LONG) as raised:
         claude.messages.create(**asked | {"messages": [{"role": "user", "content": "word " * 900}]})
     assert raised.value.body["error"]["type"] == "invalid_request_error"
 

@@ -1,7 +1,10 @@
-"""Real llama.cpp behind the gateway, for what a scripted engine cannot show: that generation stops."""
+"""Real llama.cpp behind the gateway, for what a scripted engine cannot show: that generation stops, and
+how tokens are counted.
+"""
 
 import asyncio
 import subprocess
+from contextlib import asynccontextmanager
 
 import httpx
 import openai
@@ -9,7 +12,8 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
-from hack import models
+from hack import builders, models
+from hack.images import IMAGES
 from hack.process import free_port
 from hack.tools import tool
 from tests.support.gateway.process import KEY, running_gateway, until
@@ -18,13 +22,15 @@ from tests.support.gateway.tgi_clients import COUNTING, check_inference_client, 
 QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
 # Takes far longer than a test waits, unless it is cancelled.
 ENDLESS = {**QUESTION, "max_tokens": 1_000_000, "extra_body": {"ignore_eos": True}}
+INPUT_LIMIT = "{maxInputTokens: 40, enforceMaxInputTokens: true}"
+TOO_LONG = "Input validation error: `inputs` must have less than 40 tokens. Given: 41"
 
 
-@pytest.fixture
-async def llamacpp():
+@asynccontextmanager
+async def running_llamacpp(program, model, *flags):
     port = free_port()
-    command = [tool("llama-server"), "--model", models.directory() / models.GGUF_F32]
-    command += ["--port", str(port), "--ctx-size", "512", "--context-shift", "--parallel", "1"]
+    command = [program, "--model", models.directory() / model, *flags]
+    command += ["--port", str(port), "--ctx-size", "512", "--parallel", "1"]
     command += ["--threads", "1", "--log-disable"]
     process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
     try:
@@ -37,11 +43,22 @@ async def llamacpp():
         await process.wait()
 
 
+def gateway_before(engine, folder, limits="{}"):
+    routes = folder / "routes.yaml"
+    route = f'{{name: smol, engine: llamacpp, backends: ["{engine.base_url}"], limits: {limits}}}'
+    routes.write_text(f"routes: [{route}]")
+    return running_gateway(folder, "--routes", routes, ROUNDHOUSE_API_KEY=KEY)
+
+
+@pytest.fixture
+async def llamacpp():
+    async with running_llamacpp(tool("llama-server"), models.GGUF_F32, "--context-shift") as running:
+        yield running
+
+
 @pytest.fixture
 def gateway(llamacpp, tmp_path):
-    routes = tmp_path / "routes.yaml"
-    routes.write_text(f'routes: [{{name: smol, engine: llamacpp, backends: ["{llamacpp[1].base_url}"]}}]')
-    with running_gateway(tmp_path, "--routes", routes, ROUNDHOUSE_API_KEY=KEY) as gateway:
+    with gateway_before(llamacpp[1], tmp_path) as gateway:
         yield gateway
 
 
@@ -65,13 +82,17 @@ async def generating_becomes(wanted, http):
             await asyncio.sleep(1.5)
 
 
-async def test_responses_and_errors(client):
+async def test_responses_and_errors(client, gateway):
     whole = await client.chat.completions.create(**QUESTION, temperature=0)
     stream = await client.chat.completions.create(**QUESTION, temperature=0, stream=True)
     assert "Paris" in whole.choices[0].message.content
     assert "Paris" in "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
     with pytest.raises(openai.BadRequestError, match="context size"):
         await client.chat.completions.create(model="smol", messages=QUESTION["messages"] * 200)
+    async with gateway.http(KEY) as http:
+        too_long = await http.post("/v1/messages", json=QUESTION | {"messages": QUESTION["messages"] * 200})
+    assert (too_long.status_code, too_long.json()["error"]["type"]) == (400, "invalid_request_error")
+    assert "context size" in too_long.text
 
 
 async def test_generation_stops_when_the_client_leaves(client, llamacpp):
@@ -127,3 +148,42 @@ async def test_tokens_are_counted_as_the_engine_counts_them(llamacpp, gateway, p
         assert (await http.post(path, json=body | {"stream": stream})).status_code == 200
     await gateway.metric_reaches(5, "tokens_total", kind="completion")
     assert await gateway.metric("tokens_total", kind="prompt") == usage["prompt_tokens"]
+
+
+async def test_the_input_limit_holds_to_the_token_on_every_route(tmp_path):
+    def requests(tokens):
+        """Return a path and a body for each way of sending a prompt of this many tokens."""
+        text, ids = " word" * tokens, [28] * tokens
+        messages = [{"role": "user", "content": "Hi" + " word" * (tokens - tokens_of_greeting)}]
+        prompts = (text, ["Hi", text], ids, [[28], ids])
+        return [
+            ("/generate", {"inputs": text, "parameters": {"max_new_tokens": 1}}),
+            *(("/v1/completions", {"prompt": prompt, "max_tokens": 1}) for prompt in prompts),
+            ("/v1/chat/completions", {"messages": messages, "max_tokens": 1, "stream": True}),
+            ("/v1/messages", {"messages": messages, "max_tokens": 1}),
+            ("/v1/responses", {"input": messages, "max_output_tokens": 1}),
+        ]
+
+    # Of the tests' two builds, only this one can count a request to /v1/responses.
+    program = builders.programs_of(IMAGES["llamacpp-rpc"]) / "llama-server"
+    async with running_llamacpp(program, models.GGUF_F32) as (_, engine):
+        greeting = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        usage = (await engine.post("/v1/chat/completions", json=greeting)).json()["usage"]
+        tokens_of_greeting = usage["prompt_tokens"]
+        with gateway_before(engine, tmp_path, INPUT_LIMIT) as gateway:
+            async with gateway.http(KEY) as http:
+                for path, body in requests(40):
+                    assert (await http.post(f"/models/smol{path}", json=body)).status_code == 200, body
+                for path, body in requests(41):
+                    refused = await http.post(f"/models/smol{path}", json=body)
+                    assert (refused.status_code, TOO_LONG in refused.text) == (422, True), body
+
+
+async def test_an_embeddings_special_tokens_count_against_the_input_limit(tmp_path):
+    async with running_llamacpp(tool("llama-server"), models.EMBEDDER_GGUF, "--embeddings") as (_, engine):
+        with gateway_before(engine, tmp_path, INPUT_LIMIT) as gateway:
+            async with gateway.openai(KEY) as client:
+                answer = await client.embeddings.create(model="smol", input="word " * 38)
+                assert answer.usage.prompt_tokens == 40
+                with pytest.raises(openai.UnprocessableEntityError, match=TOO_LONG):
+                    await client.embeddings.create(model="smol", input=["Hi", "word " * 39])

@@ -59,8 +59,8 @@ def check_text_generation(url, key):
     assert "`watermark`" in results["refusal"]
 
 
-def check_inference_client(url, key):
-    """Check `huggingface_hub.InferenceClient`."""
+def check_inference_client(url, key, too_long="context"):
+    """Check `huggingface_hub.InferenceClient`. `too_long` matches the refusal of a very long prompt."""
     client = InferenceClient(url, token=key, timeout=120)
 
     def generate(prompt, **parameters):
@@ -90,5 +90,5 @@ def check_inference_client(url, key):
 
     schema = {"enum": ["Paris", "Rome"]}
     assert json.loads(generate(CHAT, grammar={"type": "json", "value": schema})) in schema["enum"]
-    with pytest.raises(ValidationError, match="context"):
+    with pytest.raises(ValidationError, match=too_long):
         generate("word " * 900, max_new_tokens=1)
