@@ -1,6 +1,8 @@
 """An endpoint's `routing`, which says how the gateway shares out its requests."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, NamedTuple
 
 from pydantic import Field, StringConstraints
@@ -33,29 +35,45 @@ def fallback_cycle(start: FallbackLink, others: Iterable[FallbackLink], namespac
     `others` are the other endpoints of the namespace.
     """
     links = {link.name: link for link in (*others, start)}
-    visited = set()
-    # A breadth-first search: the loop also takes the paths that it appends.
-    paths = [[start]]
-    for path in paths:
-        for link in _fallback_targets(path[-1], links):
-            if link is start:
-                # Full names, so that the gateway can hide those that a key may not see.
-                chain = " -> ".join(str(FullName(each.name, namespace)) for each in (*path, start))
-                return f"routing.fallback: {chain} is a cycle; remove one of these fallbacks"
-            if link.name not in visited:
-                visited.add(link.name)
-                paths.append([*path, link])
-    return None
+    graph = _fallback_graph(links.values())
+    # A breadth-first search, which notes for each name the name that led to it.
+    reached_from: dict[str, str] = {}
+    queue = deque([start.name])
+    while queue and start.name not in reached_from:
+        name = queue.popleft()
+        for target in graph.get(name, ()):
+            if target not in reached_from:
+                reached_from[target] = name
+                queue.append(target)
+    if start.name not in reached_from:
+        return None
+
+    backwards = [start.name, reached_from[start.name]]
+    while backwards[-1] != start.name:
+        backwards.append(reached_from[backwards[-1]])
+    # Full names, so that the gateway can hide those that a key may not see.
+    chain = " -> ".join(str(FullName(name, namespace)) for name in reversed(backwards) if name in links)
+    return f"routing.fallback: {chain} is a cycle; remove one of these fallbacks"
 
 
-def _fallback_targets(link: FallbackLink, links: dict[str, FallbackLink]) -> list[FallbackLink]:
-    """Return the endpoints that `link` falls back to. `links` holds all endpoints by name.
+def names_on_a_cycle(links: Iterable[FallbackLink]) -> set[str]:
+    """Return the names and aliases on one cycle of a namespace's fallbacks. Empty if there is no cycle."""
+    try:
+        TopologicalSorter(_fallback_graph(links)).prepare()
+    except CycleError as error:
+        return set(error.args[1])
+    return set()
 
-    An endpoint whose own name matches the fallback wins. Otherwise, every endpoint with that alias is
-    returned.
+
+def _fallback_graph(links: Iterable[FallbackLink]) -> dict[str, list[str]]:
+    """Map each endpoint's name to its fallback, and each alias to the endpoints that have it.
+
+    An endpoint's own name beats another's alias.
     """
-    if not link.fallback:
-        return []
-    if link.fallback in links:
-        return [links[link.fallback]]
-    return [each for each in links.values() if link.fallback in each.aliases]
+    by_name = {}
+    by_alias: dict[str, list[str]] = {}
+    for link in links:
+        by_name[link.name] = [link.fallback] if link.fallback else []
+        for alias in link.aliases:
+            by_alias.setdefault(alias, []).append(link.name)
+    return by_alias | by_name

@@ -69,6 +69,8 @@ def _fallback_chain(
     missing or outside the caller's `scopes`, and before a cycle.
     """
     chain = [endpoint]
+    # A chain stays within one namespace, so bare names tell its endpoints apart.
+    chain_names = {endpoint.name}
     while (last := chain[-1]).fallback and not last.adapter:
         name = str(FullName(last.fallback, last.namespace))
         try:
@@ -77,10 +79,9 @@ def _fallback_chain(
             break
         if found is None:
             break
-        # A chain stays within one namespace, so bare names tell its endpoints apart.
-        chain_names = [each.name for each in chain]
         fallback = pick_by_weight(name, found, route, scopes=scopes, table=table, excluded_names=chain_names)
         if fallback.name in chain_names:
             break
         chain.append(fallback)
+        chain_names.add(fallback.name)
     return chain[1:]

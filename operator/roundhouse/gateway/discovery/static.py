@@ -1,6 +1,7 @@
 """Reads endpoints and keys from a routes file, for running the gateway without Kubernetes."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -25,7 +26,7 @@ from roundhouse.api.keys import (
     with_limits,
 )
 from roundhouse.api.limits import Limits
-from roundhouse.api.routing import FallbackLink, Routing, fallback_cycle
+from roundhouse.api.routing import FallbackLink, Routing, fallback_cycle, names_on_a_cycle
 from roundhouse.engines.registry import ENGINES
 from roundhouse.gateway.auth.keys import Keyring, keyring
 from roundhouse.gateway.balancing.capabilities import traits_of
@@ -221,21 +222,28 @@ class _RoutesFile(base.ApiModel):
     @model_validator(mode="after")
     def _check_fallbacks(self) -> Self:
         """Refuse a fallback that does not exist in its namespace, or that leads into a cycle."""
+        links_by_namespace = defaultdict(list)
+        known_names: set[tuple[str, str]] = set()
+        for route in self.routes:
+            links_by_namespace[route.namespace].append(route.link)
+            known_names.update((name, route.namespace) for name in (route.name, *route.aliases))
+        cycles = {namespace: names_on_a_cycle(links) for namespace, links in links_by_namespace.items()}
+
         for index, route in enumerate(self.routes):
-            if name := route.routing.fallback:
-                links = [each.link for each in self.routes if each.namespace == route.namespace]
-                if not any(name in (link.name, *link.aliases) for link in links):
-                    raise ValueError(f"routes[{index}].routing.fallback: {route.namespace} has no {name}")
-                if cycle := fallback_cycle(route.link, links, route.namespace):
-                    raise ValueError(f"routes[{index}].{cycle}")
+            fallback = route.routing.fallback
+            if fallback and (fallback, route.namespace) not in known_names:
+                raise ValueError(f"routes[{index}].routing.fallback: {route.namespace} has no {fallback}")
+            if route.name in cycles[route.namespace]:
+                cycle = fallback_cycle(route.link, links_by_namespace[route.namespace], route.namespace)
+                raise ValueError(f"routes[{index}].{cycle}")
         return self
 
     @model_validator(mode="after")
     def _check_unique_names_of_limited_keys(self) -> Self:
         """Refuse a rate-limited API key that shares its name with another, as spending is counted by name."""
-        names = [key.name for key in self.keys]
+        counts = Counter(key.name for key in self.keys)
         for index, key in enumerate(self.keys):
-            if names.count(key.name) > 1 and key.dump().keys() & set(RATE_FIELDS):
+            if counts[key.name] > 1 and key.dump().keys() & set(RATE_FIELDS):
                 raise ValueError(f"keys[{index}].name: {key.name} appears twice, and limits go by name")
         return self
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roundhouse.api.keys import EVERYTHING, parse_scope
-from roundhouse.api.routing import FallbackLink, fallback_cycle
+from roundhouse.api.routing import FallbackLink, fallback_cycle, names_on_a_cycle
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.balancing.fallback import Step, plan_steps, should_wait, steps_after_no_room
 from roundhouse.gateway.balancing.traffic_split import pick_by_weight
@@ -100,3 +100,12 @@ def test_a_cycle_is_named_for_the_endpoints_that_are_in_it():
         None,
         "d@n -> d@n",
     ]
+
+
+@given(st.dictionaries(NAMES, st.tuples(st.lists(NAMES, max_size=2), st.none() | NAMES)))
+def test_the_search_of_a_whole_namespace_agrees_with_the_search_from_each_endpoint(fields):
+    links = [FallbackLink(name, *rest) for name, rest in fields.items()]
+    on_any_cycle = {link.name for link in links if fallback_cycle(link, links, "n")}
+    found = names_on_a_cycle(links) & fields.keys()
+    assert found <= on_any_cycle
+    assert bool(found) == bool(on_any_cycle)

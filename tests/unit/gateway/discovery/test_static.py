@@ -1,3 +1,6 @@
+import cProfile
+import json
+
 import pytest
 
 from roundhouse.api.errors import InputError
@@ -89,3 +92,35 @@ def test_an_input_limit_that_cannot_be_enforced_is_refused(load, engine, limit, 
 def test_a_bad_limit_is_refused(load, field):
     with pytest.raises(InputError, match="maxConcurrentRequest"):
         load(f'routes: [{{name: a, engine: vllm, backends: ["http://127.0.0.1:1"], limits: {{{field}}}}}]')
+
+
+def routes(*fallbacks):
+    """Return routes m0, m1 and so on, with the aliases a0, a1 and so on, and with these fallbacks."""
+    common = {"engine": "vllm", "backends": ["http://127.0.0.1:1"]}
+    return [
+        {"name": f"m{index}", "aliases": [f"a{index}"], "routing": {"fallback": fallback}, **common}
+        for index, fallback in enumerate(fallbacks)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fallbacks", "cause"),
+    [
+        ((None, "m9"), r"routes\[1\].routing.fallback: default has no m9"),
+        (("m1", "a2", "m1"), r"routes\[1\].routing.fallback: m1@default -> m2@default -> m1@default is"),
+        ((None, "a1"), r"routes\[1\].routing.fallback: m1@default -> m1@default is"),
+    ],
+)
+def test_a_fallback_that_is_missing_or_leads_back_is_refused(load, fallbacks, cause):
+    with pytest.raises(InputError, match=cause):
+        load(json.dumps({"routes": routes(*fallbacks)}))
+
+
+def test_twice_the_routes_with_fallbacks_are_twice_the_work_to_load(load):
+    def function_calls(count):
+        text = json.dumps({"routes": routes(None, *(f"a{index}" for index in range(count - 1)))})
+        with cProfile.Profile() as profile:
+            load(text)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert function_calls(80) < 2.05 * function_calls(40)
