@@ -14,7 +14,7 @@ from roundhouse.api.names import FullName
 class Routing(ApiModel):
     weight: Annotated[int, Field(ge=0, le=100)] | None = None
     """This endpoint's percentage of a name that it shares, through `aliases`, with another in its namespace.
-    The other takes the rest."""
+    The other takes the rest. A canary gets its percentage only once it has served."""
     fallback: Annotated[str, StringConstraints(pattern=r"^[^@\s]+$", max_length=253)] | None = None
     """Another name in this namespace, which takes the requests that this endpoint cannot."""
     max_concurrency: Count | None = None

@@ -82,6 +82,11 @@ class EndpointObject(KubeObject, frozen=True, kw_only=True):
         """Whether `spec.replicas` is 0. The phase would still say Stopped just after a scale-up."""
         return self.spec.get("replicas") == 0
 
+    @property
+    def is_status_current(self) -> bool:
+        """Whether the operator has reported on the latest spec."""
+        return bool(self.status.get("observedGeneration", 0) == self.generation)
+
 
 def build_endpoint_view(
     endpoint: EndpointObject,
@@ -114,6 +119,8 @@ def build_endpoint_view(
         is_available=not endpoint.is_stopped and endpoint.condition("Available").is_true,
         is_stuck=endpoint.is_stopped or _has_failed(endpoint),
         is_stopped=endpoint.is_stopped,
+        has_served=bool(endpoint.status.get("lastServedRevision")),
+        is_proven=_is_proven(endpoint),
         failed_start_id=_failed_start_id(endpoint),
         diagnosis=_diagnosis(endpoint),
         summary=_summarize_endpoint(endpoint),
@@ -243,9 +250,19 @@ def _failed_start_id(endpoint: EndpointObject) -> str:
     return f"{failed_start.get('attempts')} {failed_start.get('time')}" if failed_start else ""
 
 
+def _is_proven(endpoint: EndpointObject) -> bool:
+    """Return whether the revision that a wake would start has served, and its last start has not failed."""
+    if not endpoint.is_status_current:
+        return False  # The edit may have made a new revision.
+    last_served = endpoint.status.get("lastServedRevision")
+    if not last_served or endpoint.status.get("failedStart"):
+        return False
+    return bool(last_served == endpoint.status.get("currentRevision"))
+
+
 def _has_failed(endpoint: EndpointObject) -> bool:
     """Return whether the status says that no replica will come until a person acts."""
-    if endpoint.status.get("observedGeneration", 0) != endpoint.generation:
+    if not endpoint.is_status_current:
         return False  # The status is about an earlier spec, and the change may be the fix.
     if endpoint.condition("Available").is_true:
         return False

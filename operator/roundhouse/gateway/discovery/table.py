@@ -110,6 +110,10 @@ class EndpointView:
     is_stuck: bool = False
     # Whether the endpoint has `replicas: 0` or was deleted, so that even a `load` cannot start it.
     is_stopped: bool = False
+    # Whether any revision has served.
+    has_served: bool = False
+    # Whether a wake is expected to succeed: the revision that would start has served, and has no failed start.
+    is_proven: bool = False
     # A text that differs from one failed start to the next. Empty if the status records no failed start.
     failed_start_id: str = ""
     # What to tell a client when there is no backend.
@@ -296,16 +300,38 @@ def _split_traffic(owners: list[EndpointView], claimants: list[EndpointView]) ->
 
     If the weights add up to less than 100, the rest goes to an owner that has no weight. Failing that, the
     rest is divided equally between the claimants that have no weight.
+
+    Each claimant but the stable one is a *canary*. A canary without a backend counts as having the weight 0
+    unless it is proven, because a request that waited for it could evict another model and then fail.
     """
-    claimants = sorted((each for each in claimants if not each.adapter), key=lambda each: each.name)
-    shares = [TrafficShare(each, float(each.weight)) for each in claimants if each.weight is not None]
-    if not shares:
+    if all(each.weight is None or each.adapter for each in claimants):
         return []
-    unweighted_owners = [each for each in owners if each.weight is None]
-    receivers = unweighted_owners or [each for each in claimants if each.weight is None]
+    claimants = sorted((each for each in claimants if not each.adapter), key=lambda each: each.name)
+    stable = owners[0] if owners else _stable_endpoint(claimants)
+    unproven = {each.name for each in claimants if not (each is stable or each.backends or each.is_proven)}
+
+    shares = [
+        TrafficShare(each, 0 if each.name in unproven else each.weight)
+        for each in claimants
+        if each.weight is not None
+    ]
     remainder = max(0, 100 - sum(share.weight for share in shares))
-    shares += [TrafficShare(endpoint, remainder / len(receivers)) for endpoint in receivers]
-    return sorted(shares, key=lambda share: (share.endpoint not in owners, -share.weight))
+    unweighted_owners = [each for each in owners if each.weight is None]
+    unweighted = unweighted_owners or [each for each in claimants if each.weight is None]
+    receivers = [each for each in unweighted if each.name not in unproven]
+    shares += [TrafficShare(each, remainder / len(receivers)) for each in receivers]
+    shares += [TrafficShare(each, 0) for each in unweighted if each.name in unproven]
+    return sorted(
+        shares, key=lambda share: (share.endpoint not in owners, -share.weight, share.endpoint is not stable)
+    )
+
+
+def _stable_endpoint(claimants: list[EndpointView]) -> EndpointView:
+    """Return the one that is no canary, among endpoints that all have a shared name as an alias.
+
+    That is one that has served, preferably one without a weight, and of those the oldest.
+    """
+    return min(claimants, key=lambda each: (not each.has_served, each.weight is not None, each.created_at))
 
 
 def _unambiguous_name(endpoint: EndpointView) -> str:

@@ -13,6 +13,9 @@ from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.routes import ROUTES
 
 CHAT = ROUTES["/v1/chat/completions"]
+NEVER_STARTED = {"backends": (), "is_available": True}
+EDITED_ASLEEP = NEVER_STARTED | {"has_served": True}
+ASLEEP = EDITED_ASLEEP | {"is_proven": True}
 
 
 def endpoint(name, *aliases, namespace="a", engine="vllm", **fields):
@@ -42,15 +45,42 @@ def percentages(endpoints, name="chat", scope=EVERYTHING, route=CHAT):
         ([endpoint("chat", weight=80), endpoint("new", "chat", weight=80)], {"chat": 50, "new": 50}),
         ([endpoint("chat"), endpoint("new", "chat")], {"chat": 100}),
         ([endpoint("chat"), endpoint("new", "chat", weight=50, backends=())], {"chat": 100}),
-        (
-            [endpoint("chat"), endpoint("new", "chat", weight=50, backends=(), is_available=True)],
-            {"chat": 50, "new": 50},
-        ),
+        ([endpoint("chat"), endpoint("new", "chat", weight=50, **ASLEEP)], {"chat": 50, "new": 50}),
     ],
 )
 @pytest.mark.parametrize("name", ["chat", "chat@a"])
 def test_a_name_is_shared_by_weight(endpoints, expected, name):
     assert percentages(endpoints, name) == expected
+
+
+@pytest.mark.parametrize("state", [NEVER_STARTED, EDITED_ASLEEP], ids=["new", "edited"])
+@pytest.mark.parametrize(
+    ("others", "weight", "expected"),
+    [
+        ([endpoint("chat")], 30, {"chat": 100}),
+        ([endpoint("chat")], 100, {"chat": 100}),
+        ([endpoint("chat", **NEVER_STARTED)], 30, {"chat": 100}),
+        ([endpoint("chat", backends=(), is_stuck=True)], 30, {"chat": 100}),
+        ([endpoint("chat", weight=0)], None, {"chat": 100}),
+        ([endpoint("old", "chat", **ASLEEP)], 100, {"old": 100}),
+        ([endpoint("old", "chat", weight=0, **ASLEEP)], 100, {"old": 100}),
+        ([endpoint("chat"), endpoint("other", "chat", weight=10)], 60, {"chat": 90, "other": 10}),
+    ],
+)
+def test_a_canary_whose_revision_has_not_served_is_not_woken_for_the_shared_name(
+    state, others, weight, expected
+):
+    canary = endpoint("new", "chat", weight=weight, created_at=1, **state)
+    assert percentages([*others, canary]) == expected
+    assert EndpointTable([*others, canary]).find("new", [EVERYTHING]) is canary
+
+
+@pytest.mark.parametrize(
+    "stable", [endpoint("chat", **EDITED_ASLEEP), endpoint("old", "chat", **EDITED_ASLEEP)]
+)
+def test_the_stable_endpoint_keeps_its_share_after_an_edit_in_its_sleep(stable):
+    canary = endpoint("new", "chat", weight=10, has_served=True)
+    assert percentages([stable, canary]) == {stable.name: 90, "new": 10}
 
 
 def test_a_share_is_no_way_around_a_scope_a_namespace_or_a_missing_route():

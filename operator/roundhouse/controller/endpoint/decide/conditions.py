@@ -29,6 +29,10 @@ _SLEEP_MESSAGES: dict[SleepCause | None, str] = {
     SleepCause.NO_ROOM: "no device was free to try it on",
     SleepCause.FAILED: "its last start failed",
 }
+_CANARY_OUTLOOK = (
+    "roundhouse load or a request for its own name starts it. "
+    "A canary gets no traffic by routing.weight until it has served"
+)
 _LOADING_STEPS = (Reason.PULLING_IMAGE, Reason.DOWNLOADING, Reason.LOADING)
 
 
@@ -139,7 +143,8 @@ def _sleeping(facts: HealthFacts) -> Finding:
         return _ON_STANDBY
     reason = Reason.SLEEPING if facts.has_served else Reason.NEVER_STARTED
     meanwhile = ". Its cache is being filled meanwhile" if facts.is_prefetching_asleep else ""
-    return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; the next request starts it{meanwhile}")
+    outlook = _CANARY_OUTLOOK if facts.is_canary and not facts.has_served else "the next request starts it"
+    return Finding(reason, f"{_SLEEP_MESSAGES[facts.sleep_cause]}; {outlook}{meanwhile}")
 
 
 def _rollback_message(rollback: Rollback) -> str:

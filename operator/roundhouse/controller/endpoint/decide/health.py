@@ -14,7 +14,7 @@ from roundhouse.controller.endpoint.decide.prefetch import PrefetchState
 from roundhouse.controller.endpoint.decide.progress import Progress, pod_progress, prefetch_progress
 from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
 from roundhouse.controller.endpoint.decide.scale import Scale
-from roundhouse.controller.endpoint.decide.sleep import SleepCause, backoff_end
+from roundhouse.controller.endpoint.decide.sleep import SleepCause, backoff_end, is_canary
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
 from roundhouse.diagnosis.problems import cpu_fallback_problem
 
@@ -69,6 +69,7 @@ class HealthFacts:
     is_on_standby: bool = False
     has_served: bool = False
     """The current revision has served before."""
+    is_canary: bool = False
     cpu_fallback: Finding | None = None
     """A ready pod holds a device but runs on the CPU."""
     is_prefetching_asleep: bool = False
@@ -116,6 +117,7 @@ def assess_health(
         sleep_cause=None if scale.prefetch.state is PrefetchState.BEFORE_START else scale.sleep_cause,
         is_on_standby=scale.is_on_standby,
         has_served=_has_served(observed),
+        is_canary=is_canary(observed.endpoint.spec),
         cpu_fallback=_cpu_fallback(observed),
         is_prefetching_asleep=scale.prefetch.state is PrefetchState.WHILE_ASLEEP,
         device_faults=plan.device_faults,
@@ -227,7 +229,7 @@ def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:
     if scale.pool_wait and not progress.ready_replicas:
         return replace(progress, step=scale.pool_wait)
     if scale.sleep_cause and scale.failed_start:
-        return replace(progress, problem=_failed_start_problem(scale.failed_start, now))
+        return replace(progress, problem=_failed_start_problem(observed, scale.failed_start, now))
     if scale.prefetch.state is PrefetchState.WHILE_ASLEEP:
         problem = prefetch_progress(observed, now).problem
         if problem and problem.reason not in WAITING_FOR_ROOM:
@@ -235,12 +237,14 @@ def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:
     return progress
 
 
-def _failed_start_problem(failed_start: FailedStart, now: datetime) -> Finding:
+def _failed_start_problem(observed: Observed, failed_start: FailedStart, now: datetime) -> Finding:
     """Return the cause of a start that was given up, together with what will start the endpoint again."""
     if _is_in_backoff(failed_start, now):
         request = f"a request after {datetime.fromtimestamp(backoff_end(failed_start), UTC):%H:%M:%S} UTC"
     else:
         request = "the next request"
+    if is_canary(observed.endpoint.spec):
+        request += " for its own name"
     outlook = f"Its devices were freed; an edit, roundhouse load or {request} starts it again"
     return Finding(failed_start.reason, f"{failed_start.message}. {outlook}")
 

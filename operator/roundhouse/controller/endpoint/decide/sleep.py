@@ -5,6 +5,7 @@ from datetime import datetime
 from enum import Enum, StrEnum, auto
 
 from roundhouse.api.durations import duration_seconds
+from roundhouse.api.endpoint import Spec
 from roundhouse.api.names import ASLEEP_LABEL
 from roundhouse.api.status import FailedStart, Reason
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
@@ -116,6 +117,11 @@ def desired_scale(observed: Observed, revision_id: str, can_roll_back: bool, now
             return _stay_awake(observed, facts, now.timestamp())
 
 
+def is_canary(spec: Spec) -> bool:
+    """Return whether the endpoint asks for a percentage of the requests for one of its aliases."""
+    return bool(spec.aliases and spec.routing.weight)
+
+
 def backoff_end(failed_start: FailedStart) -> float:
     """Return when a request may start the endpoint again, in seconds since the epoch.
 
@@ -182,11 +188,21 @@ def _current_sleep_cause(observed: Observed, revision_id: str) -> SleepCause | N
         return cause
     if not observed.endpoint.spec.may_sleep or _is_resumed_by_pool(observed):
         return None
-    # An endpoint that has failed, or has never served, tries a new revision without waiting for a request.
-    is_unproven = cause is SleepCause.FAILED or not observed.recorded.last_served_revision
-    if is_unproven and revision_id != observed.current_revision:
+    if revision_id != observed.current_revision and _starts_unasked(observed, cause, revision_id):
         return None
     return cause
+
+
+def _starts_unasked(observed: Observed, cause: SleepCause, revision_id: str) -> bool:
+    """Return whether an endpoint that sleeps for `cause` tries this new revision without waiting for a request.
+
+    It does if it has failed or has never served. So does a canary, because the gateway sends it none of the
+    shared name's requests until the revision has served.
+    """
+    last_served = observed.recorded.last_served_revision
+    if cause is SleepCause.FAILED or not last_served:
+        return True
+    return is_canary(observed.endpoint.spec) and revision_id != last_served
 
 
 def _is_resumed_by_pool(observed: Observed) -> bool:
