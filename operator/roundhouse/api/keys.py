@@ -1,4 +1,4 @@
-"""API keys, and the format in which Secrets store them (documented in docs/gateway.md)."""
+"""API keys, and the format in which Secrets store them (documented in docs/keys.md)."""
 
 import base64
 import hashlib
@@ -26,17 +26,17 @@ class InvalidKeyError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Scope:
-    """The endpoints that a key may use. An endpoint must match both `namespaces` and `models`.
+    """The names that a key may use. A name must match both `namespaces` and `models`.
 
     In either set, `*` matches everything.
     """
 
     namespaces: frozenset[str]
     models: frozenset[str]
-    """Endpoint names, with or without `@namespace`. Aliases never match, as any tenant can choose them."""
+    """Names or aliases of endpoints, with or without `@namespace`."""
 
     def allows(self, name: str, namespace: str) -> bool:
-        """Return whether the key may use the endpoint with this name and namespace."""
+        """Return whether the key may use this name of an endpoint, or this alias, in the namespace."""
         if ALL not in self.namespaces and namespace not in self.namespaces:
             return False
         return ALL in self.models or name in self.models or f"{name}@{namespace}" in self.models
@@ -44,7 +44,7 @@ class Scope:
     def lists_model(self, name: str) -> bool:
         """Return whether `models` lists `name` explicitly. A match through `*` does not count.
 
-        `name` is an endpoint's name, with or without `@namespace`.
+        `name` is an endpoint's name or alias, with or without `@namespace`.
         """
         return any(name in (model, FullName.parse(model).name) for model in self.models)
 

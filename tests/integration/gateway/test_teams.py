@@ -31,7 +31,7 @@ def routes_file(sockets, tmp_path_factory):
         route("spare", "second"),
         route("timed", "second"),
         route("mine", "dead", routing={"fallback": "secret"}),
-        route("secret", "third", aliases=["mine", "hidden"], routing={"weight": 90}),
+        route("secret", "third", aliases=["mine", "hidden"]),
         route("secret", "third", namespace="other", engine="triton", aliases=["mine"]),
     ]
     user = {"userHeader": "X-User", "userRequestsPerMinute": 1}

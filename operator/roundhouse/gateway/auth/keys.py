@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from roundhouse.api.keys import EVERYTHING, ApiKey, Scope, key_digest
 from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
@@ -35,8 +36,7 @@ def keyring(keys: Iterable[ApiKey]) -> Keyring:
     return by_digest
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(NamedTuple):
     """The sender of a request, and the endpoints that the sender may use."""
 
     # In order of preference: the key's own scope comes before that of the open models.
@@ -46,7 +46,8 @@ class Caller:
     # any other request gets.
     auth_error: str | None = None
 
-    def may_use(self, endpoint: EndpointView) -> bool:
+    def may_name(self, endpoint: EndpointView) -> bool:
+        """Return whether the caller may use the endpoint by its own name, and not only under an alias."""
         return any(scope.allows(endpoint.name, endpoint.namespace) for scope in self.scopes)
 
     def redact_names(self, diagnosis: str, table: EndpointTable) -> str:
@@ -57,7 +58,7 @@ class Caller:
 
         def redact(name: re.Match[str]) -> str:
             endpoint = table.endpoints.get(name[0])
-            return "another model" if endpoint and not self.may_use(endpoint) else name[0]
+            return "another model" if endpoint and not table.reaches(endpoint, self.scopes) else name[0]
 
         return _FULL_NAME.sub(redact, diagnosis)
 
@@ -120,6 +121,9 @@ class Caller:
         return name
 
 
+_UNRESTRICTED_CALLER = Caller((EVERYTHING,))
+
+
 @dataclass(frozen=True, slots=True)
 class AccessPolicy:
     """The gateway's rules on who may call it."""
@@ -136,7 +140,7 @@ class AccessPolicy:
         A request without a valid key may use only `open_models`. If there are none, this raises a 401.
         """
         if not self.keys_required:
-            return Caller((EVERYTHING,))
+            return _UNRESTRICTED_CALLER
         open_scopes = (self.open_models,) if self.open_models else ()
         presented = _presented_keys(headers)
         auth_error = "The API key is not valid." if presented else _KEY_REQUIRED
@@ -154,9 +158,13 @@ class AccessPolicy:
 
 def _presented_keys(headers: Mapping[str, str]) -> list[str]:
     """Return the keys that a request carries: its bearer token, then its x-api-key header."""
+    keys = []
     scheme, _, token = headers.get("Authorization", "").partition(" ")
-    values = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    return [value.strip() for value in values if value.strip()]
+    if scheme.lower() == "bearer" and (token := token.strip()):
+        keys.append(token)
+    if header_key := headers.get("x-api-key", "").strip():
+        keys.append(header_key)
+    return keys
 
 
 def _unauthorized(message: str) -> GatewayError:

@@ -59,6 +59,8 @@ def latest_view(source: DiscoverySource, endpoint: EndpointView) -> EndpointView
     current = source.get(endpoint.full_name)
     if current is None:
         return endpoint.as_deleted()
+    if endpoint.hides_adapters:
+        return current.without_adapters()
     current = current.with_adapter(endpoint.adapter)
     if endpoint.adapter and endpoint.adapter not in current.adapters:
         return current.as_deleted()

@@ -101,6 +101,8 @@ class EndpointView:
     adapters: tuple[str, ...] = ()
     # The adapter that a request has asked for. Empty for the endpoint's own model.
     adapter: str = ""
+    # Set if the adapters are left out, for a caller that may use the endpoint only under an alias.
+    hides_adapters: bool = False
 
     # Whether the operator starts and stops the replicas. False for a routes file, where nothing does.
     is_managed: bool = False
@@ -151,6 +153,10 @@ class EndpointView:
         """Return this endpoint as a request for `adapter` sees it. "" means the endpoint's own model."""
         return self if adapter == self.adapter else replace(self, adapter=adapter)
 
+    def without_adapters(self) -> Self:
+        """Return this endpoint as a caller sees it that may use it only under an alias."""
+        return replace(self, adapters=(), hides_adapters=True) if self.adapters else self
+
     def adapter_named(self, name: str | None) -> Self | None:
         """Return this endpoint with its LoRA adapter `name` selected. `name` may end in `@namespace`.
 
@@ -183,8 +189,9 @@ class TrafficShare(NamedTuple):
 class EndpointTable:
     """An immutable index of endpoints by every name that a request may give. A change builds a new table.
 
-    A *scope* is a set of endpoints that a caller may use. Lookups take the caller's scopes in order of
-    preference, and the first scope that knows a name decides. To the caller, an endpoint outside its scopes
+    A *scope* is a set of names that a caller may use. An endpoint's own name gives the caller all of that
+    endpoint's aliases and adapters too, and an alias gives only itself. Lookups take the caller's scopes in
+    order of preference, and the first scope that knows a name decides. To the caller, a name outside its scopes
     does not exist: it is not listed and causes no ambiguity.
 
     A *traffic split* is a name that several endpoints of one namespace share by `routing.weight`.
@@ -216,11 +223,13 @@ class EndpointTable:
         If endpoints split the name's traffic, this returns the endpoint whose own name it is, or else the
         endpoint with the largest share.
         """
+        meanings = self._by_name.get(name, ())
+        # Nearly every request ends here: the name has one meaning, which the caller's key allows.
+        if len(meanings) == 1 and scopes[0].allows(meanings[0].name, meanings[0].namespace):
+            return meanings[0]
         candidates = self._candidates(name, scopes)
         if len(candidates) > 1:
-            choices = join_names(map(_unambiguous_name, candidates))
-            message = f"The name {quote_client_text(name)} is ambiguous. Use one of: {choices}."
-            raise GatewayError(400, "model_ambiguous", message, param="model")
+            raise self._ambiguity_error(name, candidates, scopes)
         return candidates[0] if candidates else None
 
     def shares(self, name: str, namespace: str, scopes: Sequence[Scope]) -> list[TrafficShare]:
@@ -228,10 +237,29 @@ class EndpointTable:
 
         Endpoints outside the caller's `scopes` are left out. The list is empty if the name has no split.
         """
-        shares = self._splits.get((FullName.parse(name).name, namespace), ())
-        return [
-            share for share in shares if any(scope.allows(share.endpoint.name, namespace) for scope in scopes)
-        ]
+        bare_name = name.partition("@")[0]
+        shares = self._splits.get((bare_name, namespace))
+        if shares is None:
+            return []
+        usable = []
+        for share in shares:
+            if _any_allows(scopes, share.endpoint.name, namespace):
+                usable.append(share)
+            elif _any_allows(scopes, bare_name, namespace):
+                usable.append(TrafficShare(share.endpoint.without_adapters(), share.weight))
+        return usable
+
+    def reaches(self, endpoint: EndpointView, scopes: Sequence[Scope]) -> bool:
+        """Return whether the caller may use the endpoint, by its own name or under an alias that leads to it."""
+        namespace = endpoint.namespace
+        if _any_allows(scopes, endpoint.name, namespace):
+            return True
+        for alias in endpoint.aliases:
+            if _any_allows(scopes, alias, namespace):
+                meanings = self._by_name.get(f"{alias}@{namespace}", ())
+                if any(each.name == endpoint.name and not each.adapter for each in meanings):
+                    return True
+        return False
 
     def names(self, scopes: Sequence[Scope]) -> dict[str, EndpointView]:
         """Return every name, alias and adapter that works for the caller, with the endpoint that it means.
@@ -257,15 +285,39 @@ class EndpointTable:
     def _candidates(self, name: str, scopes: Sequence[Scope]) -> list[EndpointView]:
         """Return the endpoints that `name` may mean in the first of the scopes that allows any."""
         meanings = self._by_name.get(name, ())
+        bare_name = name.partition("@")[0]
         for scope in scopes:
-            allowed = [endpoint for endpoint in meanings if scope.allows(endpoint.name, endpoint.namespace)]
+            allowed = []
+            for endpoint in meanings:
+                if scope.allows(endpoint.name, endpoint.namespace):
+                    allowed.append(endpoint)
+                elif not endpoint.adapter and scope.allows(bare_name, endpoint.namespace):
+                    is_open = _any_allows(scopes, endpoint.name, endpoint.namespace)
+                    allowed.append(endpoint if is_open else endpoint.without_adapters())
             if allowed:
-                return self._collapse_splits(name, allowed) if len(allowed) > 1 else allowed
+                return self._collapse_splits(bare_name, allowed) if len(allowed) > 1 else allowed
         return []
 
-    def _collapse_splits(self, name: str, endpoints: list[EndpointView]) -> list[EndpointView]:
+    def _ambiguity_error(
+        self, name: str, candidates: list[EndpointView], scopes: Sequence[Scope]
+    ) -> GatewayError:
+        """Return the 400 for a name with several meanings. It offers only names that the caller may use."""
+        choices = []
+        for endpoint in candidates:
+            if _any_allows(scopes, endpoint.name, endpoint.namespace):
+                choices.append(_unambiguous_name(endpoint))
+                continue
+            full_alias = str(FullName(FullName.parse(name).name, endpoint.namespace))
+            if len(self._candidates(full_alias, scopes)) == 1:
+                choices.append(full_alias)
+        advice = "Several endpoints have it as an alias, and none of them has a routing.weight"
+        if choices:
+            advice = f"Use one of: {join_names(choices)}"
+        message = f"The name {quote_client_text(name)} is ambiguous. {advice}."
+        return GatewayError(400, "model_ambiguous", message, param="model")
+
+    def _collapse_splits(self, bare_name: str, endpoints: list[EndpointView]) -> list[EndpointView]:
         """Keep only the first endpoint of each traffic split, because a split is not an ambiguity."""
-        bare_name = FullName.parse(name).name
         kept = []
         split_namespaces = set()
         for endpoint in endpoints:
@@ -274,6 +326,13 @@ class EndpointTable:
             if (bare_name, endpoint.namespace) in self._splits:
                 split_namespaces.add(endpoint.namespace)
         return kept
+
+
+def _any_allows(scopes: Sequence[Scope], name: str, namespace: str) -> bool:
+    for scope in scopes:  # noqa: SIM110 (this runs for each request, and a generator takes twice as long)
+        if scope.allows(name, namespace):
+            return True
+    return False
 
 
 def _claimants_by_name(endpoints: Iterable[EndpointView]) -> dict[tuple[str, str], list[EndpointView]]:

@@ -67,16 +67,17 @@ class AdminApi:
         """List the endpoints that the caller may use. A caller without a valid key gets a 401."""
         caller.require_key()
         reports, is_complete = await self._demand_of_all_gateways()
-        endpoints = sorted(
-            self._source.table.endpoints.values(), key=lambda each: (each.namespace, each.name)
-        )
+        table = self._source.table
+        endpoints = sorted(table.endpoints.values(), key=lambda each: (each.namespace, each.name))
+
+        def entry_if_reached(endpoint: EndpointView) -> dict[str, Any] | None:
+            return self._entry(endpoint, reports, caller) if table.reaches(endpoint, caller.scopes) else None
+
         return {
             "object": "list",
             "complete": is_complete,
             "key": caller.key.name if caller.key else None,
-            "data": await encode_list(
-                endpoints, lambda each: self._entry(each, reports, caller) if caller.may_use(each) else None
-            ),
+            "data": await encode_list(endpoints, entry_if_reached),
         }
 
     def _entry(self, endpoint: EndpointView, reports: list[DemandReport], caller: Caller) -> dict[str, Any]:
@@ -163,9 +164,9 @@ class AdminApi:
 
 
 def _may_manage(caller: Caller, endpoint: EndpointView) -> bool:
-    """Return whether a load or unload of the endpoint by this caller would be accepted."""
+    """Return whether a load or unload of the endpoint by its own name would be accepted from this caller."""
     is_admin = not caller.key or caller.key.admin  # Under --no-auth, nobody has a key.
-    return endpoint.is_managed and is_admin and caller.require_admin().may_use(endpoint)
+    return endpoint.is_managed and is_admin and caller.require_admin().may_name(endpoint)
 
 
 def _is_unloaded(endpoint: EndpointView, initial_pod_uids: set[str]) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engines.scripted_engine import never_answer
 from tests.support.gateway.cluster import AVAILABLE
-from tests.support.gateway.objects import condition, stopping
+from tests.support.gateway.objects import condition, key_secret, stopping
 from tests.support.gateway.process import KEY, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -181,3 +181,24 @@ async def test_a_gateway_counts_itself_once_and_says_when_a_peer_is_silent(
         assert (await http.get(MODELS)).json()["complete"] == peer_is_itself
         assert (await command(outsider, endpoint, "unload")).status_code == 404  # open to use, not to manage
         task.cancel()
+
+
+async def test_a_key_for_an_alias_uses_lists_and_loads_the_endpoint_under_that_name_only(
+    api, gateway, endpoint
+):
+    api.put("secrets", key_secret("follower", key="follower-key", models="shared@team", admin="true"))
+    endpoint.put_pod(endpoint.pod(adapters={"sql": {"model": "sql"}}))
+    await endpoint.set_status("Ready", aliases=["shared"], adapters=[{"name": "sql"}])
+    async with gateway.http("follower-key") as http:
+
+        async def is_served():
+            return (await endpoint.ask(http, model="shared")).status_code == 200
+
+        await until(is_served)
+        for path in ("/v1/models", "/models/shared/v1/models"):
+            assert [each["id"] for each in (await http.get(path)).json()["data"]] == ["shared"]
+        (entry,) = (await http.get(MODELS)).json()["data"]
+        assert (entry["name"], entry["manageable"]) == (endpoint.name, False)
+        assert (await http.post(f"{MODELS}/shared/load")).status_code == 200
+        refused = [endpoint.ask(http), command(http, endpoint, "load"), command(http, endpoint, "unload")]
+        assert [each.status_code for each in await asyncio.gather(*refused)] == [404] * 3

@@ -1,11 +1,17 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roundhouse.api.keys import EVERYTHING, ApiKey, key_digest, parse_scope
 from roundhouse.gateway.auth.keys import AccessPolicy, Caller, keyring
+from roundhouse.gateway.balancing.traffic_split import pick_by_weight
+from roundhouse.gateway.discovery.source import latest_view
+from roundhouse.gateway.discovery.static import StaticSource
 from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
 from roundhouse.gateway.errors import GatewayError
+from roundhouse.gateway.routes import ROUTES
 
 
 def endpoint(full_name, *aliases):
@@ -50,8 +56,48 @@ def test_a_forbidden_model_looks_like_a_missing_one():
     assert forbidden.message.endswith("Available models: chat, gpt.")
 
 
-def test_an_alias_does_not_widen_a_key():
-    assert error_from(Caller((parse_scope(["*"], ["gpt"]),)).resolve, "gpt", TABLE).status == 404
+def canary(full_name="v2@a", **fields):
+    return replace(endpoint(full_name, "chat", "beta"), adapters=("sql",), is_proven=True, **fields)
+
+
+@pytest.mark.parametrize(
+    "scope", [parse_scope(["a"], ["chat"]), parse_scope(None, ["chat@a"]), parse_scope(["*"], ["chat@a"])]
+)
+@pytest.mark.parametrize("stable", [[endpoint("chat@a")], []], ids=["beside chat", "after chat is deleted"])
+def test_a_key_follows_its_name_to_a_canary_and_gets_nothing_else_of_it(scope, stable):
+    table = EndpointTable([*stable, canary(weight=100), canary("v2@b", weight=100)])
+    caller = Caller((scope,))
+    for name in ("chat", "chat@a"):
+        found = caller.resolve(name, table)
+        picked = pick_by_weight(name, found, ROUTES["/v1/completions"], scopes=caller.scopes, table=table)
+        assert picked.full_name == "v2@a"
+        assert picked.adapter_named("sql") is None
+        assert latest_view(StaticSource(table, {}), picked).adapters == ()
+    for name in ("v2", "v2@a", "beta", "sql", "sql@a", "chat@b"):
+        assert error_from(caller.resolve, name, table).status == 404
+    assert list(table.names(caller.scopes)) == ["chat"]
+    assert caller.redact_names("v2@a waits for v2@b", table) == "v2@a waits for another model"
+
+
+def test_an_alias_that_loses_to_an_endpoints_own_name_gives_a_key_nothing():
+    table, caller = EndpointTable([endpoint("chat@a"), canary()]), Caller((parse_scope(["a"], ["chat"]),))
+    assert caller.resolve("chat", table).name == "chat"
+    assert caller.redact_names("v2@a", table) == "another model"
+
+
+def test_an_ambiguous_alias_is_answered_only_with_names_that_the_key_may_use():
+    caller = Caller((parse_scope(["*"], ["chat"]),))
+    apart = error_from(caller.resolve, "chat", EndpointTable([endpoint("chat@a"), canary("v2@b")]))
+    assert apart.message.endswith("Use one of: chat@a, chat@b.")
+    together = error_from(caller.resolve, "chat", EndpointTable([canary("v2@a"), canary("v3@a")]))
+    assert together.message.endswith("as an alias, and none of them has a routing.weight.")
+
+
+def test_an_open_name_stays_open_after_a_promotion_and_the_canarys_own_name_stays_closed():
+    visitor = AccessPolicy(open_models=parse_scope(None, ["chat@a"])).authenticate({}, KEYS)
+    table = EndpointTable([canary()])
+    assert visitor.resolve("chat", table).name == "v2"
+    assert {error_from(visitor.resolve, name, table).status for name in ("v2", "beta", "sql")} == {401}
 
 
 def test_listed_names_are_bare_where_that_is_enough():

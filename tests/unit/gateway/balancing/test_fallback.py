@@ -82,7 +82,11 @@ def test_no_weight_or_fallback_leads_out_of_a_scope_or_in_a_circle(endpoints, na
     except GatewayError:
         return
     chain = [step.endpoint for step in plan_steps(first, CHAT, caller.scopes, table)]
-    assert all(caller.may_use(each) and each.namespace == first.namespace for each in chain)
+    asked_names = [name, *(each.fallback for each in chain[:-1])]
+    for asked, each in zip(asked_names, chain, strict=True):
+        assert each.name in allowed or (asked in allowed and asked in each.aliases)
+        assert each.namespace == first.namespace
+        assert namespace in ("*", each.namespace)
     assert len({each.name for each in chain}) == len(chain)
 
 

@@ -86,7 +86,7 @@ def test_the_stable_endpoint_keeps_its_share_after_an_edit_in_its_sleep(stable):
 def test_a_share_is_no_way_around_a_scope_a_namespace_or_a_missing_route():
     pair = [endpoint("chat"), endpoint("new", "chat", weight=50, engine="tgi")]
     assert percentages(pair, "new") == percentages(pair, scope=parse_scope(["a"], ["new"])) == {"new": 100}
-    assert percentages(pair, scope=parse_scope(["a"], ["chat"])) == {"chat": 100}
+    assert percentages(pair, scope=parse_scope(["a"], ["chat"])) == {"chat": 50, "new": 50}
     assert percentages(pair, route=ROUTES["/v1/responses"]) == {"chat": 100}
     assert sorted(EndpointTable(pair).names([EVERYTHING])) == ["chat", "new"]
     strangers = [endpoint("chat"), endpoint("thief", "chat", namespace="b", weight=100)]

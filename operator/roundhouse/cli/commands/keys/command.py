@@ -28,7 +28,8 @@ def create(
     ] = None,
     all_namespaces: Annotated[bool, typer.Option("--all-namespaces", "-A", help="It reaches all.")] = False,
     model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME[@NS]", help="Only these endpoints. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME[@NS]", help="Only these endpoints or aliases. Repeatable."),
     ] = None,
     admin: Annotated[bool, typer.Option("--admin", help="It may load and unload them.")] = False,
     requests_per_minute: Annotated[int | None, _rate_option("For the whole key.")] = None,
