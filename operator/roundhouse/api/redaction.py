@@ -32,7 +32,12 @@ def redact(text: str) -> str:
     That covers tokens of well-known shapes, values such as that in `password=...`, and the credentials and
     query of each URL.
     """
-    return _SECRET_TEXT.sub(lambda found: (found[found.lastgroup] if found.lastgroup else "") + HIDDEN, text)
+
+    def hide(found: re.Match[str]) -> str:
+        # The text that is kept may hold another secret, as a URL holds a password before its query.
+        return (redact(found[found.lastgroup]) if found.lastgroup else "") + HIDDEN
+
+    return _SECRET_TEXT.sub(hide, text)
 
 
 def display_value(value: str, name: str = "") -> str:
