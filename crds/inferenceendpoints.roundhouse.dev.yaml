@@ -28,7 +28,7 @@ spec:
     additionalPrinterColumns:
     - name: Engine
       type: string
-      jsonPath: .spec.engine
+      jsonPath: .status.engine
     - name: Model
       type: string
       jsonPath: .status.model
@@ -484,7 +484,8 @@ spec:
                     minimum: 0
                     type: integer
                     description: This endpoint's percentage of a name that it shares, through `aliases`, with another
-                      in its namespace. The other takes the rest.
+                      in its namespace. The other takes the rest. A canary gets its percentage only once it has
+                      served.
                   fallback:
                     maxLength: 253
                     pattern: ^[^@\s]+$
@@ -842,7 +843,7 @@ spec:
                 - Stopped
                 - Failed
                 type: string
-                description: The conditions in one word.
+                description: The conditions in one word. After a rollback, the state of the revision that is back.
               conditions:
                 description: The state in detail.
                 items:
@@ -894,6 +895,12 @@ spec:
               url:
                 type: string
                 description: The base URL of this endpoint for an OpenAI client.
+              engine:
+                type: string
+                description: The engine that pods are made for. After a rollback, it may differ from the spec's.
+              task:
+                type: string
+                description: The task that pods are made for.
               model:
                 type: string
                 description: The model, from whichever setting named it.
@@ -981,6 +988,27 @@ spec:
                     description: When the last one was given up.
                     format: date-time
                     type: string
+                  run:
+                    properties:
+                      pod:
+                        description: The pod's name.
+                        type: string
+                      container:
+                        description: The container that failed.
+                        type: string
+                      exitCode:
+                        description: How it ended.
+                        type: integer
+                      log:
+                        description: The last 16 KiB of its log, with secrets hidden.
+                        type: string
+                    required:
+                    - pod
+                    - container
+                    - exitCode
+                    - log
+                    type: object
+                    description: The run that failed, if a container had started. `roundhouse logs` prints it.
                 required:
                 - revision
                 - reason
@@ -1004,6 +1032,32 @@ spec:
                     description: When it was given up.
                     format: date-time
                     type: string
+                  adapters:
+                    description: The names of that revision's LoRA adapters.
+                    items:
+                      type: string
+                    type: array
+                  run:
+                    properties:
+                      pod:
+                        description: The pod's name.
+                        type: string
+                      container:
+                        description: The container that failed.
+                        type: string
+                      exitCode:
+                        description: How it ended.
+                        type: integer
+                      log:
+                        description: The last 16 KiB of its log, with secrets hidden.
+                        type: string
+                    required:
+                    - pod
+                    - container
+                    - exitCode
+                    - log
+                    type: object
+                    description: The run that failed, if a container had started. `roundhouse logs` prints it.
                 required:
                 - revision
                 - reason

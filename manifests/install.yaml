@@ -804,7 +804,7 @@ spec:
   scope: Namespaced
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .spec.engine
+    - jsonPath: .status.engine
       name: Engine
       type: string
     - jsonPath: .status.model
@@ -1373,7 +1373,8 @@ spec:
                   weight:
                     description: This endpoint's percentage of a name that it shares,
                       through `aliases`, with another in its namespace. The other
-                      takes the rest.
+                      takes the rest. A canary gets its percentage only once it has
+                      served.
                     maximum: 100
                     minimum: 0
                     type: integer
@@ -1755,6 +1756,10 @@ spec:
                   - until
                   type: object
                 type: array
+              engine:
+                description: The engine that pods are made for. After a rollback,
+                  it may differ from the spec's.
+                type: string
               failedStart:
                 description: A start that failed and was given up, to free its devices.
                 properties:
@@ -1770,6 +1775,28 @@ spec:
                   revision:
                     description: The revision that failed.
                     type: string
+                  run:
+                    description: The run that failed, if a container had started.
+                      `roundhouse logs` prints it.
+                    properties:
+                      container:
+                        description: The container that failed.
+                        type: string
+                      exitCode:
+                        description: How it ended.
+                        type: integer
+                      log:
+                        description: The last 16 KiB of its log, with secrets hidden.
+                        type: string
+                      pod:
+                        description: The pod's name.
+                        type: string
+                    required:
+                    - pod
+                    - container
+                    - exitCode
+                    - log
+                    type: object
                   time:
                     description: When the last one was given up.
                     format: date-time
@@ -1865,7 +1892,8 @@ spec:
                 description: The generation of the spec that this status speaks of.
                 type: integer
               phase:
-                description: The conditions in one word.
+                description: The conditions in one word. After a rollback, the state
+                  of the revision that is back.
                 enum:
                 - Pending
                 - Loading
@@ -1886,6 +1914,11 @@ spec:
                 description: Why pods are made from the last revision that served,
                   and not from the spec.
                 properties:
+                  adapters:
+                    description: The names of that revision's LoRA adapters.
+                    items:
+                      type: string
+                    type: array
                   message:
                     description: The cause and the fix.
                     type: string
@@ -1895,6 +1928,28 @@ spec:
                   revision:
                     description: The spec's revision, which is not tried again.
                     type: string
+                  run:
+                    description: The run that failed, if a container had started.
+                      `roundhouse logs` prints it.
+                    properties:
+                      container:
+                        description: The container that failed.
+                        type: string
+                      exitCode:
+                        description: How it ended.
+                        type: integer
+                      log:
+                        description: The last 16 KiB of its log, with secrets hidden.
+                        type: string
+                      pod:
+                        description: The pod's name.
+                        type: string
+                    required:
+                    - pod
+                    - container
+                    - exitCode
+                    - log
+                    type: object
                   time:
                     description: When it was given up.
                     format: date-time
@@ -1938,6 +1993,9 @@ spec:
                   - outcome
                   type: object
                 type: array
+              task:
+                description: The task that pods are made for.
+                type: string
               url:
                 description: The base URL of this endpoint for an OpenAI client.
                 type: string

@@ -1,5 +1,6 @@
 """Real failures get their own reason and fix, and a bad edit is undone."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 
 from hack import models
 from hack.process import wait_until
+from tests.e2e.test_cli import roundhouse
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.sources import WEB, start_web
 from tests.support.specs.rendering import env
@@ -68,14 +70,20 @@ def test_a_probe_that_kills_the_engine_is_named(space):
 
 
 @pytest.mark.parametrize(
-    ("bad", "reason"),
+    ("bad", "reason", "fix"),
     [
-        ({"args": ["--no-such-flag"]}, "BadArgument"),
-        pytest.param({"image": "localhost/absent:1"}, "ImagePullFailed", marks=pytest.mark.slow),
+        (
+            {"adapters": [{"name": "typo", "model": "pvc://models/lroa.gguf"}]},
+            "ModelNotFound",
+            "Correct adapters[0].model",
+        ),
+        pytest.param(
+            {"image": "localhost/absent:1"}, "ImagePullFailed", "Check the name", marks=pytest.mark.slow
+        ),
     ],
-    ids=["flag", "image"],
+    ids=["adapter", "image"],
 )
-def test_a_bad_edit_on_the_last_device_rolls_back_and_loses_no_request(space, client, gpus, bad, reason):
+def test_a_bad_edit_on_the_last_device_rolls_back_and_loses_no_request(space, client, gpus, bad, reason, fix):
     gpus(1)
     space.serve("model", **ON_DEVICE)
     good, before = space.status("model")["currentRevision"], space.pod_ids("model")
@@ -86,8 +94,16 @@ def test_a_bad_edit_on_the_last_device_rolls_back_and_loses_no_request(space, cl
             "Paris" in answer for answer in threads.map(lambda _: space.ask(client, "model"), range(3))
         )
     space.wait_for("model", "Ready", False, "RolledBack")
-    space.wait_for("model", "Degraded", True, reason)
+    assert fix in space.wait_for("model", "Degraded", True, reason)["message"]
     assert space.status("model")["currentRevision"] == good
+    wait_until(lambda: space.status("model")["phase"] == "Ready", "the phase to be Ready", 30)
+    assert re.search(r"llamacpp .* Ready +RolledBack", space.kubectl("get", "ie", "model"))
+    if "adapters" in bad:
+        assert not [each.id for each in client.models.list() if each.id.startswith("typo")]
+        with pytest.raises(openai.InternalServerError, match=re.escape(fix)):
+            space.ask(client, "typo", timeout=20)
+        assert "lroa.gguf" in roundhouse("logs", f"model@{space.name}").stdout
+        assert "lroa.gguf" not in roundhouse("logs", f"model@{space.name}", "--current").stdout
 
     space.serve("model", **ON_DEVICE, options={"maxModelLen": 256})
     assert space.status("model")["currentRevision"] != good

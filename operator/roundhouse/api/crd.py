@@ -17,7 +17,7 @@ _DESCRIPTION = "One model, served by one engine, behind Roundhouse's gateway."
 _DEFAULTED_FIELDS = ("replicas", "engine")
 # The columns of `kubectl get`, each as (heading, type, JSON path).
 _COLUMNS = (
-    ("Engine", "string", ".spec.engine"),
+    ("Engine", "string", ".status.engine"),
     ("Model", "string", ".status.model"),
     ("Accelerator", "string", ".status.accelerator"),
     ("Ready", "integer", ".status.readyReplicas"),

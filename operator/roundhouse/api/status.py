@@ -147,6 +147,19 @@ class Setting(ApiModel):
     """Why, or what to do instead."""
 
 
+class FailedRun(ApiModel):
+    model_config = ConfigDict(validate_by_name=True)
+
+    pod: str
+    """The pod's name."""
+    container: str
+    """The container that failed."""
+    exit_code: int
+    """How it ended."""
+    log: str
+    """The last 16 KiB of its log, with secrets hidden."""
+
+
 class FailedStart(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
@@ -160,6 +173,8 @@ class FailedStart(ApiModel):
     """Starts that have failed in a row."""
     time: Timestamp
     """When the last one was given up."""
+    run: FailedRun | None = None
+    """The run that failed, if a container had started. `roundhouse logs` prints it."""
 
 
 class Rollback(ApiModel):
@@ -171,6 +186,10 @@ class Rollback(ApiModel):
     """The cause and the fix."""
     time: Timestamp
     """When it was given up."""
+    adapters: list[str] = []
+    """The names of that revision's LoRA adapters."""
+    run: FailedRun | None = None
+    """The run that failed, if a container had started. `roundhouse logs` prints it."""
 
 
 class DeviceFault(ApiModel):
@@ -246,7 +265,7 @@ class Status(ApiModel):
     observed_generation: int | None = None
     """The generation of the spec that this status speaks of."""
     phase: Phase | None = None
-    """The conditions in one word."""
+    """The conditions in one word. After a rollback, the state of the revision that is back."""
     conditions: Annotated[
         list[Condition],
         Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
@@ -260,6 +279,10 @@ class Status(ApiModel):
     """A label selector for the pods that answer requests."""
     url: str | None = None
     """The base URL of this endpoint for an OpenAI client."""
+    engine: str | None = None
+    """The engine that pods are made for. After a rollback, it may differ from the spec's."""
+    task: str | None = None
+    """The task that pods are made for."""
     model: str | None = None
     """The model, from whichever setting named it."""
     accelerator: str | None = None

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from roundhouse.api.names import Object
-from roundhouse.api.redaction import HIDDEN, is_secret_name
+from roundhouse.api.redaction import HIDDEN, is_secret_name, redact, shorten
 from roundhouse.diagnosis.findings import Finding, sanitize_message
 from roundhouse.diagnosis.known_failures import FAILURES, FOLLOW_UP_ERRORS, HARMLESS_ERRORS
 from roundhouse.engines.log_patterns import LogPattern, Rank
@@ -36,6 +36,7 @@ _SOURCE_LINE = re.compile(r"""(?:^|[)\]]) {4,}(?:raise \w+\(|f?["'])""")
 _MAX_LINE_LENGTH = 2000
 _MIN_SECRET_LENGTH = 4
 _SUMMARY_LINES = 4
+_KEPT_LOG_BYTES = 16 * 1024
 _DETAIL_LINES = 3
 """The matching line and those after it, in which a pattern's `detail` is searched for."""
 _SURVIVABLE_LINES = 15
@@ -76,6 +77,28 @@ def summarize_log_end(log: str, pod: Object) -> str:
     informative = [line for line in lines if not _is_noise(line)] or [line for line in lines if line.strip()]
     quotes = [_quote_line(line, pod, 200) for line in informative[-_SUMMARY_LINES:]]
     return " | ".join(dict.fromkeys(quotes)) or "it logged nothing"
+
+
+def redact_log_end(log: str, pod: Object) -> str:
+    """Return as many of the log's last lines as a status may hold, without secrets or terminal codes.
+
+    `pod` is the pod that wrote the log.
+    """
+    # Secrets are hidden before anything is cut, because a part of a secret would not be recognised.
+    lines = _hide_secrets_of(pod, _COLOUR.sub("", log)).rstrip().split("\n")
+    kept = []
+    free_bytes = _KEPT_LOG_BYTES
+    for raw_line in reversed(lines):
+        last_state = raw_line.rstrip("\r").rpartition("\r")[2]  # A progress bar overwrites its line.
+        printable = "".join(
+            each if each.isprintable() else " " for each in last_state[: 2 * _MAX_LINE_LENGTH]
+        )
+        line = shorten(redact(_hide_secret_shapes(_without_input(printable))), _MAX_LINE_LENGTH)
+        free_bytes -= len(line.encode()) + 1
+        if free_bytes < 0:
+            break
+        kept.append(line)
+    return "\n".join(reversed(kept))
 
 
 @lru_cache(maxsize=32)  # a crashing pod is reconciled many times with the same log
@@ -125,20 +148,35 @@ def _without_prefix(line: str) -> str:
 
 def _quote_line(line: str, pod: Object, max_length: int) -> str:
     """Return a log line as the status may show it: without secrets, and without what varies between runs."""
-    line = _without_prefix(line)[:_MAX_LINE_LENGTH]
-    line = line.partition(" [type=value_error")[0]  # from here on, pydantic quotes its input
+    line = _without_input(_without_prefix(line)[:_MAX_LINE_LENGTH])
+    line = _VARYING.sub("…", _hide_secrets_of(pod, line))
+    return sanitize_message(_hide_secret_shapes(line), max_length)
+
+
+def _without_input(line: str) -> str:
+    """Return the line without the end of a pydantic error, which quotes the input and may cut a secret in two."""
+    return line.partition(" [type=value_error")[0]
+
+
+def _hide_secrets_of(pod: Object, text: str) -> str:
+    """Return the text without the secrets that stand in the pod's variables and flags."""
     for secret in sorted(_secrets_of(pod), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_LENGTH:
-            line = line.replace(secret, HIDDEN)
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _hide_secret_shapes(line: str) -> str:
+    """Return the line without the values of flags whose names suggest a secret, and without opaque words."""
     line = _FLAG.sub(lambda found: f"{found[1]} {HIDDEN}" if is_secret_name(found[1]) else found[0], line)
-    return sanitize_message(_OPAQUE.sub(HIDDEN, _VARYING.sub("…", line)), max_length)
+    return _OPAQUE.sub(HIDDEN, line)
 
 
 def _secrets_of(pod: Object) -> Iterator[str]:
     """Yield the values of the pod's variables and flags whose names suggest a secret.
 
-    Values that come from a Secret are not included, because the operator reads no Secrets. `_quote_line` can
-    recognise such values only by what they look like.
+    Values that come from a Secret are not included, because the operator reads no Secrets. Such values
+    can be recognised only by what they look like.
     """
     for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
         yield from (

@@ -25,12 +25,14 @@ class BreakingLogs(ScriptedApiServer):
 
     streams = 0
     forbids = False
+    endpoint_status = None
 
     async def _handle(self, request):
         if request.path.endswith("/pods"):
             return web.json_response({"items": [POD] * (self.streams < 2)})
         if not request.path.endswith("/log"):
-            return web.json_response({"spec": {}}, status=200 if self.streams < 2 else 404)
+            endpoint = {"spec": {}, "status": self.endpoint_status}
+            return web.json_response(endpoint, status=200 if self.streams < 2 else 404)
         if self.forbids:
             return web.json_response({"message": 'cannot get resource "pods/log"'}, status=403)
         self.streams += 1
@@ -62,8 +64,8 @@ async def server(tmp_path, monkeypatch):
         yield server
 
 
-async def show_logs(follow):
-    await stream.show_logs(FullName("m", "lab"), LogFlags(), context=None, tail=None, follow=follow)
+async def show_logs(follow, tail=None):
+    await stream.show_logs(FullName("m", "lab"), LogFlags(), context=None, tail=tail, follow=follow)
 
 
 async def test_following_goes_on_after_a_break_without_losing_or_repeating(server, capsys):
@@ -84,3 +86,13 @@ async def test_a_missing_permission_is_named(server, follow):
     server.forbids = True
     with pytest.raises(RoundhouseError, match="pods/log"):
         await show_logs(follow=follow)
+
+
+@pytest.mark.parametrize(("follow", "rest"), [(False, ""), (True, "line 0 é\nline 1 é\nline 2 é\n")])
+async def test_after_a_rollback_the_failed_log_comes_first(server, capsys, follow, rest):
+    run = {"pod": "m-0", "container": "engine", "exitCode": 2, "log": "loading\nno such flag\nexiting"}
+    server.endpoint_status = {"rollback": {"run": run}}
+    await show_logs(follow=follow, tail=2)
+    out, err = capsys.readouterr()
+    assert out == f"no such flag\nexiting\n{rest}"
+    assert err.startswith("==> pod m-0, container engine: the saved end of the run that exited with code 2;")

@@ -7,7 +7,7 @@ import pytest
 
 from roundhouse.api.status import Reason
 from roundhouse.diagnosis.known_failures import CPU_FALLBACKS, FAILURES
-from roundhouse.diagnosis.logs import diagnose_log, summarize_log_end
+from roundhouse.diagnosis.logs import diagnose_log, redact_log_end, summarize_log_end
 
 POD = {"spec": {"containers": [{"name": "engine"}]}}
 CORE = "\x1b[1;36m(EngineCore_DP0 pid=71)\x1b[0;0m ERROR 01-02 03:04:05 [core.py:708] "
@@ -176,7 +176,7 @@ def test_no_secret_is_quoted():
     line = (
         f"error: unrecognized arguments: swordfish marlin tuna hf_{'a' * 30} Zq81mVx0pLr7TtY2cWn54Hsd --bogus"
     )
-    for said in (diagnose_log(line, pod).message, summarize_log_end(line, pod)):
+    for said in (diagnose_log(line, pod).message, summarize_log_end(line, pod), redact_log_end(line, pod)):
         assert "arguments: (hidden) (hidden) (hidden) (hidden) (hidden) --bogus" in said
 
 
@@ -196,3 +196,17 @@ def test_what_an_engine_logged_and_survived_is_not_its_cause():
 def test_a_secret_flags_words_and_control_characters_are_left_out():
     said = diagnose_log("error: unrecognized arguments: --api-key a-b c --x\x07\x00 1", POD).message
     assert "arguments: --api-key (hidden) --x 1." in said
+
+
+def test_a_saved_log_keeps_its_last_whole_lines_within_16_kib():
+    lines = [f"  line {number} é" for number in range(5000)]
+    saved = redact_log_end("\n".join(lines) + "\n", POD)
+    assert 16_000 < len(saved.encode()) <= 16 * 1024
+    assert saved.split("\n") == lines[-saved.count("\n") - 1 :]
+    assert len(redact_log_end("long " * 100_000, POD)) == 2000
+
+
+def test_a_saved_log_has_no_secret_of_several_lines_and_no_terminal_codes():
+    pod = {"spec": {"containers": [{"env": [{"name": "TLS_KEY", "value": "first half\nsecond half"}]}]}}
+    log = "got first half\nsecond half\n10%\r\x1b[32m100%\x00\r\nGET https://ann:pw@example.com/a?sig=1"
+    assert redact_log_end(log, pod) == "got (hidden)\n100% \nGET https://(hidden)@example.com/a?(hidden)"

@@ -88,7 +88,7 @@ class Caller(NamedTuple):
         A forbidden endpoint gives the same error as a missing endpoint, so that its name is not revealed. A
         caller without a valid key gets a 401 instead, unless the name is listed as open to everyone.
         """
-        if endpoint := table.find(name, self.scopes):
+        if endpoint := table.find(name, self.scopes) or table.find_unserved(name, self.scopes):
             return endpoint
         if self.auth_error and not any(scope.lists_model(name) for scope in self.scopes):
             raise _unauthorized(self.auth_error)

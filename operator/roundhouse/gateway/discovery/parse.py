@@ -65,8 +65,23 @@ class EndpointObject(KubeObject, frozen=True, kw_only=True):
         return {"spec": spec, "status": status}
 
     @property
+    def runs_earlier_spec(self) -> bool:
+        """Whether the latest spec was rolled back or is invalid, so that only the status says what runs."""
+        is_set_aside = "rollback" in self.status or self.condition("Configured").status == "False"
+        return is_set_aside and self.is_status_current
+
+    @property
     def engine(self) -> str:
-        return str(self.spec.get("engine", ""))
+        return str(self._running_value("engine") or "")
+
+    @property
+    def task(self) -> str | None:
+        return self._running_value("task")
+
+    def _running_value(self, field: str) -> str | None:
+        """Return the value that pods are made with, for a field that both the spec and the status have."""
+        value: str | None = self.spec.get(field)
+        return self.status.get(field, value) if self.runs_earlier_spec else value
 
     @property
     def routing(self) -> Object:
@@ -102,6 +117,7 @@ def build_endpoint_view(
     """
     pods = sorted((pod for pod in head_pods if not pod.has_ended), key=creation_order)
     backends, starting_backends = _classify_pods(endpoint, pods, overrides, guard_secrets)
+    adapters, unserved_adapters = _adapter_names(endpoint)
     return EndpointView(
         name=endpoint.name,
         namespace=endpoint.namespace,
@@ -113,8 +129,10 @@ def build_endpoint_view(
         starting_backends=tuple(starting_backends),
         pods=tuple(map(_summarize_pod, pods)),
         created_at=int(parse_timestamp(endpoint.creation_timestamp)),
-        task=endpoint.spec.get("task"),
-        adapters=_adapter_names(endpoint),
+        task=endpoint.task,
+        adapters=adapters,
+        unserved_adapters=unserved_adapters,
+        why_unserved=_describe(endpoint.condition("Ready")) if unserved_adapters else "",
         is_managed=True,
         is_available=not endpoint.is_stopped and endpoint.condition("Available").is_true,
         is_stuck=endpoint.is_stopped or _has_failed(endpoint),
@@ -230,12 +248,20 @@ def _summarize_pod(pod: Pod) -> PodSummary:
     )
 
 
-def _adapter_names(endpoint: EndpointObject) -> tuple[str, ...]:
-    """Return the names of the adapters in the spec and the status, each once."""
+def _adapter_names(endpoint: EndpointObject) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the adapters that are served or on their way, and those of an edit that will not be served."""
     in_spec = [adapter["name"] for adapter in endpoint.spec.get("adapters") or ()]
     in_status = endpoint.status.get("adapters") or ()
-    # A name with an @ would be a name in someone else's namespace.
-    return tuple(name for name in dict.fromkeys([*in_spec, *in_status]) if name and "@" not in name)
+    if not endpoint.runs_earlier_spec:
+        return _usable_names([*in_spec, *in_status]), ()
+    rolled_back = (endpoint.status.get("rollback") or {}).get("adapters") or ()
+    unserved = [name for name in (*in_spec, *rolled_back) if name not in in_status]
+    return _usable_names(in_status), _usable_names(unserved)
+
+
+def _usable_names(adapters: Iterable[str]) -> tuple[str, ...]:
+    """Return each name once. A name with an @ is left out, as it would be in someone else's namespace."""
+    return tuple(name for name in dict.fromkeys(adapters) if name and "@" not in name)
 
 
 def _wake_timeout_seconds(endpoint: EndpointObject) -> float:
@@ -276,15 +302,22 @@ def _diagnosis(endpoint: EndpointObject) -> str:
     if endpoint.is_stopped:
         return "Stopped: its spec.replicas is 0."
     if condition := _explaining_condition(endpoint):
-        return ": ".join(filter(None, (condition.reason, condition.message)))
+        return _describe(condition)
     if diagnosis := _DIAGNOSES_BY_PHASE.get(endpoint.status.get("phase", "")):
         return diagnosis
     return "" if endpoint.conditions else "The operator has not reported on it yet."
 
 
+def _describe(condition: ObjectCondition) -> str:
+    return ": ".join(filter(None, (condition.reason, condition.message)))
+
+
 def _summarize_endpoint(endpoint: EndpointObject) -> EndpointSummary:
     """Return the details of an endpoint that the admin overview shows, such as its model and its problem."""
-    condition = _explaining_condition(endpoint) or endpoint.condition("Ready")
+    ready = endpoint.condition("Ready")
+    condition = _explaining_condition(endpoint) or ready
+    if ready.reason == Reason.ROLLED_BACK and condition.message == ready.message:
+        condition = ready  # Beside the phase Ready, the cause alone would not say that an edit was undone.
     share = (endpoint.spec.get("accelerator") or {}).get("memory")
     return EndpointSummary(
         model=endpoint.status.get("model") or endpoint.spec.get("model"),

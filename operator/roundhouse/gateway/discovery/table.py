@@ -96,9 +96,12 @@ class EndpointView:
     pods: tuple[PodSummary, ...] = ()
     # In seconds since the epoch.
     created_at: int = 0
-    # `spec.task`, if that is set.
+    # The `task` that the pods are made for. None means "generate".
     task: str | None = None
     adapters: tuple[str, ...] = ()
+    # The adapters that only a rolled-back or invalid edit has, and what to tell a client that asks for one.
+    unserved_adapters: tuple[str, ...] = ()
+    why_unserved: str = ""
     # The adapter that a request has asked for. Empty for the endpoint's own model.
     adapter: str = ""
     # Set if the adapters are left out, for a caller that may use the endpoint only under an alias.
@@ -155,25 +158,30 @@ class EndpointView:
 
     def without_adapters(self) -> Self:
         """Return this endpoint as a caller sees it that may use it only under an alias."""
-        return replace(self, adapters=(), hides_adapters=True) if self.adapters else self
+        if not self.adapters and not self.unserved_adapters:
+            return self
+        return replace(self, adapters=(), unserved_adapters=(), hides_adapters=True)
 
     def adapter_named(self, name: str | None) -> Self | None:
         """Return this endpoint with its LoRA adapter `name` selected. `name` may end in `@namespace`.
 
         This serves a request whose URL names the endpoint and whose body may name an adapter. Returns None if
-        the endpoint has no such adapter, or if an adapter is already selected.
+        the endpoint has no such adapter, or if an adapter is already selected. An unserved adapter is selected
+        too, so that its request fails and does not get the base model's answer.
         """
         bare_name = (name or "").removesuffix(f"@{self.namespace}")
-        return self.with_adapter(bare_name) if bare_name in self.adapters and not self.adapter else None
+        is_known = bare_name in self.adapters or bare_name in self.unserved_adapters
+        return self.with_adapter(bare_name) if is_known and not self.adapter else None
 
-    def as_deleted(self) -> Self:
-        """Return a copy that has no backends and says it was deleted, for requests still under way."""
+    def as_deleted(self, diagnosis: str = "It was deleted.") -> Self:
+        """Return a copy that has no backends and will get none, for requests still under way."""
         return replace(
             self,
             backends=(),
             starting_backends=(),
             pods=(),
-            diagnosis="It was deleted.",
+            diagnosis=diagnosis,
+            is_available=False,
             is_stuck=True,
             is_stopped=True,
         )
@@ -217,6 +225,13 @@ class EndpointTable:
         self.has_splits = bool(self._splits)
         self.name_count = len(self._by_name)
 
+        # These names are not listed, and lose to any other meaning. A request for one fails with the cause.
+        self._by_unserved_adapter: dict[str, list[EndpointView]] = {}
+        for endpoint in self.endpoints.values():
+            for adapter in endpoint.unserved_adapters:
+                for name in (adapter, f"{adapter}@{endpoint.namespace}"):
+                    self._by_unserved_adapter.setdefault(name, []).append(endpoint.with_adapter(adapter))
+
     def find(self, name: str, scopes: Sequence[Scope]) -> EndpointView | None:
         """Return the endpoint that `name` means to the caller, or None. Raises a 400 if it is ambiguous.
 
@@ -231,6 +246,11 @@ class EndpointTable:
         if len(candidates) > 1:
             raise self._ambiguity_error(name, candidates, scopes)
         return candidates[0] if candidates else None
+
+    def find_unserved(self, name: str, scopes: Sequence[Scope]) -> EndpointView | None:
+        """Return an endpoint of the caller's with its unserved adapter `name` selected, or None."""
+        endpoints = self._by_unserved_adapter.get(name, ())
+        return next((each for each in endpoints if _any_allows(scopes, each.name, each.namespace)), None)
 
     def shares(self, name: str, namespace: str, scopes: Sequence[Scope]) -> list[TrafficShare]:
         """Return the endpoints that split the traffic for `name` in the namespace, with their weights.

@@ -7,6 +7,7 @@ from typing import Any
 from roundhouse.api.demand import DemandReport
 from roundhouse.gateway.auth.keys import Caller
 from roundhouse.gateway.discovery.table import EndpointTable, EndpointView, PodSummary
+from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.handlers.long_lists import encode_list
 from roundhouse.gateway.routes import RouteMatch
 
@@ -21,9 +22,14 @@ async def describe_models(match: RouteMatch, caller: Caller, table: EndpointTabl
         entries = await encode_list(table.all_names, partial(_listed_entry, caller, table))
         return {"object": "list", "data": entries}
     endpoint = caller.resolve(name, table)
+    if match.item_name and (with_adapter := endpoint.adapter_named(match.item_name)):
+        name, endpoint = match.item_name, with_adapter
+    if endpoint.adapter in endpoint.unserved_adapters:
+        cause = caller.redact_names(endpoint.why_unserved, table)
+        message = f"The model {endpoint.display_name} is not served. {cause}"
+        raise GatewayError(404, "model_not_found", message, param="model")
     if match.item_name:
-        with_adapter = endpoint.adapter_named(match.item_name)
-        return _model_entry(match.item_name, with_adapter) if with_adapter else _model_entry(name, endpoint)
+        return _model_entry(name, endpoint)
     endpoints_by_name = {name: endpoint}
     if not endpoint.adapter:
         endpoints_by_name |= {adapter: endpoint.with_adapter(adapter) for adapter in endpoint.adapters}

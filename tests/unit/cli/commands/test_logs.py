@@ -4,6 +4,8 @@ import pytest
 
 from roundhouse.api.names import ROLE_LABEL
 from roundhouse.api.objects import Pod
+from roundhouse.cli.client.endpoint import StoredEndpoint
+from roundhouse.cli.commands.logs.saved import saved_logs, select_saved_log
 from roundhouse.cli.commands.logs.selection import LogFlags, select_pods, select_runs, why_no_run
 from roundhouse.cli.commands.logs.stream import strip_terminal_codes
 
@@ -65,3 +67,31 @@ def test_flags_overrule_the_choice():
 
 def test_a_line_loses_its_colours_and_its_overwritten_parts():
     assert strip_terminal_codes("10%\r\x1b[1;32m100%\x1b[0m\r") == "100%"
+
+
+HEALTHY = pod("a", ready=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pods", "flags", "expected"),
+    [
+        (["rollback"], [HEALTHY], LogFlags(), "rollback"),
+        (["rollback"], [HEALTHY], LogFlags(previous=True), "rollback"),
+        (["rollback"], [HEALTHY], LogFlags(pod="rollback"), "rollback"),
+        (["rollback"], [HEALTHY], LogFlags(previous=False), None),
+        (["rollback"], [HEALTHY], LogFlags(pod="a"), None),
+        (["rollback"], [HEALTHY], LogFlags(container="fetch"), None),
+        (["rollback"], [pod("a", ended(1))], LogFlags(), None),
+        (["rollback", "failedStart"], [], LogFlags(), "failedStart"),
+        (["failedStart"], [pod("a")], LogFlags(), None),
+        (["failedStart"], [pod("a")], LogFlags(previous=True), "failedStart"),
+    ],
+)
+def test_when_the_log_of_a_deleted_pod_is_shown(fields, pods, flags, expected):
+    status = {
+        field: {"run": {"pod": field, "container": "engine", "exitCode": 1, "log": ""}} for field in fields
+    }
+    endpoint = StoredEndpoint.parse({"metadata": {"name": "m"}, "status": status})
+    runs = [run for each in select_pods(pods, flags) for run in select_runs(each, flags)]
+    saved = select_saved_log(saved_logs(endpoint), runs, flags)
+    assert (saved and saved.pod) == expected

@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.support.kube.pods import LOADING, NO_GPU, READY, container
+from roundhouse.gateway.discovery.parse import EndpointObject, build_endpoint_view
+from tests.support.kube.pods import LOADING, NO_GPU, READY, container, name_of
 
 BAD_FLAG = container(state={"terminated": {"exitCode": 2, "message": "error: unrecognized arguments: --x"}})
 NO_IMAGE = container(state={"waiting": {"reason": "ErrImagePull"}})
-ROLLED_BACK = ("Failed", "RolledBack", {"Available", "Degraded"})
+ROLLED_BACK = ("Ready", "RolledBack", {"Available", "Degraded"})
 
 
 def edited(cluster, **spec):
@@ -89,6 +90,7 @@ def test_if_the_old_revision_fails_too_that_is_said_and_nothing_flaps(cluster):
     model.start_pod(NO_IMAGE)
     cluster.skip(86400)
     assert (model.status["currentRevision"], holds_requests(model)) == (good, False)
+    assert model.status["phase"] == "Failed"
     assert model.condition("Degraded")["reason"] == "ImagePullFailed"
 
 
@@ -141,3 +143,73 @@ def test_a_new_operator_rolls_back_when_the_old_one_would_have(cluster):
     assert "rollback" not in model.status
     cluster.wait()
     assert (model.status["rollback"]["reason"], model.status["currentRevision"]) == ("EngineCrashed", good)
+
+
+def test_the_phase_follows_the_revision_that_is_back(cluster):
+    model, _ = edited(cluster, scaling={"idleTimeout": "1m"})
+    model.start_pod(BAD_FLAG)
+    pod = model.start_pod(LOADING)
+    assert model.summary()[:2] == ("Loading", "RolledBack")
+    model.report(pod, READY)
+    assert model.summary() == ROLLED_BACK
+    cluster.wait(70)
+    assert model.summary() == ("Sleeping", "RolledBack", {"Available", "Degraded"})
+    cluster.delete(model.deployment)
+    assert model.replicas == 0
+    model.edit(replicas=0)
+    assert model.summary()[:2] == ("Stopped", "RolledBack")
+
+
+def test_the_gateway_describes_the_engine_and_the_task_that_are_back(cluster):
+    model = cluster.add_scripted_endpoint(engine="vllm", task="embed")
+    model.start_pod(READY)
+    model.edit(engine="tgi", task=None)
+    model.start_pod(BAD_FLAG)
+    model.start_pod(READY)
+    view = build_endpoint_view(EndpointObject.parse(model.manifest), [])
+    assert (view.engine, view.task, view.phase, view.summary.reason) == (
+        "vllm",
+        "embed",
+        "Ready",
+        "RolledBack",
+    )
+
+
+def test_a_mistyped_adapter_is_named_and_the_failed_log_outlasts_its_pod_and_the_operator(cluster):
+    good = {"name": "good", "model": "pvc://models/lora.gguf"}
+    model = cluster.add_scripted_endpoint(engine="llamacpp", model="pvc://models/m.gguf", adapters=[good])
+    model.start_pod(READY)
+    model.edit(adapters=[good, {"name": "typo", "model": "pvc://models/lroa.gguf"}])
+    log = "loading model '/mnt/model/m.gguf'\nfailed to open GGUF file '/mnt/model/lroa.gguf'\nexiting"
+    failed = model.start_pod(container(state={"terminated": {"exitCode": 1}}), log=log)
+    model.start_pod(READY)
+    cluster.restart_operator()
+    cluster.settle()
+    assert "Correct adapters[1].model, or" in model.condition("Degraded")["message"]
+    run = {"pod": name_of(failed), "container": "engine", "exitCode": 1, "log": log}
+    assert model.status["rollback"]["run"] == run
+    view = build_endpoint_view(EndpointObject.parse(model.manifest), [])
+    assert (view.adapters, view.unserved_adapters) == (("good",), ("typo",))
+    assert "adapters[1].model" in view.why_unserved
+
+
+def test_an_adapter_from_a_variable_is_unserved_after_its_rollback(cluster):
+    model = cluster.add_scripted_endpoint()
+    model.start_pod(READY)
+    model.edit(env=[{"name": "LORA_ADAPTERS", "value": "org/sql"}])
+    model.start_pod(BAD_FLAG)
+    view = build_endpoint_view(EndpointObject.parse(model.manifest), [])
+    assert (view.adapters, view.unserved_adapters) == ((), ("org/sql",))
+
+
+def test_a_pool_member_that_gives_up_its_start_keeps_the_log_of_its_download(cluster):
+    cluster.add_pool()
+    model = cluster.add_scripted_endpoint(pool={"name": "lab"})
+    cluster.settle()
+    ended = {
+        "terminated": {"exitCode": 1, "message": "listing a/b\nerror: ModelNotFound: a/b: no such model"}
+    }
+    model.start_pod({"initContainerStatuses": [{"name": "fetch", "ready": False, "state": ended}]})
+    cluster.settle()
+    run = model.status["failedStart"]["run"]
+    assert (model.pods, run["container"], run["log"]) == ([], "fetch", ended["terminated"]["message"])

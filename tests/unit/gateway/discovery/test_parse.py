@@ -262,3 +262,13 @@ def test_adapters_come_from_the_spec_and_the_status():
     both = endpoint(adapters=[{"name": "a"}])
     both["status"]["adapters"] = ["a", "org/b", "c@other"]
     assert view_of(both, []).adapters == ("a", "org/b")
+
+
+@pytest.mark.parametrize(("generation", "served", "unserved"), [(1, ("a",), ("b",)), (2, ("a", "b"), ())])
+def test_an_invalid_edit_serves_no_new_adapter_until_the_next_edit(generation, served, unserved):
+    conditions = [condition(kind, "False", "InvalidSpec", "why") for kind in ("Configured", "Ready")]
+    edited = endpoint(conditions=conditions, adapters=[{"name": "a"}, {"name": "b"}])
+    edited["metadata"]["generation"] = generation
+    edited["status"] |= {"observedGeneration": 1, "adapters": ["a"]}
+    view = view_of(edited, [])
+    assert (view.adapters, view.unserved_adapters) == (served, unserved)

@@ -28,3 +28,10 @@ def test_an_adapter_beats_its_endpoints_alias_but_not_another_endpoint():
 def test_an_ambiguous_adapter_does_not_point_at_the_base_models():
     with pytest.raises(GatewayError, match="sql under /models/a@team, sql under /models/b@team"):
         EndpointTable([endpoint("a"), endpoint("b")]).find("sql", [EVERYTHING])
+
+
+def test_an_unserved_adapter_makes_no_name_ambiguous_and_stays_within_a_key():
+    table = EndpointTable([endpoint("a", adapters=(), unserved_adapters=("sql",)), endpoint("b")])
+    assert table.find("sql", [EVERYTHING]).name == "b"
+    assert table.find_unserved("sql@team", [parse_scope(["team"], ["a"])]).name == "a"
+    assert table.find_unserved("sql", [parse_scope(["lab"], None)]) is None

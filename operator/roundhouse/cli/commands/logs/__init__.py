@@ -1,1 +1,1 @@
-"""`roundhouse logs`: `selection` decides which log to show, and `stream` prints or follows it."""
+"""`roundhouse logs`: `selection` and `saved` decide which log to show, and `stream` prints or follows it."""

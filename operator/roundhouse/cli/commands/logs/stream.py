@@ -11,7 +11,9 @@ from roundhouse.api.base import DNS_NAME
 from roundhouse.api.errors import InputError, RoundhouseError
 from roundhouse.api.names import ENDPOINT_LABEL, FullName, label_value
 from roundhouse.api.objects import Pod
+from roundhouse.cli.client.endpoint import describe_condition
 from roundhouse.cli.client.kube import connect_to_cluster, context_namespace, find_endpoint
+from roundhouse.cli.commands.logs.saved import SavedLog, saved_logs, select_saved_log
 from roundhouse.cli.commands.logs.selection import (
     ContainerRun,
     LogFlags,
@@ -45,9 +47,17 @@ async def show_logs(
         if endpoint is None:
             raise InputError(f"there is no InferenceEndpoint {name.name} in {name.namespace}")
         pods = await _list_pods(client, name)
-        check_flags(endpoint, pods, flags)
         selected = select_pods(pods, flags)
         oldest_runs = [run for pod in selected for run in select_runs(pod, flags)[:1]]
+        if saved := select_saved_log(saved_logs(endpoint), oldest_runs, flags):
+            _print_saved_log(saved, tail)
+            if flags.pod or not follow:
+                if any(pod.is_live for pod in pods):
+                    print_status("--current shows the pod that runs now")
+                return
+        elif oldest_runs and "rollback" in endpoint.status:
+            print_status(describe_condition(endpoint.condition("Ready")))
+        check_flags(endpoint, pods, flags)
         printer = _LogPrinter(client, name, flags, tail)
         if follow:
             if not oldest_runs:
@@ -61,6 +71,14 @@ async def show_logs(
         if not (flags.workers or flags.pod) and len(pods) > 1:
             others = sorted(pod.name for pod in pods if pod not in selected)
             print_status(f"--pod picks another: {', '.join(others)}")
+
+
+def _print_saved_log(saved: SavedLog, tail: int | None) -> None:
+    """Print a log from the endpoint's status. `tail` is how many of its last lines, or None for all."""
+    print_status(f"==> {saved.heading}")
+    first = 0 if tail is None else max(0, len(saved.lines) - tail)
+    for line in saved.lines[first:]:
+        write_sanitized(f"{line}\n", sys.stdout)
 
 
 def strip_terminal_codes(line: str) -> str:

@@ -57,7 +57,11 @@ def endpoint_conditions(health: EndpointHealth) -> dict[str, ConditionValue]:
 
 
 def endpoint_phase(health: EndpointHealth) -> Phase:
-    """Return the one word that sums up the endpoint's conditions."""
+    """Return the one word that sums up the endpoint's conditions.
+
+    After a rollback it describes the revision that is back, because that is what clients get.
+    """
+    health = health.without_rollback()
     if health.readiness is Readiness.SERVING:
         return "Ready"
     if health.readiness is Readiness.ASLEEP:

@@ -102,6 +102,11 @@ class EndpointHealth:
             needs_attention=bool(facts.problem or facts.rollback or facts.cpu_fallback),
         )
 
+    def without_rollback(self) -> "EndpointHealth":
+        """Return the health of the revision that runs, as if the spec asked for that revision."""
+        facts = replace(self.facts, rollback=None)
+        return EndpointHealth(_readiness(facts), self.availability, facts)
+
 
 def assess_health(
     observed: Observed, plan: Plan, write_refusal: Finding | None, now: datetime
@@ -144,7 +149,7 @@ def updated_history(history: History, health: EndpointHealth, now: datetime) -> 
     return History(
         summary=summary,
         changed_at=history.changed_at if summary == history.summary else timestamp,
-        was_asleep=health.readiness in (Readiness.ASLEEP, Readiness.ON_STANDBY),
+        was_asleep=health.without_rollback().readiness in (Readiness.ASLEEP, Readiness.ON_STANDBY),
         unhealthy_since=(history.unhealthy_since or timestamp) if summary.needs_attention else None,
         problem=health.facts.problem,
     )

@@ -11,6 +11,7 @@ from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.start_problems import start_problem, starting_pods
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.diagnosis.problems import pod_problem
+from roundhouse.diagnosis.source_fields import name_source_field
 from roundhouse.diagnosis.steps import NO_POD_YET, startup_step
 
 
@@ -67,7 +68,9 @@ def prefetch_progress(observed: Observed, now: datetime) -> Progress:
     for pod in observed.prefetch_pods:
         if pod.is_live and pod.revision == observed.current_revision:
             details = observed.polled_details(pod)
-            return Progress(step=startup_step(pod, details), problem=pod_problem(pod, details, now))
+            problem = pod_problem(pod, details, now)
+            problem = problem and name_source_field(problem, observed.endpoint.spec, pod)
+            return Progress(step=startup_step(pod, details), problem=problem)
     return Progress(step=Finding(Reason.DOWNLOADING, "filling the cache, without a device"))
 
 

@@ -84,7 +84,7 @@ def choose_revision(
     rollout = Rollout()
     last_served = stored.get(observed.recorded.last_served_revision or "")
     if last_served and last_served.id != spec_revision.id and _can_return_to(last_served, observed, config):
-        rollout = decide_rollout(observed, spec_revision.id, now)
+        rollout = decide_rollout(observed, spec_revision, now)
         if rollout.rollback:
             revision = last_served
 

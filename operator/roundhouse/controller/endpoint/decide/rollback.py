@@ -9,8 +9,9 @@ from roundhouse.api.objects import Pod
 from roundhouse.api.status import Reason, Rollback
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.start_problems import start_problem
+from roundhouse.controller.endpoint.decide.start_problems import failed_run, start_problem
 from roundhouse.diagnosis.findings import Finding
+from roundhouse.workloads.revisions import Revision
 
 ROLLBACK_DELAY_SECONDS = 30
 
@@ -91,12 +92,12 @@ class _RolloutState(Enum):
     """The start cannot succeed, or has been failing for too long."""
 
 
-def decide_rollout(observed: Observed, revision_id: str, now: datetime) -> Rollout:
-    """Decide whether to keep trying the spec's revision, `revision_id`, or to roll it back.
+def decide_rollout(observed: Observed, revision: Revision, now: datetime) -> Rollout:
+    """Decide whether to keep trying the spec's `revision`, or to roll it back.
 
     Call this only if an earlier revision has served and could run again.
     """
-    state, cause = _rollout_state(observed, revision_id, now)
+    state, cause = _rollout_state(observed, revision.id, now)
     match state:
         case _RolloutState.ROLLED_BACK:
             return Rollout(rollback=recorded_rollback(observed, now))
@@ -105,10 +106,10 @@ def decide_rollout(observed: Observed, revision_id: str, now: datetime) -> Rollo
         case _RolloutState.STARTING | _RolloutState.RETRYING:
             return Rollout(can_roll_back=True)
         case _RolloutState.FAILING:
-            return Rollout(can_roll_back=True, requeue_at=_rollback_due_at(observed, revision_id))
+            return Rollout(can_roll_back=True, requeue_at=_rollback_due_at(observed, revision.id))
         case _RolloutState.FAILED:
             assert cause is not None
-            return Rollout(rollback=_new_rollback(revision_id, cause, now))
+            return Rollout(rollback=_new_rollback(observed, revision, cause, now))
 
 
 def recorded_rollback(observed: Observed, now: datetime) -> Rollback | None:
@@ -120,8 +121,12 @@ def recorded_rollback(observed: Observed, now: datetime) -> Rollback | None:
     if observed.recorded.rollback:
         return observed.recorded.rollback
     if observed.deployment and (revision_id := observed.deployment.label(ROLLED_BACK_LABEL)):
-        cause = Finding(Reason.ROLLED_BACK, f"revision {revision_id} did not start")
-        return _new_rollback(revision_id, cause, now)
+        return Rollback(
+            revision=revision_id,
+            reason=str(Reason.ROLLED_BACK),
+            message=f"revision {revision_id} did not start",
+            time=format_timestamp(now),
+        )
     return None
 
 
@@ -183,8 +188,13 @@ def _is_on_second_run(pod: Pod) -> bool:
     return pod.engine_restarts == 1 and is_running and not pod.is_ready
 
 
-def _new_rollback(revision_id: str, cause: Finding, now: datetime) -> Rollback:
+def _new_rollback(observed: Observed, revision: Revision, cause: Finding, now: datetime) -> Rollback:
     """Return the status record that says that this revision was given up now, and why."""
     return Rollback(
-        revision=revision_id, reason=str(cause.reason), message=cause.message, time=format_timestamp(now)
+        revision=revision.id,
+        reason=str(cause.reason),
+        message=cause.message,
+        time=format_timestamp(now),
+        adapters=revision.adapters,
+        run=failed_run(observed, revision.id),
     )

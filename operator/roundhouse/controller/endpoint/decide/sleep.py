@@ -12,7 +12,7 @@ from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.autoscaling.replicas import awake_replicas
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
-from roundhouse.controller.endpoint.decide.start_problems import start_problem
+from roundhouse.controller.endpoint.decide.start_problems import failed_run, start_problem
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
 from roundhouse.scheduler.reporting.status import granted_replicas
 
@@ -107,7 +107,7 @@ def desired_scale(observed: Observed, revision_id: str, can_roll_back: bool, now
             return DesiredScale(replicas=replicas, sleep_cause=facts.sleep_cause, failed_start=failed_start)
         case _SleepState.START_FAILED:
             assert facts.problem is not None
-            newest = _next_failed_start(failed_start, facts.problem, revision_id, now)
+            newest = _next_failed_start(observed, failed_start, facts.problem, revision_id, now)
             return _back_off(SleepCause.FAILED, newest)
         case _SleepState.IDLE:
             return DesiredScale(sleep_cause=SleepCause.IDLE, failed_start=failed_start)
@@ -288,7 +288,7 @@ def _is_unrequested_first_start(observed: Observed) -> bool:
 
 
 def _next_failed_start(
-    earlier: FailedStart | None, problem: Finding, revision_id: str, now: datetime
+    observed: Observed, earlier: FailedStart | None, problem: Finding, revision_id: str, now: datetime
 ) -> FailedStart:
     """Return the record of a start that is given up now, with one more attempt than the `earlier` record."""
     return FailedStart(
@@ -297,6 +297,7 @@ def _next_failed_start(
         message=problem.message,
         attempts=earlier.attempts + 1 if earlier else 1,
         time=format_timestamp(now, "microseconds"),
+        run=failed_run(observed, revision_id),
     )
 
 

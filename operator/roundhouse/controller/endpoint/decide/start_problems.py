@@ -3,13 +3,14 @@
 from dataclasses import replace
 from datetime import datetime
 
-from roundhouse.api.names import TEMPLATE_HASH_LABEL, WORKER_ROLE
+from roundhouse.api.names import ENGINE_CONTAINER, TEMPLATE_HASH_LABEL, WORKER_ROLE
 from roundhouse.api.objects import Pod, creation_order
-from roundhouse.api.status import Reason
+from roundhouse.api.status import FailedRun, Reason
 from roundhouse.controller.endpoint.decide.device_faults import current_faults, explain_if_on_faulty_device
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.diagnosis.admission import explain_pod_refusal, replica_failure
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
+from roundhouse.diagnosis.logs import redact_log_end
 from roundhouse.diagnosis.problems import (
     has_no_successor,
     mention_overriding_flag,
@@ -17,6 +18,7 @@ from roundhouse.diagnosis.problems import (
     stuck_pod_problem,
 )
 from roundhouse.diagnosis.shared_devices import explain_on_shared_device, mention_standby
+from roundhouse.diagnosis.source_fields import name_source_field
 from roundhouse.diagnosis.steps import has_run_a_container
 from roundhouse.scheduler.reporting.status import devices_free_since
 from roundhouse.workloads.standby_pods import standby_of
@@ -67,6 +69,29 @@ def starting_pods(observed: Observed, revision_id: str | None) -> list[Pod]:
     return sorted(starting, key=_stopped_with_its_head)
 
 
+def failed_run(observed: Observed, revision_id: str) -> FailedRun | None:
+    """Return the end of the log that best explains why the revision does not start, to outlast its pod.
+
+    Returns None if none of the revision's containers has run and failed.
+    """
+    prefetching = [pod for pod in observed.prefetch_pods if pod.revision == revision_id]
+    for pod in (*starting_pods(observed, revision_id), *prefetching):
+        for container in pod.all_container_statuses:
+            termination = container.last_termination
+            is_engine = container.name == ENGINE_CONTAINER
+            if container.is_ready or termination is None or not (termination.exit_code or is_engine):
+                continue
+            # The kubelet puts the last lines of a failed run into the termination message.
+            log = (is_engine and observed.logs.get(pod.name)) or termination.message
+            return FailedRun(
+                pod=pod.name,
+                container=container.name,
+                exit_code=termination.exit_code,
+                log=redact_log_end(log, pod.raw),
+            )
+    return None
+
+
 def creation_refusal(observed: Observed) -> Finding | None:
     """Return why the API server refuses to create the endpoint's pods, if it does. Workers come first."""
     for stateful_set in observed.incomplete_stateful_sets:
@@ -92,10 +117,12 @@ def _stopped_with_its_head(pod: Pod) -> bool:
 
 def _starting_pod_problem(observed: Observed, pod: Pod, now: datetime) -> Finding | None:
     """Return what keeps a starting pod from becoming ready, or None. A worker's message names the worker."""
-    problem = pod_problem(pod, observed.polled_details(pod), now, observed.logs.get(pod.name, ""))
+    log = observed.logs.get(pod.name, "")
+    problem = pod_problem(pod, observed.polled_details(pod), now, log)
     if problem is None:
         return None
     spec = observed.endpoint.spec
+    problem = name_source_field(problem, spec, pod, log)
     if pod.device_ids:
         problem = explain_on_shared_device(problem, None if spec.accelerator.memory is None else pod.share)
     problem = mention_overriding_flag(problem, spec.args)

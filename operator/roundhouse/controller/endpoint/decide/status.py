@@ -4,7 +4,7 @@ from datetime import datetime
 
 from roundhouse.api.conditions import ConditionBuilder
 from roundhouse.api.config import ClusterConfig
-from roundhouse.api.names import GATEWAY_SERVICE, Object
+from roundhouse.api.names import ENGINE_LABEL, GATEWAY_SERVICE, Object
 from roundhouse.api.redaction import shorten
 from roundhouse.api.status import Condition, Reason, Status, Wake
 from roundhouse.controller.endpoint.decide.conditions import (
@@ -23,6 +23,7 @@ from roundhouse.controller.endpoint.decide.worker_status import (
 )
 from roundhouse.diagnosis.findings import Finding
 from roundhouse.workloads.labels import head_selector
+from roundhouse.workloads.revisions import Revision
 
 _MAX_MESSAGE_LENGTH = 2000
 
@@ -56,6 +57,8 @@ def build_status(
         ready_replicas=progress.ready_replicas,
         selector=",".join(f"{key}={value}" for key, value in head_selector(metadata.name).items()),
         url=f"{base_url}/models/{endpoint.full_name}/v1",
+        engine=_engine_of(revision) if revision else endpoint.spec.engine,
+        task=_task_of(revision) if revision else None,
         model=revision.model if revision else None,
         accelerator=describe_accelerators(revision) if revision else None,
         adapters=revision.adapters if revision else [],
@@ -82,6 +85,15 @@ def status_for_unreadable_spec(raw_endpoint: Object, message: str, now: datetime
     health = health_with_unreadable_spec(problem, previous.get("readyReplicas", 0))
     conditions = _conditions(endpoint_conditions(health), ConditionBuilder(previous, generation, now))
     return previous | Status(observed_generation=generation, phase="Failed", conditions=conditions).dump()
+
+
+def _engine_of(revision: Revision) -> str:
+    return str(revision.pod["metadata"]["labels"].get(ENGINE_LABEL, ""))
+
+
+def _task_of(revision: Revision) -> str:
+    """Return the `task` of the spec that the revision was made from."""
+    return next((setting.value for setting in revision.settings if setting.name == "task"), "generate")
 
 
 def _conditions(values_by_type: dict[str, ConditionValue], builder: ConditionBuilder) -> list[Condition]:
