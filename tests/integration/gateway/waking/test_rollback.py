@@ -24,10 +24,11 @@ async def test_a_rolled_back_adapter_is_not_listed_and_its_requests_fail_with_th
         await held,
         await endpoint.ask(http, model="typo"),
         await http.post(f"{base_url}/v1/completions", json={"model": "typo"}),
+        await http.post(f"{base_url}/generate", json={"inputs": "a", "parameters": {"adapter_id": "typo"}}),
         await http.get("/models/typo/health"),
         await http.get("/v1/models/typo"),
     ]
-    assert [each.status_code for each in responses] == [503, 503, 503, 503, 404]
+    assert [each.status_code for each in responses] == [503] * 5 + [404]
     assert all(CAUSE in each.text for each in responses)
     assert engine.calls == []
     for path in ("/v1/models", f"{base_url}/v1/models"):

@@ -147,7 +147,7 @@ def select_adapter(endpoint: EndpointView, body: JsonBody) -> EndpointView:
 
     If the body names none of the endpoint's adapters, `endpoint` is returned unchanged.
     """
-    if not endpoint.adapters:
+    if not (endpoint.adapters or endpoint.unserved_adapters):
         return endpoint
     data = b'{"parameters":%b}' % field_json(body, "parameters")
     parameters = decode_or_refuse(data, _AdapterRequest).parameters
