@@ -6,6 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from roundhouse.cli.client.target import Target
+from roundhouse.cli.commands.load.run import load_or_unload
+from roundhouse.cli.options import Format
 from tests.support.engines.scripted_engine import never_answer
 from tests.support.gateway.cluster import AVAILABLE
 from tests.support.gateway.objects import condition, key_secret, stopping
@@ -184,7 +187,7 @@ async def test_a_gateway_counts_itself_once_and_says_when_a_peer_is_silent(
 
 
 async def test_a_key_for_an_alias_uses_lists_and_loads_the_endpoint_under_that_name_only(
-    api, gateway, endpoint
+    api, gateway, endpoint, monkeypatch, capsys
 ):
     api.put("secrets", key_secret("follower", key="follower-key", models="shared@team", admin="true"))
     endpoint.put_pod(endpoint.pod(adapters={"sql": {"model": "sql"}}))
@@ -199,6 +202,9 @@ async def test_a_key_for_an_alias_uses_lists_and_loads_the_endpoint_under_that_n
             assert [each["id"] for each in (await http.get(path)).json()["data"]] == ["shared"]
         (entry,) = (await http.get(MODELS)).json()["data"]
         assert (entry["name"], entry["manageable"]) == (endpoint.name, False)
-        assert (await http.post(f"{MODELS}/shared/load")).status_code == 200
+        monkeypatch.setenv("ROUNDHOUSE_API_KEY", "follower-key")
+        target = Target.from_flags(url=gateway.url, context=None, gateway_namespace=None, namespace=None)
+        await asyncio.to_thread(load_or_unload, "load", "shared", target, Format.TEXT)
+        assert f"{endpoint.full_name} is ready" in capsys.readouterr().out
         refused = [endpoint.ask(http), command(http, endpoint, "load"), command(http, endpoint, "unload")]
         assert [each.status_code for each in await asyncio.gather(*refused)] == [404] * 3

@@ -51,7 +51,7 @@ async def _request(action: Action, name: str, target: Target) -> tuple[Object, f
         model = qualify_model_name(name, target.namespace, gateway.context_namespace)
         # The name may be an alias or an adapter's, but progress is listed under the endpoint's own name.
         endpoint = await gateway.resolve_endpoint(model)
-        path = f"{ADMIN_MODELS_PATH}/{quote(endpoint, safe='@')}/{action}"
+        path = f"{ADMIN_MODELS_PATH}/{quote(model, safe='@')}/{action}"
         steps = StepPrinter()
         async with in_background(_show_steps(gateway, endpoint, steps)):
             entry = await gateway.call("POST", path, timeout=_NO_READ_TIMEOUT)
