@@ -59,6 +59,12 @@ def not_ready_cases():
     )
     reasons = not_ready("Loading", "0x9 stale") + not_ready("HostOutOfMemory", "_x10 0x20")
     yield "though its reason changes", phases(Loading="1x9 0x20", Failed="0x9 1x20") + reasons, 16, alert
+    rolled_back = firing(
+        ENDPOINT,
+        "chat@team has not been ready for 15 minutes",
+        "The reason is RolledBack. For the cause and the fix: kubectl describe ie chat -n team",
+    )
+    yield "rolled back", phases(Ready="1x30") + not_ready("RolledBack", "0x30"), 16, rolled_back
     yield "a start in time", phases(Loading="1x13 0x20", Ready="0x13 1x20"), 16, []
     for phase in ("Ready", "Standby", "Sleeping", "Stopped"):
         yield phase, phases(**{phase: "1x30"}), 20, []

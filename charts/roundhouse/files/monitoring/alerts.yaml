@@ -24,11 +24,15 @@ groups:
           )
 
       # By phase and not by reason: a label that changes would start the wait again.
+      # After a rollback the phase is that of the earlier revision, so that one reason counts too.
       - alert: RoundhouseEndpointNotReady
         expr: |-
           max by (model, endpoint_namespace, endpoint_name) (
             roundhouse_endpoint_phase{phase=~"Ready|Standby|Sleeping|Stopped"}
           ) == 0
+          or max by (model, endpoint_namespace, endpoint_name) (roundhouse_endpoint_phase)
+            and on (endpoint_namespace, endpoint_name)
+            roundhouse_endpoint_condition{condition="Ready",reason="RolledBack"}
         for: ${notReadyMinutes}m
         labels: {severity: warning}
         annotations:
