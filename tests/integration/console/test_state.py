@@ -46,13 +46,15 @@ async def test_a_key_sees_only_its_own_and_loses_that_when_revoked(scene, visit)
     assert await page.evaluate("sessionStorage.length") == 0
 
 
-async def test_open_models_need_no_key(scene, visit):
-    for name in ("free", "private"):
-        scene.add(name, "lab")
+@pytest.mark.parametrize(("owner", "aliases"), [("free", []), ("promoted", ["free"])])
+async def test_open_models_need_no_key(scene, visit, owner, aliases):
+    scene.add(owner, "lab", aliases=aliases)
+    scene.add("private", "lab")
+    for name in (owner, "private"):
         scene.serve(name)
     console = await visit(None)
     await console.button("Use the open models without a key").click()
-    await expect(console.card("free@lab")).to_contain_text("Ready")
+    await expect(console.card(f"{owner}@lab")).to_contain_text("Ready")
     assert "private" not in await console.page.content()
     await console.configure(Temperature=0, Most_tokens=12)
     [answer] = await console.ask("What is the capital of France?")

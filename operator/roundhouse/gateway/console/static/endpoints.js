@@ -60,7 +60,7 @@ function activityText({ pods, readyReplicas, inFlight, waiting, idleSeconds, isL
 
 function createCard(store, chatWith) {
   const card = fromTemplate("endpoint");
-  card.chat.addEventListener("click", () => chatWith(card.endpoint.id));
+  card.chat.addEventListener("click", () => chatWith(card.endpoint.modelName));
   for (const verb in PROGRESS_LABELS) card[verb].addEventListener("click", () => runAction(store, card, verb));
   return card;
 }
@@ -82,7 +82,8 @@ function updateCard(card, endpoint) {
   setText(card.reason, endpoint.reason && endpoint.reason !== endpoint.state ? `${endpoint.reason}: ` : "");
   setText(card.message, endpoint.message ?? "");
 
-  card.chat.hidden = endpoint.task !== "generate";
+  card.chat.hidden = endpoint.task !== "generate" || !endpoint.modelName;
+  card.ping.hidden = !endpoint.modelName;
   card.load.hidden = card.unload.hidden = !endpoint.manageable;
   const hasNoEffect = { load: endpoint.isLoaded, unload: ["Sleeping", "Stopped"].includes(endpoint.state) };
   for (const verb of VERBS) {

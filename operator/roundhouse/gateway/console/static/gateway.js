@@ -40,16 +40,16 @@ export class Gateway {
    * Times a request to an endpoint, and returns `{ isReal, seconds, endpoint }`.
    * A health check can pass while the model is stuck, so a loaded model gets a real inference request.
    */
-  async ping({ id, task, isLoaded }) {
+  async ping({ modelName, task, isLoaded }) {
     if (isLoaded && PING_REQUESTS.has(task)) {
       const [path, body] = PING_REQUESTS.get(task);
       try {
-        return { isReal: true, ...(await this.#timed(path, { model: id, ...body })) };
+        return { isReal: true, ...(await this.#timed(path, { model: modelName, ...body })) };
       } catch (error) {
         if (error.code !== "route_not_supported") throw error;
       }
     }
-    return { isReal: false, ...(await this.#timed(`models/${encodeURIComponent(id)}/health`)) };
+    return { isReal: false, ...(await this.#timed(`models/${encodeURIComponent(modelName)}/health`)) };
   }
 
   /** Starts a streamed chat. Returns the endpoint that took the request, and an iterator over the chunks. */

@@ -26,17 +26,24 @@ export function openEndpoints(names) {
   });
 }
 
+/** Returns the endpoint with `modelName`, by which the key may call it: its full name, an alias, or null. */
+export function withModelName(endpoint, names) {
+  const usable = names.filter((each) => each.endpoint === endpoint.id && !each.adapter).map((each) => each.id);
+  const hasOwnName = usable.includes(endpoint.name) || usable.includes(endpoint.id);
+  return { ...endpoint, modelName: hasOwnName ? endpoint.id : (usable[0] ?? null) };
+}
+
 /** Returns the models to chat with: each endpoint that generates, and its adapters. `id` is sent as `model`. */
 export function chatChoices(endpoints, names) {
   const adapters = names.filter((each) => each.adapter);
   const hasNamespaces = new Set(endpoints.map((each) => each.namespace)).size > 1;
   return endpoints
-    .filter((endpoint) => endpoint.task === "generate")
+    .filter((endpoint) => endpoint.task === "generate" && endpoint.modelName)
     .flatMap((endpoint) => {
       const label = hasNamespaces ? endpoint.id : endpoint.name;
       const own = adapters.filter((each) => each.endpoint === endpoint.id);
       return [
-        { id: endpoint.id, label, endpoint },
+        { id: endpoint.modelName, label, endpoint },
         ...own.map((each) => ({ id: each.id, label: `${each.adapter} (adapter of ${label})`, endpoint })),
       ];
     });

@@ -1,6 +1,6 @@
 // Holds the endpoints that the key may see, and polls the gateway for them while the tab is visible.
 
-import { chatChoices, parseEndpoint, openEndpoints } from "./listings.js";
+import { chatChoices, parseEndpoint, openEndpoints, withModelName } from "./listings.js";
 
 const POLL_MS = 1500;
 
@@ -29,7 +29,8 @@ export class Store extends EventTarget {
     const [overview, names] = await Promise.all([this.isGuest ? null : this.gateway.overview(), this.gateway.names()]);
     if (number < this.#latestApplied) return; // a later poll has already finished
     this.#latestApplied = number;
-    this.endpoints = overview ? overview.data.map(parseEndpoint) : openEndpoints(names);
+    const endpoints = overview ? overview.data.map(parseEndpoint) : openEndpoints(names);
+    this.endpoints = endpoints.map((each) => withModelName(each, names));
     this.choices = chatChoices(this.endpoints, names);
     this.keyName = overview?.key;
     this.isComplete = overview?.complete ?? true;
