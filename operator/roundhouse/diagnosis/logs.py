@@ -154,7 +154,7 @@ def _quote_line(line: str, pod: Object, max_length: int) -> str:
 
 
 def _without_input(line: str) -> str:
-    """Return the line without the end of a pydantic error, which quotes the input and may cut a secret in two."""
+    """Return the line without the end of a pydantic error, which quotes a part of the input."""
     return line.partition(" [type=value_error")[0]
 
 

@@ -117,7 +117,7 @@ class EndpointView:
     is_stopped: bool = False
     # Whether any revision has served.
     has_served: bool = False
-    # Whether a wake is expected to succeed: the revision that would start has served, and has no failed start.
+    # Whether a wake should succeed: the revision that would start has served, and has no failed start.
     is_proven: bool = False
     # A text that differs from one failed start to the next. Empty if the status records no failed start.
     failed_start_id: str = ""
@@ -166,8 +166,8 @@ class EndpointView:
         """Return this endpoint with its LoRA adapter `name` selected. `name` may end in `@namespace`.
 
         This serves a request whose URL names the endpoint and whose body may name an adapter. Returns None if
-        the endpoint has no such adapter, or if an adapter is already selected. An unserved adapter is selected
-        too, so that its request fails and does not get the base model's answer.
+        the endpoint has no such adapter, or if an adapter is already selected. An unserved adapter is
+        selected too, so that its request fails and does not get the base model's answer.
         """
         bare_name = (name or "").removesuffix(f"@{self.namespace}")
         is_known = bare_name in self.adapters or bare_name in self.unserved_adapters
@@ -199,8 +199,8 @@ class EndpointTable:
 
     A *scope* is a set of names that a caller may use. An endpoint's own name gives the caller all of that
     endpoint's aliases and adapters too, and an alias gives only itself. Lookups take the caller's scopes in
-    order of preference, and the first scope that knows a name decides. To the caller, a name outside its scopes
-    does not exist: it is not listed and causes no ambiguity.
+    order of preference, and the first scope that knows a name decides. To the caller, a name outside its
+    scopes does not exist: it is not listed and causes no ambiguity.
 
     A *traffic split* is a name that several endpoints of one namespace share by `routing.weight`.
     """
@@ -270,7 +270,7 @@ class EndpointTable:
         return usable
 
     def reaches(self, endpoint: EndpointView, scopes: Sequence[Scope]) -> bool:
-        """Return whether the caller may use the endpoint, by its own name or under an alias that leads to it."""
+        """Return whether the caller may use the endpoint, by its own name or an alias that leads to it."""
         namespace = endpoint.namespace
         if _any_allows(scopes, endpoint.name, namespace):
             return True

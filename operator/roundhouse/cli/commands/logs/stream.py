@@ -52,8 +52,7 @@ async def show_logs(
         if saved := select_saved_log(saved_logs(endpoint), oldest_runs, flags):
             _print_saved_log(saved, tail)
             if flags.pod or not follow:
-                if any(pod.is_live for pod in pods):
-                    print_status("--current shows the pod that runs now")
+                _mention_live_pods(pods)
                 return
         elif oldest_runs and "rollback" in endpoint.status:
             print_status(describe_condition(endpoint.condition("Ready")))
@@ -68,9 +67,18 @@ async def show_logs(
             raise RoundhouseError(why_no_log(endpoint, selected, flags))
         for run in oldest_runs:
             await printer.print_run(run, follow=False)
-        if not (flags.workers or flags.pod) and len(pods) > 1:
-            others = sorted(pod.name for pod in pods if pod not in selected)
-            print_status(f"--pod picks another: {', '.join(others)}")
+        _mention_other_pods(pods, selected, flags)
+
+
+def _mention_live_pods(pods: list[Pod]) -> None:
+    if any(pod.is_live for pod in pods):
+        print_status("--current shows the pod that runs now")
+
+
+def _mention_other_pods(pods: list[Pod], selected: list[Pod], flags: LogFlags) -> None:
+    if not (flags.workers or flags.pod) and len(pods) > 1:
+        others = sorted(pod.name for pod in pods if pod not in selected)
+        print_status(f"--pod picks another: {', '.join(others)}")
 
 
 def _print_saved_log(saved: SavedLog, tail: int | None) -> None:

@@ -194,7 +194,7 @@ def _current_sleep_cause(observed: Observed, revision_id: str) -> SleepCause | N
 
 
 def _starts_unasked(observed: Observed, cause: SleepCause, revision_id: str) -> bool:
-    """Return whether an endpoint that sleeps for `cause` tries this new revision without waiting for a request.
+    """Return whether an endpoint that sleeps for `cause` tries this new revision without a request.
 
     It does if it has failed or has never served. So does a canary, because the gateway sends it none of the
     shared name's requests until the revision has served.
