@@ -108,7 +108,7 @@ class JsonBody(msgspec.Struct, frozen=True):
 
     def last_view(self, field: str) -> memoryview | None:
         """Like `view`, but return the last value of a repeated field, which is the one that engines read."""
-        spans = [(start, end) for name, start, end in self.spans if name == field]
+        spans = self.spans.get(field)
         return memoryview(self.data)[slice(*spans[-1])] if spans else None
 
 
