@@ -2434,6 +2434,8 @@ spec:
             - "536870912"
             - --max-held-requests
             - "10000"
+            - --max-connections
+            - "20000"
             - --peers
             - roundhouse-gateway-ops.roundhouse-system.svc:9090
             - --drain-timeout

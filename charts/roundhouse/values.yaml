@@ -100,7 +100,7 @@ gateway:
     parentRefs: []
     hostnames: []
     annotations: {}
-  # A memory limit must leave room for bodyBudgetBytes, and for 30 KB times maxConnections.
+  # A memory limit must leave room for bodyBudgetBytes, and for maxConnections (docs/gateway.md#limits).
   resources:
     requests: {cpu: 50m, memory: 192Mi}
   nodeSelector: {}
