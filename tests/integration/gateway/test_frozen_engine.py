@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from hack import models
 from tests.support.engines.llamacpp_process import running_llamacpp
 from tests.support.gateway.process import KEY, running_gateway
 from tests.support.gateway.silence import QUICK_SILENCE
@@ -40,8 +41,8 @@ async def test_waiting_requests_move_and_begun_streams_fail(tmp_path, constants,
         return time.monotonic() - frozen_at
 
     async with AsyncExitStack() as stack:
-        frozen, first = await stack.enter_async_context(running_llamacpp())
-        _, second = await stack.enter_async_context(running_llamacpp())
+        frozen, first = await stack.enter_async_context(running_llamacpp(models.GGUF_F32, "--context-shift"))
+        _, second = await stack.enter_async_context(running_llamacpp(models.GGUF_F32))
         routes = tmp_path / "routes.yaml"
         routes.write_text(ROUTES.format(first=first.base_url, second=second.base_url))
         gateway = stack.enter_context(

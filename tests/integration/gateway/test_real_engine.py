@@ -3,10 +3,7 @@ how tokens are counted.
 """
 
 import asyncio
-import subprocess
-from contextlib import asynccontextmanager
 
-import httpx
 import openai
 import pytest
 from huggingface_hub import InferenceClient
@@ -14,9 +11,8 @@ from huggingface_hub.errors import ValidationError
 
 from hack import builders, models
 from hack.images import IMAGES
-from hack.process import free_port
-from hack.tools import tool
-from tests.support.gateway.process import KEY, running_gateway, until
+from tests.support.engines.llamacpp_process import running_llamacpp
+from tests.support.gateway.process import KEY, running_gateway
 from tests.support.gateway.tgi_clients import COUNTING, check_inference_client, check_text_generation
 
 QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
@@ -24,23 +20,6 @@ QUESTION = {"model": "smol", "messages": [{"role": "user", "content": "What is t
 ENDLESS = {**QUESTION, "max_tokens": 1_000_000, "extra_body": {"ignore_eos": True}}
 INPUT_LIMIT = "{maxInputTokens: 40, enforceMaxInputTokens: true}"
 TOO_LONG = "Input validation error: `inputs` must have less than 40 tokens. Given: 41"
-
-
-@asynccontextmanager
-async def running_llamacpp(program, model, *flags):
-    port = free_port()
-    command = [program, "--model", models.directory() / model, *flags]
-    command += ["--port", str(port), "--ctx-size", "512", "--parallel", "1"]
-    command += ["--threads", "1", "--log-disable"]
-    process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
-    try:
-        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
-            await until(lambda: healthy(http))
-            yield process, http
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.wait()
 
 
 def gateway_before(engine, folder, limits="{}"):
@@ -52,7 +31,7 @@ def gateway_before(engine, folder, limits="{}"):
 
 @pytest.fixture
 async def llamacpp():
-    async with running_llamacpp(tool("llama-server"), models.GGUF_F32, "--context-shift") as running:
+    async with running_llamacpp(models.GGUF_F32, "--context-shift") as running:
         yield running
 
 
@@ -66,13 +45,6 @@ def gateway(llamacpp, tmp_path):
 async def client(gateway):
     async with gateway.openai(KEY) as client:
         yield client
-
-
-async def healthy(http):
-    try:
-        return (await http.get("/health")).is_success
-    except httpx.ConnectError:
-        return False
 
 
 async def generating_becomes(wanted, http):
@@ -166,7 +138,7 @@ async def test_the_input_limit_holds_to_the_token_on_every_route(tmp_path):
 
     # Of the tests' two builds, only this one can count a request to /v1/responses.
     program = builders.programs_of(IMAGES["llamacpp-rpc"]) / "llama-server"
-    async with running_llamacpp(program, models.GGUF_F32) as (_, engine):
+    async with running_llamacpp(models.GGUF_F32, program=program) as (_, engine):
         greeting = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         usage = (await engine.post("/v1/chat/completions", json=greeting)).json()["usage"]
         tokens_of_greeting = usage["prompt_tokens"]
@@ -180,7 +152,7 @@ async def test_the_input_limit_holds_to_the_token_on_every_route(tmp_path):
 
 
 async def test_an_embeddings_special_tokens_count_against_the_input_limit(tmp_path):
-    async with running_llamacpp(tool("llama-server"), models.EMBEDDER_GGUF, "--embeddings") as (_, engine):
+    async with running_llamacpp(models.EMBEDDER_GGUF, "--embeddings") as (_, engine):
         with gateway_before(engine, tmp_path, INPUT_LIMIT) as gateway:
             async with gateway.openai(KEY) as client:
                 answer = await client.embeddings.create(model="smol", input="word " * 38)

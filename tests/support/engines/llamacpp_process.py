@@ -13,11 +13,11 @@ from tests.support.gateway.process import until
 
 
 @asynccontextmanager
-async def running_llamacpp():
+async def running_llamacpp(model, *flags, program=None):
     """Yield the engine's process and an HTTP client for it, once its model is loaded."""
     port = free_port()
-    command = [tool("llama-server"), "--model", models.directory() / models.GGUF_F32]
-    command += ["--port", str(port), "--ctx-size", "512", "--context-shift", "--parallel", "1"]
+    command = [program or tool("llama-server"), "--model", models.directory() / model, *flags]
+    command += ["--port", str(port), "--ctx-size", "512", "--parallel", "1"]
     command += ["--threads", "1", "--log-disable"]
     process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.DEVNULL)
     try:
