@@ -6,10 +6,9 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from aiohttp import HttpVersion11, web
+from msgspec import Struct, field
 
 from roundhouse.gateway.auth.ratelimit import Charge
 from roundhouse.gateway.body.buffer import Upload
@@ -28,7 +27,7 @@ _VALID_REQUEST_ID = re.compile(r"[ -~]{1,200}")
 _TRACE_PARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
-class RequestOutcome(NamedTuple):
+class RequestOutcome(Struct, frozen=True):
     """How a request ended, as the metrics and the access log record it."""
 
     status: int
@@ -39,8 +38,7 @@ class RequestOutcome(NamedTuple):
 CLIENT_LEFT = RequestOutcome(499)
 
 
-@dataclass(slots=True, eq=False)
-class RequestContext:
+class RequestContext(Struct, eq=False):
     """One request on the public port, from its headers to its line in the access log."""
 
     http_request: web.BaseRequest
@@ -145,12 +143,12 @@ class RequestContext:
     @property
     def trace_id(self) -> str | None:
         """The trace id in the request's W3C `traceparent` header, if there is one."""
-        match = _TRACE_PARENT.match(self.http_request.headers.get("traceparent", ""))
+        trace_parent = self.http_request.headers.get("traceparent")
+        match = trace_parent and _TRACE_PARENT.match(trace_parent)
         return match[1] if match else None
 
 
-@dataclass(slots=True)
-class ProxiedRequest:
+class ProxiedRequest(Struct):
     """A request that is to be sent to an engine. Its route is known, and its body has been read."""
 
     context: RequestContext
@@ -165,4 +163,4 @@ def request_id_of(http_request: web.BaseRequest) -> str:
     client_id = http_request.headers.get(REQUEST_ID_HEADER)
     if client_id and _VALID_REQUEST_ID.fullmatch(client_id):
         return client_id
-    return f"{random.getrandbits(128):032x}"
+    return random.getrandbits(128).to_bytes(16).hex()

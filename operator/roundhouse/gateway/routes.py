@@ -7,7 +7,7 @@ A *base URL* is `/models/{name}`. A client puts it before a route's path to name
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from urllib.parse import unquote
 
@@ -33,21 +33,20 @@ class Route:
     # The `spec.task` that an endpoint needs for its engine to serve this route.
     task: str = "generate"
     encoding: BodyEncoding = BodyEncoding.JSON
+    # The entry that an engine's `Traits.routes` must have for the engine to serve this route.
+    trait: str = field(init=False)
+    # Whether a request makes the model work. Requests for health and metadata do not, so they neither wake
+    # an endpoint nor keep it awake.
+    is_inference: bool = field(init=False)
 
-    @property
-    def trait(self) -> str:
-        """The entry that an engine's `Traits.routes` must have for the engine to serve this route."""
+    def __post_init__(self) -> None:
+        trait = self.path
         if self.dialect is TGI:
-            return traits.COMPLETIONS
-        return traits.KSERVE if self.dialect is TRITON else self.path
-
-    @property
-    def is_inference(self) -> bool:
-        """Whether a request makes the model work.
-
-        Requests for health and metadata do not, so they neither wake an endpoint nor keep it awake.
-        """
-        return self.method == "POST"
+            trait = traits.COMPLETIONS
+        elif self.dialect is TRITON:
+            trait = traits.KSERVE
+        object.__setattr__(self, "trait", trait)
+        object.__setattr__(self, "is_inference", self.method == "POST")
 
     @property
     def estimates_tokens(self) -> bool:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from roundhouse.api.keys import EVERYTHING, ApiKey, Scope, key_digest
 from roundhouse.gateway.discovery.table import EndpointTable, EndpointView
@@ -36,7 +37,7 @@ def keyring(keys: Iterable[ApiKey]) -> Keyring:
     return by_digest
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True):
     """The sender of a request, and the endpoints that the sender may use."""
 
     # In order of preference: the key's own scope comes before that of the open models.

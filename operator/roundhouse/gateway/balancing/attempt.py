@@ -1,7 +1,8 @@
 """One request's stay at one backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from roundhouse.gateway.balancing.fallback import Step
 from roundhouse.gateway.balancing.retry import RetryState
@@ -10,8 +11,7 @@ from roundhouse.gateway.proxy.http_client import CloseCause, Connection
 from roundhouse.gateway.routes import Route
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     """A request at a backend, from the choice of that backend to the end of the response."""
 
     endpoint: EndpointView

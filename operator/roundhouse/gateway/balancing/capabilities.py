@@ -31,10 +31,18 @@ def capable_backends(endpoint: EndpointView, route: Route) -> list[Backend]:
     The list is empty if there is no such backend yet. Raises a 400 if waiting would not help, because the
     engine lacks the route or cannot select an adapter on that route.
     """
-    serving = [backend for backend in endpoint.backends if route.trait in traits_of(backend.engine).routes]
+    adapter = endpoint.adapter
+    serving = []
+    involves_adapters = bool(adapter)
+    for backend in endpoint.backends:
+        if route.trait in _TRAITS_BY_ENGINE.get(backend.engine, _UNKNOWN_ENGINE_TRAITS).routes:
+            serving.append(backend)
+            involves_adapters |= "" in backend.adapter_fields
     if not serving and not engine_serves(endpoint.engine, route):
         raise _engine_lacks_route_error(endpoint, route)
-    adapter = endpoint.adapter
+    if not involves_adapters:
+        return serving
+
     with_adapter = [backend for backend in serving if not adapter or adapter in backend.adapter_fields]
     capable = [backend for backend in with_adapter if _can_select_adapter(backend, adapter, route)]
     if with_adapter and not capable:

@@ -4,7 +4,8 @@ A plan is a list of steps. `proxy.forward` takes one step after the other until 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from roundhouse.api.keys import Scope
 from roundhouse.api.names import FullName
@@ -15,7 +16,7 @@ from roundhouse.gateway.errors import GatewayError
 from roundhouse.gateway.routes import Route
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """One endpoint to try."""
 
     endpoint: EndpointView

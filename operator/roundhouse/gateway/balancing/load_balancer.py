@@ -13,6 +13,7 @@ LOAD_FACTOR = 1.25
 LOAD_SLACK = 2
 # 2**64 divided by the golden ratio, the usual multiplier for mixing the bits of a hash.
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15
+_LOW_64_BITS = 2**64 - 1
 
 
 class LoadBalancer:
@@ -24,11 +25,11 @@ class LoadBalancer:
 
     def with_free_slots(self, backends: Sequence[Backend]) -> list[Backend]:
         """Return the backends that can take one more request. A capacity of 0 means no limit."""
-        return [
-            backend
-            for backend in backends
-            if not (capacity := backend.capacity) or self._in_flight.slots_on_backend(backend.id) < capacity
-        ]
+        free = []
+        for backend in backends:
+            if not backend.capacity or self._in_flight.slots_on_backend(backend.id) < backend.capacity:
+                free.append(backend)
+        return free
 
     def choose(self, backends: Sequence[Backend], conversation: int | None = None) -> Backend:
         """Choose the backend for a request from `backends`, which must not be empty.
@@ -41,20 +42,25 @@ class LoadBalancer:
             return backends[0]
         loads = [self._in_flight.slots_on_backend(backend.id) for backend in backends]
         if conversation is not None:
-            mean_load = sum(loads) / len(loads)
-            max_load = max(mean_load * LOAD_FACTOR, mean_load + LOAD_SLACK)
-            eligible = [backend for backend, load in zip(backends, loads, strict=True) if load <= max_load]
-            return max(eligible, key=lambda backend: _rendezvous_score(conversation, backend.id))
+            return _usual_backend(conversation, backends, loads)
         min_load = min(loads)
         least_busy = [backend for backend, load in zip(backends, loads, strict=True) if load == min_load]
         # Ties are broken at random. Otherwise every gateway would favour the same pod.
         return self._rng.choice(least_busy)
 
 
-def _rendezvous_score(conversation: int, backend_id: str) -> int:
-    """Return a pseudo-random score for the pair. A conversation goes to its highest-scoring backend.
+def _usual_backend(conversation: int, backends: Sequence[Backend], loads: Sequence[int]) -> Backend:
+    """Return the backend that has the highest pseudo-random score for the conversation and is not overloaded.
 
-    This is rendezvous hashing: a backend that comes or goes changes no other pair's score.
+    This is rendezvous hashing: a backend that comes or goes changes no other backend's score.
     """
-    mixed = (zlib.crc32(backend_id.encode()) << 32 | conversation) * _HASH_MULTIPLIER % 2**64
-    return (mixed ^ mixed >> 32) * _HASH_MULTIPLIER % 2**64
+    mean_load = sum(loads) / len(loads)
+    best, best_score = backends[0], -1
+    for index, backend in enumerate(backends):
+        if loads[index] > mean_load + LOAD_SLACK and loads[index] > mean_load * LOAD_FACTOR:
+            continue
+        mixed = (zlib.crc32(backend.id.encode()) << 32 | conversation) * _HASH_MULTIPLIER & _LOW_64_BITS
+        score = (mixed ^ mixed >> 32) * _HASH_MULTIPLIER & _LOW_64_BITS
+        if score > best_score:
+            best, best_score = backend, score
+    return best

@@ -1,9 +1,10 @@
 """The retry policy: which backends a request may try next, given the ones that have failed it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from roundhouse.api.guard import GuardError
 from roundhouse.gateway.balancing.capabilities import capable_backends
@@ -67,8 +68,7 @@ class LostDelivery(NamedTuple):
     failure: AttemptFailure
 
 
-@dataclass(slots=True)
-class RetryState:
+class RetryState(Struct):
     """What has happened to one request at one endpoint. Only the dispatcher changes this state."""
 
     # The hash of the request's conversation, for the load balancer.

@@ -37,14 +37,12 @@ class Backend:
     # The header that gets a request past the pod's guard, the proxy in front of its engine. None if the pod
     # has no guard. Empty if the gateway has no token yet.
     guard_headers: Mapping[str, str] | None = field(default=None, hash=False, repr=False)
+    # How many requests this gateway may have at the backend at once. 0 means any number.
+    capacity: int = field(init=False)
 
-    @property
-    def capacity(self) -> int:
-        """How many requests this gateway may have at the backend at once. 0 means any number."""
-        pod_limit = self.limits.max_concurrent_requests or 0
-        if self.max_concurrency and pod_limit:
-            return min(self.max_concurrency, pod_limit)
-        return self.max_concurrency or pod_limit
+    def __post_init__(self) -> None:
+        limits = [limit for limit in (self.max_concurrency, self.limits.max_concurrent_requests) if limit]
+        object.__setattr__(self, "capacity", min(limits, default=0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +130,10 @@ class EndpointView:
     queues_when_full: bool = False
     # How long a request may wait in the queue.
     max_wait_seconds: float = _DEFAULT_MAX_WAIT_SECONDS
+    full_name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "full_name", f"{self.name}@{self.namespace}")
 
     @property
     def live_pod_uids(self) -> set[str]:
@@ -142,10 +144,6 @@ class EndpointView:
     def ready_replicas(self) -> int:
         """How many pods are ready and awake. Every backend of a routes file counts as ready."""
         return sum(pod.is_ready for pod in self.pods) if self.is_managed else len(self.backends)
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.name}@{self.namespace}"
 
     @property
     def display_name(self) -> str:

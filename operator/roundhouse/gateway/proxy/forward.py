@@ -194,17 +194,17 @@ class Proxy:
 
         has_succeeded = False
         try:
-            client_response, is_complete = await relay.run(context, response)
-            has_succeeded = client_response.status == 200
+            relayed = await relay.run(context, response)
+            has_succeeded = relayed.response.status == 200
         finally:
             self._pool.release(response.connection)
             if context.stream_outcome:  # This is known even if the client hung up at the stream's end.
                 has_succeeded = context.stream_outcome.status == 200
             if is_inference and has_succeeded:
                 self._health.record_success(attempt)
-        if not is_complete:
+        if not relayed.is_complete:
             self._health.record_failure(attempt, AttemptFailure.BROKEN_RESPONSE)
-        return client_response
+        return relayed.response
 
 
 def _conversation_of(request: ProxiedRequest, endpoint: EndpointView) -> int | None:

@@ -164,8 +164,9 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         if body_bytes <= _WRITE_SLICE_BYTES:
-            self._transport.write(b"".join([head, *body_pieces]))
-            self._request_state = _SENT
+            # A write wakes the engine and empties the processor's caches. So the requests that are ready in
+            # this turn of the event loop are all prepared first, and written in the next turn.
+            asyncio.get_running_loop().call_soon(self._write_request, b"".join([head, *body_pieces]))
             return
 
         # A large body goes in slices, so that the write buffer holds no second copy outside the budget.
@@ -356,6 +357,11 @@ class Connection(asyncio.Protocol):
         self._response_state = _AWAITING_HEADERS
         self._chunk_state = _INSIDE_CHUNK
         self._bytes_without_body = 0
+
+    def _write_request(self, request: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(request)
+            self._request_state = _SENT
 
     async def _wait_until_writable(self) -> bool:
         """Wait for room in the write buffer. Return False if the rest of the request should not be sent.

@@ -2,10 +2,9 @@
 
 import io
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from aiohttp import web
+from msgspec import Struct
 
 from roundhouse.gateway.body.workers import run_in_worker
 from roundhouse.gateway.context import RequestContext, RequestOutcome
@@ -24,7 +23,7 @@ _MAX_ERROR_BYTES = 64 * 1024
 MAX_REWRITTEN_BYTES = 16 * 2**20
 
 
-class Relayed(NamedTuple):
+class Relayed(Struct):
     """The result of relaying an engine's response."""
 
     # The response for the client. A streamed one has already been written.
@@ -33,8 +32,7 @@ class Relayed(NamedTuple):
     is_complete: bool
 
 
-@dataclass(slots=True)
-class PassThroughRelay:
+class PassThroughRelay(Struct):
     """Relays a response that needs no translation, because the engine speaks the client's API."""
 
     route: Route

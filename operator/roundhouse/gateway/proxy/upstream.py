@@ -1,8 +1,8 @@
 """Sends one request to one backend, and waits for the first byte of the response's body."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
+from msgspec import Struct
 from yarl import URL
 
 from roundhouse.api.guard import ERROR_HEADER
@@ -21,8 +21,7 @@ _FAILURES_BY_CLOSE_CAUSE: dict[CloseCause | None, AttemptFailure] = {
 }
 
 
-@dataclass(slots=True)
-class UpstreamResponse:
+class UpstreamResponse(Struct):
     """A backend's response whose body has begun."""
 
     # The rest of the body is read from here. The connection must be released to the pool afterwards.

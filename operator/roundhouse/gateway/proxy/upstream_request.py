@@ -1,9 +1,7 @@
 """Builds the request that a backend receives from the request that the client sent."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
 import msgspec
+from msgspec import Struct
 
 from roundhouse.engines.traits import CHAT, Traits
 from roundhouse.gateway.body.json_body import JsonBody, Pieces
@@ -18,8 +16,7 @@ DEFAULT_MAX_TOKENS = 4096
 _FORWARDED_HEADERS = ("Accept", "User-Agent", "traceparent", "tracestate")
 
 
-@dataclass(slots=True)
-class UpstreamRequest:
+class UpstreamRequest(Struct):
     """A request as one backend is to receive it. The body's pieces share memory with the client's body."""
 
     method: str
@@ -49,7 +46,10 @@ def build_upstream_request(
             fields = {**fields, **usage_fields}
         if traits.has_low_default_max_tokens and route.path == CHAT and not _has_token_limit(body):
             fields = {**fields, "max_tokens": b"%d" % DEFAULT_MAX_TOKENS}
-        pieces = _json_pieces(body, backend.served_model, fields)
+        if fields:
+            pieces = body.with_fields({"model": msgspec.json.encode(backend.served_model), **fields})
+        else:
+            pieces = body.with_model(backend.served_model)
     elif isinstance(body, FormBody):
         headers["Content-Type"] = body.content_type
         model = str(msgspec.json.decode(fields["model"])) if "model" in fields else backend.served_model
@@ -76,13 +76,6 @@ def forwarded_headers(request: ProxiedRequest) -> dict[str, str]:
             if value and value.isascii() and value.isprintable():
                 forwarded[name] = value
     return forwarded
-
-
-def _json_pieces(body: JsonBody, served_model: str, fields: Mapping[str, bytes]) -> Pieces:
-    """Return the body with `fields` set, and with `model` set to `served_model` unless `fields` has it."""
-    if not fields:
-        return body.with_model(served_model)
-    return body.with_fields({"model": msgspec.json.encode(served_model), **fields})
 
 
 def _has_token_limit(body: JsonBody) -> bool:

@@ -13,7 +13,7 @@ from roundhouse.gateway.context import RequestContext, RequestOutcome
 _FLUSH_SECONDS = 0.2
 _MAX_BUFFERED_LINES = 20_000
 _MAX_USER_CHARACTERS = 128
-_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class _Line(msgspec.Struct, rename="camel", gc=False):
@@ -47,7 +47,7 @@ class AccessLog:
     def __init__(self, descriptor: int) -> None:
         self.dropped_lines = 0
         self._descriptor = descriptor
-        self._lines: list[bytes] = []
+        self._lines: list[_Line] = []
 
     def record(
         self, context: RequestContext, outcome: RequestOutcome, seconds: float, tokens: tuple[int, int, bool]
@@ -81,7 +81,7 @@ class AccessLog:
             completion_tokens,
             is_estimate,
         )
-        self._lines.append(_encode(line) + b"\n")
+        self._lines.append(line)
 
     def flush_until(self, stop: threading.Event) -> None:
         """Write the buffered lines at intervals, and once more when `stop` is set. Runs in a thread.
@@ -92,7 +92,7 @@ class AccessLog:
         while not is_stopping:
             is_stopping = stop.wait(_FLUSH_SECONDS)
             count = len(self._lines)
-            unwritten = memoryview(b"".join(self._lines[:count]))
+            unwritten = memoryview(_encode_lines(self._lines[:count]))
             del self._lines[:count]
             with suppress(OSError):  # The log's reader has gone.
                 while unwritten:
