@@ -15,6 +15,7 @@ from roundhouse.gateway.body.buffer import Upload
 from roundhouse.gateway.protocols.dialects import Dialect
 from roundhouse.gateway.protocols.usage import TokenMeter
 from roundhouse.gateway.routes import Route, guess_dialect
+from roundhouse.gateway.server.direct_response import send_directly
 
 REQUEST_ID_HEADER = "X-Request-Id"
 _EVENT_STREAM_HEADERS = {
@@ -66,6 +67,14 @@ class RequestContext(Struct, eq=False):
     # How the body of a streamed response ended, which its status line was sent too early to tell.
     # Only `proxy.relay` sets this.
     stream_outcome: RequestOutcome | None = None
+
+    def whole_response(self, status: int, headers: dict[str, str], body: bytes) -> web.StreamResponse:
+        """Return the response for a body that is complete. It may already be on its way to the client."""
+        if status == 200 and not self.closes_connection:
+            sent = send_directly(self.http_request, headers | self.response_headers, body)
+            if sent is not None:
+                return sent
+        return web.Response(status=status, headers=headers, body=body)
 
     async def start_response(self, response: web.StreamResponse) -> None:
         """Send the status line and the headers of a response whose body will be streamed."""

@@ -14,6 +14,9 @@ from typing import Protocol
 
 
 class OpenRequest(Protocol):
+    # Whether the response is to be the last on its connection.
+    closes_connection: bool
+
     @property
     def endpoint_name(self) -> str:
         """The full name of the endpoint that the request is forwarded to, or "" if there is none."""

@@ -84,8 +84,13 @@ class PublicApi:
         self._in_flight = in_flight
         self._reaper = reaper
         self._console = Console(policy)
-        # Set once the gateway is stopping. Each response then closes its connection.
         self.is_draining = False
+
+    def start_draining(self) -> None:
+        """Make each response that has not begun close its connection, so that clients find another gateway."""
+        self.is_draining = True
+        for request in self._in_flight.open_requests:
+            request.closes_connection = True
 
     async def handle(self, http_request: web.BaseRequest) -> web.StreamResponse:
         """Serve one request. This is the function that aiohttp calls."""
@@ -103,8 +108,8 @@ class PublicApi:
         response = await self._respond_and_record(context, match)
         if not response.prepared:
             response.headers.update(headers)
-            if self.is_draining:
-                response.force_close()  # The client's next request then finds another gateway.
+            if context.closes_connection:
+                response.force_close()
         return response
 
     async def _respond_and_record(

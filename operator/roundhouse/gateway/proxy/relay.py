@@ -43,7 +43,8 @@ class PassThroughRelay(Struct):
 
     async def run(self, context: RequestContext, response: UpstreamResponse) -> Relayed:
         """Relay the response as server-sent events or as plain bytes. Raises if its status is an error."""
-        await raise_for_status(response)
+        if response.connection.status != 200:
+            await raise_for_status(response)
         normalizer = self.normalizer
         is_event_stream = response.is_event_stream
         usage_hider = UsageHider() if self.hides_usage else None
@@ -131,7 +132,7 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
     context.meter.read_headers(headers)
     context.meter.read_body(chunk)
     if connection.is_fully_read:
-        return Relayed(web.Response(status=response.status, headers=headers, body=chunk), is_complete=True)
+        return Relayed(context.whole_response(connection.status, headers, chunk), is_complete=True)
 
     client_response = web.StreamResponse(status=response.status, headers=headers)
     client_response.content_length = connection.body_length

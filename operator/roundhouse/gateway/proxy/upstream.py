@@ -54,8 +54,9 @@ async def send(
     headers = {"Content-Type": "application/json", **request.headers, REQUEST_ID_HEADER: request_id}
     if attempt.backend.guard_headers:
         headers |= attempt.backend.guard_headers
-    header_lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    head = f"{head_start}{header_lines}Content-Length: {body_bytes}\r\n\r\n".encode(errors="surrogateescape")
+    header_lines = "\r\n".join(map(": ".join, headers.items()))
+    head_text = f"{head_start}{header_lines}\r\nContent-Length: {body_bytes}\r\n\r\n"
+    head = head_text.encode("utf-8", "surrogateescape")
 
     # A request that has been lost before gets a new connection, whose failure cannot be put down to its age.
     reused = None if attempt.retry.lost_deliveries else pool.take_idle(origin)

@@ -227,7 +227,7 @@ async def _drain(
     pod. Connections that are already open are served throughout.
     """
     log.info("Stopping, with %d requests in flight", gateway.in_flight.open_request_count)
-    gateway.public_api.is_draining = True
+    gateway.public_api.start_draining()
     await asyncio.sleep(options.linger_seconds)
     for site in list(public_runner.sites):
         await site.stop()
