@@ -87,7 +87,7 @@ class PublicApi:
         self.is_draining = False
 
     def start_draining(self) -> None:
-        """Make each response that has not begun close its connection, so that clients find another gateway."""
+        """Make each response that has not begun close its connection, so that clients go elsewhere."""
         self.is_draining = True
         for request in self._in_flight.open_requests:
             request.closes_connection = True

@@ -124,7 +124,7 @@ class Proxy:
             reached_engine = True
             try:
                 result = await self._try_backend(request, attempt)
-                if isinstance(result, web.StreamResponse):
+                if not isinstance(result, AttemptFailure):
                     return result
                 reached_engine = result not in UNDELIVERED
             except (asyncio.CancelledError, ConnectionError):
@@ -166,11 +166,12 @@ class Proxy:
             response = await upstream.send(self._pool, upstream_request, context.request_id, attempt)
         del upstream_request  # Otherwise it would keep the body in memory for as long as the response takes.
 
-        if isinstance(response, AttemptFailure):
+        if not isinstance(response, UpstreamResponse):
             context.meter.record_attempt_result(is_accepted=False)
             return response
-        context.meter.record_attempt_result(is_accepted=response.status == 200)
-        if response.status == 429 and attempt.retry.first_queued_at is not None:
+        status = response.connection.status
+        context.meter.record_attempt_result(is_accepted=status == 200)
+        if status == 429 and attempt.retry.first_queued_at is not None:
             # After a wake, all gateways send their queues at once, which can exceed the engine's own limit.
             response.connection.close()
             return AttemptFailure.BUSY
@@ -189,7 +190,7 @@ class Proxy:
         attempt.has_begun = True
         context.first_byte_seconds = context.elapsed_seconds
         self._metrics.record_first_byte(context.endpoint_name, context.first_byte_seconds)
-        if is_inference and response.status in _SERVER_ERROR_STATUSES:
+        if is_inference and response.connection.status in _SERVER_ERROR_STATUSES:
             self._health.record_server_error(attempt)
 
         has_succeeded = False

@@ -34,7 +34,7 @@ class UpstreamResponse(Struct):
 
     @property
     def is_event_stream(self) -> bool:
-        return self.header("Content-Type").startswith("text/event-stream")
+        return self.connection.headers.get(b"content-type", b"").startswith(b"text/event-stream")
 
     def header(self, name: str) -> str:
         """Return the value of a response header, or "" if the header is missing."""
@@ -62,6 +62,8 @@ async def send(
     reused = None if attempt.retry.lost_deliveries else pool.take_idle(origin)
     if reused:
         result = await _exchange(reused, head, request, body_bytes, attempt)
+        if isinstance(result, UpstreamResponse):
+            return result
         if not (result is AttemptFailure.NO_RESPONSE and _may_have_been_stale(reused, attempt)):
             return result
         pool.discard_idle(origin)
