@@ -15,6 +15,7 @@ from benchmarks import (
     compile_cache,
     cpu_cost,
     download,
+    engine_client,
     fleet,
     latency,
     scheduling,
@@ -69,6 +70,17 @@ def run_requests(
 ) -> None:
     """The gateway's CPU for each whole request, against vllm-router's and nginx's."""
     _measure(cpu_cost.requests(kilobytes or (1, 100), count, rounds, Contenders(alone, profile)))
+
+
+@app.command("client")
+def run_client(
+    streams: Annotated[int, typer.Option(min=1, help="Open at once.")] = 100,
+    tokens: Annotated[int, typer.Option(min=1, help="Chunks in each stream.")] = 200,
+    count: Annotated[int, typer.Option(min=1, help="Requests in a trial.")] = 3000,
+    rounds: Rounds = 5,
+) -> None:
+    """The gateway's CPU with its own HTTP client for engines, against the same gateway with aiohttp's."""
+    _measure(engine_client.run(streams, tokens, count, rounds))
 
 
 @app.command("latency")

@@ -9,7 +9,7 @@ from benchmarks.completions import ScriptedRequest, scripted_requests
 from benchmarks.harness import Report, Sample, interleaved, ratio
 from benchmarks.servers import PEERS, ROUNDHOUSE, VLLM_ROUTER, Contenders, ProxyFactory, Server
 
-_SECONDS_BETWEEN_TOKENS = 0.02
+SECONDS_BETWEEN_TOKENS = 0.02
 _CONNECTIONS = 16
 _UNSTREAMED_TOKENS = 100
 _MAX_PROMPT_BYTES = 40_000_000
@@ -22,14 +22,14 @@ async def chunks(streams: int, tokens: int, rounds: int, contenders: Contenders)
     # request would be counted in the cost of the chunks.
     peers = {**PEERS, VLLM_ROUTER: _ROUND_ROBIN}
     async with (
-        servers.start_many(partial(servers.scripted_engine, _SECONDS_BETWEEN_TOKENS), 2) as engines,
+        servers.start_many(partial(servers.scripted_engine, SECONDS_BETWEEN_TOKENS), 2) as engines,
         servers.start_proxies(engines, contenders.proxies(peers)) as proxies,
     ):
         for proxy in proxies.values():
-            await _chunk_trial(proxy, streams, 5, [])
+            await chunk_trial(proxy, streams, 5, [])
         reads: dict[str, list[float]] = {name: [] for name in proxies}
         trials = {
-            name: partial(_chunk_trial, each, streams, tokens, reads[name]) for name, each in proxies.items()
+            name: partial(chunk_trial, each, streams, tokens, reads[name]) for name, each in proxies.items()
         }
         samples = await interleaved(trials, rounds, "µs")
     # Far fewer reads than chunks mean that the machine was too busy: the proxy then forwarded chunks in
@@ -38,7 +38,7 @@ async def chunks(streams: int, tokens: int, rounds: int, contenders: Contenders)
     return [*_compare_with_peers(dict(zip(proxies, samples, strict=True)), at_most=1.0), *batching]
 
 
-async def _chunk_trial(proxy: Server, streams: int, tokens: int, reads: list[float]) -> float:
+async def chunk_trial(proxy: Server, streams: int, tokens: int, reads: list[float]) -> float:
     """Run concurrent streams through a proxy, and return its CPU time per chunk in microseconds.
 
     The number of socket reads that the client needed per chunk is appended to `reads`.
@@ -70,9 +70,9 @@ async def requests(kilobytes: Sequence[int], count: int, rounds: int, contenders
         for size in (1000 * each for each in kilobytes):
             per_trial = max(1, min(count, _MAX_PROMPT_BYTES // size))
             for proxy in proxies.values():
-                await _request_trial(proxy, size, per_trial // 10 + 1)
+                await request_trial(proxy, size, per_trial // 10 + 1)
             trials = {
-                f"{name}, {size // 1000} KB": partial(_request_trial, proxy, size, per_trial)
+                f"{name}, {size // 1000} KB": partial(request_trial, proxy, size, per_trial)
                 for name, proxy in proxies.items()
             }
             samples = await interleaved(trials, rounds, "µs")
@@ -80,7 +80,7 @@ async def requests(kilobytes: Sequence[int], count: int, rounds: int, contenders
     return report
 
 
-async def _request_trial(proxy: Server, size: int, count: int) -> float:
+async def request_trial(proxy: Server, size: int, count: int) -> float:
     """Send `count` prompts of `size` bytes, and return the proxy's CPU time per request in microseconds."""
     waiting = scripted_requests(count, size, _UNSTREAMED_TOKENS, stream=False)
 

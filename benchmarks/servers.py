@@ -175,16 +175,23 @@ def scripted_engine(seconds_between_tokens: float = 0, *, held: bool = False) ->
 
 @asynccontextmanager
 async def gateway(
-    engines: Sequence[Server], *, engine: str = "vllm", profile: Path | None = None
+    engines: Sequence[Server],
+    *,
+    engine: str = "vllm",
+    profile: Path | None = None,
+    module: str = "roundhouse",
 ) -> AsyncIterator[Server]:
-    """Start the gateway with its defaults, and an ordinary API key that is checked on every request."""
+    """Start the gateway with its defaults, and an ordinary API key that is checked on every request.
+
+    `module` is the Python module to run, which must take the arguments of `roundhouse`.
+    """
     port, ops_port = free_port(), free_port()
     route = {"name": MODEL, "engine": engine, "backends": [each.url for each in engines]}
     with _temporary_folder() as folder:
         routes = folder / "routes.yaml"
         routes.write_text(json.dumps({"routes": [route], "keys": [{"name": "bench", "key": KEY}]}))
         command = [sys.executable, *(["-m", "cProfile", "-o", profile] if profile else [])]
-        command += ["-m", "roundhouse", "gateway", "--routes", routes]
+        command += ["-m", module, "gateway", "--routes", routes]
         command += ["--listen", f"127.0.0.1:{port}", "--ops-listen", f"127.0.0.1:{ops_port}"]
         async with running(command, port, ready=(ops_port, "/readyz")) as server:
             yield server
