@@ -1,0 +1,43 @@
+"""How the HTTP client for engines reads unusual responses. Sections are those of RFC 9112."""
+
+import gzip
+
+import pytest
+
+from tests.support.gateway.http_clients import own_results
+from tests.support.gateway.http_responses import OK, Response
+
+STATUS_LINE = b"HTTP/1.1 200 OK\r\n"
+
+
+async def results_of(*reads, closes=False):
+    """Return the client's result for a response, and its result for an ordinary response after that."""
+    return await own_results([Response(list(reads), closes), Response([OK])])
+
+
+@pytest.mark.parametrize("extra", [b"\x00", OK[:10], OK.replace(b"{}", b"[]")])
+@pytest.mark.parametrize("is_one_read", [False, True])
+async def test_bytes_after_a_response_harm_neither_it_nor_the_next(extra, is_one_read):  # Section 6.3
+    first, second = await results_of(*([OK + extra] if is_one_read else [OK, extra]))
+    assert (first.end, first.body) == (second.end, second.body) == ("whole", b"{}")
+    assert not second.reused_connection
+
+
+async def test_a_close_inside_compressed_data_breaks_the_response():
+    head = STATUS_LINE + b"Content-Encoding: gzip\r\n\r\n"
+    result, _ = await results_of(head, gzip.compress(b"{}")[:-1], closes=True)
+    assert result.end == "broken"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        OK.replace(b"\r\n", b"\n"),  # Section 2.2
+        OK.replace(b"OK\r\n", b"OK\r\nFolded: a\r\n b\r\n"),  # Section 5.2
+        b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n",
+    ],
+    ids=["bare line feeds", "folded header", "upgrade that was not asked for"],
+)
+async def test_a_response_that_a_gateway_may_refuse_is_refused(data):
+    first, second = await results_of(data)
+    assert (first.end, second.end, second.reused_connection) == ("broken", "whole", False)
