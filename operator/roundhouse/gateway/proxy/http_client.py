@@ -313,7 +313,7 @@ class Connection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         """Record a header. The parser gives trailers in the same way, and those are dropped."""
         if not self.status:
-            self.headers[name.lower()] = value
+            self.headers[name.lower()] = value.rstrip(b" \t")
 
     def on_headers_complete(self) -> None:
         """Record the response's status, and whether the engine will keep the connection open."""

@@ -41,3 +41,8 @@ async def test_a_close_inside_compressed_data_breaks_the_response():
 async def test_a_response_that_a_gateway_may_refuse_is_refused(data):
     first, second = await results_of(data)
     assert (first.end, second.end, second.reused_connection) == ("broken", "whole", False)
+
+
+async def test_whitespace_after_a_headers_value_is_dropped():  # Section 5.1
+    result, _ = await results_of(STATUS_LINE + b"Retry-After: 5 \t\r\nContent-Length: 0\r\n\r\n")
+    assert result.headers[b"retry-after"] == b"5"
