@@ -289,7 +289,8 @@ class Connection(asyncio.Protocol):
         if exc and self._response_state is _AWAITING_HEADERS and not self.origin.is_secure:
             self._read_early_response()
         is_clean_close_by_engine = exc is None and self._socket_state is not _CLOSED
-        has_framing = b"content-length" in self.headers or b"transfer-encoding" in self.headers
+        transfer_coding = self.headers.get(b"transfer-encoding", b"identity").lower()
+        has_framing = b"content-length" in self.headers or transfer_coding != b"identity"
         if self._response_state is _RECEIVING_BODY and is_clean_close_by_engine and not has_framing:
             self._response_state = _COMPLETE  # The close is what ends a body without a length.
         self._socket_state = _CLOSED

@@ -46,3 +46,8 @@ async def test_a_response_that_a_gateway_may_refuse_is_refused(data):
 async def test_whitespace_after_a_headers_value_is_dropped():  # Section 5.1
     result, _ = await results_of(STATUS_LINE + b"Retry-After: 5 \t\r\nContent-Length: 0\r\n\r\n")
     assert result.headers[b"retry-after"] == b"5"
+
+
+async def test_a_close_ends_a_body_whose_transfer_coding_is_identity():  # Section 6.3
+    result, _ = await results_of(STATUS_LINE + b"Transfer-Encoding: identity\r\n\r\n{}", closes=True)
+    assert (result.end, result.body) == ("whole", b"{}")
