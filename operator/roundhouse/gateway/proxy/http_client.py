@@ -116,6 +116,8 @@ class Connection(asyncio.Protocol):
         self._bytes_without_body = 0
         # Set for a compressed body. `_unread` then holds compressed bytes.
         self._decompressor: zlib._Decompress | None = None
+        # Whether compressed data has begun and not ended. An empty body has none, whatever its headers say.
+        self._is_inside_compressed_data = False
         self.on_body = self._unread.append  # As the parser's callback, this costs no Python frame.
         self._parser = httptools.HttpResponseParser(self)
         self._sink: BodySink | None = None
@@ -145,10 +147,7 @@ class Connection(asyncio.Protocol):
     @property
     def is_fully_read(self) -> bool:
         """Whether the response is complete, and all of its body has been read."""
-        decompressor = self._decompressor
-        return (
-            self._response_state is _COMPLETE and not self._unread and (not decompressor or decompressor.eof)
-        )
+        return self._response_state is _COMPLETE and not self._unread and not self._is_inside_compressed_data
 
     @property
     def is_reusable(self) -> bool:
@@ -418,11 +417,16 @@ class Connection(asyncio.Protocol):
             return b""
         # The socket is read again only once the bytes taken from it have all been used.
         compressed = decompressor.unconsumed_tail or self._take_unread()
+        if compressed:
+            self._is_inside_compressed_data = True
         try:
-            return decompressor.decompress(compressed, _MAX_DECOMPRESSED_BYTES)
+            piece = decompressor.decompress(compressed, _MAX_DECOMPRESSED_BYTES)
         except zlib.error:
             self.close(CloseCause.INVALID_RESPONSE)
             raise BrokenResponseError from None
+        if decompressor.eof:
+            self._is_inside_compressed_data = False
+        return piece
 
     def _next_event(self) -> asyncio.Future[None]:
         """Return a future that the next `_wake` completes. Only one task waits on a connection."""

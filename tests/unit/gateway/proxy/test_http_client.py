@@ -51,3 +51,9 @@ async def test_whitespace_after_a_headers_value_is_dropped():  # Section 5.1
 async def test_a_close_ends_a_body_whose_transfer_coding_is_identity():  # Section 6.3
     result, _ = await results_of(STATUS_LINE + b"Transfer-Encoding: identity\r\n\r\n{}", closes=True)
     assert (result.end, result.body) == ("whole", b"{}")
+
+
+@pytest.mark.parametrize("head", [b"HTTP/1.1 204 No Content\r\n", STATUS_LINE + b"Content-Length: 0\r\n"])
+async def test_an_empty_body_is_whole_although_it_is_said_to_be_compressed(head):  # Section 6.3
+    first, second = await results_of(head + b"Content-Encoding: gzip\r\n\r\n")
+    assert (first.end, first.body, second.reused_connection) == ("whole", b"", True)
