@@ -120,6 +120,8 @@ class Connection(asyncio.Protocol):
         self._is_inside_compressed_data = False
         self.on_body = self._unread.append  # As the parser's callback, this costs no Python frame.
         self._parser = httptools.HttpResponseParser(self)
+        # RFC 9112 allows spaces between a chunk's size and its extension.
+        self._parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=True)
         self._sink: BodySink | None = None
         self._sink_error: Exception | None = None
         self._wakeup: asyncio.Future[None] | None = None

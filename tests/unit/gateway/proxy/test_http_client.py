@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from tests.support.gateway.http_clients import own_results
-from tests.support.gateway.http_responses import OK, Response
+from tests.support.gateway.http_responses import CHUNKED_HEAD, OK, Response
 
 STATUS_LINE = b"HTTP/1.1 200 OK\r\n"
 
@@ -57,3 +57,13 @@ async def test_a_close_ends_a_body_whose_transfer_coding_is_identity():  # Secti
 async def test_an_empty_body_is_whole_although_it_is_said_to_be_compressed(head):  # Section 6.3
     first, second = await results_of(head + b"Content-Encoding: gzip\r\n\r\n")
     assert (first.end, first.body, second.reused_connection) == ("whole", b"", True)
+
+
+async def test_a_space_may_precede_a_chunk_extension():  # Section 7.1.1
+    result, _ = await results_of(CHUNKED_HEAD + b"2 ;name\r\n{}\r\n0\r\n\r\n")
+    assert (result.end, result.body) == ("whole", b"{}")
+
+
+async def test_a_space_inside_a_chunks_size_breaks_the_response():
+    result, _ = await results_of(CHUNKED_HEAD + b"0 2\r\n{}\r\n0\r\n\r\n")
+    assert result.end == "broken"
