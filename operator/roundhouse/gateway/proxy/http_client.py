@@ -318,7 +318,7 @@ class Connection(asyncio.Protocol):
             self.headers[name.lower()] = value.rstrip(b" \t")
 
     def on_headers_complete(self) -> None:
-        """Record the response's status, and whether the engine will keep the connection open."""
+        """Record the response's status, and prepare to decompress its body if need be."""
         status = self._parser.get_status_code()
         if status < 200:
             self.headers = {}  # An interim response. The real one follows.
@@ -329,8 +329,6 @@ class Connection(asyncio.Protocol):
             del self.headers[b"content-encoding"]
         self.status = status
         self._response_state = _RECEIVING_BODY
-        if self._socket_state is _KEEP_ALIVE and not self._parser.should_keep_alive():
-            self._socket_state = _LAST_RESPONSE
         if self._request_state is _SENDING:
             self._wake()
 
@@ -344,6 +342,9 @@ class Connection(asyncio.Protocol):
         """Mark the response as complete, and wake the task that waits for it."""
         if self._response_state is _RECEIVING_BODY:  # and not the end of an interim response
             self._response_state = _COMPLETE
+            # This is known only now, because the parser obeys `Connection: close` in a trailer too.
+            if self._socket_state is _KEEP_ALIVE and not self._parser.should_keep_alive():
+                self._socket_state = _LAST_RESPONSE
             self._wake()
 
     # Helpers

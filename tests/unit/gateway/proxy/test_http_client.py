@@ -67,3 +67,8 @@ async def test_a_space_may_precede_a_chunk_extension():  # Section 7.1.1
 async def test_a_space_inside_a_chunks_size_breaks_the_response():
     result, _ = await results_of(CHUNKED_HEAD + b"0 2\r\n{}\r\n0\r\n\r\n")
     assert result.end == "broken"
+
+
+async def test_a_trailer_that_closes_the_connection_does_not_break_the_next_response():
+    first, second = await results_of(CHUNKED_HEAD + b"2\r\n{}\r\n0\r\nConnection: close\r\n\r\n")
+    assert (first.end, second.end, second.reused_connection) == ("whole", "whole", False)
