@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import re
 from dataclasses import dataclass
 
 from hypothesis import strategies as st
@@ -61,6 +62,9 @@ _PIECES = st.one_of(
     # One that is too long for the fast path, and one that makes a client pause reading.
     st.sampled_from([500, 6000]).map(lambda count: EVENT * count),
 )
+# The chunks of these pieces contain what looks like the chunk of EVENT, whose size is 0xd. In the second, it
+# begins in the middle of the size 0x1d.
+_LOOKALIKES = st.sampled_from([chunk(EVENT), (EVENT + b"\r\n").ljust(0x1D)])
 _EXTRA = st.sampled_from([OK, OK[:10], b"\r\n" + OK, b"0\r\n\r\n", chunk(EVENT), b"\x00"])
 
 
@@ -89,6 +93,8 @@ def _split(draw, parts):
     part_ends = list(itertools.accumulate(map(len, parts)))
     line_ends = [index + 1 for index, byte in enumerate(data[:1000]) if byte in b"\r\n"]
     cuts = set(part_ends) if draw(st.booleans()) else set()
+    if draw(st.booleans()):  # Whatever looks like the chunk of one event becomes a read of its own.
+        cuts.update(edge for match in re.finditer(re.escape(chunk(EVENT)), data) for edge in match.span())
     cuts ^= draw(st.sets(st.sampled_from(part_ends + line_ends) | st.integers(0, len(data)), max_size=8))
     return [data[start:end] for start, end in itertools.pairwise(sorted({0, *cuts, len(data)}))]
 
@@ -149,5 +155,5 @@ def responses(draw):
 @st.composite
 def event_streams(draw):
     """Return a chunked response that mostly holds plain events, as the fast path expects."""
-    pieces = draw(st.lists(st.just(EVENT) | st.just(chunk(EVENT)) | _PIECES, min_size=3, max_size=10))
+    pieces = draw(st.lists(st.just(EVENT) | _LOOKALIKES | _PIECES, min_size=3, max_size=10))
     return draw(_ended([CHUNKED_HEAD, *draw(_chunked_body(pieces))], b"".join(pieces)))
