@@ -127,7 +127,13 @@ async def test_a_response_that_is_not_http_is_reported_as_such(http, raw_sockets
     assert (response.status_code, "not a valid HTTP response" in response.text) == (502, True)
 
 
-@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("Deflate", zlib.compress)])
+def gzip_in_members(data):
+    return b"".join(map(gzip.compress, (data[:100], b"", data[100:])))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "compress"), [("gzip", gzip.compress), ("gzip", gzip_in_members), ("Deflate", zlib.compress)]
+)
 async def test_an_answer_that_is_compressed_unasked_is_counted(gateway, http, engine, encoding, compress):
     engine.script = lambda call: call.reply(compress(ANSWER.encode()), headers={"Content-Encoding": encoding})
     tokens = await gateway.metric("tokens_total", kind="completion")
@@ -156,6 +162,32 @@ async def test_a_stream_that_is_compressed_unasked_arrives_event_by_event(http, 
             if received.endswith(b"\n\n"):
                 client_has_read.release()
     assert received == b"".join(events)
+
+
+async def read_response(reader):
+    """Return the next response's status line, headers and body."""
+    status_line, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+    headers = dict(line.split(": ", 1) for line in lines)
+    return status_line, headers, await reader.readexactly(int(headers["Content-Length"]))
+
+
+async def test_pipelined_requests_get_their_answers_in_order_however_those_are_written(gateway, engine):
+    sizes = [10, 100_000, 10, 10]
+    bodies = [json.dumps({"text": "a" * size}).encode() for size in sizes]
+    unsent = iter(bodies)
+    engine.script = lambda call: call.reply(next(unsent))
+    async with gateway.connection() as (reader, writer):
+        for number, connection in enumerate(["keep-alive"] * 3 + ["close"]):
+            head = request_head("Content-Length: 16", f"X-Request-Id: {number}", f"Connection: {connection}")
+            writer.write(head + b'{"model":"chat"}')
+        for number, expected in enumerate(bodies):
+            status_line, headers, body = await read_response(reader)
+            assert (status_line, body) == ("HTTP/1.1 200 OK", expected)
+            assert headers["X-Request-Id"] == str(number)
+            assert headers["X-Roundhouse-Endpoint"] == "chat@default"
+            assert headers["Content-Type"].startswith("application/json")
+            assert headers["Date"].endswith(" GMT")
+        assert await reader.read() == b""
 
 
 def old_request(body):

@@ -76,6 +76,18 @@ async def stop(gateway):
     await until(lambda: "Stopping" in gateway.log)
 
 
+async def test_an_answer_that_was_awaited_when_the_stop_began_closes_its_connection(start_gateway, engine):
+    async def script(call):
+        await stop(gateway)
+        await call.reply(b"{}")
+
+    engine.script = script
+    gateway = start_gateway()
+    async with gateway.http(KEY) as http:
+        response = await http.post("/v1/completions", json={"model": "chat"})
+    assert (response.content, response.headers["Connection"]) == (b"{}", "close")
+
+
 async def test_a_stopping_gateway_finishes_its_streams_and_then_exits(start_gateway, engine):
     proceed = asyncio.Event()
 

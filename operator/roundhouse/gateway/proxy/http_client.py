@@ -415,9 +415,6 @@ class Connection(asyncio.Protocol):
 
     def _decompress(self, decompressor: "zlib._Decompress") -> bytes:
         """Return the next part of a compressed body, of limited size, or b"" if it needs more input."""
-        if decompressor.eof:
-            self._take_unread()  # Whatever follows the compressed data is dropped.
-            return b""
         # The socket is read again only once the bytes taken from it have all been used.
         compressed = decompressor.unconsumed_tail or self._take_unread()
         if compressed:
@@ -429,6 +426,9 @@ class Connection(asyncio.Protocol):
             raise BrokenResponseError from None
         if decompressor.eof:
             self._is_inside_compressed_data = False
+            self._decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)  # Another gzip member may follow.
+            if decompressor.unused_data:
+                self._unread.insert(0, decompressor.unused_data)
         return piece
 
     def _next_event(self) -> asyncio.Future[None]:

@@ -56,6 +56,7 @@ async def test_a_large_answer_is_rewritten_outside_the_gateways_process(stops, s
     context = Mock(event_stream=None, dialect=ROUTES[CHAT].dialect)
     normalizer = Normalizer("new", {"eos": "stop"}, False, False, StopTrimmer(stops) if stops else None)
     response = UpstreamResponse(connection, json.dumps(answer).encode())
-    relayed = await PassThroughRelay(ROUTES[CHAT], normalizer).run(context, response)
+    await PassThroughRelay(ROUTES[CHAT], normalizer).run(context, response)
     choice = {"text": "a" * size + ("" if stops else ".b"), "finish_reason": "stop"}
-    assert json.loads(relayed.response.body) == {"model": "new", "choices": [choice]}
+    _, _, body = context.whole_response.call_args.args
+    assert json.loads(body) == {"model": "new", "choices": [choice]}
