@@ -35,7 +35,7 @@ async def chunks(streams: int, tokens: int, rounds: int, contenders: Contenders)
     # Far fewer reads than chunks mean that the machine was too busy: the proxy then forwarded chunks in
     # batches, which is cheaper.
     batching = [Sample(f"{name}, client's reads", values, "a chunk") for name, values in reads.items()]
-    return [*_compare_with_peers(dict(zip(proxies, samples, strict=True)), at_most=1.0), *batching]
+    return [*_compare_with_peers(dict(zip(proxies, samples, strict=True)), at_most=0.9), *batching]
 
 
 async def chunk_trial(proxy: Server, streams: int, tokens: int, reads: list[float]) -> float:
@@ -61,7 +61,8 @@ async def chunk_trial(proxy: Server, streams: int, tokens: int, reads: list[floa
 
 async def requests(kilobytes: Sequence[int], count: int, rounds: int, contenders: Contenders) -> Report:
     """Compare the proxies' CPU time per unstreamed request, for each prompt size in `kilobytes`."""
-    peers = {**PEERS, f"{VLLM_ROUTER} (round robin)": _ROUND_ROBIN}
+    # Round robin is the harder comparison, because vllm-router then reads no prompt.
+    peers = {**PEERS, VLLM_ROUTER: _ROUND_ROBIN, f"{VLLM_ROUTER} (cache-aware)": servers.vllm_router}
     report: Report = []
     async with (
         servers.start_many(servers.scripted_engine, 2) as engines,
@@ -76,7 +77,7 @@ async def requests(kilobytes: Sequence[int], count: int, rounds: int, contenders
                 for name, proxy in proxies.items()
             }
             samples = await interleaved(trials, rounds, "µs")
-            report += _compare_with_peers(dict(zip(proxies, samples, strict=True)), at_most=2.5)
+            report += _compare_with_peers(dict(zip(proxies, samples, strict=True)), at_most=2.0)
     return report
 
 
