@@ -58,3 +58,5 @@ class AllocationResult:
     """True if the pool could not hold one replica even if it were empty."""
     awaits_node_check: bool = False
     """True if the pool cannot tell whether it has room until it has checked a node."""
+    refusal: str | None = None
+    """Why the pool could not change or delete one of the member's pods."""

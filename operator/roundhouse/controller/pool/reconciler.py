@@ -129,7 +129,7 @@ class PoolReconciler:
         self._queue.add_at(name, decision.recheck_at)
         devices = held_devices(name, rules, nodes)
         outcome = await self._pod_changes.carry_out(name, decision, observed, devices)
-        self._send_results(snapshot, {**decision.wait_reasons, **outcome.refusals}, observed)
+        self._send_results(snapshot, {**decision.wait_reasons, **outcome.refusals}, observed, outcome)
         self._notify_of_new_grants(name, decision, observed)
         self._announce(raw, status, decision, outcome)
 
@@ -156,7 +156,11 @@ class PoolReconciler:
         )
 
     def _send_results(
-        self, snapshot: PoolSnapshot, wait_reasons: Mapping[str, WaitReason], observed: list[MemberInput]
+        self,
+        snapshot: PoolSnapshot,
+        wait_reasons: Mapping[str, WaitReason],
+        observed: list[MemberInput],
+        outcome: Outcome,
     ) -> None:
         """Put an allocation result in the mailbox for each member that has made a request."""
         for each in observed:
@@ -179,6 +183,7 @@ class PoolReconciler:
                 wait_message=reason.message if reason else None,
                 never_fits=reason is not None and reason.never_fits,
                 awaits_node_check=reason is not None and reason.awaits_node_check,
+                refusal=outcome.refusals[member.name].message if member.name in outcome.refusals else None,
             )
             self._mailbox.set_result(each.key, result)
 
