@@ -66,6 +66,8 @@ class EndpointDemand(msgspec.Struct, frozen=True, rename="camel", omit_defaults=
     """The UIDs of the ready pods that answer neither requests nor health checks."""
     stalled_pods: tuple[str, ...] = ()
     """The UIDs of the ready pods that have finished nothing while several clients gave up on them."""
+    requests_by_key: dict[str, int] = {}
+    """The running and held requests, by the name of their API key. Only `GET /usage` gives this."""
 
 
 DemandReport = dict[str, EndpointDemand]

@@ -25,6 +25,10 @@ class OpenRequest(Protocol):
     def connection(self) -> object:
         """The client's connection, which carries the request."""
 
+    @property
+    def key_name(self) -> str:
+        """The name of the request's API key, or "" if there is none."""
+
 
 class InFlight:
     """Tracks the open requests, and counts the slots in use on each backend and each endpoint.
@@ -53,6 +57,14 @@ class InFlight:
     def open_requests_by_endpoint(self) -> Counter[str]:
         """Count the requests that are forwarded to each endpoint or wait in its queue, by full name."""
         return Counter(request.endpoint_name for request in self.open_requests if request.endpoint_name)
+
+    def open_requests_by_key(self) -> dict[str, Counter[str]]:
+        """Count each endpoint's open requests by the name of their API key. Keyless ones are left out."""
+        counts: dict[str, Counter[str]] = {}
+        for request in self.open_requests:
+            if request.endpoint_name and request.key_name:
+                counts.setdefault(request.endpoint_name, Counter())[request.key_name] += 1
+        return counts
 
     def take_slot(self, endpoint_name: str, backend_id: str) -> None:
         """Count one more request as running on this backend and its endpoint. No limit is checked here."""

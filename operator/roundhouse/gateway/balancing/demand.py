@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import msgspec
+
 from roundhouse.api.demand import DemandReport, EndpointDemand
 from roundhouse.gateway.discovery.source import DiscoverySource
 from roundhouse.gateway.in_flight import InFlight
@@ -181,6 +183,14 @@ class DemandReporter:
             name: demand.as_report_entry(self._in_flight.slots_on_endpoint(name), now)
             for name, demand in self._by_endpoint.items()
         }
+
+    def snapshot_with_keys(self) -> DemandReport:
+        """Return the `snapshot`, with the API keys behind each endpoint's requests."""
+        report = self.snapshot()
+        for name, counts in self._in_flight.open_requests_by_key().items():
+            if name in report:
+                report[name] = msgspec.structs.replace(report[name], requests_by_key=dict(counts))
+        return report
 
     @contextmanager
     def subscribe(self) -> Iterator[ReportQueue]:

@@ -19,6 +19,7 @@ from roundhouse.gateway.balancing.retry import RETRY_AFTER_SECONDS, unavailable_
 from roundhouse.gateway.discovery.source import DiscoverySource, latest_view
 from roundhouse.gateway.discovery.table import EndpointView
 from roundhouse.gateway.errors import GatewayError, retry_later_error
+from roundhouse.gateway.handlers.key_usage import requests_by_key
 from roundhouse.gateway.handlers.long_lists import encode_list
 from roundhouse.gateway.handlers.models import overview_entry
 from roundhouse.gateway.routes import LOAD, OVERVIEW, RouteMatch
@@ -87,13 +88,14 @@ class AdminApi:
         """
         return overview_entry(endpoint, reports) | {
             "message": caller.redact_names(endpoint.summary.message, self._source.table),
+            "requestsByKey": requests_by_key(endpoint, reports, caller),
             "manageable": _may_manage(caller, endpoint),
         }
 
     async def _demand_of_all_gateways(self) -> tuple[list[DemandReport], bool]:
         """Return each gateway's report of its running and queued requests, and whether all responded."""
         reports, is_complete = await self._peers.reports(self._source.ops_token)
-        return [self._demand.snapshot(), *reports], is_complete
+        return [self._demand.snapshot_with_keys(), *reports], is_complete
 
     async def _load(self, endpoint: EndpointView) -> None:
         """Ask the operator to start the endpoint, and wait until a replica is ready.

@@ -89,7 +89,7 @@ class OpsApi:
         """Respond with this gateway's current demand, which another gateway needs for its overview."""
         if not self._is_authorized(request):
             return _unauthorized()
-        snapshot = DemandSnapshot(self._gateway_id, self._demand.snapshot())
+        snapshot = DemandSnapshot(self._gateway_id, self._demand.snapshot_with_keys())
         return web.Response(body=msgspec.json.encode(snapshot), content_type="application/json")
 
     async def _get_spending(self, request: web.Request) -> web.Response:

@@ -47,6 +47,7 @@ async def test_load_waits_like_a_request_and_responds_with_the_entry(endpoint, h
         "state": "Ready",
         "degraded": False,
         "manageable": True,
+        "requestsByKey": {},
         "reason": "Serving",
         "message": "1 of 1.",
         "pool": "lab",
@@ -159,6 +160,26 @@ async def test_use_is_summed_over_gateways_and_needs_no_key_under_no_auth(
         for each in (endpoint, second):
             await each.metric_reaches(0, "requests_in_flight")
         assert (await second.overview_entry())["idleSeconds"] >= 0
+
+
+async def test_only_an_admin_of_the_model_sees_other_keys_behind_its_requests(endpoint, start_gateway):
+    peers = endpoint.gateway.ops_url.removeprefix("http://")
+    second = replace(
+        endpoint, gateway=await start_gateway("--peers", peers, "--open-model", endpoint.full_name)
+    )
+
+    async def seen_by(key):
+        async with second.gateway.http(key) as http:
+            listed = (await http.get(MODELS)).json()["data"]
+        return next(each["requestsByKey"] for each in listed if each["name"] == endpoint.name)
+
+    async with endpoint.gateway.http("user-key") as user, second.gateway.http(KEY) as admin:
+        tasks = await endpoint.enqueue(user, 2) + await second.enqueue(admin, 1)
+        assert await seen_by(KEY) == {"user": 2, "admin": 1}
+        assert await seen_by("user-key") == {"user": 2}
+        assert await seen_by("lab-key") == {}  # an admin elsewhere, who sees this model because it is open
+        for task in tasks:
+            task.cancel()
 
 
 @pytest.fixture
