@@ -270,6 +270,10 @@ async def test_a_wait_behind_another_request_is_queueing(cluster, gateway, model
     (request,) = (await doctor_task)["request"]
     assert request["data"]["cause"] == "queueing", request
     assert f"{field} (now 1)" in request["advice"][0]
+    assert (request["data"]["otherRequests"], list(request["data"]["otherRequestsByKey"].values())) == (
+        1,
+        [1],
+    )
 
 
 async def test_with_a_url_alone(gateway):

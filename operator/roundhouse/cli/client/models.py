@@ -58,6 +58,8 @@ class ModelState(_ResponseBody):
     idle_seconds: float | None
     """The time since the endpoint's last use. None while it has requests, or if the time is not known."""
     last_wake: Wake | None = None
+    requests_by_key: dict[str, int] = {}
+    """The running and queued requests by the name of their API key, for the keys that the caller may know."""
 
     @property
     def full_name(self) -> str:
@@ -80,6 +82,8 @@ class Listing(_ResponseBody):
 
     complete: bool
     """False if a gateway replica did not respond, so that the counts of requests may be too low."""
+    key: str | None = None
+    """The name of the caller's API key."""
     data: list[ModelState]
 
     def find(self, full_name: str) -> ModelState | None:

@@ -23,6 +23,7 @@ from roundhouse.cli.commands.doctor.gather.hardware import check_hardware
 from roundhouse.cli.commands.doctor.gather.pods import EndpointPods
 from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup
 from roundhouse.cli.commands.doctor.judge.breakdown import RequestTrace
+from roundhouse.cli.commands.doctor.judge.load import Moment, Sample, load_of
 from roundhouse.cli.commands.doctor.judge.request import (
     judge_error,
     judge_rerouted,
@@ -76,9 +77,9 @@ class RequestTracer:
         self._pods = pods
         self._reply_began = asyncio.Event()
         self._http_status = 0
-        self._latest_state: ModelState | None = None
+        self._samples: list[Sample] = []
+        self._own_key: str | None = None
         self._listed_wait = 0.0
-        self._other_requests = 0
         self._scrape_failures: dict[str, Finding] = {}
 
     async def run(self, flags: RequestFlags, setup: EndpointSetup) -> list[Finding]:
@@ -91,8 +92,8 @@ class RequestTracer:
                 self._endpoint,
                 flags.timeout,
                 has_begun=self._reply_began.is_set(),
-                model=self._latest_state,
-                other_requests=self._other_requests,
+                model=self._samples[-1].state if self._samples else None,
+                load=load_of(self._samples, self._own_key),
             )
         except RoundhouseError as error:
             result = judge_error(error, self._http_status)
@@ -118,12 +119,13 @@ class RequestTracer:
         """
         round_trip = min([await self._ping() for _ in range(_PING_COUNT)])
         before = await self._scrape()
-        initial_state = await self._poll_state()
-        self._other_requests = initial_state.in_flight if initial_state else 0
+        initial_state = await self._poll_state(Moment.NOT_SENT)
+        was_asleep = initial_state is not None and not initial_state.ready_replicas
         completion = await self._send(flags)
         if completion.served_by is not None and completion.served_by != self._endpoint:
             return judge_rerouted(completion.served_by, completion.total)
-        gateway_counters, engine_counters = _increases(before, await self._scrape(), self._endpoint)
+        after = await self._scrape()
+        gateway_counters, engine_counters = _increases(before, after, self._endpoint, was_asleep=was_asleep)
         prompt_tokens = completion.prompt_tokens
         return RequestTrace(
             round_trip=round_trip,
@@ -131,8 +133,8 @@ class RequestTracer:
             total=completion.total,
             prompt_tokens=prompt_tokens and prompt_tokens - (completion.cached_tokens or 0),
             completion_tokens=completion.completion_tokens,
-            was_asleep=initial_state is not None and not initial_state.ready_replicas,
-            other_requests=self._other_requests,
+            was_asleep=was_asleep,
+            load=load_of(self._samples, self._own_key),
             listed_wait=self._listed_wait,
             gateway_counters=gateway_counters,
             engine_counters=engine_counters,
@@ -174,26 +176,26 @@ class RequestTracer:
             self._http_status = response.status_code
 
     async def _watch_listing(self) -> None:
-        """Poll the gateway until the reply begins, recording other requests and the time in the queue."""
+        """Poll the gateway until cancelled, recording other requests and the time in the queue."""
         started = time.perf_counter()
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            if self._reply_began.is_set():
-                return
+            moment = Moment.RECEIVING_REPLY if self._reply_began.is_set() else Moment.AWAITING_REPLY
             polled_at = time.perf_counter() - started
-            if state := await self._poll_state():
-                self._other_requests = max(self._other_requests, state.in_flight - 1)  # minus the test
-                if state.waiting:  # on average, the wait ends halfway to the next poll
-                    self._listed_wait = polled_at + _POLL_SECONDS / 2
+            state = await self._poll_state(moment)
+            if state and state.waiting and moment is Moment.AWAITING_REPLY:
+                # On average, the wait ends halfway to the next poll.
+                self._listed_wait = polled_at + _POLL_SECONDS / 2
 
-    async def _poll_state(self) -> ModelState | None:
+    async def _poll_state(self, moment: Moment) -> ModelState | None:
         """Fetch and remember the endpoint's state. Returns None if the gateway does not give it."""
         try:
             listing = await self._gateway.list_models()
         except RoundhouseError:  # a client without a key may use an open model, but may not list it
             return None
-        state = listing.find(self._endpoint)
-        self._latest_state = state or self._latest_state
+        self._own_key = listing.key
+        if state := listing.find(self._endpoint):
+            self._samples.append(Sample(moment, state))
         return state
 
     async def _scrape(self) -> _Metrics:
@@ -216,12 +218,13 @@ class RequestTracer:
 
 
 def _increases(
-    before: _Metrics, after: _Metrics, endpoint: str
+    before: _Metrics, after: _Metrics, endpoint: str, *, was_asleep: bool
 ) -> tuple[dict[str, float] | None, dict[str, float]]:
     """Return how far the gateways' counters for the endpoint rose, and how far the engines' counters rose.
 
-    The gateways' result is None unless the same pods responded both times. An engine pod may be new, since
-    the request may have woken it. The engines' result is empty if their metrics could not be read.
+    The gateways' result is None, and the engines' is empty, unless the same pods responded both times. A busy
+    engine may miss the first scrape, and its counters would then seem to have risen by their whole value.
+    Only an endpoint that `was_asleep` may have new engine pods.
     """
     gateways = None
     engines = {}
@@ -229,5 +232,6 @@ def _increases(
         if before.gateways and after.gateways and before.gateways.keys() == after.gateways.keys():
             gateways = counter_increases(before.gateways, after.gateways, model=endpoint)
         if before.engines is not None and after.engines:
-            engines = counter_increases(before.engines, after.engines)
+            are_comparable = was_asleep or before.engines.keys() == after.engines.keys()
+            engines = counter_increases(before.engines, after.engines) if are_comparable else {}
     return gateways, engines

@@ -11,6 +11,7 @@ from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.errors import SpecError
 from roundhouse.api.names import API_VERSION, ENDPOINT_KIND, Object
 from roundhouse.cli.commands.doctor.judge.breakdown import Breakdown, Stage
+from roundhouse.cli.commands.doctor.judge.load import Load
 from roundhouse.engines.registry import ENGINES
 from roundhouse.workloads.revisions import build_revision
 
@@ -61,11 +62,13 @@ class EndpointSetup:
         return ""
 
 
-def advise(breakdown: Breakdown, setup: EndpointSetup) -> Iterator[str]:
+def advise(breakdown: Breakdown, setup: EndpointSetup, load: Load) -> Iterator[str]:
     """Yield things to try to shorten the request's longest stage.
 
     An option is advised only if the endpoint's engine supports it.
     """
+    if load.requests and breakdown.longest_stage in (Stage.PREFILL, Stage.DECODE):
+        yield "run doctor again when the model is idle: other requests slow both prefill and decode"
     match breakdown.longest_stage:
         case Stage.NETWORK if setup.is_port_forwarded:
             yield "give --url: this went through the API server, which your clients do not"
@@ -76,9 +79,9 @@ def advise(breakdown: Breakdown, setup: EndpointSetup) -> Iterator[str]:
         case Stage.QUEUEING:
             mostly_in_gateway = breakdown.gateway_queue_seconds * 2 > breakdown.seconds[Stage.QUEUEING]
             yield from _queueing_advice(setup, in_gateway=mostly_in_gateway)
+            if load.by_key:
+                yield f"give the key {next(iter(load.by_key))} a rate limit, or an endpoint of its own"
         case Stage.PREFILL:
-            if breakdown.prefill_may_hide_queue:
-                yield from _queueing_advice(setup, in_gateway=False)
             yield from _prefill_advice(setup)
             yield from _compute_advice(setup)
         case Stage.DECODE:

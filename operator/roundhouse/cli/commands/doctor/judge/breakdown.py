@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from roundhouse.cli.commands.doctor.findings import pluralize
+from roundhouse.cli.commands.doctor.judge.load import Load
+from roundhouse.cli.commands.doctor.parse.prometheus import longest_observation
 from roundhouse.engines.registry import ENGINES
 
 _GATEWAY_HOLD_SECONDS = "roundhouse_gateway_hold_duration_seconds"
@@ -32,8 +33,7 @@ class RequestTrace:
     completion_tokens: int | None = None
     was_asleep: bool = False
     """Whether no replica was ready when the request was sent."""
-    other_requests: int = 0
-    """The highest number of other requests that were seen at the engines."""
+    load: Load = field(default_factory=Load)
     listed_wait: float = 0
     """How long the gateway, when polled, reported a request in its queue, before the first token."""
     gateway_counters: Mapping[str, float] | None = None
@@ -50,8 +50,6 @@ class Breakdown:
     """The time of each stage. They add up to the request's time."""
     gateway_queue_seconds: float
     """The part of the queueing that was in the gateway, and not in the engine."""
-    prefill_may_hide_queue: bool
-    """Whether the engine was busy but does not time its queue, so that any wait counts as prefill."""
     notes: list[str]
     """Remarks on the figures that are only estimates."""
 
@@ -71,12 +69,7 @@ def break_down(trace: RequestTrace) -> Breakdown:
     network = min(trace.round_trip, trace.first_token)
     held = min(_gateway_wait(trace, notes), trace.first_token - network)
     in_engine = trace.first_token - network - held
-    engine_wait = _engine_wait(trace, in_engine, notes)
-    prefill_may_hide_queue = engine_wait is None and trace.other_requests > 0
-    if prefill_may_hide_queue:
-        others = pluralize(trace.other_requests, "other request")
-        notes.append(f"prefill includes any wait in the engine behind {others}")
-    engine_queue = min(engine_wait or 0, in_engine)
+    engine_queue = min(_engine_wait(trace, in_engine, notes), in_engine)
     gateway_queue = 0 if trace.was_asleep else held
     seconds = {
         Stage.NETWORK: network,
@@ -85,7 +78,7 @@ def break_down(trace: RequestTrace) -> Breakdown:
         Stage.PREFILL: in_engine - engine_queue,
         Stage.DECODE: trace.total - trace.first_token,
     }
-    return Breakdown(seconds, gateway_queue, prefill_may_hide_queue, notes)
+    return Breakdown(seconds, gateway_queue, notes)
 
 
 def _gateway_wait(trace: RequestTrace, notes: list[str]) -> float:
@@ -94,43 +87,53 @@ def _gateway_wait(trace: RequestTrace, notes: list[str]) -> float:
     If the figure is an estimate, a remark is appended to `notes`.
     """
     if trace.gateway_counters is not None:
-        return _mean_wait(trace.gateway_counters, _GATEWAY_HOLD_SECONDS, "the gateway", notes) or 0
+        return _longest_wait(trace.gateway_counters, _GATEWAY_HOLD_SECONDS, "the gateway", notes) or 0
     if trace.listed_wait:
         notes.append("the wait in the gateway is an estimate from its listing")
     return trace.listed_wait
 
 
-def _engine_wait(trace: RequestTrace, in_engine: float, notes: list[str]) -> float | None:
-    """Return the seconds that the request waited in the engine's queue, or None if no counter tells.
+def _engine_wait(trace: RequestTrace, in_engine: float, notes: list[str]) -> float:
+    """Return the seconds that the request waited in the engine, in its queue or behind others' prefills.
 
-    `in_engine` is the time from the request's arrival at the engine to its first token. If the result is a
-    mean over several requests, a remark is appended to `notes`. Every engine's metric names are tried, since
-    only the running engine's names are among the counters.
+    `in_engine` is the time from the request's arrival at the engine to its first token. If the result is an
+    estimate, a remark is appended to `notes`. Every engine's metric names are tried, since only the running
+    engine's names are among the counters.
     """
-    counters = trace.engine_counters
     for histogram in filter(None, (metrics.queue_seconds for metrics in _ENGINE_METRICS)):
-        if (wait := _mean_wait(counters, histogram, "the engine", notes)) is not None:
+        if (wait := _longest_wait(trace.engine_counters, histogram, "the engine", notes)) is not None:
             return wait
-    if not (trace.other_requests and trace.prompt_tokens):
-        return None
-    # Some engines time their prefills, and not their queue. This prompt's prefill is estimated from its share
-    # of all prefilled tokens, and the rest of `in_engine` is the wait.
+    if not trace.load.per_replica:
+        return 0
+    prefill = _prefill_by_counters(trace, in_engine)
+    if prefill is None:
+        notes.append("no counter timed the wait in the engine, so prefill is taken as an equal share of it")
+        prefill = in_engine / (trace.load.per_replica + 1)
+    return in_engine - prefill
+
+
+def _prefill_by_counters(trace: RequestTrace, in_engine: float) -> float | None:
+    """Return this prompt's share of the time spent on prompts, or None if the engine does not count that."""
+    counters = trace.engine_counters
     for metrics in _ENGINE_METRICS:
-        if metrics.prefill_seconds and metrics.prefill_tokens and counters.get(metrics.prefill_tokens):
-            all_prefills = counters.get(metrics.prefill_seconds, 0)
-            return max(in_engine - all_prefills * trace.prompt_tokens / counters[metrics.prefill_tokens], 0)
+        all_tokens = counters.get(metrics.prefill_tokens or "")
+        if metrics.prefill_seconds and all_tokens and trace.prompt_tokens:
+            # Prompts that are read together each count the whole time, so the sum can exceed the time itself.
+            all_prefills = min(counters.get(metrics.prefill_seconds, 0), in_engine)
+            return all_prefills * min(trace.prompt_tokens / all_tokens, 1)
     return None
 
 
-def _mean_wait(counters: Mapping[str, float], histogram: str, where: str, notes: list[str]) -> float | None:
-    """Return the mean of the waits that a histogram recorded during the request, or None if there were none.
+def _longest_wait(
+    counters: Mapping[str, float], histogram: str, where: str, notes: list[str]
+) -> float | None:
+    """Return the longest of the waits that a histogram recorded during the request, or None if it has none.
 
-    `counters` says how far each metric rose. If the mean covers several requests, a remark is appended to
+    The test request joined the back of the queue. A mean would hide its wait among those of the requests
+    ahead of it, which may not have waited at all. If there were several waits, a remark is appended to
     `notes`, in which `where` names the place of the wait, such as "the gateway".
     """
-    count = counters.get(f"{histogram}_count")
-    if not count:
-        return None
+    count = counters.get(f"{histogram}_count", 0)
     if count > 1:
-        notes.append(f"the wait in {where} is the mean of {count:.0f} requests")
-    return counters.get(f"{histogram}_sum", 0) / count
+        notes.append(f"the wait in {where} is an upper bound, from the waits of {count:.0f} requests")
+    return longest_observation(counters, histogram)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from roundhouse.api.errors import RoundhouseError
+from roundhouse.api.names import Object
 from roundhouse.cli.client.models import ModelState
 from roundhouse.cli.commands.doctor.findings import Check, Finding, FindingState, broken, unknown, warning
 from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup, advise
 from roundhouse.cli.commands.doctor.judge.breakdown import RequestTrace, Stage, break_down
 from roundhouse.cli.commands.doctor.judge.hardware import is_slowdown
+from roundhouse.cli.commands.doctor.judge.load import Load
 
 _WAKE_NOTES = {"cold": "it started cold", "standby": "it was resumed from standby"}
 
@@ -21,18 +23,19 @@ def judge_trace(trace: RequestTrace, setup: EndpointSetup, hardware: Sequence[Fi
     """
     breakdown = break_down(trace)
     longest = breakdown.longest_stage
-    advice = list(advise(breakdown, setup))
+    advice = list(advise(breakdown, setup, trace.load))
     is_slowed_by_hardware = longest in (Stage.PREFILL, Stage.DECODE) and any(map(is_slowdown, hardware))
     if is_slowed_by_hardware:
         cause = f"{longest}, which the hardware slows"
         advice.insert(0, "first see to the hardware's findings")
-    elif longest is Stage.PREFILL and breakdown.prefill_may_hide_queue:
-        cause = "prefill or the engine's queue"
     else:
         cause = longest
     stages = ", ".join(_format_stage(stage, seconds, trace) for stage, seconds in breakdown.seconds.items())
     wake = ("standby" if setup.is_on_standby else "cold") if trace.was_asleep else None
-    notes = [_WAKE_NOTES[wake], *breakdown.notes] if wake else breakdown.notes
+    notes = [_WAKE_NOTES[wake]] if wake else []
+    if trace.load.requests:
+        notes.append(trace.load.describe())
+    notes += breakdown.notes
     message = f"most of {trace.total:.2f} s went to {cause}: {'; '.join([stages, *notes])}"
     data = {
         "cause": "hardware" if is_slowed_by_hardware else longest,
@@ -40,10 +43,15 @@ def judge_trace(trace: RequestTrace, setup: EndpointSetup, hardware: Sequence[Fi
         "wake": wake,
         "promptTokens": trace.prompt_tokens,
         "completionTokens": trace.completion_tokens,
+        **_load_data(trace.load),
     }
     is_avoidable = is_slowed_by_hardware or longest in (Stage.QUEUEING, Stage.NETWORK)
     state = FindingState.WARNING if is_avoidable else FindingState.OK
     return Finding(Check.REQUEST, state, message, advice, data)
+
+
+def _load_data(load: Load) -> Object:
+    return {"otherRequests": load.requests, "otherRequestsByKey": dict(load.by_key)}
 
 
 def _format_stage(stage: Stage, seconds: float, trace: RequestTrace) -> str:
@@ -61,7 +69,7 @@ def judge_rerouted(served_by: str, seconds: float) -> Finding:
 
 
 def judge_timeout(
-    endpoint: str, timeout: float, *, has_begun: bool, model: ModelState | None, other_requests: int
+    endpoint: str, timeout: float, *, has_begun: bool, model: ModelState | None, load: Load
 ) -> Finding:
     """Judge a test request to `endpoint` that did not finish within `timeout` seconds.
 
@@ -70,15 +78,19 @@ def judge_timeout(
     gateway reported it, if known.
     """
     limit = f"within {timeout:g} s"
+
+    def timed_out(message: str, advice: str) -> Finding:
+        if load.requests:
+            message = f"{message}; {load.describe()}"
+        return Finding(Check.REQUEST, FindingState.WARNING, message, [advice], _load_data(load))
+
     if has_begun:
-        advice = "raise --timeout, or lower --max-tokens"
-        return warning(Check.REQUEST, f"the answer did not end {limit}", advice)
+        return timed_out(f"the answer did not end {limit}", "raise --timeout, or lower --max-tokens")
     if model and not model.ready_replicas:
-        return warning(Check.REQUEST, f"it did not wake {limit}: {model.step}", "raise --timeout")
-    if model and (model.waiting or other_requests):
-        load = f"{model.in_flight} requests are at its engines, and {model.waiting} in the gateway's queue"
-        advice = "raise replicas or scaling.maxReplicas"
-        return warning(Check.REQUEST, f"no answer began {limit}: {load}", advice)
+        return timed_out(f"it did not wake {limit}: {model.step}", "raise --timeout")
+    if model and (model.waiting or load.requests):
+        where = f"{model.in_flight} requests are at its engines, and {model.waiting} in the gateway's queue"
+        return timed_out(f"no answer began {limit}: {where}", "raise replicas or scaling.maxReplicas")
     return broken(Check.REQUEST, f"no answer began {limit}", f"roundhouse logs {endpoint}")
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -38,10 +39,28 @@ def counter_increases(before: Scrapes, after: Scrapes, **labels: str) -> dict[st
     return increases
 
 
+def longest_observation(increases: Mapping[str, float], histogram: str) -> float | None:
+    """Return the most that one value can have been, of those that a histogram has recorded.
+
+    `increases` is a result of `counter_increases`. Returns None if the histogram has recorded nothing.
+    """
+    count = increases.get(f"{histogram}_count")
+    if not count:
+        return None
+    bounds = [increases.get(f"{histogram}_sum", 0)]
+    for name, at_or_below in increases.items():
+        metric, _, limit = name.rpartition(":")
+        if metric == f"{histogram}_bucket" and at_or_below >= count:
+            with suppress(ValueError):  # a limit that is no number tells nothing
+                bounds.append(float(limit))
+    return max(min(bounds), 0)
+
+
 def _totals_by_name(text: str, labels: Mapping[str, str]) -> defaultdict[str, float]:
-    """Sum each metric over the series that have these labels."""
+    """Sum each metric over the series that have these labels. A bucket is named `NAME_bucket:LIMIT`."""
     totals: defaultdict[str, float] = defaultdict(float)
     for sample in parse_samples(text):
         if labels.items() <= sample.labels.items():
-            totals[sample.name] += sample.value
+            limit = sample.labels.get("le")
+            totals[f"{sample.name}:{limit}" if limit else sample.name] += sample.value
     return totals

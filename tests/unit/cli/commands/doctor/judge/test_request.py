@@ -10,6 +10,7 @@ from roundhouse.api.crd import endpoint_schema, pool_schema
 from roundhouse.cli.commands.doctor.judge.advice import EndpointSetup
 from roundhouse.cli.commands.doctor.judge.breakdown import RequestTrace, break_down
 from roundhouse.cli.commands.doctor.judge.hardware import judge_cpu_throttling
+from roundhouse.cli.commands.doctor.judge.load import Load
 from roundhouse.cli.commands.doctor.judge.request import judge_trace
 from roundhouse.engines.registry import ENGINES
 
@@ -30,7 +31,7 @@ TRACES = {
         *SLOW_START, engine_counters=histogram("vllm:request_queue_time_seconds", 16, 2)
     ),
     "queueing, in TGI": RequestTrace(*SLOW_START, engine_counters=histogram("tgi_request_queue_duration", 8)),
-    "queueing, in llama.cpp": RequestTrace(*SLOW_START, other_requests=1, engine_counters=PREFILLS),
+    "queueing, in llama.cpp": RequestTrace(*SLOW_START, load=Load(1, {}, 1), engine_counters=PREFILLS),
     "prefill": RequestTrace(*SLOW_START, gateway_counters={}),
     "prefill, as the wait was another's": RequestTrace(*SLOW_START, gateway_counters={}, listed_wait=8),
     "decode": RequestTrace(0.01, 1, 10, 100, 20),
@@ -43,10 +44,13 @@ def test_the_longest_stage_is_named(case):
 
 
 def test_doubts_are_stated():
-    message = judge_trace(RequestTrace(*SLOW_START, other_requests=3), EndpointSetup("ollama"), []).message
-    assert "went to prefill or the engine's queue" in message
-    assert "behind 3 other requests" in message
-    assert "mean of 2 requests" in judge_trace(TRACES["queueing, in vLLM"], EndpointSetup("vllm"), []).message
+    unmeasured = RequestTrace(*SLOW_START, load=Load(3, {}, 3))
+    message = judge_trace(unmeasured, EndpointSetup("ollama"), []).message
+    assert "no counter timed the wait in the engine" in message
+    assert "3 other requests" in message
+    assert (
+        "waits of 2 requests" in judge_trace(TRACES["queueing, in vLLM"], EndpointSetup("vllm"), []).message
+    )
 
 
 def test_hardware_is_blamed_only_for_computing():
