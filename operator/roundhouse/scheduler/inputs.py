@@ -130,6 +130,8 @@ class Node:
     """In a pool with sharing, None until the node has been checked. Members wait for the check."""
     slots: tuple[Slot, ...] = ()
     """In a pool with sharing, the slots that have a placeholder pod."""
+    withdrawn_at: float | None = None
+    """While the node advertises no healthy device: the time from which `devices` is 0."""
 
 
 @dataclass(frozen=True)

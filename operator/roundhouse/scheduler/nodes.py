@@ -6,6 +6,7 @@ object or the cut-down one.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from roundhouse.api.names import Object
 from roundhouse.api.quantities import quantity_value
@@ -78,6 +79,20 @@ def devices_held(pod: Object, resource: str) -> int:
     return max(peak_during_init, sidecars + running)
 
 
+def devices_by_node(pods: Iterable[Object], resource: str) -> Counter[str]:
+    """Return how much of the resource these pods hold on each node."""
+    held: Counter[str] = Counter()
+    for pod in pods:
+        if name := pod.get("spec", {}).get("nodeName"):
+            held[name] += devices_held(pod, resource)
+    return held
+
+
+def advertised_devices(node: Object, field: Literal["capacity", "allocatable"], resource: str) -> int:
+    """Return how much of the resource the node has in all, or how much of that is healthy."""
+    return quantity_value(node.get("status", {}).get(field, {}).get(resource, 0))
+
+
 def nodes_offering(
     pool_selector: Mapping[str, str], resource: str, nodes: Iterable[Object], foreign_pods: Iterable[Object]
 ) -> list[Node]:
@@ -85,18 +100,14 @@ def nodes_offering(
 
     `foreign_pods` are the pods outside the pool, whose devices the pool cannot have.
     """
-    foreign: Counter[str] = Counter()
-    for pod in foreign_pods:
-        if name := pod.get("spec", {}).get("nodeName"):
-            foreign[name] += devices_held(pod, resource)
+    foreign = devices_by_node(foreign_pods, resource)
     found = []
     for node in nodes:
         name = node["metadata"]["name"]
-        status = node.get("status", {})
-        healthy = quantity_value(status.get("allocatable", {}).get(resource, 0))
+        healthy = advertised_devices(node, "allocatable", resource)
         # While a device plugin restarts, no device is allocatable. That closes the node, but stops no model.
-        devices = healthy or quantity_value(status.get("capacity", {}).get(resource, 0))
-        if devices and _has_labels(node, pool_selector):
+        devices = healthy or advertised_devices(node, "capacity", resource)
+        if devices and has_labels(node, pool_selector):
             found.append(Node(name, devices, foreign[name], is_open=bool(healthy) and _is_open(node)))
     return sorted(found, key=lambda each: each.name)
 
@@ -120,7 +131,7 @@ def usable_nodes(pod_spec: Object, nodes: Iterable[Object], volumes: Iterable[Ob
     return frozenset(
         node["metadata"]["name"]
         for node in nodes
-        if _has_labels(node, pod_spec.get("nodeSelector") or {})
+        if has_labels(node, pod_spec.get("nodeSelector") or {})
         and all(_is_selected(node, selector) for selector in selectors if selector is not None)
         and all(_is_tolerated(taint, pod_spec.get("tolerations") or ()) for taint in _blocking_taints(node))
     )
@@ -181,7 +192,7 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
     return (toleration.get("value") or "") == (taint.get("value") or "")
 
 
-def _has_labels(node: Object, labels: Mapping[str, str]) -> bool:
+def has_labels(node: Object, labels: Mapping[str, str]) -> bool:
     return bool(labels.items() <= node["metadata"].get("labels", {}).items())
 
 

@@ -90,11 +90,14 @@ class Places:
         """With sharing, the node of each place that takes new pods."""
         self.slots: dict[Place, Slot] = {}
         """The slots that have a placeholder pod, on any node."""
+        self.withdrawn: set[Place] = set()
+        """The devices that the pool holds beyond the number that their node offers. They take no new pods."""
         self._device_memory: dict[str, int] = {}
 
         requested = _devices_requested_by_members(members) if self.is_shared else Counter()
         for node in nodes:
             if self.is_shared:
+                self.withdrawn.update(_surplus_devices(node, members))
                 self._add_devices(node, node.devices - node.foreign_devices - requested[node.name])
             elif node.is_open:
                 self.sizes[node.name] = node.devices - node.foreign_devices
@@ -114,6 +117,7 @@ class Places:
             return
         numbers = _usable_slots(node, 0 if node.check.placeholder_problem else available)
         places = [place_of_slot(node.name, number) for number in numbers]
+        places = [place for place in places if place not in self.withdrawn]
         self.on_node[node.name] = places
         for place in places:
             self.node_by_place[place] = node.name
@@ -201,6 +205,33 @@ def _reported_memory(node: Node) -> int:
     if node.check and node.check.device_memory:
         return node.check.device_memory
     return min((slot.device_memory for slot in node.slots if slot.device_memory), default=0)
+
+
+def _surplus_devices(node: Node, members: Sequence[Member]) -> list[Place]:
+    """Return the devices to give up, if the pool holds more of them than the node offers.
+
+    A node does not say which device it has lost. The devices of pinned members are kept first, then those
+    without a known fault, then those of the highest priority. The last use plays no part, because a choice
+    that changed with each request would evict one member after another.
+    """
+    ready = [slot for slot in node.slots if slot.state is SlotState.READY]
+    if len(ready) <= node.devices:
+        return []
+
+    def worth(slot: Slot) -> tuple[bool, bool, float, int]:
+        users = [
+            member
+            for member in members
+            for pod in member.pods
+            if slot.uuid in pod.device_ids and pod.is_awake and not pod.is_terminating
+        ]
+        is_pinned = any(member.pinned for member in users)
+        is_faulty = any(slot.uuid in member.avoided_devices for member in members)
+        priority = max((member.priority for member in users), default=-inf)
+        return is_pinned, not is_faulty, priority, -slot.number
+
+    surplus = sorted(ready, key=worth, reverse=True)[node.devices :]
+    return [place_of_slot(node.name, slot.number) for slot in surplus]
 
 
 def _usable_slots(node: Node, available: int) -> list[int]:

@@ -29,7 +29,11 @@ def enforce_place_sizes(snapshot: PoolSnapshot) -> None:
 
     Ungated pods that are not bound yet do not count, since the bind timeout will withdraw their holders.
     """
-    if min(snapshot.free_after_drains().by_place.values(), default=0) >= 0:
+    for node in snapshot.nodes.values():
+        if node.withdrawn_at is not None:
+            snapshot.request_recheck(node.withdrawn_at)
+    sizes = _sizes_for_running_pods(snapshot)
+    if all(room <= sizes.get(place, room) for place, room in snapshot.granted_room.items()):
         return
     overfull = [place for place, free in _free_beside_bound_pods(snapshot).items() if free < 0]
     for place in overfull:
@@ -45,6 +49,8 @@ def enforce_place_sizes(snapshot: PoolSnapshot) -> None:
 
 def _too_small(snapshot: PoolSnapshot, place: Place) -> str:
     """Return the end of the message for a member that is preempted because this place is overfull."""
+    if place in snapshot.places.withdrawn:
+        return f"because node {node_of(place)} has too few for the pods on it"
     if snapshot.places.is_shared:
         return f"because its device on {node_of(place)} has too little memory for the shares on it"
     where = "the pool" if place == ANYWHERE else f"node {place}"
@@ -59,12 +65,23 @@ def _bound_seats(snapshot: PoolSnapshot, holder: Holder) -> list[Seat]:
 def _free_beside_bound_pods(snapshot: PoolSnapshot) -> dict[Place, int]:
     """Return, by place, how much room is held by neither a holder's bound pod nor a pod outside the pool.
 
-    The number is negative in an overfull place. Places that take no new pods are left out. Device memory that
-    nobody accounts for counts as free, since stopping a running member would not bring it back.
+    The number is negative in an overfull place.
     """
     bound = [seat for holder in snapshot.holders.values() for seat in _bound_seats(snapshot, holder)]
-    free = snapshot.free_beside(snapshot.places.room_of(bound)).by_place
-    return {place: room + snapshot.places.foreign_memory(place) for place, room in free.items()}
+    taken = snapshot.places.room_of(bound)
+    return {place: size - taken.get(place, 0) for place, size in _sizes_for_running_pods(snapshot).items()}
+
+
+def _sizes_for_running_pods(snapshot: PoolSnapshot) -> dict[Place, int]:
+    """Return, by place, the room that members' pods may keep. A shared device on a closed node has no limit.
+
+    Device memory that nobody accounts for is included, since stopping a member would not bring it back.
+    """
+    places = snapshot.places
+    if not places.is_shared:
+        return {node.name: node.devices - node.foreign_devices for node in snapshot.nodes.values()}
+    sizes = {place: size + places.foreign_memory(place) for place, size in places.sizes.items()}
+    return sizes | dict.fromkeys(sorted(places.withdrawn), 0)
 
 
 def enforce_capacity(snapshot: PoolSnapshot) -> None:

@@ -171,7 +171,7 @@ class History:
             foreign = random.randint(0, node.foreign_devices + max(0, cluster.free_on(node.name)))
             cluster.nodes[node.name] = replace(node, foreign_devices=foreign)
         elif kind == "shrink":
-            cluster.nodes[node.name] = replace(node, devices=random.randint(1, 4))
+            cluster.nodes[node.name] = replace(node, devices=random.randint(0, 4))
         elif kind == "close":
             cluster.nodes[node.name] = replace(node, is_open=not node.is_open)
             for each in cluster.models.values():
@@ -213,6 +213,7 @@ class History:
         by_name = {member.name: member for member in members}
         self._check_evictions(by_name, decision)
         self._check_holders(nodes, by_name, before.state, decision)
+        self._check_lost_devices(nodes, by_name, decision)
         self._check_releases(nodes, by_name, before, decision)
         self._check_waits(nodes, members, decision)
 
@@ -302,6 +303,19 @@ class History:
             if member.wanted and not holders[member.name] and member.name not in victims:
                 running = {pod.name for pod in member.pods if pod.is_bound and not pod.is_terminating}
                 self._expect(not all(seat.pod in running for seat in holder.seats), "silent eviction", holder)
+
+    def _check_lost_devices(self, nodes, members, decision):
+        """On a node that has lost devices, open or closed, only pinned members stay beyond what is left."""
+        for node in nodes:
+            running = [
+                (members[holder.member], pod.devices)
+                for holder in decision.state.holders
+                for pod in members[holder.member].pods
+                if pod.is_bound and pod.node == node.name and pod.name in {seat.pod for seat in holder.seats}
+            ]
+            if sum(devices for _, devices in running) > node.devices - node.foreign_devices:
+                stays = [member.name for member, devices in running if devices and not member.pinned]
+                self._expect(not stays, "withdrawal", (node, stays))
 
     def _check_releases(self, nodes, members, before, decision):
         pending = {each.pod: each.node for each in decision.releases}

@@ -28,6 +28,8 @@ class Machine:
     is_open: bool = True
     is_checked: bool = True
     taken_outside: set = field(default_factory=set)
+    withdrawn: int = 0
+    """How many of its devices the node does not advertise."""
 
     @property
     def uuids(self):
@@ -144,7 +146,8 @@ class SharedCluster:
                 slots.append(Slot(number, state, each.uuid, device_memory=machine.memory))
         check = NodeCheck(machine.memory) if self.has_sharing and machine.is_checked else None
         outside = len(machine.taken_outside)
-        return Node(machine.name, machine.devices, outside, machine.is_open, check, tuple(slots))
+        advertised = machine.devices - machine.withdrawn
+        return Node(machine.name, advertised, outside, machine.is_open, check, tuple(slots))
 
     def members(self):
         return [

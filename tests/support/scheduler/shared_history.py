@@ -167,11 +167,14 @@ class SharedHistory:
     def _disrupt_node(self, machine):
         random, cluster = self.random, self.cluster
         slot = random.choice([each for each in cluster.placeholders if each[0] == machine.name] or [None])
-        kind = random.choice(("close", "check", "outside", "stop placeholder", "remove placeholder"))
+        kinds = ("close", "check", "withdraw", "outside", "stop placeholder", "remove placeholder")
+        kind = random.choice(kinds)
         if kind == "close":
             machine.is_open = not machine.is_open
         elif kind == "check":
             machine.is_checked = not machine.is_checked
+        elif kind == "withdraw":
+            machine.withdrawn = 0 if machine.withdrawn else random.randint(1, machine.devices)
         elif kind == "outside":
             in_use = {uuid for _, pod in cluster.pods() for uuid in pod.uuids}
             machine.taken_outside = set(
@@ -219,11 +222,20 @@ class SharedHistory:
         self._expect(decision.recheck_at != now + 1, "convergence", decision)
         self.tally["evictions"] += len(decision.preemptions)
         self._check_evictions(before.state, decision)
+        self._check_lost_devices(decision)
         holders = {holder.member for holder in decision.state.holders}
         for model in self.cluster.models.values():
             if model.wanted and model.name not in holders:
                 reason = decision.wait_reasons.get(model.name)
                 self._expect(reason and not reason.message.endswith(" "), "explanation", (model, reason))
+
+    def _check_lost_devices(self, decision):
+        """On a node that has lost devices, only pinned members stay beyond what is left."""
+        seated = {seat.pod for holder in decision.state.holders for seat in holder.seats}
+        pods = [pod for model, pod in self.cluster.pods() if pod.name in seated and not model.pinned]
+        for machine in self.cluster.machines.values():
+            used = {uuid for pod in pods if pod.node == machine.name for uuid in pod.uuids}
+            self._expect(len(used) <= machine.devices - machine.withdrawn, "withdrawal", (machine, used))
 
     def _restart(self):
         """The operator dies with the status written and nothing done."""
@@ -431,6 +443,7 @@ class SharedHistory:
         self.rules = replace(self.rules, quotas={})
         for machine in cluster.machines.values():
             machine.is_open, machine.is_checked, machine.taken_outside = True, True, set()
+            machine.withdrawn = 0
         for model in cluster.models.values():
             model.in_flight, model.priority, model.pinned = 0, 0, False
         offered = {name: machine.devices for name, machine in cluster.machines.items()}

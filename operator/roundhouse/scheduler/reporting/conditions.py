@@ -1,5 +1,6 @@
 """Works out the capacity and the conditions that a pool's status shows."""
 
+from collections.abc import Sequence
 from math import ceil
 
 from roundhouse.api.conditions import ConditionBuilder
@@ -18,8 +19,8 @@ from roundhouse.scheduler.state import Decision
 def usable_capacity(snapshot: PoolSnapshot) -> int:
     """Return how many devices the pool's members can have.
 
-    On a closed node, which takes no new pods, only the devices that members' pods already use count. A node
-    that has not been checked yet counts as if it will pass.
+    On a closed node, which takes no new pods, only the devices that members' pods already use count, as far
+    as the node still has them. A node that has not been checked yet counts as if it will pass.
     """
     places = snapshot.places
     open_nodes = [node for node in snapshot.nodes.values() if node.is_open]
@@ -31,29 +32,40 @@ def usable_capacity(snapshot: PoolSnapshot) -> int:
     }
     others = places.room_of(seat for seat in snapshot.filled_seats() if seat.node not in offered)
     if places.is_shared:
-        others |= places.sizes
+        others = dict.fromkeys((others.keys() | places.sizes.keys()) - places.withdrawn, 1)
+    else:
+        for name in others.keys() & snapshot.nodes.keys():
+            others[name] = min(others[name], snapshot.nodes[name].devices)
     return int(min(sum(offered.values()) + places.count_devices(others), snapshot.capacity))
 
 
 def pool_conditions(
-    builder: ConditionBuilder, snapshot: PoolSnapshot, decision: Decision, spec_problem: str | None
+    builder: ConditionBuilder,
+    snapshot: PoolSnapshot,
+    decision: Decision,
+    spec_problem: str | None,
+    refusals: Sequence[str],
 ) -> list[Condition]:
     """Return the pool's Ready and Degraded conditions.
 
     `spec_problem` is the message that says why the pool's spec is invalid, or None if the spec is valid. If
-    the pool has several problems, Degraded has the reason of the first and the messages of all.
+    the pool has several problems, Degraded has the reason of the first and the messages of all. `refusals`
+    are the messages about writes to pods that the API server refuses.
     """
+    refused = _refused(refusals)
     if spec_problem:
-        return _unusable(builder, Reason.INVALID_SPEC, spec_problem)
+        return unusable(builder, Reason.INVALID_SPEC, _join([spec_problem, refused]))
     unsupported = _sharing_unsupported(snapshot)
     if not usable_capacity(snapshot):
         if unsupported:
-            return _unusable(builder, Reason.SHARING_UNSUPPORTED, unsupported)
-        return _unusable(builder, Reason.NO_DEVICES, _why_no_devices(snapshot))
+            return unusable(builder, Reason.SHARING_UNSUPPORTED, _join([unsupported, refused]))
+        return unusable(builder, Reason.NO_DEVICES, _join([_why_no_devices(snapshot), refused]))
 
     ready = builder.build("Ready", True, Reason.SERVING, "")
     found = [
+        (Reason.REFUSED, refused),
         (Reason.SHARING_UNSUPPORTED, unsupported),
+        (Reason.NO_DEVICES, _unhealthy_nodes(snapshot)),
         (Reason.SLOW_CYCLE, _slow_cycle(snapshot, decision)),
         (Reason.THRASHING, _thrashing(snapshot)),
         (Reason.DEVICES_TAKEN, _devices_taken(snapshot)),
@@ -62,8 +74,20 @@ def pool_conditions(
     problems = [(reason, message) for reason, message in found if message]
     if not problems:
         return [ready, builder.build("Degraded", False, Reason.HEALTHY, "")]
-    message = ". Also, ".join(message.rstrip(".") for _, message in problems)
+    message = _join([message for _, message in problems])
     return [ready, builder.build("Degraded", True, problems[0][0], message)]
+
+
+def _join(messages: Sequence[str | None]) -> str:
+    return ". Also, ".join(message.rstrip(".") for message in messages if message)
+
+
+def _refused(refusals: Sequence[str]) -> str | None:
+    """Return the first of the messages with a count of the others, or None if there are none."""
+    if not refusals:
+        return None
+    first, *others = refusals
+    return f"{first} ({len(refusals)} writes are refused in all)" if others else first
 
 
 def _sharing_unsupported(snapshot: PoolSnapshot) -> str | None:
@@ -81,6 +105,14 @@ def _sharing_unsupported(snapshot: PoolSnapshot) -> str | None:
     first = next(iter(problems))
     where = f" (status.nodes has each cause). On {first}" if len(set(problems.values())) > 1 else ""
     return f"devices cannot be shared on {format_names(problems)}{where}: {problems[first]}"
+
+
+def _unhealthy_nodes(snapshot: PoolSnapshot) -> str | None:
+    """Return the message for the nodes that have stopped offering healthy devices, or None if none has."""
+    names = [node.name for node in snapshot.nodes.values() if node.withdrawn_at is not None]
+    if not names:
+        return None
+    return f"no healthy device is offered on {format_names(names)}; check that the device plugin runs there"
 
 
 def _slow_cycle(snapshot: PoolSnapshot, decision: Decision) -> str | None:
@@ -153,7 +185,7 @@ def _memory_taken(snapshot: PoolSnapshot) -> str | None:
     )
 
 
-def _unusable(builder: ConditionBuilder, reason: Reason, message: str) -> list[Condition]:
+def unusable(builder: ConditionBuilder, reason: Reason, message: str) -> list[Condition]:
     """Return Ready=False and Degraded=True, both with this reason and message."""
     return [builder.build("Ready", False, reason, message), builder.build("Degraded", True, reason, message)]
 

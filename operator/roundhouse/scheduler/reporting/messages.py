@@ -166,7 +166,10 @@ def _nodes_in_the_way(snapshot: PoolSnapshot, member: Member) -> dict[str, list[
     backoff = snapshot.backoffs.get(member.name)
     return {
         "pods outside the pool hold devices": [node.name for node in usable if node.foreign_devices],
-        "nodes are cordoned or not ready": [node.name for node in usable if not node.is_open],
+        "nodes are cordoned or not ready": [
+            node.name for node in usable if not node.is_open and node.withdrawn_at is None
+        ],
+        "nodes offer no healthy device": [node.name for node in usable if node.withdrawn_at is not None],
         "nodes have not been checked yet": [
             node.name for node in usable if snapshot.places.is_shared and not node.check
         ],

@@ -1,7 +1,7 @@
 """Writes the scheduler's state as a pool's status, and reads it back."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from roundhouse.api import pool_status as api
 from roundhouse.api.conditions import ConditionBuilder
@@ -11,7 +11,7 @@ from roundhouse.api.status import Reason
 from roundhouse.api.timestamps import format_timestamp, parse_timestamp
 from roundhouse.scheduler.inputs import NodeCheck, SlotState
 from roundhouse.scheduler.places import node_of
-from roundhouse.scheduler.reporting.conditions import pool_conditions, usable_capacity
+from roundhouse.scheduler.reporting.conditions import pool_conditions, unusable, usable_capacity
 from roundhouse.scheduler.reporting.text import format_names
 from roundhouse.scheduler.sharing.standby import host_memory_of, host_memory_of_holders
 from roundhouse.scheduler.snapshot import PoolSnapshot, ReplicaStage
@@ -173,11 +173,25 @@ def _read_time(text: str) -> float:
     return round_timestamp(parse_timestamp(text))
 
 
-def build_status(pool: Pool, snapshot: PoolSnapshot, decision: Decision, spec_problem: str | None) -> Object:
+def status_for_unreadable_spec(pool: Object, problem: str, now: float) -> Object:
+    """Return the status of a pool whose spec cannot be parsed. All but its conditions stay as they are."""
+    status: Object = pool.get("status") or {}
+    generation = pool["metadata"].get("generation", 0)
+    conditions = unusable(ConditionBuilder(status, generation, now), Reason.INVALID_SPEC, problem)
+    return status | api.PoolStatus(observed_generation=generation, conditions=conditions).dump()
+
+
+def build_status(
+    pool: Pool,
+    snapshot: PoolSnapshot,
+    decision: Decision,
+    spec_problem: str | None,
+    refusals: Sequence[str] = (),
+) -> Object:
     """Return the pool's status, which stores and explains a decision.
 
     `snapshot` must be built from `decision.state`. `spec_problem` is the message that says why the pool's
-    spec is invalid, or None if the spec is valid.
+    spec is invalid, or None if the spec is valid. `refusals` are the messages about refused writes to pods.
     """
     state = decision.state
     builder = ConditionBuilder(pool.status, pool.metadata.generation, snapshot.now)
@@ -187,7 +201,7 @@ def build_status(pool: Pool, snapshot: PoolSnapshot, decision: Decision, spec_pr
     seats_with_pods = [*snapshot.filled_seats(), *(each.seat for each in snapshot.ungranted_pods())]
     return api.PoolStatus(
         observed_generation=pool.metadata.generation,
-        conditions=pool_conditions(builder, snapshot, decision, spec_problem),
+        conditions=pool_conditions(builder, snapshot, decision, spec_problem, refusals),
         capacity=usable_capacity(snapshot),
         used=snapshot.places.count_devices(snapshot.places.room_of(seats_with_pods)),
         holders=[_write_holder(snapshot, holder) for holder in state.holders],

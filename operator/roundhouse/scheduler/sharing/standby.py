@@ -30,6 +30,8 @@ def _why_unwanted(snapshot: PoolSnapshot, standby: StandbyPod) -> str | None:
         return "the pool has no sharing.standbyMemory"
     if snapshot.holders_of(member.name):
         return "another replica of it has devices"
+    if not snapshot.places.withdrawn.isdisjoint(devices_of(seat)):
+        return f"node {seat.node} has lost devices"
     if 0 < snapshot.places.memory_for(seat.share, seat.node) < seat.memory:
         return "the pool's sharing.deviceMemory was lowered"
     if pod is None or not member.pod_requests:
