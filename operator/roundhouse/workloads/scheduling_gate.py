@@ -20,6 +20,11 @@ def is_gated(pod: Object) -> bool:
     return _GATE in pod["spec"].get("schedulingGates", ())
 
 
+def was_released(pod: Object) -> bool:
+    """Return whether a pool has lifted the pod's gate."""
+    return RELEASED_TO_ANNOTATION in pod["metadata"].get("annotations", {})
+
+
 def ungate_patch(pod: Object, node: str, binding: Binding | None = None) -> Object:
     """Return a merge patch that removes the pool's scheduling gate and restricts the pod to `node`.
 

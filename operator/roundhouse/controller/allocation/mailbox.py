@@ -61,6 +61,13 @@ class AllocationMailbox:
         """Return whether the endpoint names this pool, but may not join it."""
         return self._entries.get(member) == _Entry(pool, None)
 
+    def forget_refusals(self, pool: str) -> None:
+        """Have the endpoints that could not join this pool ask again, because the pool is a new one."""
+        for member in list(self._entries):
+            if self.is_refused(member, pool):
+                del self._entries[member]
+                self._enqueue_endpoint(member)
+
     def request_of(self, member: Key, pool_uid: str | None) -> AllocationRequest | None:
         """Return the member's request if it was made to the pool with this UID, or else None."""
         entry = self._entries.get(member)

@@ -60,3 +60,5 @@ class AllocationResult:
     """True if the pool cannot tell whether it has room until it has checked a node."""
     refusal: str | None = None
     """Why the pool could not change or delete one of the member's pods."""
+    is_stored: bool = True
+    """False if the pool could not write its decision to its status. No grant is then no denial."""

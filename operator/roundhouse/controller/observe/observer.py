@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import ValidationError
 
 from roundhouse.api.config import ClusterConfig
+from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import ENDPOINT_LABEL, FETCH_ROLE, WORKER_ROLE, FullName, Object, label_value
 from roundhouse.api.objects import KubeObject, Pod, Workload, device_ids_of, is_owned_by
@@ -23,10 +23,12 @@ from roundhouse.controller.observe.nodes import NodeObserver
 from roundhouse.controller.observe.pod_logs import LogReader
 from roundhouse.controller.observe.startup import StartupPoller
 from roundhouse.controller.observe.triggers import Triggers
+from roundhouse.controller.pool.deleted import DeletedPools
 from roundhouse.controller.pool.scheduler_input import MemberInput
 from roundhouse.kube import kinds
 from roundhouse.kube.client import Client
 from roundhouse.kube.informer import Informer, Key, key_of
+from roundhouse.workloads.scheduling_gate import was_released
 
 CHILD_KINDS = (
     kinds.DEPLOYMENT,
@@ -73,6 +75,7 @@ class Observer:
             client, kinds.ENDPOINT, namespaces=namespaces, on_change=self._endpoint_changed
         )
         self.pools = Informer(client, kinds.POOL, on_change=self._pool_changed)
+        self._deleted_pools = DeletedPools(on_expiry=lambda pool: self.triggers.pool_changed(pool, None))
         self.custom_resources = [self.endpoints, self.pools] if config.has_pools else [self.endpoints]
         """The informers of Roundhouse's own kinds. The caller keeps these current, and `run` the others."""
         self.labelled_informers = {
@@ -119,6 +122,7 @@ class Observer:
         if await self._logs.refresh(key, pods):
             pods = self._pods_of(key)  # The pods may have changed while their logs were being read.
         has_fallback = bool(endpoint.spec.routing.fallback)
+        pool, pool_problem = self._pool_of(endpoint)
         return replace(
             observed,
             children=self._children_of(key, endpoint.metadata.uid),
@@ -128,7 +132,8 @@ class Observer:
             logs=self._logs.logs_of(key, pods),
             worker_refusals=self.startup.worker_refusals(key),
             demand=self.demand_client.tracker.demand_for(endpoint.full_name),
-            pool=self._pool_of(endpoint),
+            pool=pool,
+            pool_problem=pool_problem,
             fallback_links=self._index.links_in(endpoint.metadata.namespace) if has_fallback else (),
         )
 
@@ -168,12 +173,14 @@ class Observer:
             children += [parse(raw) for raw in self._labelled_for(key, kind.name) if is_owned_by(raw, uid)]
         return children
 
-    def _pool_of(self, endpoint: Endpoint) -> Pool | None:
-        """Return the pool that the endpoint names, or None if it does not exist or cannot be parsed."""
-        if endpoint.spec.pool and (raw := self.pools.get("", endpoint.spec.pool.name)):
-            with suppress(ValidationError):
-                return Pool.model_validate(raw)
-        return None
+    def _pool_of(self, endpoint: Endpoint) -> tuple[Pool | None, str | None]:
+        """Return the pool that the endpoint names, or else why it cannot be parsed if it exists."""
+        name = endpoint.spec.pool.name if endpoint.spec.pool else ""
+        raw = self.pools.get("", name) or self._deleted_pools.get(name)
+        try:
+            return Pool.model_validate(raw) if raw else None, None
+        except ValidationError as error:
+            return None, describe_validation_error(error)
 
     def _endpoint_changed(self, before: Object | None, after: Object | None) -> None:
         """Pass an endpoint's change to the triggers. `after` is None if the endpoint was deleted.
@@ -191,16 +198,17 @@ class Observer:
     def _pool_changed(self, before: Object | None, after: Object | None) -> None:
         """Pass a pool's change to the triggers, and begin to watch nodes if that has not begun."""
         self.node_observer.start()  # Nodes are watched only once a pool exists.
+        self._deleted_pools.pool_changed(before, after)
         self.triggers.pool_changed(before, after)
 
     def _child_changed(self, before: Object | None, after: Object | None) -> None:
         """Pass a change of an endpoint's child or pod to the triggers.
 
-        When a pod leaves a shared device, every pool is queued: the pod's endpoint may no longer name the
+        When a pod leaves a pool's device, every pool is queued: the pod's endpoint may no longer name the
         pool that holds the device.
         """
         self.triggers.child_changed(before, after)
-        if before and device_ids_of(before) and (after is None or Pod.parse(after).has_ended):
+        if before and was_released(before) and (after is None or Pod.parse(after).has_ended):
             self._devices_changed()
 
     def _devices_changed(self) -> None:

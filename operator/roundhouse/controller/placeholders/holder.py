@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 
 from roundhouse.api.config import ClusterConfig
@@ -23,11 +23,18 @@ from roundhouse.controller.metrics import OperatorMetrics
 from roundhouse.controller.observe.nodes import NodeObserver
 from roundhouse.controller.placeholders import checks
 from roundhouse.controller.placeholders.client import PlaceholderClient
-from roundhouse.controller.placeholders.interface import DeviceError
+from roundhouse.controller.placeholders.interface import DeviceError, Refusals
 from roundhouse.controller.placeholders.observed import ObservedNode, PoolPods
-from roundhouse.controller.placeholders.plan import Plan, plan_nodes, plan_release, plan_removal
+from roundhouse.controller.placeholders.plan import (
+    Plan,
+    plan_nodes,
+    plan_release,
+    plan_release_of_lost,
+    plan_removal,
+)
 from roundhouse.controller.placeholders.problems import profile_problem, refusal_problem
 from roundhouse.controller.placeholders.readings import Reading
+from roundhouse.controller.pool.refusals import describe_refusal
 from roundhouse.kube import kinds
 from roundhouse.kube.client import ApiError, Client
 from roundhouse.kube.informer import Informer
@@ -76,10 +83,11 @@ class PlaceholderHolder:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._refusals: dict[str, dict[str, str]] = {}
         """By pool and node, why the API server refused a pod. Kept until the pool's status has stored it."""
-        # The next three are keyed by the placeholder's UID.
+        # The next four are keyed by the placeholder's UID.
         self._readings: dict[str, Reading | DeviceError] = {}
         self._being_read: set[str] = set()
         self._being_released: set[str] = set()
+        self._release_errors: dict[str, ApiError] = {}
 
     async def run(self) -> None:
         """Watch the placeholders and check pods until cancelled."""
@@ -110,31 +118,34 @@ class PlaceholderHolder:
         nodes: Sequence[Node],
         slots: Collection[tuple[str, int]],
         member_nodes: Collection[str],
-    ) -> None:
+    ) -> Refusals:
         """Hold these slots, give up the others once their pods have exited, and run the due checks."""
         name = pool.metadata.name
         inputs = self._inputs(pool)
         if inputs is None or profile_problem(inputs):
-            await self.release(name)
-            return
+            return await self.release(name)
         self._refusals.pop(name, None)
         found = self._pods_of(name)
         observed = self._observed_nodes(pool, nodes, found)
         now = clock.timestamp()
         plan = plan_nodes(inputs, observed, slots, member_nodes, now)
 
-        # The other pods are on a node that has left the pool, or belong to an earlier pool of this name.
+        # The other pods are on a node that has left the pool, or are an earlier pool's check pods.
         planned = {each.pod.uid for node in observed for each in node.placeholders}
         planned |= {pod.uid for node in observed for pod in node.check_pods}
         plan_removal(plan, (each for each in found.placeholders if each.pod.uid not in planned), now)
         plan.check_pods_to_delete += [pod for pod in found.check_pods if pod.uid not in planned]
-        await self._change_pods(name, plan)
-        await self._create_pods(inputs, plan)
+        return await self._change_pods(name, plan) | await self._create_pods(inputs, plan)
 
-    async def release(self, pool_name: str) -> None:
+    async def release(self, pool_name: str) -> Refusals:
         """Give up the devices of a pool that is gone or has no sharing, each once its pods have exited."""
         self._refusals.pop(pool_name, None)
-        await self._change_pods(pool_name, plan_release(self._pods_of(pool_name), clock.timestamp()))
+        return await self._change_pods(pool_name, plan_release(self._pods_of(pool_name), clock.timestamp()))
+
+    async def release_lost(self, pool_name: str) -> Refusals:
+        """Let the pool's terminating placeholders exit, each once its members' pods have exited."""
+        plan = plan_release_of_lost(self._pods_of(pool_name), clock.timestamp())
+        return await self._change_pods(pool_name, plan)
 
     async def free_memory(self, node: str, uuid: str) -> int | None:
         """Return a held device's free bytes, or None if the device does not say. Raises a DeviceError."""
@@ -188,8 +199,9 @@ class PlaceholderHolder:
             if (raw := self._nodes.get("", node.name))
         ]
 
-    async def _change_pods(self, pool_name: str, plan: Plan) -> None:
+    async def _change_pods(self, pool_name: str, plan: Plan) -> Refusals:
         """Carry out the plan, except for creating pods. Requests to placeholders go on in the background."""
+        refusals: Refusals = {}
         self._set_timer(pool_name, plan.recheck_at)
         for placeholder in plan.to_read:
             self._start_once(self._being_read, placeholder.pod, self._read_device)
@@ -199,33 +211,45 @@ class PlaceholderHolder:
                     DEVICE_IDS_ANNOTATION: reading.uuid,
                     DEVICE_MEMORY_ANNOTATION: str(reading.memory or 0),
                 }
-                await self._writer.patch_pod(placeholder.pod.raw, {"metadata": {"annotations": device}})
-        for placeholder in plan.to_stop:
-            await self._writer.delete(placeholder.pod.raw)
+                with _collecting(refusals, f"change pod {placeholder.pod.name}"):
+                    await self._writer.patch_pod(placeholder.pod.raw, {"metadata": {"annotations": device}})
         for placeholder in plan.to_remove:
-            if not placeholder.pod.is_terminating:
-                await self._writer.delete(placeholder.pod.raw, grace_seconds=1)
-            # The kubelet may never report that a pod runs if it was deleted during its start.
-            if placeholder.pod.phase == "Running" or placeholder.pod.is_terminating:
-                self._start_once(self._being_released, placeholder.pod, self._let_exit)
-        for pod in plan.check_pods_to_delete:
-            await self._writer.delete(pod.raw)
+            with _collecting(refusals, f"delete pod {placeholder.pod.name}"):
+                await self._remove(placeholder.pod)
+        for pod in (*(placeholder.pod for placeholder in plan.to_stop), *plan.check_pods_to_delete):
+            with _collecting(refusals, f"delete pod {pod.name}"):
+                await self._writer.delete(pod.raw)
+        return refusals
 
-    async def _create_pods(self, inputs: PoolPodInputs, plan: Plan) -> None:
+    async def _remove(self, pod: Pod) -> None:
+        """Delete an unused placeholder and let it exit. Raises ApiError if that, or the last try, failed."""
+        if not pod.is_terminating:
+            await self._writer.delete(pod.raw, grace_seconds=1)
+        # The kubelet may never report that a pod runs if it was deleted during its start.
+        if pod.phase == "Running" or pod.is_terminating:
+            self._start_once(self._being_released, pod, self._let_exit)
+        if error := self._release_errors.get(pod.uid):
+            raise error
+
+    async def _create_pods(self, inputs: PoolPodInputs, plan: Plan) -> Refusals:
         """Create the plan's placeholders and check pods."""
+        refusals: Refusals = {}
         pool_name = inputs.pool.metadata.name
         for observed, slot in plan.placeholders_to_create:
             name = child_name(pool_name, f"placeholder-{secrets.token_hex(4)}")
-            token = await self._client.token_for(name)
-            pod = pods.placeholder_pod(inputs, name, observed.node.name, slot, observed.taints, token)
-            await self._create(inputs, pod, "placeholder pod")
+            with _collecting(refusals, f"create a placeholder pod on {observed.node.name}"):
+                token = await self._client.token_for(name)
+                pod = pods.placeholder_pod(inputs, name, observed.node.name, slot, observed.taints, token)
+                await self._create(inputs, pod, "placeholder pod")
         for observed, placeholder in plan.checks_to_start:
             name = child_name(pool_name, f"check-{placeholder.pod.uid[:8]}")
             fingerprint = checks.fingerprint(inputs, observed)
             pod = pods.check_pod(
                 inputs, name, placeholder.node, placeholder.uuid, observed.taints, fingerprint
             )
-            await self._create(inputs, pod, "check pod")
+            with _collecting(refusals, f"create a check pod on {observed.node.name}"):
+                await self._create(inputs, pod, "check pod")
+        return refusals
 
     async def _create(self, inputs: PoolPodInputs, pod: Object, pod_kind: str) -> None:
         """Create a pod. A refusal is kept for the pool's next reconcile, which stores it in the status."""
@@ -268,8 +292,9 @@ class PlaceholderHolder:
             if not await self._client.release(pod):
                 await self._writer.delete(pod.raw, grace_seconds=0)
         except ApiError as error:
-            log.warning("cannot release the placeholder pod %s: %s; trying again", pod.name, error)
-            self._being_released.discard(pod.uid)
+            if pod.uid in self._being_released:  # not if the pod has gone meanwhile
+                self._being_released.remove(pod.uid)
+                self._release_errors[pod.uid] = error
 
     def _set_timer(self, pool_name: str, timestamp: float | None) -> None:
         """Queue the pool at `timestamp`, in place of any earlier timer. With None, no new timer is set."""
@@ -288,7 +313,17 @@ class PlaceholderHolder:
             self._readings.pop(uid, None)
             self._being_read.discard(uid)
             self._being_released.discard(uid)
+            self._release_errors.pop(uid, None)
         self._enqueue_pool(_pool_name(after or before or {}))
+
+
+@contextmanager
+def _collecting(refusals: Refusals, action: str) -> Iterator[None]:
+    """Add an ApiError of the block to `refusals`, so that one pod's refusal stops no write to another."""
+    try:
+        yield
+    except ApiError as error:
+        refusals[action] = describe_refusal(action, error)
 
 
 def _pool_name(pod: Object) -> str:

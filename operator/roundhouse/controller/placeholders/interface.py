@@ -7,6 +7,9 @@ from roundhouse.api.errors import RoundhouseError
 from roundhouse.api.pool import Pool
 from roundhouse.scheduler.inputs import Node
 
+Refusals = dict[str, str]
+"""A message for each write that the API server refused, by what was being written."""
+
 
 class DeviceError(RoundhouseError):
     """A device could not be read. The message says why, for an Event or a condition."""
@@ -24,7 +27,7 @@ class DeviceHolder(Protocol):
         nodes: Sequence[Node],
         slots: Collection[tuple[str, int]],
         member_nodes: Collection[str],
-    ) -> None:
+    ) -> Refusals:
         """Hold these slots, give up the others once their pods have exited, and run the checks that are due.
 
         It waits for no pod to start. `nodes` are those that `observe` returned, and their checks must be
@@ -32,8 +35,14 @@ class DeviceHolder(Protocol):
         that some member may use, which are checked even if they have taints.
         """
 
-    async def release(self, pool_name: str) -> None:
-        """Give up the devices of a pool that was deleted, each once its pods have exited."""
+    async def release(self, pool_name: str) -> Refusals:
+        """Give up the devices of a pool that was deleted or is invalid, each once its pods have exited."""
+
+    async def release_lost(self, pool_name: str) -> Refusals:
+        """Give up only the devices that are being taken from the pool, as by a node drain.
+
+        This stands in for `hold` while the pool's status cannot be written.
+        """
 
     async def free_memory(self, node: str, uuid: str) -> int | None:
         """Return a held device's free bytes, or None if the device does not say. Raises a DeviceError."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -32,6 +32,8 @@ class Placeholder:
     """What the pod has reported, until its device is recorded."""
     reading_problem: str | None = None
     """Why the pod's report is of no use, as the end of a sentence about the pod."""
+    is_of_earlier_pool: bool = False
+    """Whether a deleted pool of the same name owns the pod. Kubernetes then deletes the pod too."""
 
     @property
     def node(self) -> str:
@@ -55,12 +57,12 @@ class Placeholder:
     @property
     def is_ready(self) -> bool:
         """Whether members can be bound to its device. A container that restarts keeps the device."""
-        return bool(self.uuid) and self.pod.is_live
+        return bool(self.uuid) and self.pod.is_live and not self.is_of_earlier_pool
 
     @property
     def is_starting(self) -> bool:
         """Whether the pod has not reported a usable device yet. Its start may have failed."""
-        return not self.uuid and not self.pod.is_terminating
+        return not self.uuid and not self.pod.is_terminating and not self.is_of_earlier_pool
 
     @property
     def state(self) -> SlotState:
@@ -166,23 +168,29 @@ class PoolPods:
         return cls(placeholders, check_pods, bound_uuids)
 
     def on_node(self, pool: Pool, node: Node, raw: Object, refusal: str | None) -> ObservedNode:
-        """Return the node with the pods that this very pool has there. `raw` is the Node object."""
+        """Return the node with the pool's pods there. `raw` is the Node object.
+
+        The placeholders of an earlier pool of this name count as lost, and hold their devices until they go.
+        """
         place = (pool.metadata.uid or "", node.name)
         return ObservedNode(
             node,
             raw,
-            placeholders=self._placeholders_by_place.get(place, ()),
+            placeholders=[
+                each if _place_of(each.pod) == place else replace(each, is_of_earlier_pool=True)
+                for each in self._placeholders_by_node.get(node.name, ())
+            ],
             check_pods=[pod for pod in self.check_pods if _place_of(pod) == place],
             refusal=refusal,
             bound_uuids=self.bound_uuids.get(node.name, ()),
         )
 
     @cached_property
-    def _placeholders_by_place(self) -> Mapping[tuple[str, str], list[Placeholder]]:
-        by_place = defaultdict(list)
+    def _placeholders_by_node(self) -> Mapping[str, list[Placeholder]]:
+        by_node = defaultdict(list)
         for placeholder in self.placeholders:
-            by_place[_place_of(placeholder.pod)].append(placeholder)
-        return by_place
+            by_node[placeholder.node].append(placeholder)
+        return by_node
 
 
 def _bound_uuids(member_pods: Iterable[Object]) -> dict[str, set[str]]:

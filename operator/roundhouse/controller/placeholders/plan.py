@@ -56,6 +56,13 @@ def plan_release(found: PoolPods, now: float) -> Plan:
     return plan
 
 
+def plan_release_of_lost(found: PoolPods, now: float) -> Plan:
+    """Return the changes that let the placeholders go which are already terminating or have ended."""
+    plan = Plan()
+    plan_removal(plan, (each for each in found.placeholders if each.state is SlotState.LOST), now)
+    return plan
+
+
 def plan_nodes(
     inputs: PoolPodInputs,
     nodes: Sequence[ObservedNode],

@@ -8,12 +8,12 @@ from roundhouse.api.objects import Pod
 from roundhouse.controller.apply import Writer
 from roundhouse.controller.pool.device_accounts import HeldDevice
 from roundhouse.controller.pool.free_memory import FreeMemory
+from roundhouse.controller.pool.refusals import describe_refusal
 from roundhouse.controller.pool.scheduler_input import MemberInput, name_in_seat
 from roundhouse.controller.standby.progress import short_grace_seconds
 from roundhouse.controller.standby.runner import PodOrder, StandbyRunner
-from roundhouse.diagnosis.findings import sanitize_message
 from roundhouse.kube.client import ApiError
-from roundhouse.scheduler.state import Decision, Release, StopCause, WaitReason
+from roundhouse.scheduler.state import Decision, Release, StopCause
 from roundhouse.workloads.pod.binding import Binding
 from roundhouse.workloads.scheduling_gate import is_gated, ungate_patch
 
@@ -27,7 +27,7 @@ class Outcome:
 
     deletions: list[tuple[str, StopCause]] = field(default_factory=list)
     """For each pod that was deleted for a cause, its member's full name and that cause."""
-    refusals: dict[str, WaitReason] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
     """The API server's refusals, by the member's full name.
 
     They are not raised, because a policy in one namespace must not stall the members in other namespaces.
@@ -71,9 +71,8 @@ class PodChanges:
                 elif key in releases and is_gated(pod.raw):
                     await self._release(pod, releases[key], devices)
             except ApiError as error:
-                refusal = sanitize_message(str(error))
-                message = f"the operator may not change pod {name_in_seat(pod)}, and retries: {refusal}"
-                outcome.refusals[member.full_name] = WaitReason(message)
+                action = f"change pod {name_in_seat(pod)}"
+                outcome.refusals[member.full_name] = describe_refusal(action, error)
         return outcome
 
     async def _release(self, pod: Pod, release: Release, devices: Mapping[str, HeldDevice]) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
 
 import httpx
 from pydantic import ValidationError
@@ -15,7 +14,6 @@ from roundhouse.api.pool import Pool
 from roundhouse.api.status import Reason
 from roundhouse.controller import clock
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
-from roundhouse.controller.allocation.messages import AllocationResult
 from roundhouse.controller.apply import Writer
 from roundhouse.controller.background import BackgroundTasks
 from roundhouse.controller.endpoint.decide.events import condition_events, event_about
@@ -23,30 +21,34 @@ from roundhouse.controller.metrics import OperatorMetrics
 from roundhouse.controller.observe.observer import Observer
 from roundhouse.controller.placeholders.interface import DeviceHolder
 from roundhouse.controller.pool.device_accounts import held_devices
+from roundhouse.controller.pool.former_members import SeatedPods, former_members
 from roundhouse.controller.pool.free_memory import FreeMemory
+from roundhouse.controller.pool.memory import PoolMemory
 from roundhouse.controller.pool.pod_changes import Outcome, PodChanges
+from roundhouse.controller.pool.refusals import describe_refusal
+from roundhouse.controller.pool.results import allocation_result, as_unstored
 from roundhouse.controller.pool.scheduler_input import (
     ClusterDevices,
     MemberInput,
-    former_members,
     scheduler_member,
     scheduler_nodes,
 )
 from roundhouse.controller.standby.runner import StandbyRunner
 from roundhouse.controller.workqueue import WorkQueue
+from roundhouse.kube.client import ApiError
 from roundhouse.kube.informer import Key
-from roundhouse.scheduler.inputs import ANYWHERE, Rules
-from roundhouse.scheduler.reporting import messages
-from roundhouse.scheduler.reporting.status import build_status, read_state
+from roundhouse.scheduler.inputs import Node, Rules
+from roundhouse.scheduler.reporting.status import build_status, read_state, status_for_unreadable_spec
 from roundhouse.scheduler.schedule import schedule
 from roundhouse.scheduler.snapshot import PoolSnapshot
-from roundhouse.scheduler.state import Decision, StopCause, WaitReason
+from roundhouse.scheduler.state import Decision, StopCause
+from roundhouse.scheduler.stored import within_stored_state
 from roundhouse.workloads.pod.accelerators import hardware_named
 
 log = logging.getLogger(__name__)
 
 _WARNING_REASONS = (Reason.STANDBY_FAILED, Reason.PLACEHOLDER_LOST)
-_OUTDATED_REVISION = "its pods were made before the pool's `sharing` was turned on or off"
+_NEW_POOL_WARM_UP_SECONDS = 5
 
 
 class PoolReconciler:
@@ -83,67 +85,152 @@ class PoolReconciler:
             observer, writer, http, self._free_memory, background, metrics, queue.add
         )
         self._pod_changes = PodChanges(writer, self._standby, self._free_memory)
-        self._notified_grants: dict[str, dict[Key, tuple[int, str | None]]] = {}
-        """By pool and member, the number of holders and the standby pod's name at the last reconcile."""
+        self._seated_pods = SeatedPods(observer.labelled_informers["Pod"], observer.node_observer.device_pods)
+        self._memories: dict[str, PoolMemory] = {}
 
     async def reconcile(self, name: str) -> bool:
         """Schedule the pool's devices, store the decision in the pool's status, and carry the decision out.
 
         Each member (an endpoint in the pool) leaves a request for replicas in the mailbox, and gets its
-        result there. The mailbox is empty when an operator becomes the leader, so for a short warm-up
-        nothing is scheduled until every member has asked.
+        result there. A new leader and a new pool have no requests yet, so for a short warm-up nothing is
+        scheduled until every member has asked.
 
-        Returns False if a change to a pod was refused, so that the reconcile must be retried.
+        Returns False if a write was refused, so that the reconcile must be retried.
         """
         raw = self._observer.pools.get("", name)  # a pool has no namespace
         if raw is None:
-            await self._forget(name)
-            return True
-        if not self._observer.node_observer.is_synced:
-            return True  # the pool is queued again once the nodes are known
+            return await self._forget(name)
+        now = clock.timestamp()
         try:
             pool = Pool.model_validate(raw)
         except ValidationError as error:
-            log.warning("pool %s: %s", name, describe_validation_error(error))
-            return True
+            is_released = await self._forget(name)
+            await self._write_status(
+                raw, status_for_unreadable_spec(raw, describe_validation_error(error), now)
+            )
+            return is_released
+        if not self._observer.node_observer.is_synced:
+            return True  # the pool is queued again once the nodes are known
+
+        memory = self._memory_of(pool, now)
         observed = self._observer.member_inputs(pool, self._mailbox)
-        now = clock.timestamp()
-        if self._mailbox.is_warming_up(now) and any(member.request is None for member in observed):
-            self._queue.add_at(name, now + 1)  # a new leader waits for every member's request
+        is_new = now - memory.first_seen_at < _NEW_POOL_WARM_UP_SECONDS
+        if (is_new or self._mailbox.is_warming_up(now)) and any(each.request is None for each in observed):
+            self._queue.add_at(name, now + 1)
             return True
+        return await self._schedule(raw, pool, observed, memory, now)
+
+    async def _schedule(
+        self, raw: Object, pool: Pool, observed: list[MemberInput], memory: PoolMemory, now: float
+    ) -> bool:
+        """Make a decision for the `observed` members, store it and carry it out. False after a refusal."""
+        name = pool.metadata.name
+        stored = read_state(pool.status)
+        member_names = {member.full_name for member in observed}
+        self._seated_pods.record(name, stored, member_names)
+        draining = self._seated_pods.draining(name, member_names, now)
 
         resource, spec_problem = _device_resource(pool, self._config)
         cluster = self._cluster_devices(resource)
         rules = Rules.from_spec(pool.spec)
-        nodes = self._holder.observe(pool, scheduler_nodes(pool, observed, cluster, self._system_namespace))
-        nodes = self._free_memory.with_foreign_memory(nodes)
+        nodes = self._observe_nodes(pool, observed, draining.keys, cluster, memory, now)
         bound_pods = self._observer.pods_on([slot.uuid for node in nodes for slot in node.slots])
-        observed += former_members(bound_pods, observed)
+        observed = [*observed, *former_members([*bound_pods, *draining.pods], observed)]
         members = [scheduler_member(pool, member, cluster, self._standby.progress_of) for member in observed]
-        decision = schedule(rules, nodes, members, read_state(pool.status), now)
+        decision = schedule(rules, nodes, members, stored, now)
         snapshot = PoolSnapshot(rules, nodes, members, decision.state, now)
 
-        status = build_status(pool, snapshot, decision, spec_problem)
-        if status != pool.status:
-            await self._writer.patch_pool_status(raw, status)
-        self._queue.add_at(name, decision.recheck_at)
-        devices = held_devices(name, rules, nodes)
-        outcome = await self._pod_changes.carry_out(name, decision, observed, devices)
-        self._send_results(snapshot, {**decision.wait_reasons, **outcome.refusals}, observed, outcome)
-        self._notify_of_new_grants(name, decision, observed)
-        self._announce(raw, status, decision, outcome)
+        status = build_status(pool, snapshot, decision, spec_problem, list(memory.pod_refusals.values()))
+        await self._store(raw, status, memory)
+        if memory.status_refusal:
+            decision = within_stored_state(decision, stored)
+        self._queue.add_at(name, min(filter(None, (decision.recheck_at, draining.recheck_at)), default=None))
+        outcome = await self._pod_changes.carry_out(
+            name, decision, observed, held_devices(name, rules, nodes)
+        )
+        self._send_results(snapshot, decision, observed, outcome, memory.status_refusal)
+        self._notify_of_new_grants(memory, decision, observed)
+        self._announce(raw, decision, outcome)
 
-        slots = decision.placeholders | self._free_memory.short_slots(name)
-        member_nodes = {node for each in members for request in each.pod_requests for node in request.nodes}
-        await self._holder.hold(pool, nodes, slots, member_nodes)
-        return not outcome.refusals
+        if memory.status_refusal:
+            refusals = await self._holder.release_lost(name)
+        else:
+            slots = decision.placeholders | self._free_memory.short_slots(name)
+            usable = {node for each in members for request in each.pod_requests for node in request.nodes}
+            refusals = await self._holder.hold(pool, nodes, slots, usable)
+        if memory.update_pod_refusals(outcome.refusals | refusals):
+            self._queue.add(name)  # so that the status says so
+        return not memory.pod_refusals and not memory.status_refusal
 
-    async def _forget(self, name: str) -> None:
-        """Drop all that is kept about a deleted pool, and give up the devices that it holds."""
-        self._notified_grants.pop(name, None)
+    def _memory_of(self, pool: Pool, now: float) -> PoolMemory:
+        """Return the pool's memory. It starts afresh if the pool was created again, or was invalid."""
+        name = pool.metadata.name
+        memory = self._memories.get(name)
+        if memory is None or memory.uid != pool.metadata.uid:
+            memory = self._memories[name] = PoolMemory(pool.metadata.uid, first_seen_at=now)
+            self._mailbox.forget_refusals(name)
+        return memory
+
+    async def _forget(self, name: str) -> bool:
+        """Drop what is kept about a deleted or invalid pool, and give up its devices. False if refused."""
+        self._memories.pop(name, None)
         self._standby.follow(name, [])
         self._free_memory.keep_only(name, {}, ())
-        await self._holder.release(name)
+        refusals = await self._holder.release(name)
+        for message in refusals.values():
+            log.warning("pool %s: %s", name, message)
+        return not refusals
+
+    async def _store(self, raw: Object, status: Object, memory: PoolMemory) -> None:
+        """Write the status, and note in `memory` whether it is refused. A refusal gets one Event.
+
+        Raises ApiError if the pool has changed or gone, because the decision is then outdated.
+        """
+        try:
+            await self._write_status(raw, status)
+        except ApiError as error:
+            if error.status in (404, 409):
+                raise
+            if memory.status_refusal is None:
+                action = f"write the status of the pool {raw['metadata']['name']}"
+                memory.status_refusal = describe_refusal(action, error)
+                self._post([event_about(raw, "Warning", Reason.REFUSED, memory.status_refusal, clock.now())])
+        else:
+            memory.status_refusal = None
+
+    async def _write_status(self, raw: Object, status: Object) -> None:
+        """Patch the status and post the Events of its conditions, unless the pool already has this status."""
+        if status != raw.get("status"):
+            await self._writer.patch_pool_status(raw, status)
+            self._post(condition_events(raw, status, clock.now()))
+
+    def _post(self, events: list[Object]) -> None:
+        """Post the Events without waiting for the API server."""
+        if events:
+            self._background.start(self._writer.post_events(events))
+
+    def _observe_nodes(
+        self,
+        pool: Pool,
+        members: list[MemberInput],
+        draining: set[Key],
+        cluster: ClusterDevices,
+        memory: PoolMemory,
+        now: float,
+    ) -> list[Node]:
+        """Return the pool's nodes with their checks and slots. `draining` are former members' pods."""
+        earlier = memory.nodes if memory.resource == cluster.resource else []
+        memory.resource = cluster.resource
+        memory.nodes = scheduler_nodes(
+            pool,
+            members,
+            draining,
+            cluster,
+            system_namespace=self._system_namespace,
+            earlier=earlier,
+            now=now,
+        )
+        return self._free_memory.with_foreign_memory(self._holder.observe(pool, memory.nodes))
 
     def _cluster_devices(self, resource: str | None) -> ClusterDevices:
         """Return the present nodes, volumes and device-holding pods, for a pool of this `resource`."""
@@ -158,55 +245,44 @@ class PoolReconciler:
     def _send_results(
         self,
         snapshot: PoolSnapshot,
-        wait_reasons: Mapping[str, WaitReason],
+        decision: Decision,
         observed: list[MemberInput],
         outcome: Outcome,
+        status_refusal: str | None,
     ) -> None:
         """Put an allocation result in the mailbox for each member that has made a request."""
         for each in observed:
-            request = each.request
-            if request is None:
+            if each.request is None:
                 continue
             member = snapshot.members[each.full_name]
-            if not member.pod_requests:
-                self._mailbox.set_result(each.key, AllocationResult(request, wait_message=_OUTDATED_REVISION))
-                continue
-            # A member that asks for no replica yet is told if it can never fit, so that it downloads nothing.
-            reason = (
-                wait_reasons.get(member.name) if request.wanted else messages.cannot_fit(snapshot, member)
-            )
-            large_enough = {name for name, node in snapshot.nodes.items() if node.devices >= request.devices}
-            head = member.pod_requests[0]
-            result = AllocationResult(
-                request,
-                nodes=head.nodes & (large_enough - {ANYWHERE}),
-                wait_message=reason.message if reason else None,
-                never_fits=reason is not None and reason.never_fits,
-                awaits_node_check=reason is not None and reason.awaits_node_check,
-                refusal=outcome.refusals[member.name].message if member.name in outcome.refusals else None,
-            )
+            refusal = outcome.refusals.get(member.name)
+            result = allocation_result(snapshot, decision, member, each.request, refusal)
+            if status_refusal:
+                result = as_unstored(result, member.name, decision.state, status_refusal)
             self._mailbox.set_result(each.key, result)
 
-    def _notify_of_new_grants(self, pool: str, decision: Decision, observed: list[MemberInput]) -> None:
+    def _notify_of_new_grants(
+        self, memory: PoolMemory, decision: Decision, observed: list[MemberInput]
+    ) -> None:
         """Queue each member whose number of holders or pod on standby has changed, so that it rescales."""
         holders = Counter(holder.member for holder in decision.state.holders)
         standby_pods = {each.member: each.seat.pod for each in decision.state.standby}
-        before = self._notified_grants.get(pool, {})
+        before = memory.notified_grants
         after = {each.key: (holders[each.full_name], standby_pods.get(each.full_name)) for each in observed}
-        self._notified_grants[pool] = after
+        memory.notified_grants = after
         for key, grant in after.items():
             if grant != before.get(key, (0, None)):
                 self._mailbox.notify(key)
 
-    def _announce(self, pool: Object, status: Object, decision: Decision, outcome: Outcome) -> None:
-        """Count evictions and failed standbys, and post the Events without waiting for the API server.
+    def _announce(self, pool: Object, decision: Decision, outcome: Outcome) -> None:
+        """Count evictions and failed standbys, and post their Events.
 
-        A preemption and a deleted pod get an Event on both the pool and the member. Changed conditions and
-        devices that cannot be read get an Event on the pool.
+        A preemption and a deleted pod get an Event on both the pool and the member. Devices that cannot be
+        read get an Event on the pool.
         """
         name = pool["metadata"]["name"]
         now = clock.now()
-        events = condition_events(pool, status, now)
+        events = []
         for warning in self._free_memory.take_warnings(name):
             events.append(event_about(pool, "Warning", Reason.DEVICES_TAKEN, warning, now))
         news = [(each.victim, StopCause(Reason.EVICTED, each.message)) for each in decision.preemptions]
@@ -219,8 +295,7 @@ class PoolReconciler:
             endpoint = FullName.parse(member)
             for item in filter(None, (pool, self._observer.endpoints.get(endpoint.namespace, endpoint.name))):
                 events.append(event_about(item, event_type, cause.reason, cause.message, now))
-        if events:
-            self._background.start(self._writer.post_events(events))
+        self._post(events)
 
 
 def _device_resource(pool: Pool, config: ClusterConfig) -> tuple[str | None, str | None]:

@@ -1,6 +1,6 @@
 """Turns a pool's endpoints, pods and nodes into the scheduler's inputs. Nothing here does I/O."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from roundhouse.api.names import (
@@ -20,8 +20,9 @@ from roundhouse.autoscaling.demand import Demand
 from roundhouse.controller.allocation.messages import AllocationRequest
 from roundhouse.controller.standby.progress import Progress, crash_on_standby, has_been_suspended
 from roundhouse.scheduler.inputs import ANYWHERE, Member, MemberPod, Node, PodRequest
-from roundhouse.scheduler.nodes import devices_held, nodes_offering, usable_nodes
+from roundhouse.scheduler.nodes import devices_held, usable_nodes
 from roundhouse.scheduler.reporting.status import granted_replicas
+from roundhouse.scheduler.withdrawal import pool_nodes
 from roundhouse.workloads.placeholders.pods import is_placeholder_of
 from roundhouse.workloads.pod.binding import binding_of, device_request_of
 from roundhouse.workloads.standby_pods import standby_host_memory, standby_of
@@ -55,23 +56,6 @@ class MemberInput:
         """Whether the endpoint was deleted, names another pool, or may not be in this pool any more."""
 
 
-def former_members(bound_pods: Sequence[Pod], members: Sequence[MemberInput]) -> list[MemberInput]:
-    """Return an input for each endpoint that is not among `members`, but has some of `bound_pods`.
-
-    `bound_pods` are the pods on the pool's shared devices. They request no device from Kubernetes, so the
-    pool itself must count them until they are gone.
-    """
-    known = {(member.namespace, label_value(member.name)) for member in members}
-    pods_by_endpoint: dict[tuple[str, str], list[Pod]] = {}
-    for pod in bound_pods:
-        if (key := (pod.namespace, pod.label(ENDPOINT_LABEL))) not in known:
-            pods_by_endpoint.setdefault(key, []).append(pod)
-    return [
-        MemberInput(namespace, name, None, Demand(), pods, has_left=True)
-        for (namespace, name), pods in sorted(pods_by_endpoint.items())
-    ]
-
-
 @dataclass(frozen=True)
 class ClusterDevices:
     """The cluster's nodes, volumes and device-holding pods, cut down to the fields that pools need."""
@@ -84,26 +68,44 @@ class ClusterDevices:
 
 
 def scheduler_nodes(
-    pool: Pool, observed: list[MemberInput], cluster: ClusterDevices, system_namespace: str
+    pool: Pool,
+    members: Sequence[MemberInput],
+    draining: Collection[tuple[str, str]],
+    cluster: ClusterDevices,
+    *,
+    system_namespace: str,
+    earlier: Sequence[Node],
+    now: float,
 ) -> list[Node]:
-    """Return the pool's nodes, each with the devices that pods of non-members hold there.
+    """Return the pool's nodes, each with the devices that pods outside the pool hold there.
 
-    The placeholders of a pool with sharing are its own pods. Once sharing is turned off, they count as
-    foreign until they are gone.
+    The pool's own pods are those of its `members`, its placeholders, and the `draining` pods of former
+    members, given by namespace and name. `earlier` is the previous result.
 
     A pool that does not track nodes gets a single stand-in node, `ANYWHERE`, with the pool's whole
     capacity.
     """
     if cluster.resource is None:
         return [Node(ANYWHERE, pool.spec.capacity or 0)]
-    member_labels = {(member.namespace, label_value(member.name)) for member in observed}
-    foreign_pods = [
-        pod.raw
-        for pod in map(KubeObject.parse, cluster.pods)
-        if (pod.namespace, pod.label(ENDPOINT_LABEL)) not in member_labels
-        and not (pool.spec.sharing and is_placeholder_of(pod.raw, pool, system_namespace))
-    ]
-    return nodes_offering(pool.spec.node_selector, cluster.resource, cluster.nodes, foreign_pods)
+    member_labels = {(member.namespace, label_value(member.name)) for member in members}
+    own_pods: list[Object] = []
+    foreign_pods: list[Object] = []
+    for pod in map(KubeObject.parse, cluster.pods):
+        is_own = (
+            (pod.namespace, pod.label(ENDPOINT_LABEL)) in member_labels
+            or (pod.namespace, pod.name) in draining
+            or is_placeholder_of(pod.raw, pool, system_namespace)
+        )
+        (own_pods if is_own else foreign_pods).append(pod.raw)
+    return pool_nodes(
+        pool.spec.node_selector,
+        cluster.resource,
+        cluster.nodes,
+        own_pods=own_pods,
+        foreign_pods=foreign_pods,
+        earlier=earlier,
+        now=now,
+    )
 
 
 def scheduler_member(
@@ -118,6 +120,8 @@ def scheduler_member(
     pod_requests = _pod_requests(request, observed.namespace, cluster) if request else ()
     pods = _member_pods(observed.pods, pod_requests, cluster.resource, progress_of)
     if observed.has_left:
+        # A pod with devices of its own is not the pool's to stop any more. The pool only waits for it.
+        pods = tuple(pod if pod.is_bound_by_pool else replace(pod, is_terminating=True) for pod in pods)
         return Member(observed.full_name, (), wanted=0, pods=pods)
     if request is None:
         granted = granted_replicas(pool.status, observed.full_name)

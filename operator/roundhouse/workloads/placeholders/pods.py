@@ -68,10 +68,13 @@ class PoolPodInputs:
 
 
 def is_placeholder_of(pod: Object, pool: Pool, system_namespace: str) -> bool:
-    """Return whether the pod holds a device for this pool. Labels count only in Roundhouse's namespace."""
+    """Return whether the pod holds a device for this pool, or for an earlier pool of the same name.
+
+    Labels count only in Roundhouse's namespace.
+    """
     metadata = pod["metadata"]
-    labels = metadata.get("labels") or {}
-    return metadata.get("namespace") == system_namespace and labels.get(POOL_UID_LABEL) == pool.metadata.uid
+    has_label = (metadata.get("labels") or {}).get(POOL_LABEL) == label_value(pool.metadata.name)
+    return has_label and metadata.get("namespace") == system_namespace
 
 
 def placeholder_pod(

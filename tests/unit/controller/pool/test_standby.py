@@ -4,6 +4,7 @@ import pytest
 
 from roundhouse.api.names import ENGINE_STATE_LABEL, SUSPENSION_ANNOTATION
 from roundhouse.api.quantities import GIB
+from roundhouse.controller.pool.deleted import RECREATION_GRACE_SECONDS
 from tests.support.controller.handles import ASLEEP, ON_STANDBY, SERVING
 from tests.support.controller.shared_pool import (
     DEVICE,
@@ -297,9 +298,9 @@ def test_sharing_is_turned_on_and_off_while_members_serve(cluster):
 
 def test_a_deleted_pool_stops_its_members_before_it_gives_up_the_device(cluster):
     pool, first, second = standby_pair(cluster)
-    long_request = second.request(seconds=20)
+    long_request = second.request(seconds=RECREATION_GRACE_SECONDS + 20)
     pool.delete()
-    cluster.wait(10)
+    cluster.wait(RECREATION_GRACE_SECONDS + 10)
     assert (first.pods, len(cluster.runtime.placeholders)) == ([], 1)
     finish(cluster, long_request)
     wait_until(cluster, lambda: not cluster.runtime.placeholders)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from roundhouse.controller.pool.deleted import RECREATION_GRACE_SECONDS
 from tests.support.controller.handles import ASLEEP, NEVER_STARTED, SERVING
 from tests.support.kube.pods import NO_GPU, container, gpus_of, is_gated, node_of, unschedulable
 
@@ -85,7 +86,9 @@ def test_no_member_hears_a_decision_that_the_pool_could_not_store(cluster):
     model = cluster.add_endpoint(pool={"name": "lab"}, replicas=2)
     cluster.wait(5)
     assert (model.replicas, model.summary()[:2]) == (0, ("Waiting", "WaitingForDevices"))
-    assert model.condition("Ready")["message"] == "asking the pool lab for devices"
+    assert model.condition("Ready")["message"] == (
+        "the operator may not write the status of the pool lab, and retries: denied"
+    )
 
 
 def test_a_decision_made_on_an_outdated_pool_is_refused_and_made_again(cluster):
@@ -279,6 +282,7 @@ def test_joining_leaving_and_a_pool_that_is_made_again(cluster):
     assert (model.summary(), pool.holders) == (SERVING, ["model"])
     as_member = model.pod_uids
     pool.delete()
+    cluster.wait(RECREATION_GRACE_SECONDS)
     assert model.condition("Configured")["reason"] == "PoolNotFound"
     pool = cluster.add_pool()
     assert (model.summary(), pool.holders, model.pod_uids) == (SERVING, ["model"], as_member)
@@ -307,3 +311,20 @@ def test_a_group_with_a_head_on_the_cpu_swaps_as_one(cluster):
     assert [(each["devices"], len(each["seats"])) for each in pool.status["holders"]] == [(2, 3)]
     ask(cluster, single)
     assert (group.pods, group.summary(), has_overbooked(cluster)) == ([], ASLEEP, False)
+
+
+def test_a_victims_pod_holds_its_device_until_its_containers_end_and_not_until_it_is_removed(cluster):
+    pool = pool_of(cluster, 1)
+    victim, waiter = member(cluster, "victim"), member(cluster, "waiter")
+    (pod,) = victim.pods
+    cluster.server.delay_deletion(pod)
+    request = waiter.request()
+    cluster.wait(10)
+    assert (request.state, [each["endpoint"] for each in pool.status["leaving"]]) == (
+        "held",
+        ["victim@default"],
+    )
+    cluster.server.set_status(pod, {"phase": "Succeeded"})
+    cluster.wait(10)
+    assert (request.state, pool.status.get("leaving", [])) == ("served", [])
+    assert cluster.server.latest(pod)["metadata"]["finalizers"]

@@ -87,4 +87,5 @@ def test_a_pod_elsewhere_cannot_pass_for_a_placeholder():
     placeholder = slim_pod(both_pods()[0])
     assert is_placeholder_of(placeholder, pool(), "home")
     assert not is_placeholder_of(placeholder, pool(), "elsewhere")
-    assert not is_placeholder_of(placeholder, pool(uid="recreated"), "home")
+    assert is_placeholder_of(placeholder, pool(uid="recreated"), "home")
+    assert not is_placeholder_of(slim_pod(both_pods(pool_name="other")[0]), pool(), "home")

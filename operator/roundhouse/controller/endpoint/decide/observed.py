@@ -34,7 +34,9 @@ class Observed:
     """The names and fallbacks of all endpoints in the namespace. Empty unless this one has a fallback."""
     demand: Demand = field(default_factory=Demand)
     pool: Pool | None = None
-    """The pool that the spec names, if it exists."""
+    """The pool that the spec names, if it exists or was deleted only seconds ago."""
+    pool_problem: str | None = None
+    """Why that pool's spec cannot be parsed. `pool` is then None."""
     allocation_result: AllocationResult | None = None
     """The pool's latest result for this endpoint, which may belong to an earlier request."""
     usable_nodes: frozenset[str] | None = None

@@ -102,11 +102,10 @@ def decide_as_member(
     wanted = 0 if prefetch is PrefetchState.BEFORE_START else desired.replicas
     request = _allocation_request(observed, revision, pool, wanted, _may_keep_pod(desired), faults)
     result = _result_of(observed, request)
+    is_decided = result is not None and result.is_stored
 
     wait = None
-    match _member_state(
-        facts, wanted, has_result=result is not None, has_clients=observed.demand.waiting > 0
-    ):
+    match _member_state(facts, wanted, has_result=is_decided, has_clients=observed.demand.waiting > 0):
         case _MemberState.NEVER_FITS:
             wait = Finding(Reason.NEVER_FITS, facts.wait_message or "")
             desired = replace(desired, sleep_cause=None)
@@ -123,7 +122,7 @@ def decide_as_member(
             pass
 
     # An endpoint that joins a pool while it runs keeps its pods until the pool has decided about them.
-    is_undecided = request.is_joining and result is None
+    is_undecided = request.is_joining and not is_decided
     allowed_replicas = observed.applied_replicas if is_undecided else facts.granted_replicas
     replicas = min(desired.replicas, allowed_replicas)
     return MemberDecision(

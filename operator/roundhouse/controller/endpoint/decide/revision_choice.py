@@ -73,6 +73,8 @@ def choose_revision(
     """
     admitting_pool = None
     try:
+        if observed.pool_problem:
+            raise SpecError(Reason.POOL_REFUSED, f"pool.name: the pool is invalid: {observed.pool_problem}")
         endpoint = join_pool(observed.endpoint, observed.pool, config)
         admitting_pool = observed.pool
         _check_no_fallback_cycle(observed)
