@@ -14,12 +14,13 @@ from hack.process import HackError, wait_until
 from hack.settings import NAMESPACE, NODE
 from roundhouse.api.names import API_VERSION
 from roundhouse.kube import kinds
+from roundhouse.scheduler.withdrawal import NO_CAPACITY_GRACE_SECONDS
 from tests.support.cluster.api import read
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.operator import leader, metric
 from tests.support.cluster.pod_watch import GPU, PodHistory
 from tests.support.cluster.sources import WEB, start_web
-from tests.support.kube.pods import role_of
+from tests.support.kube.pods import condition, role_of
 
 CAPITALS = {"france": "Paris", "italy": "Rome", "japan": "Tokyo", "spain": "Madrid"}
 
@@ -147,6 +148,25 @@ def test_a_member_that_crashes_fails_its_waiters_and_evicts_once(space, pool, gp
 
     pool.serve("italy")
     pool.ask("italy")
+
+
+def test_withdrawn_devices_evict_their_holder_until_they_return(space, pool, gpus):
+    gpus(1)
+    pool.apply()
+    pool.serve("france")
+    gpus(0)
+    wait_until(lambda: not space.pods("france"), "the holder to be evicted", NO_CAPACITY_GRACE_SECONDS + 30)
+    status = pool.status
+    ready = condition({"status": status}, "Ready")
+    assert (status["capacity"], ready["status"], ready["reason"]) == (0, "False", "NoDevices")
+    wait_until(
+        lambda: any("too few" in each for each in pool.evictions("france")), "the eviction's Event", 10
+    )
+
+    gpus(1)
+    wait_until(lambda: pool.status["capacity"] == 1, "the device to count again", 20)
+    space.wait_for("france", "Degraded", False)
+    pool.ask("france")
 
 
 @pytest.mark.slow
