@@ -67,10 +67,10 @@ class SilenceDetector:
     def finish(self, attempt: Attempt) -> None:
         """Remove an attempt that has ended from `attempts`."""
         self.attempts.remove(attempt)
-        # A short attempt begins and ends between two sweeps, and is a sign of life too.
+        # No sweep sees the bytes of a response that arrives whole, but they are a sign of life too.
         if (
             attempt.has_begun
-            and not attempt.quiet_seconds
+            and (not attempt.quiet_seconds or (attempt.connection and attempt.connection.has_new_bytes))
             and (watch := self._watches.get(attempt.backend.id))
         ):
             watch.was_heard = True

@@ -96,6 +96,16 @@ def test_a_backend_that_sends_anything_needs_no_health_check(world):
     assert (world.checks, is_cut(waiting)) == (0, False)
 
 
+def test_whole_answers_that_arrive_between_two_sweeps_are_signs_of_life(world):
+    waiting = world.start()
+    for _ in range(30):
+        answered = world.start()
+        world.time.advance(1)
+        answered.has_begun = answered.connection.has_new_bytes = True
+        world.detector.finish(answered)
+    assert (world.changes, is_cut(waiting)) == ([], False)
+
+
 def test_a_request_stays_until_it_has_somewhere_to_go(world):
     world.has_alternative = False
     waiting = world.start()
