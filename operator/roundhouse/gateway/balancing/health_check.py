@@ -1,6 +1,7 @@
 """Asks a pod whether it responds. The gateway does this only while requests wait for the pod or at it."""
 
 import asyncio
+import errno
 from enum import Enum, auto
 
 import aiohttp
@@ -20,6 +21,8 @@ _SUSPECT_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=CONNECT_TIMEOUT_
 # Shorter than the 10 s that a guard waits for a connection. So a guard's error always means a refusal.
 _SILENCE_TIMEOUT = aiohttp.ClientTimeout(total=8)
 SILENCE_CHECK_AGENT = "roundhouse-silence-check"
+# How a connection to a dead node fails.
+_HOST_IS_GONE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ETIMEDOUT)
 
 
 class Health(Enum):
@@ -62,7 +65,8 @@ async def responds(session: aiohttp.ClientSession, backend: Backend) -> bool:
     """Ask for the engine's health once, and return whether there was any response in time.
 
     An error or a refused connection counts as a response. Neither comes from a frozen engine, and an engine
-    that shuts down refuses connections while it finishes its requests.
+    that shuts down refuses connections while it finishes its requests. So does a failure of the gateway's
+    own, such as a lack of file descriptors or of DNS, which says nothing against the engine.
     """
     url = backend.url + traits_of(backend.engine).health_path
     headers = {"User-Agent": SILENCE_CHECK_AGENT}
@@ -72,7 +76,7 @@ async def responds(session: aiohttp.ClientSession, backend: Backend) -> bool:
     except TimeoutError:
         return False
     except aiohttp.ClientConnectorError as error:
-        return isinstance(error.os_error, ConnectionRefusedError)  # A dead node gives "no route to host".
+        return error.os_error.errno not in _HOST_IS_GONE
     except aiohttp.ClientError:
         return True
 
