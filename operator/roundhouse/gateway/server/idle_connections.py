@@ -25,7 +25,7 @@ class ConnectionReaper:
     """Aborts stalled connections. It checks all of them at intervals, so that no request needs a timer."""
 
     def __init__(self, stall_seconds: float, in_flight: InFlight) -> None:
-        # The connections on which a request has begun since the last sweep. The request handler adds to this.
+        # The connections that have carried a request since the last sweep. The request handler adds to this.
         self.recently_used: set[web.RequestHandler] = set()
         self._ever_used: set[web.RequestHandler] = set()
         self._in_flight = in_flight
@@ -42,12 +42,13 @@ class ConnectionReaper:
             self._abort_stalled(connections, time.monotonic())
             if server.is_crowded:
                 self._close_idle()
-            self.recently_used.clear()
+            # A request that ends just before the next sweep may not have had its response written yet.
+            busy = {request.connection for request in self._in_flight.open_requests}
+            self.recently_used = {connection for connection in connections if connection in busy}
 
     def _close_idle(self) -> None:
         """Close the kept-alive connections that have had no request since the last sweep."""
-        busy = {request.connection for request in self._in_flight.open_requests}
-        for connection in self._ever_used - self.recently_used - busy:
+        for connection in self._ever_used - self.recently_used:
             if connection.transport and not connection.transport.get_write_buffer_size():
                 connection.force_close()
 
