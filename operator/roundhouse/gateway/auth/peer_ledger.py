@@ -1,5 +1,6 @@
 """Turns the running totals that other gateways report into the spending that is new since the last report."""
 
+import math
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class NewSpending(NamedTuple):
 class _LastReport(NamedTuple):
     heard_at: float
     buckets: BucketReports
+    # The keys that were not known here. For these, `buckets` has the totals that were last counted, if any.
+    skipped_names: Container[str] = ()
 
 
 class PeerLedger:
@@ -40,14 +43,17 @@ class PeerLedger:
         """Remember a gateway's report, and return the spending in it that was not counted yet.
 
         A key that is not in `key_names` is skipped, so that its spending is new once the key is known here.
+        It may also be one that was deleted and is about to be created again, with days of totals.
         """
-        buckets = {name: owners for name, owners in _buckets_of(report).items() if name in key_names}
-        last = self._last_reports.get(report.gateway)
-        self._last_reports[report.gateway] = _LastReport(now, buckets)
-        is_up_to_date = last is not None and now - last.heard_at <= MAX_GAP_SECONDS
+        reported = _buckets_of(report)
+        last = self._last_reports.get(report.gateway) or _LastReport(-math.inf, {})
+        buckets = {name: owners for name, owners in reported.items() if name in key_names}
+        skipped = {name: last.buckets.get(name, {}) for name in reported if name not in key_names}
+        self._last_reports[report.gateway] = _LastReport(now, buckets | skipped, set(skipped))
         spending = []
         for key_name, owners in buckets.items():
-            previous = last.buckets.get(key_name, {}) if last else {}
+            previous = last.buckets.get(key_name, {})
+            is_up_to_date = now - last.heard_at <= MAX_GAP_SECONDS and key_name not in last.skipped_names
             for owner, current in owners.items():
                 requests, tokens = _growth(previous.get(owner), current)
                 if not is_up_to_date:  # The growth may be hours old, so only what has not leaked counts.
@@ -59,7 +65,7 @@ class PeerLedger:
 
     def reservations(self, now: float) -> Iterator[tuple[str, str, BucketReport]]:
         """Yield the key's name, the owner and the report of each bucket with reservations at a gateway."""
-        for heard_at, buckets in self._last_reports.values():
+        for heard_at, buckets, _ in self._last_reports.values():
             if now - heard_at <= RESERVATION_SECONDS:
                 for key_name, owners in buckets.items():
                     for owner, report in owners.items():

@@ -262,6 +262,20 @@ def test_spending_on_a_key_that_reaches_this_gateway_later_is_not_lost():
     assert one.served(team, 10) == 3
 
 
+@pytest.mark.parametrize("was_known_before", [False, True])
+def test_a_key_that_is_deleted_and_created_again_is_not_charged_its_whole_history(was_known_before):
+    one, other, team = Gateway(), Gateway(), key(requestsPerMinute=60)
+    for _ in range(10):
+        wait(60, one, other)
+        assert other.served(team, 40) == 40
+        if was_known_before:
+            one.poll(team, other)
+    for _ in range(2):
+        one.merge_peer_spending([other.report()], {})
+    one.poll(team, other)
+    assert one.served(team, 60) == 20
+
+
 def test_a_refund_crosses_a_missed_poll():
     one, other, team = Gateway(), Gateway(), key(requestsPerMinute=10, tokensPerMinute=100)
     first, refused = other.admit(team, ""), other.admit(team, "")
