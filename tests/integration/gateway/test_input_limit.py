@@ -66,6 +66,16 @@ async def test_only_the_long_texts_of_a_list_go_to_the_engine(http, engine):
     assert [call.json["prompt"] for call in engine.calls] == [LONG, body["prompt"]]
 
 
+@pytest.mark.parametrize(
+    ("repeat", "field", "expected"),
+    [('"inputs":"Hi"', "prompt", "Hi"), ('"parameters":{"truncate":9}', "truncate_prompt_tokens", 9)],
+)
+async def test_a_repeated_field_is_translated_as_it_was_checked(http, engine, repeat, field, expected):
+    await http.post("/models/vllm/generate", content=f'{{"inputs":"{LONG}","parameters":{{}},{repeat}}}')
+    (call,) = engine.calls
+    assert call.json.get(field) == expected
+
+
 @pytest.mark.parametrize("first_bytes", [b"", b'{"cou'])
 async def test_a_dropped_count_is_a_failed_attempt(http, engine, first_bytes):
     async def drop_once(call):
