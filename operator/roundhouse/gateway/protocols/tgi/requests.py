@@ -137,15 +137,18 @@ def as_completion(
 def with_adapter_id(body: JsonBody, endpoint: EndpointView) -> Pieces:
     """Return the body for a backend that is TGI itself: unchanged, except that it names the selected adapter.
 
-    The adapter may have been selected by the request's address, which the engine does not see.
+    The adapter may have been selected by the request's address, which the engine does not see. Raises a 422
+    if the body names another adapter than that, or any adapter that is hidden from the caller.
     """
-    if not endpoint.adapter:
+    if not (endpoint.adapter or endpoint.hides_adapters):
         return [body.data]
     given = field_json(body, "parameters")
     parameters = {} if given == b"null" else decode_or_refuse(given, dict[str, Raw], "parameters")
     adapter_id = parameters.get("adapter_id", Raw(b"null"))
     if bytes(adapter_id) != b"null":
         check_adapter(decode_or_refuse(adapter_id, str, "adapter_id"), endpoint)
+    if not endpoint.adapter:
+        return [body.data]
     return body.with_fields(
         {"parameters": msgspec.json.encode({**parameters, "adapter_id": endpoint.adapter})}
     )

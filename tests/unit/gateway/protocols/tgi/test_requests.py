@@ -179,6 +179,14 @@ def test_adapter_id_selects_an_adapter():
     assert json.loads(b"".join(passed)) == {"parameters": {"seed": 1, "adapter_id": "org/tuned"}}
 
 
+def test_tgi_itself_is_not_asked_for_an_adapter_that_the_caller_may_not_use():
+    under_alias = ENDPOINT.without_adapters()
+    with pytest.raises(GatewayError, match="Adapters: none"):
+        with_adapter_id(parse_body(b'{"parameters": {"adapter_id": "org/tuned"}}'), under_alias)
+    for data in (b'{"inputs": "Hi"}', b'{"parameters": {"adapter_id": null}}'):
+        assert with_adapter_id(parse_body(data), under_alias) == [data]
+
+
 @pytest.mark.parametrize(
     ("method", "path", "route", "base"),
     [
