@@ -214,6 +214,7 @@ class Connection(asyncio.Protocol):
         if self._unread and not sink(self._take_unread()):
             return
         self._sink = sink
+        self._sink_error = None
         try:
             # `data_received` calls the sink, and unsets it when the sink returns False or raises.
             while self._sink is not None and self._response_state is not _COMPLETE:

@@ -1,9 +1,12 @@
 """How the HTTP client for engines reads unusual responses. Sections are those of RFC 9112."""
 
+import asyncio
 import gzip
+from unittest.mock import Mock
 
 import pytest
 
+from roundhouse.gateway.proxy.http_client import Connection, HttpOrigin
 from tests.support.gateway.http_clients import own_results
 from tests.support.gateway.http_responses import CHUNKED_HEAD, OK, Response
 
@@ -72,3 +75,19 @@ async def test_a_space_inside_a_chunks_size_breaks_the_response():
 async def test_a_trailer_that_closes_the_connection_does_not_break_the_next_response():
     first, second = await results_of(CHUNKED_HEAD + b"2\r\n{}\r\n0\r\nConnection: close\r\n\r\n")
     assert (first.end, second.end, second.reused_connection) == ("whole", "whole", False)
+
+
+async def test_the_error_of_one_responses_sink_does_not_reach_the_next_request():
+    async def pipe_response(sink):
+        await connection.send(b"", [], 0)
+        asyncio.get_running_loop().call_soon(connection.data_received, OK)
+        await connection.pipe_body(sink)
+
+    connection = Connection(HttpOrigin("engine", 80, is_secure=False))
+    connection.connection_made(Mock(is_closing=lambda: False))
+    with pytest.raises(ConnectionResetError):  # The client has left just before the last piece.
+        await pipe_response(Mock(side_effect=ConnectionResetError))
+    assert connection.is_reusable
+    sink = Mock(return_value=True)
+    await pipe_response(sink)
+    sink.assert_called_once_with(b"{}")
