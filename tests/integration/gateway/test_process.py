@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.support.engines.scripted_engine import DONE, answer_well, listener, never_answer, token
+from tests.support.gateway.certificates import certificate
 from tests.support.gateway.process import (
     ANY_PORTS,
     COMMAND,
@@ -139,12 +140,22 @@ async def test_requests_that_outlast_the_drain_get_an_error(start_gateway, engin
     await until(lambda: all(call.abandoned.is_set() for call in engine.calls))
 
 
-@pytest.mark.parametrize("constant", ["balancing.silence.SWEEP_SECONDS", "auth.accounting.PEER_SYNC_SECONDS"])
+@pytest.mark.parametrize(
+    "constant",
+    [
+        "balancing.silence.SWEEP_SECONDS",
+        "auth.accounting.PEER_SYNC_SECONDS",
+        "server.connection_limit._CROWDED_FRACTION",  # The task that closes connections reads this.
+        "server.tls._POLL_SECONDS",
+    ],
+)
 async def test_a_background_task_that_fails_ends_the_process_and_says_why(routes_file, tmp_path, constant):
     broken = {f"roundhouse.gateway.{constant}": "not a number"}
+    files = certificate(tmp_path / "tls")
+    tls = ("--tls-cert", files / "cert", "--tls-key", files / "key", "--tls-listen", "127.0.0.1:0")
     with (
         pytest.raises(AssertionError, match="TypeError"),  # The log must have the traceback.
-        running_gateway(tmp_path, "--routes", routes_file, constants=broken) as gateway,
+        running_gateway(tmp_path, "--routes", routes_file, *tls, constants=broken) as gateway,
     ):
         exit_code = await gateway.exit_code()
     assert exit_code == 1

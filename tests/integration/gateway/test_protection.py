@@ -6,13 +6,13 @@ import json
 import re
 import shutil
 import ssl
-import subprocess
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.engines.scripted_engine import DONE, answer_well, listener, token, url_of
+from tests.support.gateway.certificates import certificate
 from tests.support.gateway.process import HELLO, KEY, request_head, running_gateway, until
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -62,14 +62,6 @@ async def test_only_listed_origins_get_cors_headers(start_gateway, engine):
             assert response.headers["Access-Control-Allow-Origin"] == ours["Origin"]
         other = await http.options("/v1/completions", headers={"Origin": "https://other.example.com"})
         assert "Access-Control-Allow-Origin" not in other.headers
-
-
-def certificate(folder):
-    folder.mkdir()
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-    command += ["-subj", f"/CN={folder.name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command, "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 async def test_tls_streams_and_follows_a_renewed_certificate(start_gateway, engine, tmp_path):
