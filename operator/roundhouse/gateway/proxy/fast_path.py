@@ -51,9 +51,9 @@ def make_fast_path(client: asyncio.Transport, dialect: Dialect, meter: TokenMete
             and not (end in text or failure in text or usage in text or timings in text or finished in text)
             and not (is_closing() or unsent_bytes() > _MAX_UNSENT_BYTES)
         ):
-            write(data)
             meter.events += text.count("\ndata:")  # The size line ends in a line break too.
             add_to_sample(data)
+            write(data)  # This comes last, because whatever follows a system call runs with cold caches.
             return True
         return False
 
