@@ -73,6 +73,8 @@ class Reason(StrEnum):
     QUOTA_EXCEEDED = "QuotaExceeded"
     POD_SECURITY = "PodSecurity"
     REFUSED = "Refused"
+    RECONCILE_FAILED = "ReconcileFailed"
+    NAMESPACE_TERMINATING = "NamespaceTerminating"
     INSUFFICIENT_DEVICES = "InsufficientDevices"
     UNSCHEDULABLE = "Unschedulable"
     CLAIM_UNBOUND = "ClaimUnbound"

@@ -130,8 +130,8 @@ def assess_health(
     return EndpointHealth(_readiness(facts), _availability(observed, plan, facts, now), facts)
 
 
-def health_with_unreadable_spec(problem: Finding, ready_replicas: int) -> EndpointHealth:
-    """Return the health of an endpoint whose spec cannot be parsed, so that its pods were not observed."""
+def health_without_plan(problem: Finding, ready_replicas: int) -> EndpointHealth:
+    """Return the health of an endpoint whose `problem` allows no plan, so that its pods were not observed."""
     facts = HealthFacts(
         progress=Progress(live_replicas=ready_replicas, ready_replicas=ready_replicas),
         wanted_replicas=ready_replicas or 1,

@@ -13,7 +13,7 @@ from roundhouse.controller.endpoint.decide.conditions import (
     endpoint_phase,
 )
 from roundhouse.controller.endpoint.decide.guard import guard_finding
-from roundhouse.controller.endpoint.decide.health import EndpointHealth, health_with_unreadable_spec
+from roundhouse.controller.endpoint.decide.health import EndpointHealth, health_without_plan
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.plan import Plan
 from roundhouse.controller.endpoint.decide.worker_status import (
@@ -79,10 +79,22 @@ def status_for_unreadable_spec(raw_endpoint: Object, message: str, now: datetime
 
     The endpoint's children are left as they are, so the rest of its previous status stays too.
     """
+    return _status_without_plan(raw_endpoint, Finding(Reason.INVALID_SPEC, message), now)
+
+
+def status_in_terminating_namespace(raw_endpoint: Object, now: datetime) -> Object:
+    """Return the status of an endpoint whose namespace is being deleted. Gateways hold no request for it."""
+    message = f"its namespace {raw_endpoint['metadata']['namespace']} is being deleted"
+    without_pods = raw_endpoint.get("status", {}) | {"replicas": 0, "readyReplicas": 0}
+    problem = Finding(Reason.NAMESPACE_TERMINATING, message)
+    return _status_without_plan(raw_endpoint | {"status": without_pods}, problem, now)
+
+
+def _status_without_plan(raw_endpoint: Object, problem: Finding, now: datetime) -> Object:
+    """Return the endpoint's previous status with the phase Failed, and conditions that name the problem."""
     previous: Object = raw_endpoint.get("status", {})
     generation = raw_endpoint["metadata"]["generation"]
-    problem = Finding(Reason.INVALID_SPEC, message)
-    health = health_with_unreadable_spec(problem, previous.get("readyReplicas", 0))
+    health = health_without_plan(problem, previous.get("readyReplicas", 0))
     conditions = _conditions(endpoint_conditions(health), ConditionBuilder(previous, generation, now))
     return previous | Status(observed_generation=generation, phase="Failed", conditions=conditions).dump()
 
