@@ -9,8 +9,14 @@ from roundhouse.api.names import APPLIED_ANNOTATION, Object, digest
 
 # One more key in these maps changes what they select.
 _EXACT_MAPS = frozenset({"selector", "podSelector", "namespaceSelector", "matchLabels", "nodeSelector"})
-# The API server leaves these booleans out when they are false.
-_FALSE_WHEN_ABSENT = frozenset({"hostNetwork", "hostPID", "hostIPC", "readOnly", "stdin", "tty"})
+# The API server leaves these fields out when they are false, 0 or {}. It keeps such a value in other fields,
+# where the value means something else than absence does: `emptyDir: {}`, `runAsUser: 0`.
+_OMITTED_WHEN_EMPTY = frozenset(
+    {"hostNetwork", "hostPID", "hostIPC", "readOnly", "stdin", "stdinOnce", "tty"}
+    | {"hostPort", "initialDelaySeconds"}
+    | {"annotations", "labels", "matchLabels", "metadata", "nodeSelector"}
+    | {"data", "limits", "options", "overhead", "requests", "resources", "volumeAttributes"}
+)
 # The API server rewrites the quantities in and under these fields, for example 0.5 to 500m.
 _QUANTITY_FIELDS = frozenset({"requests", "limits", "sizeLimit"})
 
@@ -34,8 +40,7 @@ def matches(desired: Any, live: Any, field: str = "", is_quantity: bool = False)
     """
     is_quantity = is_quantity or field in _QUANTITY_FIELDS
     if live is None:
-        # The API server leaves out what is empty. But a boolean that is absent may default to true.
-        return field in _FALSE_WHEN_ABSENT if desired is False else not desired
+        return desired in (None, "", []) or (not desired and field in _OMITTED_WHEN_EMPTY)
     if isinstance(desired, dict):
         if not isinstance(live, dict) or (field in _EXACT_MAPS and live.keys() - desired.keys()):
             return False

@@ -205,11 +205,20 @@ class ApiServer(ObjectStore):
         if webhook := self.mutating_webhooks.get(request.kind):
             item = webhook(item)
         _check_strategy(item)
+        _check_volumes(item)
         return item
 
 
 def _check_strategy(item):
-    """Refuse the one invalid object that an apply can make out of two valid ones."""
+    """Refuse a Deployment with two strategies, which an apply can make out of two valid Deployments."""
     strategy = item.get("spec", {}).get("strategy", {})
     if strategy.get("type") == "Recreate" and "rollingUpdate" in strategy:
         raise ApiError(422, "Deployment is invalid: spec.strategy.rollingUpdate: Forbidden with Recreate")
+
+
+def _check_volumes(item):
+    """Refuse a volume with two sources, which an apply can make out of two valid volumes."""
+    for volume in item.get("spec", {}).get("template", {}).get("spec", {}).get("volumes", ()):
+        if len(volume.keys() - {"name"}) > 1:
+            cause = "spec.template.spec.volumes: Forbidden: may not specify more than 1 volume type"
+            raise ApiError(422, f"{item['kind']} is invalid: {cause}")

@@ -73,6 +73,17 @@ def test_an_altered_child_is_repaired(cluster):
         assert (repaired["spec"], uid_of(repaired)) == (child["spec"], uid_of(child)), change
 
 
+def test_an_empty_dir_that_was_changed_to_a_host_path_is_repaired(cluster):
+    model = cluster.serve()
+    volumes = model.deployment["spec"]["template"]["spec"]["volumes"]
+    scratch = next(volume for volume in volumes if volume.get("emptyDir") == {})
+    on_host = {"name": scratch["name"], "hostPath": {"path": "/"}}
+    altered = [on_host if volume == scratch else volume for volume in volumes]
+    cluster.server.patch(model.deployment, {"spec": {"template": {"spec": {"volumes": altered}}}})
+    cluster.wait()
+    assert model.deployment["spec"]["template"]["spec"]["volumes"] == volumes
+
+
 def test_a_child_that_lost_its_label_gets_it_back_and_keeps_other_peoples(cluster):
     model = cluster.serve()
     (service,) = model.children("Service")
