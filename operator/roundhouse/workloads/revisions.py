@@ -20,6 +20,7 @@ from roundhouse.workloads.guard.routes import guard_routes
 from roundhouse.workloads.guard.sidecar import check_probes, with_guard
 from roundhouse.workloads.launch.configure import configure
 from roundhouse.workloads.launch.grace_period import drain_timeout_seconds
+from roundhouse.workloads.launch.lengths import check_lengths
 from roundhouse.workloads.launch.shares import check_sharing, wants_standby
 from roundhouse.workloads.multinode import networking
 from roundhouse.workloads.multinode.topology import build_topology, has_symmetric_workers
@@ -136,6 +137,7 @@ def build_revision(
     identifier = revision_id(endpoint, variables, sharing)
     templates = [head_template, *(each.worker_set.pod for each in workers)]
     for template in templates:
+        check_lengths(template)
         template["metadata"]["labels"][REVISION_LABEL] = identifier
 
     dependents = [*head.storage.claims, *head.devices.claim_templates]
