@@ -1,6 +1,6 @@
 """Sums the demand for each model over the gateways' reports. Times are seconds since the epoch."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -78,12 +78,16 @@ class DemandTracker:
     """Tracks each gateway's latest reports, and their sum for each model.
 
     The methods that record news of a gateway return each model whose demand changed, with its earlier demand.
+
+    `exists` tells whether a model has an endpoint. Gateways may report on a model before the operator knows
+    its endpoint, and after its deletion. Such a model is kept only while some gateway's report is not empty.
     """
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, exists: Callable[[str], bool] = lambda model: True) -> None:
+        self._exists = exists
         self._created_at = now
         self._gateways: dict[str, _Gateway] = {}
-        self._demands: defaultdict[str, Demand] = defaultdict(Demand)
+        self._demands: dict[str, Demand] = {}
 
     def demand_for(self, model: str) -> Demand:
         """Return the demand for the model with this full name."""
@@ -150,11 +154,13 @@ class DemandTracker:
         """Sum these models' samples again. Returns each model that changed, with its earlier demand."""
         changed = {}
         for model in dict.fromkeys(models):
-            earlier = self._demands[model]
+            earlier = self._demands.get(model, Demand())
             samples = [each.samples[model] for each in self._gateways.values() if model in each.samples]
             self._demands[model] = _sum_samples(samples, earlier, now)
             if self._demands[model] != earlier:
                 changed[model] = earlier
+            if all(usage == EndpointDemand() for usage, _ in samples) and not self._exists(model):
+                self.forget(model)
         return changed
 
 

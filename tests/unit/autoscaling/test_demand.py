@@ -46,6 +46,14 @@ def test_a_silent_gateway_is_unknown_and_not_zero_for_a_stated_time():
     assert tracker.demand_for("m").last_used == 20 + MAX_SILENCE_SECONDS
 
 
+def test_a_model_without_an_endpoint_is_kept_only_while_a_gateway_reports_something():
+    tracker = DemandTracker(0, exists=lambda model: model == "kept")
+    tracker.record_report("a", dict.fromkeys(("kept", "gone"), EndpointDemand(in_flight=1)), True, 10)
+    assert tracker.demand_for("gone").in_flight == 1
+    tracker.record_report("a", dict.fromkeys(("kept", "gone"), EndpointDemand()), False, 11)
+    assert (tracker.demand_for("kept").last_used, tracker.demand_for("gone")) == (11, Demand())
+
+
 def test_a_restarted_gateway_replaces_what_it_said():
     tracker = DemandTracker(0)
     tracker.record_report("a", {"m": EndpointDemand(waiting=1)}, True, 10)

@@ -22,6 +22,7 @@ class ConfigMapReader:
         self._enqueue = enqueue
         self._fetched: dict[Key, Object] = {}
         self._endpoints_by_config_map: defaultdict[Key, set[Key]] = defaultdict(set)
+        self._names_by_endpoint: dict[Key, set[str]] = {}
         self.informer = Informer(
             client, kinds.CONFIG_MAP, namespaces=namespaces, on_change=self._changed, metadata_only=True
         )
@@ -29,15 +30,34 @@ class ConfigMapReader:
     async def read(self, endpoint: Endpoint) -> dict[str, Mapping[str, str]]:
         """Return, by name, the data of each existing ConfigMap that the endpoint names.
 
-        The endpoint is enqueued when any ConfigMap that it names is next created, changed or deleted.
+        The endpoint is enqueued when any ConfigMap that it names is created, changed or deleted.
         """
         namespace = endpoint.metadata.namespace
+        names = config_map_names(endpoint.spec)
+        self._set_names((namespace, endpoint.metadata.name), names)
         data_by_name = {}
-        for name in config_map_names(endpoint.spec):
-            self._endpoints_by_config_map[namespace, name].add((namespace, endpoint.metadata.name))
+        for name in names:
             if config_map := await self._get(namespace, name):
                 data_by_name[name] = config_map.get("data", {})
         return data_by_name
+
+    def forget(self, endpoint: Key) -> None:
+        """Drop what is kept for a deleted endpoint alone."""
+        self._set_names(endpoint, set())
+
+    def _set_names(self, endpoint: Key, names: set[str]) -> None:
+        """Record which ConfigMaps the endpoint names, and drop the copy of any that no endpoint names now."""
+        namespace, _ = endpoint
+        for name in self._names_by_endpoint.pop(endpoint, set()) - names:
+            readers = self._endpoints_by_config_map[namespace, name]
+            readers.remove(endpoint)
+            if not readers:
+                del self._endpoints_by_config_map[namespace, name]
+                self._fetched.pop((namespace, name), None)
+        for name in names:
+            self._endpoints_by_config_map[namespace, name].add(endpoint)
+        if names:
+            self._names_by_endpoint[endpoint] = names
 
     async def _get(self, namespace: str, name: str) -> Object | None:
         """Return the ConfigMap with its data, or None if it does not exist.
@@ -50,7 +70,7 @@ class ConfigMapReader:
             return fetched
         # Fetch even if the informer lacks the ConfigMap, which may have been created only a moment ago.
         fetched = await self._client.find(kinds.CONFIG_MAP.path(namespace, name))
-        if fetched:
+        if fetched and (namespace, name) in self._endpoints_by_config_map:
             self._fetched[namespace, name] = fetched
         return fetched
 
@@ -58,8 +78,7 @@ class ConfigMapReader:
         """Drop the fetched copy of a ConfigMap that has changed, and enqueue the endpoints that name it."""
         key = key_of(after or before or {})
         self._fetched.pop(key, None)
-        # An endpoint that still names the ConfigMap registers again in its next reconcile.
-        for endpoint in self._endpoints_by_config_map.pop(key, ()):
+        for endpoint in self._endpoints_by_config_map.get(key, ()):
             self._enqueue(endpoint)
 
 

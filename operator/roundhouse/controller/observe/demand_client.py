@@ -48,13 +48,18 @@ def _has_no_clients(gateway: Pod) -> bool:
 class DemandClient:
     """Keeps a stream open to each gateway pod, and sums their reports in `tracker`.
 
-    `on_change` is called with an endpoint's full name and with its demand before the change.
+    `on_change` is called with an endpoint's full name and with its demand before the change. `exists` tells
+    whether there is an endpoint with a full name.
     """
 
     def __init__(
-        self, client: Client, system_namespace: str, on_change: Callable[[str, Demand], None]
+        self,
+        client: Client,
+        system_namespace: str,
+        on_change: Callable[[str, Demand], None],
+        exists: Callable[[str], bool],
     ) -> None:
-        self.tracker = DemandTracker(clock.timestamp())
+        self.tracker = DemandTracker(clock.timestamp(), exists)
         self._client = client
         self._system_namespace = system_namespace
         self._on_change = on_change

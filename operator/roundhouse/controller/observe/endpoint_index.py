@@ -1,7 +1,5 @@
 """Looks up endpoints by their label, by their pool and by their namespace, without going through all."""
 
-from collections import defaultdict
-
 from roundhouse.api.names import Object, label_value
 from roundhouse.api.routing import FallbackLink
 from roundhouse.kube.informer import Key
@@ -13,7 +11,7 @@ class EndpointIndex:
     def __init__(self) -> None:
         self._names_by_label: dict[Key, str] = {}
         self._pool_names: dict[Key, str] = {}
-        self._links_by_namespace: defaultdict[str, dict[str, FallbackLink]] = defaultdict(dict)
+        self._links_by_namespace: dict[str, dict[str, FallbackLink]] = {}
 
     def add(self, key: Key, spec: Object) -> None:
         """Index the endpoint, replacing what was known about it."""
@@ -23,13 +21,17 @@ class EndpointIndex:
         if pool := spec.get("pool"):
             self._pool_names[key] = pool["name"]
         fallback = spec.get("routing", {}).get("fallback")
-        self._links_by_namespace[namespace][name] = FallbackLink(name, spec.get("aliases", ()), fallback)
+        links = self._links_by_namespace.setdefault(namespace, {})
+        links[name] = FallbackLink(name, spec.get("aliases", ()), fallback)
 
     def remove(self, key: Key) -> None:
         namespace, name = key
         self._names_by_label.pop((namespace, label_value(name)), None)
         self._pool_names.pop(key, None)
-        self._links_by_namespace[namespace].pop(name, None)
+        links = self._links_by_namespace.get(namespace, {})
+        links.pop(name, None)
+        if not links:
+            self._links_by_namespace.pop(namespace, None)
 
     def key_for_label(self, namespace: str, label: str) -> Key | None:
         """Return the key of the endpoint whose children carry this endpoint label, or None if none does.
@@ -50,8 +52,8 @@ class EndpointIndex:
     def link_of(self, key: Key) -> FallbackLink | None:
         """Return the endpoint's name, aliases and fallback, or None if the endpoint is not indexed."""
         namespace, name = key
-        return self._links_by_namespace[namespace].get(name)
+        return self._links_by_namespace.get(namespace, {}).get(name)
 
     def links_in(self, namespace: str) -> list[FallbackLink]:
         """Return the name, aliases and fallback of each endpoint in the namespace."""
-        return list(self._links_by_namespace[namespace].values())
+        return list(self._links_by_namespace.get(namespace, {}).values())

@@ -68,7 +68,7 @@ class Observer:
         self.config_maps = ConfigMapReader(client, namespaces, enqueue)
         self.startup = StartupPoller(client, enqueue)
         self.node_observer = NodeObserver(client, self._devices_changed)
-        self.demand_client = DemandClient(client, system_namespace, self._demand_changed)
+        self.demand_client = DemandClient(client, system_namespace, self._demand_changed, self._has_endpoint)
         self.guard_secret = GuardSecretKeeper(client, system_namespace, self._guard_secret_changed)
 
         self.endpoints = Informer(
@@ -157,6 +157,20 @@ class Observer:
         bound = (raw for raw in self.labelled_informers["Pod"] if not wanted.isdisjoint(device_ids_of(raw)))
         return [pod for pod in map(Pod.parse, bound) if not pod.has_ended]
 
+    def forget(self, key: Key) -> None:
+        """Drop what reconciles have read and registered for a deleted endpoint.
+
+        This happens at the deletion, and must be repeated after any reconcile that was then under way.
+        """
+        self._logs.forget(key)
+        self.startup.forget(key)
+        self.config_maps.forget(key)
+        self.triggers.set_demand_threshold(key, None)
+
+    def _has_endpoint(self, full_name: str) -> bool:
+        endpoint = FullName.parse(full_name)
+        return self.endpoints.get(endpoint.namespace, endpoint.name) is not None
+
     def _labelled_for(self, key: Key, kind: str) -> list[Object]:
         """Return the objects of this kind that carry the endpoint's label."""
         namespace, name = key
@@ -183,15 +197,11 @@ class Observer:
             return None, describe_validation_error(error)
 
     def _endpoint_changed(self, before: Object | None, after: Object | None) -> None:
-        """Pass an endpoint's change to the triggers. `after` is None if the endpoint was deleted.
-
-        A deleted endpoint's stored logs, poll results and demand are dropped first.
-        """
+        """Pass an endpoint's change to the triggers. `after` is None if the endpoint was deleted."""
         key = key_of(after or before or {})
         if after is None:
             namespace, name = key
-            self._logs.forget(key)
-            self.startup.forget(key)
+            self.forget(key)
             self.demand_client.tracker.forget(str(FullName(name, namespace)))
         self.triggers.endpoint_changed(key, after)
 

@@ -34,7 +34,6 @@ class Triggers:
             self._index.add(key, endpoint["spec"])
         else:
             self._index.remove(key)
-            self._demand_thresholds.pop(key, None)
         self._enqueue(key)
 
         # Any new or lost name, alias or fallback may open or close a cycle of fallbacks.
