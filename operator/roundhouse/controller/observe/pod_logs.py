@@ -61,17 +61,20 @@ class LogReader:
         loop = asyncio.get_running_loop()
         previous = self._logs.pop(endpoint, {})
         current = {}
-        has_read = False
+        due = {}
         for pod, run in _runs_to_read(pods):
             stored = previous.get(run)
-            if stored is None or loop.time() >= stored.refresh_at:
-                text = await self._read(pod, run)
-                stored = _StoredLog(text, math.inf if text else loop.time() + _RETRY_SECONDS)
-                has_read = True
-            current[run] = stored
+            if stored and loop.time() < stored.refresh_at:
+                current[run] = stored
+            else:
+                due[run] = pod
+        # All at once, so that the logs of a dead node cost one timeout between them.
+        texts = await asyncio.gather(*(self._read(pod, run) for run, pod in due.items()))
+        for run, text in zip(due, texts, strict=True):
+            current[run] = _StoredLog(text, math.inf if text else loop.time() + _RETRY_SECONDS)
         if current:
             self._logs[endpoint] = current
-        return has_read
+        return bool(due)
 
     def logs_of(self, endpoint: Key, pods: Sequence[Pod]) -> dict[str, str]:
         """Return, by pod name, the stored logs that explain the present state of these pods."""

@@ -60,11 +60,13 @@ class StartupPoller:
         ready_heads = heads_with_unknown_layers(observed)
         incomplete_sets = observed.incomplete_stateful_sets
 
-        polled = {}
-        for pod in starting_pods:
-            polled[pod.name] = await self._poll_starting_pod(pod, now)
-        for head in ready_heads:
-            polled[head.name] = PolledDetails(startup_log=await self._read_log(head, _START_OF_ENGINE_LOG))
+        # All at once, so that the logs of a dead node cost one timeout between them.
+        details = await asyncio.gather(
+            *(self._poll_starting_pod(pod, now) for pod in starting_pods),
+            *(self._poll_ready_head(head) for head in ready_heads),
+        )
+        names = [pod.name for pod in (*starting_pods, *ready_heads)]
+        polled = dict(zip(names, details, strict=True))
         refusals = await self._poll_worker_refusals(incomplete_sets)
 
         self._worker_refusals.pop(key, None)
@@ -123,6 +125,10 @@ class StartupPoller:
             with suppress(ApiError):  # The pod's step is known without the Event.
                 return PolledDetails(last_event=await newest_event(self._client, pod))
         return PolledDetails()
+
+    async def _poll_ready_head(self, head: Pod) -> PolledDetails:
+        """Return the start of the head's log, which says where the model's layers are."""
+        return PolledDetails(startup_log=await self._read_log(head, _START_OF_ENGINE_LOG))
 
     async def _poll_worker_refusals(self, stateful_sets: list[Workload]) -> dict[str, str]:
         """Return, by name, why each StatefulSet cannot create a pod.
