@@ -161,14 +161,16 @@ class Writer:
     async def post_events(self, events: list[Object]) -> None:
         """Log and post each Event. An Event that cannot be posted is dropped with a warning."""
         for event in events:
-            involved = event["involvedObject"]
-            subject = "/".join(filter(None, (involved.get("namespace"), involved["name"])))
-            log.info("%s: %s: %s", subject, event["reason"], event["message"])
-            self._count_write("Event")
             try:
-                await self._client.call("POST", kinds.EVENT.path(event["metadata"]["namespace"]), event)
+                await self.post_event(event)
             except ApiError as error:
-                log.warning("%s: cannot post an Event: %s", subject, error)
+                log.warning("%s: cannot post an Event: %s", _subject_of(event), error)
+
+    async def post_event(self, event: Object) -> None:
+        """Log and post the Event. Raises ApiError if it is refused."""
+        log.info("%s: %s: %s", _subject_of(event), event["reason"], event["message"])
+        self._count_write("Event")
+        await self._client.call("POST", kinds.EVENT.path(event["metadata"]["namespace"]), event)
 
     async def _create(self, desired: Object) -> bool:
         """Create the object. Returns False, and changes nothing, if an object of that name exists.
@@ -221,6 +223,12 @@ class Writer:
         self._metrics.writes.labels(kind).inc()
 
 
+def _subject_of(event: Object) -> str:
+    """Return the namespace and name of the object that the Event is about, for the log."""
+    involved = event["involvedObject"]
+    return "/".join(filter(None, (involved.get("namespace"), involved["name"])))
+
+
 def _identity(item: Object, *metadata_keys: str) -> Object:
     """Return the start of a patch for `item`: its type, and only these keys of its metadata."""
     metadata = {key: item["metadata"][key] for key in metadata_keys}
@@ -252,7 +260,7 @@ def _name_clash_error(live: Object, desired: Object) -> RoundhouseError:
     """Return the error for a `live` object that has the `desired` child's name but another owner.
 
     If that owner was an earlier endpoint of the same name, the clash ends by itself. The error is then a
-    conflict, which is retried and not reported.
+    conflict, which is retried, and reported only if it lasts.
     """
     subject = f"{desired['kind']} {desired['metadata']['name']}"
     (endpoint,) = desired["metadata"]["ownerReferences"]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from roundhouse.controller.apply import ApplyMemory
+from roundhouse.controller.endpoint.decide.failures import Failure, FailureTracker
 from roundhouse.controller.endpoint.decide.history import History
 from roundhouse.controller.endpoint.wake_timer import WakeTimer
 
@@ -16,3 +17,7 @@ class EndpointMemory:
     rejected_revisions: dict[str, str] = field(default_factory=dict)
     """The id of the last revision whose pod template the API server found invalid, with the reason."""
     wake_timer: WakeTimer = field(default_factory=WakeTimer)
+    failures: FailureTracker = field(default_factory=FailureTracker)
+    event_failure: Failure | None = None
+    """Why the endpoint's last Events were not posted. Unlike other writes, they are not made again."""
+    is_namespace_terminating: bool = False

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, auto
+from typing import Self
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import ENGINE_STATE_LABEL, Object
@@ -33,6 +34,8 @@ from roundhouse.workloads.children import controller_revision, deployment, suppo
 from roundhouse.workloads.multinode.objects import Group, worker_stateful_sets
 from roundhouse.workloads.revisions import Revision
 
+_PREREQUISITE_KINDS = ("ControllerRevision", "PersistentVolumeClaim", "ResourceClaimTemplate", "ConfigMap")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -57,6 +60,8 @@ class Plan:
     dry_run: list[Object]
     """A new revision's StatefulSets, for the API server to validate now. They are written only after the
     old group has gone, which would be too late to find that they are invalid."""
+    prerequisites: list[Object]
+    """What a running endpoint still lacks for a new revision. No pod is replaced until these exist."""
     orphan: list[KubeObject]
     """PersistentVolumeClaims that the operator created and that the user now names as theirs."""
     delete_without_drain: list[Pod]
@@ -75,6 +80,15 @@ class Plan:
         is_new_failed_start = self.scale.failed_start not in (None, recorded.failed_start)
         has_new_fault = any(fault not in recorded.device_faults for fault in self.device_faults)
         return is_new_rollback or is_new_failed_start or has_new_fault
+
+    def without_repeated_failed_start(self, recorded: RecordedStatus) -> Self:
+        """Return the plan with the `recorded` failed start in place of a newer one.
+
+        While the Deployment cannot be scaled down, each reconcile gives up the same start again.
+        """
+        if self.scale.failed_start is None or recorded.failed_start is None:
+            return self
+        return replace(self, scale=replace(self.scale, failed_start=recorded.failed_start))
 
 
 class _WorkloadLayout(Enum):
@@ -134,12 +148,41 @@ def plan_endpoint(observed: Observed, config: ClusterConfig, system_namespace: s
         device_faults=faults,
         requeue_at=min(filter(None, due_times), default=None),
         dry_run=dry_run,
+        prerequisites=_missing_prerequisites(observed, revision, apply),
         orphan=orphan,
         delete_without_drain=changes.stranded_heads,
         delete=delete,
         apply=apply,
         apply_if_allowed=optional_jobs,
     )
+
+
+def without_rollout(plan: Plan, current: Plan) -> Plan:
+    """Return the plan to follow instead of `plan`, whose new revision could not be prepared.
+
+    `current` was made as if that revision had been rejected, so it keeps and scales the current revision.
+    The prerequisites that exist already are kept for the next attempt.
+    """
+    wanted = {(item["kind"], item["metadata"]["name"]) for item in plan.apply if _is_prerequisite(item)}
+    delete = [item for item in current.delete if (item.kind, item.name) not in wanted]
+    return replace(current, spec_problem=plan.spec_problem, settings=plan.settings, delete=delete)
+
+
+def _missing_prerequisites(
+    observed: Observed, revision: Revision | None, apply: list[Object]
+) -> list[Object]:
+    """Return the objects in `apply` that must be created before running pods give way to the revision."""
+    if revision is None or observed.deployment is None or revision.id == observed.current_revision:
+        return []
+    prerequisites = filter(_is_prerequisite, apply)
+    return [
+        item for item in prerequisites if not observed.child_named(item["kind"], item["metadata"]["name"])
+    ]
+
+
+def _is_prerequisite(item: Object) -> bool:
+    """Return whether the object stores a revision, or is one without which its pods cannot start."""
+    return item["kind"] in _PREREQUISITE_KINDS
 
 
 def _plan_children(
