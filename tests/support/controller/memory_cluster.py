@@ -128,11 +128,15 @@ class MemoryCluster:
 
     @contextmanager
     def recording_writes(self):
-        """Give a list that, once the block ends, holds the operators' writes in it, except to the Lease."""
+        """Give a list that, once the block ends, holds the operators' writes in it.
+
+        It leaves out writes to the Lease, and the dry runs that ask whether a namespace is being deleted.
+        """
         writes, known = [], len(self.server.requests)
         yield writes
         for request in self.server.requests[known:]:
-            if request.is_write and request.user.startswith("operator") and request.kind != "Lease":
+            is_left_out = request.kind == "Lease" or (request.kind == "Event" and request.is_dry_run)
+            if request.is_write and request.user.startswith("operator") and not is_left_out:
                 writes.append(request)
 
     def start_operator(self, values=None):

@@ -1,10 +1,16 @@
 """The real operator, less kopf and the operations port, as a task on the test's event loop."""
 
 import asyncio
+import gc
+import logging
+from types import FunctionType, ModuleType
+
+from httpx import AsyncClient
 
 from roundhouse.api.config import ClusterConfig
 from roundhouse.api.names import SYSTEM_NAMESPACE
 from roundhouse.controller.manager import Manager
+from tests.support.controller.gateway import Gateway
 from tests.support.kube.memory_client import MemoryClient
 
 
@@ -31,6 +37,20 @@ class OperatorProcess:
 
     def metric(self, name, **labels):
         return self._manager.metrics.registry.get_sample_value(name, labels)
+
+    def remembered_texts(self):
+        """Return every string that the operator's objects and tasks refer to, however indirectly."""
+        outside = (type, ModuleType, FunctionType, logging.Logger, asyncio.AbstractEventLoop, MemoryClient)
+        outside += (AsyncClient, Gateway)  # These lead to the rest of the test's cluster.
+        seen, unvisited = {}, [self._manager, self._task]
+        while unvisited:
+            item = unvisited.pop()
+            if id(item) not in seen and not isinstance(item, outside):
+                seen[id(item)] = item
+                unvisited += gc.get_referents(item)
+                if isinstance(item, dict):  # The collector skips keys that are strings.
+                    unvisited += item
+        return {item for item in seen.values() if isinstance(item, str)}
 
     async def _run(self):
         async with asyncio.TaskGroup() as tasks:

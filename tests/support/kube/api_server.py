@@ -91,6 +91,10 @@ class ApiServer(ObjectStore):
         """By kind, a function that returns the object to store in place of the one that a client wrote."""
         self.watches = set()
         self.oldest_watchable_version = 0
+        self.terminating_namespaces = set()
+        """The namespaces that are being deleted, in which nothing can be created."""
+        self.delay_seconds = lambda request: 0
+        """Tells how much longer than usual a request takes."""
         self._refusals = []
         self._last_applied = {}
 
@@ -129,12 +133,22 @@ class ApiServer(ObjectStore):
                 if refusal.remaining and refusal.matches(request):
                     refusal.remaining -= 1
                     raise ApiError(refusal.code, refusal.message)
+            self._check_namespace(request)
             if request.is_dry_run:
                 return request.body
             return getattr(self, f"_handle_{request.verb}")(request)
         except ApiError as error:
             request.code = error.status
             raise
+
+    def _check_namespace(self, request):
+        """Refuse to create an object in a namespace that is being deleted, also in a dry run."""
+        namespace = request.namespace
+        if namespace not in self.terminating_namespaces or request.verb not in ("create", "apply"):
+            return
+        if not self.find(request.kind, request.name, namespace):
+            cause = f"unable to create new content in namespace {namespace} because it is being terminated"
+            raise ApiError(403, f"{request.kind} is forbidden: {cause}")
 
     def _handle_get(self, request):
         item = self._target(request)

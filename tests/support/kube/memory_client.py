@@ -65,7 +65,7 @@ class MemoryClient(Client):
             self._server.listeners.remove(watch.notify)
 
     async def _send(self, request):
-        await asyncio.sleep(self.latency_seconds)
+        await asyncio.sleep(self.latency_seconds + self._server.delay_seconds(request))
         if not self._is_connected:
             raise _unreachable()
         response = self._server.handle(request)
