@@ -119,6 +119,11 @@ class Observed:
         return any(pod.is_live for pod in self.heads)
 
     @property
+    def is_losing_all_heads(self) -> bool:
+        """Whether every head is stopping although the Deployment asks for a replica."""
+        return bool(self.applied_replicas and self.heads) and all(pod.is_terminating for pod in self.heads)
+
+    @property
     def has_ready_head(self) -> bool:
         """Whether any head has loaded its model. A head on standby counts, as it stays ready."""
         return any(pod.is_ready for pod in self.heads)
