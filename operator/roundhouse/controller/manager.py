@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 
 import httpx
 
@@ -18,9 +17,9 @@ from roundhouse.controller.metrics import EndpointPods, EndpointStates, Operator
 from roundhouse.controller.observe.observer import Observer
 from roundhouse.controller.placeholders.holder import PlaceholderHolder
 from roundhouse.controller.pool.reconciler import PoolReconciler
-from roundhouse.controller.workqueue import K, WorkQueue
-from roundhouse.diagnosis.findings import sanitize_message
-from roundhouse.kube.client import ApiError, Client
+from roundhouse.controller.workers import Workers
+from roundhouse.controller.workqueue import WorkQueue
+from roundhouse.kube.client import Client
 from roundhouse.kube.informer import Key, key_of
 
 log = logging.getLogger(__name__)
@@ -44,8 +43,9 @@ class Manager:
         self._endpoint_queue: WorkQueue[Key] = WorkQueue()
         self._pool_queue: WorkQueue[str] = WorkQueue()
         self._lease = Lease(client, system_namespace, identity)
+        self._is_leading = False
         self.observer = Observer(
-            client, config, system_namespace, self._endpoint_queue.add, self._pool_queue.add
+            client, config, system_namespace, self._enqueue_endpoint, self._pool_queue.add
         )
         self.metrics = OperatorMetrics()
         self.metrics.unheard_gateways.set_function(
@@ -102,6 +102,7 @@ class Manager:
             EndpointPods(self.observer.endpoints, self.observer.labelled_informers["Pod"]),
             PoolStates(self.observer.pools),
         )
+        self._is_leading = True
         self.metrics.leader.set(1)
         for collector in collectors:
             self.metrics.registry.register(collector)
@@ -113,6 +114,7 @@ class Manager:
         for collector in collectors:
             self.metrics.registry.unregister(collector)
         self.metrics.leader.set(0)
+        self._is_leading = False
 
     def _start_leader_tasks(
         self, group: asyncio.TaskGroup, http: httpx.AsyncClient
@@ -122,6 +124,9 @@ class Manager:
         The reconcilers are created anew, because another operator may have led since this one last did.
         """
         mailbox = AllocationMailbox(self._endpoint_queue.add, self._pool_queue.add, clock.timestamp())
+        background = BackgroundTasks()
+        endpoint_workers = Workers(self._endpoint_queue, ENDPOINT_WORKERS, "/".join, self.metrics)
+        pool_workers = Workers(self._pool_queue, POOL_WORKERS, "pool {}".format, self.metrics)
         endpoints = Reconciler(
             self.observer,
             self._writer,
@@ -130,8 +135,10 @@ class Manager:
             self._config,
             self._system_namespace,
             self.metrics,
+            workers=endpoint_workers,
+            client=self._client,
+            background=background,
         )
-        background = BackgroundTasks()
         pools = PoolReconciler(
             self.observer,
             self._writer,
@@ -144,11 +151,13 @@ class Manager:
             http=http,
             background=background,
         )
-        jobs = [ensure_admin_key(self._client, self._system_namespace), self._resync(), background.run()]
-        for _ in range(ENDPOINT_WORKERS):
-            jobs.append(self._work(self._endpoint_queue, endpoints.reconcile, "/".join))
-        for _ in range(POOL_WORKERS):
-            jobs.append(self._work(self._pool_queue, pools.reconcile, "pool {}".format))
+        jobs = [
+            ensure_admin_key(self._client, self._system_namespace),
+            self._resync(),
+            background.run(),
+            endpoint_workers.run(endpoints.reconcile),
+            pool_workers.run(pools.reconcile),
+        ]
         return [group.create_task(job) for job in jobs]
 
     async def _resync(self) -> None:
@@ -160,27 +169,12 @@ class Manager:
                 self._pool_queue.add(pool["metadata"]["name"])
             await asyncio.sleep(RESYNC_SECONDS)
 
-    async def _work(
-        self, queue: WorkQueue[K], reconcile: Callable[[K], Awaitable[bool]], describe: Callable[[K], str]
-    ) -> None:
-        """Take keys from the queue and reconcile each, until cancelled.
-
-        A key is retried if `reconcile` raises or returns False. `describe` gives the key's name for the
-        log.
-        """
-        while True:
-            key = await queue.take()
-            result = "error"
-            try:
-                with self.metrics.reconcile_seconds.time():
-                    result = "success" if await reconcile(key) else "refused"
-            except ApiError as error:
-                log.warning("%s: %s; trying again", describe(key), sanitize_message(str(error)))
-            except Exception:  # one endpoint must not stop the others
-                log.exception("%s: the pass failed; trying again", describe(key))
-            finally:
-                self.metrics.reconciles.labels(result).inc()
-                queue.done(key, retry=result != "success")
+    def _enqueue_endpoint(self, key: Key) -> None:
+        """Queue the endpoint if this operator leads. A standby's queue would keep every key for ever."""
+        if self._is_leading:
+            self._endpoint_queue.add(key)
+        elif self.observer.endpoints.get(*key) is None:
+            self.metrics.forget(key)
 
 
 def _client_for_pods() -> httpx.AsyncClient:

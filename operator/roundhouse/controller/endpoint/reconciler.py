@@ -8,29 +8,44 @@ from roundhouse.api.config import ClusterConfig
 from roundhouse.api.documents import describe_validation_error
 from roundhouse.api.endpoint import Endpoint
 from roundhouse.api.names import FullName, Object
+from roundhouse.api.status import Reason
 from roundhouse.autoscaling.replicas import target_concurrency
 from roundhouse.controller import clock
 from roundhouse.controller.allocation.mailbox import AllocationMailbox
 from roundhouse.controller.apply import ApplyMemory, Writer
-from roundhouse.controller.endpoint.decide.events import endpoint_events, group_restart_events
+from roundhouse.controller.background import BackgroundTasks
+from roundhouse.controller.endpoint.decide.events import group_restart_events
+from roundhouse.controller.endpoint.decide.failures import Failure, Impact, blocking_problem
 from roundhouse.controller.endpoint.decide.health import assess_health, updated_history
 from roundhouse.controller.endpoint.decide.history import History, RecordedStatus
 from roundhouse.controller.endpoint.decide.observed import Observed
-from roundhouse.controller.endpoint.decide.plan import Plan, plan_endpoint
-from roundhouse.controller.endpoint.decide.status import build_status, gateway_url, status_for_unreadable_spec
-from roundhouse.controller.endpoint.execute import execute_plan
+from roundhouse.controller.endpoint.decide.plan import Plan, plan_endpoint, without_rollout
+from roundhouse.controller.endpoint.decide.status import (
+    build_status,
+    gateway_url,
+    status_for_unreadable_spec,
+    status_in_terminating_namespace,
+)
+from roundhouse.controller.endpoint.execute import PlanExecutor
 from roundhouse.controller.endpoint.memory import EndpointMemory
+from roundhouse.controller.endpoint.status_writer import StatusWriter
 from roundhouse.controller.metrics import OperatorMetrics
+from roundhouse.controller.observe.namespaces import NamespacePoller
 from roundhouse.controller.observe.observer import Observer
+from roundhouse.controller.workers import Workers
 from roundhouse.controller.workqueue import WorkQueue
 from roundhouse.diagnosis.findings import Finding
+from roundhouse.kube.client import Client
 from roundhouse.kube.informer import Key, key_of
 
 _ALLOCATION_RESULT_TIMEOUT_SECONDS = 1
 
 
 class Reconciler:
-    """Brings each endpoint's children and status in line with its spec, its demand and its pool."""
+    """Brings each endpoint's children and status in line with its spec, its demand and its pool.
+
+    `workers` run the reconciles. `client` is for the checks of namespaces, which run in `background`.
+    """
 
     def __init__(
         self,
@@ -41,6 +56,10 @@ class Reconciler:
         config: ClusterConfig,
         system_namespace: str,
         metrics: OperatorMetrics,
+        *,
+        workers: Workers[Key],
+        client: Client,
+        background: BackgroundTasks,
     ) -> None:
         self._observer = observer
         self._writer = writer
@@ -49,41 +68,78 @@ class Reconciler:
         self._config = config
         self._system_namespace = system_namespace
         self._metrics = metrics
+        self._workers = workers
+        self._status = StatusWriter(writer, queue.add)
+        self._namespaces = NamespacePoller(client, background, self._namespace_is_terminating)
         self._gateway_url = gateway_url(config, system_namespace)
         self._memories: dict[Key, EndpointMemory] = {}
 
     async def reconcile(self, key: Key) -> bool:
-        """Reconcile the endpoint once. Returns False if a write was refused and is to be retried."""
+        """Reconcile the endpoint once. Returns False if a write failed and is to be retried.
+
+        An error that ends the reconcile is reported in the endpoint's status, and then raised.
+        """
         raw = self._observer.endpoints.get(*key)
         if raw is None or "deletionTimestamp" in raw["metadata"]:
             self._forget(key)
             return True
         memory = self._memory_of(raw)
+        memory.failures.start_reconcile()
+        try:
+            await self._reconcile(key, raw, memory)
+        except Exception as error:
+            await self._status.write_error(self._observer.endpoints.get(*key) or raw, error, memory)
+            raise
+        finally:
+            # The back-off may be long already, and would put off the report of a new failure.
+            if due_at := memory.failures.next_report_at(clock.timestamp()):
+                self._queue.add_at(key, due_at)
+        failures = memory.failures.current
+        return all(each.impact is Impact.HARMLESS and not each.finding.is_transient for each in failures)
+
+    async def _reconcile(self, key: Key, raw: Object, memory: EndpointMemory) -> None:
+        """Observe, plan, write and report. `raw` is the endpoint as the informer holds it."""
+        if memory.is_namespace_terminating:
+            # Kubernetes drains the pods and deletes the children. The pool is to evict nobody for them.
+            self._mailbox.set_request(key, None, None)
+            await self._status.write(raw, status_in_terminating_namespace(raw, clock.now()), memory)
+            return
         try:
             endpoint = Endpoint.model_validate(raw)
         except ValidationError as error:
             status = status_for_unreadable_spec(raw, describe_validation_error(error), clock.now())
-            await self._write_status(raw, status, setting_warnings=[])
+            await self._status.write(raw, status, memory)
             memory.history = History.recover(status)
-            return True
+            return
 
-        observed = await self._observe(key, endpoint, memory)
-        plan = await self._plan(observed)
+        with self._workers.reading(key):
+            observed = await self._observe(key, endpoint, memory)
+            plan = await self._plan(observed)
+        self._check_namespace(key, observed)
+        executor = PlanExecutor(self._writer, memory)
+        if not await executor.prepare_revision(plan):
+            plan = await self._plan_without_rollout(observed, plan)
         self._arrange_requeue(key, endpoint, plan)
-        # No write comes first, because a model's resume from standby waits for this request.
+        # This precedes the plan's writes, because a model's resume from standby waits for this request.
         awaits_pool = self._send_allocation_request(key, endpoint, plan)
 
-        refusal = await execute_plan(plan, self._writer, memory, has_deployment=bool(observed.deployment))
-        memory.wake_timer.update(observed, plan.scale, self._metrics, clock.timestamp())
-        if refusal is None:
-            await self._writer.post_events(group_restart_events(raw, plan.restart_messages, clock.now()))
-            if awaits_pool and not plan.has_new_failure(observed.recorded):
-                # The pool's result brings the next reconcile, which writing a status now would only delay.
-                self._queue.add_at(key, clock.timestamp() + _ALLOCATION_RESULT_TIMEOUT_SECONDS)
-                return True
+        await executor.execute(plan, has_deployment=bool(observed.deployment))
+        if observed.allocation_result and (refusal := observed.allocation_result.refusal):
+            finding = Finding(Reason.REFUSED, refusal, is_transient=True)
+            memory.failures.add(Failure("pool", finding, Impact.DEGRADING), clock.timestamp())
+        failures = memory.failures.current
+        if any(failure.kind == "Deployment" and failure.impact is Impact.BLOCKING for failure in failures):
+            plan = plan.without_repeated_failed_start(observed.recorded)
+        else:
+            memory.wake_timer.update(observed, plan.scale, self._metrics, clock.timestamp())
+            restarts = group_restart_events(raw, plan.restart_messages, clock.now())
+            await self._status.post_events(raw, restarts, memory)
 
-        await self._report(raw, observed, plan, refusal, memory)
-        return refusal is None
+        if awaits_pool and not failures and not plan.has_new_failure(observed.recorded):
+            # The pool's result brings the next reconcile, which writing a status now would only delay.
+            self._queue.add_at(key, clock.timestamp() + _ALLOCATION_RESULT_TIMEOUT_SECONDS)
+            return
+        await self._report(raw, observed, plan, memory)
 
     def _memory_of(self, raw_endpoint: Object) -> EndpointMemory:
         """Return the endpoint's memory. It starts afresh if the endpoint was deleted and created again."""
@@ -101,6 +157,8 @@ class Reconciler:
         self._mailbox.set_request(key, None, None)
         self._queue.add_at(key, None)
         self._metrics.forget(key)
+        self._namespaces.unfollow(key)
+        self._observer.forget(key)
 
     async def _observe(self, key: Key, endpoint: Endpoint, memory: EndpointMemory) -> Observed:
         """Return the snapshot to plan from: the spec, the cluster's state and the pool's result."""
@@ -128,6 +186,12 @@ class Reconciler:
         observed = replace(observed, usable_nodes=nodes)
         return plan_endpoint(observed, self._config, self._system_namespace, clock.now())
 
+    async def _plan_without_rollout(self, observed: Observed, plan: Plan) -> Plan:
+        """Return a plan that keeps the current revision, because that of `plan` could not be prepared."""
+        assert plan.revision is not None
+        current = await self._plan(replace(observed, rejected_revisions={plan.revision.id: ""}))
+        return without_rollout(plan, current)
+
     def _arrange_requeue(self, key: Key, endpoint: Endpoint, plan: Plan) -> None:
         """Have the endpoint reconciled again when time, or a rise in demand, may change the plan."""
         self._queue.add_at(key, plan.requeue_at)
@@ -145,20 +209,34 @@ class Reconciler:
         is_new_request = self._mailbox.set_request(key, pool_name, plan.scale.allocation_request)
         return is_new_request and plan.scale.pool_wait is not None
 
-    async def _report(
-        self, raw: Object, observed: Observed, plan: Plan, refusal: Finding | None, memory: EndpointMemory
-    ) -> None:
-        """Assess the endpoint as it is after the writes, write its status, and update its history.
+    def _check_namespace(self, key: Key, observed: Observed) -> None:
+        """Look out for the deletion of the endpoint's namespace while requests wait, or if all pods stop."""
+        if observed.demand.waiting:
+            self._namespaces.follow(key)
+        else:
+            self._namespaces.unfollow(key)
+        if observed.is_losing_all_heads:
+            self._namespaces.check_once(observed.endpoint.metadata.namespace)
 
-        `raw` is the endpoint as the informer holds it. `refusal` is why one of the plan's writes was
-        refused.
-        """
-        observed = await self._observer.with_cluster_state(observed)
-        observed = await self._observer.startup.with_polled_details(observed, clock.now())
+    def _namespace_is_terminating(self, namespace: str) -> None:
+        """Have every endpoint in the namespace report that the namespace is being deleted."""
+        for raw in self._observer.endpoints:
+            if raw["metadata"]["namespace"] == namespace:
+                self._memory_of(raw).is_namespace_terminating = True
+                self._queue.add(key_of(raw))
+
+    async def _report(self, raw: Object, observed: Observed, plan: Plan, memory: EndpointMemory) -> None:
+        """Assess the endpoint as it is after the writes, write its status, and update its history."""
+        refusal = blocking_problem(memory.failures.to_report(clock.timestamp()))
+        if refusal is None and blocking_problem(memory.failures.current):
+            return  # The retry comes at once. Until then, a status would tell of writes that were not made.
+        with self._workers.reading(key_of(raw)):
+            observed = await self._observer.with_cluster_state(observed)
+            observed = await self._observer.startup.with_polled_details(observed, clock.now())
         now = clock.now()
         health = assess_health(observed, plan, refusal, now)
         status = build_status(observed, plan, health, memory.wake_timer.last_wake, self._gateway_url, now)
-        await self._write_status(raw, status, plan.revision.warnings if plan.revision else [])
+        await self._status.write(raw, status, memory, plan.revision.warnings if plan.revision else [])
 
         history = updated_history(memory.history, health, now)
         # A new problem may call for a rollback. After an operator restart the status already names the
@@ -166,13 +244,3 @@ class Reconciler:
         if plan.rollout.can_roll_back and history.problem != memory.history.problem:
             self._queue.add(key_of(raw))
         memory.history = history
-
-    async def _write_status(self, raw_endpoint: Object, status: Object, setting_warnings: list[str]) -> None:
-        """Patch the status and post its Events, unless the endpoint already has exactly this status.
-
-        `setting_warnings` become Events too, but only if the status names a new current revision.
-        """
-        if status == raw_endpoint.get("status"):
-            return
-        await self._writer.patch_status(raw_endpoint, status)
-        await self._writer.post_events(endpoint_events(raw_endpoint, status, setting_warnings, clock.now()))

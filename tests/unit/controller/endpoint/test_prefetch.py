@@ -140,6 +140,8 @@ def test_a_policy_that_refuses_the_job_leaves_a_sleeper_healthy(cluster):
     cluster.server.refuse("apply", "Job", 403, "exceeded quota: jobs")
     model.edit(model="a/c")
     assert (model.summary(), jobs(model)) == (NEVER_STARTED, {})
+    assert "exceeded quota: jobs" in model.condition("Degraded")["message"]
+    assert model.events.count(("Warning", "QuotaExceeded")) == 1
 
 
 def test_the_job_of_an_endpoint_with_device_files_does_not_hold_them(cluster):
