@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 
 import pytest
 
@@ -78,32 +79,45 @@ def test_a_bad_edit_leaves_running_pods_alone(space, client, change, reason, wor
     assert before < space.pod_ids("model")
 
 
-def test_a_policy_that_refuses_a_scale_does_not_condemn_the_revision(space):
-    api = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": space.name}}
-    rule = {
-        "apiGroups": ["apps"],
-        "apiVersions": ["v1"],
-        "operations": ["UPDATE"],
-        "resources": ["deployments"],
-    }
+@contextmanager
+def admission_policy(space, operation, group, resource, expression, message):
+    """Deny the operation on this resource in the namespace, with `message`, unless `expression` holds."""
+    name = f"{space.name}-{resource}"
+    api = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": name}}
+    rule = {"apiGroups": [group], "apiVersions": ["v1"], "operations": [operation], "resources": [resource]}
     here = {"matchLabels": {"kubernetes.io/metadata.name": space.name}}
     policy = {
         "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
-        "validations": [{"expression": "object.spec.replicas < 2", "message": "one is enough"}],
+        "validations": [{"expression": expression, "message": message}],
     }
-    binding = {"policyName": space.name, "validationActions": ["Deny"]}
+    binding = {"policyName": name, "validationActions": ["Deny"]}
     apply(
         api | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
         api | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
     )
     try:
+        yield
+    finally:
+        kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", name)
+
+
+def test_a_policy_neither_condemns_the_revision_nor_blocks_other_writes(space):
+    with (
+        admission_policy(space, "UPDATE", "apps", "deployments", "object.spec.replicas < 2", "one is enough"),
+        admission_policy(space, "DELETE", "policy", "poddisruptionbudgets", "false", "budgets stay"),
+    ):
         space.serve("model")
         space.kubectl("scale", "ie/model", "--replicas=2")
         assert "one is enough" in space.wait_for("model", "Degraded", True, "Refused")["message"]
         space.kubectl("scale", "ie/model", "--replicas=1")
+        assert "budgets stay" in space.wait_for("model", "Degraded", True, "Refused")["message"]
         space.wait_ready("model")
-    finally:
-        kubectl("delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", space.name)
+
+        space.kubectl("scale", "ie/model", "--replicas=0")
+        space.wait_for("model", "Ready", False, "Stopped")
+        wait_until(lambda: not space.pods("model"), "its pod to stop", 30)
+        assert "budgets stay" in space.wait_for("model", "Degraded", True, "Refused")["message"]
+        assert "budgets stay" in str([each for each in space.events("model") if each["type"] == "Warning"])
 
 
 def test_failures_to_start_are_named(space):

@@ -14,6 +14,7 @@ from hack.settings import NAMESPACE
 from tests.support.cluster.namespace import QUESTION, SMOL
 from tests.support.cluster.operator import leader, metric, restart_operator
 from tests.support.cluster.pod_watch import PodHistory
+from tests.support.cluster.streaming_load import StreamingLoad
 
 
 def until_asleep(space, name):
@@ -54,6 +55,32 @@ def test_a_wake_finishes_without_its_client_and_leaves_no_demand(space, client):
         space.ask(client, "left", timeout=0.5)
     space.wait_for("left", "Ready", True, "Serving")
     until_asleep(space, "left")
+
+
+def test_deleting_a_namespace_answers_held_requests_and_spares_streams(space, client, admin_key):
+    def refusal(name):
+        with pytest.raises(openai.InternalServerError) as raised:
+            space.ask(client, name, timeout=60)
+        return raised.value.status_code, "is being deleted" in raised.value.message
+
+    space.apply("stuck", **SMOL, nodeSelector={"pool": "absent"})
+    space.apply("asleep", **SMOL, accelerator={"type": "nvidia"}, scaling={"idleTimeout": "10m"})
+    space.serve("busy", options={"maxModelLen": 4096})
+    space.wait_for("asleep", "Ready", True, "NeverStarted")
+    # The finalizer stands for a long drain: the endpoints stay for as long as the namespace has a pod.
+    (pod,) = (each["metadata"]["name"] for each in space.pods("busy"))
+    space.patch("pod", pod, {"metadata": {"finalizers": ["example.com/slow"]}})
+    try:
+        with StreamingLoad(space.name, admin_key) as load, ThreadPoolExecutor() as pool:
+            held = pool.submit(refusal, "stuck")
+            stream = load.begin("busy", 200)
+            assert not held.done()
+            kubectl("delete", "namespace", space.name, "--wait=false")
+            assert (held.result(), refusal("asleep")) == ((503, True), (503, True))
+            stream.outcome.result()
+        space.wait_for("busy", "Available", False, "NamespaceTerminating")
+    finally:
+        space.patch("pod", pod, {"metadata": {"finalizers": None}})
 
 
 def test_a_new_endpoint_without_room_sleeps_untried(space, client, gpus):
