@@ -98,7 +98,8 @@ _NODE_AND_KUBELET = (
     ).logged_as("failed startup probe, will be restarted"),
     Cause(
         Reason.PROBE_FAILED,
-        "It stopped answering. Raise resources.limits.cpu, or set routing.maxConcurrency",
+        "It stopped answering. If it hung, its log from before the restart may say why. "
+        "If it was overloaded, raise resources.limits.cpu, or set routing.maxConcurrency",
         Rank.VAGUE,
     ).logged_as("failed liveness probe, will be restarted"),
 )
