@@ -206,6 +206,8 @@ class ContainerStatus(Struct, frozen=True):
     """Whether the current run has passed its startup probe."""
     restart_count: int
     is_running: bool
+    running_since: str
+    """When the current run began, or "" if the container is not running."""
     waiting: Waiting | None
     terminated: Termination | None
     previous_termination: Termination | None
@@ -225,6 +227,7 @@ class ContainerStatus(Struct, frozen=True):
             is_started=bool(raw.get("started")),
             restart_count=integer(raw, "restartCount"),
             is_running="running" in state,
+            running_since=timestamp_or(mapping(state, "running").get("startedAt"), ""),
             waiting=Waiting.parse(waiting) if isinstance(waiting, dict) else None,
             terminated=Termination.parse(terminated) if isinstance(terminated, dict) else None,
             previous_termination=Termination.parse(previous) if previous else None,

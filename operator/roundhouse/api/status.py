@@ -97,6 +97,7 @@ class Reason(StrEnum):
     DEVICE_MEMORY_IN_USE = "DeviceMemoryInUse"
     DEVICE_OUT_OF_MEMORY = "DeviceOutOfMemory"
     DRIVER_MISMATCH = "DriverMismatch"
+    ENGINE_UNRESPONSIVE = "EngineUnresponsive"
     MODEL_CORRUPT = "ModelCorrupt"
     NO_DEVICE_VISIBLE = "NoDeviceVisible"
     PROBE_FAILED = "ProbeFailed"

@@ -35,6 +35,10 @@ class Demand:
     """Whether an `unload` is pending."""
     token_refused: bool = False
     """Whether the guard of a ready pod refuses some gateway's token."""
+    silent_pods: frozenset[str] = frozenset()
+    """The UIDs of the ready pods that answer neither some gateway's requests nor its health checks."""
+    stalled_pods: frozenset[str] = frozenset()
+    """The UIDs of the ready pods that have finished nothing while several clients gave up on them."""
     peaks: tuple[tuple[int, float], ...] = ()
     """Earlier values of `total`, each with the time when it ended. The oldest is first and highest."""
     watched_since: float = 0
@@ -47,9 +51,10 @@ class Demand:
         return self.in_flight + self.waiting
 
     @property
-    def urgent_signals(self) -> tuple[bool, float | None, bool, bool]:
-        """The values whose change needs a reconcile at once: waiting requests, commands, a refused token."""
-        return bool(self.waiting), self.load_at, self.unload, self.token_refused
+    def urgent_signals(self) -> tuple[object, ...]:
+        """The values whose change needs a reconcile at once: waiting requests, commands and pods' faults."""
+        faults = (self.token_refused, self.silent_pods, self.stalled_pods)
+        return bool(self.waiting), self.load_at, self.unload, *faults
 
     def peak_since(self, timestamp: float) -> int:
         """Return the highest `total` between that time and now."""
@@ -123,9 +128,9 @@ class DemandTracker:
     def record_silence(self, gateway: str, now: float) -> dict[str, Demand]:
         """Record that the gateway could not be reached.
 
-        Its requests still count for `MAX_SILENCE_SECONDS`. Its `load` and `unload` commands stop counting at
-        once, since nobody would see them end. Returns each model whose demand changed, with its earlier
-        demand.
+        Its requests still count for `MAX_SILENCE_SECONDS`. Its `load` and `unload` commands, and its reports
+        of pods that stopped answering, stop counting at once, since nobody would see them end. Returns each
+        model whose demand changed, with its earlier demand.
         """
         state = self._gateways.get(gateway)
         if state is None:
@@ -135,8 +140,10 @@ class DemandTracker:
         elif now - state.silent_since >= MAX_SILENCE_SECONDS:
             return self.remove_gateway(gateway, now)
         for model, sample in state.samples.items():
-            without_commands = msgspec.structs.replace(sample.usage, unload=False, load_seconds=None)
-            state.samples[model] = _Sample(without_commands, sample.received_at)
+            usage = msgspec.structs.replace(
+                sample.usage, unload=False, load_seconds=None, silent_pods=(), stalled_pods=()
+            )
+            state.samples[model] = _Sample(usage, sample.received_at)
         return self._recompute(list(state.samples), now)
 
     def remove_gateway(self, gateway: str, now: float) -> dict[str, Demand]:
@@ -176,6 +183,8 @@ def _sum_samples(samples: list[_Sample], earlier: Demand, now: float) -> Demand:
         load_at=_without_jitter(max(load_times, default=None), earlier.load_at),
         unload=any(usage.unload for usage, _ in samples),
         token_refused=any(usage.token_refused for usage, _ in samples),
+        silent_pods=frozenset(uid for usage, _ in samples for uid in usage.silent_pods),
+        stalled_pods=frozenset(uid for usage, _ in samples for uid in usage.stalled_pods),
         peaks=earlier.peaks,
     )
     if demand.total >= earlier.total:

@@ -4,6 +4,7 @@ from roundhouse.api.names import FETCH_CONTAINER
 from roundhouse.api.objects import Pod
 from roundhouse.api.status import Reason
 from roundhouse.diagnosis.findings import Finding, PolledDetails, sanitize_message
+from roundhouse.diagnosis.unresponsive import lost_readiness
 
 NO_POD_YET = Finding(Reason.SCHEDULING, "waiting for a pod to be created")
 
@@ -23,7 +24,8 @@ def has_run_a_container(pod: Pod) -> bool:
 def startup_step(pod: Pod, details: PolledDetails) -> Finding:
     """Return the step that a starting pod has reached, such as downloading or loading the model.
 
-    The pod must not be ready, terminating or ended.
+    The pod must not be ready, terminating or ended. If its engine had loaded and has stopped answering, the
+    result says that.
     """
     if not pod.node_name:
         return Finding(Reason.SCHEDULING, f"pod {pod.name} is waiting for a node")
@@ -35,7 +37,7 @@ def startup_step(pod: Pod, details: PolledDetails) -> Finding:
         if status.is_running and not status.is_ready and status.name not in sidecars:
             return Finding(Reason.LOADING, f"pod {pod.name} is running its init container {status.name}")
     if any(status.is_running or status.restart_count for status in pod.container_statuses):
-        return Finding(Reason.LOADING, f"pod {pod.name} is loading the model")
+        return lost_readiness(pod) or Finding(Reason.LOADING, f"pod {pod.name} is loading the model")
     return Finding(Reason.PULLING_IMAGE, f"pod {pod.name} is mounting its volumes and pulling its image")
 
 

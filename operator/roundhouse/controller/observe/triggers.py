@@ -72,8 +72,9 @@ class Triggers:
         """Enqueue the endpoint if its demand has changed in a way that cannot wait for its next requeue.
 
         The endpoint and its pool are enqueued when requests begin or cease to wait, when a `load` or
-        `unload` command begins or ends, or when a guard begins or ceases to refuse a gateway's token. The
-        endpoint alone is enqueued when its requests exceed the threshold for scaling up.
+        `unload` command begins or ends, when a guard begins or ceases to refuse a gateway's token, or when
+        an engine stops or resumes answering. The endpoint alone is enqueued when its requests exceed the
+        threshold for scaling up.
         """
         threshold = self._demand_thresholds.get(key)
         if after.urgent_signals != before.urgent_signals:

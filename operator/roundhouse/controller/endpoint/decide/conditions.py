@@ -52,7 +52,7 @@ def endpoint_conditions(health: EndpointHealth) -> dict[str, ConditionValue]:
         "Available": ConditionValue(summary.is_available, _explain_availability(health)),
         "Configured": ConditionValue(not summary.is_misconfigured, facts.misconfiguration or _VALID),
         "Progressing": ConditionValue(summary.is_progressing, facts.progress.step or _SETTLED),
-        "Degraded": ConditionValue(summary.needs_attention, _most_urgent_problem(facts) or _healthy(facts)),
+        "Degraded": ConditionValue(summary.needs_attention, _explain_degradation(facts)),
     }
 
 
@@ -75,7 +75,8 @@ def endpoint_phase(health: EndpointHealth) -> Phase:
         return "Waiting"
     if why_not_ready.is_transient or why_not_ready.reason in _LOADING_STEPS:
         return "Loading"
-    if health.summary.needs_attention and why_not_ready.reason not in WAITING_FOR_ROOM:
+    # An engine that has stopped answering recovers or is restarted. Failed would end its held requests.
+    if health.facts.is_unhealthy and why_not_ready.reason not in WAITING_FOR_ROOM:
         return "Failed"
     return "Pending"
 
@@ -110,8 +111,19 @@ def _explain_availability(health: EndpointHealth) -> Finding:
             return _why_not_serving(facts)
 
 
+def _explain_degradation(facts: HealthFacts) -> Finding:
+    """Return the reason and message of the Degraded condition.
+
+    An engine that has stopped answering comes first, because no other condition may show it.
+    """
+    unresponsive, other = facts.unresponsive_engine, _most_urgent_problem(facts)
+    if unresponsive and other:
+        return Finding(unresponsive.reason, f"{unresponsive.message}. Also, {other.message}")
+    return unresponsive or other or _healthy(facts)
+
+
 def _most_urgent_problem(facts: HealthFacts) -> Finding | None:
-    """Return what the Degraded condition reports, or None if nothing needs attention."""
+    """Return the most urgent problem of the spec, the rollout or the pods, or None if there is none."""
     problem = facts.problem
     # After a rollback the cause stays in view, unless the restored revision fails too.
     if facts.rollback and (problem is None or problem.is_transient):

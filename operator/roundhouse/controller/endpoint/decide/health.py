@@ -15,6 +15,7 @@ from roundhouse.controller.endpoint.decide.progress import Progress, pod_progres
 from roundhouse.controller.endpoint.decide.rollback import ROLLBACK_REASONS
 from roundhouse.controller.endpoint.decide.scale import Scale
 from roundhouse.controller.endpoint.decide.sleep import SleepCause, backoff_end, is_canary
+from roundhouse.controller.endpoint.decide.unresponsive import unresponsive_engine
 from roundhouse.diagnosis.findings import WAITING_FOR_ROOM, Finding
 from roundhouse.diagnosis.problems import cpu_fallback_problem
 
@@ -72,6 +73,8 @@ class HealthFacts:
     is_canary: bool = False
     cpu_fallback: Finding | None = None
     """A ready pod holds a device but runs on the CPU."""
+    unresponsive_engine: Finding | None = None
+    """An engine that had loaded its model has stopped answering."""
     is_prefetching_asleep: bool = False
     device_faults: Sequence[DeviceFault] = ()
     """The hardware faults whose devices or nodes new pods avoid."""
@@ -80,6 +83,11 @@ class HealthFacts:
     def problem(self) -> Finding | None:
         """What is wrong with the spec, or else with the pods."""
         return self.misconfiguration or self.progress.problem
+
+    @property
+    def is_unhealthy(self) -> bool:
+        """Whether anything is wrong, other than an engine that has stopped answering."""
+        return bool(self.problem or self.rollback or self.cpu_fallback)
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,7 @@ class EndpointHealth:
             is_available=self.availability is not Availability.UNAVAILABLE,
             is_misconfigured=facts.misconfiguration is not None,
             is_progressing=facts.progress.step is not None,
-            needs_attention=bool(facts.problem or facts.rollback or facts.cpu_fallback),
+            needs_attention=facts.is_unhealthy or facts.unresponsive_engine is not None,
         )
 
     def without_rollback(self) -> "EndpointHealth":
@@ -124,6 +132,7 @@ def assess_health(
         has_served=_has_served(observed),
         is_canary=is_canary(observed.endpoint.spec),
         cpu_fallback=_cpu_fallback(observed),
+        unresponsive_engine=unresponsive_engine(observed, now),
         is_prefetching_asleep=scale.prefetch.state is PrefetchState.WHILE_ASLEEP,
         device_faults=plan.device_faults,
     )
@@ -150,7 +159,7 @@ def updated_history(history: History, health: EndpointHealth, now: datetime) -> 
         summary=summary,
         changed_at=history.changed_at if summary == history.summary else timestamp,
         was_asleep=health.without_rollback().readiness in (Readiness.ASLEEP, Readiness.ON_STANDBY),
-        unhealthy_since=(history.unhealthy_since or timestamp) if summary.needs_attention else None,
+        unhealthy_since=(history.unhealthy_since or timestamp) if health.facts.is_unhealthy else None,
         problem=health.facts.problem,
     )
 
@@ -217,7 +226,8 @@ def _is_waking(observed: Observed, facts: HealthFacts) -> bool:
         return False
     if facts.misconfiguration:
         return True
-    return facts.has_served and observed.endpoint.spec.may_sleep
+    is_starting = progress.step.reason != Reason.ENGINE_UNRESPONSIVE
+    return is_starting and facts.has_served and observed.endpoint.spec.may_sleep
 
 
 def _progress(observed: Observed, scale: Scale, now: datetime) -> Progress:

@@ -69,7 +69,8 @@ class History:
     was_asleep: bool = False
     """The endpoint was asleep or on standby, and nothing was wrong with it."""
     unhealthy_since: float | None = None
-    """Since when the endpoint has needed attention without a break."""
+    """Since when the endpoint has needed attention without a break. An engine that has stopped answering
+    does not count, because this time decides when a failing revision is rolled back."""
     problem: Finding | None = None
     """What was wrong with the spec or the pods. It may have come from an Event, the pool or a refused
     write, none of which a plan sees for itself."""
