@@ -10,6 +10,7 @@ import pytest
 from hack import models
 from hack.process import wait_until
 from tests.e2e.test_cli import roundhouse
+from tests.support.cluster.containers import frozen
 from tests.support.cluster.namespace import SMOL
 from tests.support.cluster.sources import WEB, start_web
 from tests.support.specs.rendering import env
@@ -67,6 +68,18 @@ def test_a_probe_that_kills_the_engine_is_named(space):
         "m", **SMOL, podTemplate={"spec": {"containers": [{"name": "engine", "startupProbe": never}]}}
     )
     space.wait_for("m", "Degraded", True, "ProbeFailed")
+
+
+def test_a_frozen_engine_is_not_said_to_be_loading(space):
+    quick = {"periodSeconds": 1, "timeoutSeconds": 2, "failureThreshold": 3}
+    space.serve("m", podTemplate={"spec": {"containers": [{"name": "engine", "readinessProbe": quick}]}})
+    (pod,) = space.pods("m")
+    assert "EngineUnresponsive" not in str(space.events("m"))
+    with frozen(pod):
+        message = space.wait_for("m", "Ready", False, "EngineUnresponsive")["message"]
+        assert f"the engine in pod {pod['metadata']['name']} stopped answering" in message
+    space.wait_ready("m")
+    space.wait_for("m", "Degraded", False, "Healthy")
 
 
 @pytest.mark.parametrize(
