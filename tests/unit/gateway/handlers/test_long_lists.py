@@ -33,7 +33,7 @@ async def test_the_list_of_models_yields():
 
 async def test_the_overview_yields():
     peers = Mock(reports=AsyncMock(return_value=([], True)))
-    admin = AdminApi(Mock(table=TABLE), Mock(snapshot=dict), peers)
+    admin = AdminApi(Mock(table=TABLE), Mock(snapshot_with_keys=dict), peers)
     with counting_turns() as turns:
         body = await admin.handle(parse_path("/roundhouse/v1/models", "GET"), CALLER)
     assert listed(body, "name") == NAMES
