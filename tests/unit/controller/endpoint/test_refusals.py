@@ -6,10 +6,15 @@ from unittest import mock
 import pytest
 
 from roundhouse.controller.endpoint import reconciler
+from roundhouse.gateway.discovery.parse import EndpointObject, build_endpoint_view
 from tests.support.controller.handles import SERVING
 from tests.support.kube.pods import LOADING, container
 
 INVALID_POD = 'Deployment.apps "model" is invalid: spec.template.spec.dnsPolicy: Unsupported value'
+
+
+def gateway_view(model):
+    return build_endpoint_view(EndpointObject.parse(model.manifest), [])
 
 
 @pytest.mark.parametrize(
@@ -239,3 +244,14 @@ def test_one_endpoints_failures_hold_up_no_other(cluster):
     for number in range(10):
         cluster.add_endpoint(f"broken-{number}")
     assert cluster.serve().summary() == SERVING
+
+
+@pytest.mark.parametrize("code", [403, 503])
+def test_an_edit_that_does_not_reach_the_deployment_is_not_described_as_served(cluster, code):
+    model = cluster.serve()
+    cluster.server.refuse("apply", "Deployment", code)
+    model.edit(model="a/c", task="embed", adapters=[{"name": "sql", "model": "org/sql"}])
+    cluster.wait(1)
+    view = gateway_view(model)
+    assert (model.status["model"], view.task) == ("a/b", "generate")
+    assert (view.adapters, view.unserved_adapters) == ((), ("sql",))

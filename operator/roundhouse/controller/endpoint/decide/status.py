@@ -16,6 +16,7 @@ from roundhouse.controller.endpoint.decide.guard import guard_finding
 from roundhouse.controller.endpoint.decide.health import EndpointHealth, health_without_plan
 from roundhouse.controller.endpoint.decide.observed import Observed
 from roundhouse.controller.endpoint.decide.plan import Plan
+from roundhouse.controller.endpoint.decide.revision_choice import read_stored_revisions
 from roundhouse.controller.endpoint.decide.worker_status import (
     describe_accelerators,
     layer_statuses,
@@ -42,7 +43,7 @@ def build_status(
     """
     endpoint = observed.endpoint
     metadata = endpoint.metadata
-    revision = plan.revision
+    revision = _applied_revision(observed, plan, health)
     progress = health.facts.progress
     has_served = progress.is_serving or health.facts.has_served
     last_served = observed.current_revision if has_served else observed.recorded.last_served_revision
@@ -97,6 +98,16 @@ def _status_without_plan(raw_endpoint: Object, problem: Finding, now: datetime) 
     health = health_without_plan(problem, previous.get("readyReplicas", 0))
     conditions = _conditions(endpoint_conditions(health), ConditionBuilder(previous, generation, now))
     return previous | Status(observed_generation=generation, phase="Failed", conditions=conditions).dump()
+
+
+def _applied_revision(observed: Observed, plan: Plan, health: EndpointHealth) -> Revision | None:
+    """Return the revision that pods are made from, which is the plan's unless a write has failed.
+
+    Gateways take the task and the adapters of a misconfigured endpoint from its status.
+    """
+    if health.facts.misconfiguration and plan.revision and plan.revision.id != observed.current_revision:
+        return read_stored_revisions(observed).get(observed.current_revision or "", plan.revision)
+    return plan.revision
 
 
 def _engine_of(revision: Revision) -> str:
