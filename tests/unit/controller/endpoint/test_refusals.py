@@ -7,7 +7,7 @@ import pytest
 
 from roundhouse.controller.endpoint import reconciler
 from roundhouse.gateway.discovery.parse import EndpointObject, build_endpoint_view
-from tests.support.controller.handles import SERVING
+from tests.support.controller.handles import ASLEEP, SERVING
 from tests.support.kube.pods import LOADING, container
 
 INVALID_POD = 'Deployment.apps "model" is invalid: spec.template.spec.dnsPolicy: Unsupported value'
@@ -255,3 +255,59 @@ def test_an_edit_that_does_not_reach_the_deployment_is_not_described_as_served(c
     view = gateway_view(model)
     assert (model.status["model"], view.task) == ("a/b", "generate")
     assert (view.adapters, view.unserved_adapters) == ((), ("sql",))
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "PodDisruptionBudget"])
+def test_a_model_that_serves_its_spec_stays_ready_while_a_write_fails(cluster, kind):
+    model = cluster.serve()
+    cluster.server.refuse("apply", kind, 503)
+    model.edit(replicas=2)
+    cluster.wait(1)
+    assert model.summary()[:2] == ("Ready", "Serving")
+    assert model.condition("Configured")["status"] == "True"
+    assert model.condition("Degraded")["reason"] == "ReconcileFailed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit"),
+    [
+        ("Deployment", {"model": "a/c"}),
+        ("ControllerRevision", {"model": "a/c"}),
+        ("Deployment", {"replicas": 0}),
+    ],
+)
+def test_an_edit_that_waits_for_a_write_is_not_ready_and_the_phase_says_what_serves(cluster, kind, edit):
+    model = cluster.serve()
+    cluster.server.refuse("apply", kind, 503)
+    model.edit(**edit)
+    cluster.wait(1)
+    assert model.summary()[:2] == ("Ready", "ReconcileFailed")
+    assert model.condition("Ready")["status"] == "False"
+
+
+def test_a_new_endpoint_whose_writes_fail_is_pending_and_holds_its_requests(cluster):
+    cluster.server.refuse("apply", "Deployment", 503)
+    model = cluster.add_endpoint()
+    cluster.wait(1)
+    assert (model.summary()[:2], gateway_view(model).is_stuck) == (("Pending", "ReconcileFailed"), False)
+
+
+def test_a_model_sleeps_and_wakes_through_failing_writes(cluster):
+    model = cluster.serve(scaling={"idleTimeout": "10s"})
+    outage = cluster.server.refuse("apply", "Deployment", 503)
+    cluster.wait(12)
+    assert model.summary()[:2] == ("Ready", "Serving")
+    assert model.condition("Degraded")["reason"] == "ReconcileFailed"
+    outage.lift()
+    cluster.poke()
+    assert model.summary() == ASLEEP
+
+    outage = cluster.server.refuse("apply", "Deployment", 503)
+    model.demand(waiting=1)
+    cluster.wait(1)
+    view = gateway_view(model)
+    assert (view.phase, view.is_available, view.is_stuck) == ("Pending", True, False)
+    outage.lift()
+    cluster.poke()
+    cluster.settle()
+    assert model.summary() == SERVING

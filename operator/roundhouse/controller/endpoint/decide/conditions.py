@@ -67,6 +67,8 @@ def endpoint_phase(health: EndpointHealth) -> Phase:
     if health.readiness is Readiness.ASLEEP:
         return "Sleeping"
     why_not_ready = _explain_readiness(health)
+    if why_not_ready.reason == Reason.RECONCILE_FAILED:
+        return _phase_while_writes_fail(health.facts)
     if why_not_ready.reason in (Reason.STANDBY, Reason.RESUMING):
         return "Standby"
     if why_not_ready.reason == Reason.STOPPED:
@@ -79,6 +81,15 @@ def endpoint_phase(health: EndpointHealth) -> Phase:
     if health.facts.is_unhealthy and why_not_ready.reason not in WAITING_FOR_ROOM:
         return "Failed"
     return "Pending"
+
+
+def _phase_while_writes_fail(facts: HealthFacts) -> Phase:
+    """Return the phase of an endpoint whose spec waits for the API server, which is what clients get."""
+    if facts.progress.ready_replicas:
+        return "Ready"
+    if facts.sleep_cause and not facts.progress.problem:
+        return "Standby" if facts.is_on_standby else "Sleeping"
+    return "Pending" if facts.wanted_replicas else "Stopped"
 
 
 def _explain_readiness(health: EndpointHealth) -> Finding:

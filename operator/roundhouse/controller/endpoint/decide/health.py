@@ -121,13 +121,18 @@ def assess_health(
 ) -> EndpointHealth:
     """Return how the endpoint is doing. `write_refusal` is why a child in the plan could not be written."""
     scale = plan.scale
+    progress = _progress(observed, scale, now)
     misconfiguration = plan.spec_problem or write_refusal
+    if write_refusal and write_refusal.is_transient and _runs_its_spec(observed, plan, progress):
+        misconfiguration = plan.spec_problem  # Only Degraded tells of the failure.
+    has_failed_to_sleep = write_refusal and progress.ready_replicas and not scale.size.replicas
+    is_awake = has_failed_to_sleep or scale.prefetch.state is PrefetchState.BEFORE_START
     facts = HealthFacts(
-        progress=_progress(observed, scale, now),
+        progress=progress,
         wanted_replicas=scale.desired_replicas or observed.endpoint.spec.replicas,
         misconfiguration=misconfiguration,
         rollback=None if misconfiguration else plan.rollout.rollback,
-        sleep_cause=None if scale.prefetch.state is PrefetchState.BEFORE_START else scale.sleep_cause,
+        sleep_cause=None if is_awake else scale.sleep_cause,
         is_on_standby=scale.is_on_standby,
         has_served=_has_served(observed),
         is_canary=is_canary(observed.endpoint.spec),
@@ -162,6 +167,14 @@ def updated_history(history: History, health: EndpointHealth, now: datetime) -> 
         unhealthy_since=(history.unhealthy_since or timestamp) if health.facts.is_unhealthy else None,
         problem=health.facts.problem,
     )
+
+
+def _runs_its_spec(observed: Observed, plan: Plan, progress: Progress) -> bool:
+    """Return whether the Deployment has the plan's revision, which has served and is not to be stopped."""
+    if observed.deployment is None or plan.revision is None or plan.is_rollout_postponed:
+        return False
+    is_applied = plan.revision.id == observed.current_revision and observed.endpoint.spec.replicas > 0
+    return is_applied and (progress.is_serving or _has_served(observed))
 
 
 def _has_served(observed: Observed) -> bool:

@@ -62,6 +62,8 @@ class Plan:
     old group has gone, which would be too late to find that they are invalid."""
     prerequisites: list[Object]
     """What a running endpoint still lacks for a new revision. No pod is replaced until these exist."""
+    is_rollout_postponed: bool = False
+    """The spec's revision could not be prepared, so `revision` is the current one."""
     orphan: list[KubeObject]
     """PersistentVolumeClaims that the operator created and that the user now names as theirs."""
     delete_without_drain: list[Pod]
@@ -165,7 +167,13 @@ def without_rollout(plan: Plan, current: Plan) -> Plan:
     """
     wanted = {(item["kind"], item["metadata"]["name"]) for item in plan.apply if _is_prerequisite(item)}
     delete = [item for item in current.delete if (item.kind, item.name) not in wanted]
-    return replace(current, spec_problem=plan.spec_problem, settings=plan.settings, delete=delete)
+    return replace(
+        current,
+        spec_problem=plan.spec_problem,
+        settings=plan.settings,
+        delete=delete,
+        is_rollout_postponed=True,
+    )
 
 
 def _missing_prerequisites(
