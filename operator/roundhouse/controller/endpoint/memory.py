@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from roundhouse.controller.apply import ApplyMemory
 from roundhouse.controller.endpoint.decide.failures import Failure, FailureTracker
 from roundhouse.controller.endpoint.decide.history import History
+from roundhouse.controller.endpoint.decide.plan import Plan
 from roundhouse.controller.endpoint.wake_timer import WakeTimer
 
 
@@ -20,4 +21,7 @@ class EndpointMemory:
     failures: FailureTracker = field(default_factory=FailureTracker)
     event_failure: Failure | None = None
     """Why the endpoint's last Events were not posted. Unlike other writes, they are not made again."""
+    unreported_plan: Plan | None = None
+    """A plan that gave up a start or a revision, until the status has its record. The failed pod is gone by
+    then, so the cause could not be found again."""
     is_namespace_terminating: bool = False

@@ -131,11 +131,13 @@ class Reconciler:
         if any(failure.kind == "Deployment" and failure.impact is Impact.BLOCKING for failure in failures):
             plan = plan.without_repeated_failed_start(observed.recorded)
         else:
+            if memory.unreported_plan or plan.has_new_failure(observed.recorded):
+                memory.unreported_plan = plan
             memory.wake_timer.update(observed, plan.scale, self._metrics, clock.timestamp())
             restarts = group_restart_events(raw, plan.restart_messages, clock.now())
             await self._status.post_events(raw, restarts, memory)
 
-        if awaits_pool and not failures and not plan.has_new_failure(observed.recorded):
+        if awaits_pool and not failures and not memory.unreported_plan:
             # The pool's result brings the next reconcile, which writing a status now would only delay.
             self._queue.add_at(key, clock.timestamp() + _ALLOCATION_RESULT_TIMEOUT_SECONDS)
             return
@@ -162,10 +164,13 @@ class Reconciler:
 
     async def _observe(self, key: Key, endpoint: Endpoint, memory: EndpointMemory) -> Observed:
         """Return the snapshot to plan from: the spec, the cluster's state and the pool's result."""
+        recorded = RecordedStatus.parse(endpoint.status)
+        if plan := memory.unreported_plan:
+            recorded = replace(recorded, failed_start=plan.scale.failed_start, rollback=plan.rollout.rollback)
         secrets = self._observer.guard_secret.secrets
         known = Observed(
             endpoint=endpoint,
-            recorded=RecordedStatus.parse(endpoint.status),
+            recorded=recorded,
             history=memory.history,
             rejected_revisions=memory.rejected_revisions,
             config_maps=await self._observer.config_maps.read(endpoint),
@@ -237,6 +242,7 @@ class Reconciler:
         health = assess_health(observed, plan, refusal, now)
         status = build_status(observed, plan, health, memory.wake_timer.last_wake, self._gateway_url, now)
         await self._status.write(raw, status, memory, plan.revision.warnings if plan.revision else [])
+        memory.unreported_plan = None
 
         history = updated_history(memory.history, health, now)
         # A new problem may call for a rollback. After an operator restart the status already names the

@@ -8,7 +8,7 @@ import pytest
 from roundhouse.controller.endpoint import reconciler
 from roundhouse.gateway.discovery.parse import EndpointObject, build_endpoint_view
 from tests.support.controller.handles import ASLEEP, SERVING
-from tests.support.kube.pods import LOADING, container
+from tests.support.kube.pods import LOADING, READY, container
 
 INVALID_POD = 'Deployment.apps "model" is invalid: spec.template.spec.dnsPolicy: Unsupported value'
 
@@ -311,3 +311,18 @@ def test_a_model_sleeps_and_wakes_through_failing_writes(cluster):
     cluster.poke()
     cluster.settle()
     assert model.summary() == SERVING
+
+
+@pytest.mark.parametrize("record", ["failedStart", "rollback"])
+def test_the_cause_of_a_failed_start_outlasts_a_failed_write_of_the_status(cluster, record):
+    cluster.add_pool()
+    model = cluster.add_scripted_endpoint(pool={"name": "lab"})
+    if record == "rollback":
+        model.start_pod(READY)
+        model.edit(model="a/c")
+    cluster.server.refuse(
+        "apply", "InferenceEndpoint", 503, times=1, when=lambda each: record in each.body["status"]
+    )
+    log = "error: unrecognized arguments: --bogus"
+    model.start_pod(container(state={"terminated": {"exitCode": 2}}), log=log)
+    assert (model.status[record]["reason"], model.status[record]["run"]["log"]) == ("BadArgument", log)
