@@ -26,6 +26,11 @@ _PREFIX = re.compile(
 _VARYING = re.compile(r"(?<=0x)[0-9a-f]{6,}|(?<=pid=)\d+|(?<=Process )\d+|(?<=Root=)[-\w;]+")
 # A long run of digits and letters may be a key of a shape that we do not know.
 _OPAQUE = re.compile(r"\b(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{24,}\b")
+_JSON_WEB_TOKEN = re.compile(r"(?<![\w-])eyJ[\w-]++\.[\w-]++\.[\w-]*")
+_PRIVATE_KEY = re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)(?s:.*?)(?=-----END |\Z)")
+# What follows a name that is given a value, in a shell, in JSON or in Python. The group is before the value.
+_ASSIGNMENT = r"""(['"]? ?[=:] ?['"]?)(?:(?<=')[^'\n]+|(?<=")[^"\n]+|[^\s'"]+)"""
+_CAMEL_CASE_SECRET = re.compile(rf"\b([a-z][A-Za-z]{{0,40}}(?:Token|Key|Secret|Password)){_ASSIGNMENT}")
 _FLAG = re.compile(r"(--[-\w]{1,60})(?:[ =](?!--)\S+)+")
 # The parts of a Python traceback other than the error itself, and empty lines.
 _TRACEBACK = re.compile(
@@ -85,7 +90,8 @@ def redact_log_end(log: str, pod: Object) -> str:
     `pod` is the pod that wrote the log.
     """
     # Secrets are hidden before anything is cut, because a part of a secret would not be recognised.
-    lines = _hide_secrets_of(pod, _COLOUR.sub("", log)).rstrip().split("\n")
+    without_keys = _PRIVATE_KEY.sub(rf"\1{HIDDEN}", _COLOUR.sub("", log))
+    lines = _hide_secrets_of(pod, without_keys).rstrip().split("\n")
     kept = []
     free_bytes = _KEPT_LOG_BYTES
     for raw_line in reversed(lines):
@@ -159,17 +165,33 @@ def _without_input(line: str) -> str:
 
 
 def _hide_secrets_of(pod: Object, text: str) -> str:
-    """Return the text without the secrets that stand in the pod's variables and flags."""
+    """Return the text without the secrets that stand in the pod's variables and flags.
+
+    A value that is printed after the name of a variable from a Secret is hidden too.
+    """
     for secret in sorted(_secrets_of(pod), key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, HIDDEN)
+    for name in _variables_from_secrets(pod):
+        text = re.sub(rf"\b({re.escape(name)}){_ASSIGNMENT}", rf"\1\2{HIDDEN}", text)
     return text
 
 
 def _hide_secret_shapes(line: str) -> str:
-    """Return the line without the values of flags whose names suggest a secret, and without opaque words."""
+    """Return the line without values whose names suggest a secret, and without tokens and opaque words."""
     line = _FLAG.sub(lambda found: f"{found[1]} {HIDDEN}" if is_secret_name(found[1]) else found[0], line)
-    return _OPAQUE.sub(HIDDEN, line)
+    line = _CAMEL_CASE_SECRET.sub(rf"\1\2{HIDDEN}", line)
+    return _OPAQUE.sub(HIDDEN, _JSON_WEB_TOKEN.sub(HIDDEN, line))
+
+
+def _containers_of(pod: Object) -> list[Object]:
+    return [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+
+
+def _variables_from_secrets(pod: Object) -> set[str]:
+    """Return the names of the pod's variables that take their values from a Secret's key."""
+    variables = (each for container in _containers_of(pod) for each in container.get("env", ()))
+    return {each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})}
 
 
 def _secrets_of(pod: Object) -> Iterator[str]:
@@ -178,9 +200,10 @@ def _secrets_of(pod: Object) -> Iterator[str]:
     Values that come from a Secret are not included, because the operator reads no Secrets. Such values
     can be recognised only by what they look like.
     """
-    for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
+    for container in _containers_of(pod):
         yield from (
             each.get("value", "") for each in container.get("env", ()) if is_secret_name(each["name"])
         )
-        words = [part for word in container.get("args", ()) for part in word.split("=", 1)]
+        command = (*container.get("command", ()), *container.get("args", ()))
+        words = [part for word in command for part in word.split("=", 1)]
         yield from (value for flag, value in pairwise(words) if flag.startswith("-") and is_secret_name(flag))

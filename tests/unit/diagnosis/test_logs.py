@@ -210,3 +210,25 @@ def test_a_saved_log_has_no_secret_of_several_lines_and_no_terminal_codes():
     pod = {"spec": {"containers": [{"env": [{"name": "TLS_KEY", "value": "first half\nsecond half"}]}]}}
     log = "got first half\nsecond half\n10%\r\x1b[32m100%\x00\r\nGET https://ann:pw@example.com/a?sig=1"
     assert redact_log_end(log, pod) == "got (hidden)\n100% \nGET https://(hidden)@example.com/a?(hidden)"
+
+
+@pytest.mark.parametrize(
+    ("log", "saved"),
+    [
+        ("+ export LICENSE=ab-cd A=1", "+ export LICENSE=(hidden) A=1"),
+        ("{'LICENSE': 'two words', 'A': '1'}", "{'LICENSE': '(hidden)', 'A': '1'}"),
+        ("LICENSE is not set", "LICENSE is not set"),
+        ('{"clientSecret": "sword-fish"}', '{"clientSecret": "(hidden)"}'),
+        ("NoSuchKey: models/a.gguf", "NoSuchKey: models/a.gguf"),
+        ("cannot use tunafish", "cannot use (hidden)"),
+        ("got eyJhbGciOiJub25lIn0.eyJhIjoxfQ.Sf-lK_xw here", "got (hidden) here"),
+        (
+            "-----BEGIN RSA PRIVATE KEY-----\nMIIE+vQ/IB\nAD+AN\n-----END RSA PRIVATE KEY-----\nfailed",
+            "-----BEGIN RSA PRIVATE KEY-----(hidden)-----END RSA PRIVATE KEY-----\nfailed",
+        ),
+    ],
+)
+def test_a_saved_log_hides_the_secrets_that_a_start_script_prints(log, saved):
+    variable = {"name": "LICENSE", "valueFrom": {"secretKeyRef": {"name": "vendor", "key": "license"}}}
+    pod = {"spec": {"containers": [{"command": ["serve", "--token", "tunafish"], "env": [variable]}]}}
+    assert redact_log_end(log, pod) == saved
