@@ -160,7 +160,7 @@ class PoolReconciler:
             refusals = await self._holder.hold(pool, nodes, slots, usable)
         if memory.update_pod_refusals(outcome.refusals | refusals):
             self._queue.add(name)  # so that the status says so
-        return not memory.pod_refusals and not memory.status_refusal
+        return not memory.failed_pod_writes and not memory.status_refusal
 
     def _memory_of(self, pool: Pool, now: float) -> PoolMemory:
         """Return the pool's memory. It starts afresh if the pool was created again, or was invalid."""
@@ -182,7 +182,7 @@ class PoolReconciler:
         return not refusals
 
     async def _store(self, raw: Object, status: Object, memory: PoolMemory) -> None:
-        """Write the status, and note in `memory` whether it is refused. A refusal gets one Event.
+        """Write the status, and note in `memory` whether it is refused. A second failure gets an Event.
 
         Raises ApiError if the pool has changed or gone, because the decision is then outdated.
         """
@@ -194,9 +194,12 @@ class PoolReconciler:
             if memory.status_refusal is None:
                 action = f"write the status of the pool {raw['metadata']['name']}"
                 memory.status_refusal = describe_refusal(action, error)
+            memory.status_failures += 1
+            if memory.status_failures == 2:
                 self._post([event_about(raw, "Warning", Reason.REFUSED, memory.status_refusal, clock.now())])
         else:
             memory.status_refusal = None
+            memory.status_failures = 0
 
     async def _write_status(self, raw: Object, status: Object) -> None:
         """Patch the status and post the Events of its conditions, unless the pool already has this status."""

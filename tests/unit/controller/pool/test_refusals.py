@@ -129,3 +129,12 @@ def test_a_refused_write_to_one_placeholder_is_reported_and_stops_no_other(clust
     policy.lift()
     cluster.wait(MAX_RETRY_SECONDS)
     assert degraded(pool)[0] == "Healthy"
+
+
+@pytest.mark.parametrize("write", [("patch", "Pod", 409), ("apply", "AcceleratorPool", 503)])
+def test_a_write_that_fails_once_is_not_reported(cluster, write):
+    pool = shared_pool(cluster, sharing=None)
+    cluster.server.refuse(*write, "one hiccup", times=1)
+    model = member(cluster, "model")
+    assert (model.summary(), pool.event_messages("Refused")) == (SERVING, [])
+    assert "one hiccup" not in str(pool.status_history)
