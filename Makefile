@@ -49,7 +49,7 @@ test-slow: $(VENV) ## Larger sizes and more cases of what CI tests
 bench: $(VENV) ## The benchmarks, each beside its peer (ARGS=wake picks one, ARGS=--help lists them)
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(VENV) ## Ten minutes of load while processes are killed (ARGS="--minutes 2" for less)
+soak: $(VENV) ## 20,000 requests while processes are killed and frozen (ARGS=--small is the size in CI)
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
 generate: $(VENV) ## Rewrite the files that are generated from the models and the chart

@@ -123,16 +123,12 @@ def test_a_member_loses_its_pod_if_a_gateway_does_not_acknowledge(pool):
 
 
 @pytest.mark.disruptive
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("member", "state"),
-    [
-        pytest.param("victim", "draining", marks=pytest.mark.slow),
-        ("victim", "suspending"),
-        pytest.param("victim", "suspended", marks=pytest.mark.slow),
-        pytest.param("newcomer", "resuming", marks=pytest.mark.slow),
-    ],
+    ("member", "state"), [("victim", "draining"), ("victim", "suspended"), ("newcomer", "resuming")]
 )
 def test_a_swap_is_finished_when_the_operator_is_killed_at_a_step(pool, background, member, state):
+    """The soak kills the operator at the step `suspending`."""
     pods = {name: pool.space.pod_ids(name) for name in SHARES}
     operator = read(kinds.POD, NAMESPACE, leader())
     # The swap stays at the step while the pod that the operator waits for is frozen.
