@@ -1,5 +1,6 @@
 """Passes an engine's response to the client as it arrives. A client that reads slowly slows the engine."""
 
+import asyncio
 import io
 from contextlib import suppress
 
@@ -21,6 +22,8 @@ from roundhouse.gateway.routes import Route
 _MAX_ERROR_BYTES = 64 * 1024
 # A longer response is passed on as it is, without being normalized.
 MAX_REWRITTEN_BYTES = 16 * 2**20
+# The most of a body that is metered and written in one turn of the event loop.
+SLICE_BYTES = 256 * 1024
 
 
 class Relayed(Struct):
@@ -122,7 +125,7 @@ async def relay_events(
 
 
 async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> Relayed:
-    """Relay a body unchanged: in one piece if all of it has arrived, or else piece by piece."""
+    """Relay a body unchanged: in one piece if it is small and all of it has arrived, or else piece by piece."""
     connection = response.connection
     chunk = response.first_chunk
     headers = {"Content-Type": response.header("Content-Type") or "application/json"}
@@ -130,17 +133,18 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
         if value := response.header(name):
             headers[name] = value
     context.meter.read_headers(headers)
-    context.meter.read_body(chunk)
-    if connection.is_fully_read:
+    is_whole = connection.is_fully_read
+    if is_whole and len(chunk) <= SLICE_BYTES:
+        context.meter.read_body(chunk)
         return Relayed(context.whole_response(connection.status, headers, chunk), is_complete=True)
 
     client_response = web.StreamResponse(status=response.status, headers=headers)
-    client_response.content_length = connection.body_length
+    client_response.content_length = len(chunk) if is_whole else connection.body_length
     if context.http_request.method == "HEAD":
         return Relayed(client_response, is_complete=True)
     await context.start_response(client_response)
     while chunk:
-        await client_response.write(chunk)
+        await _write_in_slices(context, client_response, chunk)
         try:
             chunk = await connection.read()
         except BrokenResponseError:
@@ -148,10 +152,19 @@ async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> R
             # The status line has been sent, so only an unfinished body can tell the client.
             context.break_connection()
             return Relayed(client_response, is_complete=False)
-        context.meter.read_body(chunk)
     context.stream_outcome = RequestOutcome(response.status)
     await client_response.write_eof()
     return Relayed(client_response, is_complete=True)
+
+
+async def _write_in_slices(context: RequestContext, response: web.StreamResponse, chunk: bytes) -> None:
+    """Meter a part of a body and send it to the client. Other requests get a turn between its slices."""
+    for start in range(0, len(chunk), SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        piece = chunk[start : start + SLICE_BYTES]
+        context.meter.read_body(piece)
+        await response.write(piece)
 
 
 async def _read_body(response: UpstreamResponse, max_bytes: int) -> bytes:

@@ -10,7 +10,7 @@ from roundhouse.engines.traits import CHAT
 from roundhouse.gateway.protocols.normalize import NormalizedStream, Normalizer
 from roundhouse.gateway.protocols.stop_sequences import StopTrimmer
 from roundhouse.gateway.proxy.bursts import feed_stream
-from roundhouse.gateway.proxy.relay import PassThroughRelay
+from roundhouse.gateway.proxy.relay import SLICE_BYTES, PassThroughRelay
 from roundhouse.gateway.proxy.upstream import UpstreamResponse
 from roundhouse.gateway.routes import ROUTES
 from tests.support.engines.scripted_engine import DONE, token
@@ -48,15 +48,22 @@ async def test_a_burst_is_spread_over_turns_and_keeps_its_order():
     assert max(sent.count(b"data:") for sent in sent_by_turn.values()) < 50
 
 
-@pytest.mark.parametrize(("stops", "size"), [((), 300_000), ((".",), 20_000)])
+@pytest.mark.parametrize(("stops", "size"), [((), 3_000_000), ((".",), 20_000)])
 async def test_a_large_answer_is_rewritten_outside_the_gateways_process(stops, size, monkeypatch):
     monkeypatch.setattr("roundhouse.gateway.protocols.normalize._replace_model", None)
     answer = {"model": "x", "choices": [{"text": "a" * size + ".b", "finish_reason": "eos"}]}
     connection = Mock(status=200, headers={}, is_fully_read=True, read=AsyncMock(return_value=b""))
-    context = Mock(event_stream=None, dialect=ROUTES[CHAT].dialect)
+    sent = []
+
+    async def start_response(response):
+        response.write, response.write_eof = AsyncMock(side_effect=sent.append), AsyncMock()
+
+    context = Mock(event_stream=None, dialect=ROUTES[CHAT].dialect, start_response=start_response)
+    context.whole_response = lambda status, headers, body: sent.append(body)
     normalizer = Normalizer("new", {"eos": "stop"}, False, False, StopTrimmer(stops) if stops else None)
     response = UpstreamResponse(connection, json.dumps(answer).encode())
     await PassThroughRelay(ROUTES[CHAT], normalizer).run(context, response)
     choice = {"text": "a" * size + ("" if stops else ".b"), "finish_reason": "stop"}
-    _, _, body = context.whole_response.call_args.args
-    assert json.loads(body) == {"model": "new", "choices": [choice]}
+    assert json.loads(b"".join(sent)) == {"model": "new", "choices": [choice]}
+    assert max(map(len, sent)) <= SLICE_BYTES
+    assert [call.args[0] for call in context.meter.read_body.call_args_list] == sent
