@@ -125,7 +125,7 @@ async def relay_events(
 
 
 async def _relay_bytes(context: RequestContext, response: UpstreamResponse) -> Relayed:
-    """Relay a body unchanged: in one piece if it is small and all of it has arrived, or else piece by piece."""
+    """Relay a body unchanged: in one piece if it is small and complete, or else piece by piece."""
     connection = response.connection
     chunk = response.first_chunk
     headers = {"Content-Type": response.header("Content-Type") or "application/json"}
