@@ -9,8 +9,11 @@ from dataclasses import replace
 from roundhouse.api.quantities import MIB
 from roundhouse.settings.values import Settings
 
-GGML_RUNTIME_BYTES = 512 * MIB
-"""What the driver and the kernels take on a device. The sizes that the engines report leave it out."""
+GGML_RUNTIME_BYTES = 768 * MIB
+"""What the driver and the kernels take on a device. The sizes that the engines report leave it out.
+
+llama.cpp took 612 to 707 MiB beyond its own estimate on an H200 with CUDA 13.
+"""
 
 _DEFAULT_CONTEXT = 4096
 
