@@ -15,7 +15,7 @@ from roundhouse.engines.ollama.standby import PLACEMENT_MODEL
 from roundhouse.engines.standby import StandbyError
 from tests.support.engines.member_pod import MemberPod
 
-SHARE = {"memory": "1Gi"}
+SHARE = {"memory": "2Gi"}
 
 
 @pytest.fixture
