@@ -412,7 +412,7 @@ def test_the_anthropic_client(served, claude):
     assert claude.messages.count_tokens(model=served.model, messages=QUESTION).input_tokens > 6
 
     with pytest.raises(anthropic.UnprocessableEntityError, match=TOO_LONG) as raised:
-        claude.messages.create(**asked | {"messages": [{"role": "user", "content": "word " * 900}]})
+        claude.messages.create(**asked | {"messages": [{"role": "user", "content": "word " * INPUT_LIMIT}]})
     assert raised.value.body["error"]["type"] == "invalid_request_error"
 
 
