@@ -418,10 +418,13 @@ class KubeEvent(Struct, frozen=True):
     message: str
     last_timestamp: str
     resource_version: int
+    # How often it has happened.
+    count: int = 1
 
     @classmethod
     def parse(cls, raw: Object) -> Self:
         return cls(
+            count=integer(raw, "count") or 1,
             reason=text(raw, "reason"),
             message=text(raw, "message"),
             last_timestamp=timestamp_or(raw.get("lastTimestamp"), ""),

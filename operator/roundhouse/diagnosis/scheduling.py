@@ -11,9 +11,13 @@ from roundhouse.diagnosis.logs import diagnose_log
 
 # A new claim is unbound for a moment while its volume is being provisioned.
 _PROVISIONING_SECONDS = 20
+_MAX_EARLY_MOUNTS = 3
 _VOLUME_ON_ANOTHER_NODE = re.compile(
     "volume node affinity|PersistentVolume's node affinity|ReadWriteOncePod|Multi-Attach"
 )
+# A kubelet may ask for a new pod's claim or Secret before the API server has learnt that the node may read it,
+# or before its own cache has filled. It tries again by itself.
+_KUBELET_IS_AHEAD = re.compile(r"no relationship found between node|failed to sync \w+ cache")
 _SHARE_THE_VOLUME = (
     "Use a storage class that nodes can share (cache.accessMode: ReadWriteMany) or cache.node. "
     "For one replica, rollout.strategy: Replace is enough"
@@ -54,6 +58,8 @@ def setup_problem(pod: Pod, event: KubeEvent) -> Finding | None:
     on_node = f"on node {pod.node_name or ''}"
     cause = sanitize_message(event.message)
     if event.reason in ("FailedMount", "FailedAttachVolume"):
+        if _KUBELET_IS_AHEAD.search(event.message) and event.count < _MAX_EARLY_MOUNTS:
+            return None
         if _VOLUME_ON_ANOTHER_NODE.search(event.message):
             return Finding(Reason.VOLUME_IN_USE, f"{cause}. {_SHARE_THE_VOLUME}")
         return Finding(Reason.MOUNT_FAILED, f"{on_node}: {cause}. Check that it exists there")
