@@ -15,7 +15,7 @@ _MAX_EARLY_MOUNTS = 3
 _VOLUME_ON_ANOTHER_NODE = re.compile(
     "volume node affinity|PersistentVolume's node affinity|ReadWriteOncePod|Multi-Attach"
 )
-# A kubelet may ask for a new pod's claim or Secret before the API server has learnt that the node may read it,
+# A kubelet may ask for a new pod's claim or Secret before the API server knows that the node may read it,
 # or before its own cache has filled. It tries again by itself.
 _KUBELET_IS_AHEAD = re.compile(r"no relationship found between node|failed to sync \w+ cache")
 _SHARE_THE_VOLUME = (
