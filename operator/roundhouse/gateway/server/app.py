@@ -96,6 +96,8 @@ class _Components:
         access_log: AccessLog | None,
     ) -> None:
         self._source = source
+        # The operations port opens before the public ports do.
+        self.is_listening = False
         gateway_id = uuid.uuid4().hex
         budget = BodyBudget(options.max_body_bytes, options.body_budget_bytes, options.client_seconds)
         rate_limiter = RateLimiter()
@@ -142,6 +144,8 @@ class _Components:
         """Return why the readiness probe should fail, or None if the gateway is ready."""
         if self.public_api.is_draining:
             return "stopping"
+        if not self.is_listening:
+            return "not listening yet"
         return None if self._source.is_synced else "not synced yet"
 
 
@@ -170,6 +174,7 @@ async def serve(source: DiscoverySource, options: GatewayOptions) -> AsyncIterat
         if options.tls and certificate:
             tls_address = await add_site(public_runner, options.tls.listen, certificate.context)
             log.info("Serving TLS on https://%s", tls_address)
+        gateway.is_listening = True
         # In a task group, a task that fails stops the gateway, which would otherwise run on without it.
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         stack.callback(tasks.create_task(gateway.reaper.run(server)).cancel)
