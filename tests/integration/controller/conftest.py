@@ -11,8 +11,6 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.support.kube.http_api_server import HttpApiServer
-
 # Only bounds a failing test.
 PATIENCE_SECONDS = 60
 
@@ -51,14 +49,6 @@ class OperatorProcess:
 
     async def exit_code(self):
         return await asyncio.to_thread(self.process.wait, PATIENCE_SECONDS)
-
-
-@pytest.fixture
-async def server():
-    server = HttpApiServer()
-    await server.start()
-    yield server
-    await server.stop()
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from roundhouse.kube.client import Client
 from roundhouse.kube.decoding import decode_json
 from roundhouse.kube.informer import Informer
 from roundhouse.scheduler.nodes import slim_pod
-from tests.support.kube.http_api_server import HttpApiServer
 
 PLACEHOLDER = b'"PLACEHOLDER"'
 ODD_VALUES = {
@@ -20,14 +19,6 @@ ODD_VALUES = {
     "half a surrogate pair": rb'"\ud83d"',
     "a number out of range": b"[1e999, %b]" % (b"9" * 5000),
 }
-
-
-@pytest.fixture
-async def server():
-    server = HttpApiServer()
-    await server.start()
-    yield server
-    await server.stop()
 
 
 @pytest.fixture
